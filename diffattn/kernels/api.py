@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from diffattn.errors import SettingError, suggest
-from diffattn.kernels import backends, blocks, checks, masked, selfcheck
+from diffattn.kernels import backends, blocks, checks, masked, operators, selfcheck
+from diffattn.kernels.int8 import PRECISIONS
 from diffattn.kernels.layout import into_blocks, without_masked
 from diffattn.kernels.piecewise import VARIANTS
 from diffattn.kernels.plan import Plan
@@ -25,6 +26,7 @@ def block_sparse_attention(
     key_mask: Tensor | None = None,
     return_lse: bool = False,
     backend: str | None = None,
+    precision: str = "full",
 ) -> Any:
     """Softmax attention over the chosen blocks alone.
 
@@ -36,19 +38,21 @@ def block_sparse_attention(
         key_mask: bool (batch, keys); False hides a key.
         return_lse: also return the log of each row's denominator, float32 (batch, heads, queries).
         backend: "cuda", "cpu" or "torch"; by default the fastest that works.
+        precision: "int8" multiplies q and k in 8 bits. That is meant for speed on a GPU; the
+            other backends give the same numbers, and are no faster for it.
 
     A query with no keys gives zeros, and a log-sum-exp of -inf.
     """
-    scale, key_mask = _checked(q, k, v, scale, key_mask)
+    scale, key_mask = _checked(q, k, v, scale, key_mask, precision)
     block_size = checks.checked_block_size(block_size)
-    backend = _working_backend(backend, q, v, block_size, "")
+    backend = _working_backend(backend, q, v, block_size, "", precision)
     queries, keys = (
         into_blocks(torch.arange(x.shape[2], device=x.device), size).expand(*x.shape[:2], -1, -1)
         for x, size in zip((q, k), block_size, strict=True)
     )
     exact = checks.checked_mask("block_mask", block_mask, (*queries.shape[:3], keys.shape[2]), 2, q)
     keys = without_masked(keys, key_mask)
-    out, lse = masked.attend(q, k, v, Plan(queries, keys, exact), scale, backend)
+    out, lse = masked.attend(q, k, v, Plan(queries, keys, exact), scale, backend, precision)
     return (out, lse) if return_lse else out
 
 
@@ -68,6 +72,8 @@ def piecewise_attention(
     key_mask: Tensor | None = None,
     return_lse: bool = False,
     backend: str | None = None,
+    precision: str = "full",
+    refine: bool = False,
 ) -> Any:
     """Exact attention to the most important key blocks, and an approximation of all the others.
 
@@ -82,40 +88,57 @@ def piecewise_attention(
             list of positions or a boolean mask. They do not count towards the density.
         groups: a dict in which "grouped" keeps its blocks. Passing it again, for the same layer at
             a nearby step and with the same exact tokens, saves forming them anew.
+        refine: for "grouped", weigh each block's summary by the head's mean query, and let its
+            value follow the query to first order. `Piecewise` does so, in blocks of (128, 64).
 
     The other arguments are those of `block_sparse_attention`.
     """
-    scale, key_mask = _checked(q, k, v, scale, key_mask)
+    scale, key_mask = _checked(q, k, v, scale, key_mask, precision)
     if not 0 < density <= 1:
         raise SettingError(f"density must be above 0 and at most 1, not {density}.")
     if variant not in VARIANTS:
         raise SettingError(f"There is no variant {variant!r}. {suggest(str(variant), VARIANTS)}")
+    if refine and variant != "grouped":
+        raise SettingError(f"Only the grouped variant can be refined, not {variant!r}.")
+    method = "refined" if refine else variant
     query_size, key_size = checks.checked_block_size(block_size)
-    backend = _working_backend(backend, q, v, (query_size, key_size), variant)
+    backend = _working_backend(backend, q, v, (query_size, key_size), method, precision)
     text_queries = checks.checked_positions("exact_queries", exact_queries, q.shape[2])
     text_keys = checks.checked_positions("exact_keys", exact_keys, k.shape[2])
     queries = blocks.by_position(q, text_queries, text_queries or text_keys, grid, query_size)
     keys = blocks.by_position(k, text_keys, text_keys or text_queries, grid, key_size)
     if variant == "grouped":
         queries, keys = blocks.by_content(q, k, queries, keys, key_mask, scale, backend, groups)
-    out, lse = blocks.attend(q, k, v, queries, keys, key_mask, density, scale, variant, backend)
+    slots = operators.blocks(queries, keys, key_mask, backend)
+    text_blocks = (queries.exact_blocks(), keys.exact_blocks())
+    out, lse = operators.piecewise_attention(
+        q, k, v, *slots, text_blocks, density, scale, method, backend, precision
+    )
     return (out, lse) if return_lse else out
 
 
 def _checked(
-    q: Tensor, k: Tensor, v: Tensor, scale: float | None, key_mask: Tensor | None
+    q: Tensor, k: Tensor, v: Tensor, scale: float | None, key_mask: Tensor | None, precision: str
 ) -> tuple[float, Tensor | None]:
     checks.check_qkv(q, k, v)
+    if precision not in PRECISIONS:
+        hint = suggest(str(precision), PRECISIONS)
+        raise SettingError(f"There is no precision {precision!r}. {hint}")
     if key_mask is not None:
         key_mask = checks.checked_mask("key_mask", key_mask, (k.shape[0], k.shape[2]), 1, q)
     return checks.checked_scale(scale, q), key_mask
 
 
 def _working_backend(
-    asked: str | None, q: Tensor, v: Tensor, block_size: tuple[int, int], variant: str
+    asked: str | None,
+    q: Tensor,
+    v: Tensor,
+    block_size: tuple[int, int],
+    variant: str,
+    precision: str,
 ) -> str:
     backend = backends.choose(asked, q.device)
-    if (failure := selfcheck.failure(backend, q, v, block_size, variant)) is None:
+    if (failure := selfcheck.failure(backend, q, v, block_size, variant, precision)) is None:
         return backend
     if asked:
         raise SettingError(

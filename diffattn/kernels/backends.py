@@ -1,6 +1,9 @@
 """Choosing a backend."""
 
+import functools
 import importlib.util
+import sys
+import warnings
 
 import torch
 
@@ -22,7 +25,8 @@ def obstacle(backend: str, device: torch.device) -> str | None:
             return "the C++ kernel is not built: install a C++ compiler, then reinstall diffattn"
     if backend == "cuda":
         if not _HAS_TRITON:
-            return "Triton is not installed: `pip install triton`"
+            package = "triton-windows" if sys.platform == "win32" else "triton"
+            return f"Triton is not installed: `pip install {package}`"
         from diffattn.kernels import cuda
 
         return cuda.obstacle(device)
@@ -34,12 +38,25 @@ def choose(backend: str | None, device: torch.device) -> str:
     """The backend asked for, checked; or for None the fastest that works."""
     if backend is None:
         native = device.type
-        return native if native in BACKENDS and obstacle(native, device) is None else "torch"
+        if native not in BACKENDS:
+            return "torch"
+        if (reason := obstacle(native, device)) and native == "cuda":
+            _warn_once(reason)
+        return "torch" if reason else native
     if backend not in BACKENDS:
         raise SettingError(f"There is no backend {backend!r}. {suggest(str(backend), BACKENDS)}")
     if reason := obstacle(backend, device):
         raise SettingError(f"backend={backend!r} cannot run because {reason}. Or leave it unset.")
     return backend
+
+
+@functools.cache
+def _warn_once(reason: str) -> None:
+    warnings.warn(
+        f"diffattn's GPU kernels cannot run, since {reason}. Without them word controls are "
+        "slower, and sparse attention seldom beats dense.",
+        stacklevel=2,
+    )
 
 
 def named(backend: str) -> Backend:

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from diffattn.kernels.layout import gather, into_blocks, without_empty
-from diffattn.kernels.plan import Backend
+from diffattn.kernels.plan import Probing
 
 METRIC_SAMPLES = 256
 AXIS_SAMPLES = 32
@@ -32,14 +32,12 @@ def by_content(
     keys: Tensor,
     block_size: tuple[int, int],
     scale: float,
-    backend: Backend,
+    backend: Probing,
 ) -> tuple[Tensor, Tensor]:
     """New orders for the token numbers (batch, heads, n). Negative ones count as zero vectors."""
-    # A few keys of each tile are enough, at an odd step so that they do not form a column.
-    tiles = without_empty(into_blocks(keys, block_size[1])[..., :: block_size[1] // 12 | 1])
-    shares = backend.probe_mass(scale * _samples(q, queries, LOCALITY_SAMPLES), k, tiles).softmax(
-        -1
-    )
+    tiles = without_empty(into_blocks(keys, block_size[1])[..., :: tile_stride(block_size[1])])
+    probes = scale * _samples(q, queries, LOCALITY_SAMPLES)
+    shares = backend.probe_mass(probes, k, tiles).softmax(-1)
     nearby = shares.topk(math.ceil(LOCAL_TILES * tiles.shape[2]), sorted=False).values.sum(-1)
     wanted = nearby.mean(-1) < LOCAL_MASS
     return (
@@ -48,11 +46,19 @@ def by_content(
     )
 
 
+def tile_stride(block_size: int) -> int:
+    """A few keys of each tile are enough, at an odd step so that they do not form a column."""
+    return block_size // 12 | 1
+
+
+def jitter(samples: int) -> int:
+    return int(0.618 * samples) | 1
+
+
 def spread_out(samples: int, count: int | Tensor, device: torch.device | None = None) -> Tensor:
     """Positions below `count`, one in each equal stretch, jittered so as to miss any pattern."""
     stretch = torch.arange(samples, device=device)
-    jitter = stretch * (int(0.618 * samples) | 1) % samples
-    return (samples * stretch + jitter) * count // samples**2
+    return (samples * stretch + stretch * jitter(samples) % samples) * count // samples**2
 
 
 @functools.lru_cache(maxsize=32)

@@ -1,6 +1,7 @@
 """Arranging tokens into blocks."""
 
 import math
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -8,6 +9,28 @@ from torch import Tensor
 
 from diffattn.kernels.dense import CHUNK_ELEMENTS
 from diffattn.kernels.plan import EMPTY
+
+
+class Order(NamedTuple):
+    """One side's token numbers, each (batch, heads, n): the always exact ones, and the rest."""
+
+    exact: Tensor
+    rest: Tensor
+    block_size: int
+
+    def blocks(self) -> Tensor:
+        rest = into_blocks(self.rest, self.block_size)
+        if not self.exact.shape[2]:
+            return rest
+        return torch.cat([into_blocks(self.exact, self.block_size), rest], dim=2)
+
+    def exact_blocks(self) -> int:
+        return -(-self.exact.shape[2] // self.block_size)
+
+    def empty_blocks(self) -> Tensor:
+        """Room for `blocks`."""
+        count = self.exact_blocks() + -(-self.rest.shape[2] // self.block_size)
+        return self.rest.new_empty(*self.rest.shape[:2], count, self.block_size, dtype=torch.int32)
 
 
 def into_blocks(tokens: Tensor, size: int) -> Tensor:

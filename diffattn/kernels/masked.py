@@ -6,16 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from diffattn.kernels import backends, portable, selfcheck
+from diffattn.kernels import backends, int8, portable, selfcheck
 from diffattn.kernels.layout import empty_results
 from diffattn.kernels.plan import Filter, Plan
 
 
 def attend(
-    q: Tensor, k: Tensor, v: Tensor, plan: Plan, scale: float, backend: str
+    q: Tensor, k: Tensor, v: Tensor, plan: Plan, scale: float, backend: str, precision: str
 ) -> tuple[Tensor, Tensor]:
-    """For a plan without a tail."""
-    return attention(q, k, v, *plan[:3], *(plan.filter or Filter()), scale, backend)
+    """For a plan without a tail, and in 8 bits also without a filter."""
+    return attention(q, k, v, *plan[:3], *(plan.filter or Filter()), scale, backend, precision)
 
 
 def _plan(queries: Tensor, keys: Tensor, exact: Tensor, *filters: Tensor | None) -> Plan:
@@ -27,11 +27,14 @@ def _plan(queries: Tensor, keys: Tensor, exact: Tensor, *filters: Tensor | None)
 def attention(
     q: Tensor, k: Tensor, v: Tensor, queries: Tensor, keys: Tensor, exact: Tensor,
     positions: Tensor | None, floors: Tensor | None, substitute: Tensor | None,
-    scale: float, backend: str,
+    scale: float, backend: str, precision: str,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    plan = _plan(queries, keys, exact, positions, floors, substitute)
+    plan, chosen = (
+        _plan(queries, keys, exact, positions, floors, substitute),
+        backends.named(backend),
+    )
     with torch.autocast(q.device.type, enabled=False):
-        return backends.named(backend).attend(q, k, v, plan, scale)
+        return chosen.attend(q, k, v, int8.in_precision(plan, precision, k, chosen), scale)
 
 
 @attention.register_fake
@@ -77,12 +80,12 @@ def _(*arguments: Any) -> list[Tensor]:
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     ctx.save_for_backward(*output, *inputs[:9])
-    ctx.settings = inputs[9:]
+    ctx.settings = inputs[9:-1]  # gradients pass straight through any rounding
 
 
 def _backward(ctx: Any, out_gradient: Tensor, lse_gradient: Tensor) -> tuple[Tensor | None, ...]:
     q, k, v, *rest = _gradients(out_gradient, lse_gradient, *ctx.saved_tensors, *ctx.settings)
-    return q, k, v, *[None] * 5, next(iter(rest), None), None, None
+    return q, k, v, *[None] * 5, next(iter(rest), None), *[None] * 3
 
 
 attention.register_autograd(_backward, setup_context=_remember)

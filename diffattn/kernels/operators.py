@@ -2,14 +2,15 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
-from diffattn.kernels import backends, grouping, portable
-from diffattn.kernels.layout import empty_results, tile_order
+from diffattn.kernels import backends, grouping, int8, portable
+from diffattn.kernels.layout import Order, empty_results, tile_order, without_masked
 from diffattn.kernels.piecewise import plan_piecewise
+from diffattn.kernels.plan import Probing
 
 
 @torch.library.custom_op("diffattn::token_order", mutates_args=())
@@ -32,7 +33,22 @@ def _(
     return torch.empty(tokens, dtype=torch.int32, device=device)
 
 
+def shared_token_order(
+    tokens: int,
+    exact: Sequence[int],
+    text: Sequence[int],
+    grid: Sequence[int],
+    block_size: int,
+    device: torch.device,
+) -> Tensor:
+    """`token_order` without its copy, so not to be written to."""
+    if torch.compiler.is_compiling():
+        return token_order(tokens, exact, text, grid, block_size, device)
+    return _token_order(tokens, tuple(exact), tuple(text), tuple(grid), block_size, device)
+
+
 @functools.lru_cache(maxsize=32)  # copying it to a GPU in every call would stall that
+@torch.inference_mode(False)
 def _token_order(
     tokens: int,
     exact: tuple[int, ...],
@@ -58,12 +74,15 @@ def group(
     scale: float,
     backend: str,
 ) -> tuple[Tensor, Tensor]:
+    chosen, problem = backends.named(backend), (q, k, queries, keys, (block_size[0], block_size[1]))
     with torch.autocast(q.device.type, enabled=False):
-        sizes = (block_size[0], block_size[1])
-        queries, keys = grouping.by_content(
-            q, k, queries, keys, sizes, scale, backends.named(backend)
-        )
-    return queries.contiguous(), keys.contiguous()
+        if hasattr(chosen, "by_content"):
+            queries, keys = chosen.by_content(*problem, scale)
+        else:
+            queries, keys = grouping.by_content(*problem, scale, cast(Probing, chosen))
+    # An operator's results may not share memory.
+    copy = functools.partial(torch.clone, memory_format=torch.contiguous_format)
+    return copy(queries), copy(keys)
 
 
 @group.register_fake
@@ -71,26 +90,43 @@ def _(q: Tensor, k: Tensor, queries: Tensor, keys: Tensor, *_: Any) -> tuple[Ten
     return queries.new_empty(queries.shape), keys.new_empty(keys.shape)
 
 
+@torch.library.custom_op("diffattn::blocks", mutates_args=())
+def _blocks(
+    exact_queries: Tensor, queries: Tensor, exact_keys: Tensor, keys: Tensor,
+    block_size: Sequence[int], key_mask: Tensor | None, backend: str,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    sides = Order(exact_queries, queries, block_size[0]), Order(exact_keys, keys, block_size[1])
+    if hasattr(chosen := backends.named(backend), "into_blocks"):
+        return chosen.into_blocks(*sides, key_mask)
+    return sides[0].blocks(), without_masked(sides[1].blocks(), key_mask)
+
+
+@_blocks.register_fake
+def _(*arguments: Any) -> tuple[Tensor, Tensor]:
+    exact_queries, queries, exact_keys, keys, block_size = arguments[:5]
+    sides = Order(exact_queries, queries, block_size[0]), Order(exact_keys, keys, block_size[1])
+    return sides[0].empty_blocks(), sides[1].empty_blocks()
+
+
+def blocks(
+    queries: Order, keys: Order, key_mask: Tensor | None, backend: str
+) -> tuple[Tensor, Tensor]:
+    """A Plan's blocks of queries, and of keys without the masked ones."""
+    sizes = (queries.block_size, keys.block_size)
+    return _blocks(*queries[:2], *keys[:2], sizes, key_mask, backend)
+
+
 @torch.library.custom_op("diffattn::piecewise_attention", mutates_args=())
 def piecewise_attention(
     q: Tensor, k: Tensor, v: Tensor, queries: Tensor, keys: Tensor,
     text_blocks: Sequence[int], density: float, scale: float, variant: str, backend: str,
+    precision: str,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     chosen = backends.named(backend)
+    problem = (queries, keys, (text_blocks[0], text_blocks[1]), density, scale, variant)
     with torch.autocast(q.device.type, enabled=False):
-        plan = plan_piecewise(
-            q,
-            k,
-            v,
-            queries,
-            keys,
-            (text_blocks[0], text_blocks[1]),
-            density,
-            scale,
-            variant,
-            chosen,
-        )
-        return chosen.attend(q, k, v, plan, scale)
+        plan = plan_piecewise(q, k, v, *problem, chosen)
+        return chosen.attend(q, k, v, int8.in_precision(plan, precision, k, chosen), scale)
 
 
 @piecewise_attention.register_fake
@@ -126,11 +162,11 @@ def _(
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
     ctx.save_for_backward(*inputs[:5])
-    ctx.settings = inputs[5:]
+    ctx.settings = inputs[5:-1]  # gradients pass straight through any rounding
 
 
 def _backward(ctx: Any, out_gradient: Tensor, lse_gradient: Tensor) -> tuple[Tensor | None, ...]:
-    return *_gradients(out_gradient, lse_gradient, *ctx.saved_tensors, *ctx.settings), *[None] * 7
+    return *_gradients(out_gradient, lse_gradient, *ctx.saved_tensors, *ctx.settings), *[None] * 8
 
 
 piecewise_attention.register_autograd(_backward, setup_context=_remember)

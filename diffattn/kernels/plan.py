@@ -23,6 +23,15 @@ class Tail(NamedTuple):
     offsets: Tensor | None = None  # (batch, heads, query blocks, value dim)
 
 
+class Summaries(NamedTuple):
+    """Of each key block: (batch, heads, blocks, dim). Zeros where it is empty."""
+
+    k_means: Tensor
+    k_variances: Tensor
+    v_means: Tensor
+    slope: Tensor | None = None  # of all blocks together, as in a Tail
+
+
 class Filter(NamedTuple):
     """Single pairs to take out of the exact blocks, in float32. Of one kind, and with no tail."""
 
@@ -46,6 +55,7 @@ class Plan(NamedTuple):
     tail: Tail | None = None
     filter: Filter | None = None
     packed: tuple[Tensor, ...] = ()  # k and v in the backend's own layout, if planning made that
+    mean_key: Tensor | None = None  # (batch, heads, 1, dim). With it, q·k is in 8 bits; see int8
 
 
 class Backend(Protocol):
@@ -78,14 +88,26 @@ class Backend(Protocol):
     def probe_peak(self, probes: Tensor, k: Tensor, blocks: Tensor) -> Tensor:
         """max_{n∈j} probe_i·k_n, for blocks that are not empty: (batch, heads, probes, blocks)."""
 
+    def best(self, scores: Tensor, count: int) -> Tensor:
+        """Mark the `count` highest along the last axis, as booleans of the same shape."""
+
+
+class Probing(Backend, Protocol):
+    """A backend that leaves forming blocks to `grouping`, and fitting the tail to `piecewise`.
+
+    One that does not has `by_content`, `into_blocks` and `plan_grouped` of its own.
+    """
+
     def group(
         self, x: Tensor, metric: Tensor, order: Tensor, wanted: Tensor, block_size: int
     ) -> Tensor:
         """Reorder the `wanted` heads of (batch, heads, tokens) into alike blocks; see grouping."""
 
+    def tilted(self, probe: Tensor, k: Tensor, v: Tensor, blocks: Tensor) -> Summaries:
+        """With each block's tokens weighed by softmax(probe·k), for a probe (batch, heads, 1, dim).
 
-class Probing(Backend, Protocol):
-    """A backend that leaves the planning of the grouped variant to `piecewise`."""
+        The slope is the mean over tokens of their block's covariance of k and v.
+        """
 
     def probe_values(
         self, probes: Tensor, k: Tensor, v: Tensor, blocks: Tensor, shifts: Tensor

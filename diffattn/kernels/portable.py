@@ -6,12 +6,14 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from diffattn.kernels import int8
 from diffattn.kernels.dense import CHUNK_ELEMENTS, dense_attention, merged, softmax_with_lse, widen
 from diffattn.kernels.grouping import group as group
 from diffattn.kernels.layout import empty_results, gather, in_chunks, scatter
-from diffattn.kernels.plan import EMPTY, Filter, Plan, Tail
+from diffattn.kernels.plan import EMPTY, Filter, Plan, Summaries, Tail
 
 
+@int8.simulating
 def attend(q: Tensor, k: Tensor, v: Tensor, plan: Plan, scale: float) -> tuple[Tensor, Tensor]:
     """Gather each query block's key blocks, and hand them to dense attention."""
     heads, query_blocks, key_blocks = plan.exact.shape[1:]
@@ -126,6 +128,28 @@ def covariance(k: Tensor, v: Tensor, blocks: Tensor, k_means: Tensor) -> Tensor:
             v, blocks[:, :, chunk]
         ).float().flatten(2, 3)
     return total
+
+
+def tilted(probe: Tensor, k: Tensor, v: Tensor, blocks: Tensor) -> Summaries:
+    parts, total = [], probe.new_zeros(*k.shape[:2], k.shape[3], v.shape[3])
+    for chunk in in_chunks(blocks, max(k.shape[3], v.shape[3])):
+        keys, values = (gather(x, blocks[:, :, chunk]).float() for x in (k, v))
+        filled = blocks[:, :, chunk] != EMPTY
+        logits = (keys @ probe[..., None])[..., 0].masked_fill(~filled, -math.inf)
+        weights = softmax_with_lse(logits)[0][..., None]
+        k_mean, v_mean = (weights * keys).sum(3), (weights * values).sum(3)
+        deviations = keys - k_mean[..., None, :]
+        parts.append((k_mean, (weights * deviations.square()).sum(3), v_mean))
+        weighted = filled.sum(3)[..., None, None] * weights * deviations
+        total = total + weighted.flatten(2, 3).mT @ values.flatten(2, 3)
+    k_means, k_variances, v_means = (torch.cat(each, dim=2) for each in zip(*parts, strict=True))
+    tokens = (blocks != EMPTY).sum((2, 3), keepdim=True).clamp(min=1)
+    return Summaries(k_means, k_variances, v_means, total / tokens)
+
+
+def best(scores: Tensor, count: int) -> Tensor:
+    best = scores.topk(count, sorted=False).indices
+    return torch.zeros_like(scores, dtype=torch.bool).scatter_(-1, best, True)
 
 
 def _probe_logits(probes: Tensor, k: Tensor, blocks: Tensor) -> Tensor:

@@ -85,6 +85,32 @@ def pisa_terms(
     return torch.where(approximate, block_means, logits), approximate, first_order
 
 
+def _weights(
+    q: Tensor, k: Tensor, query_blocks: Blocks, key_blocks: Blocks, tilt: float
+) -> list[Tensor]:
+    """Within each key block: equal, or with the scale as `tilt`, the mean query's attention."""
+    mean_query = sum((q[rows].mean(0) / len(query_blocks) for rows in query_blocks), 0 * q[0])
+    return [(tilt * k[block] @ mean_query).softmax(0) for block in key_blocks]
+
+
+def summaries(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    query_blocks: Blocks,
+    key_blocks: Blocks,
+    scale: float,
+    refine: bool,
+) -> tuple[Tensor, Tensor]:
+    """For each key of one head the mean key of its block, and the slope C, 0 unless refined."""
+    means, slope = torch.zeros_like(k), k.new_zeros(k.shape[1], v.shape[1])
+    weights = _weights(q, k, query_blocks, key_blocks, refine * scale)
+    for keys, w in zip(key_blocks, weights, strict=True):
+        means[keys] = w @ k[keys]
+        slope = slope + len(keys) * (k[keys] - w @ k[keys]).T * w @ v[keys]
+    return means, refine * slope / max(1, sum(map(len, key_blocks)))
+
+
 def grouped_selection(
     q: Tensor,
     k: Tensor,
@@ -93,10 +119,15 @@ def grouped_selection(
     key_blocks: Blocks,
     density: float,
     scale: float,
+    refine: bool = False,
 ) -> Blocks:
     """For each query block of one head, the key blocks that "grouped" computes exactly."""
     q, k = q.double(), k.double()
     live = [j for j, block in enumerate(key_blocks) if block]
+    weights = _weights(q, k, query_blocks, key_blocks, refine * scale)
+    spreads = [
+        w @ (k[keys] - w @ k[keys]) ** 2 for w, keys in zip(weights, key_blocks, strict=True)
+    ]
     errors = {}
     for i, rows in enumerate(query_blocks):
         mass = torch.tensor(
@@ -104,7 +135,7 @@ def grouped_selection(
             dtype=q.dtype,
         )
         for j, log_share in zip(live, mass.log_softmax(0), strict=True):
-            variance = q[rows].var(0, correction=0) @ k[key_blocks[j]].var(0, correction=0)
+            variance = q[rows].var(0, correction=0) @ spreads[j]
             errors[i, j] = (log_share + (variance + 1e-30).log()).item()
         if live:
             errors[max(((i, j) for j in live), key=errors.__getitem__)] = math.inf
@@ -121,25 +152,44 @@ def grouped_terms(
     key_blocks: Blocks,
     selection: Blocks,
     scale: float,
+    refine: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """As `pisa_terms`, for "grouped": the last is r_i, the correction of the tail's value."""
+    """As `pisa_terms`, for "grouped": the last is the correction of the tail's value.
+
+    An approximated block's mass is spread over its keys in the proportions of `_weights`.
+    """
     q, k, v = q.double(), k.double(), v.double()
     logits = scale * q @ k.T
     approximate = torch.zeros_like(logits, dtype=torch.bool)
     corrections = q.new_zeros(len(q), v.shape[1])
+    weights = _weights(q, k, query_blocks, key_blocks, refine * scale)
+    live = [(j, keys, weights[j]) for j, keys in enumerate(key_blocks) if keys]
+    means, slope = summaries(q, k, v, query_blocks, key_blocks, scale, refine)
     for block, kept in zip(query_blocks, selection, strict=True):
         rows, probe = torch.tensor(block)[:, None], q[block].mean(0)
-        tail = [keys for j, keys in enumerate(key_blocks) if keys and j not in kept]
-        for keys in tail:
-            mean_weight = (scale * k[keys] @ probe).logsumexp(0) - math.log(len(keys))
-            logits[rows, keys] = (mean_weight + scale * (q[block] - probe) @ k[keys].mean(0))[
-                :, None
-            ]
+        tail = [(keys, w) for j, keys, w in live if j not in kept]
+        for keys, w in tail:
+            mass = (scale * k[keys] @ probe).logsumexp(0)
+            mass = mass + scale * (q[block] - probe) @ means[keys[0]]
+            logits[rows, keys] = mass[:, None] + w.log()
             approximate[rows, keys] = True
         if tail:
-            weights = (scale * torch.cat([k[keys] for keys in tail]) @ probe).softmax(0)
-            corrections[block] = weights @ torch.cat([v[keys] - v[keys].mean(0) for keys in tail])
+            shares = (scale * torch.cat([k[keys] for keys, _ in tail]) @ probe).softmax(0)
+            missed = shares @ torch.cat([v[keys] - w @ v[keys] for keys, w in tail])
+            corrections[block] = missed + scale * (q[block] - probe) @ slope
     return logits, approximate, corrections
+
+
+def in_8_bits(q: Tensor, k: Tensor, visible: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
+    """One head's q and k as precision="int8" rounds them, and what q·k then lacks in each row."""
+
+    def rounded(x: Tensor) -> Tensor:
+        step = x.abs().amax(1, keepdim=True) / 127
+        return (x / step).round().nan_to_num() * step
+
+    q, k = q.double(), k.double()
+    mean = k[list(visible)].mean(0)
+    return rounded(q), rounded(k - mean) + mean, (q - rounded(q)) @ mean
 
 
 def output(
@@ -155,6 +205,10 @@ def output(
 # The selection and the terms of each variant.
 VARIANTS: dict[str, tuple[Callable[..., Blocks], Callable[..., tuple[Tensor, Tensor, Tensor]]]] = {
     "grouped": (grouped_selection, grouped_terms),
+    "refined": (
+        functools.partial(grouped_selection, refine=True),
+        functools.partial(grouped_terms, refine=True),
+    ),
     "pisa": (pisa_selection, pisa_terms),
     "pisa-bias": (functools.partial(pisa_selection, bias=True), pisa_terms),
 }

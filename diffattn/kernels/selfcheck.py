@@ -10,28 +10,34 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from diffattn.kernels import backends, portable
-from diffattn.kernels.layout import into_blocks, without_masked
-from diffattn.kernels.piecewise import VARIANTS, plan_piecewise
+from diffattn.kernels import backends, explicit, grouping, int8, portable
+from diffattn.kernels.layout import Order, into_blocks, without_masked
+from diffattn.kernels.piecewise import GROUPED, VARIANTS, plan_piecewise
 from diffattn.kernels.plan import Filter
 
 CHECKED_DEVICES = ("cuda",)
 # Relative to the result's norm. Rounding stays several times below; a wrong kernel is near 1.
 TOLERANCE = {torch.float32: 5e-3, torch.float16: 1e-2, torch.bfloat16: 4e-2}
+Results = Iterator[tuple[str, Tensor, Tensor]]  # a name, the Triton backend's and the expected
 
 
 def failure(
-    backend: str, q: Tensor, v: Tensor, block_size: tuple[int, int], variant: str
+    backend: str,
+    q: Tensor,
+    v: Tensor,
+    block_size: tuple[int, int],
+    variant: str,
+    precision: str = "full",
 ) -> str | None:
     """What is wrong with the backend for such inputs, or None.
 
     `variant` is one of piecewise attention, "" for block-sparse, or another feature of a backend:
-    "band", "floors", "peaks" or "gradients".
+    "band", "floors", "peaks", "gradients" or "explicit".
     """
     if backend != "cuda" or q.device.type not in CHECKED_DEVICES:
         return None
     return _constant_failure(
-        q.device, q.dtype, int(q.shape[3]), int(v.shape[3]), *block_size, variant
+        q.device, q.dtype, int(q.shape[3]), int(v.shape[3]), *block_size, variant, precision
     )
 
 
@@ -49,13 +55,18 @@ def _failure(
     query_size: int,
     key_size: int,
     variant: str,
+    precision: str,
 ) -> str | None:
     generator = torch.Generator().manual_seed(0)
     shapes = [(2 * query_size + 3, dim), (4 * key_size + 5, dim), (4 * key_size + 5, value_dim)]
     q, k, v = (torch.randn(1, 2, *shape, generator=generator).to(device, dtype) for shape in shapes)
+    if variant == "explicit":
+        results = _explicit_results(q, k, v)
+    else:
+        results = _results(q, k, v, (query_size, key_size), variant, precision)
     try:
         with torch.no_grad(), torch.autocast(device.type, enabled=False):
-            for name, actual, expected in _results(q, k, v, query_size, key_size, variant):
+            for name, actual, expected in results:
                 error = (
                     (actual.float() - expected.float()).norm()
                     / expected.float().norm().clamp(min=1e-6)
@@ -72,24 +83,31 @@ def _failure(
 
 
 def _results(
-    q: Tensor, k: Tensor, v: Tensor, query_size: int, key_size: int, variant: str
-) -> Iterator[tuple[str, Tensor, Tensor]]:
+    q: Tensor, k: Tensor, v: Tensor, sizes: tuple[int, int], variant: str, precision: str
+) -> Results:
     """Each operation by both backends, on equal inputs, so that rounding cannot change a choice."""
-    cuda, scale = backends.named("cuda"), q.shape[3] ** -0.5
-    queries, keys = (
-        into_blocks(torch.arange(x.shape[2], device=x.device).flip(0).expand(x.shape[:3]), size)
-        for x, size in ((q, query_size), (k, key_size))
-    )
-    keys = without_masked(
-        keys, torch.arange(k.shape[2], device=k.device)[None] != (1 if key_size > 1 else -1)
-    )
-    is_piecewise = variant in VARIANTS
+    cuda, scale = cast(Any, backends.named("cuda")), q.shape[3] ** -0.5
+    orders = [
+        torch.arange(x.shape[2], device=x.device, dtype=torch.int32).flip(0).expand(x.shape[:3])
+        for x in (q, k)
+    ]
+    key_mask = torch.arange(k.shape[2], device=k.device)[None] != (1 if sizes[1] > 1 else -1)
+    queries, keys = map(into_blocks, orders, sizes)
+    keys = without_masked(keys, key_mask)
+    is_piecewise = variant in (*VARIANTS, *GROUPED)
     plan = plan_piecewise(
         q, k, v, queries, keys, (0, 0), 0.4, scale, variant if is_piecewise else "pisa", portable
     )
     plan = plan if is_piecewise else plan._replace(tail=None, filter=_filter(variant, q, k, v))
+    plan = int8.in_precision(plan, precision, k, portable)
     ours, theirs = cuda.attend(q, k, v, plan, scale), portable.attend(q, k, v, plan, scale)
     yield from zip(("the output", "the log-sum-exp"), ours, theirs, strict=True)
+    scores = theirs[1].nan_to_num()
+    yield "the best scores", cuda.best(scores, 3) * scores, portable.best(scores, 3) * scores
+    if is_piecewise:
+        sides = [Order(x[..., :0], x, size) for x, size in zip(orders, sizes, strict=True)]
+        for found, expected in zip(cuda.into_blocks(*sides, key_mask), plan, strict=False):
+            yield "the blocks", (found == expected).all(), key_mask.any()
     if variant == "gradients":
         out, lse = theirs
         given = (q, k, v, plan, scale, out, lse, out.float().square().sum(-1))
@@ -105,23 +123,44 @@ def _results(
     if variant.startswith("pisa"):
         blocks = (k, v, keys, portable.moments(k, keys)[0])
         yield "the covariance", cuda.covariance(*blocks), portable.covariance(*blocks)
-    if variant == "grouped":
+    if variant in GROUPED:
         problem = (q, k, v, queries, keys, (0, 0), 0.4, scale, variant)
         own = plan_piecewise(*problem, cuda)
         yield "the exact pairs' number", own.exact.sum(), plan.exact.sum()
         twin = plan_piecewise(*problem, portable, own.exact)
         found, expected = (cast(Any, each.tail).offsets for each in (own, twin))
-        yield "the fitted values", found[..., : v.shape[3]], expected
+        yield "the fitted values", found.sum(0)[..., : v.shape[3]], expected[0]
         yield (
             "the fitted output",
             cuda.attend(q, k, v, own, scale)[0],
             portable.attend(q, k, v, twin, scale)[0],
         )
-        order = torch.arange(k.shape[2], device=k.device, dtype=torch.int32).expand(k.shape[:3])
-        metric = torch.eye(k.shape[3], device=k.device).repeat(*k.shape[:2], 1, 1)
-        wanted = torch.ones(k.shape[:2], dtype=torch.bool, device=k.device)
-        tokens = cuda.group(k, metric, order, wanted, key_size).sort().values
-        yield "the grouped tokens", tokens == order, torch.ones_like(order)
+        yield from _grouping_results(cuda, q, k, orders, sizes)
+
+
+def _grouping_results(
+    cuda: Any, q: Tensor, k: Tensor, orders: list[Tensor], sizes: tuple[int, int]
+) -> Results:
+    """On tokens along one line, whose order no rounding changes, and which attend evenly."""
+    line = [x.new_zeros(x.shape) for x in (q, k)]
+    for x in line:
+        x[..., 0] = (torch.arange(x.shape[2], device=x.device) * 7 % 32 - 16) / 16
+    problem = (line[0], line[1], orders[0], orders[1], sizes, 1e-3)
+    both = cuda.by_content(*problem), grouping.by_content(*problem, portable)
+    for found, expected in zip(*both, strict=True):
+        yield "the grouped tokens", found == expected, torch.ones_like(found)
+
+
+def _explicit_results(q: Tensor, k: Tensor, v: Tensor) -> Results:
+    cuda, scale = cast(Any, backends.named("cuda")), q.shape[3] ** -0.5
+    gain, bias = q[..., :1].float().expand(-1, -1, -1, 3), q[:, :1, :, -1:].float()
+    keys = explicit.Explicit(torch.arange(40, device=k.device) * 3, 3, gain, bias)
+    rest = (v[:, :, : q.shape[2]], q[..., 0].float() + 3)
+    ours, theirs = (each.merge(q, k, v, keys, rest, scale) for each in (cuda, explicit))
+    yield from zip(("the output", "the log-sum-exp"), ours, theirs, strict=True)
+    yield "the log-sum-exp alone", cuda.merged_lse(q, k, keys, rest[1], scale), theirs[1]
+    given = (q, k, keys, theirs[1], scale)
+    yield "the probabilities", cuda.probabilities(*given), explicit.probabilities(*given)
 
 
 def _filter(variant: str, q: Tensor, k: Tensor, v: Tensor) -> Filter | None:

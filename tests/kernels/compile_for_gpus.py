@@ -21,7 +21,8 @@ from triton.backends.compiler import GPUTarget
 
 from diffattn.kernels import checks, cuda
 from diffattn.kernels.cuda import programs, tiling
-from diffattn.kernels.layout import into_blocks
+from diffattn.kernels.explicit import Explicit
+from diffattn.kernels.layout import Order, into_blocks
 from diffattn.kernels.plan import Filter, Plan, Tail
 
 SHARED_KIB = {80: 163, 89: 99, 90: 227, 100: 227, 120: 99}  # per block, by compute capability
@@ -52,8 +53,12 @@ def launch_everything(dtype, dim):
         table = torch.zeros(1, 2, 256 // size, 4)
         tail = Tail(per_block, per_block, table)
         pisa = tail._replace(slope=torch.zeros(1, 2, dim, dim))
-        for each in (None, pisa, tail._replace(offsets=per_block[:, :, : 256 // size])):
-            cuda.attend(x, x, x, Plan(into_blocks(order, size), keys, table.bool(), each), 0.1)
+        grouped = tail._replace(offsets=per_block[:, :, : 256 // size])
+        refined = grouped._replace(slope=pisa.slope)
+        plan = Plan(into_blocks(order, size), keys, table.bool())
+        for each in (None, pisa, grouped, refined):
+            cuda.attend(x, x, x, plan._replace(tail=each), 0.1)
+        cuda.attend(x, x, x, plan._replace(tail=refined, mean_key=per_block[:, :, :1]), 0.1)
     plan, per_query = Plan(keys, keys, torch.ones(1, 2, 4, 4).bool()), torch.zeros(1, 2, 256)
     for each in (Filter(torch.zeros(256)), Filter(None, per_query, per_block[:, :, :1])):
         cuda.attend(x, x, x, plan._replace(filter=each), 0.1)
@@ -62,10 +67,22 @@ def launch_everything(dtype, dim):
     cuda.moments(x, keys)
     cuda.probe_mass(per_block, x, keys)
     cuda.covariance(x, x, keys, per_block)
-    cuda.plan_grouped(x, x, x, keys, keys, (0, 0), 4, 0.1)
+    for refine in (False, True):
+        cuda.plan_grouped(x, x, x, keys, keys, (0, 0), 4, 0.1, refine)
     long = torch.zeros(1, 1, 2**14, dim, dtype=dtype)
-    order, wanted = torch.arange(2**14).int().view(1, 1, -1), torch.ones(1, 1).bool()
-    cuda.group(long, torch.zeros(1, 1, dim, dim), order, wanted, 256)
+    order = torch.arange(2**14).int().view(1, 1, -1)
+    cuda.by_content(long, long, order, order, (256, 256), 0.1)
+    for rest in (order, order.to(torch.uint16)):
+        side = Order(order[..., :3], rest, 64)
+        for key_mask in (None, torch.ones(1, 2**14).bool()):
+            cuda.into_blocks(side, side, key_mask)
+    for size in (16, 2**11, 2**14):
+        cuda.best(torch.zeros(1, size), 3)
+    table, mask = torch.zeros(1, 1, 256, 3), torch.zeros(1, 1, 1, 256)
+    words = Explicit(torch.arange(5), 3, table, table, mask)
+    cuda.merge(x, x, x, words, (x, per_query), 0.1)
+    cuda.merged_lse(x, x, words, per_query, 0.1)
+    cuda.probabilities(x, x, words, per_query, 0.1)
 
 
 def spills_in_matrix_loops(cubin):
@@ -105,7 +122,8 @@ def check(chip, dtype, dim):
         program.run = compile_only
     launch_everything(dtype, dim)
 
-    faults = []
+    names = {kernel.name for kernel in kernels.values()}
+    faults = [f"{name} is never compiled here" for name in programs.__all__ if name not in names]
     for number, kernel in enumerate(kernels.values()):
         name = f"sm_{chip} {dtype} head {dim}, {kernel.name} ({number})"
         if kernel.metadata.shared > SHARED_KIB[chip] * 1024:

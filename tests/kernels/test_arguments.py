@@ -28,6 +28,8 @@ X = torch.zeros(1, 2, 10, 8)
         ({"block_size": (4, 4, 4)}, "block_size"),
         ({"grid": (3, 3)}, "grid"),
         ({"variant": "piza"}, "Did you mean 'pisa'"),
+        ({"precision": "int4"}, "Did you mean 'int8'"),
+        ({"variant": "pisa", "refine": True}, "Only the grouped"),
         ({"backend": "cpp"}, "Did you mean 'cpu'"),
         ({"key_mask": torch.ones(1, 10)}, "boolean"),
         ({"key_mask": torch.ones(1, 9, dtype=torch.bool)}, r"\(1, 10\)"),
@@ -52,3 +54,11 @@ def test_torch_serves_where_nothing_was_compiled(monkeypatch):
     with pytest.raises(SettingError, match="compiler"):
         piecewise_attention(q, k, v, backend="cpu")
     assert backends.choose(None, torch.device("mps")) == "torch"
+
+
+def test_a_gpu_without_triton_gets_one_warning_with_the_remedy(monkeypatch):
+    monkeypatch.setattr(backends, "_HAS_TRITON", False)
+    backends._warn_once.cache_clear()
+    with pytest.warns(match="pip install triton") as caught:
+        chosen = [backends.choose(None, torch.device("cuda", n)) for n in (0, 0, 1)]
+    assert (chosen, len(caught)) == (["torch"] * 3, 1)

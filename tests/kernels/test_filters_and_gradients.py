@@ -27,7 +27,7 @@ def filtered(backend, inputs, plan, filters):
     def kernel(q, k, v, backend, return_lse):
         moved = Filter(*(x if x is None else x.to(q.device) for x in filters))
         on_device = Plan(*(x.to(q.device) for x in plan[:3]), filter=moved)
-        return masked.attend(q, k, v, on_device, 0.3, backend)
+        return masked.attend(q, k, v, on_device, 0.3, backend, "full")
 
     return backend(kernel, *inputs)
 

@@ -6,7 +6,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from diffattn.kernels import backends, piecewise_attention, portable, reference
+from diffattn.kernels import backends, operators, piecewise_attention, reference
+from diffattn.kernels.checks import DTYPES
+from diffattn.kernels.piecewise import GROUPED
 from tests.kernels.conftest import assert_matches, random_qkv
 from tests.kernels.test_piecewise import expected
 
@@ -33,21 +35,28 @@ def clustered(clusters=8, size=16, dim=16):
     return line + 0.02 * q, 0.5 * line + 0.02 * k, v, labels
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
-def test_equals_the_formula(backend, dtype):
+both_forms = pytest.mark.parametrize("variant", GROUPED)
+
+
+@both_forms
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_equals_the_formula(backend, dtype, variant):
     q, k, v = random_qkv(70, 40, keys=131, value_dim=24, dtype=dtype)
-    actual, *blocks = run(backend, q, k, v, 0.3, (32, 24))
-    assert_matches(actual, expected(q, k, v, *blocks, 0.3, "grouped"))
+    q += 0.5  # a mean query, which refining weighs the keys by
+    actual, *blocks = run(backend, q, k, v, 0.3, (32, 24), refine=variant == "refined")
+    assert_matches(actual, expected(q, k, v, *blocks, 0.3, variant))
 
 
-def test_padding_and_text(backend):
+@both_forms
+def test_padding_and_text(backend, variant):
     q, k, v = random_qkv(9 + 60, 16, batch=2, heads=1)
     key_mask = torch.ones(2, 69, dtype=torch.bool)
     key_mask[1, 5:9] = key_mask[0, 30:55] = False
     poisoned = [x.masked_fill(~key_mask[:, None, :, None], math.nan) for x in (k, v)]
     text = {"exact_keys": slice(0, 9), "exact_queries": slice(0, 9), "grid": (6, 10)}
+    text["refine"] = variant == "refined"
     actual, *blocks = run(backend, q, *poisoned, 0.3, (8, 8), key_mask=key_mask, **text)
-    assert_matches(actual, expected(q, k, v, *blocks, 0.3, "grouped", key_mask))
+    assert_matches(actual, expected(q, k, v, *blocks, 0.3, variant, key_mask))
 
 
 def test_blocks_are_the_clusters(backend):
@@ -72,10 +81,16 @@ def test_long_parts_and_ties_are_split_as_in_torch(backend):
     x = torch.randn(1, 1, 2500, 4)
     x[..., 1:] = 0
     x[..., 0].round_()  # so that most heights are ties
-    order, wanted = torch.arange(2500).int().view(1, 1, -1), torch.ones(1, 1).bool()
-    given = (x, torch.eye(4)[None, None], order, wanted)
-    actual = backends.named(backend.name).group(*(each.to(backend.device) for each in given), 700)
-    assert torch.equal(actual.cpu(), portable.group(*given, 700))
+    order = torch.arange(2500).int().view(1, 1, -1)
+    given = (x, x, order, order)
+    actual = operators.group(
+        *(y.to(backend.device) for y in given), (700, 1300), 1e-3, backend.name
+    )
+    for found, want in zip(
+        actual, operators.group(*given, (700, 1300), 1e-3, "torch"), strict=True
+    ):
+        assert torch.equal(found.cpu(), want)
+        assert not torch.equal(want, order)
 
 
 def test_a_local_head_keeps_its_order(backend):
@@ -87,10 +102,11 @@ def test_a_local_head_keeps_its_order(backend):
     assert in_order not in (queries(0, 1), keys(0, 1))
 
 
-def test_it_is_exact_where_a_blocks_queries_are_equal(backend):
+@pytest.mark.parametrize("refine", [False, True])
+def test_it_is_exact_where_a_blocks_queries_are_equal(backend, refine):
     q, k, v = random_qkv(1, 16, keys=200)
     q = q.expand(1, 2, 32, 16)
-    actual, *_ = run(backend, q, k, v, 0.1, (16, 16))
+    actual, *_ = run(backend, q, k, v, 0.1, (16, 16), refine=refine)
     assert_matches(actual, reference.attention(q, k, v, torch.tensor(True), 0.25))
 
 
@@ -101,6 +117,24 @@ def test_it_beats_pisa_where_content_and_position_differ():
         piecewise_attention(q, k, v, block_size=16, variant=each) for each in ("grouped", "pisa")
     )
     assert (ours - dense).norm() < 0.2 * (pisa - dense).norm()
+
+
+def test_refining_lowers_the_error_where_values_follow_keys():
+    q, k, _ = random_qkv(512, 16)
+    q, v = 0.5 * q + 0.5, k @ torch.randn(16, 16)
+    dense = F.scaled_dot_product_attention(q, k, v)
+    plain, refined = (piecewise_attention(q, k, v, block_size=32, refine=x) for x in (False, True))
+    assert (refined - dense).norm() < 0.5 * (plain - dense).norm()
+
+
+@pytest.mark.parametrize(("size", "count"), [(5, 5), (300, 1), (3000, 700), (9000, 8999)])
+def test_the_best_scores_are_marked_even_among_ties(backend, size, count):
+    scores = (3 * torch.randn(2, size)).round()
+    scores[:, ::7], scores[:, 3] = -math.inf, math.inf
+    chosen = backends.named(backend.name).best(scores.to(backend.device), count).cpu()
+    assert torch.equal(
+        scores[chosen].view(2, count).sort().values, scores.sort().values[:, -count:]
+    )
 
 
 def test_kept_blocks_serve_new_inputs_and_masks(backend):

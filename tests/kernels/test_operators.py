@@ -26,12 +26,13 @@ def gradients(result, inputs):
     return torch.autograd.grad(out.sin().sum() + lse.nan_to_num(neginf=0).cos().sum(), inputs)
 
 
-@pytest.mark.parametrize("variant", ["grouped", "pisa"])
+@pytest.mark.parametrize("variant", ["grouped", "refined", "pisa"])
 def test_piecewise_gradients_equal_the_formulas(backend, variant):
     q, k, v = inputs = [x.requires_grad_() for x in random_qkv(43, 8)]
     key_mask = torch.rand(1, 43) < 0.8
-    if variant == "grouped":
-        actual, *blocks = run(backend, q, k, v, 0.4, (8, 8), key_mask=key_mask)
+    if variant != "pisa":
+        refine = variant == "refined"
+        actual, *blocks = run(backend, q, k, v, 0.4, (8, 8), key_mask=key_mask, refine=refine)
     else:
         actual = backend(
             piecewise_attention, q, k, v, 0.4, variant=variant, block_size=8, key_mask=key_mask
@@ -56,6 +57,7 @@ def both_kernels(q, k, v, block_mask, key_mask):
     text = {"exact_keys": slice(0, 4), "exact_queries": slice(0, 4)}
     out = piecewise_attention(q, k, v, 0.3, grid=(6, 6), block_size=4, key_mask=key_mask, **text)
     out = out + piecewise_attention(q, k, v, variant="pisa", block_size=8)
+    out = out + piecewise_attention(q, k, v, block_size=8, refine=True, precision="int8")
     sparse, lse = block_sparse_attention(q, k, v, block_mask, 8, return_lse=True)
     return out + sparse, lse
 
@@ -76,10 +78,12 @@ def test_the_operators_describe_their_outputs_truly(backend):
     torch.library.opcheck(
         operators.group, (q, k, order, order, (8, 8), 0.3, backend.name), test_utils=tests
     )
-    arguments = (q, k, v, blocks, blocks, (0, 0), 0.4, 0.3, "grouped", backend.name)
+    arguments = (q, k, v, blocks, blocks, (0, 0), 0.4, 0.3, "refined", backend.name, "int8")
     torch.library.opcheck(operators.piecewise_attention, arguments, test_utils=tests)
+    arguments = (order[..., :3], order[..., 3:], order[..., :0], order, (8, 4), None, backend.name)
+    torch.library.opcheck(operators._blocks, arguments, test_utils=tests)
     exact = torch.ones(1, 2, 3, 3, dtype=torch.bool, device=q.device)
-    arguments = (q, k, v, blocks, blocks, exact, None, None, None, 0.3, backend.name)
+    arguments = (q, k, v, blocks, blocks, exact, None, None, None, 0.3, backend.name, "int8")
     torch.library.opcheck(masked.attention, arguments, test_utils=tests)
 
 
@@ -95,11 +99,16 @@ def triton(request, monkeypatch):
     selfcheck._failure.cache_clear()
 
 
-@pytest.mark.parametrize("variant", ["", "pisa", "grouped", "band", "floors", "peaks", "gradients"])
-def test_the_self_check_passes_once_and_is_remembered(triton, variant):
+FEATURES = ["", "pisa", "grouped", "refined", "band", "floors", "peaks", "gradients", "explicit"]
+
+
+@pytest.mark.parametrize(
+    "feature", [*((each, "full") for each in FEATURES), ("", "int8"), ("refined", "int8")], ids=str
+)
+def test_the_self_check_passes_once_and_is_remembered(triton, feature):
     q = torch.zeros(1, 1, 1, 40, dtype=torch.float16, device=triton.device)
     state = torch.get_rng_state()
-    assert [selfcheck.failure("cuda", q, q, (64, 64), variant) for _ in range(2)] == [None, None]
+    assert [selfcheck.failure("cuda", q, q, (64, 64), *feature) for _ in range(2)] == [None, None]
     assert selfcheck._failure.cache_info().misses == 1
     assert torch.equal(torch.get_rng_state(), state)
 

@@ -65,25 +65,33 @@ def test_grouped(backend, problem):
     assert_matches(actual, expected(q, k, v, *blocks, density, "grouped", key_mask))
 
 
-@pytest.mark.parametrize("variant", ["grouped", "pisa"])
+def test_refined(backend, problem):
+    rng, q, k, v, sizes, key_mask = problem
+    density = rng.uniform(0.01, 1)
+    actual, *blocks = run(backend, q, k, v, density, sizes, key_mask=key_mask, refine=True)
+    assert_matches(actual, expected(q, k, v, *blocks, density, "refined", key_mask))
+
+
+METHODS = [{}, {"variant": "pisa"}, {"refine": True}, {"refine": True, "precision": "int8"}]
+
+
+@pytest.mark.parametrize("method", METHODS, ids=str)
 @pytest.mark.parametrize("size", [0.0, 1e3, 1e8])
-def test_extreme_logits_give_finite_results(backend, variant, size):
+def test_extreme_logits_give_finite_results(backend, method, size):
     q, k, v = torch.randn(3, 1, 1, 80, 8)
-    out, lse = backend(
-        piecewise_attention, size * q, size * k, v, 0.3, variant=variant, block_size=16
-    )
+    out, lse = backend(piecewise_attention, size * q, size * k, v, 0.3, block_size=16, **method)
     assert out.isfinite().all()
     assert lse.isfinite().all()
 
 
-@pytest.mark.parametrize("variant", ["grouped", "pisa"])
-def test_the_number_of_threads_does_not_change_the_result(variant):
+@pytest.mark.parametrize("method", METHODS, ids=str)
+def test_the_number_of_threads_does_not_change_the_result(method):
     q, k, v = torch.randn(3, 1, 3, 700, 32)
     before, results = torch.get_num_threads(), []
     try:
         for threads in (1, 2, 5):
             torch.set_num_threads(threads)
-            results.append(piecewise_attention(q, k, v, variant=variant, block_size=32))
+            results.append(piecewise_attention(q, k, v, block_size=32, **method))
     finally:
         torch.set_num_threads(before)
     torch.testing.assert_close(results[1:], [results[0]] * 2, atol=1e-6, rtol=0)

@@ -8,8 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from diffattn.kernels import int8
 from diffattn.kernels.layout import empty_results
-from diffattn.kernels.plan import Filter, Plan, Tail
+from diffattn.kernels.plan import EMPTY, Filter, Plan, Summaries, Tail
 
 _OVERHANG = 64  # the widest kOverhang of vector.inc
 _DTYPE_CODES = {
@@ -42,6 +43,12 @@ def library() -> ctypes.CDLL | None:
         return None
 
 
+@functools.cache
+def _most_lanes() -> int:
+    """Floats in a vector. torch has looked at the processor, and obeys ATEN_CPU_CAPABILITY."""
+    return {"AVX512": 16, "AVX2": 8}.get(torch.backends.cpu.get_cpu_capability(), 4)
+
+
 def _call(name: str, tensors: list[Tensor | None], number: float = 0) -> None:
     arrays = (_Array * len(tensors))()
     for array, x in zip(arrays, tensors, strict=True):
@@ -49,12 +56,12 @@ def _call(name: str, tensors: list[Tensor | None], number: float = 0) -> None:
             x = x if x.ndim == 4 else x[..., None]
             array.data, array.dtype = x.data_ptr(), _DTYPE_CODES[x.dtype]
             array.shape[:], array.stride[:] = x.shape, x.stride()
-    if getattr(library(), f"diffattn_{name}")(
-        arrays, ctypes.c_double(number), torch.get_num_threads()
-    ):
+    kernel = getattr(library(), f"diffattn_{name}")
+    if kernel(arrays, ctypes.c_double(number), torch.get_num_threads(), _most_lanes()):
         raise MemoryError("The C++ attention kernel could not allocate its working memory.")
 
 
+@int8.simulating
 def attend(q: Tensor, k: Tensor, v: Tensor, plan: Plan, scale: float) -> tuple[Tensor, Tensor]:
     out, lse = empty_results(q, v)
     tail: list[Tensor | None] = [*(plan.tail or [None] * len(Tail._fields))]
@@ -86,8 +93,24 @@ def moments(x: Tensor, blocks: Tensor) -> tuple[Tensor, Tensor]:
 
 def covariance(k: Tensor, v: Tensor, blocks: Tensor, k_means: Tensor) -> Tensor:
     sums = _partial_sums(v, blocks, k.shape[3])
-    _call("covariance", [k, v, blocks, k_means, sums.flatten(2, 3)], sums.shape[2])
+    _call("covariance", [k, v, blocks, k_means, sums.flatten(2, 3), *[None] * 3], sums.shape[2])
     return sums.sum(2)
+
+
+def tilted(probe: Tensor, k: Tensor, v: Tensor, blocks: Tensor) -> Summaries:
+    k_means, k_variances = _floats(k, 2, *blocks.shape[:3], k.shape[3])
+    v_means, sums = _floats(v, *blocks.shape[:3], v.shape[3]), _partial_sums(v, blocks, k.shape[3])
+    arrays = [k, v, blocks, k_means, sums.flatten(2, 3), probe, k_variances, v_means]
+    _call("covariance", [*arrays], sums.shape[2])
+    tokens = (blocks != EMPTY).sum((2, 3), keepdim=True).clamp(min=1)
+    return Summaries(k_means, k_variances, v_means, sums.sum(2) / tokens)
+
+
+def best(scores: Tensor, count: int) -> Tensor:
+    rows = scores.reshape(1, 1, -1, scores.shape[-1]).contiguous()
+    chosen = torch.empty_like(rows, dtype=torch.bool)
+    _call("best", [rows, chosen], count)
+    return chosen.view(scores.shape)
 
 
 def probe_mass(probes: Tensor, k: Tensor, blocks: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 // The library's entry points. The kernels are compiled once per instruction set and chosen at run
 // time, so one build serves every processor of its architecture.
 #include <algorithm>
+#include <functional>
 #include <vector>
 
 #include "array.h"
@@ -42,12 +43,7 @@ constexpr int kLanes = 16, kVectors = 2, kRows = 8;
 }  // namespace avx512
 END_TARGET
 
-int widest_lanes() {
-  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))
-    return 16;
-  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") ? 8 : 4;
-}
-#define WIDEST(name) (widest_lanes() == 16 ? avx512::name : widest_lanes() == 8 ? avx2::name : baseline::name)
+#define WIDEST(name) (lanes == 16 ? avx512::name : lanes == 8 ? avx2::name : baseline::name)
 #else
 #define WIDEST(name) baseline::name
 #endif
@@ -64,10 +60,10 @@ int run(void (*kernel)(const Array*, double, int), const Array* arrays, double n
 
 }  // namespace
 
-#define EXPORT(name)                                                                                \
+#define EXPORT(name)                                                                                        \
   extern "C" __attribute__((visibility("default"))) int diffattn_##name(const Array* arrays, double number, \
-                                                                        int threads) {              \
-    return run(WIDEST(name), arrays, number, threads);                                              \
+                                                                        int threads, int lanes) {           \
+    return run(WIDEST(name), arrays, number, threads);                                                      \
   }
 
 EXPORT(attend)
@@ -76,3 +72,4 @@ EXPORT(moments)
 EXPORT(covariance)
 EXPORT(probe)
 EXPORT(group)
+EXPORT(best)

@@ -48,26 +48,53 @@ constexpr Index in_strips(Index rows, Index row, Index lane) {
   return (lane / kStrip * rows + row) * kStrip + lane % kStrip;
 }
 
+// Without a probe this is covariance, and reads k_means. With one it is tilted, and writes them.
+struct Covarying {
+  Array k, v, blocks, k_means, sums, probe, k_variances, v_means;
+};
+
+// Sets `weights` to softmax(probe·k) over a block's keys, and `mean` to their weighted mean.
+INLINE void tilt(const float* probe, const float* keys, Index count, Index dim, Index step, float* weights, float* mean) {
+  float peak = -3e38f, total = 0;
+  for (Index i = 0; i < count; ++i) peak = std::max(peak, weights[i] = dot(keys + i * step, probe, dim));
+  for (Index i = 0; i < count; ++i) total += weights[i] = std::exp(std::max(weights[i] - peak, -60.f));
+  std::fill_n(mean, dim, 0.f);
+  for (Index i = 0; i < count; ++i) {
+    const float weight = weights[i] /= total;
+    for (Index c = 0; c < dim; ++c) mean[c] += weight * keys[i * step + c];
+  }
+}
+
 void covariance(const Array* arrays, double parts, int threads) {
-  struct Arguments {
-    Array k, v, blocks, k_means, sums;
-  };
-  const auto a = unpack<Arguments>(arrays);
+  const auto a = unpack<Covarying>(arrays);
   const Index dim = a.k.shape[3], value_dim = a.v.shape[3], size = a.blocks.shape[3];
   const Index strips = ceil_div(value_dim, kStrip), step = column_step(dim);
   const Scratch all_keys(threads, size * step), all_values(threads, strips * size * kStrip),
-      all_sums(threads, strips * dim * kStrip);
+      all_sums(threads, strips * dim * kStrip), all_weights(threads, size);
   for_each_part(a.blocks, parts, threads, [&](Index head, Index part, Index first, Index end, int worker) {
-    float *keys = all_keys[worker], *values = all_values[worker], *sums = all_sums[worker];
-    float mean[kMaxHeadSize], row[kMaxHeadSize] = {};
+    float *keys = all_keys[worker], *values = all_values[worker], *sums = all_sums[worker], *weights = all_weights[worker];
+    float probe[kMaxHeadSize], mean[kMaxHeadSize], row[kMaxHeadSize] = {};
+    if (a.probe.data) load_row(a.probe, head, 0, probe);
     std::fill_n(sums, strips * dim * kStrip, 0.f);
     for (Index block = first; block < end; ++block) {
       const Index count = load_block(a.k, a.blocks, head, block, keys, step);
-      load_row(a.k_means, head, block, mean);
+      float variance[kMaxHeadSize] = {}, value_mean[kMaxHeadSize] = {};
+      if (a.probe.data) tilt(probe, keys, count, dim, step, weights, mean);
+      else load_row(a.k_means, head, block, mean);
       for (Index i = 0; i < count; ++i) {
-        for (Index c = 0; c < dim; ++c) keys[i * step + c] -= mean[c];
+        float* key = keys + i * step;
+        for (Index c = 0; c < dim; ++c) key[c] -= mean[c];
+        if (i + 8 < count) prefetch_row(a.v, head, a.blocks.at<std::int32_t>(head, block, i + 8));
         load_row(a.v, head, a.blocks.at<std::int32_t>(head, block, i), row);
         for (Index c = 0; c < value_dim; c += kStrip) std::copy_n(row + c, kStrip, values + in_strips(size, i, c));
+        if (!a.probe.data) continue;
+        const float weight = weights[i];
+        for (Index c = 0; c < dim; ++c) variance[c] += weight * key[c] * key[c], key[c] *= weight * count;
+        for (Index c = 0; c < value_dim; ++c) value_mean[c] += weight * row[c];
+      }
+      if (a.probe.data) {
+        store_row(a.k_means, head, block, mean), store_row(a.k_variances, head, block, variance);
+        store_row(a.v_means, head, block, value_mean);
       }
       for (Index s = 0; s < strips; ++s) {
         Vec* strip_sums = reinterpret_cast<Vec*>(sums) + s * dim * kVectors;
@@ -146,5 +173,22 @@ void probe(const Array* arrays, double parts, int threads) {
       for (Index c = 0; c < value_dim; ++c) row[c] = sums[in_strips(value_dim, c, i)];
       store_row(a.sums, head, part * probes + i, row);
     }
+  });
+}
+
+// Of equal scores the first win, and NaN counts as the lowest.
+void best(const Array* arrays, double count, int threads) {
+  const Array &scores = arrays[0], &chosen = arrays[1];
+  const Index size = scores.shape[3], rows = scores.shape[2];
+  const Scratch copies(std::min<Index>(threads, rows), size);
+  const auto ranked = [](float score) { return score == score ? score : -INFINITY; };
+  parallel_for(rows, std::min<Index>(threads, rows), [&](Index row, int worker) {
+    const float* own = &scores.at<float>(0, row);
+    float *copy = copies[worker], *last = copy + Index(count) - 1;
+    std::transform(own, own + size, copy, ranked);
+    std::nth_element(copy, last, copy + size, std::greater<float>());
+    Index ties = 1 + std::count(copy, last, *last);
+    bool* marks = &chosen.at<bool>(0, row);
+    for (Index i = 0; i < size; ++i) marks[i] = ranked(own[i]) > *last || (ranked(own[i]) == *last && ties-- > 0);
   });
 }

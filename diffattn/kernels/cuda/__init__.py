@@ -3,19 +3,25 @@
 import torch
 
 from diffattn.kernels.cuda.attention import attend, gradients
-from diffattn.kernels.cuda.fitting import plan_grouped, probe_mass, probe_peak
-from diffattn.kernels.cuda.grouping import group
+from diffattn.kernels.cuda.explicit import merge, merged_lse, probabilities
+from diffattn.kernels.cuda.fitting import best, plan_grouped, probe_mass, probe_peak
+from diffattn.kernels.cuda.grouping import by_content, into_blocks
 from diffattn.kernels.cuda.launching import INTERPRETED
 from diffattn.kernels.cuda.summaries import covariance, moments
 
 __all__ = [
     "attend",
+    "best",
+    "by_content",
     "covariance",
     "gradients",
-    "group",
+    "into_blocks",
+    "merge",
+    "merged_lse",
     "moments",
     "obstacle",
     "plan_grouped",
+    "probabilities",
     "probe_mass",
     "probe_peak",
 ]

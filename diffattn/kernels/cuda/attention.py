@@ -29,6 +29,8 @@ def attend(q: Tensor, k: Tensor, v: Tensor, plan: Plan, scale: float) -> tuple[T
     tiles = tiling.for_attention(
         q, max(dim, value_dim), 1 if plan.filter else plan.queries.shape[3]
     )
+    if plan.mean_key is not None:
+        tiles = tiling.in_8_bits(tiles, q.device)
     query_slots = in_tiles(plan.queries, tiles.query_tile)
     key_slots = in_tiles(plan.keys, tiles.key_tile)
     query_blocks, key_blocks = plan.exact.shape[2:]
@@ -40,10 +42,16 @@ def attend(q: Tensor, k: Tensor, v: Tensor, plan: Plan, scale: float) -> tuple[T
     # Under a filter no block counts as whole.
     listed = _listed(plan.exact, filled, -1 if plan.filter else key_slots.shape[3])
 
+    of_8_bits: Sequence[Tensor | None] = (None, None, None)
+    if plan.mean_key is not None:
+        keys, *of_8_bits = _in_8_bits(q, query_slots, keys, padded(plan.mean_key, 1, width))
+
     tail: list[Tensor | None] = [None] * len(Tail._fields)
-    tail_rows = 0
+    tail_rows, terms = 0, 1
     if plan.tail is not None:
         tail_keys, tail_values, log_weights, slope, offsets = plan.tail
+        if offsets is not None:  # `plan_grouped` leaves several terms, one batch after another
+            terms = len(offsets) // len(q)
         tail_rows = rounded_up(tail_keys.shape[2], tiles.key_tile)
         tail = [
             tiled(padded(tail_keys.to(q.dtype), tail_rows, width), tiles.key_tile),
@@ -64,8 +72,8 @@ def attend(q: Tensor, k: Tensor, v: Tensor, plan: Plan, scale: float) -> tuple[T
     out, lse = empty_results(q, v)
     launch(programs.attend, query_slots.numel() // tiles.query_tile)(
         q, q.stride(), query_slots, tiled(keys, tiles.key_tile), tiled(values, tiles.key_tile),
-        filled, *listed, *tail, *limits, out, out.stride(), lse,
-        float(scale), heads, tokens, query_blocks, key_blocks, tail_rows,
+        filled, *listed, *tail, *limits, *of_8_bits, out, out.stride(), lse,
+        float(scale), heads, tokens, query_blocks, key_blocks, tail_rows, terms,
         DIM=dim, WIDTH=width, VALUE_DIM=value_dim, VALUE_WIDTH=value_width,
         QUERY_TILE=tiles.query_tile, QUERY_PARTS=query_slots.shape[3] // tiles.query_tile,
         KEY_TILE=tiles.key_tile, KEY_PARTS=key_slots.shape[3] // tiles.key_tile,
@@ -109,6 +117,22 @@ def gradients(
         scatter(dk[..., : k.shape[3]], key_slots, k),
         scatter(dv[..., : v.shape[3]], key_slots, v),
     )
+
+
+def _in_8_bits(q: Tensor, slots: Tensor, packed_keys: Tensor, mean_key: Tensor) -> list[Tensor]:
+    """Keys and queries as int8, both packed; the queries' notes; and the keys' steps."""
+    keys, width = torch.empty_like(packed_keys, dtype=torch.int8), packed_keys.shape[4]
+    steps, tile = mean_key.new_empty(keys.shape[:4]), tiling.streaming_tile(width, keys.shape[3])
+    launch(programs.round_keys, steps.numel() // tile)(
+        packed_keys, mean_key, keys, steps, steps.shape[2:].numel() // tile, WIDTH=width, TILE=tile
+    )
+    queries, notes = keys.new_empty(*slots.shape, width), mean_key.new_empty(*slots.shape, 3)
+    tile = tiling.streaming_tile(2 * width, slots.shape[3])
+    launch(programs.round_queries, slots.numel() // tile)(
+        q, q.stride(), slots, mean_key, queries, notes, q.shape[1], slots.shape[2:].numel() // tile,
+        DIM=q.shape[3], WIDTH=width, TILE=tile,
+    )  # fmt: skip
+    return [keys, queries, notes, steps]
 
 
 def _listed(exact: Tensor, filled: Tensor | None = None, slots: int = 0) -> tuple[Tensor, Tensor]:

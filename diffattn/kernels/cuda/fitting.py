@@ -13,15 +13,14 @@ from diffattn.kernels.cuda.launching import (
     rounded_up,
     tiled,
 )
-from diffattn.kernels.cuda.summaries import per_block, summarise
-from diffattn.kernels.piecewise import best
+from diffattn.kernels.cuda.summaries import per_block, summarise, summarise_keys
 from diffattn.kernels.plan import Plan, Tail
 
 
 @on_device
 def plan_grouped(
     q: Tensor, k: Tensor, v: Tensor, queries: Tensor, keys: Tensor,
-    text_blocks: tuple[int, int], budget: int, scale: float,
+    text_blocks: tuple[int, int], budget: int, scale: float, refine: bool,
 ) -> Plan:  # fmt: skip
     """`budget` counts each head's exact pairs, those of the text included."""
     tiles = tiling.for_attention(q, max(q.shape[3], v.shape[3]), queries.shape[3])
@@ -29,13 +28,13 @@ def plan_grouped(
     heads, count, blocks = q.shape[0] * q.shape[1], queries.shape[2], keys.shape[2]
     probe_rows, block_rows = (rounded_up(n, tiling.LARGEST_TILE) for n in (count, blocks))
 
-    k_means, k_variances = per_block(k, block_rows, k.dtype), per_block(k, block_rows)
-    filled = keys.new_empty(keys.shape[:3])
-    packed_k = summarise(k, keys, True, filled, k_means, k_variances)
-    v_means = per_block(v, block_rows, v.dtype)
-    packed_v = summarise(v, keys, True, means=v_means)
     probes, q_variances = per_block(q, probe_rows, q.dtype), per_block(q, probe_rows)
     summarise(q, queries, means=probes, variances=q_variances)
+    tilt = probes[:, :, text_blocks[0] : count].mean(2, dtype=torch.float32) if refine else None
+    packed, (k_means, k_variances, v_means, slope) = summarise_keys(
+        k, v, keys, block_rows, tilt, text_blocks[1], scale
+    )
+    packed_k, packed_v, filled = packed
     mass = _probe_blocks(probes, count, packed_k, filled, scale)
 
     lengths, widths = (count, probe_rows, blocks), (probes.shape[3], v_means.shape[3])
@@ -57,7 +56,8 @@ def plan_grouped(
     terms = mass.new_empty(1 + chunks, *mass.shape[:3], widths[1])
     bitmap = exact.view(torch.uint8)
     launch(programs.weigh_tail, table_programs)(
-        mass, bitmap, probes, k_means, v_means, totals, terms, float(scale), *lengths, block_rows,
+        mass, bitmap, probes, k_means, v_means, slope, totals, terms,
+        float(scale), *lengths, block_rows,
         WIDTH=widths[0], VALUE_WIDTH=widths[1], TILE=table.query_tile, STEP=table.key_tile,
         **table.options,
     )  # fmt: skip
@@ -67,8 +67,18 @@ def plan_grouped(
         WIDTH=widths[0], VALUE_WIDTH=widths[1], TILE=tail.query_tile,
         KEY_TILE=tail.key_tile, KEY_PARTS=keys.shape[3] // tail.key_tile, **tail.options,
     )  # fmt: skip
-    fitted = Tail(k_means, v_means, mass, offsets=terms.sum(0))
-    return Plan(queries, keys, exact, fitted, packed=(packed_k, packed_v, filled))
+    fitted = Tail(k_means, v_means, mass, slope, offsets=terms.flatten(0, 1))
+    return Plan(queries, keys, exact, fitted, packed=packed)
+
+
+@on_device
+def best(scores: Tensor, count: int) -> Tensor:
+    scores, size = scores.contiguous(), scores.shape[-1]
+    chosen = torch.empty_like(scores, dtype=torch.uint8)
+    launch(programs.mark_best, scores.numel() // size)(
+        scores, chosen, size, count, **tiling.for_selection(size)
+    )
+    return chosen.view(torch.bool)
 
 
 def probe_mass(probes: Tensor, k: Tensor, blocks: Tensor) -> Tensor:

@@ -41,6 +41,11 @@ def launch(program: Any, *grid: int) -> Callable[..., None]:
     return functools.partial(program[grid], enable_fp_fusion=True)
 
 
+def with_strides(*tensors: Tensor | None) -> list[Any]:
+    """As the programs take them: each tensor, and then its strides."""
+    return [part for x in tensors for part in (x, None if x is None else x.stride())]
+
+
 def rounded_up(count: int, multiple: int) -> int:
     return count + -count % multiple
 

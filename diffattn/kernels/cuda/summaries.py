@@ -1,10 +1,13 @@
 """Packing blocks, and their statistics."""
 
+import math
+
 import torch
 from torch import Tensor
 
 from diffattn.kernels.cuda import programs, tiling
-from diffattn.kernels.cuda.launching import in_tiles, launch, on_device
+from diffattn.kernels.cuda.launching import in_tiles, launch, on_device, with_strides
+from diffattn.kernels.plan import Summaries
 
 
 def summarise(
@@ -22,6 +25,36 @@ def summarise(
         DIM=x.shape[3], WIDTH=width, TILE=tile, PARTS=slots.shape[3] // tile,
     )  # fmt: skip
     return packed
+
+
+def summarise_keys(
+    k: Tensor, v: Tensor, slots: Tensor, rows: int,
+    tilt: Tensor | None, text_blocks: int, scale: float,
+) -> tuple[tuple[Tensor, ...], Summaries]:  # fmt: skip
+    """A Plan's `packed`, and summaries padded to `rows`: plain, or as `tilt` weighs them."""
+    k_means, k_variances = per_block(k, rows, k.dtype), per_block(k, rows)
+    v_means, filled = per_block(v, rows, v.dtype), slots.new_empty(slots.shape[:3])
+    if tilt is None:
+        packed_k = summarise(k, slots, True, filled, k_means, k_variances)
+        packed_v = summarise(v, slots, True, means=v_means)
+        return (packed_k, packed_v, filled), Summaries(k_means, k_variances, v_means)
+
+    (batch, heads, blocks, size), width, value_width = slots.shape, tilt.shape[2], v_means.shape[3]
+    packed_k, packed_v = k.new_empty(*slots.shape, width), v.new_empty(*slots.shape, value_width)
+    logits, shifts = tilt.new_empty(slots.shape), tilt.new_empty(slots.shape[:3])
+    tile = tiling.streaming_tile(2 * max(width, value_width), size)
+    launch(programs.summarise_tilted, batch * heads * rows)(
+        *with_strides(k, v), slots, tilt, packed_k, packed_v, filled, logits, shifts,
+        k_means, k_variances, v_means, float(scale), heads, blocks, rows,
+        DIM=k.shape[3], WIDTH=width, VALUE_DIM=v.shape[3], VALUE_WIDTH=value_width,
+        TILE=tile, PARTS=size // tile,
+    )  # fmt: skip
+    slope, tile = k.new_empty(batch, heads, width, value_width), math.gcd(size, 128 // k.itemsize)
+    launch(programs.tilted_slope, batch * heads, width // 64, value_width // 64)(
+        packed_k, packed_v, logits, shifts, k_means, v_means, slope, text_blocks, blocks, rows,
+        WIDTH=width, VALUE_WIDTH=value_width, TILE=tile, PARTS=size // tile,
+    )  # fmt: skip
+    return (packed_k, packed_v, filled), Summaries(k_means, k_variances, v_means, slope)
 
 
 def per_block(x: Tensor, rows: int, dtype: torch.dtype = torch.float32) -> Tensor:

@@ -1,7 +1,8 @@
 """Tile sizes. They depend on chip, dtype, head size and block size, never on the sequence length.
 
 The set is kept small, so that every member can be compiled for every chip in CI. Smaller heads and
-blocks are padded, and larger blocks are cut into tiles. The figures are tuned on an H200.
+blocks are padded, and larger blocks are cut into tiles. Those of attention and its
+probes are tuned on an H200; the others are chosen to fit the registers.
 """
 
 import functools
@@ -56,6 +57,12 @@ def for_attention(x: Tensor, head_size: int, query_block: int) -> Tiling:
     return Tiling(128, 64, 8, 2, 128)
 
 
+def in_8_bits(tiles: Tiling, device: torch.device) -> Tiling:
+    """The keys' steps take registers too."""
+    key_tile = tiles.key_tile if is_hopper(device) else min(tiles.key_tile, 32)
+    return tiles._replace(key_tile=key_tile, maxnreg=None)
+
+
 def for_probes(x: Tensor, head_size: int, slots: int) -> Tiling:
     tiles = for_attention(x, head_size, LARGEST_TILE)
     return tiles._replace(key_tile=math.gcd(slots, tiles.key_tile))
@@ -83,9 +90,15 @@ def for_projection(width: int) -> Tiling:
     return Tiling(1024, 8192 // width, 4, 1)
 
 
-def for_split(longest: int) -> tuple[int, int]:
-    """Heights per step, and warps."""
-    return (8192, 32) if longest > 8192 else (2048, 8) if longest > 1024 else (256, 1)
+def for_selection(longest: int) -> dict[str, int]:
+    """Numbers per step, and warps."""
+    step, warps = (8192, 32) if longest > 8192 else (2048, 8) if longest > 1024 else (256, 1)
+    return {"STEP": step, "num_warps": warps}
+
+
+def for_explicit(item_size: int, head_size: int) -> Tiling:
+    """Queries, and keys for each step."""
+    return Tiling(16, 16, 4, 1) if item_size == 4 else Tiling(64, 32, 4 + 4 * (head_size > 128), 2)
 
 
 def streaming_tile(width: int, slots: int) -> int:

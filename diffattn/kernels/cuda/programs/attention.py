@@ -3,7 +3,13 @@
 import triton
 import triton.language as tl
 
-from diffattn.kernels.cuda.programs.pointers import LOG2E, load_tile, tile_at, token_rows
+from diffattn.kernels.cuda.programs.pointers import (
+    LOG2E,
+    load_tile,
+    sliced_rows,
+    tile_at,
+    token_rows,
+)
 
 
 @triton.jit(do_not_specialize=["query_blocks", "key_blocks", "slots"])
@@ -34,17 +40,26 @@ def list_exact_blocks(
 
 
 @triton.jit
-def _absorb(query, keys, values, bias, floor, scale, peak, sums):
-    """One step of the online softmax, in base 2, for a scale that is not negative.
+def _products(query, keys, key_steps, first):
+    """q·k for the tile of keys that starts at `first`. In 8 bits, it lacks the queries' steps."""
+    if key_steps is None:
+        return tl.dot(query, tl.trans(keys), input_precision="ieee")
+    else:
+        steps = tl.load(key_steps + first + tl.arange(0, keys.shape[0]))
+        return tl.dot(query, tl.trans(keys), out_dtype=tl.int32).to(tl.float32) * steps[None, :]
+
+
+@triton.jit
+def _absorb(products, values, bias, floor, scale, peak, sums):
+    """One step of the online softmax, in base 2, with a scale for each row that is not negative.
 
     Also returns the old terms' decay, the new mass, and how much of that lies below the floor.
     """
-    products = tl.dot(query, tl.trans(keys), input_precision="ieee")
     if bias is None:  # one multiply-add for each pair, which the tensor cores wait for
         new_peak = tl.maximum(peak, tl.max(products, 1) * scale)
-        logits = products * scale
+        logits = products * scale[:, None]
     else:
-        logits = products * scale + bias
+        logits = products * scale[:, None] + bias
         new_peak = tl.maximum(peak, tl.max(logits, 1))
     weights = tl.exp2(logits - new_peak[:, None])
     decay, added = tl.exp2(peak - new_peak), tl.sum(weights, 1)
@@ -56,23 +71,33 @@ def _absorb(query, keys, values, bias, floor, scale, peak, sums):
     return new_peak, sums, decay, added, lost
 
 
-@triton.jit(do_not_specialize=["heads", "tokens", "query_blocks", "key_blocks", "tail_rows"])
+@triton.jit(
+    do_not_specialize=["heads", "tokens", "query_blocks", "key_blocks", "tail_rows", "terms"]
+)
 def attend(
     q, q_strides, query_slots, keys, values, filled, lists, lengths,
     tail_keys, tail_values, tail_log_weights, slope, offsets, positions, key_positions, floors,
-    out, out_strides, lse,
-    scale, heads, tokens, query_blocks, key_blocks, tail_rows,
+    rounded_queries, query_notes, key_steps, out, out_strides, lse,
+    scale, heads, tokens, query_blocks, key_blocks, tail_rows, terms,
     DIM: tl.constexpr, WIDTH: tl.constexpr, VALUE_DIM: tl.constexpr, VALUE_WIDTH: tl.constexpr,
     QUERY_TILE: tl.constexpr, QUERY_PARTS: tl.constexpr,
     KEY_TILE: tl.constexpr, KEY_PARTS: tl.constexpr, FIXED_PEAK: tl.constexpr,
 ):  # fmt: skip
-    """One tile of queries: its exact key blocks and then the centroids, in one online softmax."""
+    """One tile of queries: its exact key blocks and then the centroids, in one online softmax.
+
+    With `key_steps`, queries and keys are in 8 bits. The offsets are a sum of `terms` tables.
+    """
     tile = tl.program_id(0).to(tl.int64)
     row = tile // QUERY_PARTS  # of the bitmap
     head = row // query_blocks
-    query_tokens = tl.load(query_slots + tile * QUERY_TILE + tl.arange(0, QUERY_TILE))
-    pointers, exists = token_rows(q, head, heads, query_tokens, q_strides, DIM, WIDTH)
-    query = tl.load(pointers, exists, other=0.0)
+    own_slots = tile * QUERY_TILE + tl.arange(0, QUERY_TILE)
+    query_tokens = tl.load(query_slots + own_slots)
+    factor = tl.zeros([QUERY_TILE], tl.float32) + scale * LOG2E
+    if key_steps is None:
+        query = sliced_rows(q, head, heads, query_tokens, q_strides, 0, DIM, WIDTH)
+    else:
+        query = tl.load(tile_at(rounded_queries, tile * QUERY_TILE, QUERY_TILE, WIDTH))
+        factor *= tl.load(query_notes + 3 * own_slots)
 
     peak = tl.full([QUERY_TILE], -3e38, tl.float32)  # finite, so that -inf logits give no NaN
     mass = tl.zeros([QUERY_TILE], tl.float32)
@@ -95,8 +120,8 @@ def attend(
                 # With float32's range, the first tile's peak can serve for all. Then nothing is
                 # rescaled, which would keep the tensor cores waiting.
                 k = load_tile(keys, block * KEY_PARTS * KEY_TILE, KEY_TILE, WIDTH)
-                products = tl.dot(query, tl.trans(k), input_precision="ieee")
-                peak = tl.max(products, 1) * (scale * LOG2E)
+                products = _products(query, k, key_steps, block * KEY_PARTS * KEY_TILE)
+                peak = tl.max(products, 1) * factor
             for i in range(whole * KEY_PARTS):
                 first = (block * KEY_PARTS + i % KEY_PARTS) * KEY_TILE
                 k = load_tile(keys, first, KEY_TILE, WIDTH)
@@ -104,14 +129,14 @@ def attend(
                 block = first_block + tl.load(
                     own_list + tl.minimum((i + 1) // KEY_PARTS, whole - 1)
                 )
+                products = _products(query, k, key_steps, first)
                 if FIXED_PEAK:
-                    products = tl.dot(query, tl.trans(k), input_precision="ieee")
-                    weights = tl.exp2(products * (scale * LOG2E) - peak[:, None])
+                    weights = tl.exp2(products * factor[:, None] - peak[:, None])
                     mass += tl.sum(weights, 1)
                     sums = tl.dot(weights.to(v.dtype), v, sums, input_precision="ieee")
                 else:
                     peak, sums, decay, added, _lost = _absorb(
-                        query, k, v, None, None, scale * LOG2E, peak, sums
+                        products, v, None, None, factor, peak, sums
                     )
                     mass = mass * decay + added
     again = 0  # whole blocks for the next loop, if the fixed peak was too far off
@@ -135,11 +160,17 @@ def attend(
         k = load_tile(keys, first, KEY_TILE, WIDTH)
         v = load_tile(values, first, KEY_TILE, VALUE_WIDTH)
         peak, sums, decay, added, lost = _absorb(
-            query, k, v, bias, floor, scale * LOG2E, peak, sums
+            _products(query, k, key_steps, first), v, bias, floor, factor, peak, sums
         )
         mass = mass * decay + added
         if floors is not None:
             tail_mass = tail_mass * decay + lost
+
+    lacking = 0.0  # what rounding the queries took from a row's logits
+    if key_steps is not None:  # the mean key comes back, since the centroids hold it
+        shared = tl.load(query_notes + 3 * own_slots + 1) * (scale * LOG2E)
+        lacking = tl.load(query_notes + 3 * own_slots + 2) * (scale * LOG2E) - shared
+        query, peak = query.to(q.dtype.element_ty), peak + shared
 
     if tail_keys is not None:
         for start in range(0, key_blocks, KEY_TILE):
@@ -150,7 +181,7 @@ def attend(
             k = load_tile(tail_keys, first, KEY_TILE, WIDTH)
             v = load_tile(tail_values, first, KEY_TILE, VALUE_WIDTH)
             peak, sums, decay, added, _ = _absorb(
-                query, k, v, bias[None, :], None, scale * LOG2E, peak, sums
+                _products(query, k, None, first), v, bias[None, :], None, factor, peak, sums
             )
             mass = mass * decay + added
             tail_mass = tail_mass * decay + added
@@ -159,20 +190,26 @@ def attend(
     sums *= inverse[:, None]
     share = (tail_mass * inverse)[:, None]
     if offsets is not None:
-        sums += share * tl.load(tile_at(offsets, row, 1, VALUE_WIDTH))
+        offset, all_rows = tl.zeros([1, VALUE_WIDTH], tl.float32), tl.num_programs(0) // QUERY_PARTS
+        for term in range(terms):
+            offset += tl.load(tile_at(offsets, row + term * all_rows, 1, VALUE_WIDTH))
+        sums += share * offset
     if slope is not None:
-        for first_channel in range(0, WIDTH, 16):  # in slices, to spare shared memory
-            start_16 = q + tl.cast(first_channel, tl.int64) * q_strides[3]
-            pointers_16, exists_16 = token_rows(
-                start_16, head, heads, query_tokens, q_strides, WIDTH, 16
+        for channel in range(0, WIDTH, 16):  # in slices, to spare shared memory
+            if key_steps is None:
+                part = sliced_rows(q, head, heads, query_tokens, q_strides, channel, DIM, 16)
+            else:
+                places = own_slots[:, None] * WIDTH + channel + tl.arange(0, 16)
+                step = tl.load(query_notes + 3 * own_slots)
+                part = tl.load(rounded_queries + places) * step[:, None]
+            rows = tl.load(tile_at(slope, head * WIDTH + channel, 16, VALUE_WIDTH))
+            sums = tl.dot(
+                (part * (scale * share)).to(rows.dtype), rows, sums, input_precision="ieee"
             )
-            exists_16 &= first_channel + tl.arange(0, 16)[None, :] < DIM
-            part = (tl.load(pointers_16, exists_16, other=0.0) * (scale * share)).to(query.dtype)
-            rows = tl.load(tile_at(slope, head * WIDTH + first_channel, 16, VALUE_WIDTH))
-            sums = tl.dot(part, rows, sums, input_precision="ieee")
 
     targets, wanted = token_rows(
         out, head, heads, query_tokens, out_strides, VALUE_DIM, VALUE_WIDTH
     )
     tl.store(targets, sums.to(out.dtype.element_ty), wanted)
-    tl.store(lse + head * tokens + query_tokens, (peak + tl.log2(mass)) / LOG2E, query_tokens >= 0)
+    total = (peak + tl.log2(mass) + lacking) / LOG2E
+    tl.store(lse + head * tokens + query_tokens, total, query_tokens >= 0)

@@ -94,11 +94,14 @@ def rank(
 
 @triton.jit(do_not_specialize=[*LENGTHS, "block_rows"])
 def weigh_tail(
-    mass, exact, probes, k_means, v_means, totals, terms,
+    mass, exact, probes, k_means, v_means, slope, totals, terms,
     scale, probe_count, probe_rows, blocks, block_rows,
     WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr, TILE: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
-    """Turn `mass` into the tail's log weights. Gives its log total, and minus its mean value."""
+    """Turn `mass` into the tail's log weights.
+
+    Gives its log total, and minus the value that the centroids and the slope give the probe.
+    """
     head, first, places, rows = _own_probes(probe_count, probe_rows, blocks, TILE)
     query = tl.load(tile_at(probes, first, TILE, WIDTH))
     peak, total = tl.full([TILE], -3e38, tl.float32), tl.zeros([TILE], tl.float32)
@@ -120,7 +123,13 @@ def weigh_tail(
         tl.store(mass + pairs, logits - own, inside)
     total = tl.maximum(total, 1.0)
     tl.store(totals + first + tl.arange(0, TILE), peak + tl.log(total))
-    _store_term(terms, 0, -sums / total[:, None], head, rows, probe_count, TILE, VALUE_WIDTH)
+    sums /= total[:, None]
+    if slope is not None:
+        for channel in range(0, WIDTH, 16):  # in slices, to spare shared memory
+            some = (first + tl.arange(0, TILE))[:, None] * WIDTH + channel + tl.arange(0, 16)
+            slice_of_slope = tl.load(tile_at(slope, head * WIDTH + channel, 16, VALUE_WIDTH))
+            sums += scale * tl.dot(tl.load(probes + some), slice_of_slope, input_precision="ieee")
+    _store_term(terms, 0, -sums, head, rows, probe_count, TILE, VALUE_WIDTH)
 
 
 @triton.jit(do_not_specialize=LENGTHS)

@@ -18,6 +18,14 @@ def token_rows(x, head, heads, tokens, strides, DIM: tl.constexpr, WIDTH: tl.con
 
 
 @triton.jit
+def sliced_rows(x, head, heads, tokens, strides, first, DIM: tl.constexpr, WIDTH: tl.constexpr):
+    """WIDTH channels of the given tokens from channel `first` on, with zeros for what is absent."""
+    start = x + tl.cast(first, tl.int64) * strides[3]
+    pointers, exists = token_rows(start, head, heads, tokens, strides, WIDTH, WIDTH)
+    return tl.load(pointers, exists & (first + tl.arange(0, WIDTH) < DIM)[None, :], other=0.0)
+
+
+@triton.jit
 def tile_at(x, first_row, ROWS: tl.constexpr, WIDTH: tl.constexpr):
     return x + first_row * WIDTH + (tl.arange(0, ROWS)[:, None] * WIDTH + tl.arange(0, WIDTH))
 

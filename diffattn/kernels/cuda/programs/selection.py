@@ -1,0 +1,58 @@
+"""Finding the lowest so many of a run of numbers, without sorting them."""
+
+import triton
+import triton.language as tl
+
+LAST = tl.constexpr(2**31 - 1)
+
+
+@triton.jit
+def ranks(numbers, places, size, HIGHEST: tl.constexpr):
+    """Integers that are least for the lowest floats, or for the highest. NaN counts as 0."""
+    x = tl.load(numbers + places, places < size, other=0.0)
+    bits = tl.where(tl.abs(x) > 0, x, 0.0).to(tl.int32, bitcast=True)
+    order = bits ^ (bits >> 31 & LAST)
+    if HIGHEST:
+        order = ~order
+    return tl.where(places < size, order, LAST)
+
+
+@triton.jit
+def boundary(numbers, size, count, HIGHEST: tl.constexpr, STEP: tl.constexpr):
+    """A rank with at most `count` numbers below it, and how many of that very rank fill them up.
+
+    It is found two bits at a time, until it parts the numbers exactly.
+    """
+    last, below, gap = tl.full([], -(2**31), tl.int32), tl.full([], 0, tl.int32), 2**30
+    while (gap > 0) & (below < count):
+        trials = last + gap, last + gap + gap, last + gap + gap + gap
+        counts = tl.zeros([STEP], tl.int64)  # three of them, in fields of 21 bits
+        for first in range(0, size, STEP):
+            rank = ranks(numbers, first + tl.arange(0, STEP), size, HIGHEST)
+            for n in tl.static_range(3):
+                counts += (rank < trials[n]).to(tl.int64) << 21 * n
+        for n in tl.static_range(3):
+            found = tl.sum((counts >> 21 * n & 2**21 - 1).to(tl.int32), 0)
+            last = tl.where(found <= count, trials[n], last)
+            below = tl.where(found <= count, found, below)
+        gap = gap >> 2
+    return last, count - below
+
+
+@triton.jit
+def within(rank, last, room):
+    """Which of the next ranks are inside the `boundary`, and the room that is left for ties."""
+    is_tie = (rank == last).to(tl.int32)
+    is_inside = (rank < last) | ((rank == last) & (tl.cumsum(is_tie, 0) <= room))
+    return is_inside, room - tl.sum(is_tie, 0)
+
+
+@triton.jit(do_not_specialize=["size", "count"])
+def mark_best(scores, chosen, size, count, STEP: tl.constexpr):
+    """Mark the `count` highest scores of a row. Of equal ones, the first win."""
+    start = tl.program_id(0).to(tl.int64) * size
+    last, room = boundary(scores + start, size, count, True, STEP)
+    for first in range(0, size, STEP):
+        places = first + tl.arange(0, STEP)
+        is_chosen, room = within(ranks(scores + start, places, size, True), last, room)
+        tl.store(chosen + start + places, is_chosen.to(tl.uint8), places < size)
