@@ -5,6 +5,7 @@ import json
 import random
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from diffattn import DeLeak, DiffAttnError, Emphasis, EntropyScale, Maps, Piecewise, Reweight, Story
@@ -13,7 +14,7 @@ from diffattn.jobs.catalogue import parse_use, to_use
 from diffattn.jobs.compare import plain_of
 from diffattn.jobs.emphasis import stack_of, without_markup
 from diffattn.jobs.recipe import Recipe
-from tests.command import command, largest_difference  # noqa: F401
+from tests.command import command, largest_difference, pixels  # noqa: F401
 
 FROZEN = Path(__file__).parent / "frozen" / "recipe-1.json"
 WORKFLOWS = json.loads(FROZEN.with_name("workflows-1.json").read_text())
@@ -27,6 +28,34 @@ def test_what_version_1_stored_opens_whole():
     then = [stored.pop("workflow"), *stored.pop("processors"), *WORKFLOWS]
     for new, old in zip([read, *now], [stored, *then], strict=True):
         assert new.items() >= old.items()
+
+
+def test_a_stored_output_replays_without_the_defaults_that_came_later():
+    output = FROZEN.with_name("output-1.png")
+    stored = Recipe.read(output)
+    assert stored == Recipe.read(output.with_suffix(".toml"))
+    as_stored, refined = (
+        np.abs(np.asarray(each.run("cpu").frames[0], int) - pixels(output)).mean()
+        for each in (stored, stored.with_setting("piecewise", "refine", True))
+    )
+    assert as_stored < refined / 5  # not 0, since another CPU's rounding can form other blocks
+
+
+def test_a_stored_recipe_keeps_its_meaning_when_changed_or_saved_and_its_name_in_a_batch(diffattn):
+    file = FROZEN.with_name("output-1.toml")
+    Recipe.read(file).with_setting("piecewise", "density", 0.25).save("again.toml")
+    assert Recipe.read("again.toml").processors[1] == Piecewise(0.25, min_tokens=0, refine=False)
+    assert "-square-3-53472ee25126" in diffattn("batch", file, "--dry-run")[1]
+
+
+def test_a_new_recipe_takes_the_new_default_and_stores_its_precision(diffattn):
+    use = ("--use", "piecewise:min_tokens=0,precision=int8")
+    diffattn("generate", "a red circle", *use, "--steps", "2", "--out", "a.png")
+    (stored,) = Recipe.read("a.png").processors
+    assert (stored.refine, stored.precision) == (True, "int8")
+    diffattn("generate", "--recipe", "a.png", "--out", "b.png")
+    diffattn("generate", "--recipe", "a.png", "--use", "piecewise:min_tokens=0", "--out", "c.png")
+    assert largest_difference("a.png", "b.png") == 0 < largest_difference("a.png", "c.png")
 
 
 def test_every_method_has_a_frozen_sample():

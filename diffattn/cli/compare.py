@@ -22,7 +22,7 @@ def compare(
         option("FILE", "A .png, .mp4 or .gif. By default a new file named after the prompt."),
     ] = None,
 ) -> None:
-    """Put the plain output beside a recipe's or a sweep's, with PSNR, SSIM and times.
+    """Put the plain output beside a recipe's or a sweep's, with PSNR, SSIM, times and memory.
 
     Add --use maps:WORD for a row of that word's maps.
     """
@@ -50,4 +50,6 @@ def compare(
         for entry in column.result.report.entries:
             for note in entry.notes:
                 typer.echo(f"{column.label}: {note}")
+        if reason := job.why_no_faster(column, columns[0]):
+            typer.echo(f"{column.label}: little is gained, since {reason}.")
     typer.echo(f"Saved {file} (seed {columns[0].result.recipe.seed})")

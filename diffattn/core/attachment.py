@@ -107,7 +107,11 @@ class _Route(Route):
         return self.attachment._is_live()
 
     def is_active(self) -> bool:
-        return self.is_live() and bool(self._generation().active(self.layer))
+        if not self.is_live():
+            return False
+        generation = self._generation()
+        is_timed = self.layer in generation.sparse_layers and not self.stands_in_for
+        return bool(generation.active(self.layer)) or is_timed
 
     def attend(self, attention: Attention) -> Tensor:
         generation = self._generation()

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -29,6 +29,8 @@ class Attention:
     keys_are_sharded: bool = False
     group: Any = None  # the devices that share the heads
     first_head: int = 0
+    # What was checked in this layer's earlier calls, since reading a tensor stalls a GPU.
+    checked: set[object] = field(default_factory=set)
 
     @property
     def heads(self) -> slice:
@@ -58,14 +60,22 @@ class Attention:
         assert self.bias is not None
         return (self.bias[:, :1, :1] > HIDDEN).sum(-1, keepdim=True)
 
+    def check_once(self, name: str, holds: Callable[[], Tensor], otherwise: str) -> None:
+        """Raise unless something `holds` of the mask, which is alike in all of a layer's calls."""
+        if self.mask is not None and (name, self.mask.shape) not in self.checked:
+            if not holds().all():
+                raise ModelError(otherwise)
+            self.checked.add((name, self.mask.shape))
+
     def padding_mask(self) -> Tensor:
         """Which keys each row may see: bool (batch, keys). Refuses a mask that says more."""
-        if self.bias is None:
+        if (bias := self.bias) is None:
             return self.k.new_ones(self.k.shape[0], self.k.shape[2], dtype=torch.bool)
-        kept = self.bias[:, :1, :1] == 0
-        if not torch.where(kept, self.bias == 0, self.bias < HIDDEN).all():
-            raise ModelError(
-                "Sparse attention honours padding masks only, and this layer has another kind of "
-                "mask. Keep the layer dense with `layers=`."
-            )
+        kept = bias[:, :1, :1] == 0
+        self.check_once(
+            "padding",
+            lambda: torch.where(kept, bias == 0, bias < HIDDEN),
+            "Sparse attention honours padding masks only, and this layer has another kind of "
+            "mask. Keep the layer dense with `layers=`.",
+        )
         return kept[:, 0, 0].expand(self.k.shape[0], -1).clone()

@@ -3,11 +3,12 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from diffattn.core.constants import constant
 from diffattn.core.prompts import Prompts
 from diffattn.core.words import Target
 from diffattn.errors import ModelError, PromptError
@@ -52,6 +53,7 @@ class Batch:
     def __post_init__(self) -> None:
         self.branches = tuple(map(_branch, self.parts))
         self.outputs = self.size // len(self.parts)
+        self.made: dict[object, Any] = {}  # by Call.once
         self._found: dict[object, Keys] = {}
         self._attended: dict[object, Batch] = {}
 
@@ -104,8 +106,8 @@ class Batch:
             ]
             union = sorted({position for row in found for word in row for position in word})
             union = [p for p in union if self.attended_text is None or p < self.attended_text]
-            members = torch.tensor([[[p in word for word in row] for p in union] for row in found])
-            members = members.view(len(found), len(union), len(targets)).to(device, torch.float32)
+            table = tuple(tuple(tuple(p in word for word in row) for p in union) for row in found)
+            members = constant(table, device).view(len(found), len(union), len(targets))
             self._found[question] = Keys(tuple(start + position for position in union), members)
         return self._found[question]
 

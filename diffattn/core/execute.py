@@ -15,6 +15,7 @@ from torch import Tensor
 
 from diffattn.core.attention import Attention
 from diffattn.core.channels import fused_attention, with_channels
+from diffattn.core.constants import index_of
 from diffattn.core.edits import (
     Bias,
     Channels,
@@ -33,13 +34,13 @@ from diffattn.core.edits import (
     Weight,
     all_of,
 )
-from diffattn.core.key_split import KeySplit, key_index
+from diffattn.core.key_split import KeySplit, runs_on_triton
 from diffattn.core.probabilities import in_chunks
 from diffattn.errors import SettingError
 from diffattn.kernels.dense import aligned, merged
 
-# On a GPU a mask rules out the fastest kernels, so there a bias becomes one only when splitting
-# would cost more: when it covers over one key in 100. On a CPU a mask costs next to nothing.
+# On a GPU a mask rules out the fastest kernels, so a bias becomes one only where Triton is absent
+# and it covers over one key in 100. On a CPU a mask costs next to nothing.
 FOLDING_RATIOS = {"cuda": 100}
 MASKABLE_BACKENDS = ("xformers", "_native_cudnn", "_native_efficient", "_native_math")
 
@@ -147,9 +148,7 @@ def _attend(
         a, logit_edits = replace(a, mask=_as_mask(a, all_of(Bias, edits))), []
 
     edited = _union(edit.keys for edit in [*probes, *logit_edits] if not isinstance(edit, Forbid))
-    split = KeySplit(
-        a, kernel, edited, watched=_union(edit.keys for edit in all_of(Observe, edits))
-    )
+    split = KeySplit(a, kernel, edited)
     if kernel:
         split.correct([edit.respond for edit in all_of(Correct, edits)], kernel.audit)
     if extras:
@@ -160,11 +159,11 @@ def _attend(
         probabilities = split.final(observer.keys)
         for weight in all_of(Weight, edits):
             factors = _spread(weight.factor, weight.keys, a, fill=1.0)
-            probabilities = probabilities * factors[..., key_index(observer.keys, a.k.device)]
+            probabilities = probabilities * factors[..., index_of(observer.keys, a.k.device)]
         observer.record(probabilities.detach())
     parts = {"channels": channels, "extra keys": extras, "key split": edited}
     route = " + ".join([kernel.backend if kernel else "sdpa", *filter(parts.get, parts)])
-    density = split.rest.density
+    density = split.attended.density if split.attended else None
     return Executed(out, route, kernel.density if kernel and density is None else density)
 
 
@@ -202,7 +201,9 @@ def _is_worth_folding(a: Attention, edits: Sequence[Gain | Bias | Forbid]) -> bo
     per_key = [edit for edit in all_of(Bias, edits) if _is_per_key(edit)]
     covered = len(_union(edit.keys for edit in per_key))
     ratio = FOLDING_RATIOS.get(a.q.device.type, math.inf)
-    return 0 < len(per_key) == len(edits) and covered * ratio > a.k.shape[2]
+    return (
+        0 < len(per_key) == len(edits) and covered * ratio > a.k.shape[2] and not runs_on_triton(a)
+    )
 
 
 def _as_mask(a: Attention, biases: Sequence[Bias]) -> Tensor:
@@ -213,7 +214,7 @@ def _as_mask(a: Attention, biases: Sequence[Bias]) -> Tensor:
 def _spread(numbers: Tensor, keys: Positions, a: Attention, fill: float) -> Tensor:
     """Numbers for a few keys, as numbers for all keys: (batch, heads, 1, keys)."""
     spread = numbers.new_full((*a.k.shape[:2], 1, a.k.shape[2]), fill)
-    spread[..., key_index(keys, a.k.device)] = numbers
+    spread[..., index_of(keys, a.k.device)] = numbers
     return spread
 
 

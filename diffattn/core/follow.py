@@ -58,6 +58,7 @@ class Follower:
     def _step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self.generation.is_mine():
             self.generation.require_attention()
+            self.generation.timing.extend_evaluation()
             self.evaluation = 0
             if self.steering:
                 return self.steering.step(step, *args, **kwargs)

@@ -5,7 +5,9 @@ import copy
 import inspect
 import math
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
@@ -19,7 +21,8 @@ from diffattn.core.geometry import Geometry
 from diffattn.core.layers import Layer
 from diffattn.core.layout import Layout, layout_of
 from diffattn.core.prompts import Prompts
-from diffattn.core.report import Log, Report, Stopwatch
+from diffattn.core.report import Log, Report
+from diffattn.core.speed import Stopwatch, Timing
 from diffattn.core.stack import Placement, Stack, kernel_clash, uncompiled
 from diffattn.core.ulysses import Ulysses
 from diffattn.core.words import Mark
@@ -62,6 +65,14 @@ class Generation:
         self._batches: dict[object, Batch] = {}
         self._given_up: set[Layer] = set()
         self._awaited: list[Layer] = []  # of the first evaluation, until one of them runs
+        self._checked: dict[Layer, set[object]] = defaultdict(set)
+        self.sparse_layers = {
+            layer
+            for each in stack.placements
+            if each.processor.required_kernel() == "own"
+            for layer in each.heads
+        }
+        self.timing = Timing()
 
     def is_mine(self) -> bool:
         """False on other threads, which may run another pipeline on the same denoiser."""
@@ -144,6 +155,8 @@ class Generation:
         self.extras = family.extras(inputs)
         shape = (len(inputs["latents"]), parts, family.text_length(inputs))
         self.batch = self._batches.setdefault(shape, Batch(*shape, self.prompts))
+        if self.sparse_layers:
+            self.timing.begin_evaluation(inputs["latents"][0].device)
 
     def active(self, layer: Layer) -> list[Placement]:
         self._awaited = []
@@ -169,7 +182,7 @@ class Generation:
         return ulysses.scatter(self._attend(layer, ulysses.whole()))
 
     def _attend(self, layer: Layer, a: Attention) -> Tensor:
-        stopwatch = Stopwatch(a.q.device)
+        stopwatch, a = Stopwatch(a.q.device), replace(a, checked=self._checked[layer])
         if self.stack.family.is_guess and a.q.shape[2] != a.k.shape[2]:
             self.note("left alone the layers whose keys are not their queries", layer)
             return a.stock()
@@ -186,10 +199,12 @@ class Generation:
             raise kernel_clash(kernels[0], kernels[1], layer)
         if not kernels:
             asked = {each: edits for each, edits in asked.items() if not all_of(Correct, edits)}
-        if not asked:
-            return a.stock()
-        out, route, density = execute(a, [edit for edits in asked.values() for edit in edits])
+        every_edit = [edit for edits in asked.values() for edit in edits]
+        out, route, density = execute(a, every_edit) if asked else (a.stock(), "stock", None)
         stopwatch.stop()
+        if layer in self.sparse_layers:
+            backend = next((kernel.backend for kernel in all_of(Kernel, every_edit)), None)
+            self.timing.add(a, backend, stopwatch)
         if density is not None:
             self.logs[kernels[0]].densities.append(density)
         for each in asked:
@@ -226,4 +241,4 @@ class Generation:
                 log.warn(f"never active: {reason}")
 
     def report(self) -> Report:
-        return Report(tuple(log.entry() for log in self.logs.values()))
+        return Report(tuple(log.entry() for log in self.logs.values()), self.timing.speed())

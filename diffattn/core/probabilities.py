@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from diffattn.core.attention import HIDDEN, Attention
+from diffattn.core.constants import index_of
 from diffattn.core.edits import (
     Bias,
     Channels,
@@ -18,7 +19,6 @@ from diffattn.core.edits import (
     Weight,
     all_of,
 )
-from diffattn.core.key_split import key_index
 from diffattn.errors import SettingError
 from diffattn.kernels.dense import CHUNK_ELEMENTS, softmax_with_lse, widen
 
@@ -40,16 +40,16 @@ def in_chunks(a: Attention, edits: Sequence[Edit | Forbid]) -> Iterator[tuple[sl
         # Only a hidden key gets 0, and none by underflow, so that the two can be told apart.
         p = p.clamp(min=torch.finfo(p.dtype).tiny) * (logits > lse[..., None] + HIDDEN)
         for weight in all_of(Weight, edits):
-            p[..., key_index(weight.keys, p.device)] *= weight.factor
+            p[..., index_of(weight.keys, p.device)] *= weight.factor
         yield rows, p
 
 
 def _own_logits(a: Attention, edits: Sequence[Edit | Forbid], rows: slice) -> Tensor:
     logits = _products(a, a.k, all_of(Channels, edits), rows)
     for gain in all_of(Gain, edits):
-        logits[..., key_index(gain.keys, a.k.device)] *= _of(gain.factor, rows)
+        logits[..., index_of(gain.keys, a.k.device)] *= _of(gain.factor, rows)
     for bias in all_of(Bias, edits):
-        logits[..., key_index(bias.keys, a.k.device)] += _of(bias.amount, rows)
+        logits[..., index_of(bias.keys, a.k.device)] += _of(bias.amount, rows)
     for cut in all_of(Forbid, edits):
         inside = (rows.start <= cut.queries) & (cut.queries < rows.stop)
         penalty = torch.where(cut.pairs[:, inside], -math.inf, 0)

@@ -96,6 +96,9 @@ class Settings(BaseModel):
         use_attribute_docstrings=True,
     )
 
+    # Each setting that was added after the first release, with the value that does as before.
+    _added_later: ClassVar[Mapping[str, Any]] = {}
+
     def __init__(self, /, **settings: Any) -> None:
         try:
             super().__init__(**settings)
@@ -109,6 +112,11 @@ class Settings(BaseModel):
         """Build from untrusted names and values, so that a missing one is a SettingError too."""
         built = cls.__new__(cls)
         Settings.__init__(built, **{str(name): value for name, value in settings.items()})
+        # Stored settings are complete but for nulls, so what they lack did not exist then.
+        absent = cls.model_fields.keys() - built.model_fields_set
+        lacking = {name for name in absent if cls.model_fields[name].default is not None}
+        if lacking <= cls._added_later.keys():
+            vars(built).update({name: cls._added_later[name] for name in lacking})
         return built
 
     @classmethod
@@ -125,6 +133,13 @@ class Settings(BaseModel):
         reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
         place = name or "its settings"
         return f"{cls.__name__} cannot take {problem['input']!r} for {place}: {reason}."
+
+
+def as_given(method: Settings) -> dict[str, Any]:
+    """Its settings by name, without those that it lacked because it was stored before they were."""
+    unset = method._added_later.keys() - method.model_fields_set
+    lacked = {name for name in unset if getattr(method, name) == method._added_later[name]}
+    return {name: value for name, value in vars(method).items() if name not in lacked}
 
 
 STEERING_HOOKS = ("change_inputs", "before_step", "before_evaluation", "after_step")

@@ -1,38 +1,14 @@
 """What each processor did in a generation."""
 
-import time
 import warnings
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import Tensor
 
-
-class Stopwatch:
-    """Times one attention call, without making the host wait for a GPU."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._start = self._now()
-
-    def _now(self) -> Any:
-        if self._device.type != "cuda":
-            return time.perf_counter()
-        return torch.cuda.current_stream(self._device).record_event(
-            torch.cuda.Event(enable_timing=True)
-        )
-
-    def stop(self) -> None:
-        self._stop = self._now()
-
-    def seconds(self) -> float:
-        if self._device.type != "cuda":
-            return self._stop - self._start
-        self._stop.synchronize()
-        return self._start.elapsed_time(self._stop) / 1000
+from diffattn.core.speed import Speed, Stopwatch
 
 
 @dataclass(frozen=True)
@@ -54,6 +30,7 @@ class Report:
     """The latest generation. Print it, or read its entries, which are in the order attached."""
 
     entries: tuple[Entry, ...]
+    speed: Speed | None = None  # where a sparse method is attached
 
     def __str__(self) -> str:
         if not self.entries:
@@ -70,7 +47,7 @@ class Report:
             for entry in self.entries
             if entry.error is not None
         ]
-        return "\n".join([*lines, *errors, *notes])
+        return "\n".join([*lines, *errors, *notes, *([str(self.speed)] if self.speed else [])])
 
 
 def _cells(entry: Entry) -> tuple[str, ...]:
@@ -105,8 +82,8 @@ class Log:
     stopwatches: list[Stopwatch] = field(default_factory=list)
     notes: dict[str, None] = field(default_factory=dict)
     figures: dict[str, list[Tensor]] = field(default_factory=dict)
-    # Sums stay on the device until the report is read.
-    tallies: dict[str, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    # Tensors stay on the device until the report is read.
+    tallies: dict[str, list[tuple[Tensor, Tensor]]] = field(default_factory=dict)
 
     def record(self, layer: str | None, step: int, backend: str, stopwatch: Stopwatch) -> None:
         if layer:
@@ -126,19 +103,19 @@ class Log:
 
     def tally(self, event: str, happened: Tensor, among: Tensor) -> None:
         """Count a mishap. The report mentions it if it ever happened."""
-        count, total = self.tallies.get(event, (0, 0))
-        self.tallies[event] = ((happened & among).sum() + count, among.sum() + total)
+        self.tallies.setdefault(event, []).append((happened, among))
 
     def measure(self, name: str, value: Tensor) -> None:
         """The report gives the mean of the values that are not NaN."""
         self.figures.setdefault(name, []).append(value)
 
     def entry(self) -> Entry:
-        mishaps = [
-            f"{event} in {int(n)} of {int(total)} cases"
-            for event, (n, total) in self.tallies.items()
-            if n
-        ]
+        mishaps = []
+        for event, cases in self.tallies.items():
+            happened = torch.cat([(what & among).flatten() for what, among in cases]).sum()
+            total = torch.cat([among.flatten() for _, among in cases]).sum()
+            if happened:
+                mishaps.append(f"{event} in {int(happened)} of {int(total)} cases")
         figures = [
             f"{name} {torch.stack(values).nanmean():.4g}" for name, values in self.figures.items()
         ]

@@ -35,7 +35,7 @@ class Route:
         raise NotImplementedError
 
     def is_active(self) -> bool:
-        """Whether it is live, and some processor applies to it."""
+        """Whether it is live, and some processor applies to it or its dense time is wanted."""
         raise NotImplementedError
 
     def attend(self, attention: Attention) -> Tensor:

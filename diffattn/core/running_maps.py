@@ -1,11 +1,14 @@
 """Running means of word maps."""
 
+import functools
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from diffattn.core.batch import PARTS
 from diffattn.core.call import Call
+from diffattn.core.constants import constant, index_of
 from diffattn.families.base import Grid
 
 
@@ -29,18 +32,23 @@ class RunningMaps:
     def put(self, maps: Tensor, slots: list[int], size: int, is_new: bool = True) -> None:
         """Add maps to some of `size` slots: as new samples, or as changes to the latest ones."""
         if not self._sums:
-            self._counts = torch.zeros(size)
+            self._counts = torch.zeros(size, device=maps.device)
         frames, height, width = maps.shape[2:]
         if (grid := (frames, height, width)) not in self._sums:
             self._sums[grid] = maps.new_zeros(size, *maps.shape[1:])
-        self._sums[grid][slots] += maps
-        self._counts[slots] += is_new
+        self._sums[grid].index_add_(0, index_of(slots, maps.device), maps)
+        if is_new:
+            self._counts += constant(tuple(n in slots for n in range(size)), maps.device)
 
     def mean(self, grid: Grid | None = None) -> Tensor:
         """(outputs × parts, words, *grid), by default on the finest grid that was seen."""
         grid = grid or max(self._sums)
-        total = torch.stack([_resized(each, grid) for each in self._sums.values()]).sum(0)
-        return total / self._counts.clamp(min=1).to(total.device).view(-1, 1, 1, 1, 1)
+        total = functools.reduce(torch.add, (_resized(each, grid) for each in self._sums.values()))
+        return total / self._counts.clamp(min=1).view(-1, 1, 1, 1, 1)
+
+    def of_rows(self, call: Call) -> Tensor:
+        """The mean for each row of the batch, on the call's grid: (batch, words, *grid)."""
+        return self.mean(call.geometry.grid)[index_of(self.slots(call), self._counts.device)]
 
     @staticmethod
     def slots(call: Call) -> list[int]:

@@ -11,7 +11,7 @@ from diffattn.core.call import Call
 from diffattn.core.edits import Edit
 from diffattn.core.generation import Generation, keywords_of
 from diffattn.core.passes import Pass, map_tensors
-from diffattn.core.report import Stopwatch
+from diffattn.core.speed import Stopwatch
 from diffattn.core.stack import Placement, uncompiled
 from diffattn.core.stock_calls import chosen_backend
 from diffattn.errors import ModelError

@@ -12,9 +12,10 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from diffattn.core import memory
 from diffattn.core.observer import Observer
 from diffattn.core.processor import Settings
-from diffattn.core.report import Stopwatch
+from diffattn.core.speed import WORTHWHILE, Stopwatch, small_share
 from diffattn.errors import SettingError, suggest
 from diffattn.families import DENOISER_NAMES
 from diffattn.jobs import catalogue, outputs
@@ -39,13 +40,18 @@ class Column:
     ssim: float
     attention_seconds: float  # in all attention layers, their projections included
     seconds: float
+    ratio: float = 1.0  # the plain run's seconds over these
+    peak_bytes: int | None = None  # on the model's device, the model included
 
     def figures(self) -> dict[str, str]:
         return {
             "PSNR": "identical" if math.isinf(self.psnr) else f"{self.psnr:.1f} dB",
             "SSIM": f"{self.ssim:.3f}",
             "attention": f"{self.attention_seconds:.2f} s",
+            "share": f"{self.attention_seconds / self.seconds:.0%}",
             "total": f"{self.seconds:.2f} s",
+            "speed": f"{self.ratio:.2f}×",
+            "peak memory": memory.in_words(self.peak_bytes),
         }
 
 
@@ -105,16 +111,37 @@ def compare(pipe: Any, recipes: dict[str, Recipe]) -> list[Column]:
     """Run what `variants` returned, all with the same seed."""
     seed = _warm_up(pipe, list(recipes.values())[-1])
     columns: list[Column] = []
+    device = pipe._execution_device
     for label, recipe in recipes.items():
+        is_reset = memory.reset_peak(device)
         with _timing_attention(pipe) as stopwatches:
             start = time.perf_counter()
             result = generate(pipe, recipe.changed(seed=seed))
             seconds = time.perf_counter() - start
+        peak = memory.peak_bytes(device) if is_reset else None
+        ratio = columns[0].seconds / seconds if columns else 1.0
         plain = columns[0].result if columns else result
         in_attention = sum(each.seconds() for each in stopwatches)
         similarity = _similarity(_all_frames(plain), _all_frames(result))
-        columns.append(Column(label, result, _overlays(result), *similarity, in_attention, seconds))
+        figures = (*similarity, in_attention, seconds, ratio, peak)
+        columns.append(Column(label, result, _overlays(result), *figures))
     return columns
+
+
+def why_no_faster(column: Column, plain: Column) -> str | None:
+    """For a run with a sparse method that gained less than is worthwhile."""
+    if (speed := column.result.report.speed) is None or column.ratio >= WORTHWHILE:
+        return None
+    if speed.reason:
+        return speed.reason
+    share = plain.attention_seconds / plain.seconds
+    ratio = plain.attention_seconds / column.attention_seconds
+    if share < 1 - 1 / ratio:
+        return small_share(share)
+    return (
+        f"the attention layers ran at {ratio:.2f}× their plain speed; a lower density or a larger "
+        "output would help"
+    )
 
 
 def _warm_up(pipe: Any, recipe: Recipe) -> int | None:
@@ -200,7 +227,8 @@ def sheets(columns: Sequence[Column]) -> list[Image.Image]:
 def _caption(column: Column, is_plain: bool) -> str:
     figures = column.figures()
     similarity = "" if is_plain else "{PSNR}, SSIM {SSIM}\n"
-    return f"{column.label}\n" + (similarity + "attention {attention} of {total}").format(**figures)
+    times = "attention {attention} of {total}" + ("" if is_plain else ", {speed}")
+    return f"{column.label}\n" + (similarity + times).format(**figures)
 
 
 def save(columns: Sequence[Column], path: Path | None = None) -> Path:

@@ -137,7 +137,8 @@ def generate_together(
             return [_of_workflow(pipe, only, first.workflow.run(pipe, *stack, **arguments))]
         with attach(pipe, *stack) if stack else contextlib.nullcontext() as run:
             output = pipe(**arguments)
-    report = Report(run.report().entries[: len(first.processors)] if run else ())
+    report = run.report() if run else Report(())
+    report = dataclasses.replace(report, entries=report.entries[: len(first.processors)])
     results = []
     for place, made in enumerate(output.frames if makes_video(pipe) else output.images):
         # The processors that ran are those that hold the maps.

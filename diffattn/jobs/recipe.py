@@ -17,7 +17,7 @@ from pydantic import (
 )
 
 from diffattn.core.pictures import Picture
-from diffattn.core.processor import OneOrMore, Processor, Settings, Size
+from diffattn.core.processor import OneOrMore, Processor, Settings, Size, as_given
 from diffattn.errors import SettingError
 from diffattn.jobs import catalogue, documents, files, limits
 from diffattn.jobs.text import read_text
@@ -161,7 +161,7 @@ class Recipe(Settings):
         plain, current = catalogue.plain_name(name), self.workflow
         if current and plain in ("workflow", catalogue.plain_name(type(current).__name__)):
             return self.changed(
-                workflow=catalogue.with_setting(type(current), vars(current), key, value)
+                workflow=catalogue.with_setting(type(current), as_given(current), key, value)
             )
         if plain in ("workflow", *map(catalogue.plain_name, catalogue.workflow_classes())):
             raise SettingError(f"Cannot set {name}:{key} without that workflow. Give --workflow.")
@@ -170,7 +170,9 @@ class Recipe(Settings):
             stack = [*self.processors, catalogue.with_setting(cls, {}, key, value)]
         else:
             stack = [
-                catalogue.with_setting(cls, vars(each), key, value) if type(each) is cls else each
+                catalogue.with_setting(cls, as_given(each), key, value)
+                if type(each) is cls
+                else each
                 for each in self.processors
             ]
         return self.changed(processors=stack)

@@ -9,6 +9,7 @@ from pydantic import Field
 from torch import Tensor
 
 from diffattn.core.call import Call
+from diffattn.core.constants import index_of
 from diffattn.core.edits import Edit, Gain
 from diffattn.core.evaluation import Evaluation, Stepped
 from diffattn.core.pictures import Picture, read_mask, read_picture
@@ -76,7 +77,8 @@ class AnomalyDiffusion(SelectiveProcessor):
         keys, (state,) = call.find(self.words), call.state
         if self.strength == 1 or not keys.positions:
             return
-        weights = state.weights[[row.output for row in call.batch.rows], 0]
+        outputs = index_of((row.output for row in call.batch.rows), state.weights.device)
+        weights = state.weights[outputs, 0]
         extra = F.interpolate(weights, call.geometry.grid[1:], mode="bilinear").flatten(2) - 1
         extra = F.pad(extra, (call.picture.start, call.attention.q.shape[2] - call.picture.stop))
         factor = 1 + extra[..., None] * keys.members.amax(2)[:, None, None]

@@ -8,11 +8,12 @@ from torch import Tensor
 
 from diffattn.core.call import Call
 from diffattn.core.edits import Attended, Edit
+from diffattn.kernels import backends
 from diffattn.kernels.dense import CHUNK_ELEMENTS
-from diffattn.kernels.piecewise import best, exact_block_count
+from diffattn.kernels.piecewise import exact_block_count
 from diffattn.kernels.plan import EMPTY
 from diffattn.processors.site import Site
-from diffattn.processors.sparse import Density, Sparse
+from diffattn.processors.sparse import Blockwise, Density
 
 
 class Places(NamedTuple):
@@ -23,7 +24,7 @@ class Places(NamedTuple):
     column: Tensor
 
 
-class BlockSparse(Sparse):
+class BlockSparse(Blockwise):
     """The baseline: attend to some tiles of the picture, and drop the others.
 
     For a pattern of your own, subclass it and override `allows`.
@@ -75,7 +76,8 @@ def pooled_logits(site: Site, q: Tensor, k: Tensor, blocks: Tensor) -> Tensor:
 
 
 def top_k(site: Site, q: Tensor, k: Tensor, blocks: Tensor, density: float) -> Tensor:
-    return best(pooled_logits(site, q, k, blocks), exact_block_count(density, blocks.shape[2]))
+    count = exact_block_count(density, blocks.shape[2])
+    return backends.named(site.backend).best(pooled_logits(site, q, k, blocks), count)
 
 
 def top_p(shares: Tensor, mass: float, at_least: int = 1) -> Tensor:

@@ -1,7 +1,7 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -16,6 +16,12 @@ from diffattn.core.running_maps import RunningMaps
 from diffattn.families.base import Kind
 
 PUBLISHED_GRID = 32  # the side of the grid for which the 3×3 opening was chosen
+
+
+class _Found(NamedTuple):
+    masks: Tensor
+    text_edits: list[Gain | Bias]
+    empty: list[tuple[Tensor, Tensor]]  # by subject: the rows with no mask, and those that name it
 
 
 class DeLeak(SelectiveProcessor):
@@ -80,18 +86,24 @@ class DeLeak(SelectiveProcessor):
             if gathers:
                 history.add(call, call.word_maps(unedited.of(keys.positions), keys))
             if acts:
-                masks = self._masks(
-                    call, keys, history.mean(call.geometry.grid)[history.slots(call)]
-                )
-                if has_text:
-                    yield from self._text_edits(call, keys, masks)
+                is_settled = clock >= self.gather[1] and not gathers
+                found = call.once(self._find, history) if is_settled else self._find(call, history)
+                for subject, (is_empty, is_named) in zip(self.subjects, found.empty, strict=True):
+                    call.log.tally(f"the mask of {subject!r} was empty", is_empty, among=is_named)
+                yield from found.text_edits
                 if self.image_image and call.layer.kind != "cross":
-                    yield from self._cut_links(call, masks, unedited)
+                    yield from self._cut_links(call, found.masks, unedited)
 
         if gathers or acts:
             yield Probe(keys.positions if has_text else (), respond)
 
-    def _masks(self, call: Call, keys: Keys, maps: Tensor) -> Tensor:
+    def _find(self, call: Call, history: RunningMaps) -> _Found:
+        keys, masks = call.find(self.subjects), self._masks(call, history.of_rows(call))
+        edits = [] if call.layer.kind == "self" else [*self._text_edits(call, keys, masks)]
+        empty = zip(~masks.any(1).T, keys.members.any(1).T, strict=True)
+        return _Found(masks, edits, [*empty])
+
+    def _masks(self, call: Call, maps: Tensor) -> Tensor:
         """From maps (batch, subjects, *grid) to bool (batch, queries, subjects)."""
         attention = maps.flatten(2)
         spread = attention.std(-1, keepdim=True) if attention.shape[-1] > 1 else attention
@@ -102,10 +114,6 @@ class DeLeak(SelectiveProcessor):
         if self.exclusive:
             winner = z_scores.masked_fill(~masks, -math.inf).argmax(1, keepdim=True)
             masks = masks & torch.zeros_like(masks).scatter_(1, winner, True)
-        for subject, is_empty, is_named in zip(
-            self.subjects, ~masks.any(-1).T, keys.members.any(1).T, strict=True
-        ):
-            call.log.tally(f"the mask of {subject!r} was empty", is_empty, among=is_named)
         return F.pad(masks, (call.picture.start, call.attention.q.shape[2] - call.picture.stop)).mT
 
     def _text_edits(self, call: Call, keys: Keys, masks: Tensor) -> Iterator[Gain | Bias]:

@@ -2,7 +2,6 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import Literal
 
-import torch
 from pydantic import PositiveInt
 
 from diffattn.core.call import Call
@@ -37,7 +36,7 @@ class Delta(Processor):
         stride = self.stride or block_size_for(own.stop - own.start)
         order = sparse.query_order
         order = own.start + tile_order(grid, stride, a.q.device) if order is None else order
-        order = order.to(a.q.device, torch.int64).expand(*a.q.shape[:2], -1)
+        order = order.long().expand(*a.q.shape[:2], -1)
         anchors = order[..., ::stride, None]
         exact = dense_attention(a.q.take_along_dim(anchors, 2), a.k, a.v, a.bias, a.scale)[0]
         errors = exact - sparse.out.take_along_dim(anchors, 2)

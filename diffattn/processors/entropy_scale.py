@@ -42,16 +42,18 @@ class EntropyScale(SelectiveProcessor):
             call.log.note("this is the training size, so there is nothing to scale")
             return
 
-        def factor(keys: int | Tensor) -> Tensor:
-            now = torch.as_tensor(keys, dtype=torch.float32)
-            trained = now - tokens + trained_tokens
-            ratio = now.clamp(min=2).log() / trained.clamp(min=2).log()
-            return ratio if self.form == "ssmax" else ratio.sqrt()
-
-        unmasked = float(factor(call.attention.k.shape[2]))
+        unmasked, a = call.once(self._unmasked, trained_tokens), call.attention
         call.log.note(f"logits × {unmasked:.2f} for {tokens} tokens, trained on {trained_tokens}")
-        value = unmasked if call.attention.mask is None else factor(call.attention.visible_keys())
+        value = unmasked if a.mask is None else self._factor(call, a.visible_keys(), trained_tokens)
         yield Scale(call.in_scope(value, otherwise=1.0))
+
+    def _factor(self, call: Call, keys: Tensor, trained_tokens: int) -> Tensor:
+        trained = keys - math.prod(call.geometry.grid) + trained_tokens
+        ratio = keys.clamp(min=2).log() / trained.clamp(min=2).log()
+        return ratio if self.form == "ssmax" else ratio.sqrt()
+
+    def _unmasked(self, call: Call, trained_tokens: int) -> float:
+        return float(self._factor(call, torch.tensor(call.attention.k.shape[2]), trained_tokens))
 
     def _trained_tokens(self, geometry: Geometry) -> int:
         if self.trained_tokens:

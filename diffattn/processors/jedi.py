@@ -7,9 +7,9 @@ from pydantic import Field, PrivateAttr
 from torch import Tensor
 
 from diffattn.core.call import Call
+from diffattn.core.constants import index_of
 from diffattn.core.edits import Edit
 from diffattn.core.evaluation import Evaluation
-from diffattn.core.key_split import key_index
 from diffattn.core.passes import Pass
 from diffattn.core.processor import Layers, OneOrMore, Processor, Window, Word
 from diffattn.errors import PromptError, SettingError
@@ -124,7 +124,7 @@ class JEDI(Processor):
 
 def _mean_logits(call: Call, positions: tuple[int, ...]) -> Tensor:
     """Between these tokens and the picture, averaged over heads: (rows, tokens, places)."""
-    a, words = call.attention, key_index(positions, call.attention.q.device)
+    a, words = call.attention, index_of(positions, call.attention.q.device)
 
     def total(text: Tensor, picture: Tensor) -> Tensor:
         return (widen(text[:, :, words]) @ widen(picture[:, :, call.picture]).mT).sum(1)

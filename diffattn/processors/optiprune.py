@@ -122,7 +122,7 @@ class OptiPrune(Processor):
                     mean.grad, log_variance.grad = now.gradient(loss, mean, log_variance)
             is_good = (neglect < self.neglect) & (conflict < self.conflict)
             cost = torch.full_like(best.cost, math.inf)
-            cost[rows] = torch.where(is_good, -math.inf, neglect + conflict).detach()
+            cost[rows] = torch.where(is_good, -math.inf, neglect + conflict).detach().to(cost)
             kept = torch.where(_per_row(cost < best.cost), tried.detach(), best.noise)
             best = _Found(kept, torch.minimum(cost, best.cost))
             if update < updates:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from diffattn.core.batch import Keys, Row
 from diffattn.core.call import Call
+from diffattn.core.constants import constant
 from diffattn.core.edits import Again, Edit, Observe, Output
 from diffattn.core.evaluation import Evaluation
 from diffattn.core.processor import OneOrMore, Processor, Window, Word
@@ -38,8 +39,9 @@ class PromptInHole(Processor):
         union = sorted(p for p in set().union(*rows) if p < call.text.stop - call.text.start)
         if not union:
             raise ModelError(f"{type(self).__name__} needs a prompt that says what the hole shows.")
-        members = torch.tensor([[[float(p in row)] for p in union] for row in rows])
-        return Keys(tuple(call.text.start + p for p in union), members.to(call.attention.q.device))
+        members = tuple(tuple((p in row,) for p in union) for row in rows)
+        positions = tuple(call.text.start + p for p in union)
+        return Keys(positions, constant(members, call.attention.q.device))
 
     def hole(self, call: Call) -> Tensor:
         """Bool, for each token of the picture."""
@@ -107,7 +109,7 @@ class PAIntA(PromptInHole):
     def edits(self, call: Call) -> Iterator[Edit]:
         if call.layer.kind == "cross" or (call.layer.block, 0) not in call.state:
             return
-        hole = self.hole(call)
+        hole = call.once(self.hole)
         c = torch.stack([call.state[call.layer.block, row.output] for row in call.batch.rows])
         others = (call.picture.start, call.attention.k.shape[2] - call.picture.stop)
         factor = F.pad(c.where(~hole, 1.0), others, value=1.0)[:, None, :, None]

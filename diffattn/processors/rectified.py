@@ -17,10 +17,10 @@ from diffattn.kernels.piecewise import exact_block_count
 from diffattn.kernels.plan import EMPTY
 from diffattn.processors.block_sparse import top_p
 from diffattn.processors.site import Site
-from diffattn.processors.sparse import Density, Sparse
+from diffattn.processors.sparse import Blockwise, Density
 
 
-class Rectified(Sparse):
+class Rectified(Blockwise):
     """Block-sparse attention along a curve, with pooled attention standing in for what is dropped.
 
     o = (1 − Σ p_j) o_sparse + Σ p_j v̄_j, over the dropped blocks whose pooled share p_j can be

@@ -27,19 +27,15 @@ class WeightsByPlace(SelectiveProcessor):
     def layer_kinds(self) -> Sequence[Kind]:
         return ("cross", "joint")
 
-    def start(self) -> dict[object, Bias]:
-        return {}
-
     def bias(self, call: Call) -> Iterator[Edit]:
-        queries, device = call.attention.q.shape[2], call.attention.q.device
-        site = (call.batch, call.geometry.grid, call.picture.start, queries, device)
-        if site not in call.state:
-            keys, weights = self.weights(call)
-            amount = F.pad(weights.log(), (0, 0, call.picture.start, queries - call.picture.stop))
-            call.state[site] = Bias(keys.positions, amount[:, None])
-        bias = call.state[site]
-        if bias.amount.numel():
-            yield Bias(bias.keys, call.in_heads(bias.amount, otherwise=0.0))
+        if (bias := call.once(self._bias)).amount.numel():
+            yield bias
+
+    def _bias(self, call: Call) -> Bias:
+        keys, weights = self.weights(call)
+        others = (call.picture.start, call.attention.q.shape[2] - call.picture.stop)
+        amount = F.pad(weights.log(), (0, 0, *others))[:, None]
+        return Bias(keys.positions, call.in_heads(amount, otherwise=0.0))
 
 
 def by_key(of_words: Tensor, members: Tensor) -> Tensor:

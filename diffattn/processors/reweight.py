@@ -6,6 +6,7 @@ from pydantic import Field
 from torch import Tensor
 
 from diffattn.core.call import Call
+from diffattn.core.constants import constant
 from diffattn.core.edits import Bias, Edit, Weight
 from diffattn.core.processor import SelectiveProcessor, Word
 from diffattn.core.words import EVERY_WORD, Target
@@ -27,24 +28,26 @@ class WordWeights(SelectiveProcessor):
     def multiply(
         self, call: Call, weights: Mapping[Target, float], others: float = 1.0
     ) -> Iterator[Edit]:
-        if others == 1:
-            weights = {word: weight for word, weight in weights.items() if weight != 1}
+        return iter(call.once(self._edits_for, tuple(weights.items()), others))
+
+    def _edits_for(
+        self, call: Call, given: tuple[tuple[Target, float], ...], others: float
+    ) -> list[Edit]:
+        weights = {word: weight for word, weight in given if weight != 1 or others != 1}
         keys = call.find([*weights] if others == 1 else [*weights, EVERY_WORD])
         if not keys.positions:
-            return
+            return []
         named = keys.members[..., : len(weights)]
-        factor: Tensor = (named.new_tensor([*weights.values()]) ** named).prod(-1)
+        factor: Tensor = (constant(tuple(weights.values()), named.device) ** named).prod(-1)
         if others != 1:  # only in prompts that have a word to steer towards
             is_other = (keys.members[..., -1] > named.amax(-1)) & named.flatten(1).any(
                 1, keepdim=True
             )
             factor = torch.where(is_other, others, factor)
         factor = call.in_heads(factor[:, None, None], otherwise=1.0)
-        yield (
-            Bias(keys.positions, factor.log())
-            if self.renormalize
-            else Weight(keys.positions, factor)
-        )
+        if self.renormalize:
+            return [Bias(keys.positions, factor.log())]
+        return [Weight(keys.positions, factor)]
 
 
 class Reweight(WordWeights):

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from diffattn.core.call import Call
+from diffattn.core.constants import index_of
 from diffattn.core.edits import Again, Edit, Output
-from diffattn.core.key_split import key_index
 from diffattn.core.layers import Layer
 from diffattn.core.observer import WordObserver
 from diffattn.core.processor import OneOrMore, Word
@@ -93,7 +93,7 @@ class Rollout(WordObserver):
     def _words_alone(self, call: Call) -> tuple[Tensor, Tensor]:
         keys, a = call.find(self.words), call.attention
         marked = keys.members.new_zeros(len(a.q), a.k.shape[2], len(self.words))
-        marked[:, key_index(keys.positions, a.q.device)] = keys.members
+        marked[:, index_of(keys.positions, a.q.device)] = keys.members
         text = marked[:, call.text]
         others = a.q.shape[2] - (text.shape[1] if call.layer.kind == "joint" else 0)
         return text, marked.new_zeros(len(a.q), others, len(self.words))

@@ -10,17 +10,21 @@ from torch import Tensor
 
 from diffattn.core.call import Call
 from diffattn.core.edits import Approximation, Attended, Kernel, Run
-from diffattn.core.report import Stopwatch
-from diffattn.errors import ModelError
+from diffattn.core.speed import Stopwatch
 from diffattn.families.base import Grid
 from diffattn.kernels import backends, masked, operators, portable
 from diffattn.kernels.dense import dense_attention, merged, needs_gradient, widen
 from diffattn.kernels.grouping import spread_out
+from diffattn.kernels.int8 import Precision
 from diffattn.kernels.layout import into_blocks
 from diffattn.kernels.plan import Filter, Plan
 
 # The picture's attention to itself, from its own q, k and v.
 Method = Callable[[Tensor, Tensor, Tensor], Attended]
+_HIDDEN_PICTURE = (
+    "This layer masks some of what diffattn takes for the picture's tokens. Use Piecewise, which "
+    "allows that, or keep the layer dense with `layers=`."
+)
 
 
 def picture_of(call: Call) -> tuple[Grid, slice]:
@@ -37,7 +41,7 @@ def block_size_for(tokens: int) -> int:
 
 
 def tile_order(grid: Grid, size: int, device: torch.device) -> Tensor:
-    return operators.token_order(math.prod(grid), (), (), grid, size, device)
+    return operators.shared_token_order(math.prod(grid), (), (), grid, size, device)
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,7 @@ class Site:
     backend: str
     failure: str | None  # of the Triton kernel's self-check
     check_rows: int
+    precision: Precision
 
     @property
     def scale(self) -> float:
@@ -85,15 +90,15 @@ class Site:
     ) -> Attended:  # fmt: skip
         """Attention within the exact pairs of these blocks."""
         plan = Plan(blocks, blocks, exact.expand(*blocks.shape[:3], -1), filter=filter)
-        out, lse = masked.attend(q, k, v, plan, self.scale, self.backend)
+        out, lse = masked.attend(q, k, v, plan, self.scale, self.backend, self.precision)
         order = self.picture.start + blocks[:1, :1].flatten(2)[..., : q.shape[2]]
         return Attended(out, lse, exact.float().mean(), order)
 
     def with_exact_text(self, method: Method) -> Run:
         def run(q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None, scale: float) -> Attended:
             own = self.picture
-            if self.call.attention.mask is not None and key_mask is not None:
-                _refuse_hidden_picture(key_mask[:, own])
+            if key_mask is not None:
+                self.call.attention.check_once("picture", lambda: key_mask[:, own], _HIDDEN_PICTURE)
             part = method(q[:, :, own], k[:, :, own], v[:, :, own])
             if not self.others:
                 return part
@@ -139,14 +144,6 @@ class Site:
         )
         error, norm = a.across_devices(squares)
         self.call.log.errors.append((error / norm.clamp(min=1e-30)).sqrt())
-
-
-def _refuse_hidden_picture(key_mask: Tensor) -> None:
-    if not key_mask.all():
-        raise ModelError(
-            "This layer masks some of what diffattn takes for the picture's tokens. Use Piecewise, "
-            "which allows that, or keep the layer dense with `layers=`."
-        )
 
 
 def _seconds(work: Callable[[], object], device: torch.device) -> float:

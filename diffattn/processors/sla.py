@@ -9,10 +9,10 @@ from diffattn.core.edits import Approximation, Attended, Correction, Edit
 from diffattn.processors.block_sparse import top_k
 from diffattn.processors.learned import Learned
 from diffattn.processors.site import Site
-from diffattn.processors.sparse import Density
+from diffattn.processors.sparse import Blockwise, Density
 
 
-class SLA(Learned):
+class SLA(Learned, Blockwise):
     """Block-sparse attention plus a learned projection of linear attention. It needs training.
 
     o = α o_sparse + o_linear Wᵀ + b, where o_linear = φ(q) Σ φ(k)ᵀv / (φ(q)·Σ φ(k)) and φ is a

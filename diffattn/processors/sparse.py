@@ -1,9 +1,9 @@
 """What all sparse methods share: when to stay dense, which backend, and exact text."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import torch
 from pydantic import Field, NonNegativeInt
@@ -13,6 +13,7 @@ from diffattn.core.processor import Fraction, Processor
 from diffattn.families.base import Kind
 from diffattn.kernels import backends, selfcheck
 from diffattn.kernels.checks import MAX_BLOCK_SIZE, checked_block_size
+from diffattn.kernels.int8 import Precision
 from diffattn.processors.site import Site, block_size_for, picture_of
 
 BlockSize = Annotated[int, Field(ge=1, le=MAX_BLOCK_SIZE)]
@@ -61,11 +62,19 @@ class Sparse(Processor):
         if reason := self._reason_to_stay_dense(call, math.prod(grid)):
             call.log.note(f"dense {reason}")
             return None
-        sizes = checked_block_size(self.block_size or block_size_for(math.prod(grid)))
+        sizes = checked_block_size(self.block_size or self._usual_block_size(math.prod(grid)))
         backend = backends.choose(self.backend, a.q.device)
-        failure = selfcheck.failure(backend, a.q, a.v, sizes, feature)
+        failure = selfcheck.failure(backend, a.q, a.v, sizes, feature, self._precision())
         backend = "torch" if failure else backend
-        return Site(call, grid, picture, sizes, backend, failure, self.check_rows)
+        return Site(
+            call, grid, picture, sizes, backend, failure, self.check_rows, self._precision()
+        )
+
+    def _usual_block_size(self, tokens: int) -> int | tuple[int, int]:
+        return block_size_for(tokens)
+
+    def _precision(self) -> Precision:
+        return "full"
 
     def _reason_to_stay_dense(self, call: Call, tokens: int) -> str | None:
         steps = math.floor(self.warmup_steps * call.steps + 1e-9)
@@ -79,3 +88,15 @@ class Sparse(Processor):
         if call.layer.block < blocks:
             return f"in the first {blocks} of {call.layer.blocks} blocks"
         return None
+
+
+class Blockwise(Sparse):
+    """A sparse method whose exact pairs are whole blocks, which the kernels can take in 8 bits."""
+
+    precision: Precision = "full"
+    """int8 multiplies queries and keys in 8 bits. It is meant for speed on a GPU."""
+
+    _added_later: ClassVar[Mapping[str, Any]] = {"precision": "full"}
+
+    def _precision(self) -> Precision:
+        return self.precision

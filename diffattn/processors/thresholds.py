@@ -22,7 +22,7 @@ from diffattn.kernels.grouping import spread_out
 from diffattn.kernels.layout import gather, in_chunks
 from diffattn.kernels.plan import EMPTY, Filter
 from diffattn.processors.site import Site
-from diffattn.processors.sparse import Sparse, State
+from diffattn.processors.sparse import Blockwise, Sparse, State
 from diffattn.processors.stored import Stored
 
 SAMPLED_ROWS = 32
@@ -59,7 +59,7 @@ class Calibrated(Sparse):
             yield from site.kernel(site.with_exact_text(method))
 
 
-class BlockThreshold(Calibrated):
+class BlockThreshold(Calibrated, Blockwise):
     """Keep the pairs of tiles whose largest logit passes a calibrated threshold.
 
     It computes every logit, so it saves at most half of the work. After Block-Sparse

@@ -56,8 +56,8 @@ class TokenPrune(Sparse):
             found = [summed(part @ others).max(-1) for part in x.split(rows, 1)]
             return [torch.cat(each, 1) for each in zip(*found, strict=True)]
 
-        noise = torch.randn(tokens, generator=torch.Generator().manual_seed(site.call.step))
-        scores = summed(x @ x.sum(1)[..., None])[..., 0] + self.noise * noise.to(x.device)
+        noise = site.call.once(_noise, tokens)[site.call.step]
+        scores = summed(x @ x.sum(1)[..., None])[..., 0] + self.noise * noise
         frames = scores.view(-1, *site.grid)
         bases = F.max_pool3d(frames[:, None], (1, 2, 2), ceil_mode=True, return_indices=True)[
             1
@@ -67,3 +67,10 @@ class TokenPrune(Sparse):
         survivors = redundancy.argsort(dim=1, stable=True)[:, :count]
         own_place = torch.arange(count, device=x.device).expand_as(survivors)
         return survivors, nearest(survivors)[1].scatter(1, survivors, own_place)
+
+
+def _noise(call: Call, tokens: int) -> Tensor:
+    """(steps, tokens). The CPU's generator gives the same on every machine."""
+    generators = (torch.Generator().manual_seed(step) for step in range(call.steps))
+    noise = torch.stack([torch.randn(tokens, generator=each) for each in generators])
+    return noise.to(call.attention.q.device)

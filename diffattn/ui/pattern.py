@@ -41,7 +41,7 @@ class PatternRecorder(TorchFunctionMode):
             mask = arguments[5]  # of the picture alone
         else:  # this operator does not return its choice, so make it again
             q, k, v, queries, keys = (x[-1:, :HEADS_SHOWN] for x in arguments[:5])
-            text, density, scale, variant, backend = arguments[5:]
+            text, density, scale, variant, backend, _ = arguments[5:]
             settings = (text, density, scale, variant, backends.named(backend))
             mask = plan_piecewise(q, k, v, queries, keys, *settings).exact
             self.text_blocks = tuple(text)

@@ -77,7 +77,7 @@ class Inpaint(Workflow):
             own.append(KeepKnown(picture=small, hole=mask))
         with attach(pipe, *processors, *own) as run:
             pictures = pipe(**arguments).images
-        entries = run.report().entries
+        entries, speed = run.report().entries, run.report().speed
 
         if upscaler is not None:
             shared = {"generator": arguments.get("generator")}
@@ -93,7 +93,7 @@ class Inpaint(Workflow):
         )
         whole = (each.resize(image.size, Image.Resampling.LANCZOS) for each in pictures)
         pictures = [blended(image, each, mask, margin) for each in whole]
-        return Outcome(pictures, Report(entries))
+        return Outcome(pictures, Report(entries, speed))
 
 
 class _Known(Processor):

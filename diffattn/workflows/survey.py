@@ -15,7 +15,8 @@ from diffattn.core.call import Call
 from diffattn.core.edits import Edit
 from diffattn.core.execute import execute
 from diffattn.core.processor import Processor
-from diffattn.core.report import Log, Stopwatch
+from diffattn.core.report import Log
+from diffattn.core.speed import Stopwatch
 from diffattn.families.base import Kind
 from diffattn.processors.sparse import Sparse
 from diffattn.workflows.samples import Sample

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from diffattn.core.pictures import is_inline
-from diffattn.core.processor import Processor
+from diffattn.core.processor import Processor, as_given
 from diffattn.core.words import Marked, occurrences
 from diffattn.errors import DiffAttnError, PromptError, SettingError
 from diffattn.jobs import catalogue, outputs
@@ -37,7 +37,8 @@ class Setup:
             self.json = _json(json.loads(self.json))
         # Without defaults, so that a setting added by a later version renames no output.
         stack = ",".join(
-            type(each).__name__ + each.model_dump_json(exclude_defaults=True)
+            type(each).__name__
+            + each.model_dump_json(include=set(as_given(each)), exclude_defaults=True)
             for each in filter(None, (*recipe.processors, recipe.workflow))
         )
         chosen = recipe.model_dump_json(exclude=_NOT_CHOSEN, exclude_defaults=True)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from diffattn.core.attention import HIDDEN
 from diffattn.core.call import Call
+from diffattn.core.constants import constant, index_of
 from diffattn.core.edits import Again, Edit, Output
 from diffattn.core.processor import Processor, Word
 from diffattn.families.base import Kind
@@ -20,7 +21,7 @@ from diffattn.workflows.editing.levels import is_coarse
 class _Source(NamedTuple):
     call: Call
     again: Again
-    rows: list[int]
+    rows: Tensor
 
 
 @dataclass
@@ -64,10 +65,12 @@ class Injection(Processor):
         self, call: Call, text: bool, picture: bool, out: Tensor, again: Again
     ) -> Tensor | None:
         if sources := _rows(call, 0):
-            call.state.waiting[call.batch.rows[sources[0]].output] = _Source(call, again, sources)
-        if not (targets := _rows(call, 1)):
+            source = _Source(call, again, index_of(sources, out.device))
+            call.state.waiting[call.batch.rows[sources[0]].output] = source
+        if not (rows := _rows(call, 1)):
             return None
-        source = call.state.waiting.pop(call.batch.rows[targets[0]].output - _pairs(call))
+        source = call.state.waiting.pop(call.batch.rows[rows[0]].output - _pairs(call))
+        targets = index_of(rows, out.device)
         v, is_together = again.attention.v[targets], source.again is again
         lent = torch.zeros_like(source.again.attention.v)
         change = lent if is_together else torch.zeros_like(again.attention.v)
@@ -102,8 +105,8 @@ class Injection(Processor):
         """w: (batch, keys). It is 0 on padding, whose values mean nothing."""
         a, keys = call.attention, call.find(self.weights)
         factors = keys.members.new_ones(len(a.k), a.k.shape[2])
-        weights = factors.new_tensor([*self.weights.values()])
-        factors[:, list(keys.positions)] = (weights**keys.members).prod(-1)
+        weights = constant(tuple(self.weights.values()), factors.device)
+        factors[:, index_of(keys.positions, factors.device)] = (weights**keys.members).prod(-1)
         return factors if a.bias is None else factors * (a.bias[:, 0, 0] > HIDDEN)
 
 

@@ -69,7 +69,7 @@ class Story(StorySettings, Workflow):
         own, *others = run.report().entries
         note = f"each prompt holds {size} of {len(self.scenes)} scenes; the table is of the last"
         own = dataclasses.replace(own, processor="Story", notes=(note, *own.notes))
-        return Outcome(pictures, Report((*others, own)))
+        return Outcome(pictures, Report((*others, own), run.report().speed))
 
     def _window(self, scene: int, size: int) -> tuple[Sequence[str], int]:
         """The scenes in one picture's prompt, and the place of its own among them."""

@@ -91,7 +91,7 @@ class _Scene(_OnText):
         return now.inputs.with_embeddings(embeddings)
 
     def _text(self, given: Tensor, readings: Sequence[Reading]) -> Tensor:
-        story, whole = self.story, given.cpu().double()
+        story, whole = self.story, given.to("cpu", torch.float64, copy=True)
         for reading in readings:
             scenes = self.telling.tokens(reading)
             end = list(range(max(reading.tokens) + 1, min(reading.rows.stop, len(whole))))
