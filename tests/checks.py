@@ -1,11 +1,13 @@
 """Assertions that several test files share."""
 
 import contextlib
+from unittest import mock
 
 import pytest
 import torch
 
 import diffattn
+from diffattn.kernels import operators
 from tests import naive, tiny
 from tests.trials import QUICK
 
@@ -40,6 +42,24 @@ def check(family, processors, stack, prompt=tiny.PROMPT, marked_up=None, plain=N
         assert have.shape == (want.shape if case.grid[0] > 1 else want[:, 0].shape)
         torch.testing.assert_close(have.double().view_as(want), want, atol=2e-5, rtol=1e-3)
     return actual
+
+
+@contextlib.contextmanager
+def orders_formed():
+    """The orders that grouping makes meanwhile, for `naive.Stack`.
+
+    The reference cannot form its own: its keys differ in the seventh digit, and among a run's
+    thousands of medians some two tokens lie closer than that. Grouping has tests of its own.
+    """
+    orders, group = [], operators.group
+
+    def watched(*arguments):
+        sides = group(*arguments)
+        orders.extend(zip(*(side.cpu() for side in sides), strict=True))
+        return sides
+
+    with mock.patch.object(operators, "group", watched):
+        yield orders
 
 
 def snapshot(pipe):

@@ -8,7 +8,7 @@ import functools
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,7 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
-from diffattn.kernels import piecewise_attention, reference
+from diffattn.kernels import reference
 from tests import naive_sparse, tiny
 
 
@@ -34,6 +34,7 @@ class Stack:
     entropy_power: float = 0.0
     density: float = 1.0  # in blocks of 4, after the first quarter of the steps
     variant: str = "pisa"
+    orders: Iterator | None = None  # of queries and keys in each row of each call; else in tiles
     method: Callable | None = None  # another sparse one, from naive_sparse
     mapped: tuple = ()
     hooks: tuple = ()  # of Hooks
@@ -169,17 +170,17 @@ class Naive(TorchFunctionMode):
         if main_call not in (None, self.call):
             return function(*args, **kwargs)
         q, k, v = args[:3] or (kwargs["query"], kwargs["key"], kwargs["value"])
-        mask = torch.zeros(()) if kwargs.get("attn_mask") is None else kwargs["attn_mask"]
+        mask = torch.zeros(()) if kwargs.get("attn_mask") is None else kwargs["attn_mask"].cpu()
         hidden = (~mask if mask.dtype == torch.bool else mask < 0).expand(*q.shape[:3], k.shape[2])
         outputs, self.in_call = self.rows // len(self.parts), {}
         for n in range(len(q)):
             part, output = divmod(n if main_call is not None else self.call, outputs)
-            self.in_call[self.parts[part], output] = tuple(x[n].double() for x in (q, k, v))
+            self.in_call[self.parts[part], output] = tuple(x[n].cpu().double() for x in (q, k, v))
         results = [
             self.attend(*row, hidden[n, 0, 0], *place, outputs)
             for n, (place, row) in enumerate(self.in_call.items())
         ]
-        return torch.stack(results).to(q.dtype)
+        return torch.stack(results).to(q)
 
     def tokens(self, word, prompt, text_length):
         """Where the word's own token ids recur in the prompt's."""
@@ -235,11 +236,8 @@ class Naive(TorchFunctionMode):
         tall = (grid[0], grid[1] + case.references // grid[2], grid[2])
         if stack.density < 1 and is_sparse:
             sparse = torch.arange(math.prod(tall)) + first_picture
-            orders = [sparse[tiles(tall)].expand(len(q), -1)] * 2
-            if stack.variant == "grouped":  # the kernel's blocks, which have tests of their own
-                groups, inputs = {}, (x[None, :, sparse].float() for x in (q, k, v))
-                piecewise_attention(*inputs, grid=tall, block_size=4, scale=scale, groups=groups)
-                orders = [sparse[order[0]] for order in groups.popitem()[1]]
+            in_tiles = [sparse[tiles(tall)].expand(len(q), -1)] * 2
+            orders = next(stack.orders) if stack.orders else in_tiles
             select, terms = reference.VARIANTS[stack.variant]
             for h in range(len(q)):
                 head = (

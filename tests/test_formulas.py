@@ -7,8 +7,9 @@ import pytest
 import diffattn
 from diffattn import DeLeak, Emphasis, EntropyScale, Maps, Reweight
 from diffattn.core import execute, key_split
+from diffattn.kernels.piecewise import GROUPED
 from tests import naive, tiny
-from tests.checks import check, distance
+from tests.checks import check, distance, orders_formed
 from tests.conformance import sparse
 
 
@@ -41,15 +42,16 @@ def test_all_five_together(family):
             assert distance(case.run(pipe), together) > 2e-5
 
 
-def test_all_five_together_in_blocks_formed_by_content(family):
-    processors = all_five(family[0])
-    processors[3] = sparse("grouped", regroup_every=1)
-    reference = dataclasses.replace(all_five_naive(), variant="grouped")
-    try:
-        check(family, processors, reference)
-    except AssertionError:  # rounding can put a token on the other side of a median, but seldom
-        for start in ("a", "the", "and"):
-            check(family, processors, reference, f"{start} spotted cow and brown horse")
+@pytest.mark.parametrize("variant", GROUPED)
+def test_all_five_together_in_blocks_formed_by_content(family, variant):
+    case, pipe = family
+    processors = all_five(case)
+    processors[3] = sparse("grouped", regroup_every=1, refine=variant == "refined")
+    with orders_formed() as orders, diffattn.attach(pipe, *processors):
+        case.run(pipe)
+    assert len({str(each) for each in orders}) > 1
+    reference = dataclasses.replace(all_five_naive(), variant=variant, orders=iter(orders))
+    check(family, processors, reference)
 
 
 def test_the_order_of_processors_does_not_matter(family):
