@@ -1,68 +1,222 @@
-"""Every processor, through a stock pipeline on a GPU, beside the same run on the CPU."""
+"""Every processor and workflow on a GPU, against float64, and with a run that lacks it as control.
 
+Without a GPU a few of them run on the CPU, which keeps these tests working. To run all that way,
+set DIFFATTN_REHEARSE=1.
+"""
+
+import contextlib
+import dataclasses
 import functools
+import os
 
-import numpy as np
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 import diffattn
+from diffattn.core.generation import Generation
+from diffattn.core.observer import Observer
 from diffattn.jobs.catalogue import processor_classes
-from tests import conformance, tiny
-from tests.checks import distance
+from diffattn.kernels.piecewise import GROUPED
+from tests import conformance, naive, tiny
+from tests.checks import distance, orders_formed
 from tests.conformance import EVERY_TRIAL, QUICK
 from tests.kernels.conftest import NEEDS_GPU
+from tests.trials import guidance, inpainting, subjects
 
-pytestmark = NEEDS_GPU
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+ALWAYS_REHEARSED = ("Reweight", "Piecewise", "Maps", "NAG", "Insert")
+TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.03}  # of the attention layers' outputs
+both_dtypes = pytest.mark.parametrize("dtype", TOLERANCE, ids=["float32", "bfloat16"])
+
+
+def each_of(names):
+    runs_anyway = names if os.environ.get("DIFFATTN_REHEARSE") else ALWAYS_REHEARSED
+    cases = [pytest.param(x, marks=() if x in runs_anyway else NEEDS_GPU) for x in sorted(names)]
+    return pytest.mark.parametrize("method", cases)
+
+
+@pytest.fixture(autouse=True)
+def same_numbers_in_every_dtype(monkeypatch):
+    def randn(*args, dtype=None, stock=torch.randn, **kwargs):
+        return stock(*args, **kwargs).to(dtype)
+
+    monkeypatch.setattr(torch, "randn", randn)
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
 
 
 @functools.cache
-def on_gpu(name, dtype):
-    return tiny.CASES[name].pipe().to("cuda", dtype)
+def placed(name, device, dtype):
+    """Its weights are those of bfloat16 in every dtype."""
+    return tiny.CASES[name].pipe().to(dtype=torch.bfloat16).to(device, dtype)
 
 
-@pytest.mark.parametrize("processor", sorted(EVERY_TRIAL.keys() & processor_classes().keys()))
-def test_on_cuda(processor, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    trial = EVERY_TRIAL[processor]
-    for name in trial.cases[:2] or ("sd", "flux", "wan"):
-        if conformance.refusal(name, trial):
-            continue
-        case = tiny.CASES[name]
-        active, _, marked_up = conformance.stack_of(case, [processor])
-        arguments = {**QUICK, **trial.arguments}
-        pipes = tiny.shared_pipe(name), on_gpu(name, torch.float32), on_gpu(name, torch.bfloat16)
-        results = []
-        for pipe in pipes:
-            with diffattn.attach(pipe, *active) as run:
-                results.append(case.run(pipe, marked_up(tiny.PROMPT), **arguments).float().cpu())
-            assert "Triton kernel cannot be used" not in str(run.report())
-        expected, single, half = results
-        effect = distance(case.run(pipes[0], **arguments), expected)
-        assert distance(single, expected) < max(1e-3, effect / 4), name
-        assert half.isfinite().all(), name
+@contextlib.contextmanager
+def layer_outputs(pipe, instead=None):
+    """Those of each attention layer, which hands on the next of `instead` if that is given.
+
+    That keeps two runs on the same inputs, so rounding in the rest of the model plays no part.
+    """
+    seen, instead = [], instead and iter(instead)
+
+    def note(module, args, output):
+        seen.append(tree_map_only(torch.Tensor, torch.clone, output))
+        return instead and tree_map_only(torch.Tensor, torch.clone, next(instead))
+
+    with contextlib.ExitStack() as hooks:
+        for _, module in naive.attention_modules(tiny.denoiser(pipe)):
+            hooks.enter_context(module.register_forward_hook(note))
+        yield seen
+
+
+def joined(outputs):
+    return torch.cat([x.flatten().cpu().double() for x in tree_leaves(outputs) if x is not None])
+
+
+def hold_to_formula(name, dtype, processors, stack, prompt=tiny.PROMPT, tolerance=0, **arguments):
+    case, pipe, arguments = tiny.CASES[name], placed(name, DEVICE, dtype), QUICK | arguments
+    with layer_outputs(pipe) as on, orders_formed() as orders:
+        with diffattn.attach(pipe, *processors) as run:
+            case.run(pipe, prompt, **arguments)
+        assert "Triton kernel" not in str(run.report())
+    with layer_outputs(pipe, on) as expected:
+        naive.run(
+            case, pipe, dataclasses.replace(stack, orders=orders and iter(orders)), **arguments
+        )
+    with layer_outputs(pipe, on) as off:
+        case.run(pipe, **arguments)
+    error, error_without = (distance(joined(each), joined(expected)) for each in (on, off))
+    assert error < max(tolerance, TOLERANCE[dtype]), name
+    assert error < 0.8 * error_without, name
+
+
+WITH_FORMULA = {
+    name
+    for name, trial in EVERY_TRIAL.items()
+    if trial.reference.keys() - {"mapped"} and name.split()[0] in processor_classes()
+}
+
+
+@both_dtypes
+@each_of(WITH_FORMULA)
+def test_each_attention_call_equals_the_formula(method, dtype):
+    trial = EVERY_TRIAL[method]
+    names = [
+        x for x in trial.cases[:2] or ("sd", "flux", "wan") if not conformance.refusal(x, trial)
+    ]
+    assert names
+    for name in names:
+        active, stack, marked_up = conformance.stack_of(tiny.CASES[name], [method])
+        hold_to_formula(name, dtype, active, stack, marked_up(tiny.PROMPT), **trial.arguments)
+
+
+@both_dtypes
+@pytest.mark.parametrize("precision", ["full", "int8"])
+@pytest.mark.parametrize("variant", GROUPED)
+def test_blocks_formed_by_content_equal_the_formula(variant, precision, dtype):
+    settings = {"regroup_every": 1, "refine": variant == "refined", "precision": precision}
+    processors = [conformance.sparse("grouped", **settings), diffattn.Reweight({"cow": 3})]
+    stack = naive.Stack({"cow": 3}, density=0.25, variant=variant)
+    hold_to_formula("flux", dtype, processors, stack, tolerance=0.01 * (precision == "int8"))
+
+
+@NEEDS_GPU
+def test_the_host_never_waits_in_a_later_step(monkeypatch):
+    attend = Generation.attend
+
+    def strictly(generation, *arguments):
+        torch.cuda.set_sync_debug_mode("error" if generation.step > 1 else "default")
+        try:
+            return attend(generation, *arguments)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    monkeypatch.setattr(Generation, "attend", strictly)
+    case, pipe = tiny.CASES["flux"], placed("flux", DEVICE, torch.bfloat16)
+    words, _, _ = conformance.stack_of(case, ["Reweight", "DeLeak", "Regions", "Maps"])
+    with diffattn.attach(pipe, *words, conformance.sparse("grouped"), diffattn.Delta()) as run:
+        case.run(pipe)
+    assert all(3 in entry.steps for entry in run.report().entries)
+
+
+# These steer the latents, run the denoiser again or only watch. Their effects are made large enough
+# to show in bfloat16.
+OTHERS = {
+    "AnomalyDiffusion": guidance.anomaly,
+    "Entropy": lambda _: diffattn.Entropy(),
+    "IRDiffusion": subjects.subjects,
+    "JEDI": lambda _: diffattn.JEDI(guidance.SUBJECTS, rate=0.2, during=(0, 0.5)),
+    "Maps": lambda _: diffattn.Maps("cow"),
+    "NAG": lambda _: diffattn.NAG(guidance.UNWANTED),
+    "OptiPrune": lambda _: diffattn.OptiPrune(
+        guidance.SUBJECTS,
+        tries=1,
+        iterations=3,
+        final_iterations=0,
+        neglect=0,
+        rate=0.5,
+        divergence=1,
+    ),
+    "PAIntA": lambda _: diffattn.PAIntA(inpainting.HOLE, layers="*"),
+    "RASG": lambda _: diffattn.RASG(inpainting.HOLE, strength=0.6, variance="paper"),
+    "Rollout": lambda _: diffattn.Rollout("cow"),
+}
+
+
+def test_every_processor_takes_part():
+    assert WITH_FORMULA | OTHERS.keys() >= processor_classes().keys()
+
+
+def effect(method, device, dtype):
+    """What it adds to the latents, or how its map varies. Switched off, it is wrong by 100%."""
+    name = "flux" if method == "OptiPrune" else "sd3"  # where its gradient is lost in rounding
+    case, pipe = tiny.CASES[name], placed(name, device, dtype)
+    processor = OTHERS[method](case)
+    with diffattn.attach(pipe, processor):
+        changed = case.run(pipe)
+    if isinstance(processor, Observer):
+        values = joined(processor[processor.labels[0]])
+        return values - values.mean()
+    return joined(changed) - joined(case.run(pipe))
+
+
+@both_dtypes
+@each_of(OTHERS)
+def test_the_effect_equals_that_in_float64(method, dtype):
+    expected = effect(method, "cpu", torch.float64)
+    error = distance(effect(method, DEVICE, dtype), expected)
+    assert error < {torch.float32: 0.05, torch.bfloat16: 0.5}[dtype]
 
 
 TARGET, SHEET = "a green circle and a blue square", tiny.picture(48, 48)
 HOLE = {"image": SHEET, "mask": tiny.left_half(48, 48)}
-WORKFLOWS = [
-    (diffattn.PromptToPrompt(TARGET, words="circle"), {}),
-    (
-        diffattn.DPL(TARGET, subjects=["circle", "square"], iterations=1, null_text=1),
+WORKFLOWS = {
+    "PromptToPrompt": (diffattn.PromptToPrompt(TARGET, words="circle"), {}),
+    "DPL": (
+        diffattn.DPL(TARGET, subjects=["circle", "square"], iterations=3, rate=0.5, null_text=1),
         {"image": SHEET},
     ),
-    (diffattn.Inpaint(), HOLE),
-    (diffattn.Insert(SHEET), HOLE),
-    (diffattn.Story(["and a red cross", "and a blue cross"]), {}),
-    (diffattn.Cast(["circle"]), {}),
-    (diffattn.Multiview([SHEET, SHEET]), {}),
-]
+    "Inpaint": (diffattn.Inpaint(strength=0.8), HOLE),
+    "Insert": (diffattn.Insert(SHEET), HOLE),
+    "Story": (diffattn.Story(["and a red cross", "and a blue cross"]), {}),
+    "Cast": (diffattn.Cast(["circle"]), {}),
+    "Multiview": (diffattn.Multiview([SHEET, SHEET]), {}),
+}
 
 
-@pytest.mark.parametrize(("workflow", "pictures"), WORKFLOWS, ids=lambda each: type(each).__name__)
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_a_workflow_draws_something_on_cuda(workflow, pictures, dtype):
-    pipe = diffattn.load("demo:dit", device="cuda", dtype=dtype)
+def drawn(workflow, device, dtype, **pictures):
+    pipe = diffattn.load("demo:dit", "cpu").to(dtype=torch.bfloat16).to(device, dtype)
     call = {"prompt": "a red circle and a blue square", "num_inference_steps": 4, **pictures}
-    for picture in workflow.run(pipe, generator=torch.Generator().manual_seed(0), **call).pictures:
-        assert np.asarray(picture).std() > 5  # NaN comes out black
+    outcome = workflow.run(pipe, generator=torch.Generator().manual_seed(0), **call)
+    return joined(
+        [torch.frombuffer(bytearray(x.tobytes()), dtype=torch.uint8) for x in outcome.pictures]
+    )
+
+
+@both_dtypes
+@each_of(WORKFLOWS)
+def test_a_workflow_draws_what_it_does_in_float64(method, dtype):
+    workflow, pictures = WORKFLOWS[method]
+    expected = drawn(workflow, "cpu", torch.float64, **pictures)
+    on, off = (drawn(each, DEVICE, dtype, **pictures) for each in (workflow, workflow.baseline()))
+    assert distance(on, expected) < distance(off, expected) / 2
