@@ -13,6 +13,7 @@ from torch import Tensor
 
 from benchmarks import tensors
 from benchmarks.measure import DEVICE, DTYPE, machine, race, table
+from benchmarks.speed import DEFAULT
 from benchmarks.tensors import Sample
 from diffattn.kernels import block_sparse_attention, piecewise_attention
 from diffattn.kernels.layout import tile_order
@@ -91,19 +92,25 @@ def _against_pisa(
 METHODS: dict[str, Method] = {
     "dropping": _dropping,
     "pisa": functools.partial(_piecewise, variant="pisa"),
-    "default": _piecewise,
+    "default": functools.partial(_piecewise, **DEFAULT),
 }
 
 
 def on_dinov2(split: str) -> None:
-    wide = {"default, blocks of 128×64": functools.partial(_piecewise, block_size=(128, 64))}
-    _against_pisa(f"DINOv2, {split} split", list(tensors.dinov2(split)), {**METHODS, **wide}, 1 / 8)
+    others: dict[str, Method] = {
+        "default, int8": functools.partial(_piecewise, **DEFAULT, precision="int8"),
+        "default, in 64×64": functools.partial(_piecewise, refine=True),
+        "not refined, in 128×64": functools.partial(_piecewise, block_size=(128, 64)),
+        "not refined, in 64×64": _piecewise,
+        "dense, int8": lambda s, _: _piecewise(s, 1, variant="pisa", precision="int8"),
+    }
+    _against_pisa(f"DINOv2, {split} split", list(tensors.dinov2(split)), METHODS | others, 1 / 8)
 
 
 def on_demo(split: str) -> None:
     methods: dict[str, Method] = {
         "pisa": functools.partial(_piecewise, block_size=4, variant="pisa"),
-        "default": functools.partial(_piecewise, block_size=4),
+        "default": functools.partial(_piecewise, block_size=4, refine=True),
     }
     _against_pisa(f"demo:dit in blocks of 4, {split} split", tensors.demo(split), methods, 1 / 8)
 

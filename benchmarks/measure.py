@@ -1,14 +1,17 @@
 """Timing, memory and tables."""
 
 import ctypes
+import math
 import platform
 import re
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import torch
+
+from diffattn.core import memory
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 ON_GPU = DEVICE.type == "cuda"
@@ -62,28 +65,22 @@ def peak_flops() -> float:
 
 def extra_bytes(work: Work) -> float:
     """The most memory that the call adds, its output included. NaN where that cannot be read."""
-    if ON_GPU:
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        work()
-        return torch.cuda.max_memory_allocated() - before
-    # The process's own figure, since torch does not see what the C++ kernel allocates.
-    try:
+    # On a CPU it is the process's own figure, since torch does not see what the C++ kernel takes.
+    if not ON_GPU and platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
-        Path("/proc/self/clear_refs").write_text("5")
-    except (AttributeError, OSError, TypeError):
-        return float("nan")
-    before = _resident_peak()
+    if not memory.reset_peak(DEVICE):
+        return math.nan
+    before = memory.peak_bytes(DEVICE) or 0
     work()
-    return _resident_peak() - before
+    return (memory.peak_bytes(DEVICE) or 0) - before
 
 
-def _resident_peak() -> int:
-    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
-
-
-def table(title: str, rows: Sequence[dict[str, str]]) -> None:
-    """Print as Markdown."""
-    names = list(dict.fromkeys(name for row in rows for name in row))
-    lines = [names, ["---"] * len(names), *([row.get(name, "-") for name in names] for row in rows)]
-    print(f"\n### {title}\n", *(f"|{'|'.join(line)}|" for line in lines), sep="\n", flush=True)
+def table(title: str, rows: Iterable[dict[str, str]]) -> None:
+    """Print as Markdown. Rows from a generator come out one by one, in the first one's columns."""
+    names = [*dict.fromkeys(n for row in rows for n in row)] if isinstance(rows, list) else []
+    print(f"\n### {title}\n")
+    for number, row in enumerate(rows):
+        names = names or [*row]
+        header = [] if number else [names, ["---"] * len(names)]
+        for line in [*header, [row.get(name, "-") for name in names]]:
+            print(f"|{'|'.join(line)}|", flush=True)

@@ -8,7 +8,7 @@ import torch
 from benchmarks.measure import DEVICE, DTYPE, race, table
 
 
-def _random(*shape: int) -> torch.Tensor:
+def random(*shape: int) -> torch.Tensor:
     return torch.randn(shape, device=DEVICE, dtype=DTYPE)
 
 
@@ -23,9 +23,9 @@ def wan_block() -> None:
         DEVICE, DTYPE
     )
     inputs = (
-        _random(1, 16, 21, 60, 104),
+        random(1, 16, 21, 60, 104),
         torch.tensor([500], device=DEVICE),
-        _random(1, 512, 4096),
+        random(1, 512, 4096),
     )
 
     def sparse() -> None:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,28 +15,27 @@ from diffattn.kernels.piecewise import exact_block_count, plan_piecewise
 
 TOLERANCE = 2e-2 if ON_GPU else 1e-4  # of a block's output, relative to its norm
 
+DEFAULT: dict[str, Any] = {"block_size": (128, 64), "refine": True}  # what `Piecewise()` passes
+
 
 class Problem(NamedTuple):
     tokens: int
     heads: int
     dim: int
     density: float = 1 / 8
-    block_size: tuple[int, int] = (64, 64)
+    block_size: tuple[int, int] = (128, 64) if ON_GPU else (64, 64)  # of the other kernels
 
 
 def targets() -> list[Problem]:
     if not ON_GPU:
         return [Problem(16_384, 2, dim) for dim in (64, 128)]
-    shapes = [(32_760, 12), (75_600, 40)]
-    return [Problem(*shape, 128, block_size=(size, 64)) for shape in shapes for size in (64, 128)]
+    return [Problem(32_760, 12, 128), Problem(75_600, 40, 128)]
 
 
 def sweep() -> list[Problem]:
-    heads, dim, size = (12, 128, (128, 64)) if ON_GPU else (1, 64, (64, 64))
-    lengths = [
-        Problem(tokens, heads, dim, 1 / 8, size) for tokens in (4_096, 32_760, 75_600, 118_800)
-    ]
-    return lengths + [Problem(16_384, heads, dim, 1 / n, size) for n in (32, 16, 8, 4, 2)]
+    heads, dim = (12, 128) if ON_GPU else (1, 64)
+    lengths = [Problem(tokens, heads, dim) for tokens in (4_096, 32_760, 75_600, 118_800)]
+    return lengths + [Problem(16_384, heads, dim, 1 / n) for n in (32, 16, 8, 4, 2)]
 
 
 def inputs(problem: Problem) -> list[Tensor]:
@@ -48,10 +47,18 @@ def inputs(problem: Problem) -> list[Tensor]:
 
 def run(title: str, problems: list[Problem]) -> None:
     peak = peak_flops()
-    table(
-        f"{title} (matrix-product peak: {peak / 1e9:,.0f} GFLOP/s)",
-        [_row(each, peak) for each in problems],
-    )
+    rows = (_row(each, peak) for each in problems)
+    table(f"{title} (matrix-product peak: {peak / 1e9:,.0f} GFLOP/s)", rows)
+
+
+def profile() -> None:
+    """Where one call of the first target spends its time, when it forms its blocks."""
+    call = functools.partial(piecewise_attention, *inputs(targets()[0]), **DEFAULT)
+    call()
+    with torch.profiler.profile() as profiler:
+        call().sum().item()
+    own_time = "self_device_time_total" if ON_GPU else "self_cpu_time_total"
+    print(profiler.key_averages().table(own_time, 25, max_name_column_width=30), flush=True)
 
 
 def _row(problem: Problem, peak: float) -> dict[str, str]:
@@ -61,23 +68,27 @@ def _row(problem: Problem, peak: float) -> dict[str, str]:
     best = scores.topk(exact_block_count(density, scores.shape[3])).indices
     mask = torch.zeros_like(scores, dtype=torch.bool).scatter_(-1, best, True)
 
-    piecewise = functools.partial(piecewise_attention, q, k, v, density, block_size=size)
+    piecewise = functools.partial(piecewise_attention, q, k, v, density, **DEFAULT)
+    pisa = functools.partial(piecewise, variant="pisa", block_size=size, refine=False)
     block_sparse = functools.partial(block_sparse_attention, q, k, v, mask, size)
     groups: dict[object, list[Tensor]] = {}
     ours: dict[str, Work] = {
         "block-sparse": block_sparse,
         "piecewise": piecewise,
         "piecewise, blocks kept": functools.partial(piecewise, groups=groups),
-        "pisa": functools.partial(piecewise, variant="pisa"),
+        "pisa": pisa,
     }
+    if ON_GPU:
+        ours["blocks kept, int8"] = functools.partial(piecewise, groups=groups, precision="int8")
+    refined = problem._replace(block_size=DEFAULT["block_size"])
     flex, dense = peers.flex(q, k, v, mask, size), peers.dense(q, k, v)
     masked: list[peers.Peer] = [block_sparse, *flex.values()]
     deviation = max(
         *(_masked_deviation(each(), q, k, v, mask, size) for each in masked),
         _piecewise_deviation(
-            piecewise(groups=groups), q, k, v, problem, "grouped", *groups.values()
+            piecewise(groups=groups), q, k, v, refined, "refined", *groups.values()
         ),
-        _piecewise_deviation(piecewise(variant="pisa"), q, k, v, problem, "pisa"),
+        _piecewise_deviation(pisa(), q, k, v, problem, "pisa"),
     )
     if not deviation < TOLERANCE:
         raise SystemExit(f"{problem} is off the reference by {deviation:.2g}, so it is not timed.")
@@ -88,7 +99,7 @@ def _row(problem: Problem, peak: float) -> dict[str, str]:
     memory = max(extra_bytes(ours[name]) for name in ("block-sparse", "piecewise", "pisa"))
     row = {"tokens × heads × d": f"{tokens:,} × {heads} × {dim}", "density": f"1/{1 / density:.0f}"}
     if ON_GPU:
-        row |= {"block": f"{size[0]}×{size[1]}", "fastest dense": baseline}
+        row["fastest dense"] = baseline
     row["dense"] = f"{1000 * seconds[baseline]:,.{int(ON_GPU)}f} ms"
     others = [name for name in seconds if name not in dense or name == "xformers"]
     row |= {name: f"{seconds[baseline] / seconds[name]:.2f}×" for name in others}
@@ -132,11 +143,13 @@ def _piecewise_deviation(
     plan = plan_piecewise(
         q, k, v, blocks[0], blocks[1], (0, 0), problem.density, scale, variant, backend
     )
-    rows = reference.runs(orders[0][0, -1].tolist(), size[0])[-1]
+    *others, rows = reference.runs(orders[0][0, -1].tolist(), size[0])
     key_blocks = reference.runs(orders[1][0, -1].tolist(), size[1])
+    q, k, v = (x[0, -1].cpu().double() for x in (q, k, v))
+    # The other blocks of queries matter only by their mean, so one exact row stands for them.
+    q = torch.cat([q[rows], q[torch.tensor(others)].mean((0, 1))[None]])
+    query_blocks = [list(range(len(rows))), *[[len(rows)]] * len(others)]
     selection = [plan.exact[0, -1, -1].nonzero().flatten().tolist()]
-    head = [x.cpu() for x in (q[0, -1, rows], k[0, -1], v[0, -1])]
-    terms = reference.VARIANTS[variant][1](
-        *head, [list(range(len(rows)))], key_blocks, selection, scale
-    )
-    return _relative(out[0, -1, rows], reference.output(*terms, head[2])[0])
+    selection += [range(len(key_blocks))] * len(others)
+    terms = reference.VARIANTS[variant][1](q, k, v, query_blocks, key_blocks, selection, scale)
+    return _relative(out[0, -1, rows], reference.output(*terms, v)[0][:-1])
