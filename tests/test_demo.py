@@ -2,15 +2,16 @@
 
 import functools
 import itertools
+import random
 
 import diffusers
 import pytest
 import torch
 
 import diffattn
-from diffattn.demo import judge, scenes, showcase, train
-from diffattn.demo.scenes import PICTURES, VIDEOS, Item
-from diffattn.demo.training import dit, unet, video
+from diffattn.demo import judge, scenes, showcase, textured, train
+from diffattn.demo.scenes import LARGE_VIDEOS, PICTURES, VIDEOS, Item
+from diffattn.demo.training import dit, sampled, unet, video, video_large
 from diffattn.jobs.loading import DEMOS
 from diffattn.kernels import backends
 
@@ -54,6 +55,40 @@ def test_it_is_a_small_stock_pipeline_that_draws_what_it_is_told(name):
     clips = clips.view(len(wanted), world.frames, 3, world.size, world.size)
     found = [[each.item for each in judge.find_objects(world, clip)] for clip in clips]
     assert sum(item in items for item, items in zip(wanted, found, strict=True)) >= 10
+
+
+def test_the_large_model_is_small_and_draws_what_it_is_told_on_8192_tokens():
+    pipe, item = demo("video-large"), Item("red", "circle", "left")
+    assert sum(file.stat().st_size for file in (DEMOS / "video-large").rglob("*")) < 8e6
+    with diffattn.attach(pipe, *showcase.FAST_CLIP.processors) as run:
+        (clip,) = draw(pipe, showcase.FAST_CLIP.prompt)
+    assert clip[:, 0].numel() // video.PATCH**2 == 8192
+    assert run.report().entries[0].density == 0.125
+    assert [each.item for each in judge.find_objects(LARGE_VIDEOS, clip)] == [item]
+
+    ground = clip[:, 2] - clip[:, 2].mean()  # blue, which shows the red circle least
+    drifted = ground[:-1].roll((LARGE_VIDEOS.drift,) * 2, (1, 2))
+    assert ground.std() > 0.08
+    assert (ground[1:] - drifted).std() < (ground[1:] - ground[:-1]).std() / 1.5
+
+
+def test_the_judge_reads_true_clips_on_a_textured_ground():
+    rng = random.Random(0)
+    for _ in range(12):
+        scene = scenes.random_scene(LARGE_VIDEOS, rng)
+        clip = textured.render(LARGE_VIDEOS, scene, textured.random_ground(LARGE_VIDEOS))
+        found = judge.find_objects(LARGE_VIDEOS, clip / 2 + 0.5)
+        assert judge.judge([item for item, _ in scene], found).correct
+
+
+@torch.no_grad()
+def test_predicting_at_a_sample_of_all_tokens_is_the_stock_model():
+    pipe = demo("video-large")
+    inputs, _ = video_large.draw_batch(pipe, random.Random(0), 1, occupancy=0, cell=1)
+    actual = sampled.predict.__wrapped__(pipe.transformer, **inputs)
+    del inputs["sample"]
+    expected = sampled.patches(pipe.transformer(**inputs).sample, video.PATCH)
+    torch.testing.assert_close(actual, expected, atol=1e-3, rtol=0)
 
 
 def test_each_of_the_four_changes_the_picture_alone(pipe):
@@ -134,11 +169,11 @@ def test_the_training_target_is_the_mean_over_arrangements(world, items):
     torch.testing.assert_close(mean, torch.tensordot(weights, every, 1), atol=1e-3, rtol=0)
 
 
-@pytest.mark.parametrize("name", WORLDS)
-def test_the_training_script_writes_a_pipeline_like_the_bundled_one(name, tmp_path):
+@pytest.mark.parametrize(("name", "world"), [*WORLDS.items(), ("video-large", LARGE_VIDEOS)])
+def test_the_training_script_writes_a_pipeline_like_the_bundled_one(name, world, tmp_path):
     train.train(name, tmp_path, steps=2, batch_size=2, compile=False)
     trained = diffattn.load(tmp_path, "cpu")
     assert trained.call_defaults == demo(name).call_defaults
     clip = draw(trained, "a red circle", num_inference_steps=1)
     assert clip.isfinite().all()
-    assert clip.numel() == WORLDS[name].frames * 3 * WORLDS[name].size ** 2
+    assert clip.numel() == world.frames * 3 * world.size**2

@@ -107,7 +107,7 @@ def scores(each: Edited) -> tuple[float, ...]:
 
 def _meet(some: Sequence[judge.Found], others: Sequence[judge.Found]) -> bool:
     gaps = (np.abs(a.centres - b.centres).max() for a in some for b in others)
-    return any(gap < scenes.LATTICE / 2 for gap in gaps)
+    return any(gap < scenes.PICTURES.lattice / 2 for gap in gaps)
 
 
 def _around(objects: Sequence[judge.Found]) -> Tensor:

@@ -18,7 +18,7 @@ from benchmarks.effects import intervals, trials
 from benchmarks.effects.trials import Options
 from benchmarks.measure import table
 from diffattn.demo import judge
-from diffattn.demo.scenes import COLOURS, DIRECTIONS, LATTICE, SHAPES, Item
+from diffattn.demo.scenes import COLOURS, DIRECTIONS, SHAPES, Item
 from diffattn.workflows.base import Workflow
 from diffattn.workflows.cast import Cast
 from diffattn.workflows.story import Story
@@ -98,7 +98,7 @@ def _scores(model: str, tale: Tale, clips: Tensor) -> dict[str, float]:
     found = [judge.find_objects(trials.WORLDS[model], clip) for clip in clips]
     shaped = [[each for each in objects if each.shape == tale.shape] for objects in found]
     subjects = [each[0] if len(each) == 1 and each[0].colour else None for each in shaped]
-    pairs = list(itertools.combinations(subjects, 2))
+    pairs, lattice = list(itertools.combinations(subjects, 2)), trials.WORLDS[model].lattice
 
     def is_as_told(item: Item, objects: Sequence[judge.Found], subject: judge.Found | None) -> bool:
         others = [each.item for each in objects if each is not subject]
@@ -109,7 +109,7 @@ def _scores(model: str, tale: Tale, clips: Tensor) -> dict[str, float]:
     scores = {
         "same colour": [bool(a and b and a.colour == b.colour) for a, b in pairs],
         "same place": [
-            bool(a and b and np.nanmax(np.abs(a.centres - b.centres)) < LATTICE / 2)
+            bool(a and b and np.nanmax(np.abs(a.centres - b.centres)) < lattice / 2)
             for a, b in pairs
         ],
         "follows its scene": [*map(is_as_told, tale.scenes, found, subjects)],

@@ -48,7 +48,8 @@ class Options:
         str | None,
         option(
             "M",
-            "Hub id, folder, .safetensors file, demo:unet, demo:video, or demo:dit (the default).",
+            "Hub id, folder, .safetensors file, demo:unet, demo:video, "
+            "demo:video-large, or demo:dit (the default).",
         ),
     ] = None
     use: Annotated[

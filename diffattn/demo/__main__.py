@@ -1,4 +1,4 @@
-"""`python -m diffattn.demo`: show the processors on the bundled model."""
+"""`python -m diffattn.demo`: show the processors on the bundled models."""
 
 import os
 from pathlib import Path
@@ -8,8 +8,8 @@ import typer
 
 def main(out: Path = Path("outputs/demo.png"), seed: int = 0) -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    from diffattn.demo.showcase import PROMPT, showcase
-    from diffattn.jobs import loading
+    from diffattn.demo.showcase import FAST_CLIP, PROMPT, showcase
+    from diffattn.jobs import compare, loading
 
     loading.hide_loading_bars()
     pipe = loading.load("demo:dit", device="cpu")
@@ -19,6 +19,12 @@ def main(out: Path = Path("outputs/demo.png"), seed: int = 0) -> None:
     out.parent.mkdir(parents=True, exist_ok=True)
     page.save(out)
     typer.echo(f"{report}\nSaved {out}; ± is the largest change to a pixel, out of 255.")
+
+    typer.echo(f"\nGenerating {FAST_CLIP.prompt!r} on 8,192 tokens, plain and with Piecewise.")
+    pipe = loading.load(str(FAST_CLIP.model), device="cpu")
+    pipe.set_progress_bar_config(disable=True)
+    columns = compare.compare(pipe, compare.variants(FAST_CLIP.changed(seed=seed)))
+    typer.echo(f"{compare.table(columns)}\nSaved {compare.save(columns, out.with_suffix('.gif'))}")
 
 
 if __name__ == "__main__":

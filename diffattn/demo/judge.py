@@ -13,6 +13,7 @@ from skimage import measure
 from torch import Tensor
 
 from diffattn.demo.scenes import COLOURS, DIRECTIONS, GROUND, SHAPES, Item, World, coverage
+from diffattn.demo.textured import without_ground
 
 BRIGHT = 0.4  # a pixel belongs to an object when a channel rises this far above the ground
 SAME_HUE = 0.96  # cosine to a palette colour; the orange between red and yellow has 0.93
@@ -49,6 +50,7 @@ class Verdict(NamedTuple):
 
 def find_objects(world: World, clip: Tensor) -> list[Found]:
     """The objects in a clip (frames, 3, height, width) in [0, 1], of any size."""
+    clip = without_ground(clip.clamp(0, 1)) if world.drift else clip
     frames = clip.clamp(0, 1).permute(0, 2, 3, 1).numpy() - GROUND
     tracks: list[dict[int, Found]] = []
     for time, frame in enumerate(frames):

@@ -21,7 +21,6 @@ COLOURS = {
 SHAPES = ("circle", "square", "cross")
 DIRECTIONS = {"left": (-1, 0), "right": (1, 0), "up": (0, -1), "down": (0, 1)}
 GROUND = 0.04
-LATTICE = 4  # pixels between the places where an object may start
 
 
 class Item(NamedTuple):
@@ -49,6 +48,8 @@ class World:
     odds: tuple[int, ...]  # of one, two, ... objects
     frames: int = 1
     speed: int = 0  # pixels per frame
+    lattice: int = 4  # pixels between the places where an object may start
+    drift: int = 0  # pixels per frame of a textured ground, which `textured` draws
 
     @property
     def words(self) -> tuple[str, ...]:
@@ -57,12 +58,15 @@ class World:
 
 PICTURES = World(size=48, radius=7, arm=2, odds=(2, 5, 3))
 VIDEOS = World(size=32, radius=5, arm=1.5, odds=(2, 3), frames=8, speed=2)
+LARGE_VIDEOS = World(
+    size=128, radius=15, arm=4, odds=(4, 1), frames=8, speed=4, lattice=32, drift=4
+)
 
 
 @functools.cache
 def tracks(world: World, direction: str | None) -> Tensor:
     """Every path that stays inside the picture: (places, frames, 2), as x and y of the centre."""
-    line = torch.arange(world.radius + 1.0, world.size - world.radius, LATTICE)
+    line = torch.arange(world.radius + 1.0, world.size - world.radius, world.lattice)
     velocity = world.speed * torch.tensor(DIRECTIONS[direction] if direction else (0, 0))
     paths = (
         torch.cartesian_prod(line, line)[:, None] + velocity * torch.arange(world.frames)[:, None]

@@ -1,4 +1,4 @@
-"""One prompt, plain and with four processors, stacked and one at a time."""
+"""One prompt, plain and with four processors, stacked and one at a time; and a faster clip."""
 
 from typing import Any
 
@@ -9,6 +9,7 @@ from PIL import Image
 from diffattn.core.attach import attach
 from diffattn.core.processor import Processor
 from diffattn.core.report import Report
+from diffattn.jobs.recipe import Recipe
 from diffattn.jobs.sheet import sheet
 from diffattn.processors.deleak import DeLeak
 from diffattn.processors.entropy_scale import EntropyScale
@@ -25,6 +26,9 @@ PROCESSORS = (
     DeLeak(["red circle", "blue square"]),
     EntropyScale(),
     Piecewise(density=0.25, min_tokens=0),
+)
+FAST_CLIP = Recipe(
+    model="demo:video-large", prompt="a red circle moving left", processors=(Piecewise(),)
 )
 
 

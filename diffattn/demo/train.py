@@ -1,4 +1,4 @@
-"""Train a bundled model: `python -m diffattn.demo.train dit|unet|video FOLDER`."""
+"""Train a bundled model: `python -m diffattn.demo.train dit|unet|video|video-large FOLDER`."""
 
 import copy
 import json
@@ -12,17 +12,22 @@ from torch import Tensor
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from tqdm import trange
 
-from diffattn.demo.training import dit, parts, unet, video
-from diffattn.demo.training.course import Batch
+from diffattn.demo.training import dit, parts, unet, video, video_large
+from diffattn.demo.training.course import Batch, Course
 from diffattn.demo.training.muon import Muon
 from diffattn.jobs import loading
 
-COURSES = {"dit": dit.COURSE, "unet": unet.COURSE, "video": video.COURSE}
+COURSES = {
+    "dit": dit.COURSE,
+    "unet": unet.COURSE,
+    "video": video.COURSE,
+    "video-large": video_large.COURSE,
+}
 SAVE_EVERY = 250
 
 
-def squared_error(model: Any, batch: Batch) -> Tensor:
-    return (model(**batch.inputs, return_dict=False)[0] - batch.target).square().mean()
+def squared_error(course: Course, model: Any, batch: Batch) -> Tensor:
+    return (course.predict(model, **batch.inputs) - batch.target).square().mean()
 
 
 def optimisers(model: torch.nn.Module) -> list[torch.optim.Optimizer]:
@@ -39,7 +44,7 @@ def optimisers(model: torch.nn.Module) -> list[torch.optim.Optimizer]:
 
 
 def train(
-    name: Literal["dit", "unet", "video"],
+    name: Literal["dit", "unet", "video", "video-large"],
     folder: Path,
     steps: int | None = None,
     batch_size: int | None = None,
@@ -61,10 +66,11 @@ def train(
         for each in optimisers(model)
     ]
     for step in (progress := trange(total, mininterval=30)):
+        stage = course.curriculum(step / total)
         with torch.no_grad():
-            batch = course.draw_batch(pipe, rng, batch_size or course.batch_size)
-        is_padded = batch.inputs["encoder_hidden_states"].shape[1] > parts.TEXT_LENGTH
-        loss = (squared_error if is_padded else compiled)(model, batch)  # too rare to compile
+            batch = course.draw_batch(pipe, rng, batch_size or course.batch_size, **stage)
+        is_padded = batch.inputs["encoder_hidden_states"].shape[1] > parts.TEXT_LENGTH  # too rare
+        loss = (squared_error if is_padded else compiled)(course, model, batch)
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         for schedule in schedules:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from diffattn.demo import scenes
+from diffattn.demo import scenes, textured
 
 
 class Batch(NamedTuple):
@@ -16,13 +16,20 @@ class Batch(NamedTuple):
     target: Tensor
 
 
+def stock_prediction(model: Any, **inputs: Tensor) -> Tensor:
+    return model(**inputs, return_dict=False)[0]
+
+
 @dataclass(frozen=True)
 class Course:
     untrained_pipeline: Callable[[], Any]
-    draw_batch: Callable[[Any, random.Random, int], Batch]
+    draw_batch: Callable[..., Batch]  # from the pipeline, a random.Random and the batch size
     steps: int
     batch_size: int
     call_defaults: dict[str, Any]
+    predict: Callable[..., Tensor] = stock_prediction
+    # From the share of the steps that is done to further arguments of `draw_batch`.
+    curriculum: Callable[[float], dict[str, Any]] = lambda _: {}
 
 
 def schedule(beta: float) -> dict[str, Any]:
@@ -41,7 +48,7 @@ def schedule(beta: float) -> dict[str, Any]:
 
 
 def examples(
-    world: scenes.World, scheduler: Any, rng: random.Random, size: int
+    world: scenes.World, scheduler: Any, rng: random.Random, size: int, occupancy: float = 0
 ) -> tuple[list[str], Tensor, Tensor, Tensor]:
     """Prompts, timesteps, noisy clips and clean ones. Each batch spans all noise levels."""
     drawn = [scenes.random_scene(world, rng) for _ in range(size)]
@@ -49,7 +56,15 @@ def examples(
     timesteps = (torch.arange(size) * levels + torch.randint(levels, (size,))) // size
     alphas = scheduler.alphas_cumprod[timesteps].float()
     noises = (1 / alphas - 1).sqrt().tolist()
-    pairs = [scenes.noisy_example(world, *pair) for pair in zip(drawn, noises, strict=True)]
+    if occupancy:
+        drawn = [scene[:1] for scene in drawn]
+        pairs = [
+            textured.crowded_example(world, scene[0][0], occupancy, noise)
+            for scene, noise in zip(drawn, noises, strict=True)
+        ]
+    else:
+        example = textured.noisy_example if world.drift else scenes.noisy_example
+        pairs = [example(world, *pair) for pair in zip(drawn, noises, strict=True)]
     seen, clean = map(torch.stack, zip(*pairs, strict=True))
     prompts = [scenes.training_prompt(scene, rng) for scene in drawn]
     return prompts, timesteps, alphas.sqrt().view(-1, 1, 1, 1, 1) * seen, clean

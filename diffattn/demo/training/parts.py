@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 from torch import Tensor
 from transformers import CLIPTextConfig, CLIPTokenizer, T5Tokenizer
 
-from diffattn.demo.scenes import PICTURES, VIDEOS
+from diffattn.demo.scenes import PICTURES
 
 TEXT_LENGTH = 16
 LETTERS = string.ascii_lowercase + string.digits + string.punctuation
@@ -56,7 +56,7 @@ def picture_vae() -> AutoencoderKL:
     return vae
 
 
-def video_vae() -> AutoencoderKLCogVideoX:
+def video_vae(size: int) -> AutoencoderKLCogVideoX:
     """An `AutoencoderKLCogVideoX` whose latents are the frames."""
     vae = AutoencoderKLCogVideoX(
         **_VAE,
@@ -64,8 +64,8 @@ def video_vae() -> AutoencoderKLCogVideoX:
         up_block_types=("CogVideoXUpBlock3D",),
         layers_per_block=1,
         temporal_compression_ratio=1,
-        sample_height=VIDEOS.size,
-        sample_width=VIDEOS.size,
+        sample_height=size,
+        sample_width=size,
     )
     encoder, decoder = zeroed(vae).encoder, vae.decoder
     decoder.norm_out.conv_y.conv.bias[:] = 1

@@ -8,7 +8,7 @@ from diffusers import CogVideoXDPMScheduler, CogVideoXPipeline, CogVideoXTransfo
 from torch import Tensor
 from transformers import T5Config, T5EncoderModel, T5Tokenizer
 
-from diffattn.demo.scenes import COLOURS, GROUND, VIDEOS
+from diffattn.demo.scenes import COLOURS, GROUND, VIDEOS, World
 from diffattn.demo.training import parts
 from diffattn.demo.training.course import Batch, Course, examples, schedule
 
@@ -46,10 +46,10 @@ def text_encoder(tokenizer: T5Tokenizer) -> T5EncoderModel:
     return model
 
 
-@torch.no_grad()
-def transformer(heads: int = 3, head_size: int = 32, depth: int = 4) -> CogVideoXTransformer3DModel:
-    """The denoiser, initialised so that tokens start out attending to their neighbours."""
-    model = CogVideoXTransformer3DModel(
+def blank_transformer(
+    world: World, heads: int, head_size: int, depth: int
+) -> CogVideoXTransformer3DModel:
+    return CogVideoXTransformer3DModel(
         num_attention_heads=heads,
         attention_head_dim=head_size,
         num_layers=depth,
@@ -58,35 +58,46 @@ def transformer(heads: int = 3, head_size: int = 32, depth: int = 4) -> CogVideo
         time_embed_dim=64,
         text_embed_dim=TEXT_WIDTH,
         max_text_seq_length=TEXT_LENGTH,
-        sample_width=VIDEOS.size,
-        sample_height=VIDEOS.size,
-        sample_frames=VIDEOS.frames,
+        sample_width=world.size,
+        sample_height=world.size,
+        sample_frames=world.frames,
         patch_size=PATCH,
         temporal_compression_ratio=1,
         use_rotary_positional_embeddings=True,
         use_learned_positional_embeddings=True,
     )
+
+
+@torch.no_grad()
+def transformer(heads: int = 3, head_size: int = 32, depth: int = 4) -> CogVideoXTransformer3DModel:
+    """The denoiser, initialised so that tokens start out attending to their neighbours."""
+    model = blank_transformer(VIDEOS, heads, head_size, depth)
     embed, width = model.patch_embed, heads * head_size
-    patterns, places = _smooth_patterns(), _place_codes()
+    patterns, places = smooth_patterns(), _place_codes()
     embed.proj.weight.mul_(0.1)[: len(patterns)] = patterns
     embed.proj.bias.zero_()
     table = torch.zeros_like(embed.pos_embedding)
     table[0, TEXT_LENGTH:, len(patterns) : len(patterns) + places.shape[1]] = places
     del embed.pos_embedding  # a buffer, which would not learn
     embed.pos_embedding = torch.nn.Parameter(table)
+    start_gently(model, width, ground=2 * GROUND - 1)
+    keep_words_distinct(model, width)
+    return model
+
+
+def start_gently(model: CogVideoXTransformer3DModel, width: int, ground: float) -> None:
+    """Draw the ground at first, whatever the timestep, and let like tokens attend to each other."""
     model.proj_out.weight *= 0.1
-    model.proj_out.bias[:] = 2 * GROUND - 1
+    model.proj_out.bias[:] = ground
     model.norm_out.linear.weight.zero_()
     for block in model.transformer_blocks:
         block.attn1.to_k.weight.copy_(block.attn1.to_q.weight)
         for norm in (block.norm1, block.norm2):
             norm.linear.weight.zero_()
             norm.linear.bias.zero_()[2 * width : 3 * width] = 0.3  # the picture's gate
-    keep_words_distinct(model, width)
-    return model
 
 
-def _smooth_patterns() -> Tensor:
+def smooth_patterns() -> Tensor:
     """The nine lowest cosine patterns of a patch, in each channel: (27, 3, patch, patch)."""
     cosines = (torch.arange(3)[:, None] * (torch.arange(PATCH) + 0.5) * math.pi / PATCH).cos()
     cosines /= cosines.norm(dim=1, keepdim=True)
@@ -127,23 +138,29 @@ def keep_words_distinct(model: CogVideoXTransformer3DModel, width: int) -> None:
             parts.train_only(norm.linear.bias, all_but_text_gate)
 
 
-def untrained_pipeline() -> CogVideoXPipeline:
+def pipeline_around(model: CogVideoXTransformer3DModel) -> CogVideoXPipeline:
     tokenizer = parts.t5_tokenizer(VIDEOS.words)
     return CogVideoXPipeline(
         tokenizer=tokenizer,
         text_encoder=text_encoder(tokenizer),
-        vae=parts.video_vae(),
-        transformer=transformer(),
+        vae=parts.video_vae(model.config.sample_width),
+        transformer=model,
         # It adds fresh noise at each step, which settles an object that lies between two places.
         scheduler=CogVideoXDPMScheduler(**schedule(beta=0.008), snr_shift_scale=1.0),
     )
 
 
-def draw_batch(pipe: CogVideoXPipeline, rng: random.Random, size: int) -> Batch:
-    prompts, timesteps, noisy, clean = examples(VIDEOS, pipe.scheduler, rng, size)
+def draw_batch(
+    pipe: CogVideoXPipeline,
+    rng: random.Random,
+    size: int,
+    world: World = VIDEOS,
+    occupancy: float = 0,
+) -> Batch:
+    prompts, timesteps, noisy, clean = examples(world, pipe.scheduler, rng, size, occupancy)
     text, _ = pipe.encode_prompt(prompts, None, False, max_sequence_length=TEXT_LENGTH)
     rotary = pipe._prepare_rotary_positional_embeddings(
-        VIDEOS.size, VIDEOS.size, VIDEOS.frames, noisy.device
+        world.size, world.size, world.frames, noisy.device
     )
     inputs = {
         "hidden_states": noisy,
@@ -155,7 +172,7 @@ def draw_batch(pipe: CogVideoXPipeline, rng: random.Random, size: int) -> Batch:
 
 
 COURSE = Course(
-    untrained_pipeline,
+    lambda: pipeline_around(transformer()),
     draw_batch,
     steps=3000,
     batch_size=8,
