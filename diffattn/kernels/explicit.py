@@ -19,9 +19,7 @@ class Explicit(NamedTuple):
     edited: int = 0
     gain: Tensor | None = None  # broadcasts to (batch, heads, queries, edited), like the bias
     bias: Tensor | None = None
-    mask: Tensor | None = (
-        None  # the model's, added: (batch or 1, heads or 1, queries or 1, all keys)
-    )
+    mask: Tensor | None = None  # the model's, as a term of the logits of all keys, with four axes
 
 
 def _logits(q: Tensor, k: Tensor, keys: Explicit, scale: float) -> Tensor:

@@ -36,13 +36,13 @@ def rounded(x: Tensor) -> Tensor:
 
 
 def simulating(attend: Attend) -> Attend:
-    """For a backend that multiplies floats alone: the numbers of 8 bits, without their speed."""
+    """Where only floats are multiplied: the numbers of 8 bits, without their speed."""
 
     @functools.wraps(attend)
     def wrapper(q: Tensor, k: Tensor, v: Tensor, plan: Plan, scale: float) -> tuple[Tensor, Tensor]:
         if (mean := plan.mean_key) is None:
             return attend(q, k, v, plan, scale)
-        queries = rounded(q.float())
+        queries, plan = rounded(q.float()), plan._replace(mean_key=None, packed=())
         out, lse = attend(queries, rounded(k - mean).add_(mean), v.float(), plan, scale)
         return out.to(v.dtype), lse + scale * ((q - queries) @ mean.mT)[..., 0]
 

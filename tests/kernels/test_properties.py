@@ -8,7 +8,7 @@ import torch
 from diffattn.kernels import piecewise_attention, reference
 from tests.kernels.conftest import assert_matches
 from tests.kernels.test_block_sparse import check
-from tests.kernels.test_grouped import run
+from tests.kernels.test_grouped import both_forms, run
 from tests.kernels.test_piecewise import expected
 
 
@@ -58,18 +58,12 @@ def test_pisa(backend, problem):
     assert_matches(actual, expected(q, k, v, *blocks, density, key_mask=key_mask))
 
 
-def test_grouped(backend, problem):
+@both_forms
+def test_grouped(backend, problem, variant):
     rng, q, k, v, sizes, key_mask = problem
-    density = rng.uniform(0.01, 1)
-    actual, *blocks = run(backend, q, k, v, density, sizes, key_mask=key_mask)
-    assert_matches(actual, expected(q, k, v, *blocks, density, "grouped", key_mask))
-
-
-def test_refined(backend, problem):
-    rng, q, k, v, sizes, key_mask = problem
-    density = rng.uniform(0.01, 1)
-    actual, *blocks = run(backend, q, k, v, density, sizes, key_mask=key_mask, refine=True)
-    assert_matches(actual, expected(q, k, v, *blocks, density, "refined", key_mask))
+    density, refine = rng.uniform(0.01, 1), variant == "refined"
+    actual, *blocks = run(backend, q, k, v, density, sizes, key_mask=key_mask, refine=refine)
+    assert_matches(actual, expected(q, k, v, *blocks, density, variant, key_mask))
 
 
 METHODS = [{}, {"variant": "pisa"}, {"refine": True}, {"refine": True, "precision": "int8"}]

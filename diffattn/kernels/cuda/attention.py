@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from diffattn.kernels import int8
 from diffattn.kernels.cuda import programs, tiling
 from diffattn.kernels.cuda.launching import (
     INTERPRETED,
@@ -22,6 +23,8 @@ from diffattn.kernels.plan import Filter, Plan, Tail
 
 @on_device
 def attend(q: Tensor, k: Tensor, v: Tensor, plan: Plan, scale: float) -> tuple[Tensor, Tensor]:
+    if plan.mean_key is not None and q.itemsize == 4:  # integers beside float32 spill registers
+        return int8.simulating(attend)(q, k, v, plan, scale)
     if scale < 0:  # the program takes the largest product for the largest logit
         q, scale = -q, -scale
     (_, heads, tokens, dim), value_dim = q.shape, v.shape[3]
