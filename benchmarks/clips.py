@@ -36,10 +36,16 @@ def run(split: str, count: int) -> None:
 
     @functools.cache
     def seconds(density: float, variant: str) -> float:
-        return min(draw(items[0], 0, [Piecewise(density, variant=variant)])[1] for _ in range(2))
+        """In attention alone, over one cycle of regrouping."""
+        method, times = Piecewise(density, variant=variant, warmup_steps=0), []
+        for _ in range(3):
+            with diffattn.attach(pipe, method) as run:
+                pipe("a red circle moving left", num_inference_steps=method.regroup_every)
+            times.append(run.report().entries[0].seconds)
+        return statistics.median(times)
 
     # PISA gets the first of these densities that takes it no less time.
-    densities = (n / 64 for n in range(8, 65))
+    densities = (n / 128 for n in range(16, 129))
     equal = next(n for n in densities if seconds(n, "pisa") >= seconds(1 / 8, "grouped"))
     stacks = {
         "dense": [],

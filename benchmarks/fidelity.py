@@ -13,7 +13,6 @@ from torch import Tensor
 
 from benchmarks import tensors
 from benchmarks.measure import DEVICE, DTYPE, machine, race, table
-from benchmarks.speed import DEFAULT
 from benchmarks.tensors import Sample
 from diffattn.kernels import block_sparse_attention, piecewise_attention
 from diffattn.kernels.layout import tile_order
@@ -62,7 +61,7 @@ def _measure(
                 ((call() - exact).norm(dim=(2, 3)) / exact.norm(dim=(2, 3))).flatten().tolist()
             )
         dense = functools.partial(F.scaled_dot_product_attention, s.q, s.k, s.v)
-        rounds = 7 if len(densities) == 1 else 1
+        rounds = 3 if len(densities) == 1 else 1
         for name, took in race(
             {"dense": dense, **{str(c): call for c, call in calls.items()}}, rounds
         ).items():
@@ -92,16 +91,17 @@ def _against_pisa(
 METHODS: dict[str, Method] = {
     "dropping": _dropping,
     "pisa": functools.partial(_piecewise, variant="pisa"),
-    "default": functools.partial(_piecewise, **DEFAULT),
+    "refined": functools.partial(_piecewise, refine=True),
 }
 
 
 def on_dinov2(split: str) -> None:
+    wide = functools.partial(_piecewise, block_size=(128, 64))
     others: dict[str, Method] = {
-        "default, int8": functools.partial(_piecewise, **DEFAULT, precision="int8"),
-        "default, in 64×64": functools.partial(_piecewise, refine=True),
-        "not refined, in 128×64": functools.partial(_piecewise, block_size=(128, 64)),
-        "not refined, in 64×64": _piecewise,
+        "not refined": _piecewise,
+        "refined, 128×64": functools.partial(wide, refine=True),
+        "refined, 128×64, int8": functools.partial(wide, refine=True, precision="int8"),
+        "not refined, 128×64": wide,
         "dense, int8": lambda s, _: _piecewise(s, 1, variant="pisa", precision="int8"),
     }
     _against_pisa(f"DINOv2, {split} split", list(tensors.dinov2(split)), METHODS | others, 1 / 8)
@@ -110,7 +110,7 @@ def on_dinov2(split: str) -> None:
 def on_demo(split: str) -> None:
     methods: dict[str, Method] = {
         "pisa": functools.partial(_piecewise, block_size=4, variant="pisa"),
-        "default": functools.partial(_piecewise, block_size=4, refine=True),
+        "refined": functools.partial(_piecewise, block_size=4, refine=True),
     }
     _against_pisa(f"demo:dit in blocks of 4, {split} split", tensors.demo(split), methods, 1 / 8)
 

@@ -35,7 +35,7 @@ def main() -> None:
         "sections", nargs="*", metavar="SECTION", help=f"of {', '.join(sections)}; all by default"
     )
     parser.add_argument("--split", choices=("report", "tune"), default="report")
-    parser.add_argument("--clips", type=int, default=48, help="how many prompts `clip` draws")
+    parser.add_argument("--clips", type=int, default=32, help="how many prompts `clip` draws")
     parser.add_argument("--chart", type=Path, default=Path("outputs/speed-error.png"))
     parser.parse_args(namespace=options)
     if unknown := set(options.sections) - set(sections):

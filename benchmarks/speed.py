@@ -15,7 +15,8 @@ from diffattn.kernels.piecewise import exact_block_count, plan_piecewise
 
 TOLERANCE = 2e-2 if ON_GPU else 1e-4  # of a block's output, relative to its norm
 
-DEFAULT: dict[str, Any] = {"block_size": (128, 64), "refine": True}  # what `Piecewise()` passes
+# What `Piecewise()` passes on a GPU, and on a CPU from 16,384 tokens on.
+DEFAULT: dict[str, Any] = {"block_size": (128, 64), "refine": True}
 
 
 class Problem(NamedTuple):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 from diffattn import DeLeak, DiffAttnError, Emphasis, EntropyScale, Maps, Piecewise, Reweight, Story
 from diffattn.jobs import catalogue
@@ -56,6 +57,16 @@ def test_a_new_recipe_takes_the_new_default_and_stores_its_precision(diffattn):
     diffattn("generate", "--recipe", "a.png", "--out", "b.png")
     diffattn("generate", "--recipe", "a.png", "--use", "piecewise:min_tokens=0", "--out", "c.png")
     assert largest_difference("a.png", "b.png") == 0 < largest_difference("a.png", "c.png")
+
+
+@pytest.mark.parametrize(
+    ("device", "tokens", "size"),
+    [("cuda", 4096, (128, 64)), ("cpu", 16_384, (128, 64)), ("cpu", 8192, 64), ("cuda", 512, 16)],
+)
+def test_only_a_new_recipe_takes_larger_blocks_where_they_pay(device, tokens, size):
+    stored = Recipe.read(FROZEN.with_name("output-1.toml")).processors[1]
+    assert Piecewise()._usual_block_size(tokens, torch.device(device)) == size
+    assert stored._usual_block_size(tokens, torch.device(device)) == min(64, tokens // 32)
 
 
 def test_every_method_has_a_frozen_sample():

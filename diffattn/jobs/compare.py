@@ -227,7 +227,9 @@ def sheets(columns: Sequence[Column]) -> list[Image.Image]:
 def _caption(column: Column, is_plain: bool) -> str:
     figures = column.figures()
     similarity = "" if is_plain else "{PSNR}, SSIM {SSIM}\n"
-    times = "attention {attention} of {total}" + ("" if is_plain else ", {speed}")
+    times = "attention {attention} of {total}"
+    if not is_plain:
+        times += f", {column.ratio:.2f}x"  # the sheet's font has no ×
     return f"{column.label}\n" + (similarity + times).format(**figures)
 
 

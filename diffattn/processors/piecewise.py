@@ -2,6 +2,7 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, Literal
 
+import torch
 from pydantic import PositiveInt
 from torch import Tensor
 
@@ -11,6 +12,14 @@ from diffattn.kernels import piecewise_attention
 from diffattn.kernels.piecewise import Variant, exact_block_count
 from diffattn.processors.site import block_size_for
 from diffattn.processors.sparse import BlockSize, Blockwise, Density
+
+LONG = 16_384  # tokens, from which a CPU takes a GPU's blocks
+
+
+def refined_block_size(tokens: int, device: torch.device) -> int | tuple[int, int]:
+    """A GPU is fastest on 128 queries. A CPU gains less from that, so there it waits for LONG."""
+    size = block_size_for(tokens)
+    return (128, 64) if size == 64 and (device.type == "cuda" or tokens >= LONG) else size
 
 
 class Piecewise(Blockwise):
@@ -25,7 +34,7 @@ class Piecewise(Blockwise):
     density: Density = 0.125
     """The share of key blocks that is exact. Lower is faster and less faithful."""
     block_size: BlockSize | tuple[BlockSize, BlockSize] | None = None  # type: ignore[assignment]
-    """Tokens per block, or a (query, key) pair. By default (128, 64) if refined, else 64."""
+    """Tokens per block, or a (query, key) pair. By default 64, or (128, 64) where that pays."""
     variant: Variant = "grouped"
     """grouped forms blocks by content; pisa and pisa-bias are the published ones, in tiles."""
     regroup_every: PositiveInt = 4
@@ -63,10 +72,8 @@ class Piecewise(Blockwise):
     def _is_refined(self) -> bool:
         return self.refine and self.variant == "grouped"
 
-    def _usual_block_size(self, tokens: int) -> int | tuple[int, int]:
-        """A GPU's best shape, on every device, so that a recipe means the same on all."""
-        size = block_size_for(tokens)
-        return (128, 64) if self._is_refined and size == 64 else size
+    def _usual_block_size(self, tokens: int, device: torch.device) -> int | tuple[int, int]:
+        return refined_block_size(tokens, device) if self._is_refined else block_size_for(tokens)
 
     def _groups(self, call: Call) -> dict[Any, Any]:
         """This layer's and branch's blocks, if they were formed recently enough."""

@@ -62,7 +62,8 @@ class Sparse(Processor):
         if reason := self._reason_to_stay_dense(call, math.prod(grid)):
             call.log.note(f"dense {reason}")
             return None
-        sizes = checked_block_size(self.block_size or self._usual_block_size(math.prod(grid)))
+        usual = self._usual_block_size(math.prod(grid), a.q.device)
+        sizes = checked_block_size(self.block_size or usual)
         backend = backends.choose(self.backend, a.q.device)
         failure = selfcheck.failure(backend, a.q, a.v, sizes, feature, self._precision())
         backend = "torch" if failure else backend
@@ -70,7 +71,7 @@ class Sparse(Processor):
             call, grid, picture, sizes, backend, failure, self.check_rows, self._precision()
         )
 
-    def _usual_block_size(self, tokens: int) -> int | tuple[int, int]:
+    def _usual_block_size(self, tokens: int, device: torch.device) -> int | tuple[int, int]:
         return block_size_for(tokens)
 
     def _precision(self) -> Precision:

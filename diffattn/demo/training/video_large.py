@@ -130,7 +130,7 @@ COURSE = Course(
     draw_batch,
     steps=5000,
     batch_size=4,
-    call_defaults={**video.COURSE.call_defaults, "num_inference_steps": 10},
+    call_defaults={**video.COURSE.call_defaults, "num_inference_steps": 15},
     predict=predict,
     curriculum=curriculum,
 )
