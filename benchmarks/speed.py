@@ -54,7 +54,8 @@ def run(title: str, problems: list[Problem]) -> None:
 
 def profile() -> None:
     """Where one call of the first target spends its time, when it forms its blocks."""
-    call = functools.partial(piecewise_attention, *inputs(targets()[0]), **DEFAULT)
+    q, k, v = inputs(targets()[0])
+    call = functools.partial(piecewise_attention, q, k, v, **DEFAULT)
     call()
     with torch.profiler.profile() as profiler:
         call().sum().item()
@@ -150,7 +151,7 @@ def _piecewise_deviation(
     # The other blocks of queries matter only by their mean, so one exact row stands for them.
     q = torch.cat([q[rows], q[torch.tensor(others)].mean((0, 1))[None]])
     query_blocks = [list(range(len(rows))), *[[len(rows)]] * len(others)]
-    selection = [plan.exact[0, -1, -1].nonzero().flatten().tolist()]
+    selection: list[Any] = [plan.exact[0, -1, -1].nonzero().flatten().tolist()]
     selection += [range(len(key_blocks))] * len(others)
     terms = reference.VARIANTS[variant][1](q, k, v, query_blocks, key_blocks, selection, scale)
     return _relative(out[0, -1, rows], reference.output(*terms, v)[0][:-1])

@@ -1,3 +1,5 @@
+import dataclasses
+import importlib.util
 import os
 
 import pytest
@@ -6,6 +8,26 @@ import torch
 # Triton reads this when it is imported.
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def faster_interpreter():
+    """It spends a third of its time on patching itself in each nested call, and on unused checks."""
+    if torch.cuda.is_available() or not importlib.util.find_spec("triton"):
+        return
+    from triton.runtime.interpreter import InterpretedFunction, interpreter_builder
+
+    patch_and_call, patched = InterpretedFunction.__call__, set()
+
+    def call(function, *args, **kwargs):
+        if function in patched:
+            return function.rewrite()(*args, **kwargs)
+        patched.add(function)
+        return patch_and_call(function, *args, **kwargs)
+
+    InterpretedFunction.__call__ = call
+    options = interpreter_builder.options
+    interpreter_builder.options = dataclasses.replace(options, sanitize_overflow=False)
 
 
 @pytest.fixture(autouse=True)
