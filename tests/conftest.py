@@ -12,7 +12,7 @@ if not torch.cuda.is_available():
 
 @pytest.fixture(autouse=True, scope="session")
 def faster_interpreter():
-    """It spends a third of its time on patching itself in each nested call, and on unused checks."""
+    """Much of its time goes on patching itself in each nested call, and on unused checks."""
     if torch.cuda.is_available() or not importlib.util.find_spec("triton"):
         return
     from triton.runtime.interpreter import InterpretedFunction, interpreter_builder
