@@ -210,3 +210,12 @@ def test_stored_files_of_version_1_open_whole():
     )
     weights = Stored.read(FROZEN / "weights-1.safetensors", "SLA").layers
     torch.testing.assert_close(weights["blocks.1.attn1"], naive_sparse.sla_weights(12))
+
+
+@pytest.mark.parametrize("method", ["BlockSparse", "Rectified", "BlockThreshold", "SLA"])
+def test_int8_reaches_the_kernel_and_changes_little(method):
+    case, pipe, results = tiny.CASES["flux"], tiny.shared_pipe("flux"), []
+    for precision in ("full", "int8"):
+        with diffattn.attach(pipe, METHODS[method].active(case, precision=precision)):
+            results.append(case.run(pipe))
+    assert 1e-6 < distance(*results) < distance(results[0], case.run(pipe)) / 2
