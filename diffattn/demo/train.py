@@ -69,7 +69,8 @@ def train(
         stage = course.curriculum(step / total)
         with torch.no_grad():
             batch = course.draw_batch(pipe, rng, batch_size or course.batch_size, **stage)
-        is_padded = batch.inputs["encoder_hidden_states"].shape[1] > parts.TEXT_LENGTH  # too rare
+        # Padded batches are too rare to compile for.
+        is_padded = batch.inputs["encoder_hidden_states"].shape[1] > parts.TEXT_LENGTH
         loss = (squared_error if is_padded else compiled)(course, model, batch)
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)

@@ -77,7 +77,7 @@ class Inpaint(Workflow):
             own.append(KeepKnown(picture=small, hole=mask))
         with attach(pipe, *processors, *own) as run:
             pictures = pipe(**arguments).images
-        entries, speed = run.report().entries, run.report().speed
+        report = run.report()
 
         if upscaler is not None:
             shared = {"generator": arguments.get("generator")}
@@ -87,13 +87,13 @@ class Inpaint(Workflow):
                 shared[name] = [each for each in texts for _ in range(len(pictures) // len(texts))]
             with attach(upscaler, KeepKnownSharp(picture=image, hole=mask)) as run:
                 pictures = upscaler(image=pictures, **shared, **UPSCALING).images
-            entries += run.report().entries
+            report = Report(report.entries + run.report().entries, report.speed)
         margin = (
             math.ceil(max(image.size) / MARGINS_PER_SIDE) if self.margin is None else self.margin
         )
         whole = (each.resize(image.size, Image.Resampling.LANCZOS) for each in pictures)
         pictures = [blended(image, each, mask, margin) for each in whole]
-        return Outcome(pictures, Report(entries, speed))
+        return Outcome(pictures, report)
 
 
 class _Known(Processor):

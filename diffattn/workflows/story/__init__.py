@@ -66,10 +66,11 @@ class Story(StorySettings, Workflow):
             for telling, stack in zip(tellings, stacks, strict=True):
                 with attach(pipe, _Scene(story=self, telling=telling, keys=keys), *stack) as run:
                     pictures.extend(generate(telling.prompt))
-        own, *others = run.report().entries
+        report = run.report()
+        own, *others = report.entries
         note = f"each prompt holds {size} of {len(self.scenes)} scenes; the table is of the last"
         own = dataclasses.replace(own, processor="Story", notes=(note, *own.notes))
-        return Outcome(pictures, Report((*others, own), run.report().speed))
+        return Outcome(pictures, Report((*others, own), report.speed))
 
     def _window(self, scene: int, size: int) -> tuple[Sequence[str], int]:
         """The scenes in one picture's prompt, and the place of its own among them."""
