@@ -17,7 +17,13 @@ from diffattn.processors.sparse import Sparse
 FROZEN = Path(__file__).parent / "frozen" / "surface.txt"
 PAGE = Path(__file__).parents[1] / "docs" / "processors.md"
 ONLY_RECEIVED = {"Call", "Evaluation", "Pass"}
-MODULES = ["diffattn", "diffattn.extend", "diffattn.kernels", "diffattn.scores"]
+MODULES = [
+    "diffattn",
+    "diffattn.extend",
+    "diffattn.families",
+    "diffattn.kernels",
+    "diffattn.scores",
+]
 
 
 def parameters(function):

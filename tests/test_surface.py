@@ -7,12 +7,18 @@ import diffattn
 from diffattn.families import FAMILIES
 from diffattn.jobs import catalogue
 from tests import surface
+from tests.members import members
 
 PACKAGE = Path(diffattn.__file__).parent
 
 
 def test_the_public_surface_is_pinned():
     assert surface.surface() == surface.FROZEN.read_text("utf-8")
+
+
+def test_what_users_are_handed_or_subclass_keeps_its_members():
+    pinned = surface.FROZEN.with_name("members.txt").read_text("utf-8").splitlines()
+    assert not set(pinned) - members()
 
 
 def test_every_built_in_method_is_public_and_in_the_reference():
