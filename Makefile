@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
-KERNEL_SOURCES := $(wildcard $(addprefix diffattn/kernels/cpu/*.,cpp h inc))
+KERNEL_SOURCES := $(wildcard $(addprefix diffattn/kernels/backends/cpu/*.,cpp h inc))
 
 .PHONY: demo ui test lint cuda-check benchmark gpu
 

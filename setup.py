@@ -5,10 +5,10 @@ from pathlib import Path
 
 from setuptools import Extension, setup
 
-SOURCES = Path("diffattn/kernels/cpu")
+SOURCES = Path("diffattn/kernels/backends/cpu")
 
 native = Extension(
-    "diffattn.kernels.cpu._native",
+    "diffattn.kernels.backends.cpu._native",
     sources=[str(SOURCES / "native.cpp")],
     depends=sorted(str(path) for path in SOURCES.iterdir() if path.suffix in (".h", ".inc")),
     extra_compile_args=[

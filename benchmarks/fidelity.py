@@ -15,8 +15,8 @@ from benchmarks import tensors
 from benchmarks.measure import DEVICE, DTYPE, machine, race, table
 from benchmarks.tensors import Sample
 from diffattn.kernels import block_sparse_attention, piecewise_attention
-from diffattn.kernels.layout import tile_order
-from diffattn.kernels.piecewise import exact_block_count
+from diffattn.kernels.planning.blocks import tile_order
+from diffattn.kernels.planning.selection import exact_block_count
 
 Method = Callable[[Sample, float], Tensor]
 DENSITIES = (1 / 32, 1 / 16, 1 / 8, 1 / 4, 1 / 2)

@@ -34,7 +34,7 @@ class _Operators(TorchDispatchMode):
 @contextlib.contextmanager
 def counting() -> Iterator[list[str]]:
     """The names of the torch operators and Triton programs that the block launches."""
-    from diffattn.kernels.cuda import programs
+    from diffattn.kernels.backends.cuda import programs
 
     names: list[str] = []
 

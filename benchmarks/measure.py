@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from diffattn.core import memory
+from diffattn.core.timing import memory
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 ON_GPU = DEVICE.type == "cuda"

@@ -14,11 +14,11 @@ import diffattn
 from benchmarks.measure import DEVICE, DTYPE
 from benchmarks.tensors import Sample
 from diffattn import families
-from diffattn.core.processor import Processor
-from diffattn.core.report import Report
-from diffattn.processors.learned import Learned
-from diffattn.processors.stored import Stored
-from diffattn.workflows.samples import changed
+from diffattn.core.vocabulary.processor import Processor
+from diffattn.core.vocabulary.report import Report
+from diffattn.fitting.samples import changed
+from diffattn.processors.sparse.learned import Learned
+from diffattn.processors.sparse.stored import Stored
 
 EVERYWHERE: dict[str, Any] = {"warmup_steps": 0, "warmup_layers": 0, "min_tokens": 0}
 _FOLDER = tempfile.TemporaryDirectory()

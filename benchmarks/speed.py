@@ -9,9 +9,10 @@ from torch import Tensor
 
 from benchmarks import peers
 from benchmarks.measure import DEVICE, DTYPE, ON_GPU, Work, extra_bytes, peak_flops, race, table
-from diffattn.kernels import backends, block_sparse_attention, piecewise_attention, reference
-from diffattn.kernels.layout import into_blocks
-from diffattn.kernels.piecewise import exact_block_count, plan_piecewise
+from diffattn.kernels import backends, block_sparse_attention, piecewise_attention
+from diffattn.kernels.backends import reference
+from diffattn.kernels.planning.blocks import into_blocks
+from diffattn.kernels.planning.selection import exact_block_count, plan_piecewise
 
 TOLERANCE = 2e-2 if ON_GPU else 1e-4  # of a block's output, relative to its norm
 

@@ -55,7 +55,7 @@ def dinov2(split: str) -> Iterator[Sample]:
 def demo(split: str) -> list[Sample]:
     """From every block of demo:dit, at three steps of one generation."""
     import diffattn
-    from diffattn.core.processor import Processor
+    from diffattn.core.vocabulary.processor import Processor
 
     samples = []
 

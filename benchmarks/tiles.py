@@ -12,7 +12,7 @@ CANDIDATES = [(4, 2, None), (4, 3, None), (8, 2, None), (8, 3, None), (8, 2, 128
 
 
 def run(tokens: int = 32_760, heads: int = 12) -> None:
-    from diffattn.kernels.cuda import tiling
+    from diffattn.kernels.backends.cuda import tiling
 
     rows = []
     for dim, query_block in itertools.product((64, 128), (64, 128)):

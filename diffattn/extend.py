@@ -1,10 +1,20 @@
 """The stable names for writing a processor or workflow of your own. See docs/extending.md."""
 
-from diffattn.core.call import Call
-from diffattn.core.edits import Bias, Edit, ExtraKeys, Gain, Inputs, Observe, Output, Scale, Weight
-from diffattn.core.evaluation import Evaluation, Stepped
-from diffattn.core.passes import Pass
-from diffattn.core.processor import Processor, SelectiveProcessor, Word
+from diffattn.core.vocabulary.call import Call
+from diffattn.core.vocabulary.edits import (
+    Bias,
+    Edit,
+    ExtraKeys,
+    Gain,
+    Inputs,
+    Observe,
+    Output,
+    Scale,
+    Weight,
+)
+from diffattn.core.vocabulary.evaluation import Evaluation, Stepped
+from diffattn.core.vocabulary.passes import Pass
+from diffattn.core.vocabulary.processor import Processor, SelectiveProcessor, Word
 from diffattn.workflows.base import Outcome, Workflow
 
 __all__ = [

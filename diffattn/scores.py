@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from diffattn.core.heat import over_time, stretched
 from diffattn.errors import SettingError
+from diffattn.images.heat import over_time, stretched
 
 __all__ = ["Alignment", "alignment", "attention_iou", "mel_band", "time_frequency"]
 

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import diffattn
 from diffattn import DeLeak, Emphasis, EntropyScale, Maps, Piecewise, Reweight
-from diffattn.processors.stored import Stored
+from diffattn.processors.sparse.stored import Stored
 from tests import naive, naive_sparse, tiny, trials
 from tests.trials import FORCED, QUICK, WITH_ITSELF, WITH_TEXT, Trial, sparse
 

@@ -10,9 +10,9 @@ import typer
 
 import diffattn
 from diffattn import cli
-from diffattn.core.processor import Processor, SelectiveProcessor, Settings
-from diffattn.jobs import catalogue
-from diffattn.processors.sparse import Sparse
+from diffattn.core.vocabulary.processor import Processor, SelectiveProcessor, Settings
+from diffattn.jobs.recipes import catalogue
+from diffattn.processors.sparse.base import Sparse
 
 FROZEN = Path(__file__).parent / "frozen" / "surface.txt"
 PAGE = Path(__file__).parents[1] / "docs" / "processors.md"

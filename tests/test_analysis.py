@@ -13,11 +13,11 @@ from transformers.audio_utils import mel_filter_bank
 
 import diffattn
 from diffattn import DeLeak, Maps, Piecewise, Reweight
-from diffattn.core import probabilities
+from diffattn.core.executor import probabilities
 from diffattn.errors import SettingError
-from diffattn.processors.entropy import Entropy
-from diffattn.processors.log_quantize import LogQuantize
-from diffattn.processors.rollout import Rollout
+from diffattn.processors.analysis.entropy import Entropy
+from diffattn.processors.analysis.log_quantize import LogQuantize
+from diffattn.processors.analysis.rollout import Rollout
 from diffattn.scores import alignment, attention_iou, mel_band, time_frequency
 from tests import naive, naive_sparse, tiny
 from tests.checks import check

@@ -15,8 +15,8 @@ import pytest
 import torch
 from PIL import Image
 
-from diffattn.jobs import loading
 from diffattn.jobs.batch.folder import Folder
+from diffattn.jobs.models import loading
 from diffattn.jobs.recipe import read_recipe
 from tests import tiny
 from tests.command import command, largest_difference, pixels, status_of  # noqa: F401

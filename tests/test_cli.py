@@ -10,10 +10,10 @@ from PIL import Image
 from safetensors.torch import save_file
 
 from diffattn import DeLeak, DiffAttnError, EntropyScale, Maps, Piecewise, Reweight
-from diffattn.jobs import embeddings
-from diffattn.jobs.catalogue import parse_use
-from diffattn.jobs.loading import set_call_defaults
+from diffattn.jobs.models import embeddings
+from diffattn.jobs.models.loading import set_call_defaults
 from diffattn.jobs.recipe import read_recipe
+from diffattn.jobs.recipes.catalogue import parse_use
 from tests import tiny
 from tests.command import command, pixels  # noqa: F401
 

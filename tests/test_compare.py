@@ -11,10 +11,10 @@ from typer.testing import CliRunner
 
 import diffattn
 from diffattn.cli.compare import compare as command
+from diffattn.images.sheet import sheet
 from diffattn.jobs import compare
 from diffattn.jobs.generate import generate
 from diffattn.jobs.recipe import Recipe, read_recipe
-from diffattn.jobs.sheet import sheet
 
 PROMPT = "a red circle and a blue square"
 

@@ -12,7 +12,7 @@ import diffattn
 from diffattn.demo import judge, scenes, showcase, textured, train
 from diffattn.demo.scenes import LARGE_VIDEOS, PICTURES, VIDEOS, Item
 from diffattn.demo.training import dit, sampled, unet, video, video_large
-from diffattn.jobs.loading import DEMOS
+from diffattn.jobs.models.loading import DEMOS
 from diffattn.kernels import backends
 
 WORLDS = {"dit": PICTURES, "unet": PICTURES, "video": VIDEOS}

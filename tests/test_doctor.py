@@ -5,7 +5,7 @@ import typer
 from typer.testing import CliRunner
 
 from diffattn.cli.doctor import doctor
-from diffattn.kernels import portable
+from diffattn.kernels.backends import portable
 from tests import conformance, tiny
 
 

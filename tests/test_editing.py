@@ -9,12 +9,12 @@ from PIL import Image
 from benchmarks.effects import editing as effects
 from benchmarks.effects import trials
 from diffattn import BlockSparse, DiffAttnError, Reweight
-from diffattn.core.reading import Reading
-from diffattn.core.words import Marked, Span
+from diffattn.core.prompts.tokens import Reading
+from diffattn.core.prompts.words import Marked, Span
 from diffattn.demo.scenes import Item
-from diffattn.workflows.dpl import DPL
 from diffattn.workflows.editing.alignment import alignment
-from diffattn.workflows.prompt_to_prompt import PromptToPrompt
+from diffattn.workflows.editing.dpl import DPL
+from diffattn.workflows.editing.prompt_to_prompt import PromptToPrompt
 from tests import naive, naive_sparse, tiny
 from tests.checks import distance, snapshot
 from tests.naive_guidance import latents_in

@@ -7,9 +7,10 @@ import torch
 import torch.nn.functional as F
 
 from diffattn import DiffAttnError
-from diffattn.core import probabilities
-from diffattn.core.attention import Attention
-from diffattn.core.edits import (
+from diffattn.core.executor import probabilities
+from diffattn.core.executor.execute import execute
+from diffattn.core.vocabulary.attention import Attention
+from diffattn.core.vocabulary.edits import (
     Bias,
     Channels,
     ExtraKeys,
@@ -22,7 +23,6 @@ from diffattn.core.edits import (
     Probe,
     Scale,
 )
-from diffattn.core.execute import execute
 from diffattn.kernels import block_sparse_attention
 
 

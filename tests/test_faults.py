@@ -7,9 +7,9 @@ import torch
 
 import diffattn
 from diffattn import DiffAttnError, Maps, Reweight
-from diffattn.core.attention import Attention
-from diffattn.core.edits import Bias, Gain, Kernel
-from diffattn.core.execute import execute
+from diffattn.core.executor.execute import execute
+from diffattn.core.vocabulary.attention import Attention
+from diffattn.core.vocabulary.edits import Bias, Gain, Kernel
 from diffattn.kernels import piecewise_attention
 from tests import conformance, naive, tiny
 from tests.checks import check

@@ -13,12 +13,12 @@ import torch
 from accelerate import Accelerator
 
 from diffattn import SLA, BlockThreshold, DiffAttnError, ReHyAt, TopTheta, attach
+from diffattn.fitting import survey, tune
+from diffattn.fitting.calibrate import calibrate
+from diffattn.fitting.distil import distil
+from diffattn.fitting.samples import changed, psnr
 from diffattn.jobs.recipe import read_recipe
-from diffattn.processors.stored import Stored
-from diffattn.workflows import survey, tune
-from diffattn.workflows.calibrate import calibrate
-from diffattn.workflows.distil import distil
-from diffattn.workflows.samples import changed, psnr
+from diffattn.processors.sparse.stored import Stored
 from tests import tiny
 from tests.command import command  # noqa: F401
 from tests.conformance import FORCED

@@ -6,8 +6,8 @@ import pytest
 
 import diffattn
 from diffattn import DeLeak, Emphasis, EntropyScale, Maps, Reweight
-from diffattn.core import execute, key_split
-from diffattn.kernels.piecewise import GROUPED
+from diffattn.core.executor import execute, key_split
+from diffattn.kernels.planning.selection import GROUPED
 from tests import naive, tiny
 from tests.checks import check, distance, orders_formed
 from tests.conformance import sparse

@@ -6,11 +6,11 @@ from PIL import Image
 
 import diffattn
 from diffattn import DiffAttnError, Reweight, TokenPrune
-from diffattn.jobs import catalogue
-from diffattn.processors.anomaly import AnomalyDiffusion
-from diffattn.processors.jedi import JEDI
-from diffattn.processors.nag import NAG
-from diffattn.processors.optiprune import OptiPrune
+from diffattn.jobs.recipes import catalogue
+from diffattn.processors.guidance.jedi import JEDI
+from diffattn.processors.guidance.nag import NAG
+from diffattn.processors.guidance.optiprune import OptiPrune
+from diffattn.processors.inpainting.anomaly import AnomalyDiffusion
 from tests import naive, naive_guidance, tiny
 from tests.checks import check, distance
 from tests.test_steering import generate

@@ -11,11 +11,11 @@ from scipy import ndimage
 
 import diffattn
 from diffattn import DiffAttnError
-from diffattn.jobs.loading import set_call_defaults
+from diffattn.images.blend import blended
+from diffattn.jobs.models.loading import set_call_defaults
 from diffattn.jobs.recipe import Recipe
-from diffattn.processors.painta import PAIntA
-from diffattn.processors.rasg import RASG
-from diffattn.workflows.blend import blended
+from diffattn.processors.inpainting.painta import PAIntA
+from diffattn.processors.inpainting.rasg import RASG
 from diffattn.workflows.inpaint import Inpaint
 from tests import conformance, tiny
 from tests.checks import snapshot

@@ -11,11 +11,11 @@ from torch.overrides import TorchFunctionMode
 
 import diffattn
 from diffattn import DiffAttnError, InContextBrush, Maps, Regions, Reweight, SocialDirector, Views
+from diffattn.fitting.profile import Profile, likeness, profile_heads
+from diffattn.images.blend import blended
 from diffattn.jobs.recipe import Recipe
-from diffattn.workflows.blend import blended
 from diffattn.workflows.insert import Insert
 from diffattn.workflows.multiview import Multiview
-from diffattn.workflows.profile import Profile, likeness, profile_heads
 from tests import tiny
 from tests.command import command, largest_difference, pixels  # noqa: F401
 from tests.trials import QUICK, layout

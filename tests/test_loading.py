@@ -7,8 +7,8 @@ from safetensors.torch import save_file
 
 import diffattn
 from diffattn import DiffAttnError
-from diffattn.jobs import devices, loading
-from diffattn.jobs.devices import GIB, PICTURE_HEADROOM, choose_offload
+from diffattn.jobs.models import devices, loading
+from diffattn.jobs.models.devices import GIB, PICTURE_HEADROOM, choose_offload
 from tests import tiny
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from diffattn import DiffAttnError
-from diffattn.processors.markup import parse_a1111, parse_explicit
+from diffattn.core.prompts.markup import parse_a1111, parse_explicit
 
 
 def parsed(parse, prompt):

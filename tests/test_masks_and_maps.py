@@ -11,11 +11,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import diffattn
 from diffattn import DeLeak, DiffAttnError, EntropyScale, Maps, Piecewise, Reweight
-from diffattn.core.attention import Attention
-from diffattn.core.edits import Bias, Gain, Kernel, Observe
-from diffattn.core.execute import execute
+from diffattn.core.executor.execute import execute
+from diffattn.core.vocabulary.attention import Attention
+from diffattn.core.vocabulary.edits import Bias, Gain, Kernel, Observe
 from diffattn.kernels import piecewise_attention
-from diffattn.processors.deleak import _smoothed
+from diffattn.processors.words.deleak import _smoothed
 from tests import tiny
 
 FLUX = tiny.CASES["flux"]

@@ -14,10 +14,10 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import diffattn
-from diffattn.core.generation import Generation
-from diffattn.core.observer import Observer
-from diffattn.jobs.catalogue import processor_classes
-from diffattn.kernels.piecewise import GROUPED
+from diffattn.core.generation.generation import Generation
+from diffattn.jobs.recipes.catalogue import processor_classes
+from diffattn.kernels.planning.selection import GROUPED
+from diffattn.processors.analysis.observer import Observer
 from tests import conformance, naive, tiny
 from tests.checks import distance, orders_formed
 from tests.conformance import EVERY_TRIAL, QUICK

@@ -11,9 +11,10 @@ import pytest
 from PIL import Image
 
 from diffattn import Piecewise, Reweight
-from diffattn.jobs import generate, plugins
-from diffattn.jobs.loading import set_call_defaults
+from diffattn.jobs import generate
+from diffattn.jobs.models.loading import set_call_defaults
 from diffattn.jobs.recipe import Recipe
+from diffattn.jobs.recipes import plugins
 from tests import tiny
 
 pytest.importorskip("gradio", reason="the page needs the ui extra")

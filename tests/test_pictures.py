@@ -5,9 +5,9 @@ import pytest
 import torch
 from PIL import Image
 
-from diffattn.core.pictures import Picture, inline, read_mask, read_picture
-from diffattn.core.processor import Settings
+from diffattn.core.vocabulary.processor import Settings
 from diffattn.errors import SettingError
+from diffattn.images.pictures import Picture, inline, read_mask, read_picture
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (7, 13, 3), dtype=np.uint8)
 HOLE = np.zeros((7, 13), bool)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from diffattn.jobs import limits
+from diffattn.jobs.recipes import limits
 from tests.command import command  # noqa: F401
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

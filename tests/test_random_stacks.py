@@ -13,8 +13,8 @@ import torch.nn.functional as F
 
 import diffattn
 from diffattn import DiffAttnError
-from diffattn.jobs import catalogue
-from diffattn.workflows.samples import changed
+from diffattn.fitting.samples import changed
+from diffattn.jobs.recipes import catalogue
 from tests import conformance, naive, tiny
 from tests.checks import distance, snapshot
 from tests.conformance import EVERY_TRIAL, METHODS, QUICK, listed

@@ -10,11 +10,11 @@ import pytest
 import torch
 
 from diffattn import DeLeak, DiffAttnError, Emphasis, EntropyScale, Maps, Piecewise, Reweight, Story
-from diffattn.jobs import catalogue
-from diffattn.jobs.catalogue import parse_use, to_use
 from diffattn.jobs.compare import plain_of
-from diffattn.jobs.emphasis import stack_of, without_markup
 from diffattn.jobs.recipe import Recipe
+from diffattn.jobs.recipes import catalogue
+from diffattn.jobs.recipes.catalogue import parse_use, to_use
+from diffattn.jobs.recipes.emphasis import stack_of, without_markup
 from tests.command import command, largest_difference, pixels  # noqa: F401
 
 FROZEN = Path(__file__).parent / "frozen" / "recipe-1.json"

@@ -6,8 +6,8 @@ import torch
 from PIL import Image
 
 from diffattn import DiffAttnError
-from diffattn.core.processor import Settings
-from diffattn.core.regions import Region
+from diffattn.core.vocabulary.processor import Settings
+from diffattn.images.regions import Region
 
 LEFT, RIGHT = (0, 0, 0.5, 1), (0.5, 0, 1, 1)
 CORNER = np.array([[1, 0, 0], [0, 0, 0]], bool)

@@ -6,7 +6,7 @@ import torch
 
 import diffattn
 from diffattn import EntropyScale, Piecewise, Reweight
-from diffattn.core.processor import Processor, SelectiveProcessor
+from diffattn.core.vocabulary.processor import Processor, SelectiveProcessor
 from tests import tiny
 
 SD = tiny.CASES["sd"]
@@ -151,7 +151,7 @@ def test_piecewise_says_when_a_sequence_is_too_short():
 
 
 def test_a_users_own_processor_stacks_with_ours():
-    from diffattn.core.edits import Bias
+    from diffattn.core.vocabulary.edits import Bias
 
     class Hide(SelectiveProcessor):
         word: str
@@ -170,7 +170,7 @@ def test_a_users_own_processor_stacks_with_ours():
 
 @pytest.mark.parametrize(("every", "times"), [(1, 4), (3, 2), (4, 1)])
 def test_piecewise_regroups_each_layer_and_branch_on_schedule(every, times, monkeypatch):
-    from diffattn.kernels import grouping
+    from diffattn.kernels.planning import grouping
 
     calls, by_content = [], grouping.by_content
     monkeypatch.setattr(grouping, "by_content", lambda *args: calls.append(1) or by_content(*args))

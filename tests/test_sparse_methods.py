@@ -9,8 +9,8 @@ from safetensors.torch import save_file
 
 import diffattn
 from diffattn import SLA, BlockSparse, Delta, DiffAttnError, Piecewise, Rettention, TopTheta
-from diffattn.kernels.curve import hilbert_order
-from diffattn.processors.stored import Stored
+from diffattn.kernels.planning.curve import hilbert_order
+from diffattn.processors.sparse.stored import Stored
 from tests import conformance, naive, naive_sparse, tiny
 from tests.checks import check, distance
 from tests.conformance import FORCED, METHODS, QUICK

@@ -6,8 +6,8 @@ import re
 import pytest
 
 import diffattn
-from diffattn.core.report import Report
-from diffattn.core.speed import Calls, Speed, speed_of
+from diffattn.core.timing.speed import Calls, Speed, speed_of
+from diffattn.core.vocabulary.report import Report
 from diffattn.jobs import compare
 from diffattn.jobs.recipe import Recipe
 from tests import tiny

@@ -12,8 +12,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 import diffattn
-from diffattn.core.generation import Generation
-from diffattn.jobs.catalogue import processor_classes
+from diffattn.core.generation.generation import Generation
+from diffattn.jobs.recipes.catalogue import processor_classes
 from tests import conformance, tiny
 from tests.conformance import EVERY_TRIAL
 

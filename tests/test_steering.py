@@ -7,9 +7,9 @@ import torch
 
 import diffattn
 from diffattn import DiffAttnError, Maps, Reweight
-from diffattn.core.processor import Processor
+from diffattn.core.vocabulary.processor import Processor
 from diffattn.families import family_of
-from diffattn.processors.jedi import JEDI
+from diffattn.processors.guidance.jedi import JEDI
 from tests import tiny
 from tests.checks import distance, snapshot
 from tests.conformance import QUICK

@@ -22,9 +22,10 @@ from diffattn import (
     Story,
     Views,
 )
-from diffattn.core.processor import Processor
-from diffattn.jobs import catalogue, generate
+from diffattn.core.vocabulary.processor import Processor
+from diffattn.jobs import generate
 from diffattn.jobs.recipe import Recipe
+from diffattn.jobs.recipes import catalogue
 from diffattn.kernels import piecewise_attention
 from diffattn.ui import snippets
 from diffattn.ui.examples import EXAMPLES

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import diffattn
 from diffattn.families import FAMILIES
-from diffattn.jobs import catalogue
+from diffattn.jobs.recipes import catalogue
 from tests import surface
 from tests.members import members
 

@@ -9,8 +9,8 @@ import transformers
 
 import diffattn
 from diffattn import DiffAttnError, Emphasis, Reweight
-from diffattn.core.processor import SelectiveProcessor
-from diffattn.core.words import Marked, occurrences
+from diffattn.core.prompts.words import Marked, occurrences
+from diffattn.core.vocabulary.processor import SelectiveProcessor
 from tests import tiny
 
 

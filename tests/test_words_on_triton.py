@@ -7,8 +7,9 @@ import torch
 
 import diffattn
 from diffattn import DeLeak, Maps, Regions, Reweight
-from diffattn.core.generation import Generation
-from diffattn.kernels import backends, explicit, selfcheck
+from diffattn.core.generation.generation import Generation
+from diffattn.kernels import backends, explicit
+from diffattn.kernels.backends import selfcheck
 from diffattn.kernels.explicit import Explicit
 from tests import naive, tiny
 from tests.checks import check
@@ -57,7 +58,7 @@ def test_the_programs_equal_the_formula(dtype, has_rest):
 @pytest.mark.skipif(DEVICE.type == "cuda", reason="test_on_gpu.py does this on a GPU")
 @pytest.mark.parametrize(("name", "few_keys"), [("wan", 128), ("sd3", 0), ("hunyuan video", 0)])
 def test_a_stack_equals_the_reference(name, few_keys, on_triton, monkeypatch):
-    monkeypatch.setattr("diffattn.core.key_split.FEW_KEYS", few_keys)
+    monkeypatch.setattr("diffattn.core.executor.key_split.FEW_KEYS", few_keys)
     weights, subjects = {"spotted": 3, "brown": 0}, ("cow", "horse")
     processors = [Reweight(weights), DeLeak(subjects), Maps(["cow", "brown"])]
     reference = naive.Stack(weights, entities=subjects, mapped=("cow", "brown"))
@@ -93,7 +94,7 @@ def test_launches_in_a_joint_call_where_the_stock_one_has_one(
         return out
 
     monkeypatch.setattr(Generation, "attend", counted)
-    monkeypatch.setattr("diffattn.core.key_split.FEW_KEYS", 0)
+    monkeypatch.setattr("diffattn.core.executor.key_split.FEW_KEYS", 0)
     case = tiny.CASES["flux"]
     with diffattn.attach(pipe := case.pipe().to(DEVICE), processor):
         case.run(pipe, true_cfg_scale=1, negative_prompt=None)

@@ -9,8 +9,9 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from diffattn import DiffAttnError, Maps
-from diffattn.jobs import catalogue, generate, plugins
+from diffattn.jobs import generate
 from diffattn.jobs.recipe import Recipe
+from diffattn.jobs.recipes import catalogue, plugins
 from tests.command import command, largest_difference, pixels  # noqa: F401
 
 PLUGIN = '''

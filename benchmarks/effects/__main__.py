@@ -14,7 +14,7 @@ import torch
 from benchmarks import effects
 from benchmarks.effects import baseline, deleak, entropy, maps, piecewise, reweight
 from benchmarks.effects.trials import WORLDS, Options
-from diffattn.jobs import loading
+from diffattn.jobs.models import loading
 
 SECTIONS = {
     "judge": baseline.of_judge,

@@ -8,11 +8,11 @@ from torch import Tensor
 from benchmarks.effects import intervals, trials
 from benchmarks.effects.trials import Options, Prompt, Run
 from benchmarks.measure import table
-from diffattn.core.observer import Observer
-from diffattn.processors.entropy import Entropy
-from diffattn.processors.log_quantize import LogQuantize
-from diffattn.processors.maps import Maps
-from diffattn.processors.rollout import Rollout
+from diffattn.processors.analysis.entropy import Entropy
+from diffattn.processors.analysis.log_quantize import LogQuantize
+from diffattn.processors.analysis.maps import Maps
+from diffattn.processors.analysis.observer import Observer
+from diffattn.processors.analysis.rollout import Rollout
 from diffattn.scores import attention_iou
 
 BITS = (8, 4, 3, 2)

@@ -14,8 +14,8 @@ from benchmarks.effects.trials import Options, Prompt, Trial
 from benchmarks.measure import table
 from diffattn.demo import judge, scenes
 from diffattn.demo.scenes import COLOURS, PICTURES, SHAPES, describe
-from diffattn.workflows.dpl import DPL
-from diffattn.workflows.prompt_to_prompt import PromptToPrompt
+from diffattn.workflows.editing.dpl import DPL
+from diffattn.workflows.editing.prompt_to_prompt import PromptToPrompt
 
 Method = Callable[[Prompt, Prompt], PromptToPrompt]  # from the source and the target
 MODELS = ("dit", "unet")

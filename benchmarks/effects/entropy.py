@@ -11,9 +11,9 @@ from benchmarks.effects import cifar, intervals, trials
 from benchmarks.effects.trials import Options, Run
 from benchmarks.measure import table
 from diffattn import EntropyScale
-from diffattn.core.call import Call
-from diffattn.core.edits import Edit, Scale
-from diffattn.core.processor import Processor
+from diffattn.core.vocabulary.call import Call
+from diffattn.core.vocabulary.edits import Edit, Scale
+from diffattn.core.vocabulary.processor import Processor
 
 QUERIES = 36  # sampled in each call
 

@@ -10,11 +10,11 @@ from PIL import Image
 from benchmarks.effects import intervals, trials
 from benchmarks.effects.trials import Options, Run, Trial
 from benchmarks.measure import table
-from diffattn.core.heat import as_image
 from diffattn.demo import scenes
 from diffattn.demo.scenes import PICTURES
-from diffattn.processors.regions import Regions
-from diffattn.workflows.blend import dilated
+from diffattn.images.blend import dilated
+from diffattn.images.heat import as_image
+from diffattn.processors.layout.regions import Regions
 from diffattn.workflows.inpaint import Inpaint
 
 HALF_SIDE = 10  # of the hole, in pixels; an object's is 7

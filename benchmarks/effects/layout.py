@@ -11,8 +11,8 @@ from benchmarks.effects.trials import Options, Prompt, Run
 from benchmarks.measure import table
 from diffattn.demo.judge import Found
 from diffattn.demo.scenes import PICTURES, VIDEOS, apart, tracks
-from diffattn.processors.regions import Regions
-from diffattn.processors.social_director import Event, SocialDirector
+from diffattn.processors.layout.regions import Regions
+from diffattn.processors.layout.social_director import Event, SocialDirector
 
 Box = tuple[float, ...]
 HALVES = ((0, 0, 0.5, 1), (0.5, 0, 1, 1), (0, 0, 1, 0.5), (0, 0.5, 1, 1))

@@ -8,7 +8,7 @@ from benchmarks.effects import intervals, trials
 from benchmarks.effects.trials import Options, Run
 from benchmarks.measure import table
 from diffattn import Maps
-from diffattn.core.heat import as_image
+from diffattn.images.heat import as_image
 
 KINDS = ("name", "colour", "shape", "direction")  # of words, as attributes of an Item
 

@@ -13,11 +13,11 @@ from benchmarks.effects import cifar, intervals, trials
 from benchmarks.effects.trials import Options, Run
 from benchmarks.measure import table
 from diffattn import Piecewise
-from diffattn.core.call import Call
-from diffattn.core.edits import Edit, Kernel
+from diffattn.core.vocabulary.call import Call
+from diffattn.core.vocabulary.edits import Edit, Kernel
 from diffattn.kernels import block_sparse_attention
-from diffattn.kernels.layout import tile_order
-from diffattn.kernels.piecewise import exact_block_count
+from diffattn.kernels.planning.blocks import tile_order
+from diffattn.kernels.planning.selection import exact_block_count
 
 BLOCKS = 32  # of keys, as Piecewise chooses for short layers
 DROPPING = "dropping, 1/8"

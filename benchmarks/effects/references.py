@@ -10,10 +10,10 @@ from torch import Tensor
 from benchmarks.effects import intervals, trials
 from benchmarks.effects.trials import Options, Prompt, Run, Trial
 from benchmarks.measure import table
-from diffattn.core.heat import as_image
 from diffattn.demo import judge
 from diffattn.demo.judge import Found
 from diffattn.demo.scenes import GROUND, PICTURES, Item, render, tracks
+from diffattn.images.heat import as_image
 from diffattn.workflows.base import Workflow
 from diffattn.workflows.insert import Insert
 from diffattn.workflows.multiview import Multiview

@@ -10,12 +10,12 @@ from PIL import Image
 from benchmarks.effects import intervals, trials
 from benchmarks.effects.trials import Options, Prompt, Run, Trial
 from benchmarks.measure import table
-from diffattn.core.heat import as_image
-from diffattn.core.processor import Processor
+from diffattn.core.vocabulary.processor import Processor
 from diffattn.demo import judge, scenes
 from diffattn.demo.scenes import PICTURES, Item
-from diffattn.processors.ir_diffusion import IRDiffusion
-from diffattn.processors.regions import Regions
+from diffattn.images.heat import as_image
+from diffattn.processors.layout.regions import Regions
+from diffattn.processors.subjects.ir_diffusion import IRDiffusion
 
 VARIANTS: dict[str, dict[str, Any]] = {
     "Regions alone": {"strength": 0, "isolate": False},

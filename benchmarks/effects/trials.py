@@ -14,11 +14,11 @@ import torch
 from torch import Tensor
 
 import diffattn
-from diffattn.core.heat import as_image
-from diffattn.core.processor import Processor
+from diffattn.core.vocabulary.processor import Processor
 from diffattn.demo import judge
 from diffattn.demo.scenes import COLOURS, DIRECTIONS, PICTURES, SHAPES, VIDEOS, Item, describe
-from diffattn.jobs.sheet import sheet
+from diffattn.images.heat import as_image
+from diffattn.images.sheet import sheet
 
 WORLDS = {"dit": PICTURES, "unet": PICTURES, "video": VIDEOS}
 STEPS = {"dit": 8, "unet": 8, "video": 10}  # fewer than their defaults, to save time

@@ -25,12 +25,12 @@ from diffattn import (
     TokenPrune,
     TopTheta,
 )
-from diffattn.core.processor import Processor
+from diffattn.core.vocabulary.processor import Processor
 from diffattn.demo.scenes import describe
-from diffattn.workflows import tune
-from diffattn.workflows.calibrate import calibrate
-from diffattn.workflows.distil import distil
-from diffattn.workflows.samples import changed, psnr
+from diffattn.fitting import tune
+from diffattn.fitting.calibrate import calibrate
+from diffattn.fitting.distil import distil
+from diffattn.fitting.samples import changed, psnr
 
 STEPS, BLOCKS = 10, 32
 FORCED: dict[str, Any] = {"min_tokens": 0, "warmup_steps": 0.2, "warmup_layers": 0}

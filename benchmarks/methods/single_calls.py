@@ -25,10 +25,10 @@ from diffattn import (
     TokenPrune,
     TopTheta,
 )
-from diffattn.core.processor import Processor
+from diffattn.core.vocabulary.processor import Processor
+from diffattn.fitting.calibrate import calibrate
+from diffattn.fitting.samples import changed
 from diffattn.kernels import block_sparse_attention
-from diffattn.workflows.calibrate import calibrate
-from diffattn.workflows.samples import changed
 
 DENSITIES = (1 / 16, 1 / 8, 1 / 4, 1 / 2)
 

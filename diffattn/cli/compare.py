@@ -30,19 +30,20 @@ def compare(
         raise SettingError("Give a prompt, as in: diffattn compare 'a (red:2) circle'")
 
     from diffattn.jobs import compare as job
-    from diffattn.jobs import generate, outputs
+    from diffattn.jobs import generate
+    from diffattn.jobs.outputs import saving
 
     given = options.settings() | ({} if prompt is None else {"prompt": prompt})
     wanted = options.start().overridden(**given)
     if wanted.prompt is None:
         raise SettingError(f"{options.recipe} holds no prompt. Give one on the command line.")
     recipes = job.variants(wanted, sweep)
-    outputs.check_destination(out or outputs.unused_path("output", ".png"))
+    saving.check_destination(out or saving.unused_path("output", ".png"))
 
     introduce(wanted.model)
     pipe = generate.load_for(wanted, options.device, options.offload)
     if out:
-        outputs.check_destination(out, generate.makes_video(pipe))
+        saving.check_destination(out, generate.makes_video(pipe))
     columns = job.compare(pipe, recipes)
     file = job.save(columns, out)
     typer.echo(job.table(columns))

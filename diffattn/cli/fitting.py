@@ -41,8 +41,8 @@ def tune(
     if len(goals) != 1 or not goals[0][1] >= 0:
         raise SettingError("Give one goal: --psnr 30, --speedup 1.5 or --density 0.25.")
 
+    from diffattn.fitting.tune import Tuner
     from diffattn.jobs.recipe import check_recipe_path
-    from diffattn.workflows.tune import Tuner
 
     check_recipe_path(out)
     recipe = recipe_of(options)
@@ -72,9 +72,9 @@ def calibrate(
     density: Annotated[float, option("X", "The share to keep; 0.125 by default.")] = 0.125,
 ) -> None:
     """Find the thresholds for --use block-threshold or --use top-theta."""
+    from diffattn.fitting import calibrate as workflow
     from diffattn.jobs import files
-    from diffattn.processors.thresholds import Calibrated
-    from diffattn.workflows import calibrate as workflow
+    from diffattn.processors.sparse.thresholds import Calibrated
 
     recipe, method = _method(options, Calibrated, "block-threshold or top-theta", out)
     pipe = pipeline_for(options, recipe, options.device)
@@ -95,9 +95,9 @@ def distil(
     """Train the learned parts of --use sla or --use rehyat. It works under `accelerate launch`."""
     from accelerate import Accelerator
 
+    from diffattn.fitting import distil as workflow
     from diffattn.jobs import files
-    from diffattn.processors.learned import Learned
-    from diffattn.workflows import distil as workflow
+    from diffattn.processors.sparse.learned import Learned
 
     recipe, method = _method(options, Learned, "sla or rehyat", out)
     accelerator = Accelerator(cpu=options.device == "cpu")
@@ -162,8 +162,8 @@ def samples_of(pipe: Any, recipe: "Recipe", prompts: Sequence[str], first: int =
 def _say_how_to_use(method: Any, **file: Path) -> None:
     import shlex
 
-    from diffattn.jobs import catalogue
-    from diffattn.workflows.samples import changed
+    from diffattn.fitting.samples import changed
+    from diffattn.jobs.recipes import catalogue
 
     typer.echo(
         f"Saved. Generate with: --use {shlex.quote(catalogue.to_use(changed(method, **file)))}"

@@ -40,11 +40,11 @@ def generate(
 def run_and_save(
     wanted: "Recipe", options: Options, out: Path | None, save_recipe: Path | None
 ) -> None:
-    from diffattn.jobs import outputs
+    from diffattn.jobs.outputs import saving
     from diffattn.jobs.recipe import check_recipe_path
 
     wanted.check_pictures()
-    outputs.check_destination(out or outputs.unused_path("output", ".png"))
+    saving.check_destination(out or saving.unused_path("output", ".png"))
     if save_recipe:
         check_recipe_path(save_recipe)
 
@@ -53,7 +53,7 @@ def run_and_save(
     introduce(wanted.model)
     pipe = job.load_for(wanted, options.device, options.offload)
     if out:
-        outputs.check_destination(out, job.makes_video(pipe))
+        saving.check_destination(out, job.makes_video(pipe))
     result = job.generate(pipe, wanted)
     files = result.save(out)
     if save_recipe:

@@ -16,7 +16,7 @@ def list_methods(
     plugin: Plugins = None,
 ) -> None:
     """Show the processors and the workflows, with their settings."""
-    from diffattn.jobs import catalogue
+    from diffattn.jobs.recipes import catalogue
 
     if name:
         _show(catalogue.named(name, catalogue.all_classes(), "processor or workflow"), in_full=True)
@@ -33,7 +33,7 @@ def list_methods(
 
 
 def _show(cls: Any, in_full: bool) -> None:
-    from diffattn.jobs import catalogue
+    from diffattn.jobs.recipes import catalogue
 
     description = inspect.getdoc(cls) or "\n"
     typer.secho(cls.__name__, bold=True, nl=False)

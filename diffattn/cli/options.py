@@ -28,7 +28,7 @@ Offload = Annotated[
 
 def _load_plugins(paths: list[Path] | None) -> list[Path] | None:
     for path in paths or ():
-        from diffattn.jobs import plugins
+        from diffattn.jobs.recipes import plugins
 
         plugins.load(path)
     return paths
@@ -124,7 +124,7 @@ def with_options(command: Callable[..., None]) -> Callable[..., None]:
 
 def introduce(model: str) -> None:
     """Before loading a model: warn those who may take a demo's pictures for the library's best."""
-    from diffattn.jobs import loading
+    from diffattn.jobs.models import loading
 
     if model.startswith("demo:"):
         loading.hide_loading_bars()

@@ -28,9 +28,9 @@ def profile(
     ] = None,
 ) -> None:
     """Find the heads in which the last --use steers best, and write a recipe that keeps to them."""
+    from diffattn.fitting import profile as workflow
+    from diffattn.fitting.samples import changed
     from diffattn.jobs.recipe import check_recipe_path
-    from diffattn.workflows import profile as workflow
-    from diffattn.workflows.samples import changed
 
     check_recipe_path(out)
     recipe = recipe_of(options)
@@ -63,6 +63,6 @@ def _read_score(path: Path) -> Callable[..., float]:
 
 def _rated(rate: Callable[..., float], sample: Any, prompt: str) -> Callable[[Any], float]:
     """`frames` is a list of PIL images, of which a picture has one."""
-    from diffattn.core.heat import as_image
+    from diffattn.images.heat import as_image
 
     return lambda added: rate([as_image(frame) for frame in sample(added)[0]], prompt)

@@ -39,7 +39,7 @@ def ui(
     if password == "":
         raise SettingError("The password is empty. Give one, or leave the option out.")
 
-    from diffattn.jobs import loading
+    from diffattn.jobs.models import loading
     from diffattn.ui.serve import serving
     from diffattn.ui.studio import Studio
 

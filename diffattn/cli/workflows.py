@@ -63,7 +63,7 @@ def _recipe(
     options: Options, prompt: str, name: str, texts: list[str] | None, **given: Any
 ) -> "Recipe":
     """--workflow may name a variant of the command's workflow, and a recipe may hold one."""
-    from diffattn.jobs import catalogue
+    from diffattn.jobs.recipes import catalogue
 
     start, cls, settings = options.start(), catalogue.workflow_class(name), {}
     if options.workflow:

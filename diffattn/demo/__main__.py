@@ -9,7 +9,8 @@ import typer
 def main(out: Path = Path("outputs/demo.png"), seed: int = 0) -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     from diffattn.demo.showcase import FAST_CLIP, PROMPT, showcase
-    from diffattn.jobs import compare, loading
+    from diffattn.jobs import compare
+    from diffattn.jobs.models import loading
 
     loading.hide_loading_bars()
     pipe = loading.load("demo:dit", device="cpu")

@@ -6,16 +6,16 @@ import numpy as np
 import torch
 from PIL import Image
 
-from diffattn.core.attach import attach
-from diffattn.core.processor import Processor
-from diffattn.core.report import Report
+from diffattn.core.attach.api import attach
+from diffattn.core.vocabulary.processor import Processor
+from diffattn.core.vocabulary.report import Report
+from diffattn.images.sheet import sheet
 from diffattn.jobs.recipe import Recipe
-from diffattn.jobs.sheet import sheet
-from diffattn.processors.deleak import DeLeak
-from diffattn.processors.entropy_scale import EntropyScale
-from diffattn.processors.maps import Maps
-from diffattn.processors.piecewise import Piecewise
-from diffattn.processors.reweight import Reweight
+from diffattn.processors.analysis.maps import Maps
+from diffattn.processors.scaling.entropy_scale import EntropyScale
+from diffattn.processors.sparse.piecewise import Piecewise
+from diffattn.processors.words.deleak import DeLeak
+from diffattn.processors.words.reweight import Reweight
 
 PROMPT = "a red circle and a blue square"
 WORDS = ("red", "circle", "blue", "square")

@@ -15,7 +15,7 @@ from tqdm import trange
 from diffattn.demo.training import dit, parts, unet, video, video_large
 from diffattn.demo.training.course import Batch, Course
 from diffattn.demo.training.muon import Muon
-from diffattn.jobs import loading
+from diffattn.jobs.models import loading
 
 COURSES = {
     "dit": dit.COURSE,

@@ -6,23 +6,19 @@ To describe a model of your own, subclass `Family` and `register` it.
 from typing import TypeVar
 
 from diffattn.errors import SettingError
-from diffattn.families import (
-    audio,
-    cogvideox,
+from diffattn.families import audio
+from diffattn.families.base import Extras, Family
+from diffattn.families.image import (
     flux,
-    hunyuan_video,
-    ltx_video,
-    mochi,
     pixart,
     qwen_image,
     stable_diffusion,
     unconditional,
-    wan,
     z_image,
 )
-from diffattn.families.base import Extras, Family
 from diffattn.families.streams import Stream
 from diffattn.families.unknown import Unknown
+from diffattn.families.video import cogvideox, hunyuan_video, ltx_video, mochi, wan
 
 __all__ = ["Extras", "Family", "Stream", "register"]
 

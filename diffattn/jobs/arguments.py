@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from PIL import Image
 
-from diffattn.core.pictures import read_mask, read_picture
 from diffattn.errors import ModelError, SettingError
 from diffattn.families import DENOISER_NAMES, FAMILIES
-from diffattn.jobs import devices
-from diffattn.jobs.emphasis import stack_of
+from diffattn.images.pictures import read_mask, read_picture
+from diffattn.jobs.models import devices
 from diffattn.jobs.recipe import Recipe
+from diffattn.jobs.recipes.emphasis import stack_of
 
 USUAL_FPS = 16
 USUAL_TRUE_CFG = 4.0

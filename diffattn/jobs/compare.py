@@ -12,18 +12,19 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from diffattn.core import memory
-from diffattn.core.observer import Observer
-from diffattn.core.processor import Settings
-from diffattn.core.speed import WORTHWHILE, Stopwatch, small_share
+from diffattn.core.timing import memory
+from diffattn.core.timing.speed import WORTHWHILE, Stopwatch, small_share
+from diffattn.core.vocabulary.processor import Settings
 from diffattn.errors import SettingError, suggest
 from diffattn.families import DENOISER_NAMES
-from diffattn.jobs import catalogue, outputs
-from diffattn.jobs.emphasis import stack_of, unweighted
+from diffattn.images.sheet import sheet
 from diffattn.jobs.generate import generate
+from diffattn.jobs.outputs import saving
+from diffattn.jobs.outputs.result import Result
 from diffattn.jobs.recipe import Recipe
-from diffattn.jobs.result import Result
-from diffattn.jobs.sheet import sheet
+from diffattn.jobs.recipes import catalogue
+from diffattn.jobs.recipes.emphasis import stack_of, unweighted
+from diffattn.processors.analysis.observer import Observer
 
 PLAIN = "plain"
 SWEEPABLE = ("steps", "guidance", "true_cfg")  # of a recipe's own settings; these keep the noise
@@ -236,7 +237,7 @@ def _caption(column: Column, is_plain: bool) -> str:
 def save(columns: Sequence[Column], path: Path | None = None) -> Path:
     """Write the sheet, or the side-by-side video, with the last run's recipe."""
     plain, last = columns[0].result, columns[-1].result
-    stem = f"{outputs.slug(plain.recipe.prompt or '')}-{plain.recipe.seed}-compare"
-    path = path or outputs.unused_path(stem, plain.suffix)
-    outputs.write(sheets(columns), last.recipe, path)
+    stem = f"{saving.slug(plain.recipe.prompt or '')}-{plain.recipe.seed}-compare"
+    path = path or saving.unused_path(stem, plain.suffix)
+    saving.write(sheets(columns), last.recipe, path)
     return path

@@ -7,10 +7,12 @@ from typing import NamedTuple
 
 import torch
 
-from diffattn.core.stack import Stack, misfit
+from diffattn.core.generation.stack import Stack, misfit
 from diffattn.errors import DiffAttnError
-from diffattn.jobs import catalogue, devices, loading
-from diffattn.kernels import backends, block_sparse_attention, reference, selfcheck
+from diffattn.jobs.models import devices, loading
+from diffattn.jobs.recipes import catalogue
+from diffattn.kernels import backends, block_sparse_attention
+from diffattn.kernels.backends import reference, selfcheck
 
 PACKAGES = ("diffattn", "torch", "diffusers", "transformers", "accelerate", "triton", "xformers")
 

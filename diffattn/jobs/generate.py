@@ -12,12 +12,11 @@ import torch
 from diffusers import AutoPipelineForImage2Image
 from PIL import Image
 
-from diffattn.core.attach import attach
-from diffattn.core.heat import as_image
-from diffattn.core.processor import Processor
-from diffattn.core.report import Report
+from diffattn.core.attach.api import attach
+from diffattn.core.vocabulary.processor import Processor
+from diffattn.core.vocabulary.report import Report
 from diffattn.errors import DiffAttnError, ModelError, SettingError
-from diffattn.jobs import embeddings, loading, loras
+from diffattn.images.heat import as_image
 from diffattn.jobs.arguments import (
     arguments_of,
     check_runnable,
@@ -26,9 +25,10 @@ from diffattn.jobs.arguments import (
     pictures_of,
     with_defaults,
 )
-from diffattn.jobs.emphasis import stack_of, without_markup
+from diffattn.jobs.models import embeddings, loading, loras
+from diffattn.jobs.outputs.result import Result
 from diffattn.jobs.recipe import Recipe
-from diffattn.jobs.result import Result
+from diffattn.jobs.recipes.emphasis import stack_of, without_markup
 from diffattn.workflows.base import Outcome
 
 # What a CPU, MPS or a CUDA library says in a plain RuntimeError.

@@ -16,15 +16,16 @@ from pydantic import (
     model_validator,
 )
 
-from diffattn.core.pictures import Picture
-from diffattn.core.processor import OneOrMore, Processor, Settings, Size, as_given
+from diffattn.core.vocabulary.processor import OneOrMore, Processor, Settings, Size, as_given
 from diffattn.errors import SettingError
-from diffattn.jobs import catalogue, documents, files, limits
-from diffattn.jobs.text import read_text
+from diffattn.images.pictures import Picture
+from diffattn.jobs import files
+from diffattn.jobs.recipes import catalogue, documents, limits
+from diffattn.jobs.recipes.text import read_text
 
 if TYPE_CHECKING:
-    from diffattn.jobs.devices import Offload
-    from diffattn.jobs.result import Result
+    from diffattn.jobs.models.devices import Offload
+    from diffattn.jobs.outputs.result import Result
     from diffattn.workflows.base import Workflow
 else:
     Workflow = Settings  # its module imports torch, which a dry run does without
@@ -68,7 +69,7 @@ def _lora(value: Any) -> Any:
 
 
 def _dtype_name(value: Any) -> str:
-    from diffattn.jobs import devices  # late, so that a dry run can do without torch
+    from diffattn.jobs.models import devices  # late, so that a dry run can do without torch
 
     return devices.dtype_name(value)
 

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from diffattn.errors import SettingError, suggest
-from diffattn.kernels import backends, blocks, checks, masked, operators, selfcheck
-from diffattn.kernels.int8 import PRECISIONS
-from diffattn.kernels.layout import into_blocks, without_masked
-from diffattn.kernels.piecewise import VARIANTS
-from diffattn.kernels.plan import Plan
+from diffattn.kernels import backends, checks, masked, operators, ordering
+from diffattn.kernels.backends import selfcheck
+from diffattn.kernels.planning.blocks import into_blocks, without_masked
+from diffattn.kernels.planning.int8 import PRECISIONS
+from diffattn.kernels.planning.plan import Plan
+from diffattn.kernels.planning.selection import VARIANTS
 
 
 def block_sparse_attention(
@@ -105,10 +106,10 @@ def piecewise_attention(
     backend = _working_backend(backend, q, v, (query_size, key_size), method, precision)
     text_queries = checks.checked_positions("exact_queries", exact_queries, q.shape[2])
     text_keys = checks.checked_positions("exact_keys", exact_keys, k.shape[2])
-    queries = blocks.by_position(q, text_queries, text_queries or text_keys, grid, query_size)
-    keys = blocks.by_position(k, text_keys, text_keys or text_queries, grid, key_size)
+    queries = ordering.by_position(q, text_queries, text_queries or text_keys, grid, query_size)
+    keys = ordering.by_position(k, text_keys, text_keys or text_queries, grid, key_size)
     if variant == "grouped":
-        queries, keys = blocks.by_content(q, k, queries, keys, key_mask, scale, backend, groups)
+        queries, keys = ordering.by_content(q, k, queries, keys, key_mask, scale, backend, groups)
     slots = operators.blocks(queries, keys, key_mask, backend)
     text_blocks = (queries.exact_blocks(), keys.exact_blocks())
     out, lse = operators.piecewise_attention(

@@ -6,9 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from diffattn.kernels import backends, int8, portable, selfcheck
-from diffattn.kernels.layout import empty_results
-from diffattn.kernels.plan import Filter, Plan
+from diffattn.kernels import backends
+from diffattn.kernels.backends import portable, selfcheck
+from diffattn.kernels.planning import int8
+from diffattn.kernels.planning.blocks import empty_results
+from diffattn.kernels.planning.plan import Filter, Plan
 
 
 def attend(

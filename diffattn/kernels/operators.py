@@ -7,10 +7,12 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from diffattn.kernels import backends, grouping, int8, portable
-from diffattn.kernels.layout import Order, empty_results, tile_order, without_masked
-from diffattn.kernels.piecewise import plan_piecewise
-from diffattn.kernels.plan import Probing
+from diffattn.kernels import backends
+from diffattn.kernels.backends import portable
+from diffattn.kernels.planning import grouping, int8
+from diffattn.kernels.planning.blocks import Order, empty_results, tile_order, without_masked
+from diffattn.kernels.planning.plan import Probing
+from diffattn.kernels.planning.selection import plan_piecewise
 
 
 @torch.library.custom_op("diffattn::token_order", mutates_args=())

@@ -1,1 +1,1 @@
-"""One method per file: its settings and its mathematics."""
+"""One method per file, in folders by purpose."""

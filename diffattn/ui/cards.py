@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import gradio as gr
 
-from diffattn.core.pictures import only_inline
-from diffattn.core.processor import Settings
-from diffattn.jobs import catalogue
+from diffattn.core.vocabulary.processor import Settings
+from diffattn.images.pictures import only_inline
 from diffattn.jobs.recipe import Recipe
+from diffattn.jobs.recipes import catalogue
 from diffattn.ui.controls import controls_of, default_of
 from diffattn.ui.events import QUICK, Values
 from diffattn.ui.media import File

@@ -12,11 +12,11 @@ from typing import Any
 import gradio as gr
 from pydantic import PydanticUserError, TypeAdapter
 
-from diffattn.core.pictures import PICTURE
-from diffattn.core.processor import Settings
-from diffattn.core.regions import Region
+from diffattn.core.vocabulary.processor import Settings
 from diffattn.errors import SettingError
-from diffattn.jobs import catalogue, documents
+from diffattn.images.pictures import PICTURE
+from diffattn.images.regions import Region
+from diffattn.jobs.recipes import catalogue, documents
 from diffattn.ui.media import File, Pictures, Sketch
 
 AUTOMATIC = "automatic"

@@ -3,12 +3,12 @@
 from PIL import Image, ImageDraw
 
 from diffattn.jobs.recipe import Recipe
-from diffattn.processors.entropy_scale import EntropyScale
-from diffattn.processors.piecewise import Piecewise
-from diffattn.processors.regions import Regions
-from diffattn.processors.reweight import Reweight
+from diffattn.processors.layout.regions import Regions
+from diffattn.processors.scaling.entropy_scale import EntropyScale
+from diffattn.processors.sparse.piecewise import Piecewise
+from diffattn.processors.words.reweight import Reweight
+from diffattn.workflows.editing.prompt_to_prompt import PromptToPrompt
 from diffattn.workflows.inpaint import Inpaint
-from diffattn.workflows.prompt_to_prompt import PromptToPrompt
 
 _PROMPT = "a red circle and a blue square"
 _SPARSE = Piecewise(density=0.25, min_tokens=0)

@@ -5,11 +5,11 @@ from typing import Any, get_args
 
 import gradio as gr
 
-from diffattn.core.pictures import is_inline
 from diffattn.errors import SettingError
-from diffattn.jobs import catalogue
-from diffattn.jobs.devices import DtypeName
+from diffattn.images.pictures import is_inline
+from diffattn.jobs.models.devices import DtypeName
 from diffattn.jobs.recipe import Recipe
+from diffattn.jobs.recipes import catalogue
 from diffattn.ui.cards import Card
 from diffattn.ui.controls import AUTOMATIC
 from diffattn.ui.events import Values

@@ -7,9 +7,9 @@ from typing import Any, Literal
 
 import gradio as gr
 
-from diffattn.core.pictures import inline, is_inline, only_inline, read_mask, read_rgba
 from diffattn.errors import SettingError
-from diffattn.jobs import documents
+from diffattn.images.pictures import inline, is_inline, only_inline, read_mask, read_rgba
+from diffattn.jobs.recipes import documents
 from diffattn.ui.events import QUICK
 
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import gradio as gr
 
-from diffattn.core.pictures import only_inline
 from diffattn.errors import DiffAttnError, SettingError
+from diffattn.images.pictures import only_inline
 from diffattn.jobs.recipe import VIDEO_SUFFIXES, Recipe, as_text, read_recipe
 from diffattn.ui import snippets
 from diffattn.ui.cards import Revision, Stack, cards_of, revision

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from diffattn.kernels import backends
-from diffattn.kernels.piecewise import plan_piecewise
+from diffattn.kernels.planning.selection import plan_piecewise
 
 HEADS_SHOWN = 4
 _SIDE = 360

@@ -10,9 +10,9 @@ from typing import Any
 import gradio as gr
 from PIL import Image
 
-from diffattn.jobs import outputs
-from diffattn.jobs.result import Result
-from diffattn.jobs.sheet import side_by_side
+from diffattn.images.sheet import side_by_side
+from diffattn.jobs.outputs import saving
+from diffattn.jobs.outputs.result import Result
 from diffattn.ui.events import QUICK
 from diffattn.ui.studio import Comparison
 
@@ -62,7 +62,7 @@ class _Side:
         if result.is_video:  # before encoding, which would blur small frames' colours
             size = (frames[0].width * zoom, frames[0].height * zoom)
             frames = [frame.resize(size, Image.Resampling.NEAREST) for frame in frames]
-        outputs.write(frames, result.recipe, file)
+        saving.write(frames, result.recipe, file)
         pair = (self._picture, self._video)
         shown, hidden = pair[::-1] if result.is_video else pair
         classes = ["result", *["crisp"] * (zoom > 1), *["strip"] * bool(result.later)]
@@ -81,7 +81,7 @@ def _pair(name: str, height: int) -> list[_Side]:
 
 
 def _new_path(folder: str, result: Result) -> Path:
-    name = f"{outputs.slug(result.recipe.prompt or '')}-{result.recipe.seed}{result.suffix}"
+    name = f"{saving.slug(result.recipe.prompt or '')}-{result.recipe.seed}{result.suffix}"
     return Path(folder, secrets.token_hex(8), name)
 
 

@@ -5,10 +5,10 @@ import shlex
 from typing import Any
 
 import diffattn
-from diffattn.core.pictures import INLINE
-from diffattn.core.processor import Settings
-from diffattn.jobs import catalogue, plugins
+from diffattn.core.vocabulary.processor import Settings
+from diffattn.images.pictures import INLINE
 from diffattn.jobs.recipe import Recipe
+from diffattn.jobs.recipes import catalogue, plugins
 
 # A drawn mask is shorter, and a photograph would not fit on a command line.
 _LONG_PICTURE = re.compile(re.escape(INLINE) + r"[\w+/=]{20000,}")

@@ -11,17 +11,19 @@ from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
-from diffattn.core.observer import Observer
-from diffattn.core.pictures import is_inline, only_inline
-from diffattn.core.processor import Settings
-from diffattn.core.words import Word
+from diffattn.core.prompts.words import Word
+from diffattn.core.vocabulary.processor import Settings
 from diffattn.errors import DiffAttnError, ModelError, SettingError, suggest
-from diffattn.jobs import catalogue, generate, loading
+from diffattn.images.pictures import is_inline, only_inline
+from diffattn.jobs import generate
 from diffattn.jobs.compare import acting_in, plain_of
-from diffattn.jobs.emphasis import prompts_of, unweighted
+from diffattn.jobs.models import loading
+from diffattn.jobs.outputs.result import Result
 from diffattn.jobs.recipe import Recipe
-from diffattn.jobs.result import Result
-from diffattn.processors.maps import Maps
+from diffattn.jobs.recipes import catalogue
+from diffattn.jobs.recipes.emphasis import prompts_of, unweighted
+from diffattn.processors.analysis.maps import Maps
+from diffattn.processors.analysis.observer import Observer
 from diffattn.ui.pattern import PatternRecorder
 
 START_NAME = "start.png"  # what recipes call an uploaded picture

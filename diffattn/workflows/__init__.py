@@ -1,1 +1,1 @@
-"""Jobs of several passes over a model: calibrating, distilling and tuning."""
+"""Jobs of several passes that make pictures."""

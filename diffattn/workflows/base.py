@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from diffattn.core.processor import Processor, Settings
-from diffattn.core.report import Report
+from diffattn.core.vocabulary.processor import Processor, Settings
+from diffattn.core.vocabulary.report import Report
 from diffattn.errors import SettingError
 
 

@@ -12,17 +12,17 @@ from pydantic import model_validator
 from skimage import measure, morphology
 from torch import Tensor
 
-from diffattn.core.attach import attach
-from diffattn.core.heat import as_image, stretched
-from diffattn.core.observer import Observer
-from diffattn.core.processor import Fraction, Processor
-from diffattn.core.regions import Region
-from diffattn.core.smoothing import smoothed
-from diffattn.core.words import Marked, occurrences
+from diffattn.core.attach.api import attach
+from diffattn.core.prompts.words import Marked, occurrences
+from diffattn.core.vocabulary.processor import Fraction, Processor
 from diffattn.errors import ModelError, SettingError
-from diffattn.processors.ir_diffusion import IRDiffusion, Pictures, SubjectSettings
-from diffattn.processors.maps import Maps
-from diffattn.processors.regions import Regions
+from diffattn.images.heat import as_image, stretched
+from diffattn.images.regions import Region
+from diffattn.images.smoothing import smoothed
+from diffattn.processors.analysis.maps import Maps
+from diffattn.processors.analysis.observer import Observer
+from diffattn.processors.layout.regions import Regions
+from diffattn.processors.subjects.ir_diffusion import IRDiffusion, Pictures, SubjectSettings
 from diffattn.workflows import series
 from diffattn.workflows.base import Outcome, Workflow
 from diffattn.workflows.series import Generate, Text, Texts

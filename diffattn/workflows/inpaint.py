@@ -10,17 +10,17 @@ from PIL import Image
 from pydantic import Field
 from torch import Tensor
 
-from diffattn.core.attach import attach
-from diffattn.core.canvas import working_size
-from diffattn.core.evaluation import Evaluation, Stepped
-from diffattn.core.pictures import read_mask, read_picture, resized_mask
-from diffattn.core.processor import Fraction, OneOrMore, Processor, Word
-from diffattn.core.report import Report
+from diffattn.core.attach.api import attach
+from diffattn.core.vocabulary.evaluation import Evaluation, Stepped
+from diffattn.core.vocabulary.processor import Fraction, OneOrMore, Processor, Word
+from diffattn.core.vocabulary.report import Report
 from diffattn.errors import ModelError, SettingError
-from diffattn.processors.painta import PAIntA
-from diffattn.processors.rasg import RASG
+from diffattn.images.blend import blended, dilated
+from diffattn.images.pictures import read_mask, read_picture, resized_mask
+from diffattn.processors.inpainting.painta import PAIntA
+from diffattn.processors.inpainting.rasg import RASG
 from diffattn.workflows.base import Outcome, Workflow
-from diffattn.workflows.blend import blended, dilated
+from diffattn.workflows.canvas import working_size
 
 MARGINS_PER_SIDE = 80
 UPSCALING = {"num_inference_steps": 20, "guidance_scale": 7.5, "noise_level": 20}

@@ -5,11 +5,11 @@ from typing import Any
 
 from PIL import Image, ImageOps
 
-from diffattn.core.canvas import working_size
-from diffattn.core.pictures import Picture, read_mask, read_picture
-from diffattn.core.processor import Processor
-from diffattn.processors.brush import BrushStrengths, InContextBrush
+from diffattn.core.vocabulary.processor import Processor
+from diffattn.images.pictures import Picture, read_mask, read_picture
+from diffattn.processors.subjects.brush import BrushStrengths, InContextBrush
 from diffattn.workflows.base import Outcome, Workflow
+from diffattn.workflows.canvas import working_size
 from diffattn.workflows.inpaint import Inpaint
 
 PUBLISHED_AREA = 768 * 768  # of each of the two halves

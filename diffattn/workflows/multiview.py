@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from diffattn.core.attach import attach
-from diffattn.core.evaluation import Evaluation, Stepped
-from diffattn.core.processor import Fraction, Processor
+from diffattn.core.attach.api import attach
+from diffattn.core.vocabulary.evaluation import Evaluation, Stepped
+from diffattn.core.vocabulary.processor import Fraction, Processor
 from diffattn.errors import ModelError
-from diffattn.processors.views import Views, ViewSettings, places_of, read_map
+from diffattn.processors.layout.views import Views, ViewSettings, places_of, read_map
 from diffattn.workflows.base import Outcome, Workflow
 
 CELLS_AT_ONCE = 1024

@@ -9,14 +9,14 @@ from typing import Annotated, Any
 import torch
 from pydantic import Field, StringConstraints
 
-from diffattn.core.observer import Observer
-from diffattn.core.on_pipeline import denoisers_of
-from diffattn.core.processor import OneOrMore, Processor
-from diffattn.core.stack import uncompiled
-from diffattn.core.words import Marked, occurrences
+from diffattn.core.attach.on_pipeline import denoisers_of
+from diffattn.core.generation.stack import uncompiled
+from diffattn.core.prompts.words import Marked, occurrences
+from diffattn.core.vocabulary.processor import OneOrMore, Processor
 from diffattn.errors import ModelError, PromptError, suggest
 from diffattn.families import family_of
 from diffattn.families.base import Family
+from diffattn.processors.analysis.observer import Observer
 from diffattn.workflows.base import Workflow
 
 Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]

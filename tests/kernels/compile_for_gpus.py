@@ -19,11 +19,12 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from diffattn.kernels import checks, cuda
-from diffattn.kernels.cuda import programs, tiling
+from diffattn.kernels import checks
+from diffattn.kernels.backends import cuda
+from diffattn.kernels.backends.cuda import programs, tiling
 from diffattn.kernels.explicit import Explicit
-from diffattn.kernels.layout import Order, into_blocks
-from diffattn.kernels.plan import Filter, Plan, Tail
+from diffattn.kernels.planning.blocks import Order, into_blocks
+from diffattn.kernels.planning.plan import Filter, Plan, Tail
 
 SHARED_KIB = {80: 163, 89: 99, 90: 227, 100: 227, 120: 99}  # per block, by compute capability
 

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from diffattn.errors import SettingError
-from diffattn.kernels import backends, block_sparse_attention, cpu, piecewise_attention
+from diffattn.kernels import backends, block_sparse_attention, piecewise_attention
+from diffattn.kernels.backends import cpu
 from tests.kernels.conftest import random_qkv
 
 X = torch.zeros(1, 2, 10, 8)

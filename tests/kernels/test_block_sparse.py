@@ -3,7 +3,8 @@ import math
 import pytest
 import torch
 
-from diffattn.kernels import block_sparse_attention, reference
+from diffattn.kernels import block_sparse_attention
+from diffattn.kernels.backends import reference
 from diffattn.kernels.checks import DTYPES
 from tests.kernels.conftest import assert_matches, random_qkv
 

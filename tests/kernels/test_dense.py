@@ -4,7 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from diffattn.kernels import dense, reference
+from diffattn.kernels import dense
+from diffattn.kernels.backends import reference
 from tests.kernels.conftest import DEVICES, assert_matches, random_qkv
 
 

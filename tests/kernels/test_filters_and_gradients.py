@@ -5,9 +5,10 @@ import math
 import pytest
 import torch
 
-from diffattn.kernels import backends, block_sparse_attention, masked, reference
-from diffattn.kernels.layout import into_blocks
-from diffattn.kernels.plan import Filter, Plan
+from diffattn.kernels import backends, block_sparse_attention, masked
+from diffattn.kernels.backends import reference
+from diffattn.kernels.planning.blocks import into_blocks
+from diffattn.kernels.planning.plan import Filter, Plan
 from tests.kernels.conftest import TOLERANCE, assert_matches, random_qkv
 from tests.kernels.test_operators import gradients
 

@@ -6,9 +6,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from diffattn.kernels import backends, operators, piecewise_attention, reference
+from diffattn.kernels import backends, operators, piecewise_attention
+from diffattn.kernels.backends import reference
 from diffattn.kernels.checks import DTYPES
-from diffattn.kernels.piecewise import GROUPED
+from diffattn.kernels.planning.selection import GROUPED
 from tests.kernels.conftest import assert_matches, random_qkv
 from tests.kernels.test_piecewise import expected
 

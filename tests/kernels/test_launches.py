@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from diffattn.kernels import backends, piecewise_attention, selfcheck
+from diffattn.kernels import backends, piecewise_attention
+from diffattn.kernels.backends import selfcheck
 from tests.kernels.conftest import Backend
 
 

@@ -11,10 +11,9 @@ from diffattn.kernels import (
     masked,
     operators,
     piecewise_attention,
-    reference,
-    selfcheck,
 )
-from diffattn.kernels.layout import into_blocks
+from diffattn.kernels.backends import reference, selfcheck
+from diffattn.kernels.planning.blocks import into_blocks
 from tests.kernels.conftest import Backend, random_qkv
 from tests.kernels.test_block_sparse import check
 from tests.kernels.test_grouped import run
@@ -133,11 +132,11 @@ def test_a_wrong_kernel_is_caught(triton, monkeypatch):
 
 @pytest.mark.parametrize(("times", "routes"), [([1, 2], {"torch": 16}), ([2, 1], {})])
 def test_a_processor_warns_and_takes_the_faster_fallback(triton, monkeypatch, times, routes):
-    from diffattn.processors import site
+    from diffattn.processors.sparse import sparse_call
     from tests import tiny
 
     monkeypatch.setattr(backends.named("cuda"), "attend", lambda *_: 1 / 0)
-    monkeypatch.setattr(site, "_seconds", lambda work, _: (work(), times.pop(0))[1])
+    monkeypatch.setattr(sparse_call, "_seconds", lambda work, _: (work(), times.pop(0))[1])
     case = tiny.CASES["wan"]
     pipe = case.pipe().to(triton.device)
     with (

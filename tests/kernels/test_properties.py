@@ -5,7 +5,8 @@ import random
 import pytest
 import torch
 
-from diffattn.kernels import piecewise_attention, reference
+from diffattn.kernels import piecewise_attention
+from diffattn.kernels.backends import reference
 from tests.kernels.conftest import assert_matches
 from tests.kernels.test_block_sparse import check
 from tests.kernels.test_grouped import both_forms, run

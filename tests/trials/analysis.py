@@ -5,9 +5,9 @@ from collections import defaultdict
 import torch
 
 import diffattn
-from diffattn.processors.entropy import Entropy
-from diffattn.processors.log_quantize import LogQuantize
-from diffattn.processors.rollout import Rollout
+from diffattn.processors.analysis.entropy import Entropy
+from diffattn.processors.analysis.log_quantize import LogQuantize
+from diffattn.processors.analysis.rollout import Rollout
 from tests import naive, tiny
 from tests.checks import distance
 from tests.trials import QUICK, WITH_ITSELF, WITH_TEXT, Trial

@@ -11,10 +11,10 @@ import torch.nn.functional as F
 from PIL import Image
 
 import diffattn
-from diffattn.processors.anomaly import AnomalyDiffusion
-from diffattn.processors.jedi import JEDI
-from diffattn.processors.nag import NAG
-from diffattn.processors.optiprune import OptiPrune
+from diffattn.processors.guidance.jedi import JEDI
+from diffattn.processors.guidance.nag import NAG
+from diffattn.processors.guidance.optiprune import OptiPrune
+from diffattn.processors.inpainting.anomaly import AnomalyDiffusion
 from tests import naive, naive_guidance, tiny
 from tests.checks import check, distance
 from tests.naive_guidance import attentions, evaluations, latents_in, with_latents

@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch.utils._pytree import tree_map_only
 
 import diffattn
-from diffattn.processors.painta import PAIntA
-from diffattn.processors.rasg import RASG
+from diffattn.processors.inpainting.painta import PAIntA
+from diffattn.processors.inpainting.rasg import RASG
 from tests import naive, tiny
 from tests.checks import distance
 from tests.trials import QUICK, WITH_TEXT, Trial

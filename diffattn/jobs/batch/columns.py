@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from diffattn.errors import SettingError, suggest
-from diffattn.jobs import catalogue, documents, limits
 from diffattn.jobs.recipe import Recipe
+from diffattn.jobs.recipes import catalogue, documents, limits
 
 # The values that each setting takes in turn. All but a sweep's have one.
 Choices = dict[str, Sequence[Any]]

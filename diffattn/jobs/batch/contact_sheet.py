@@ -9,9 +9,10 @@ from typing import Any
 import jinja2
 
 from diffattn.errors import SettingError
-from diffattn.jobs import catalogue, files
+from diffattn.jobs import files
 from diffattn.jobs.batch.folder import SHEET, Entry, Folder
 from diffattn.jobs.batch.plan import Job
+from diffattn.jobs.recipes import catalogue
 
 PER_PAGE = 500
 

@@ -11,8 +11,9 @@ from typing import Any
 import filelock
 
 from diffattn.errors import SettingError
-from diffattn.jobs import files, outputs
+from diffattn.jobs import files
 from diffattn.jobs.batch.plan import Job
+from diffattn.jobs.outputs import saving
 from diffattn.jobs.recipe import Recipe, read_recipe
 
 VERSION = 1
@@ -118,7 +119,7 @@ def _line(entry: Entry) -> str:
 
 
 def _entry(job: Job, recipe: Recipe, file: Path) -> Entry:
-    overlays = outputs.overlay_paths(recipe, file)
+    overlays = saving.overlay_paths(recipe, file)
     numbered = (file.with_stem(f"{file.stem}.{number}") for number in itertools.count(2))
     later = [each.name for each in itertools.takewhile(Path.exists, numbered)]
     return {

@@ -10,16 +10,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from diffattn.core.pictures import is_inline
-from diffattn.core.processor import Processor, as_given
-from diffattn.core.words import Marked, occurrences
+from diffattn.core.prompts.words import Marked, occurrences
+from diffattn.core.vocabulary.processor import Processor, as_given
 from diffattn.errors import DiffAttnError, PromptError, SettingError
-from diffattn.jobs import catalogue, outputs
+from diffattn.images.pictures import is_inline
 from diffattn.jobs.batch import columns
 from diffattn.jobs.batch.columns import Choices
 from diffattn.jobs.batch.prompt_file import Row, read_prompt_file
-from diffattn.jobs.emphasis import without_markup
+from diffattn.jobs.outputs import saving
 from diffattn.jobs.recipe import Recipe
+from diffattn.jobs.recipes import catalogue
+from diffattn.jobs.recipes.emphasis import without_markup
 
 _PROBLEMS_SHOWN = 20
 _NOT_PRINTED = {"prompt", "negative", "seed", "version"}
@@ -192,7 +193,7 @@ class _Planner:
             seed = int(_digest(f"{prompt}\n{self._repeats[same]}")[:8], 16)
         self._repeats[same, seed] += 1
         identity = _digest(f"{same}{seed} {self._repeats[same, seed]}")[:12]
-        name = f"{outputs.slug(prompt)}-{seed}-{identity}"
+        name = f"{saving.slug(prompt)}-{seed}-{identity}"
         return Job(name, prompt, negative, seed, setup, entry.metadata, entry.place)
 
     def _setup(self, settings: dict[str, Any]) -> tuple[Setup, set[type[Processor]]]:

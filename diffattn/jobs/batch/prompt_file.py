@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from diffattn.errors import SettingError
-from diffattn.jobs import documents, limits
 from diffattn.jobs.batch import tables
 from diffattn.jobs.recipe import RECIPE_SUFFIXES, VERSION, check_version
-from diffattn.jobs.text import read_text
+from diffattn.jobs.recipes import documents, limits
+from diffattn.jobs.recipes.text import read_text
 
 
 class Row(NamedTuple):

@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 from tqdm import tqdm
 
 from diffattn.errors import DiffAttnError
-from diffattn.jobs import generate, outputs
+from diffattn.jobs import generate
 from diffattn.jobs.batch import contact_sheet
 from diffattn.jobs.batch.folder import MANIFEST, Folder
 from diffattn.jobs.batch.plan import Job
 from diffattn.jobs.batch.workers import Workers
-from diffattn.jobs.result import Result
+from diffattn.jobs.outputs.result import Result, save
 
 PICTURES_AT_ONCE, VIDEOS_AT_ONCE = 4, 1
 
@@ -142,7 +142,7 @@ class _Worker:
             self._fail(job, f"Another file has the name {path.name}. Move it away.")
             return
         try:
-            outputs.save(result, path, replace=False)
+            save(result, path, replace=False)
             self._folder.record(job, result.recipe, path)
         except OSError as error:
             raise DiffAttnError(

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from diffattn.errors import SettingError
-from diffattn.jobs import limits
 from diffattn.jobs.batch import columns
+from diffattn.jobs.recipes import limits
 
 _DELIMITERS = ",;\t|"
 _LINES_SEARCHED = 30

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from diffattn.core.reading import Reading
+from diffattn.core.prompts.tokens import Reading
 
 
 def alignment(

@@ -6,14 +6,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from diffattn.core.batch import PARTS
-from diffattn.core.call import Call
-from diffattn.core.edits import Edit, Observe
-from diffattn.core.evaluation import Evaluation, Stepped
-from diffattn.core.processor import Processor, Word
-from diffattn.core.regions import Region
-from diffattn.core.running_maps import RunningMaps
+from diffattn.core.vocabulary.batch import PARTS
+from diffattn.core.vocabulary.call import Call
+from diffattn.core.vocabulary.edits import Edit, Observe
+from diffattn.core.vocabulary.evaluation import Evaluation, Stepped
+from diffattn.core.vocabulary.processor import Processor, Word
 from diffattn.families.base import Kind
+from diffattn.images.regions import Region
+from diffattn.processors.analysis.running_maps import RunningMaps
 from diffattn.workflows.editing.levels import is_coarse
 
 

@@ -8,11 +8,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from diffattn.core.attention import HIDDEN
-from diffattn.core.call import Call
-from diffattn.core.constants import constant, index_of
-from diffattn.core.edits import Again, Edit, Output
-from diffattn.core.processor import Processor, Word
+from diffattn.core.vocabulary.attention import HIDDEN
+from diffattn.core.vocabulary.call import Call
+from diffattn.core.vocabulary.constants import constant, index_of
+from diffattn.core.vocabulary.edits import Again, Edit, Output
+from diffattn.core.vocabulary.processor import Processor, Word
 from diffattn.families.base import Kind
 from diffattn.workflows.editing.alignment import alignment
 from diffattn.workflows.editing.levels import is_coarse

@@ -8,10 +8,10 @@ from PIL import Image
 from pydantic import InstanceOf
 from torch import Tensor
 
-from diffattn.core.evaluation import Evaluation, Stepped
-from diffattn.core.passes import Pass
-from diffattn.core.processor import Processor
-from diffattn.core.schedule import Schedule
+from diffattn.core.vocabulary.evaluation import Evaluation, Stepped
+from diffattn.core.vocabulary.passes import Pass
+from diffattn.core.vocabulary.processor import Processor
+from diffattn.core.vocabulary.schedule import Schedule
 from diffattn.errors import SettingError
 from diffattn.families.base import Family, Part
 

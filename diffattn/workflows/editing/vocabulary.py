@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from diffattn.core.evaluation import Evaluation
-from diffattn.core.reading import prepared
-from diffattn.core.words import Marked, occurrences
+from diffattn.core.prompts.tokens import prepared
+from diffattn.core.prompts.words import Marked, occurrences
+from diffattn.core.vocabulary.evaluation import Evaluation
 
 
 class _Entries(NamedTuple):

@@ -7,9 +7,9 @@ from typing import Any
 
 from pydantic import PositiveInt
 
-from diffattn.core.attach import attach
-from diffattn.core.processor import Processor
-from diffattn.core.report import Report
+from diffattn.core.attach.api import attach
+from diffattn.core.vocabulary.processor import Processor
+from diffattn.core.vocabulary.report import Report
 from diffattn.errors import PromptError
 from diffattn.workflows.base import Outcome, Workflow
 from diffattn.workflows.series import (
@@ -20,8 +20,8 @@ from diffattn.workflows.series import (
     prompt_of,
     stacks_for,
 )
-from diffattn.workflows.story.steering import StorySettings, SubjectKeys, _Portrait, _Scene
-from diffattn.workflows.story.telling import Telling, readings_of
+from diffattn.workflows.story.processors import StorySettings, SubjectKeys, _Portrait, _Scene
+from diffattn.workflows.story.story_prompt import Telling, readings_of
 
 
 class Story(StorySettings, Workflow):

@@ -1,0 +1,1 @@
+"""Merging the edits of one attention call, and running them by the cheapest exact route."""

@@ -1,0 +1,249 @@
+"""Attention in two parts, merged by their log-sum-exp."""
+
+import functools
+import math
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from diffattn.core.executor.channels import fused_attention
+from diffattn.core.vocabulary.attention import Attention
+from diffattn.core.vocabulary.constants import index_of
+from diffattn.core.vocabulary.edits import (
+    SMALLEST_KEEP,
+    Approximation,
+    Attended,
+    Bias,
+    Correction,
+    Forbid,
+    Gain,
+    Kernel,
+    Positions,
+    all_of,
+)
+from diffattn.errors import SettingError
+from diffattn.kernels import backends, checks, explicit
+from diffattn.kernels.backends import selfcheck
+from diffattn.kernels.dense import CHUNK_ELEMENTS, merged, needs_gradient, widen
+from diffattn.kernels.explicit import Explicit
+
+FEW_KEYS = 128  # which the Triton program takes whole, in place of the stock kernel
+FEW_UNEDITED = 16  # the most that torch computes explicitly, to leave the rest in one piece
+
+
+def runs_on_triton(a: Attention) -> bool:
+    """Whether the explicit keys of this call can go to the Triton programs."""
+    fits = a.q.dtype == a.k.dtype == a.v.dtype and a.q.dtype in checks.DTYPES
+    fits &= max(a.q.shape[3], a.v.shape[3]) <= checks.MAX_HEAD_SIZE
+    if not fits or needs_gradient(a.q, a.k, a.v) or backends.choose(None, a.q.device) != "cuda":
+        return False
+    if failure := selfcheck.failure("cuda", a.q, a.v, (64, 64), "explicit"):
+        warnings.warn(f"The Triton kernel for words is set aside: {failure}.", stacklevel=1)
+    return not failure
+
+
+class KeySplit:
+    """Attention in two parts: explicit logits for the edited keys, a kernel for the rest.
+
+    Text lies at one end of the keys. So with the keys between the edited ones and that end
+    explicit too, the rest is a view. Keys that are only watched change nothing here.
+    """
+
+    def __init__(self, a: Attention, kernel: Kernel | None, edited: Positions) -> None:
+        self.a, self.kernel, self.edited = a, kernel, edited
+        self._on_triton = runs_on_triton(a)
+        self.explicit = edited
+        self.attended = Attended(*part) if (part := self._attend_to_rest()) else None
+        # Output and log-sum-exp. None if every key is explicit.
+        self.rest = self.attended and self.attended[:2]
+        self.extra: tuple[Tensor, Tensor] | None = None
+
+    def _attend_to_rest(self) -> Attended | tuple[Tensor, Tensor] | None:
+        a, keys = self.a, self.a.k.shape[2]
+        if self.kernel:
+            key_mask = None
+            if self.edited or a.mask is not None:
+                key_mask = a.padding_mask().index_fill_(1, index_of(self.edited, a.k.device), False)
+            return self.kernel.run(a.q, a.k, a.v, key_mask, a.scale)
+        if not self.edited:
+            return fused_attention(a.q, a.k, a.v, a.bias, a.scale)
+
+        rest, unedited = _cut(self.edited, keys, whole=self._on_triton and keys <= FEW_KEYS)
+        if not self._on_triton and len(unedited) > FEW_UNEDITED:
+            hidden = _hiding(self.edited, keys, a.k.device)
+            mask = hidden if a.bias is None else a.bias + hidden
+            return fused_attention(a.q, a.k, a.v, mask, a.scale)
+        self.explicit = self.edited + unedited
+        if rest.start == rest.stop:
+            return None
+        bias = None if a.bias is None else a.bias[..., rest]
+        return fused_attention(a.q, a.k[:, :, rest], a.v[:, :, rest], bias, a.scale)
+
+    def _some_rest(self) -> tuple[Tensor, Tensor]:
+        """The rest, even if that is attention to no keys."""
+        a = self.a
+        return self.rest or fused_attention(a.q, a.k[:, :, :0], a.v[:, :, :0], None, a.scale)
+
+    def _keys(
+        self, keys: Positions, edited: Positions = (), edits: Sequence[object] = ()
+    ) -> Explicit:
+        """`keys`, which start with the `edited` ones, and what the edits do to those."""
+        device = self.a.k.device
+        gains = [(each.keys, each.factor) for each in all_of(Gain, edits)]
+        biases = [(each.keys, each.amount) for each in all_of(Bias, edits)]
+        gain = _table(gains, edited, torch.mul, 1.0, device)
+        bias = _table(biases, edited, torch.add, 0.0, device)
+        return Explicit(index_of(keys, device), len(edited), gain, bias, self.a.bias)
+
+    def _functions(self, keys: Explicit) -> Any:
+        """`kernels.explicit` or its Triton twin, which has no gradients."""
+        given = [x for x in (*keys[2:], *(self.rest or ())) if x is not None]
+        return (
+            backends.named("cuda") if self._on_triton and not needs_gradient(*given) else explicit
+        )
+
+    def correct(
+        self,
+        others: Sequence[Callable[[Approximation], Correction]],
+        audit: Callable[[Approximation], None] | None,
+    ) -> None:
+        """Apply the kernel's own correction and then the others, all to the rest."""
+        assert self.attended is not None
+        for respond in filter(None, [self.attended.correct, *others]):
+            (out, lse), found = self._some_rest(), self._approximation()
+            share = explicit.share(lse[..., None], found.lse)
+            queries, keep, residual = respond(found)
+            padding = (0, 0, queries.start, found.out.shape[2] - queries.stop)
+            keep = keep if isinstance(keep, Tensor) else share.new_full((), keep)
+            keep = keep.clamp(min=SMALLEST_KEEP).expand(*residual.shape[:3], 1)
+            keep = F.pad(keep.to(share), padding, value=1.0)
+            new_share = (keep * share + (1 - keep)).clamp(min=1e-20)
+            out = (keep * share * out + F.pad(residual, padding)) / new_share
+            self.rest = out, found.lse + (new_share / keep).log()[..., 0]
+        if audit:
+            audit(self._approximation())
+
+    def include(self, out: Tensor, lse: Tensor) -> None:
+        """Let the attention to further keys join the rest."""
+        self.extra = (out, lse)
+        self.rest = merged(self.rest, self.extra) if self.rest else self.extra
+
+    def _approximation(self) -> Approximation:
+        """The whole row with no key edited."""
+        assert self.attended is not None
+        a, (out, lse) = self.a, self._some_rest()
+        whole = (widen(out), lse)
+        if self.explicit:
+            whole = explicit.merge(a.q, a.k, a.v, self._keys(self.explicit), whole, a.scale)
+        return Approximation(a, *whole, self.attended.query_order)
+
+    @functools.cached_property
+    def _unedited_lse(self) -> Tensor:
+        if not self.explicit:
+            return self._some_rest()[1]
+        a, keys = self.a, self._keys(self.explicit)
+        return self._functions(keys).merged_lse(a.q, a.k, keys, self.rest and self.rest[1], a.scale)
+
+    @torch.no_grad()
+    def _probabilities(self, keys: Explicit, lse: Tensor) -> Tensor:
+        return self._functions(keys).probabilities(self.a.q, self.a.k, keys, lse, self.a.scale)
+
+    def of(self, keys: Positions) -> Tensor:
+        return self._probabilities(self._keys(keys), self._unedited_lse)
+
+    @torch.no_grad()
+    def between(self, row: int, queries: Tensor, keys: Tensor, heads: Iterable[int]) -> Tensor:
+        if self.kernel:
+            raise SettingError(
+                "A processor needs picture-to-picture probabilities on a sparse layer, which does "
+                "not compute them. Separate the two with `layers=` or `during=`."
+            )
+        a = self.a
+        total = self._unedited_lse.new_zeros(len(queries), len(keys))
+        for head in heads:
+            logits = a.scale * widen(a.q[row, head, queries]) @ widen(a.k[row, head, keys]).T
+            if a.bias is not None:
+                logits += a.bias.expand(*a.q.shape[:3], -1)[row, head][queries[:, None], keys]
+            total += explicit.share(logits, self._unedited_lse[row, head, queries])
+        return a.across_devices(total)
+
+    def finish(self, edits: Sequence[Gain | Bias | Forbid]) -> Tensor:
+        a, self.edits = self.a, edits
+        for row in {edit.row for edit in all_of(Forbid, edits)}:
+            self._forbid(row, [edit for edit in all_of(Forbid, edits) if edit.row == row])
+        if self.explicit:
+            keys = self._keys(self.explicit, self.edited, edits)
+            out, self.lse = self._functions(keys).merge(a.q, a.k, a.v, keys, self.rest, a.scale)
+        else:
+            out, self.lse = self._some_rest()
+        return out.to(a.v.dtype)
+
+    def final(self, keys: Positions) -> Tensor:
+        """Any keys' probabilities, after `finish`."""
+        return self._probabilities(self._keys(keys, keys, self.edits), self.lse)
+
+    def _forbid(self, row: int, edits: list[Forbid]) -> None:
+        """Attend again, a few queries at a time, for the queries that lose some of their keys."""
+        a, batch = self.a, slice(row, row + 1)
+        heads, keys = max(len(edit.pairs) for edit in edits), a.k.shape[2]
+        affected = torch.cat([edit.queries for edit in edits]).unique()
+        rest_out, rest_lse = (x.clone() for x in self._some_rest())
+        for queries in affected.split(max(1, CHUNK_ELEMENTS // (heads * keys))):
+            bias = rest_lse.new_zeros(heads, len(queries), keys)
+            bias[..., index_of(self.explicit, a.k.device)] = -math.inf
+            for edit in edits:
+                inside = torch.isin(edit.queries, queries)
+                local = torch.searchsorted(queries, edit.queries[inside])
+                bias[:, local[:, None], edit.keys] += torch.where(
+                    edit.pairs[:, inside], -math.inf, 0
+                )
+            if a.bias is not None:
+                bias = bias + a.bias.expand(len(a.q), -1, a.q.shape[2], -1)[row][:, queries]
+            out, lse = fused_attention(
+                a.q[batch, :, queries], a.k[batch], a.v[batch], bias[None], a.scale
+            )
+            if self.extra:
+                out, lse = merged((out, lse), [x[batch, :, queries] for x in self.extra])
+            rest_out[batch, :, queries], rest_lse[batch, :, queries] = out, lse
+        self.rest = rest_out, rest_lse
+
+
+@functools.lru_cache(maxsize=64)
+def _cut(edited: Positions, keys: int, whole: bool) -> tuple[slice, Positions]:
+    """The longer run of keys before or after the edited ones, and the unedited keys outside it."""
+    before, after = range(min(edited)), range(max(edited) + 1, keys)
+    rest = range(0) if whole else max(before, after, key=len)
+    outside = {*range(rest.start), *range(rest.stop, keys)}
+    return slice(rest.start, rest.stop), tuple(sorted(outside.difference(edited)))
+
+
+@functools.lru_cache(maxsize=16)
+@torch.inference_mode(False)
+def _hiding(hidden: Positions, keys: int, device: torch.device) -> Tensor:
+    bias = torch.zeros(1, 1, 1, keys, device=device)
+    return bias.index_fill_(3, index_of(hidden, device), -math.inf)
+
+
+def _table(
+    terms: Sequence[tuple[Positions, Tensor]],
+    keys: Positions,
+    join: Callable[[Tensor, Tensor], Tensor],
+    neutral: float,
+    device: torch.device,
+) -> Tensor | None:
+    """From numbers for some keys each to one table for `keys`. None if none of them has any."""
+    tables = []
+    for own, numbers in terms:
+        if set(own).isdisjoint(keys):
+            continue
+        table = torch.as_tensor(numbers, device=device)
+        if own != keys:
+            columns = {key: column for column, key in enumerate(own)}
+            table = F.pad(table.expand(*table.shape[:-1], len(own)), (0, 1), value=neutral)
+            table = table[..., index_of((columns.get(key, -1) for key in keys), device)]
+        tables.append(table)
+    return functools.reduce(join, tables) if tables else None

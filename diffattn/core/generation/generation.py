@@ -1,0 +1,244 @@
+"""The state of one generation, and what happens at each of its attention calls."""
+
+import contextlib
+import copy
+import inspect
+import math
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from diffattn.core.executor.execute import execute
+from diffattn.core.executor.ulysses import Ulysses
+from diffattn.core.generation.spans import Layout, layout_of
+from diffattn.core.generation.stack import Placement, Stack, kernel_clash, uncompiled
+from diffattn.core.prompts.encoding import Prompts
+from diffattn.core.prompts.words import Mark
+from diffattn.core.timing.speed import Stopwatch, Timing
+from diffattn.core.vocabulary.attention import Attention
+from diffattn.core.vocabulary.batch import Batch
+from diffattn.core.vocabulary.call import Call
+from diffattn.core.vocabulary.edits import Correct, Edit, Kernel, all_of
+from diffattn.core.vocabulary.geometry import Geometry
+from diffattn.core.vocabulary.layers import Layer
+from diffattn.core.vocabulary.report import Log, Report
+from diffattn.errors import ModelError, PromptError
+from diffattn.families.base import Branch, Part
+from diffattn.families.streams import Arguments
+
+Editor = Callable[[Call], Iterable[Edit]]
+
+
+def inputs_of(model: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of a forward pass by name, with the first of them as "latents"."""
+    names = _parameters(model)
+    inputs = {**dict(zip(names, args, strict=False)), **kwargs}
+    return {"latents": inputs.pop(names[0], ()), **inputs}
+
+
+def keywords_of(model: Any, inputs: Arguments) -> dict[str, Any]:
+    """The reverse of `inputs_of`."""
+    first = _parameters(model)[0]
+    return {first if name == "latents" else name: value for name, value in inputs.items()}
+
+
+def _parameters(model: Any) -> list[str]:
+    return list(inspect.signature(type(uncompiled(model)).forward).parameters)[1:]
+
+
+class Generation:
+    def __init__(self, stack: Stack, prompts: Prompts | None = None):
+        self.stack, self.prompts = stack, prompts
+        self._thread = threading.get_ident()
+        self.step, self.steps = 0, 1
+        self.marks: Sequence[Mark] = ()
+        self.states = {each: each.processor.start() for each in stack.placements}
+        self.logs = {each: Log(each.name) for each in stack.placements}
+        self._editors: dict[Placement, Editor] = {
+            each: each.processor.edits for each in stack.placements
+        }
+        self._aside: Generation | None = None
+        self._batches: dict[object, Batch] = {}
+        self._given_up: set[Layer] = set()
+        self._awaited: list[Layer] = []  # of the first evaluation, until one of them runs
+        self._checked: dict[Layer, set[object]] = defaultdict(set)
+        self.sparse_layers = {
+            layer
+            for each in stack.placements
+            if each.processor.required_kernel() == "own"
+            for layer in each.heads
+        }
+        self.timing = Timing()
+
+    def is_mine(self) -> bool:
+        """False on other threads, which may run another pipeline on the same denoiser."""
+        return threading.get_ident() == self._thread
+
+    @property
+    def running(self) -> "Generation":
+        """Itself, or during a side pass what stands in for it."""
+        return self._aside or self
+
+    @contextlib.contextmanager
+    def aside(
+        self, owner: Placement, editor: Editor | None, batch: Batch, joined_by: Any
+    ) -> Iterator[None]:
+        """Let a side pass run, which only its owner and processors of some classes edit."""
+        side = copy.copy(self)
+        guests = [each for each in self._editors if isinstance(each.processor, joined_by)]
+        side._editors = {each: self._editors[each] for each in guests if each is not owner}
+        side.states = self.states | {each: each.processor.start() for each in side._editors}
+        side._editors |= {owner: editor} if editor else {}
+        side.logs = {each: Log(each.name) for each in self.logs}
+        side.batch, self._aside = batch, side
+        try:
+            yield
+        finally:
+            self._aside = None
+
+    def note(self, text: str, layer: Layer | None = None) -> None:
+        """Add to the report of every processor, or of those on one layer."""
+        for each, log in self.logs.items():
+            if layer is None or layer in each.heads:
+                log.note(text)
+
+    def give_up(self, layer: Layer) -> None:
+        """Leave a layer to a processor of the pipeline's own."""
+        self._given_up.add(layer)
+        for each, log in self.logs.items():
+            if layer in each.heads:
+                log.warn(
+                    f"the layers that {type(layer.module.processor).__name__} holds are not edited"
+                )
+
+    def require_words(self, used: Sequence[Branch]) -> None:
+        """Look up every word, given the guidance branches that this generation has."""
+        assert self.prompts is not None
+        self.marks = self.prompts.marks(used)
+        for each in self.stack.placements:
+            branches = [branch for branch in each.branches if branch in used]
+            if not branches:
+                raise PromptError(
+                    f"{each.name} applies to the negative branch, which this call does not have. "
+                    "Turn classifier-free guidance on."
+                )
+            marks = self.prompts.marks(branches) if each.rewrites else []
+            for word in [*each.processor.required_words(), *marks]:
+                if isinstance(word, str | Mark):
+                    self.prompts.require(word, branches)
+
+    def require_attention(self) -> None:
+        """Raise if the first evaluation went round all of our layers."""
+        if self._awaited:
+            raise ModelError(
+                f"The denoiser ran without calling the processor of {self._awaited[0].name} or "
+                "of any other chosen layer, so its attention cannot be reached. Load the stock "
+                "model, without fused or replaced blocks."
+            )
+
+    def begin_evaluation(self, model: Any, inputs: dict[str, Any], parts: tuple[Part, ...]) -> None:
+        """Take note of the arguments of one forward pass of the denoiser."""
+        model, family = uncompiled(model), self.stack.family
+        if not self._batches:
+            own = set(model.modules())
+            ours = [each for each in self.stack.edited_layers() if each not in self._given_up]
+            self._awaited = [layer for layer in ours if layer.module in own]
+        if getattr(model, "is_cache_enabled", False):
+            self.note("a cache is on, and what it skips is neither edited nor recorded")
+        stride = family.vae_stride(self.prompts and self.prompts.request.pipe)
+        config = getattr(model, "config", {})
+        self.geometry = Geometry(family, config, family.latent_size(inputs), stride)
+        self.extras = family.extras(inputs)
+        shape = (len(inputs["latents"]), parts, family.text_length(inputs))
+        self.batch = self._batches.setdefault(shape, Batch(*shape, self.prompts))
+        if self.sparse_layers:
+            self.timing.begin_evaluation(inputs["latents"][0].device)
+
+    def active(self, layer: Layer) -> list[Placement]:
+        self._awaited = []
+        return [
+            each
+            for each in self._editors
+            if layer in each.heads
+            and each.covers(self.step, self.steps)
+            and any(branch in each.branches for branch in self.batch.branches)
+        ]
+
+    def attend(self, layer: Layer, attention: Attention, parallel_config: Any) -> Tensor:
+        if parallel_config is None:
+            return self._attend(layer, attention)
+        if self.stack.family.is_guess:
+            raise ModelError(f"Cannot work under context parallelism. {self.stack.family.limits}")
+        picture, text = [math.prod(self.geometry.grid) + sum(self.extras)], [self.batch.text_length]
+        joined = [*text, *picture] if self.stack.family.text_first else [*picture, *text]
+        queries = joined if layer.kind == "joint" else picture
+        ulysses = Ulysses(
+            parallel_config, attention, queries, text if layer.kind == "cross" else queries
+        )
+        return ulysses.scatter(self._attend(layer, ulysses.whole()))
+
+    def _attend(self, layer: Layer, a: Attention) -> Tensor:
+        stopwatch, a = Stopwatch(a.q.device), replace(a, checked=self._checked[layer])
+        if self.stack.family.is_guess and a.q.shape[2] != a.k.shape[2]:
+            self.note("left alone the layers whose keys are not their queries", layer)
+            return a.stock()
+        layout = layout_of(layer, a, self.geometry, self.extras, self.batch.text_length)
+        if layout.geometry.flat:
+            self.note("the model is unknown, so all its tokens count as one row of picture", layer)
+        asked = {
+            each: edits
+            for each in self.active(layer)
+            if (edits := self._ask(each, layer, a, layout))
+        }
+        kernels = [each for each, edits in asked.items() for _ in all_of(Kernel, edits)]
+        if len(kernels) > 1:
+            raise kernel_clash(kernels[0], kernels[1], layer)
+        if not kernels:
+            asked = {each: edits for each, edits in asked.items() if not all_of(Correct, edits)}
+        every_edit = [edit for edits in asked.values() for edit in edits]
+        out, route, density = execute(a, every_edit) if asked else (a.stock(), "stock", None)
+        stopwatch.stop()
+        if layer in self.sparse_layers:
+            backend = next((kernel.backend for kernel in all_of(Kernel, every_edit)), None)
+            self.timing.add(a, backend, stopwatch)
+        if density is not None:
+            self.logs[kernels[0]].densities.append(density)
+        for each in asked:
+            self.logs[each].record(layer.name, self.step, route, stopwatch)
+            if a.backend and route != "stock":
+                self.logs[each].note(f"set the {a.backend!r} attention backend aside")
+        return out
+
+    def _ask(self, each: Placement, layer: Layer, a: Attention, layout: Layout) -> list[Edit]:
+        chosen, here = each.heads[layer], range(a.heads.start, a.heads.stop)
+        call = Call(
+            attention=a,
+            layer=layer,
+            batch=self.batch.attended(len(a.q), a.row, layout.text.stop - layout.text.start),
+            **layout._asdict(),
+            step=self.step,
+            steps=self.steps,
+            marks=self.marks,
+            branches=each.branches,
+            heads=[n for n, head in enumerate(here) if chosen is None or head in chosen],
+            head_count=len(chosen) if chosen else layer.heads or a.q.shape[1],
+            state=self.states[each],
+            log=self.logs[each],
+        )
+        call.log.was_asked = True
+        return list(self._editors[each](call))
+
+    def warn_of_idle_processors(self) -> None:
+        for each, log in self.logs.items():
+            if not log.was_asked:
+                in_time = any(each.covers(step, self.steps) for step in range(self.steps))
+                missed = f"during={each.processor.during} covers none of the {self.steps} steps"
+                reason = "its layers did not run" if in_time else missed
+                log.warn(f"never active: {reason}")
+
+    def report(self) -> Report:
+        return Report(tuple(log.entry() for log in self.logs.values()), self.timing.speed())

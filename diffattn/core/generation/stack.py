@@ -1,0 +1,158 @@
+"""Processors placed on a model's layers, checked against the model and against each other."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from diffattn.core.prompts.words import Marked
+from diffattn.core.vocabulary.layers import Layer, layers_of, matching
+from diffattn.core.vocabulary.processor import STEERING_HOOKS, Processor, SelectiveProcessor
+from diffattn.errors import ModelError, SettingError
+from diffattn.families import family_of
+from diffattn.families.base import Branch, Family
+
+BOTH: tuple[Branch, ...] = ("positive", "negative")
+
+
+@dataclass(frozen=True, eq=False)
+class Placement:
+    processor: Processor
+    heads: dict[Layer, Sequence[int] | None]  # of the layers that it applies to; None for all
+    branches: tuple[Branch, ...]
+
+    @property
+    def name(self) -> str:
+        return type(self.processor).__name__
+
+    @property
+    def rewrites(self) -> bool:
+        return self.processor.defines("rewrite")
+
+    @property
+    def steers(self) -> bool:
+        """Whether it acts outside attention too."""
+        return any(map(self.processor.defines, STEERING_HOOKS))
+
+    def covers(self, step: int, steps: int) -> bool:
+        start, stop = self.processor.during
+        return start <= step / steps < stop and self.processor.is_due(step)
+
+
+def uncompiled(model: Any) -> Any:
+    return getattr(model, "_orig_mod", model)
+
+
+class Stack:
+    def __init__(self, denoisers: Mapping[str, Any], processors: Sequence[Processor]) -> None:
+        self.denoisers = denoisers
+        models = {name: uncompiled(model) for name, model in denoisers.items()}
+        self.family = family_of(type(next(iter(models.values()))))
+        self.layers = [
+            layer
+            for name, model in models.items()
+            for layer in layers_of(model, self.family, prefix=f"{name}." * (len(models) > 1))
+        ]
+        self.placements = [_place(each, self.layers, self.family) for each in processors]
+        self.steers = any(each.steers for each in self.placements)
+        for pair in itertools.combinations(self.placements, 2):
+            _check_compatible(*pair)
+        _check_accompanied(self.placements)
+
+    def edited_layers(self) -> list[Layer]:
+        return [
+            layer for layer in self.layers if any(layer in each.heads for each in self.placements)
+        ]
+
+    def rewrite(self, prompt: str) -> Marked:
+        rewriter = next((each.processor for each in self.placements if each.rewrites), None)
+        return rewriter.rewrite(prompt) if rewriter else Marked(prompt)
+
+
+def misfit(processor: Processor, layers: Sequence[Layer], family: Family) -> str | None:
+    """Why the processor cannot work anywhere in this model, or None if it can."""
+    kinds = processor.layer_kinds()
+    if any(layer.kind in kinds for layer in layers):
+        lack = processor.misfit(family)
+        if family.is_guess and any(map(processor.defines, STEERING_HOOKS)):
+            return f"{type(processor).__name__} needs to know the model's inputs. {family.limits}"
+        return lack and f"{type(processor).__name__} {lack}."
+    return (
+        f"{type(processor).__name__} needs {' or '.join(kinds)} attention, and finds none in this "
+        f"model. {family.limits}"
+    ).strip()
+
+
+def _place(processor: Processor, layers: list[Layer], family: Family) -> Placement:
+    if not isinstance(processor, Processor):
+        raise SettingError(
+            f"{processor!r} is not a processor. Pass instances, one by one: "
+            "attach(pipe, first, second)."
+        )
+    name, kinds = type(processor).__name__, processor.layer_kinds()
+    if reason := misfit(processor, layers, family):
+        raise ModelError(reason)
+    chosen = {layer for pattern in processor.layers or ["*"] for layer in matching(pattern, layers)}
+    if processor.layers is None:
+        start, stop = processor.usual_depth
+        chosen = {each for each in chosen if start <= each.block / each.blocks < stop} or chosen
+    heads: dict[Layer, Sequence[int] | None] = {
+        layer: None for layer in layers if layer in chosen and layer.kind in kinds
+    }
+    branches = BOTH[:1] if processor.is_positive_only else BOTH
+    if isinstance(processor, SelectiveProcessor):
+        branches = BOTH if processor.branch == "both" else (processor.branch,)
+        if family.is_guess and branches != BOTH:
+            raise ModelError(f"{name} cannot be kept to one guidance branch. {family.limits}")
+        if processor.heads is not None:
+            table = processor.heads if isinstance(processor.heads, dict) else {"*": processor.heads}
+            listed: dict[Layer, set[int]] = {}
+            for pattern, numbers in table.items():
+                for layer in matching(pattern, layers):
+                    listed.setdefault(layer, set()).update(numbers)
+            heads = {layer: sorted(listed[layer]) for layer in heads if layer in listed}
+    if not heads:
+        raise SettingError(
+            f"{name} works on {' and '.join(kinds)} attention, and none of the chosen layers is of "
+            "that kind. Widen `layers=`."
+        )
+    for layer, used in heads.items():
+        if used and layer.heads and max(used) >= layer.heads:
+            raise SettingError(
+                f"{name} names head {max(used)}, but {layer.name} has heads 0 to {layer.heads - 1}."
+            )
+    return Placement(processor, heads, branches)
+
+
+def _check_compatible(a: Placement, b: Placement) -> None:
+    if a.rewrites and b.rewrites:
+        raise SettingError(
+            f"{a.name} and {b.name} both read the prompt's markup. Keep one of them."
+        )
+    kernels = (a.processor.required_kernel(), b.processor.required_kernel())
+    if set(kernels) in ({"own"}, {"own", "dense"}) and _overlap(a, b):
+        raise kernel_clash(a, b, _overlap(a, b)[0])
+
+
+def _overlap(a: Placement, b: Placement) -> list[Layer]:
+    """The layers on which both are active at some time."""
+    starts, stops = zip(a.processor.during, b.processor.during, strict=True)
+    return [layer for layer in a.heads if layer in b.heads and max(starts) < min(stops)]
+
+
+def _check_accompanied(placements: Sequence[Placement]) -> None:
+    kernels = [each for each in placements if each.processor.required_kernel() == "own"]
+    for each in placements:
+        needs_one = each.processor.required_kernel() == "another's"
+        if needs_one and not any(_overlap(each, other) for other in kernels):
+            raise SettingError(
+                f"{each.name} corrects a sparse method, and none shares its layers and steps. "
+                "Add one."
+            )
+
+
+def kernel_clash(a: Placement, b: Placement, layer: Layer) -> SettingError:
+    return SettingError(
+        f"{a.name} and {b.name} need different attention kernels on {layer.name} at the same step. "
+        "Separate them with `layers=` or `during=`."
+    )

@@ -1,0 +1,1 @@
+"""Taking over the attention call of a stock processor, and nothing else."""

@@ -1,0 +1,1 @@
+"""Words, markup and tokens: from a prompt's text to positions among the keys."""

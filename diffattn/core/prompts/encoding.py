@@ -1,0 +1,171 @@
+"""Finding the tokens of a word, in every text stream of a pipeline."""
+
+import contextlib
+import functools
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from diffattn.core.hooks import before_forward
+from diffattn.core.prompts.tokens import PLACEHOLDER, Heard, Reading, Text, prepared, read
+from diffattn.core.prompts.words import Mark, Marked, occurrences
+from diffattn.errors import PromptError, suggest
+from diffattn.families.base import Family
+from diffattn.families.streams import Branch, Request, Stream
+
+LONGEST_WINDOW = 4096  # for tokenizers that state no limit
+_PREFIX = {"positive": "", "negative": "negative_"}
+
+
+class Prompts:
+    """The prompts of one pipeline call, checked against the token ids that were really encoded."""
+
+    def __init__(
+        self, pipe: Any, family: Family, arguments: dict[str, Any], rewrite: Callable[[str], Marked]
+    ) -> None:
+        """Replaces the prompts in `arguments` by their rewritten text.
+
+        Text that comes with embeddings only tells where the words lie, and is taken out.
+        """
+        self.request, self._family = Request(pipe, arguments), family
+        self.segments = [
+            [stream for stream in segment if getattr(pipe, stream.tokenizer, None) is not None]
+            for segment in family.text
+        ]
+        self._heard: dict[str, list[Heard]] = defaultdict(list)  # by encoder
+        self._readings: dict[tuple[Branch, int], list[Reading]] = {}
+        self.given: dict[str, list[Marked]] = {}
+        for name, value in arguments.items():
+            match = re.fullmatch(r"(negative_)?prompt(_\d)?", name)
+            if match and isinstance(value, str | list):
+                texts = [value] if isinstance(value, str) else value
+                self.given[name] = [rewrite(text) for text in texts]
+                clean = [prompt.text for prompt in self.given[name]]
+                arguments[name] = clean[0] if isinstance(value, str) else clean
+                if family.text and self._embeddings("negative" if match[1] else "positive"):
+                    arguments[name] = None
+        self.count = len(self.given.get("prompt", ()))  # 0 where only embeddings were given
+        copies = [n for name, n in arguments.items() if re.fullmatch(r"num_\w+_per_prompt", name)]
+        self.outputs = (self._embeddings("positive") or self.count) * ((copies or [1])[0] or 1)
+
+    def encoders(self) -> set[str]:
+        names = {stream.encoder for segment in self.segments for stream in segment}
+        return {name for name in names if getattr(self.request.pipe, name, None) is not None}
+
+    def others(self, texts: Sequence[str]) -> "Prompts":
+        """The same call, had it been given these prompts and no other text."""
+        arguments = {
+            name: None if re.search(r"prompt(_\d|_embeds)?$|attention_mask$", name) else value
+            for name, value in self.request.arguments.items()
+            if not name.endswith("_per_prompt")
+        }
+        return Prompts(self.request.pipe, self._family, arguments | {"prompt": [*texts]}, Marked)
+
+    @contextlib.contextmanager
+    def listening(self) -> Iterator[None]:
+        """Take note of the token ids that the text encoders are given."""
+        with contextlib.ExitStack() as hooks:
+            for name in self.encoders():
+                hear = functools.partial(self._hear, name)
+                hooks.enter_context(before_forward(getattr(self.request.pipe, name), hear))
+            yield
+
+    def _hear(self, encoder: str, module: Any, args: Any, kwargs: Any) -> None:
+        if (ids := args[0] if args else kwargs.get("input_ids")) is not None:
+            mask = kwargs.get("attention_mask")
+            padding = [0] * len(ids) if mask is None else mask.int().argmax(1).tolist()
+            self._heard[encoder] += map(Heard, ids.tolist(), padding)
+
+    def marks(self, branches: Sequence[Branch]) -> list[Mark]:
+        prompts = [
+            self._prompt(stream, branch, index)
+            for segment in self.segments
+            for stream in segment
+            for branch in branches
+            for index in range(self.count)
+        ]
+        return list(dict.fromkeys(mark for prompt in prompts for mark in prompt.marks()))
+
+    def positions(self, target: Text, branch: Branch, index: int) -> set[int]:
+        return set().union(*(each.positions(target) for each in self.readings(branch, index)))
+
+    def require(self, target: str | Mark, branches: Sequence[Branch]) -> None:
+        """Raise unless some prompt of these branches brings the target to the model."""
+        word = target if isinstance(target, str) else target.text
+        if not self.count:
+            raise PromptError(
+                f"Cannot find {word!r}, because the pipeline was given embeddings and no text. "
+                "Pass their text as `prompt` too, or name the word by its token positions."
+            )
+        readings = [
+            r for branch in branches for i in range(self.count) for r in self.readings(branch, i)
+        ]
+        if any(reading.positions(target) for reading in readings):
+            return
+        having = [reading for reading in readings if occurrences(target, reading.prompt)]
+        if limits := [reading.limit for reading in having if reading.is_cut]:
+            raise PromptError(
+                f"{word!r} was truncated away: the text encoder reads only {max(limits)} tokens. "
+                "Move it forward, or shorten the prompt."
+            )
+        if having:
+            raise PromptError(f"The pipeline cleans {word!r} out of the prompt. Use another word.")
+        where = "negative prompt" if list(branches) == ["negative"] else "prompt"
+        words = [w for reading in readings for w in re.findall(r"\w+", reading.prompt.text.lower())]
+        raise PromptError(f"{word!r} is not in the {where}. {suggest(word, words)}".strip())
+
+    def _embeddings(self, branch: Branch) -> int:
+        """How many the user gave."""
+        given = self.request.arguments.get(f"{_PREFIX[branch]}prompt_embeds")
+        return 0 if given is None else len(given)
+
+    def _prompt(self, stream: Stream, branch: Branch, index: int) -> Marked:
+        for name in (_PREFIX[branch] + stream.argument, _PREFIX[branch] + "prompt"):
+            if (prompts := self.given.get(name)) and (len(prompts) > 1 or prompts[0].text):
+                return prompts[index % len(prompts)]
+        return Marked("")
+
+    def readings(self, branch: Branch, index: int) -> list[Reading]:
+        """One prompt, as each text encoder received it."""
+        if (branch, index) not in self._readings:
+            readings, start = [], 0
+            for segment in self.segments:
+                length = 0
+                for stream in segment:
+                    prompt = self._prompt(stream, branch, index)
+                    heard = self._rows(stream, prompt, branch)
+                    length = max([length, *(len(row.ids) for row in heard)])
+                    if prompt.text and heard:
+                        place = (start, self._channels(stream, segment))
+                        readings.append(read(prompt, stream, self.request, branch, heard, *place))
+                start += length
+            self._readings[branch, index] = readings
+        return self._readings[branch, index]
+
+    def _channels(self, stream: Stream, segment: Sequence[Stream]) -> slice:
+        encoders = [getattr(self.request.pipe, each.encoder, None) for each in segment]
+        if len(segment) == 1 or None in encoders:
+            return slice(None)
+        widths = [encoder.config.hidden_size for encoder in encoders if encoder]
+        place = segment.index(stream)
+        return slice(sum(widths[:place]), sum(widths[: place + 1]))
+
+    def _rows(self, stream: Stream, prompt: Marked, branch: Branch) -> list[Heard]:
+        """What the encoder heard or, for the user's embeddings, what it must have heard."""
+        if not self._embeddings(branch):
+            is_present = stream.encoder in self.encoders()
+            # A row that matches nothing, for an encoder that ran where we cannot hear it.
+            return self._heard[stream.encoder] or [Heard([-1], 0)] * is_present
+        if not prompt.text:
+            return []
+        tokenizer = getattr(self.request.pipe, stream.tokenizer)
+        if stream.prepare(PLACEHOLDER, self.request, branch) == PLACEHOLDER:
+            ids = tokenizer(prepared(prompt.text, stream, self.request, branch)).input_ids
+            room = min(tokenizer.model_max_length, LONGEST_WINDOW) - len(ids)
+            if room >= 0:
+                return [Heard(ids + [-1] * room, 0)]
+        raise PromptError(
+            "Cannot tell where words lie in embeddings of a prompt that is set in a template, or "
+            "is longer than the text encoder's window. Name words by their token positions."
+        )

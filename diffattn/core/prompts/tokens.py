@@ -1,0 +1,121 @@
+"""Which characters of a prompt each token stands for."""
+
+import difflib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from diffattn.core.prompts.words import EveryWord, Mark, Marked, Span, occurrences
+from diffattn.errors import ModelError
+from diffattn.families.streams import Branch, Request, Stream
+
+Text = str | Mark | EveryWord
+PLACEHOLDER = "zqxjk"  # survives every cleaning, and is in no template
+
+
+class Heard(NamedTuple):
+    """One row of token ids, as a text encoder received it."""
+
+    ids: list[int]
+    padding: int  # on the left
+
+
+@dataclass(frozen=True)
+class Reading:
+    """One prompt as one text encoder received it."""
+
+    prompt: Marked
+    tokens: dict[int, Span]  # by position in the model's text: the characters that it stands for
+    start: int  # the position of the encoder's first token
+    limit: int  # how many tokens it has
+    channels: slice  # of the embeddings, where two encoders share their positions
+    is_cut: bool
+
+    @property
+    def rows(self) -> range:
+        """The positions of all the encoder's tokens, padding included."""
+        return range(self.start, self.start + self.limit)
+
+    def positions(self, target: Text) -> set[int]:
+        return {
+            position
+            for place in occurrences(target, self.prompt)
+            for position, token in self.tokens.items()
+            if token.start < place.stop and place.start < token.stop
+        }
+
+
+def read(
+    prompt: Marked, stream: Stream, request: Request, branch: Branch,
+    heard: Sequence[Heard], start: int, channels: slice,
+) -> Reading:  # fmt: skip
+    """Tokenise the prompt as the pipeline did, and check that against what the encoder heard."""
+    text = prepared(prompt.text, stream, request, branch)
+    before, _, after = stream.prepare(PLACEHOLDER, request, branch).partition(PLACEHOLDER)
+    own = range(len(before), len(text) - len(after))
+    origins = _origins(prompt.text, text[own.start : own.stop])
+
+    row, offsets = _heard_as(text, stream, request, heard)
+    window = stream.window(len(row.ids), request)
+    tokens, reached = {}, 0
+    for index, (first, stop) in enumerate(offsets, 0 if stream.drops_padding else row.padding):
+        first, stop = max(first, own.start), min(stop, own.stop)
+        if stop > first and index in window:
+            # A token's leading space belongs to the word that follows.
+            first = min(len(text) - len(text[first:].lstrip()), own.stop - 1)
+            covered = origins[first - own.start : max(first + 1, stop) - own.start]
+            tokens[start + index - window.start] = Span(covered[0].start, covered[-1].stop)
+            reached = stop
+    is_cut = bool(text[reached : own.stop].strip())
+    return Reading(prompt, tokens, start, len(window), channels, is_cut)
+
+
+def prepared(text: str, stream: Stream, request: Request, branch: Branch) -> str:
+    text = stream.prepare(text, request, branch)
+    if hasattr(request.pipe, "maybe_convert_prompt"):  # textual inversion adds tokens
+        text = request.pipe.maybe_convert_prompt(text, getattr(request.pipe, stream.tokenizer))
+    return text
+
+
+def _heard_as(
+    text: str, stream: Stream, request: Request, heard: Sequence[Heard]
+) -> tuple[Heard, list[tuple[int, int]]]:
+    """The row that holds this text, and the characters of each of its tokens."""
+    tokenizer = getattr(request.pipe, stream.tokenizer)
+    tokenizer = getattr(tokenizer, "tokenizer", tokenizer)  # a multimodal processor holds one
+
+    def encodings(length: int) -> Iterator[dict[str, list]]:
+        for specials in (True, False):  # a chat template may bring its own
+            options = {"add_special_tokens": specials, "return_offsets_mapping": True}
+            yield tokenizer(text, truncation=True, max_length=length, **options)
+
+    # Only fast tokenizers give offsets. Longest first, since another, shorter prompt may look
+    # like this one cut off.
+    lengths = {len(row.ids) for row in heard if getattr(tokenizer, "is_fast", False)}
+    for length in sorted(lengths, reverse=True):
+        for encoded in encodings(length):
+            ids = encoded["input_ids"]
+            for row in heard:
+                if len(row.ids) == length and row.ids[row.padding :][: len(ids)] == ids:
+                    return row, encoded["offset_mapping"]
+    raise ModelError(
+        f"Cannot tell where words lie: {type(request.pipe).__name__} does not encode its prompt "
+        "as the stock pipeline of its family does. Name words by their token positions."
+    )
+
+
+def _origins(original: str, changed: str) -> list[Span]:
+    """For each character of `changed`, the characters of `original` that it came from."""
+    a, b = ([character.lower() for character in text] for text in (original, changed))
+    if a == b:
+        return [Span(i, i + 1) for i in range(len(changed))]
+    origins = []
+    for action, i, i_stop, j, j_stop in difflib.SequenceMatcher(None, a, b, False).get_opcodes():
+        if action == "equal":
+            origins += [Span(n, n + 1) for n in range(i, i_stop)]
+        elif action == "insert":  # it continues the word before it
+            end = len(original[:i].rstrip())
+            origins += [Span(end - 1, end)] * (j_stop - j)
+        else:
+            origins += [Span(i, i_stop)] * (j_stop - j)
+    return origins

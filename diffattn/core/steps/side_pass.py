@@ -1,0 +1,135 @@
+"""Running the denoiser once more, beside the pipeline's own evaluations."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from diffattn.core.generation.generation import Generation, keywords_of
+from diffattn.core.generation.stack import Placement, uncompiled
+from diffattn.core.intercept.stock_calls import chosen_backend
+from diffattn.core.timing.speed import Stopwatch
+from diffattn.core.vocabulary.call import Call
+from diffattn.core.vocabulary.edits import Edit
+from diffattn.core.vocabulary.passes import Pass, map_tensors
+from diffattn.errors import ModelError
+
+Editor = Callable[[Call], Iterable[Edit] | None]
+Kinds = type | tuple[type, ...]
+
+
+class _Seen(Exception):
+    """Ends a pass whose last layers nobody looks at."""
+
+
+class SidePasses:
+    """Those of one processor, on one denoiser."""
+
+    def __init__(self, generation: Generation, placement: Placement, model: Any) -> None:
+        self._generation, self._placement = generation, placement
+        self._model = uncompiled(model)  # other shapes and gradients would compile it anew
+        self._modules = set(self._model.modules())
+        registries = filter(None, (getattr(m, "_diffusers_hook", None) for m in self._modules))
+        self._hooks = [pair for registry in registries for pair in registry.hooks.items()]
+        self._is_offloaded = any("group_offloading" in name for name, _ in self._hooks)
+
+    def run(self, inputs: Pass, edits: Editor | None, joined_by: Kinds) -> Tensor:
+        if any(hook._is_stateful for _, hook in self._hooks):
+            self._refuse(
+                "a block cache would answer them with what it kept of other passes",
+                "Call disable_cache() on the denoiser",
+            )
+        assert self._generation.prompts is not None
+        if getattr(self._generation.prompts.request.pipe, "do_perturbed_attention_guidance", False):
+            self._refuse(
+                "perturbed-attention guidance would take some of their rows for its own",
+                "Set pag_scale=0",
+            )
+        arguments = keywords_of(self._model, inputs.arguments) | {"return_dict": False}
+        if torch.is_grad_enabled():
+            arguments = map_tensors(lambda x: x.clone() if x.is_inference() else x, arguments)
+        generation, stopwatch = self._generation, Stopwatch(inputs.latents.device)
+        log = generation.logs[self._placement]
+
+        def editor(call: Call) -> Iterable[Edit]:
+            log.layers[call.layer.name] = None
+            return (edits(call) if edits else None) or ()
+
+        try:
+            with generation.aside(self._placement, edits and editor, inputs.batch, joined_by):
+                (output, *_) = self._model.forward(**arguments)  # not through our own hooks
+        finally:
+            stopwatch.stop()
+            log.record(None, generation.step, "side pass", stopwatch)
+        return generation.stack.family.prediction_sign * inputs.own(output)
+
+    def watch(self, inputs: Pass, edits: Editor, joined_by: Kinds) -> None:
+        layers = [layer for layer in self._placement.heads if layer.module in self._modules]
+        if not layers:
+            return
+
+        def stop(*_: Any) -> None:
+            raise _Seen
+
+        with contextlib.ExitStack() as hooks, contextlib.suppress(_Seen):
+            if not self._is_offloaded:  # it learns the order of the blocks from whole passes
+                hook = torch.compiler.disable(stop)
+                hooks.enter_context(layers[-1].module.register_forward_hook(hook))
+            self.run(inputs, edits, joined_by)
+
+    @contextlib.contextmanager
+    def gradients(self) -> Iterator[None]:
+        self._require_true_gradients()
+        # Frozen weights spare the activations that only their own gradients would need. They are
+        # found by name, since offloading replaces them.
+        trained = {name for name, each in self._model.named_parameters() if each.requires_grad}
+        try:
+            self._model.requires_grad_(False)
+            with torch.enable_grad(), self._keeping_cast_weights():
+                yield
+        finally:
+            for name, weight in self._model.named_parameters():
+                weight.requires_grad_(name in trained)
+
+    def _keeping_cast_weights(self) -> contextlib.AbstractContextManager[Any]:
+        """Layerwise casting changes a weight's dtype back before the backward pass reads it."""
+        if any("layerwise_casting" in name for name, _ in self._hooks):
+            return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda kept: kept)
+        return contextlib.nullcontext()
+
+    def _require_true_gradients(self) -> None:
+        processors = [layer.module.processor for layer in self._generation.stack.layers]
+        for each in processors:
+            backend = hasattr(each, "_attention_backend") and chosen_backend(
+                each._attention_backend
+            )
+            if backend and "sage" in backend:
+                self._refuse(
+                    f"the {backend!r} attention backend has no backward pass",
+                    'Call set_attention_backend("native") on the denoiser',
+                )
+        if any(getattr(each, "_parallel_config", None) for each in processors):
+            self._refuse(
+                "context parallelism would give them wrong gradients", "Run it on one device"
+            )
+        if any(weight.is_inference() for weight in self._model.parameters()):
+            self._refuse(
+                "weights that were made in inference mode allow no gradients",
+                "Load the model outside torch.inference_mode()",
+            )
+        if getattr(self._model, "is_gradient_checkpointing", False):
+            self._refuse(
+                "gradient checkpointing would repeat them without their edits",
+                "Call disable_gradient_checkpointing() on the denoiser",
+            )
+        if self._is_offloaded:
+            self._refuse(
+                "group offloading takes the weights away before their gradients are computed",
+                "Use enable_model_cpu_offload()",
+            )
+
+    def _refuse(self, cause: str, remedy: str) -> None:
+        name = self._placement.name
+        raise ModelError(f"{name} runs passes of its own, and {cause}. {remedy}.")

@@ -1,0 +1,128 @@
+"""Calling processors around the denoiser and the scheduler, and carrying out what they ask."""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import Tensor
+
+from diffattn.core.generation.generation import Generation
+from diffattn.core.hooks import around
+from diffattn.core.vocabulary.evaluation import Evaluation, Stepped
+from diffattn.core.vocabulary.passes import Pass
+from diffattn.core.vocabulary.processor import Processor
+from diffattn.core.vocabulary.schedule import Schedule
+from diffattn.errors import ModelError
+from diffattn.families.streams import Arguments, Request
+
+# UniPC and SA-Solver rebuild the sample from the one before, which would undo every change to it.
+CORRECTORS = ("multistep_uni_c_bh_update", "stochastic_adams_moulton_update")
+ROUNDING = 0.02  # relative, and ample for bfloat16
+
+
+class Steering:
+    def __init__(self, generation: Generation, request: Request) -> None:
+        self._generation, self._request = generation, request
+        self._scheduler = request.pipe.scheduler
+        self._schedule: Schedule | None = None
+        self._is_scaled = False
+        self._begun = -1  # the latest step
+        self._shift: Tensor | None = None  # that the scheduler has yet to hear of
+        self._unforeseen: Tensor | float = 0.0  # its next sample, minus its last result
+
+    def install(self, undo: contextlib.ExitStack) -> None:
+        wrappers = {"scale_model_input": self._scale, **dict.fromkeys(CORRECTORS, self._correct)}
+        for name, wrapper in wrappers.items():
+            if hasattr(self._scheduler, name):
+                undo.enter_context(around(self._scheduler, name, wrapper))
+
+    def evaluate(self, model: Any, arguments: Arguments) -> Arguments:
+        """The arguments with which the denoiser is to run."""
+        generation = self._generation
+        if self._schedule is None:
+            self._schedule = Schedule(self._scheduler, arguments.get("timestep"), self._is_scaled)
+        self._model, self._given = model, Pass(
+            arguments, generation.batch, generation.geometry, self._schedule, self._schedule.index
+        )  # fmt: skip
+        self._inputs = self._given
+        self._apply_shift()
+        for processor, now in self._turns("change_inputs"):
+            self._inputs = processor.change_inputs(now)
+        if self._begun != generation.step:
+            self._begun = generation.step
+            for processor, now in self._turns("before_step"):
+                if (latents := processor.before_step(now)) is not None:
+                    change = latents.detach() - now.latents
+                    self._shift = change if self._shift is None else self._shift + change
+                    self._inputs = self._inputs.with_latents(latents.detach())
+        for processor, now in self._turns("before_evaluation"):
+            processor.before_evaluation(now)
+        generation.batch = self._inputs.batch
+        return self._inputs.arguments
+
+    def step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        assert self._schedule is not None
+        family, size = self._given.geometry.family, self._given.geometry.latent_size
+        bound = inspect.signature(step).bind(*args, **kwargs)
+        sample = bound.arguments["sample"]
+        is_followed = any(self._turns("after_step"))
+        if self._shift is not None or is_followed:
+            before = self._as_grid(sample)
+        if self._shift is not None:
+            before = before + self._shift
+            shifted = bound.arguments["sample"] = family.from_grid(before.to(sample.dtype), sample)
+            self._unforeseen = self._unforeseen + (shifted - sample)
+        result = step(*bound.args, **bound.kwargs)
+        self._shift, self._unforeseen = None, 0.0
+        if is_followed:
+            prediction = family.to_grid(bound.arguments["model_output"], size)[:, : before.shape[1]]
+            stepped = Stepped(before, prediction.float(), family.to_grid(result[0], size).float())
+            for processor, now in self._turns("after_step"):
+                if (latents := processor.after_step(now, stepped)) is not None:
+                    stepped = stepped._replace(latents=latents.detach())
+            changed = family.from_grid(stepped.latents.to(result[0].dtype), result[0])
+            self._unforeseen = changed - result[0]
+            if isinstance(result, tuple):
+                result = (changed, *result[1:])
+            else:
+                result.prev_sample = changed
+        self._schedule.index += 1
+        return result
+
+    def _turns(self, hook: str) -> Iterator[tuple[Processor, Evaluation]]:
+        generation = self._generation
+        for each in generation.stack.placements:
+            if each.processor.defines(hook) and each.covers(generation.step, generation.steps):
+                now = Evaluation(self._inputs, self._request, generation, each, self._model)
+                now.log.was_asked = True
+                now.log.steps.add(generation.step)
+                yield each.processor, now
+
+    def _apply_shift(self) -> None:
+        """To the later evaluations of a step, such as that of the negative prompt."""
+        if self._shift is not None:
+            self._inputs = self._inputs.with_latents(self._seen() + self._shift)
+
+    def _seen(self) -> Tensor:
+        return self._given.latents[: self._given.batch.outputs]
+
+    def _as_grid(self, sample: Tensor) -> Tensor:
+        """The scheduler's latents, provided that they are those which the denoiser saw."""
+        seen, geometry = self._seen(), self._given.geometry
+        if sample.numel() == seen.numel():
+            grid = geometry.family.to_grid(sample, geometry.latent_size).float()
+            if grid.shape == seen.shape and not (grid - seen).norm() > ROUNDING * seen.norm():
+                return grid
+        raise ModelError(
+            f"Cannot change the latents of {type(self._request.pipe).__name__} with "
+            f"{type(self._scheduler).__name__}: the denoiser does not see those that the scheduler "
+            "steps. Use the family's text-to-image or text-to-video pipeline and its scheduler."
+        )
+
+    def _scale(self, scale: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        self._is_scaled = True
+        return scale(*args, **kwargs)
+
+    def _correct(self, correct: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        return correct(*args, **kwargs) + self._unforeseen

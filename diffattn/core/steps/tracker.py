@@ -1,0 +1,100 @@
+"""Following one call of a stock pipeline: its token ids, steps and guidance branches."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sized
+from typing import Any
+
+from diffattn.core.generation.generation import Generation, inputs_of, keywords_of
+from diffattn.core.generation.stack import BOTH
+from diffattn.core.hooks import around, before_forward
+from diffattn.core.prompts.encoding import Prompts
+from diffattn.core.steps.step_hooks import Steering
+from diffattn.errors import ModelError
+
+
+class Follower:
+    def __init__(self, generation: Generation, prompts: Prompts, check: Callable[[], None]) -> None:
+        self.generation, self.prompts, self.check = generation, prompts, check
+        self.pipe = prompts.request.pipe
+        self.is_counting = self.has_started = False
+        self.evaluation = 0  # since the last scheduler step
+        self.steering = Steering(generation, prompts.request) if generation.stack.steers else None
+
+    def install(self, undo: contextlib.ExitStack) -> None:
+        self._listening = undo.enter_context(contextlib.ExitStack())
+        self._listening.enter_context(self.prompts.listening())
+        if self.steering:
+            self.steering.install(undo)
+        for model in self.generation.stack.denoisers.values():
+            undo.enter_context(before_forward(model, self._evaluate))
+        undo.enter_context(around(self.pipe, "progress_bar", self._count_steps))
+        undo.enter_context(around(self.pipe.scheduler, "step", self._step))
+
+    def _evaluate(self, model: Any, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
+        if not self.generation.is_mine():
+            return None
+        family, request = self.generation.stack.family, self.prompts.request
+        if not self.has_started:
+            self.has_started = True
+            self._listening.close()
+            self.generation.require_words(BOTH if family.is_guided(request) else ["positive"])
+        if not self.is_counting:
+            raise ModelError(
+                f"Cannot count the steps of {type(self.pipe).__name__}: it shows no progress_bar. "
+                "Attach to its denoiser instead, and call set_step."
+            )
+        self.check()
+        inputs = inputs_of(model, args, kwargs)
+        rows_per_output = len(inputs["latents"]) / max(1, self.prompts.outputs)
+        parts = family.parts(request, self.evaluation, rows_per_output)
+        self.generation.begin_evaluation(model, inputs, parts)
+        self.evaluation += 1
+        if not self.steering:
+            return None
+        changed = keywords_of(model, self.steering.evaluate(model, inputs))
+        values = list(changed.values())[: len(args)]  # those that came by position lead
+        return tuple(values), dict(list(changed.items())[len(args) :])
+
+    def _step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self.generation.is_mine():
+            self.generation.require_attention()
+            self.generation.timing.extend_evaluation()
+            self.evaluation = 0
+            if self.steering:
+                return self.steering.step(step, *args, **kwargs)
+        return step(*args, **kwargs)
+
+    def _count_steps(
+        self, progress_bar: Callable[..., Any], iterable: Any = None, total: int | None = None
+    ) -> Any:
+        # The bar is the one place where every pipeline says what a step is, whatever its sampler
+        # and however much of the schedule it skips.
+        bar = progress_bar(total=total) if iterable is None else progress_bar(iterable)
+        if not (steps := len(iterable) if isinstance(iterable, Sized) else total):
+            return bar
+        self.generation.step, self.generation.steps, self.is_counting = 0, steps, True
+        return _CountingBar(bar, self.generation)
+
+
+class _CountingBar:
+    def __init__(self, bar: Any, generation: Generation) -> None:
+        self._context, self._bar, self._generation = bar, bar, generation
+
+    def __enter__(self) -> "_CountingBar":
+        self._bar = self._context.__enter__()
+        return self
+
+    def __exit__(self, *error: Any) -> Any:
+        return self._context.__exit__(*error)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._bar, name)
+
+    def __iter__(self) -> Iterator[Any]:
+        for step, item in enumerate(self._bar):
+            self._generation.step = step
+            yield item
+
+    def update(self, n: int = 1) -> Any:
+        self._generation.step = min(self._generation.step + n, self._generation.steps - 1)
+        return self._bar.update(n)

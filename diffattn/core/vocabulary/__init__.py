@@ -1,0 +1,1 @@
+"""All that a method is written with: Processor, Call, the edits, Evaluation and the report."""

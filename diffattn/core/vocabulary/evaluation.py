@@ -1,0 +1,170 @@
+"""What a processor is told, and can do, between the passes of the denoiser."""
+
+import contextlib
+import copy
+import functools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from diffattn.core.generation.generation import Generation
+from diffattn.core.generation.stack import Placement
+from diffattn.core.prompts.words import Target
+from diffattn.core.steps.side_pass import Editor, Kinds, SidePasses
+from diffattn.core.vocabulary.batch import Batch, Keys
+from diffattn.core.vocabulary.geometry import Geometry
+from diffattn.core.vocabulary.layers import Layer
+from diffattn.core.vocabulary.passes import Pass, Text
+from diffattn.core.vocabulary.report import Log
+from diffattn.core.vocabulary.schedule import Schedule
+from diffattn.errors import SettingError
+from diffattn.families.base import Family
+from diffattn.families.streams import Request
+from diffattn.images.pictures import resized_mask
+
+HALF_PRECISION_GAIN = 1024
+
+
+class Stepped(NamedTuple):
+    """One step of the scheduler. All three are (outputs, channels, frames, height, width)."""
+
+    before: Tensor
+    prediction: Tensor  # after classifier-free guidance
+    latents: Tensor
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """The pipeline's evaluation of its denoiser that is about to run, or has just been used."""
+
+    inputs: Pass
+    request: Request
+    _generation: Generation
+    _placement: Placement
+    _model: Any
+
+    @property
+    def step(self) -> int:
+        return self._generation.step
+
+    @property
+    def steps(self) -> int:
+        return self._generation.steps
+
+    @property
+    def state(self) -> Any:
+        return self._generation.states[self._placement]
+
+    @property
+    def log(self) -> Log:
+        return self._generation.logs[self._placement]
+
+    @property
+    def pipe(self) -> Any:
+        return self.request.pipe
+
+    @property
+    def denoiser(self) -> Any:
+        return self._model
+
+    @property
+    def layers(self) -> list[Layer]:
+        """The processor's."""
+        return list(self._placement.heads)
+
+    @property
+    def family(self) -> Family:
+        return self.geometry.family
+
+    @property
+    def geometry(self) -> Geometry:
+        return self.inputs.geometry
+
+    @property
+    def batch(self) -> Batch:
+        return self.inputs.batch
+
+    @property
+    def schedule(self) -> Schedule:
+        return self.inputs.schedule
+
+    @property
+    def latents(self) -> Tensor:
+        """One for each output."""
+        return self.inputs.latents[: self.batch.outputs]
+
+    def find(self, words: Iterable[Target]) -> Keys:
+        """The words' positions in each row's text. Rows outside our branches have none."""
+        return self.batch.find(tuple(words), self._placement.branches, 0, self.latents.device)
+
+    def encode(self, texts: str | Sequence[str]) -> Text:
+        """As the pipeline would encode them for its prompt. Gradients pass, if they are on."""
+        assert self._generation.prompts is not None
+        prompts = self._generation.prompts.others([texts] if isinstance(texts, str) else texts)
+        with prompts.listening():
+            arguments = self.family.encode_text(prompts.request)
+        return Text(self.family.embeddings(arguments), arguments, prompts)
+
+    def encode_picture(self, picture: Image.Image) -> Tensor:
+        """An RGB picture, scaled to the output's size, as clean latents of one row."""
+        (height, width), stride = self.latents.shape[3:], self.geometry.vae_stride[1]
+        scaled = picture.resize((width * stride, height * stride), Image.Resampling.LANCZOS)
+        pixels = torch.tensor(np.asarray(scaled)).permute(2, 0, 1)[None] / 127.5 - 1
+        return self.family.encode_picture(self.pipe, pixels).to(self.latents)
+
+    def encode_mask(self, mask: Image.Image) -> Tensor:
+        """1 on the cells of the latents that the mask touches, and 0 elsewhere: (height, width)."""
+        height, width = self.latents.shape[3:]
+        return torch.tensor(np.asarray(resized_mask(mask, (width, height))) > 0).to(self.latents)
+
+    def run(self, inputs: Pass, edits: Editor | None = None, joined_by: Kinds = ()) -> Tensor:
+        """A side pass. Gives each row's prediction, in the form that the scheduler takes.
+
+        `edits` stands in for the processor's own method of that name. Other processors sit out,
+        except those of the classes `joined_by`, which get a fresh state.
+        """
+        return self._side_passes.run(inputs, edits, joined_by)
+
+    def watch(self, inputs: Pass, edits: Editor, joined_by: Kinds = ()) -> None:
+        """A side pass that ends with the last of the processor's layers."""
+        self._side_passes.watch(inputs, edits, joined_by)
+
+    def gradients(self) -> contextlib.AbstractContextManager[None]:
+        """Within it, side passes can be differentiated by their inputs."""
+        return self._side_passes.gradients()
+
+    def gradient(self, loss: Tensor, *inputs: Tensor) -> list[Tensor]:
+        """Of a loss from side passes. In float16, small gradients would round to 0 on the way."""
+        if not loss.requires_grad:
+            raise SettingError(
+                f"The loss of {self._placement.name} has no gradient. Build it within "
+                "now.gradients() and from call.attention, since Observe passes none."
+            )
+        gain = HALF_PRECISION_GAIN if self._model.dtype == torch.float16 else 1
+        gradients = torch.autograd.grad(gain * loss, inputs, materialize_grads=True)
+        is_finite = torch.stack([each.isfinite().all() for each in gradients]).all()
+        self.log.tally("a gradient overflowed", ~is_finite, among=torch.ones_like(is_finite))
+        return [each.nan_to_num(0, 0, 0) / gain for each in gradients]
+
+    def try_step(self, prediction: Tensor, latents: Tensor | None = None) -> Tensor:
+        """What the scheduler would make of this prediction. Gradients pass."""
+        stock = self.schedule.scheduler
+        scheduler = object.__new__(type(stock))
+        # Lists hold the history of multistep solvers. What shadows a method is a hook of ours.
+        vars(scheduler).update(
+            (name, copy.copy(value) if isinstance(value, list) else value)
+            for name, value in vars(stock).items()
+            if not callable(getattr(type(stock), name, None))
+        )
+        sample = self.latents if latents is None else latents
+        timestep = stock.timesteps[self.inputs.index]
+        return scheduler.step(prediction, timestep, sample, return_dict=False)[0]
+
+    @functools.cached_property
+    def _side_passes(self) -> SidePasses:
+        return SidePasses(self._generation, self._placement, self._model)

@@ -1,0 +1,1 @@
+"""Jobs that make settings, not pictures: tune, calibrate, distil and profile."""

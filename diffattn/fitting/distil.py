@@ -1,0 +1,165 @@
+"""Fitting the learned parts of SLA or ReHyAt to the dense model, which itself stays as it is."""
+
+import contextlib
+import functools
+import math
+import random
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from accelerate import Accelerator
+from accelerate.utils import send_to_device
+from torch import Tensor
+from tqdm import tqdm
+
+from diffattn.core.attach.api import attach
+from diffattn.core.attach.on_pipeline import denoisers_of
+from diffattn.core.generation.stack import Stack
+from diffattn.core.vocabulary.call import Call
+from diffattn.errors import ModelError, SettingError
+from diffattn.fitting.samples import Sample, changed
+from diffattn.processors.sparse.learned import Learned
+from diffattn.processors.sparse.stored import Stored
+
+
+class Lesson(NamedTuple):
+    """One evaluation of a dense denoiser, kept on the host."""
+
+    part: str
+    args: Any
+    kwargs: Any
+    target: Tensor
+
+
+class Distilled(NamedTuple):
+    weights: Stored
+    errors: tuple[float, float]  # of the denoiser's output, relative, before and after
+
+
+class _Growing(Stored):
+    """Makes a layer's tensors when they are first asked for, or goes on from the student's file."""
+
+    def __init__(self, student: Learned) -> None:
+        super().__init__(type(student).__name__)
+        self.initial, self.prefix = student.initial, ""
+        self.earlier = (
+            Stored.read(student.checkpoint, self.method).layers if student.checkpoint else {}
+        )
+
+    def get(self, call: Call, shapes: dict[str, tuple[int, ...]]) -> dict[str, Tensor]:
+        layer = self.prefix + call.layer.name
+        found, earlier = self.layers[layer], self.earlier.get(layer, {})
+        for name in shapes if not found else ():
+            start = earlier.get(name, self.initial(name, shapes[name]))
+            if start.shape != shapes[name]:
+                raise SettingError("The checkpoint to go on from is for another model. Drop it.")
+            found[name] = start.to(call.attention.q.device).requires_grad_()
+        return found
+
+
+def distil(
+    pipe: Any,
+    samples: Sequence[Sample],
+    method: Learned,
+    accelerator: Accelerator,
+    updates: int = 400,
+    learning_rate: float = 0.003,
+) -> Distilled:
+    """Minimise the squared error of the denoiser's output along dense generations.
+
+    Each process records and learns from its share of the samples.
+    """
+    denoisers = denoisers_of(pipe)
+    Stack(denoisers, [method])  # raises where it does not fit
+    if len(samples) < accelerator.num_processes:
+        raise SettingError("There are more processes than prompts. Give each at least one.")
+    own = samples[accelerator.process_index :: accelerator.num_processes]
+    hidden = not accelerator.is_main_process
+    lessons = [
+        lesson
+        for sample in tqdm(own, "Recording", disable=hidden)
+        for lesson in _record(denoisers, sample, method.warmup_steps)
+    ]
+    student = changed(method, warmup_steps=0, during=(0, 1))
+    student._in_training = weights = _Growing(student)
+
+    def loss_of(lesson: Lesson) -> Tensor:
+        weights.prefix = f"{lesson.part}." * (len(denoisers) > 1)
+        args, kwargs, target = send_to_device(lesson[1:], pipe._execution_device)
+        output = _first(denoisers[lesson.part](*args, **kwargs)).float()
+        return (output - target).square().mean() / target.float().square().mean()
+
+    @torch.no_grad()
+    def error() -> float:
+        some = lessons[:: math.ceil(len(lessons) / 16)]
+        loss = torch.stack([*map(loss_of, some)]).mean()
+        return accelerator.reduce(loss, "mean").sqrt().item()
+
+    with contextlib.ExitStack() as undo:
+        for model in denoisers.values():
+            undo.enter_context(_frozen(model))
+            undo.enter_context(attach(model, student))
+        with torch.no_grad(), torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(0)  # the same start in every process
+            for lesson in {each.part: each for each in lessons}.values():
+                loss_of(lesson)
+        parameters = [each for named in weights.layers.values() for each in named.values()]
+        if not parameters:
+            raise SettingError(
+                f"{type(method).__name__} stayed dense in every layer, so there is nothing to "
+                "learn. Lower min_tokens or warmup_layers, or use a larger size."
+            )
+        before, rng = error(), random.Random(accelerator.process_index)
+        optimiser = torch.optim.Adam(parameters, learning_rate)
+        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, updates)
+        for _ in tqdm(range(updates), "Distilling", disable=hidden):
+            # Its root, or the few evaluations with the largest errors would decide everything.
+            accelerator.backward(loss_of(rng.choice(lessons)).clamp(min=1e-12).sqrt())
+            _average_gradients(parameters, accelerator)
+            if not torch.nn.utils.clip_grad_norm_(parameters, 1.0).isfinite():
+                raise ModelError("Training diverged. Lower the learning rate, or use bfloat16.")
+            optimiser.step()
+            optimiser.zero_grad()
+            schedule.step()
+        return Distilled(weights, (before, error()))
+
+
+def _record(denoisers: dict[str, Any], sample: Sample, warmup: float) -> list[Lesson]:
+    lessons: list[Lesson] = []
+
+    def keep(part: str, model: Any, args: Any, kwargs: Any, output: Any) -> None:
+        lessons.append(Lesson(part, *send_to_device((args, kwargs, _first(output)), "cpu")))
+
+    with contextlib.ExitStack() as hooks:
+        for part, model in denoisers.items():
+            hook = functools.partial(keep, part)
+            hooks.enter_context(model.register_forward_hook(hook, with_kwargs=True))
+        sample([])
+    return lessons[min(math.floor(warmup * len(lessons)), len(lessons) - 1) :]
+
+
+def _first(output: Any) -> Tensor:
+    return torch.stack(output[0]) if isinstance(output[0], list) else output[0]
+
+
+def _average_gradients(parameters: list[Tensor], accelerator: Accelerator) -> None:
+    # The parts are no module's, so no wrapper does this. One of two denoisers gets no gradient.
+    for each in parameters if accelerator.num_processes > 1 else ():
+        own = torch.zeros_like(each) if each.grad is None else each.grad
+        each.grad = accelerator.reduce(own, "mean")
+
+
+@contextlib.contextmanager
+def _frozen(model: Any) -> Iterator[None]:
+    """No gradients for its weights. On an accelerator, activations are recomputed too."""
+    trainable = [each for each in model.parameters() if each.requires_grad]
+    is_short_of_memory = model.device.type != "cpu" and model._supports_gradient_checkpointing
+    recomputes = is_short_of_memory and not model.is_gradient_checkpointing
+    with contextlib.ExitStack() as undo:
+        for each in trainable:
+            undo.callback(each.requires_grad_(False).requires_grad_)
+        if recomputes:
+            model.enable_gradient_checkpointing()
+            undo.callback(model.disable_gradient_checkpointing)
+        yield

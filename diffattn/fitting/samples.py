@@ -1,0 +1,23 @@
+"""Generations that can be repeated with other processors, and how far apart two of them are."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from diffattn.core.vocabulary.processor import Processor
+
+# One seeded generation with these processors added. Gives its outputs' pixels, in [0, 1].
+Sample = Callable[[Sequence[Processor]], Tensor]
+PERFECT_PSNR = 80.0  # so that outputs which happen to be equal do not decide a mean
+
+
+def psnr(outputs: Sequence[Tensor], dense: Sequence[Tensor]) -> float:
+    """The mean over all outputs, in decibels."""
+    errors = [(a - b).flatten(1).square().mean(1) for a, b in zip(outputs, dense, strict=True)]
+    return (-10 * torch.cat(errors).log10()).clamp(max=PERFECT_PSNR).mean().item()
+
+
+def changed(processor: Any, **settings: Any) -> Any:
+    return processor.from_settings({**vars(processor), **settings})

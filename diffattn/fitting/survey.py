@@ -1,0 +1,111 @@
+"""What each sparse method would cost and lose, layer by layer, in dense generations."""
+
+import functools
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from pydantic import PrivateAttr
+from torch import Tensor
+
+from diffattn.core.executor.execute import execute
+from diffattn.core.timing.speed import Stopwatch
+from diffattn.core.vocabulary.call import Call
+from diffattn.core.vocabulary.edits import Edit
+from diffattn.core.vocabulary.processor import Processor
+from diffattn.core.vocabulary.report import Log
+from diffattn.families.base import Kind
+from diffattn.fitting.samples import Sample
+from diffattn.processors.sparse.base import Sparse
+
+SMALLEST_LAYER = 64  # in tokens: below, there are too few blocks to choose among
+
+
+class Cell(NamedTuple):
+    layer: str
+    phase: int  # one of the run's equal ranges of steps
+
+
+class Outcome(NamedTuple):
+    """Of one call."""
+
+    error: float  # squared, and relative to the output
+    seconds: float
+    work: float  # in products of an exact pair of picture tokens and a channel
+
+
+@dataclass
+class Findings:
+    calls: int = 0  # in all generations
+    outcomes: dict[int | None, list[Outcome]] = field(default_factory=lambda: defaultdict(list))
+
+    def total(self, candidate: int | None) -> Outcome:
+        """Over all calls, for a candidate's number or for None, which is dense."""
+        errors, seconds, work = zip(*self.outcomes[candidate], strict=True)
+        each = (statistics.fmean(errors), statistics.median(seconds), statistics.fmean(work))
+        return Outcome(*(self.calls * x for x in each))
+
+
+class _Surveyor(Processor):
+    candidates: Any
+    phases: int
+
+    _cells: dict[Cell, Findings] = PrivateAttr(default_factory=lambda: defaultdict(Findings))
+    _shapes: set[object] = PrivateAttr(default_factory=set)
+
+    def layer_kinds(self) -> Sequence[Kind]:
+        return ("self", "joint")
+
+    def start(self) -> list[Any]:
+        return [each.start() for each in self.candidates]
+
+    def edits(self, call: Call) -> Iterable[Edit]:
+        if math.prod(call.geometry.grid) < SMALLEST_LAYER:
+            return ()
+        phase = call.step * self.phases // call.steps
+        cell = Cell(call.layer.name, phase)
+        self._cells[cell].calls += 1
+        middle = math.ceil((phase + 0.5) * call.steps / self.phases - 0.5)
+        # At the middle of each phase; and when first met, since a denoiser may stop before that.
+        if call.step == middle or not self._cells[cell].outcomes:
+            self._try_all(call, self._cells[cell])
+        return ()
+
+    def _try_all(self, call: Call, findings: Findings) -> None:
+        a = call.attention
+        is_new = a.q.shape not in self._shapes  # its first call may compile a kernel
+        self._shapes.add(a.q.shape)
+        work = len(a.q) * a.q.shape[1] * a.q.shape[3] * math.prod(call.geometry.grid) ** 2
+        dense, seconds = _timed(a.stock, a.q, is_new)
+        findings.outcomes[None].append(Outcome(0, seconds, work))
+        for number, (each, state) in enumerate(zip(self.candidates, call.state, strict=True)):
+            own = replace(call, state=state, log=Log(type(each).__name__))
+            (out, _, density), seconds = _timed(functools.partial(_run, each, own), a.q, is_new)
+            error = (out - dense).float().square().sum() / dense.float().square().sum()
+            share = 1.0 if density is None else float(density)
+            findings.outcomes[number].append(Outcome(error.item(), seconds, work * share))
+
+
+def _run(method: Sparse, call: Call) -> Any:
+    return execute(call.attention, [*method.edits(call)])
+
+
+def _timed(work: Callable[[], Any], like: Tensor, is_new: bool) -> tuple[Any, float]:
+    if is_new:
+        work()
+    stopwatch = Stopwatch(like.device)
+    result = work()
+    stopwatch.stop()
+    return result, stopwatch.seconds()
+
+
+def survey(
+    samples: Iterable[Sample], candidates: Sequence[Sparse], phases: int
+) -> tuple[dict[Cell, Findings], list[Tensor]]:
+    """The findings, with layers in running order, and the dense outputs."""
+    surveyor = _Surveyor(candidates=candidates, phases=phases)
+    outputs = [sample([surveyor]) for sample in samples]
+    return dict(surveyor._cells), outputs

@@ -1,0 +1,202 @@
+"""Choosing a sparse method and a density for each layer and range of steps.
+
+The loss at the end of a run is modelled as Σ w_phase · u_layer · (the attention's own error²), with
+w and u measured by making one phase, or one group of layers, sparse at a time. Cells then go
+sparser in the order of least loss per saving, and whole generations decide where to stop.
+"""
+
+import bisect
+import functools
+import itertools
+import math
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Literal, NamedTuple
+
+from torch import Tensor
+
+from diffattn.core.vocabulary.processor import Processor
+from diffattn.errors import ModelError, SettingError
+from diffattn.fitting.samples import Sample, changed, psnr
+from diffattn.fitting.survey import SMALLEST_LAYER, Cell, Outcome, survey
+from diffattn.processors.sparse.base import Sparse
+from diffattn.processors.sparse.block_sparse import BlockSparse
+from diffattn.processors.sparse.piecewise import Piecewise
+from diffattn.processors.sparse.rectified import Rectified
+
+PHASES, LAYER_GROUPS, MOST_PER_PHASE = 5, 6, 12
+WORTHWHILE = 0.75  # of dense attention's cost; a smaller saving may be the clock's noise
+STOPS = 31  # places on the way from dense to cheapest, of which a search tries five
+DENSITIES = (1 / 32, 1 / 16, 3 / 32, 1 / 8, 3 / 16, 1 / 4, 3 / 8, 1 / 2)
+EVERYWHERE = {"warmup_steps": 0, "warmup_layers": 0, "min_tokens": SMALLEST_LAYER}
+
+Goal = Literal["psnr", "speedup", "density"]
+Choices = dict[Cell, int]  # the candidate of each cell that is not dense
+
+
+class Tuned(NamedTuple):
+    processors: list[Processor]
+    density: float  # of all the attention that could be sparse
+    # Both from the checking samples, against dense attention.
+    psnr: float
+    speedup: float
+
+
+def candidates() -> list[Sparse]:
+    """The methods that need no file and keep no results between steps."""
+    makers: list[Callable[..., Sparse]] = [
+        functools.partial(Piecewise, regroup_every=1),
+        functools.partial(Piecewise, variant="pisa"),
+        Rectified,
+        BlockSparse,
+    ]
+    return [make(density=density, **EVERYWHERE) for make in makers for density in DENSITIES]
+
+
+class Tuner:
+    """Measures a model once, on the fitting samples, and can then meet any goal."""
+
+    def __init__(self, samples: Sequence[Sample], say: Callable[[str], None] = lambda _: None):
+        self.samples, self.say, self.candidates = samples, say, candidates()
+        say(f"Trying {len(self.candidates)} settings in every layer")
+        self.cells, self.dense = survey(samples, self.candidates, PHASES)
+        if not self.cells:
+            raise ModelError(f"No layer has {SMALLEST_LAYER} picture tokens. Use a larger size.")
+        self.weights = self._sensitivities()
+
+    def meet(self, goal: Goal, value: float, checks: Sequence[Sample]) -> Tuned:
+        """The cheapest choice within a PSNR, or the most faithful for a speed-up or a density."""
+        if goal == "density":
+            path = [self.at_density(value)]
+        else:
+            path = self._path("seconds")
+            path = [
+                path[n]
+                for n in sorted({round(n * (len(path) - 1) / STOPS) for n in range(STOPS + 1)})
+            ]
+        (dense, seconds), stops = _run(checks, []), range(len(path))
+
+        @functools.cache
+        def check(stop: int) -> Tuned:
+            processors = self.processors(path[stop])
+            outputs, took = _run(checks, processors) if processors else (dense, seconds)
+            found = Tuned(
+                processors, self.density(path[stop]), psnr(outputs, dense), seconds / took
+            )
+            self.say(
+                f"Density {found.density:.3f}: {found.psnr:.1f} dB, {found.speedup:.2f}× as fast"
+            )
+            return found
+
+        if goal == "speedup":
+            stop = bisect.bisect(stops, False, key=lambda n: check(n).speedup >= value)
+            if stop == len(path):
+                raise SettingError(
+                    f"A speed-up of {value:g} is out of reach here: the most that sparse attention "
+                    f"gave is {check(stop - 1).speedup:.2f}×. Ask for less."
+                )
+            return check(stop)
+        return check(bisect.bisect(stops, False, 1, key=lambda n: check(n).psnr < value) - 1)
+
+    def at_density(self, density: float) -> Choices:
+        path = self._path("work")
+        stop = bisect.bisect(path, False, key=lambda each: self.density(each) <= density)
+        if stop == len(path):
+            least = self.density(path[-1])
+            raise SettingError(
+                f"A density of {density:g} is out of reach. The least is {least:.3f}."
+            )
+        return path[stop]
+
+    def density(self, choices: Choices) -> float:
+        work = [
+            sum(found.total(each.get(cell)).work for cell, found in self.cells.items())
+            for each in (choices, {})
+        ]
+        return work[0] / work[1]
+
+    def processors(self, choices: Choices) -> list[Processor]:
+        """One for each candidate and run of phases in which it has the same layers."""
+        layers: dict[tuple[int, int], list[str]] = defaultdict(list)
+        for cell in filter(choices.__contains__, self.cells):
+            layers[choices[cell], cell.phase].append(cell.layer)
+        processors = []
+        for number, candidate in enumerate(self.candidates):
+            for names, run in itertools.groupby(range(PHASES), lambda n: layers[number, n]):  # noqa: B023
+                if names:
+                    phases = [*run]
+                    during = (phases[0] / PHASES, (phases[-1] + 1) / PHASES)
+                    processors.append(changed(candidate, layers=names, during=during))
+        return sorted(processors, key=lambda each: each.during)
+
+    def _sensitivities(self) -> dict[Cell, float]:
+        probe = DENSITIES.index(1 / 8)
+        errors = {cell: found.total(probe).error + 1e-12 for cell, found in self.cells.items()}
+        weights = dict.fromkeys(self.cells, 1.0)
+        layers = list(dict.fromkeys(cell.layer for cell in self.cells))
+        group_of = {name: n * LAYER_GROUPS // len(layers) for n, name in enumerate(layers)}
+        groupings: dict[str, Callable[[Cell], int]] = {
+            "range of steps": lambda cell: cell.phase,
+            "group of layers": lambda cell: group_of[cell.layer],
+        }
+        for name, key in groupings.items():
+            self.say(f"Finding how much each {name} matters")
+            for _, members in itertools.groupby(sorted(self.cells, key=key), key):
+                group = dict.fromkeys(members, probe)
+                outputs, _ = _run(self.samples, self.processors(group))
+                loss = 10 ** (-psnr(outputs, self.dense) / 10)
+                predicted = sum(weights[cell] * errors[cell] for cell in group)
+                weights |= {cell: weights[cell] * loss / predicted for cell in group}
+        return weights
+
+    def _path(self, cost: str) -> list[Choices]:
+        """From all dense to the cheapest, changing one cell at a time."""
+        totals = {
+            cell: {number: found.total(number) for number in found.outcomes}
+            for cell, found in self.cells.items()
+        }
+        moves = []
+        for phase in {cell.phase for cell in totals}:
+            own = {cell: each for cell, each in totals.items() if cell.phase == phase}
+            # Only what serves the phase as a whole, or noise would fill the recipe with methods.
+            whole = {
+                number: Outcome(
+                    *map(sum, zip(*(each[number] for each in own.values()), strict=True))
+                )
+                for number in [None, *range(len(self.candidates))]
+            }
+            most = WORTHWHILE * getattr(whole[None], cost)
+            whole = {
+                n: each for n, each in whole.items() if n is None or getattr(each, cost) < most
+            }
+            useful = [None, *(number for _, number in _lower_hull(whole, cost))][
+                : 1 + MOST_PER_PHASE
+            ]
+            for cell, each in own.items():
+                hull = _lower_hull({number: each[number] for number in useful}, cost)
+                moves += [(slope * self.weights[cell], cell, number) for slope, number in hull]
+        path: list[Choices] = [{}]
+        for _, cell, number in sorted(moves, key=lambda move: move[0]):
+            path.append({**path[-1], cell: number})
+        return path
+
+
+def _lower_hull(totals: dict[int | None, Outcome], cost: str) -> list[tuple[float, int]]:
+    """Ever cheaper candidates, each with the least error that it adds per cost saved."""
+    now, steepest, moves = totals[None], -math.inf, []
+    while slopes := {
+        number: (each.error - now.error) / saving
+        for number, each in totals.items()
+        if number is not None and (saving := getattr(now, cost) - getattr(each, cost)) > 0
+    }:
+        number = min(slopes, key=slopes.__getitem__)
+        now, steepest = totals[number], max(steepest, slopes[number])
+        moves.append((steepest, number))
+    return moves
+
+
+def _run(samples: Sequence[Sample], processors: Sequence[Processor]) -> tuple[list[Tensor], float]:
+    start = time.perf_counter()
+    outputs = [sample(processors) for sample in samples]
+    return outputs, time.perf_counter() - start

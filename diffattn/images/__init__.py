@@ -1,0 +1,1 @@
+"""Pictures, masks, regions, heat maps and sheets. Nothing here knows of attention."""

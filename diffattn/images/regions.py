@@ -1,0 +1,185 @@
+"""Parts of a picture or video, as a setting, and the tokens that they cover."""
+
+import functools
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import torch
+from pydantic_core import core_schema
+from torch import Tensor
+
+from diffattn.errors import SettingError
+from diffattn.families.base import Grid
+from diffattn.images.pictures import inline, read_mask
+
+_FORMS = (
+    "a region is a box (x0, y0, x1, y1), a mask, a list of them, or for video a table of them by "
+    "time, such as {0: box, 1: box}"
+)
+_NUMBERS = r"[-+.\de]+([\s,;]+[-+.\de]+)+"
+
+
+class Box(NamedTuple):
+    """In fractions of the picture, from its top left corner."""
+
+    x0: float
+    y0: float
+    x1: float
+    y1: float
+
+    def cover(self, time: float, height: int, width: int) -> Tensor:
+        return _overlap(self.y0, self.y1, height)[:, None] * _overlap(self.x0, self.x1, width)
+
+    def stored(self) -> Any:
+        return list(self)
+
+
+class Mask(NamedTuple):
+    """It is stretched over the picture, and kept as text so that a recipe needs no other file."""
+
+    text: str
+
+    def cover(self, time: float, height: int, width: int) -> Tensor:
+        chosen = torch.from_numpy(np.asarray(read_mask(self.text)) > 0).double()
+        rows, columns = map(_pooling, (height, width), chosen.shape)
+        return rows @ chosen @ columns.T
+
+    def stored(self) -> Any:
+        return self.text
+
+    def __repr__(self) -> str:
+        return "Mask(…)"
+
+
+class Moving(NamedTuple):
+    """Keyframes at fractions of the clip. Boxes glide between them; of masks the nearest holds."""
+
+    keyframes: tuple[tuple[float, Box | Mask], ...]
+
+    def cover(self, time: float, height: int, width: int) -> Tensor:
+        times, shapes = zip(*self.keyframes, strict=True)
+        if all(isinstance(shape, Box) for shape in shapes):
+            edges = (float(np.interp(time, times, edge)) for edge in zip(*shapes, strict=True))
+            return Box(*edges).cover(time, height, width)
+        _, nearest = min(self.keyframes, key=lambda keyframe: abs(keyframe[0] - time))
+        return nearest.cover(time, height, width)
+
+    def stored(self) -> Any:
+        return {repr(time): shape.stored() for time, shape in self.keyframes}
+
+
+@dataclass(frozen=True)
+class Region:
+    """The union of some boxes, masks and moving ones. As a setting it reads all their forms."""
+
+    parts: tuple[Box | Mask | Moving, ...]
+
+    @classmethod
+    def of(cls, value: Any) -> Self:
+        if isinstance(value, cls):
+            return value
+        is_several = isinstance(value, list | tuple) and not isinstance(value, Mask | Moving)
+        is_several = is_several and not all(map(_is_number, value))
+        try:
+            return cls(tuple(map(_part, value if is_several else [value])))
+        except SettingError:
+            raise
+        except ValueError as error:
+            raise SettingError(f"Cannot use the region {value!r:.80}: {error}.") from None
+
+    @property
+    def moves(self) -> bool:
+        return any(isinstance(part, Moving) for part in self.parts)
+
+    def cover(self, grid: Grid) -> Tensor:
+        """The share of each token that lies inside: float32 (frames, height, width).
+
+        Frame f of F is at the time f / (F − 1). Where parts meet in a token, their shares add up.
+        """
+        return _cover(self, grid).clone()
+
+    def tokens(self, grid: Grid) -> Tensor:
+        """Those at least half inside: bool (frames, height, width).
+
+        A part too small for that keeps its best token, so that no coarse layer loses it.
+        """
+        covers = torch.stack([_cover(Region((part,)), grid) for part in self.parts]).flatten(2)
+        best = torch.zeros_like(covers, dtype=torch.bool).scatter_(2, covers.argmax(2, True), True)
+        return (self.cover(grid) >= 0.5) | best.any(0).view(grid)
+
+    def stored(self) -> Any:
+        parts = [part.stored() for part in self.parts]
+        return parts if len(parts) > 1 else parts[0]
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, *_: Any) -> core_schema.CoreSchema:
+        stored = core_schema.plain_serializer_function_ser_schema(cls.stored)
+        return core_schema.no_info_before_validator_function(
+            cls.of, core_schema.any_schema(), serialization=stored
+        )
+
+
+def frame_times(frames: int) -> list[float]:
+    """As fractions of the clip."""
+    return [frame / max(1, frames - 1) for frame in range(frames)]
+
+
+@functools.lru_cache(maxsize=64)
+@torch.inference_mode(False)
+def _cover(region: Region, grid: Grid) -> Tensor:
+    times = frame_times(grid[0]) if region.moves else [0.0]
+    frames = [sum(part.cover(time, *grid[1:]) for part in region.parts) for time in times]
+    # Rounded, so that an edge through the middle of a token is at exactly a half.
+    return torch.stack(frames).round(decimals=6).clamp(max=1).float().expand(grid)  # type: ignore[arg-type]
+
+
+def _overlap(start: float | Tensor, stop: float | Tensor, cells: int) -> Tensor:
+    """The share of each of the cells of 0..1 that lies between start and stop."""
+    first = torch.arange(cells, dtype=torch.float64)
+    return (stop * cells - first).clamp(0, 1) - (start * cells - first).clamp(0, 1)
+
+
+def _pooling(cells: int, pixels: int) -> Tensor:
+    edges = torch.arange(pixels + 1, dtype=torch.float64)[:, None] / pixels
+    return _overlap(edges[:-1], edges[1:], cells).T
+
+
+def _is_number(value: Any) -> bool:
+    if isinstance(value, str):  # as command lines give them
+        return bool(re.fullmatch(r"\s*[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?\s*", value))
+    return isinstance(value, int | float | np.number)
+
+
+def _part(value: Any) -> Box | Mask | Moving:
+    if isinstance(value, Mask | Moving):
+        return value
+    if not isinstance(value, Mapping):
+        return _shape(value)
+    times = [float(time) if _is_number(time) else math.nan for time in value]
+    if not (times and all(0 <= time <= 1 for time in times) and len(set(times)) == len(times)):
+        raise ValueError("its times must be different fractions of the clip, from 0 to 1")
+    keyframes = zip(times, map(_shape, value.values()), strict=True)
+    return Moving(tuple(sorted(keyframes, key=lambda keyframe: keyframe[0])))
+
+
+def _shape(value: Any) -> Box | Mask:
+    if isinstance(value, str) and re.fullmatch(_NUMBERS, value.strip()):
+        value = re.split(r"[\s,;]+", value.strip())
+    if getattr(value, "ndim", None) == 1:
+        value = value.tolist()
+    if value is None or isinstance(value, Mapping) or _is_number(value):
+        raise ValueError(_FORMS)
+    if not isinstance(value, list | tuple):
+        return Mask(inline(read_mask(value).convert("1")))
+    if len(value) != 4 or not all(map(_is_number, value)):
+        raise ValueError(_FORMS)
+    box = Box(*map(float, value))
+    if not all(0 <= edge <= 1 for edge in box):
+        raise ValueError("a box is in fractions of the picture, from 0 to 1, and not in pixels")
+    if box.x0 >= box.x1 or box.y0 >= box.y1:
+        raise ValueError("it is empty. A box is (x0, y0, x1, y1), with x0 < x1 and y0 < y1")
+    return box

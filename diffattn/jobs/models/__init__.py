@@ -1,0 +1,1 @@
+"""Loading a pipeline and its adapters, and placing it on a device."""

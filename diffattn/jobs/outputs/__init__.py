@@ -1,0 +1,1 @@
+"""What a job gives, and saving it."""

@@ -1,0 +1,98 @@
+"""Saving pictures and videos, each with its recipe."""
+
+import itertools
+import re
+import subprocess
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from PIL import Image, PngImagePlugin
+
+from diffattn.errors import SettingError
+from diffattn.jobs import files
+from diffattn.jobs.recipe import PNG_KEY, VIDEO_SUFFIXES, Recipe, as_text, sidecar
+
+if TYPE_CHECKING:
+    from diffattn.processors.analysis.observer import Observer
+
+_WORDS = re.compile(r"\w+")
+
+
+def check_destination(path: Path, is_video: bool | None = None) -> None:
+    """Refuse a path that cannot be written, before any work goes into what it would hold."""
+    suffixes = {None: (".png", *VIDEO_SUFFIXES), True: VIDEO_SUFFIXES, False: (".png",)}[is_video]
+    if path.suffix.lower() not in suffixes or path.is_dir():
+        raise SettingError(
+            f"Cannot save this output as {path}. Name a file that ends in {' or '.join(suffixes)}."
+        )
+    files.check_writable(path)
+
+
+def unused_path(stem: str, suffix: str, folder: Path = Path()) -> Path:
+    names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
+    return next(path for name in names if not (path := folder / f"{name}{suffix}").exists())
+
+
+def slug(text: str) -> str:
+    # File systems limit a name's bytes, not its characters.
+    start = "-".join(_WORDS.findall(text[:200].lower())).encode()[:48]
+    return start.decode(errors="ignore").strip("-") or "untitled"
+
+
+def beside(output: Path, name: str, taken: set[str], suffix: str | None = None) -> Path:
+    """OUTPUT.NAME.png, numbered if that name is taken."""
+    names = (slug(name) + (f"-{n}" if n > 1 else "") for n in itertools.count(1))
+    taken.add(free := next(each for each in names if each not in taken))
+    return output.with_name(f"{output.stem}.{free}{suffix or output.suffix}")
+
+
+def observers_of(recipe: Recipe) -> "list[Observer]":
+    from diffattn.processors.analysis.observer import Observer
+
+    return [each for each in recipe.processors if isinstance(each, Observer)]
+
+
+def overlay_paths(recipe: Recipe, output: Path) -> Iterator[tuple[Path, "Observer", str]]:
+    """Where the overlay of each map that the recipe records lies."""
+    taken: set[str] = set()
+    for observer in observers_of(recipe):
+        for label in observer.labels:
+            yield beside(output, label, taken), observer, label
+
+
+def write(frames: Sequence[Image.Image], recipe: Recipe, path: Path, replace: bool = True) -> None:
+    suffix = path.suffix.lower()
+    if suffix != ".png":
+        files.write_text(sidecar(path), as_text(recipe, ".json"), replace)
+    with files.atomically(path, replace) as partial:
+        if suffix == ".png":
+            text = PngImagePlugin.PngInfo()
+            text.add_text(PNG_KEY, recipe.model_dump_json())
+            frames[0].save(partial, "PNG", pnginfo=text)
+            return
+        assert recipe.fps
+        (write_gif if suffix == ".gif" else _write_mp4)(frames, recipe.fps, partial)
+
+
+def write_gif(frames: Sequence[Image.Image], fps: int, path: Path) -> None:
+    first, *rest = frames
+    first.save(path, "GIF", save_all=True, append_images=rest, duration=1000 / fps, loop=0)
+
+
+def _write_mp4(frames: Sequence[Image.Image], fps: int, path: Path) -> None:
+    # Not through imageio, which ignores ffmpeg's exit status and so misses a full disk.
+    import imageio_ffmpeg
+
+    width, height = frames[0].size
+    command = [
+        imageio_ffmpeg.get_ffmpeg_exe(), "-v", "error", "-xerror",
+        "-f", "rawvideo", "-pix_fmt", "rgb24", "-s", f"{width}x{height}", "-r", str(fps), "-i", "-",
+        "-vf", "pad=ceil(iw/2)*2:ceil(ih/2)*2", "-c:v", "libx264", "-crf", "5",
+        "-pix_fmt", "yuv420p", "-f", "mp4", f"file:{path}",
+    ]  # fmt: skip
+    pixels = b"".join(frame.tobytes() for frame in frames)
+    run = subprocess.run(command, input=pixels, capture_output=True)
+    if run.returncode:
+        reason = " ".join(run.stderr.decode(errors="replace").split())[:300]
+        raise OSError(f"ffmpeg could not write the video: {reason or f'status {run.returncode}'}")

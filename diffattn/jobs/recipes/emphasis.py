@@ -1,0 +1,78 @@
+"""Weights in a recipe's prompts. Torch is imported only where a prompt may have some."""
+
+import functools
+import re
+from typing import TYPE_CHECKING, Any
+
+from diffattn.core.vocabulary.processor import Processor
+from diffattn.jobs.recipe import Recipe
+
+if TYPE_CHECKING:
+    from diffattn.processors.words.emphasis import Emphasis
+
+_SIGN = r"(?:[()\[\]<>\\]|BREAK|AND)"
+_ANY_SIGN = re.compile(_SIGN)
+# From the first word with a sign of markup to the last. The text around it needs no parsing.
+_MARKED_PART = re.compile(rf"(?<!\S)\S*{_SIGN}(?:.*{_SIGN})?\S*", re.DOTALL)
+
+
+def without_markup(recipe: Recipe, text: str) -> str:
+    """A prompt as the text encoder gets it under this recipe."""
+    part = recipe.emphasis and _ANY_SIGN.search(text) and _MARKED_PART.search(text)
+    if not part:
+        return text
+    grammar = listed.grammar if recipe.processors and (listed := _listed(recipe)) else None
+    return text[: part.start()] + _parsed(part[0], grammar) + text[part.end() :]
+
+
+def prompts_of(recipe: Recipe) -> list[str]:
+    """Its prompt, and the further ones of its workflow."""
+    held = [recipe.prompt, *_further(recipe).values()]
+    return [text for each in held for text in ([each] if isinstance(each, str) else each or ())]
+
+
+def unweighted(recipe: Recipe) -> Recipe:
+    """With all its prompts as the text encoder gets them."""
+
+    def bare(text: Any) -> Any:
+        if isinstance(text, tuple):
+            return tuple(map(bare, text))
+        return text and without_markup(recipe, text)
+
+    further = {name: bare(text) for name, text in _further(recipe).items()}
+    return recipe.changed(
+        prompt=bare(recipe.prompt),
+        negative=bare(recipe.negative),
+        workflow=recipe.workflow and recipe.workflow.model_copy(update=further),
+        emphasis=False,
+    )
+
+
+def _further(recipe: Recipe) -> dict[str, Any]:
+    workflow = recipe.workflow
+    return {name: getattr(workflow, name) for name in workflow.prompts} if workflow else {}
+
+
+def stack_of(recipe: Recipe) -> list[Processor]:
+    """The recipe's processors, with Emphasis added where a prompt has weights."""
+    from diffattn.processors.words.emphasis import Emphasis
+
+    listed = _listed(recipe)
+    if not recipe.emphasis:
+        return [each for each in recipe.processors if each is not listed]
+    texts = [text for text in (*prompts_of(recipe), recipe.negative) if text]
+    has_markup = [without_markup(recipe, text) for text in texts] != texts
+    return [*([Emphasis()] if has_markup and not listed else []), *recipe.processors]
+
+
+def _listed(recipe: Recipe) -> "Emphasis | None":
+    from diffattn.processors.words.emphasis import Emphasis
+
+    return next((each for each in recipe.processors if isinstance(each, Emphasis)), None)
+
+
+@functools.lru_cache(maxsize=4096)
+def _parsed(text: str, grammar: str | None) -> str:
+    from diffattn.processors.words.emphasis import Emphasis
+
+    return Emphasis.from_settings({"grammar": grammar} if grammar else {}).rewrite(text).text

@@ -1,0 +1,72 @@
+"""The functions of `kernels.explicit`, in one launch each and with no copy of q, k or v."""
+
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+
+from diffattn.kernels.backends.cuda import programs, tiling
+from diffattn.kernels.backends.cuda.launching import launch, on_device, with_strides
+from diffattn.kernels.explicit import Explicit
+from diffattn.kernels.planning.blocks import empty_results
+
+
+@on_device
+def merge(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    keys: Explicit,
+    rest: tuple[Tensor, Tensor] | None,
+    scale: float,
+) -> tuple[Tensor, Tensor]:
+    out, lse = empty_results(q, v)
+    further = with_strides(v, *(rest or (None, None)), out)
+    _launch(programs.merge_keys, q, k, keys, scale, [*further, lse], v.shape[3])
+    return out, lse
+
+
+@on_device
+def merged_lse(
+    q: Tensor, k: Tensor, keys: Explicit, rest_lse: Tensor | None, scale: float
+) -> Tensor:
+    lse = q.new_empty(q.shape[:3], dtype=torch.float32)
+    further = with_strides(None, None, rest_lse, None)
+    _launch(programs.merge_keys, q, k, keys, scale, [*further, lse], value_dim=1)
+    return lse
+
+
+@on_device
+def probabilities(q: Tensor, k: Tensor, keys: Explicit, lse: Tensor, scale: float) -> Tensor:
+    results = q.new_empty(*q.shape[:3], len(keys.places), dtype=torch.float32)
+    _launch(programs.key_probabilities, q, k, keys, scale, [*with_strides(lse), results])
+    return results
+
+
+def _launch(
+    program: Any,
+    q: Tensor,
+    k: Tensor,
+    keys: Explicit,
+    scale: float,
+    further: list[Any],
+    value_dim: int = 0,
+) -> None:
+    batch, heads, queries, dim = q.shape
+    tables = (
+        None if table is None else table.expand(batch, heads, queries, columns)
+        for table, columns in (
+            (keys.gain, keys.edited),
+            (keys.bias, keys.edited),
+            (keys.mask, k.shape[2]),
+        )
+    )
+    tiles = tiling.for_explicit(q.itemsize, max(dim, value_dim))
+    values = {"VALUE_DIM": value_dim, "VALUE_WIDTH": tiling.width(value_dim)} if value_dim else {}
+    launch(program, batch * heads * triton.cdiv(queries, tiles.query_tile))(
+        *with_strides(q, k), keys.places, *with_strides(*tables),
+        float(scale), heads, queries, len(keys.places), keys.edited, *further,
+        DIM=dim, WIDTH=tiling.width(dim), TILE=tiles.query_tile, KEY_TILE=tiles.key_tile,
+        **values, **tiles.options,
+    )  # fmt: skip

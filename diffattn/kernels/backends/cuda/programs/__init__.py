@@ -1,0 +1,46 @@
+"""The Triton programs.
+
+Lengths are not specialised on, so a new sequence length compiles nothing. All offsets are 64-bit.
+"""
+
+from diffattn.kernels.backends.cuda.programs.attention import attend, list_exact_blocks
+from diffattn.kernels.backends.cuda.programs.blocks import fill_blocks
+from diffattn.kernels.backends.cuda.programs.explicit import key_probabilities, merge_keys
+from diffattn.kernels.backends.cuda.programs.fitting import (
+    probe_blocks,
+    probe_tail,
+    rank,
+    weigh_tail,
+)
+from diffattn.kernels.backends.cuda.programs.gradients import pull_back
+from diffattn.kernels.backends.cuda.programs.grouping import project, split
+from diffattn.kernels.backends.cuda.programs.int8 import round_keys, round_queries
+from diffattn.kernels.backends.cuda.programs.locality import metrics, probe_tiles, share_of_best
+from diffattn.kernels.backends.cuda.programs.selection import mark_best
+from diffattn.kernels.backends.cuda.programs.summaries import covariance, summarise
+from diffattn.kernels.backends.cuda.programs.tilted import summarise_tilted, tilted_slope
+
+__all__ = [
+    "attend",
+    "covariance",
+    "fill_blocks",
+    "key_probabilities",
+    "list_exact_blocks",
+    "mark_best",
+    "merge_keys",
+    "metrics",
+    "probe_blocks",
+    "probe_tail",
+    "probe_tiles",
+    "project",
+    "pull_back",
+    "rank",
+    "round_keys",
+    "round_queries",
+    "share_of_best",
+    "split",
+    "summarise",
+    "summarise_tilted",
+    "tilted_slope",
+    "weigh_tail",
+]

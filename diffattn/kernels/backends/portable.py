@@ -1,0 +1,177 @@
+"""The torch backend: any device, no compiler, and differentiable."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from diffattn.kernels.dense import CHUNK_ELEMENTS, dense_attention, merged, softmax_with_lse, widen
+from diffattn.kernels.planning import int8
+from diffattn.kernels.planning.blocks import empty_results, gather, in_chunks, scatter
+from diffattn.kernels.planning.grouping import group as group
+from diffattn.kernels.planning.plan import EMPTY, Filter, Plan, Summaries, Tail
+
+
+@int8.simulating
+def attend(q: Tensor, k: Tensor, v: Tensor, plan: Plan, scale: float) -> tuple[Tensor, Tensor]:
+    """Gather each query block's key blocks, and hand them to dense attention."""
+    heads, query_blocks, key_blocks = plan.exact.shape[1:]
+    queries, keys, values = (
+        gather(x, slots).flatten(0, 2)
+        for x, slots in ((q, plan.queries), (k, plan.keys), (v, plan.keys))
+    )
+    is_empty, exact = plan.keys.flatten(0, 2) == EMPTY, plan.exact.flatten(0, 2)
+    out, lse = empty_results(q, v)
+    for rows, width in _rows_of_like_width(exact, keys[0].numel()):
+        head = rows // query_blocks  # counted through the batch
+        is_chosen, chosen = exact[rows].float().topk(width)
+        blocks = (head[:, None] * key_blocks + chosen).flatten()
+        own_k, own_v = (
+            x.index_select(0, blocks).view(len(rows), 1, -1, x.shape[2]) for x in (keys, values)
+        )
+        hidden = (is_empty[blocks] | (is_chosen.view(-1, 1) == 0)).view(len(rows), 1, 1, -1)
+        own_q = queries.index_select(0, rows)[:, None]
+        tokens, bias = plan.queries.flatten(0, 2)[rows], torch.where(hidden, -math.inf, 0.0)
+        positions, floors, substitute = plan.filter or Filter()
+        if positions is not None:
+            key_tokens = plan.keys.flatten(0, 2)[blocks].view(len(rows), 1, -1)
+            is_far = (positions[tokens][..., None] - positions[key_tokens]).abs() > 1
+            bias = bias + torch.where(is_far[:, None], -math.inf, 0.0)
+        if floors is None or substitute is None:
+            part, part_lse = dense_attention(own_q, own_k, own_v, bias, scale, recompute=False)
+        else:
+            logits = scale * widen(own_q) @ widen(own_k).mT + bias
+            is_low = logits < floors.flatten(0, 1)[head[:, None], tokens][:, None, :, None]
+            shares, part_lse = softmax_with_lse(logits)
+            part = (shares * ~is_low) @ widen(own_v)
+            part = (
+                part
+                + (shares * is_low).sum(-1, keepdim=True) * substitute.flatten(0, 1)[head, None]
+            )
+        if plan.tail is not None:
+            part, part_lse = _with_tail(part, part_lse, scale * widen(own_q), plan.tail, rows, head)
+        row, slot = (tokens != EMPTY).nonzero(as_tuple=True)
+        places = (head[row] // heads, head[row] % heads, tokens[row, slot])
+        out[places], lse[places] = part[row, 0, slot].to(out.dtype), part_lse[row, 0, slot]
+    return out, lse
+
+
+def gradients(
+    q: Tensor, k: Tensor, v: Tensor, plan: Plan, scale: float,
+    out_gradient: Tensor, lse: Tensor, delta: Tensor,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    """A few pairs of blocks at a time, so that memory does not grow with their number."""
+    per_query = torch.stack([lse, delta], dim=-1)
+    qs, dos, numbers = (
+        gather(x, plan.queries).flatten(0, 2).float() for x in (q, out_gradient, per_query)
+    )
+    ks, vs = (gather(x, plan.keys).flatten(0, 2).float() for x in (k, v))
+    dq, dk, dv = map(torch.zeros_like, (qs, ks, vs))
+    _, _, query_blocks, key_blocks = plan.exact.shape
+    is_empty = plan.keys.flatten(0, 2) == EMPTY
+    per_pair = max(qs.shape[1:]) * max(*ks.shape[1:], vs.shape[2])
+    for pairs in plan.exact.flatten(0, 2).nonzero().split(max(1, CHUNK_ELEMENTS // 4 // per_pair)):
+        i, j = pairs[:, 0], pairs[:, 0] // query_blocks * key_blocks + pairs[:, 1]
+        exponents = (scale * qs[i] @ ks[j].mT - numbers[i, :, :1]).clamp_(max=0)
+        shares = exponents.exp_().masked_fill_(is_empty[j, None], 0)
+        slopes = scale * shares * (dos[i] @ vs[j].mT - numbers[i, :, 1:])
+        dq.index_add_(0, i, slopes @ ks[j])
+        dk.index_add_(0, j, slopes.mT @ qs[i])
+        dv.index_add_(0, j, shares.mT @ dos[i])
+    return scatter(dq, plan.queries, q), scatter(dk, plan.keys, k), scatter(dv, plan.keys, v)
+
+
+def _rows_of_like_width(exact: Tensor, block_elements: int) -> Iterator[tuple[Tensor, int]]:
+    """Rows of the bitmap, widest first so that little is padded, and the most blocks among them."""
+    widths, rows = exact.sum(-1).clamp(min=1).sort(descending=True, stable=True)
+    start, listed = 0, widths.tolist()
+    while start < len(listed):
+        count = max(1, CHUNK_ELEMENTS // 4 // (listed[start] * block_elements))
+        yield rows[start : start + count], listed[start]
+        start += count
+
+
+def _with_tail(
+    out: Tensor, lse: Tensor, q: Tensor, tail: Tail, rows: Tensor, head: Tensor
+) -> tuple[Tensor, Tensor]:
+    def pick(x: Tensor, index: Tensor, axes: int) -> Tensor:
+        return x.flatten(0, axes - 1).index_select(0, index)[:, None]
+
+    bias = pick(tail.log_weights, rows, 3)[:, None]
+    tail_out, tail_lse = dense_attention(
+        q, pick(tail.keys, head, 2), pick(tail.values, head, 2), bias, 1.0, recompute=False
+    )
+    if tail.slope is not None:
+        tail_out = tail_out + q @ pick(tail.slope, head, 2)
+    if tail.offsets is not None:
+        tail_out = tail_out + pick(tail.offsets, rows, 3)[:, None]
+    return merged((out, lse), (tail_out, tail_lse))
+
+
+def moments(x: Tensor, blocks: Tensor) -> tuple[Tensor, Tensor]:
+    means, variances = [], []
+    for chunk in in_chunks(blocks, x.shape[3]):
+        rows, filled = gather(x, blocks[:, :, chunk]).float(), blocks[:, :, chunk, :, None] != EMPTY
+        count = filled.sum(3).clamp(min=1)
+        means.append(rows.sum(3) / count)
+        variances.append(((rows - means[-1][..., None, :]) * filled).square().sum(3) / count)
+    return torch.cat(means, dim=2), torch.cat(variances, dim=2)
+
+
+def covariance(k: Tensor, v: Tensor, blocks: Tensor, k_means: Tensor) -> Tensor:
+    total = k_means.new_zeros(*k.shape[:2], k.shape[3], v.shape[3])
+    for chunk in in_chunks(blocks, k.shape[3]):
+        # Empty slots have zero values, so their deviations add nothing.
+        deviations = gather(k, blocks[:, :, chunk]).float() - k_means[:, :, chunk, None]
+        total = total + deviations.flatten(2, 3).mT @ gather(
+            v, blocks[:, :, chunk]
+        ).float().flatten(2, 3)
+    return total
+
+
+def tilted(probe: Tensor, k: Tensor, v: Tensor, blocks: Tensor) -> Summaries:
+    parts, total = [], probe.new_zeros(*k.shape[:2], k.shape[3], v.shape[3])
+    for chunk in in_chunks(blocks, max(k.shape[3], v.shape[3])):
+        keys, values = (gather(x, blocks[:, :, chunk]).float() for x in (k, v))
+        filled = blocks[:, :, chunk] != EMPTY
+        logits = (keys @ probe[..., None])[..., 0].masked_fill(~filled, -math.inf)
+        weights = softmax_with_lse(logits)[0][..., None]
+        k_mean, v_mean = (weights * keys).sum(3), (weights * values).sum(3)
+        deviations = keys - k_mean[..., None, :]
+        parts.append((k_mean, (weights * deviations.square()).sum(3), v_mean))
+        weighted = filled.sum(3)[..., None, None] * weights * deviations
+        total = total + weighted.flatten(2, 3).mT @ values.flatten(2, 3)
+    k_means, k_variances, v_means = (torch.cat(each, dim=2) for each in zip(*parts, strict=True))
+    tokens = (blocks != EMPTY).sum((2, 3), keepdim=True).clamp(min=1)
+    return Summaries(k_means, k_variances, v_means, total / tokens)
+
+
+def best(scores: Tensor, count: int) -> Tensor:
+    best = scores.topk(count, sorted=False).indices
+    return torch.zeros_like(scores, dtype=torch.bool).scatter_(-1, best, True)
+
+
+def _probe_logits(probes: Tensor, k: Tensor, blocks: Tensor) -> Tensor:
+    logits = (probes @ gather(k, blocks).float().flatten(2, 3).mT).unflatten(3, blocks.shape[2:])
+    return logits.masked_fill(blocks[:, :, None] == EMPTY, -math.inf)
+
+
+def probe_mass(probes: Tensor, k: Tensor, blocks: Tensor) -> Tensor:
+    chunks = in_chunks(blocks, max(probes.shape[2:]))
+    return torch.cat(
+        [softmax_with_lse(_probe_logits(probes, k, blocks[:, :, c]))[1] for c in chunks], dim=3
+    )
+
+
+def probe_peak(probes: Tensor, k: Tensor, blocks: Tensor) -> Tensor:
+    chunks = in_chunks(blocks, max(probes.shape[2:]))
+    return torch.cat([_probe_logits(probes, k, blocks[:, :, c]).amax(-1) for c in chunks], dim=3)
+
+
+def probe_values(probes: Tensor, k: Tensor, v: Tensor, blocks: Tensor, shifts: Tensor) -> Tensor:
+    total = probes.new_zeros(*probes.shape[:3], v.shape[3])
+    for chunk in in_chunks(blocks, max(probes.shape[2:])):
+        weights = (_probe_logits(probes, k, blocks[:, :, chunk]) + shifts[..., chunk, None]).exp()
+        total = total + weights.flatten(3) @ gather(v, blocks[:, :, chunk]).float().flatten(2, 3)
+    return total

@@ -1,0 +1,210 @@
+"""Processors that record maps over the picture's tokens, and leave the output as it is."""
+
+import contextlib
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import torch
+from PIL import Image
+from pydantic import AfterValidator, Field, PrivateAttr
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+
+from diffattn.core.vocabulary.processor import OneOrMore, SelectiveProcessor, Word
+from diffattn.errors import SettingError, suggest
+from diffattn.families.base import Kind
+from diffattn.images import heat
+from diffattn.processors.analysis.recording import AXES, Axis, Recording, Tick
+
+FILE_VERSION = 1
+BARE_SIDE = 256  # pixels, at the least, of the longer side of a map that is drawn over nothing
+
+
+def _in_order(axes: tuple[Axis, ...]) -> tuple[Axis, ...]:
+    return tuple(axis for axis in AXES if axis in axes)
+
+
+class Observer(SelectiveProcessor):
+    """A subclass names its maps in `labels`, and adds them to `call.state`, a Recording."""
+
+    per: Annotated[tuple[Axis, ...], OneOrMore, AfterValidator(_in_order)] = ()
+    """Also keep a map for each step, layer or head. Memory grows with their product."""
+    branch: Literal["positive", "negative"] = "positive"
+    """The guidance branch: positive or negative."""
+
+    _recordings: list[Recording] = PrivateAttr(default_factory=list)
+    _is_collecting: bool = PrivateAttr(default=False)
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        """A name for each of its maps."""
+        raise NotImplementedError
+
+    def start(self) -> Any:
+        recording = Recording(self.branch, _in_order(self.per))
+        self._recordings = [*self._recordings, recording] if self._is_collecting else [recording]
+        return recording
+
+    @contextlib.contextmanager
+    def collecting(self) -> Iterator[None]:
+        """Keep all generations of the block, which are of one size, as the outputs of one.
+
+        Their prompts need not all have a word, so the caller checks that some do.
+        """
+        self._recordings, self._is_collecting = [], True
+        try:
+            yield
+        finally:
+            self._is_collecting = False
+
+    @property
+    def has_maps(self) -> bool:
+        return any(self._recordings)
+
+    @property
+    def axes(self) -> dict[Axis, list[Tick]]:
+        """The steps, layers and heads along the axes of `split`."""
+        return self._filled()[0].ticks()
+
+    def __getitem__(self, label: Word) -> Tensor:
+        """The latest map, on the finest token grid: (outputs, [frames,] height, width)."""
+        index = self._index(label)
+        return self._shaped(torch.cat([each.mean()[:, index] for each in self._filled()]))
+
+    def split(self, label: Word) -> Tensor:
+        """The map for each of `per`: (outputs, [steps,] [layers,] [heads,] [frames,] h, w).
+
+        It is NaN where nothing ran, as for a head that only some layers have.
+        """
+        return self._shaped(self._split(label, self.axes))
+
+    def overlay(
+        self, label: Word, picture: Any = None, output: int = 0, opacity: float = 0.6, **at: Tick
+    ) -> Any:
+        """The map, in colour, over one output: a PIL image, or for video a list of them.
+
+        `picture` is that output as the pipeline returned it, in PIL images or NumPy arrays; without
+        one the map is drawn alone. `step=`, `layer=` and `head=` choose among what `per` kept.
+        """
+        maps = self._at(label, at) if at else self[label]
+        values = _of_output(maps, output).view(-1, *maps.shape[-2:])
+        frames = self._frames(picture, values)
+        shown = heat.over_time(heat.stretched(values), len(frames))
+        blends = heat.blended(shown, frames, 1.0 if picture is None else opacity)
+        return blends if self._filled()[0].is_video else blends[0]
+
+    def over_steps(
+        self, label: Word, picture: Any = None, output: int = 0, opacity: float = 0.6
+    ) -> list[Image.Image]:
+        """A film of the map, with an overlay for each step. Of a video it shows the middle frame.
+
+        All steps share one scale of colours.
+        """
+        steps = [_of_output(self._at(label, {"step": n}), output) for n in self._ticks("step")]
+        frames = self._frames(picture, steps[0])
+        middle = len(frames) // 2
+        shown = torch.stack([heat.over_time(each, len(frames))[middle] for each in steps])
+        return heat.blended(
+            heat.stretched(shown),
+            [frames[middle]] * len(steps),
+            1.0 if picture is None else opacity,
+        )
+
+    def save(self, path: str | Path, output: int | None = None) -> None:
+        """Write the maps of all outputs, or of one, as safetensors: mean/LABEL and split/LABEL."""
+        arrays = {f"mean/{label}": self[label] for label in self.labels}
+        if self.per:
+            arrays |= {f"split/{label}": self.split(label) for label in self.labels}
+        if output is not None:
+            arrays = {name: _of_output(each, output)[None] for name, each in arrays.items()}
+        header = {"version": FILE_VERSION, "method": type(self).__name__, "axes": self.axes}
+        tensors = {name: each.contiguous() for name, each in arrays.items()}
+        try:
+            save_file(tensors, Path(path).expanduser(), {"diffattn": json.dumps(header)})
+        except SafetensorError as error:
+            raise OSError(f"Cannot write {path}: {error}") from None
+
+    def _names(self) -> list[tuple[str, ...]]:
+        """What each map answers to."""
+        return [(label,) for label in self.labels]
+
+    def _index(self, label: Word) -> int:
+        for index, names in enumerate(self._names()):
+            if str(label).lower() in map(str.lower, names):
+                return index
+        choices = suggest(str(label), [names[0].lower() for names in self._names()])
+        raise SettingError(f"{type(self).__name__} did not record {label!r}. {choices}")
+
+    def _filled(self) -> list[Recording]:
+        if not self.has_maps:
+            raise SettingError(
+                f"There are no maps yet. Attach this {type(self).__name__} to a pipeline, and call "
+                "that."
+            )
+        return [each for each in self._recordings if each]
+
+    def _shaped(self, maps: Tensor) -> Tensor:
+        return maps if self._filled()[0].is_video else maps.squeeze(-3)
+
+    def _ticks(self, axis: str) -> list[Tick]:
+        for kept, ticks in self.axes.items():
+            if kept == axis:
+                return ticks
+        advice = f"Give it per={axis!r}." if axis in AXES else suggest(axis, AXES)
+        raise SettingError(f"{type(self).__name__} kept no map for each {axis}. {advice}")
+
+    def _split(self, label: Word, ticks: dict[Axis, list[Tick]]) -> Tensor:
+        if not self.per:
+            raise SettingError(
+                f"{type(self).__name__} kept only the mean. Give it `per=`, out of step, layer and "
+                "head."
+            )
+        return torch.cat([each.split(self._index(label), ticks) for each in self._filled()])
+
+    def _at(self, label: Word, at: dict[str, Tick]) -> Tensor:
+        """The mean at one place on some of the axes: (outputs, frames, height, width)."""
+        for axis, tick in at.items():
+            if tick not in (ticks := self._ticks(axis)):
+                choices = suggest(str(tick), map(str, ticks))
+                raise SettingError(f"There is no map of {axis} {tick!r}. {choices}")
+        chosen = {axis: [at[axis]] if axis in at else each for axis, each in self.axes.items()}
+        maps = self._split(label, chosen).flatten(1, -4).nanmean(1)
+        if maps.isnan().any():
+            raise SettingError(f"There is no map of {at}: nothing ran there. See `split`.")
+        return maps
+
+    def _frames(self, picture: Any, values: Tensor) -> Sequence[Any]:
+        if picture is not None:
+            return picture if self._filled()[0].is_video else [picture]
+        frames, height, width = values.shape
+        zoom = -(-BARE_SIDE // max(height, width))
+        return [Image.new("RGB", (zoom * width, zoom * height))] * frames
+
+
+class WordObserver(Observer):
+    """An observer with a map for each word."""
+
+    words: Annotated[tuple[Word, ...], Field(min_length=1), OneOrMore]
+    """The words or phrases to record."""
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        return tuple(map(str, self.words))
+
+    def layer_kinds(self) -> Sequence[Kind]:
+        return ("cross", "joint")
+
+    def required_words(self) -> Sequence[Word]:
+        return () if self._is_collecting else self.words
+
+    def _names(self) -> list[tuple[str, ...]]:
+        return list(zip(map(str, self.words), self.labels, strict=True))
+
+
+def _of_output(maps: Tensor, output: int) -> Tensor:
+    if not -len(maps) <= output < len(maps):
+        raise SettingError(f"There is no output {output}. The latest generation had {len(maps)}.")
+    return maps[output]

@@ -1,0 +1,63 @@
+"""Running means of word maps."""
+
+import functools
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from diffattn.core.vocabulary.batch import PARTS
+from diffattn.core.vocabulary.call import Call
+from diffattn.core.vocabulary.constants import constant, index_of
+from diffattn.families.base import Grid
+
+
+class RunningMaps:
+    """The mean of word maps over layers and steps, for each output and part of the batch.
+
+    It keeps one sum per grid size, so memory does not grow with steps.
+    """
+
+    def __init__(self) -> None:
+        self._sums: dict[Grid, Tensor] = {}  # (outputs × parts, words, *grid)
+        self._counts = torch.zeros(())
+
+    def __bool__(self) -> bool:
+        return bool(self._sums)
+
+    def add(self, call: Call, maps: Tensor) -> None:
+        """Add maps of the shape (batch, words, *grid)."""
+        self.put(maps, self.slots(call), len(PARTS) * call.batch.outputs)
+
+    def put(self, maps: Tensor, slots: list[int], size: int, is_new: bool = True) -> None:
+        """Add maps to some of `size` slots: as new samples, or as changes to the latest ones."""
+        if not self._sums:
+            self._counts = torch.zeros(size, device=maps.device)
+        frames, height, width = maps.shape[2:]
+        if (grid := (frames, height, width)) not in self._sums:
+            self._sums[grid] = maps.new_zeros(size, *maps.shape[1:])
+        self._sums[grid].index_add_(0, index_of(slots, maps.device), maps)
+        if is_new:
+            self._counts += constant(tuple(n in slots for n in range(size)), maps.device)
+
+    def mean(self, grid: Grid | None = None) -> Tensor:
+        """(outputs × parts, words, *grid), by default on the finest grid that was seen."""
+        grid = grid or max(self._sums)
+        total = functools.reduce(torch.add, (_resized(each, grid) for each in self._sums.values()))
+        return total / self._counts.clamp(min=1).view(-1, 1, 1, 1, 1)
+
+    def of_rows(self, call: Call) -> Tensor:
+        """The mean for each row of the batch, on the call's grid: (batch, words, *grid)."""
+        return self.mean(call.geometry.grid)[index_of(self.slots(call), self._counts.device)]
+
+    @staticmethod
+    def slots(call: Call) -> list[int]:
+        """Where each row of the batch is kept."""
+        return [len(PARTS) * row.output + PARTS.index(row.part) for row in call.batch.rows]
+
+
+def _resized(maps: Tensor, grid: Grid) -> Tensor:
+    if maps.shape[2:] == grid:
+        return maps
+    frames = F.interpolate(maps.flatten(1, 2), grid[1:], mode="bilinear", antialias=True)
+    return frames.unflatten(1, maps.shape[1:3])

@@ -1,0 +1,1 @@
+"""Negative prompts and gradients that steer a generation."""

@@ -1,0 +1,125 @@
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Annotated, Any, ClassVar, NamedTuple
+
+import torch
+from pydantic import Field, StringConstraints
+from torch import Tensor
+
+from diffattn.core.vocabulary.attention import HIDDEN, Attention
+from diffattn.core.vocabulary.call import Call
+from diffattn.core.vocabulary.edits import Again, Edit, Output
+from diffattn.core.vocabulary.evaluation import Evaluation
+from diffattn.core.vocabulary.layers import Layer
+from diffattn.core.vocabulary.passes import Text
+from diffattn.core.vocabulary.processor import Fraction, Processor
+from diffattn.families.base import Kind
+from diffattn.kernels.dense import aligned, widen
+
+
+class _Words(NamedTuple):
+    """The negative prompt, as one layer sees it."""
+
+    k: Tensor
+    v: Tensor
+    visible: Tensor | None  # bool (rows, 1, 1, tokens)
+
+
+@dataclass
+class _State:
+    text: Text | None = None
+    seen: dict[tuple[Layer, int | None], _Words] = field(default_factory=dict)
+    denoiser: Any = None  # the latest to read the text
+
+
+class NAG(Processor):
+    """A negative prompt that needs no classifier-free guidance.
+
+    The picture's attention output is extrapolated away from the one that the negative prompt
+    gives, its L1 norm is capped, and it is blended back. Normalized Attention Guidance (Chen et
+    al., 2025, arXiv 2505.21179), with its authors' constants for FLUX.
+    """
+
+    negative: Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+    """What the picture should not show."""
+    strength: Annotated[float, Field(ge=1, le=100)] = 5.0
+    """How far to extrapolate, like a guidance scale. 1 switches it off."""
+    limit: Annotated[float, Field(ge=1, le=100)] = 2.5
+    """How many times a token's L1 norm may grow."""
+    blend: Fraction = 0.25
+    """The share of the extrapolated output in the result. Its authors use 0.5 on SDXL."""
+
+    is_positive_only: ClassVar[bool] = True
+
+    def __init__(self, negative: str, **settings: Any) -> None:
+        settings["negative"] = negative
+        super().__init__(**settings)
+
+    def layer_kinds(self) -> Sequence[Kind]:
+        return ("cross", "joint")
+
+    def start(self) -> _State:
+        return _State()
+
+    def before_evaluation(self, now: Evaluation) -> None:
+        state: _State = now.state
+        rows = [n for n, row in enumerate(now.batch.rows) if row.branch == "positive"]
+        # The keys of cross-attention depend on the text alone, so there one row, once, is enough.
+        is_joint = any(layer.kind == "joint" for layer in now.layers)
+        if self.strength == 1 or self.blend == 0:
+            now.log.note("its settings change nothing")
+        elif rows and (is_joint or now.denoiser is not state.denoiser):
+            state.text, state.denoiser = state.text or now.encode(self.negative), now.denoiser
+            inputs = now.inputs.take(rows if is_joint else rows[:1])
+            now.watch(inputs.with_text(state.text), self._remember)
+
+    def _remember(self, call: Call) -> None:
+        a, text = call.attention, call.text
+        visible = None if a.mask is None else _visible(a)[..., text]
+        # Copies, since slices would keep the picture's keys alive.
+        words = _Words(a.k[:, :, text].clone(), a.v[:, :, text].clone(), visible)
+        call.state.seen[call.layer, a.row] = words
+
+    def edits(self, call: Call) -> Iterator[Edit]:
+        row = call.attention.row
+        if call.state.seen and any(each.branch == "positive" for each in call.batch.rows):
+            words = call.state.seen[call.layer, row if row is None else call.batch.rows[0].output]
+            yield Output(functools.partial(self._guide, call, words))
+
+    def _guide(self, call: Call, words: _Words, out: Tensor, again: Again) -> Tensor:
+        queries = slice(call.picture.start, call.references.stop)
+        other = again(same_text=False, **_with_words(call, again.attention, words))
+        positive, negative = widen(out[:, :, queries]), widen(other[:, :, queries])
+
+        def norm(z: Tensor) -> Tensor:
+            return call.attention.across_devices(z.abs().sum((1, 3), keepdim=True))
+
+        extrapolated = positive + (self.strength - 1) * (positive - negative)
+        cap = (self.limit * norm(positive) / norm(extrapolated).clamp(min=1e-30)).clamp(max=1)
+        blend = call.in_scope(self.blend, otherwise=0.0)
+        guided = positive + blend * (cap * extrapolated - positive)
+        return out.slice_scatter(guided.to(out.dtype), 2, queries.start, queries.stop)
+
+
+def _with_words(call: Call, a: Attention, words: _Words) -> dict[str, Tensor | None]:
+    """The call's keys, values and mask, with the negative prompt in place of its text."""
+
+    def swapped(own: Tensor, other: Tensor, axis: int) -> Tensor:
+        before, _, after = own.tensor_split([call.text.start, call.text.stop], axis)
+        return torch.cat([before, other.repeat(len(own) // len(other), 1, 1, 1), after], axis)
+
+    mask = None
+    if a.mask is not None or words.visible is not None:
+        every = a.k.new_ones(1, 1, 1, words.k.shape[2], dtype=torch.bool)
+        mask = swapped(_visible(a), every if words.visible is None else words.visible, 3)
+        if a.mask is not None and a.mask.is_floating_point():  # the form that its backend takes
+            mask = aligned(torch.where(mask, 0.0, 10.0 * HIDDEN), a.q)
+    return {"k": swapped(a.k, words.k, 2), "v": swapped(a.v, words.v, 2), "mask": mask}
+
+
+def _visible(a: Attention) -> Tensor:
+    shape = (len(a.k), 1, 1, a.k.shape[2])
+    if a.bias is None:
+        return a.k.new_ones(shape, dtype=torch.bool)
+    return (a.bias[:, :1, :1] > HIDDEN).expand(shape)

@@ -1,0 +1,1 @@
+"""Drawing words into a part of a given picture."""

@@ -1,0 +1,1 @@
+"""Binding words and views to places."""

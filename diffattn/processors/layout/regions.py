@@ -1,0 +1,83 @@
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Annotated, Any
+
+import torch
+import torch.nn.functional as F
+from pydantic import Field
+from torch import Tensor
+
+from diffattn.core.vocabulary.batch import Keys
+from diffattn.core.vocabulary.call import Call
+from diffattn.core.vocabulary.edits import Bias, Edit
+from diffattn.core.vocabulary.processor import Fraction, SelectiveProcessor, Word
+from diffattn.families.base import Family, Kind
+from diffattn.images.regions import Region
+
+Strength = Annotated[float, Field(gt=0, le=1000)]
+PlacedWords = Annotated[dict[Word, Region], Field(min_length=1)]
+
+
+class WeightsByPlace(SelectiveProcessor):
+    """What Regions and SocialDirector share: each word's weight depends on the query's place."""
+
+    def weights(self, call: Call) -> tuple[Keys, Tensor]:
+        """Some keys, and their weights for the picture's queries: (batch, tokens, keys)."""
+        raise NotImplementedError
+
+    def layer_kinds(self) -> Sequence[Kind]:
+        return ("cross", "joint")
+
+    def bias(self, call: Call) -> Iterator[Edit]:
+        if (bias := call.once(self._bias)).amount.numel():
+            yield bias
+
+    def _bias(self, call: Call) -> Bias:
+        keys, weights = self.weights(call)
+        others = (call.picture.start, call.attention.q.shape[2] - call.picture.stop)
+        amount = F.pad(weights.log(), (0, 0, *others))[:, None]
+        return Bias(keys.positions, call.in_heads(amount, otherwise=0.0))
+
+
+def by_key(of_words: Tensor, members: Tensor) -> Tensor:
+    """From (words, tokens) to (batch, tokens, keys). A key of several words takes the largest."""
+    return (of_words.T.to(members.device)[None, :, None] * members[:, None]).amax(-1)
+
+
+class Regions(WeightsByPlace):
+    """Bind phrases to parts of the picture: boxes or masks, which may overlap, and move in video.
+
+    P'[q, k] ∝ w · P[q, k] for the keys of a phrase, where w is `strength` inside its region and
+    `outside` elsewhere. The rest of the prompt applies everywhere.
+    """
+
+    regions: PlacedWords
+    """For each phrase a box (x0, y0, x1, y1) in fractions, a mask, or a list of them."""
+    strength: Strength = 1.0
+    """The multiplier on a phrase's attention inside its region."""
+    outside: Fraction = 0.0
+    """The multiplier elsewhere. 0 makes the regions hard, and more makes them soft."""
+
+    def __init__(self, regions: Mapping[Any, Any], **settings: Any) -> None:
+        settings["regions"] = regions
+        super().__init__(**settings)
+
+    def required_words(self) -> Sequence[Word]:
+        return list(self.regions)
+
+    def misfit(self, family: Family) -> str | None:
+        moves = any(region.moves for region in getattr(self, "regions", {}).values())
+        return (
+            "needs a video model for regions that move" if moves and not family.is_video else None
+        )
+
+    def edits(self, call: Call) -> Iterator[Edit]:
+        if self.strength == self.outside == 1:
+            call.log.note("both multipliers are 1")
+            return iter(())
+        return self.bias(call)
+
+    def weights(self, call: Call) -> tuple[Keys, Tensor]:
+        keys, grid = call.find(self.regions), call.geometry.grid
+        covers = torch.stack([region.cover(grid).flatten() for region in self.regions.values()])
+        weights = self.outside + (self.strength - self.outside) * by_key(covers, keys.members)
+        return keys, weights.where(keys.members.any(-1)[:, None], 1.0)

@@ -1,0 +1,111 @@
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Annotated, Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from pydantic import Field
+from torch import Tensor
+
+from diffattn.core.vocabulary.call import Call
+from diffattn.core.vocabulary.edits import Channels, Edit, ExtraKeys
+from diffattn.core.vocabulary.processor import Branches, SelectiveProcessor, Settings
+from diffattn.errors import SettingError
+from diffattn.families.base import Family, Kind
+from diffattn.images.pictures import Picture, read_picture
+
+UNSEEN = -1e4  # finite, for a channel, and within float16
+
+
+@dataclass
+class _State:
+    maps: list[Tensor]  # for each view (4, height, width): x, y, z and 1 on the object, else 0
+    pooled: dict[object, Tensor] = field(default_factory=dict)
+
+
+class ViewSettings(Settings):
+    positions: Annotated[tuple[Picture, ...], Field(min_length=2)]
+    """For each output a picture whose RGB is x, y, z. Black, white or transparent is background."""
+    radius: Annotated[float, Field(ge=0.01, le=10)] = 0.1
+    """How far attention reaches into the other views, where the range of a colour is 1."""
+    strength: Annotated[float, Field(ge=0, le=1e4)] = 1.0
+    """The multiplier on attention to the same point in another view. 0 turns it off."""
+
+
+class Views(ViewSettings, SelectiveProcessor):
+    """Let the outputs of one call, as views of one object, attend to each other where they meet.
+
+    A token also sees the other views' tokens, with the bias ln strength − ‖x_i − x_j‖² / 2 radius²,
+    where x is its place in space. Built from the abstract of GenesisTex2 (arXiv 2409.18401).
+    """
+
+    branch: Branches = "both"
+    """The guidance branch: positive, negative or both."""
+
+    def __init__(self, positions: Sequence[Any], **settings: Any) -> None:
+        settings["positions"] = positions
+        super().__init__(**settings)
+
+    def layer_kinds(self) -> Sequence[Kind]:
+        return ("self", "joint")
+
+    def misfit(self, family: Family) -> str | None:
+        if family.is_guess:
+            return "needs to know the model's grid and guidance branches"
+        return "needs a model of still pictures" if family.is_video else None
+
+    def start(self) -> _State:
+        return _State([read_map(each, view) for view, each in enumerate(self.positions)])
+
+    def edits(self, call: Call) -> Iterator[Edit]:
+        a, own, views = call.attention, call.picture, len(self.positions)
+        if len(call.batch.rows) != views * len(call.batch.parts):
+            raise SettingError(
+                f"Views has {views} position maps, and this call makes {call.batch.outputs} "
+                f"pictures. Ask for one picture for each: num_images_per_prompt={views}."
+            )
+        if not self.strength:
+            call.log.note("its strength is 0")
+            return
+        places = self._places(call).repeat(len(call.batch.parts), 1, 1)[:, None]
+        x, on_object = places[..., :3] / self.radius, places[..., 3:] > 0
+        # −‖x_i − x_j‖²/2 = x_i·x_j − ‖x_j‖²/2 − ‖x_i‖²/2: two terms in channels, one per query.
+        square = -x.square().sum(-1, keepdim=True) / 2
+        padding = (0, 0, own.start, a.q.shape[2] - own.stop)
+        of_queries = F.pad(F.pad(x, (0, 1), value=1.0), padding)
+        of_keys = torch.cat([x, square.where(on_object, UNSEEN)], -1)
+        per_query = (square + math.log(self.strength)).where(on_object, -math.inf)
+        bias = call.in_scope(F.pad(per_query, padding, value=-math.inf), otherwise=-math.inf)
+        for turn in range(1, views):
+            k, v, channels = (
+                each.unflatten(0, (-1, views)).roll(turn, 1).flatten(0, 1)
+                for each in (a.k[:, :, own], a.v[:, :, own], of_keys)
+            )
+            yield ExtraKeys(k, v, torch.as_tensor(bias), channels=Channels(of_queries, channels))
+
+    def _places(self, call: Call) -> Tensor:
+        state, (_, *size), device = call.state, call.geometry.grid, call.attention.q.device
+        if (site := (*size, device)) not in state.pooled:
+            state.pooled[site] = places_of(state.maps, size).to(device)
+        return state.pooled[site]
+
+
+def places_of(maps: Sequence[Tensor], size: Sequence[int]) -> Tensor:
+    """(views, cells, 4): the mean place of a cell's part of the object, and that part's share."""
+    sums = torch.stack([F.adaptive_avg_pool2d(each, (size[0], size[1])) for each in maps])
+    totals, share = sums.flatten(2).mT.split(3, -1)
+    centred = totals / share.clamp(min=1e-12) - 0.5  # small numbers round less
+    return torch.cat([centred, share], -1)
+
+
+def read_map(source: str, view: int) -> Tensor:
+    rgb = torch.from_numpy(np.array(read_picture(source))).permute(2, 0, 1) / 255
+    on_object = (rgb > 0).any(0) & (rgb < 1).any(0)
+    if not on_object.any():
+        raise SettingError(
+            f"Position map {view} is all background. Give the object's x, y and z as red, green "
+            "and blue."
+        )
+    return torch.cat([rgb, torch.ones_like(rgb[:1])]) * on_object

@@ -1,0 +1,1 @@
+"""Scaling logits for other sizes, and heads' outputs."""

@@ -1,0 +1,67 @@
+import math
+from collections.abc import Iterator, Sequence
+from typing import Literal
+
+import torch
+from pydantic import PositiveInt
+from torch import Tensor
+
+from diffattn.core.vocabulary.call import Call
+from diffattn.core.vocabulary.edits import Edit, Scale
+from diffattn.core.vocabulary.geometry import Geometry
+from diffattn.core.vocabulary.processor import Branches, SelectiveProcessor, Size
+from diffattn.errors import SettingError
+from diffattn.families.base import Kind
+
+
+class EntropyScale(SelectiveProcessor):
+    """Keep attention as focused at other sizes as it was at the training size.
+
+    Entropy grows like ln N with the number of keys N. Each layer's logits are multiplied by
+    √(ln N / ln T), where T is that layer's N in training (Jin et al., 2023, arXiv 2306.08645), or
+    by ln N / ln T, which is SSMax (Nakanishi, 2025, arXiv 2501.19399) without its learned factor.
+    """
+
+    trained_size: Size | None = None
+    """Width and height of the training pictures, in pixels. By default the model's own."""
+    trained_frames: PositiveInt | None = None
+    """Length of the training videos. By default the model's own."""
+    trained_tokens: PositiveInt | None = None
+    """The picture's tokens in training, for audio and for models whose grid is unknown."""
+    form: Literal["sqrt", "ssmax"] = "sqrt"
+    """sqrt scales by √(ln N / ln T); ssmax by ln N / ln T."""
+    branch: Branches = "both"
+    """The guidance branch: positive, negative or both."""
+
+    def layer_kinds(self) -> Sequence[Kind]:
+        return ("self", "joint")
+
+    def edits(self, call: Call) -> Iterator[Edit]:
+        tokens, trained_tokens = math.prod(call.geometry.grid), self._trained_tokens(call.geometry)
+        if tokens == trained_tokens:
+            call.log.note("this is the training size, so there is nothing to scale")
+            return
+
+        unmasked, a = call.once(self._unmasked, trained_tokens), call.attention
+        call.log.note(f"logits × {unmasked:.2f} for {tokens} tokens, trained on {trained_tokens}")
+        value = unmasked if a.mask is None else self._factor(call, a.visible_keys(), trained_tokens)
+        yield Scale(call.in_scope(value, otherwise=1.0))
+
+    def _factor(self, call: Call, keys: Tensor, trained_tokens: int) -> Tensor:
+        trained = keys - math.prod(call.geometry.grid) + trained_tokens
+        ratio = keys.clamp(min=2).log() / trained.clamp(min=2).log()
+        return ratio if self.form == "ssmax" else ratio.sqrt()
+
+    def _unmasked(self, call: Call, trained_tokens: int) -> float:
+        return float(self._factor(call, torch.tensor(call.attention.k.shape[2]), trained_tokens))
+
+    def _trained_tokens(self, geometry: Geometry) -> int:
+        if self.trained_tokens:
+            return math.ceil(self.trained_tokens / 4**geometry.level)
+        if grid := geometry.trained_grid(self.trained_size, self.trained_frames):
+            return math.prod(grid)
+        remedy = "trained_size=(width, height), and for video trained_frames"
+        raise SettingError(
+            "The size that this model was trained at is unknown. Give EntropyScale "
+            f"{'trained_tokens' if geometry.flat else remedy}."
+        )

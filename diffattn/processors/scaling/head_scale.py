@@ -1,0 +1,32 @@
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from diffattn.core.vocabulary.call import Call
+from diffattn.core.vocabulary.edits import Edit, Output
+from diffattn.core.vocabulary.processor import Branches, SelectiveProcessor
+
+
+class HeadScale(SelectiveProcessor):
+    """Multiply the output of chosen heads, or switch them off.
+
+    o_h ← strength · o_h, before the layer's output projection. Choose them with `heads` and
+    `layers`. A head that is switched off is still computed.
+    """
+
+    strength: Annotated[float, Field(ge=0, le=100)] = 0.5
+    """The multiplier. 0 switches the heads off."""
+    branch: Branches = "both"
+    """The guidance branch: positive, negative or both."""
+
+    def __init__(self, strength: float = 0.5, **settings: Any) -> None:
+        settings["strength"] = strength
+        super().__init__(**settings)
+
+    def edits(self, call: Call) -> Iterator[Edit]:
+        if self.strength == 1:
+            call.log.note("the multiplier is 1")
+            return
+        factor = call.in_scope(self.strength, otherwise=1.0)
+        yield Output(lambda out, _: out * factor)

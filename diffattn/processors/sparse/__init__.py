@@ -1,0 +1,1 @@
+"""Approximating the picture's attention to itself. Text is always exact."""

@@ -1,0 +1,88 @@
+import functools
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+import torch
+from pydantic import NonNegativeInt
+from torch import Tensor
+
+from diffattn.core.vocabulary.call import Call
+from diffattn.core.vocabulary.edits import Attended, Edit
+from diffattn.kernels import backends
+from diffattn.kernels.dense import CHUNK_ELEMENTS
+from diffattn.kernels.planning.plan import EMPTY
+from diffattn.kernels.planning.selection import exact_block_count
+from diffattn.processors.sparse.base import Blockwise, Density
+from diffattn.processors.sparse.sparse_call import Site
+
+
+class Places(NamedTuple):
+    """Where tokens lie on the grid."""
+
+    frame: Tensor
+    row: Tensor
+    column: Tensor
+
+
+class BlockSparse(Blockwise):
+    """The baseline: attend to some tiles of the picture, and drop the others.
+
+    For a pattern of your own, subclass it and override `allows`.
+    """
+
+    select: Literal["top-k", "top-p", "pattern"] = "top-k"
+    """top-k and top-p rank the tiles by their means; pattern is a fixed 3-D window."""
+    density: Density = 0.125
+    """For top-k: the share of key blocks that is kept."""
+    mass: Density = 0.9
+    """For top-p: the share of the estimated attention that is kept."""
+    window: tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt] = (2, 4, 4)
+    """For pattern: how far a token sees, in frames, rows and columns."""
+
+    def allows(self, query: Places, key: Places) -> Tensor:
+        """Whether each query should see each key. The two broadcast against each other."""
+        near = [(a - b).abs() <= reach for a, b, reach in zip(query, key, self.window, strict=True)]
+        return near[0] & near[1] & near[2]
+
+    def edits(self, call: Call) -> Iterator[Edit]:
+        if site := self.site(call):
+            yield from site.kernel(site.with_exact_text(functools.partial(self._attend, site)))
+
+    def _attend(self, site: Site, q: Tensor, k: Tensor, v: Tensor) -> Attended:
+        blocks = site.blocks()
+        if self.select == "pattern":
+            exact = site.call.state.once(site.grid, lambda: self._touched(site, blocks[0, 0]))
+        elif self.select == "top-k":
+            exact = top_k(site, q, k, blocks, self.density)
+        else:
+            sizes = (blocks != EMPTY).sum(-1)[:, :, None]
+            exact = top_p((pooled_logits(site, q, k, blocks) + sizes.log()).softmax(-1), self.mass)
+        return site.attend(q, k, v, blocks, exact)
+
+    def _touched(self, site: Site, blocks: Tensor) -> Tensor:
+        """The pairs of blocks that hold any allowed pair, and each block with itself."""
+        tokens = blocks.where(blocks != EMPTY, blocks[:, :1]).long()  # a repeat changes nothing
+        keys = Places(*torch.unravel_index(tokens.flatten(), site.grid))
+        rows = []
+        for part in tokens.split(max(1, CHUNK_ELEMENTS // (tokens.numel() * tokens.shape[1]))):
+            queries = Places(*torch.unravel_index(part.reshape(-1, 1), site.grid))
+            allowed = self.allows(queries, keys).expand(part.numel(), tokens.numel())
+            rows.append(allowed.reshape(*part.shape, *tokens.shape).any(3).any(1))
+        return torch.cat(rows).fill_diagonal_(True)
+
+
+def pooled_logits(site: Site, q: Tensor, k: Tensor, blocks: Tensor) -> Tensor:
+    return site.scale * site.means(q.detach(), blocks) @ site.means(k.detach(), blocks).mT
+
+
+def top_k(site: Site, q: Tensor, k: Tensor, blocks: Tensor, density: float) -> Tensor:
+    count = exact_block_count(density, blocks.shape[2])
+    return backends.named(site.backend).best(pooled_logits(site, q, k, blocks), count)
+
+
+def top_p(shares: Tensor, mass: float, at_least: int = 1) -> Tensor:
+    """The largest shares of each row, up to the one that takes their sum past `mass`."""
+    ranked, order = shares.sort(dim=-1, descending=True, stable=True)
+    is_kept = ranked.cumsum(-1) - ranked <= mass
+    is_kept[..., :at_least] = True
+    return torch.zeros_like(is_kept).scatter_(-1, order, is_kept)

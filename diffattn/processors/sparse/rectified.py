@@ -1,0 +1,94 @@
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from diffattn.core.vocabulary.call import Call
+from diffattn.core.vocabulary.edits import Approximation, Attended, Correction, Edit
+from diffattn.core.vocabulary.processor import Fraction
+from diffattn.kernels.dense import softmax_with_lse, widen
+from diffattn.kernels.planning.blocks import gather, in_chunks
+from diffattn.kernels.planning.curve import hilbert_order
+from diffattn.kernels.planning.plan import EMPTY
+from diffattn.kernels.planning.selection import exact_block_count
+from diffattn.processors.sparse.base import Blockwise, Density
+from diffattn.processors.sparse.block_sparse import top_p
+from diffattn.processors.sparse.sparse_call import Site
+
+
+class Rectified(Blockwise):
+    """Block-sparse attention along a curve, with pooled attention standing in for what is dropped.
+
+    o = (1 − Σ p_j) o_sparse + Σ p_j v̄_j, over the dropped blocks whose pooled share p_j can be
+    trusted. After Rectified SpaAttn (arXiv 2511.19835), with its constants.
+    """
+
+    density: Density = 0.2
+    """The least share of key blocks that is exact. Each block's neighbours come on top."""
+    mass: Fraction = 0.3
+    """More blocks are exact until they hold this share of the pooled attention."""
+    gain_test: bool = True
+    """Stand in only for blocks whose pooled logit exceeds its likely error."""
+
+    def edits(self, call: Call) -> Iterator[Edit]:
+        if site := self.site(call):
+            yield from site.kernel(site.with_exact_text(functools.partial(self._attend, site)))
+
+    def _attend(self, site: Site, q: Tensor, k: Tensor, v: Tensor) -> Attended:
+        order, block_of, touching = site.call.state.once(site.grid, lambda: _curve(site))
+        blocks = site.blocks(order)
+        q_mean, k_mean, v_mean = (site.means(x, blocks) for x in (q, k, v))
+        products = q_mean @ k_mean.mT
+        pooled = site.scale * products + (blocks != EMPTY).sum(-1).log()[:, :, None]
+        shares = torch.cat([pooled, _text_mass(site, q_mean)], dim=-1).softmax(-1)
+        at_least = exact_block_count(self.density, blocks.shape[2])
+        exact = top_p(shares.detach(), self.mass, at_least)[..., :-1] | touching
+
+        stands_in = ~exact
+        if self.gain_test:
+            q_spread, k_spread = _deviation(q, q_mean, blocks), _deviation(k, k_mean, blocks)
+            stands_in &= (
+                products.abs() > (q_spread @ k_mean.mT).abs() + (q_mean @ k_spread.mT).abs()
+            )
+        shares = shares[..., :-1] * stands_in
+
+        def correct(_: Approximation) -> Correction:
+            keep, residual = 1 - shares.sum(-1, keepdim=True), shares @ v_mean
+            return Correction(site.picture, keep[:, :, block_of], residual[:, :, block_of])
+
+        return site.attend(q, k, v, blocks, exact)._replace(correct=correct)
+
+
+def _text_mass(site: Site, q_mean: Tensor) -> Tensor:
+    """Text keys are too unlike each other to pool, so each of them counts."""
+    a = site.call.attention
+    logits = site.scale * q_mean @ widen(site.outside(a.k)).mT
+    logits = logits if a.bias is None else logits + site.outside(a.bias, 3)
+    return softmax_with_lse(F.pad(logits, (0, 1), value=-math.inf))[1][..., None]
+
+
+@torch.no_grad()
+def _deviation(x: Tensor, means: Tensor, blocks: Tensor) -> Tensor:
+    """Each block's mean absolute deviation, by channel."""
+    parts = []
+    for chunk in in_chunks(blocks, x.shape[3]):
+        filled = blocks[:, :, chunk, :, None] != EMPTY
+        distances = (gather(x, blocks[:, :, chunk]) - means[:, :, chunk, None]).abs_()
+        parts.append(distances.mul_(filled).sum(3) / filled.sum(3))
+    return torch.cat(parts, dim=2)
+
+
+def _curve(site: Site) -> tuple[Tensor, ...]:
+    """The order of the tokens, the block of each, and which blocks touch."""
+    order = hilbert_order(site.grid)
+    block_of = order.argsort() // site.block_size
+    count, own = int(block_of.max()) + 1, block_of.view(site.grid)
+    around = F.pad(own[None].float(), (1,) * 6, mode="replicate")[0].long()
+    touching = torch.zeros(count, count, dtype=torch.bool)
+    for t, y, x in itertools.product(range(3), repeat=3):
+        touching[own, around[t:, y:, x:][tuple(map(slice, site.grid))]] = True
+    return tuple(each.to(site.call.attention.q.device) for each in (order, block_of, touching))

@@ -1,0 +1,94 @@
+import functools
+from collections.abc import Iterator
+
+import torch
+import torch.nn.functional as F
+from pydantic import NonNegativeInt, PositiveInt
+from torch import Tensor
+
+from diffattn.core.vocabulary.call import Call
+from diffattn.core.vocabulary.edits import Attended, Edit
+from diffattn.families.base import Family
+from diffattn.kernels import block_sparse_attention
+from diffattn.kernels.planning.blocks import empty_results
+from diffattn.processors.sparse.learned import Learned
+from diffattn.processors.sparse.sparse_call import Site
+
+DEGREES = 3
+
+
+class ReHyAt(Learned):
+    """Exact attention within chunks of frames, and a learned linear memory of earlier ones.
+
+    o = (o_window + φ_q M) / (1 + φ_q·z), where M = Σ φ_kᵀv and z = Σ φ_k over the tokens that have
+    left the window. Later chunks are not seen, and memory does not grow with frames. It needs
+    training. After ReHyAt (arXiv 2601.04342).
+    """
+
+    chunk: PositiveInt = 4
+    """Latent frames per chunk."""
+    overlap: NonNegativeInt = 2
+    """Earlier frames that a chunk also sees exactly."""
+
+    def misfit(self, family: Family) -> str | None:
+        return None if family.is_video else "needs the frames of a video model"
+
+    def shapes(self, heads: int, dim: int) -> dict[str, tuple[int, ...]]:
+        wide = DEGREES * dim
+        layers = {
+            "in": (dim, wide),
+            "in_bias": (1, wide),
+            "out": (wide, wide),
+            "out_bias": (1, wide),
+        }
+        return {
+            f"{side}_{name}": (heads, *shape) for side in "qk" for name, shape in layers.items()
+        }
+
+    def initial(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        if name.endswith("bias"):
+            return torch.zeros(shape)
+        # The memory starts out faint, so that training starts from plain window attention.
+        return torch.randn(shape) * shape[1] ** (-1.0 if name.endswith("out") else -0.5)
+
+    def edits(self, call: Call) -> Iterator[Edit]:
+        if site := self.site(call):
+            run = site.with_exact_text(functools.partial(self._attend, site))
+            yield from site.kernel(run, is_general=False)
+
+    def _attend(self, site: Site, q: Tensor, k: Tensor, v: Tensor) -> Attended:
+        heads, tokens = site.call.attention.heads, q.shape[2]
+        learned = {name: each[heads] for name, each in self._learned(site.call).items()}
+        chunk, overlap = (n * tokens // site.grid[0] for n in (self.chunk, self.overlap))
+        out, lse = empty_results(q, v)
+        # M with z as its last column.
+        memory = lse.new_zeros(*q.shape[:2], DEGREES * q.shape[3], v.shape[3] + 1)
+        remembered = pairs = 0
+        for start in range(0, tokens, chunk):
+            own, window = slice(start, start + chunk), slice(max(0, start - overlap), start + chunk)
+            leaving, remembered = slice(remembered, window.start), window.start
+            values = F.pad(v[:, :, leaving].float(), (0, 1), value=1)
+            memory = memory + _features(k[:, :, leaving], "k", learned).mT @ values / (
+                chunk + overlap
+            )
+            near, near_lse = _exact(site, q[:, :, own], k[:, :, window], v[:, :, window])
+            far = _features(q[:, :, own], "q", learned) @ memory
+            out[:, :, own] = (near + far[..., :-1]) / (1 + far[..., -1:])
+            lse[:, :, own] = near_lse + far[..., -1].log1p()
+            pairs += near.shape[2] * (min(tokens, window.stop) - window.start)
+        return Attended(out, lse, pairs / tokens**2)
+
+
+def _features(x: Tensor, side: str, learned: dict[str, Tensor]) -> Tensor:
+    hidden = F.gelu(x.float() @ learned[f"{side}_in"] + learned[f"{side}_in_bias"])
+    parts = F.relu(hidden @ learned[f"{side}_out"] + learned[f"{side}_out_bias"]).tensor_split(
+        DEGREES, -1
+    )
+    return torch.cat([part**degree for degree, part in enumerate(parts, 1)], dim=-1)
+
+
+def _exact(site: Site, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    every = q.new_ones(1, 1, -(-q.shape[2] // 64), -(-k.shape[2] // 64), dtype=torch.bool)
+    return block_sparse_attention(
+        q, k, v, every, 64, scale=site.scale, return_lse=True, backend=site.backend
+    )

@@ -1,0 +1,101 @@
+import functools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Annotated, Literal
+
+import torch
+from pydantic import Field, PositiveInt
+from torch import Tensor
+
+from diffattn.core.vocabulary.call import Call
+from diffattn.core.vocabulary.edits import SMALLEST_KEEP, Approximation, Attended, Correction, Edit
+from diffattn.core.vocabulary.processor import Fraction
+from diffattn.kernels.dense import dense_attention
+from diffattn.kernels.planning.plan import EMPTY, Filter
+from diffattn.processors.sparse.base import Density, Sparse
+from diffattn.processors.sparse.sparse_call import Site
+
+
+@dataclass
+class _Cache:
+    size: int  # in bytes
+    step: int | None = None
+    ratio: Tensor = field(init=False)
+    residual: Tensor = field(init=False)
+
+
+class Rettention(Sparse):
+    """Window attention, corrected by what the window missed at a recent dense step.
+
+    A dense step caches ρ = Z_window / Z and R = o − ρ o_window, and the steps after it give
+    ρ o_window + R. After Re-ttention (arXiv 2505.22918), with its constants.
+    """
+
+    density: Density = 1 / 32
+    """The width of the window, as a share of a frame's tokens. It spans every frame."""
+    refresh_every: PositiveInt = 5
+    """Steps from one dense step to the next."""
+    ramp: Fraction = 0.04
+    """How much ρ grows with each reuse."""
+    cache_gib: Annotated[float, Field(gt=0)] = 8.0
+    """The most memory for the cache. Layers that it has no room for stay dense."""
+    cache_on: Literal["device", "host"] = "device"
+    """Where the cache lives. The host costs a copy in every call."""
+    warmup_steps: Fraction = 0.3
+    """The share of the run's first steps that stays dense, rounded down."""
+    warmup_layers: Fraction = 0.0
+    """The share of the model's first blocks that stays dense, to the nearest block."""
+
+    def edits(self, call: Call) -> Iterator[Edit]:
+        if (site := self.site(call, "band")) and (cache := self._cache(site)):
+            run = site.with_exact_text(functools.partial(self._attend, site, cache))
+            yield from site.kernel(run, is_general=False)
+
+    def _cache(self, site: Site) -> _Cache | None:
+        call, v = site.call, site.call.attention.v
+        caches, owner = call.state.once("caches", dict), (call.layer, call.batch)
+        if owner not in caches:
+            size = v.shape[:2].numel() * math.prod(site.grid) * (v.shape[3] * v.itemsize + 4)
+            if size + sum(each.size for each in caches.values()) > self.cache_gib * 2**30:
+                call.log.warn(
+                    f"dense on the layers that cache_gib={self.cache_gib:g} has no room for"
+                )
+                return None
+            caches[owner] = _Cache(size)
+        return caches[owner]
+
+    def _attend(self, site: Site, cache: _Cache, q: Tensor, k: Tensor, v: Tensor) -> Attended:
+        order, positions, exact = site.call.state.once(site.grid, lambda: self._band(site))
+        window = site.attend(q, k, v, site.blocks(order), exact, Filter(positions))
+        age = 0 if cache.step is None else site.call.step - cache.step
+        if not 0 < age < self.refresh_every:
+            correct = functools.partial(self._refresh, site, cache)
+            return window._replace(density=1 + exact.float().mean(), correct=correct)
+        ratio = (cache.ratio.to(q.device) + self.ramp * (age - 1)).clamp(max=1)
+        correction = Correction(site.picture, ratio, cache.residual.to(q.device))
+        return window._replace(correct=lambda _: correction)
+
+    def _refresh(self, site: Site, cache: _Cache, window: Approximation) -> Correction:
+        a, own = window.attention, site.picture
+        out, lse = dense_attention(a.q[:, :, own], a.k, a.v, a.bias, a.scale)
+        ratio = (window.lse[:, :, own] - lse).exp().clamp(SMALLEST_KEEP, 1)[..., None]
+        residual = out - ratio * window.out[:, :, own]
+        home = "cpu" if self.cache_on == "host" else out.device
+        cache.step, cache.ratio = site.call.step, ratio.detach().to(home)
+        cache.residual = residual.detach().to(home, out.dtype)
+        return Correction(own, ratio, residual)
+
+    def _band(self, site: Site) -> tuple[Tensor, Tensor, Tensor]:
+        """With frames fastest, the band is narrow in blocks too."""
+        frames, places = site.grid[0], site.grid[1] * site.grid[2]
+        reach = math.floor(self.density * places) // 2
+        tokens = torch.arange(frames * places, device=site.call.attention.q.device)
+        order = tokens.view(frames, places).T.flatten()
+        blocks = site.blocks(order)[0, 0]
+        first, last = (
+            blocks[:, 0] % places,
+            (blocks % places).masked_fill(blocks == EMPTY, 0).amax(1),
+        )
+        exact = (first <= last[:, None] + reach) & (first[:, None] <= last + reach)
+        return order, tokens % places / (reach + 0.5), exact

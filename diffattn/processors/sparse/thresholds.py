@@ -1,0 +1,140 @@
+"""Two methods that keep what lies above a calibrated threshold.
+
+Logits are measured from the query's mean logit over the picture. Softmax ignores that offset, and
+without it no one threshold would suit all queries.
+"""
+
+import functools
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from diffattn.core.vocabulary.call import Call
+from diffattn.core.vocabulary.edits import Attended, Edit
+from diffattn.errors import SettingError
+from diffattn.kernels import backends
+from diffattn.kernels.dense import widen
+from diffattn.kernels.planning.blocks import gather, in_chunks
+from diffattn.kernels.planning.grouping import spread_out
+from diffattn.kernels.planning.plan import EMPTY, Filter
+from diffattn.processors.sparse.base import Blockwise, Sparse, State
+from diffattn.processors.sparse.sparse_call import Site
+from diffattn.processors.sparse.stored import Stored
+
+SAMPLED_ROWS = 32
+
+
+class Calibrated(Sparse):
+    calibration: Path | None = None
+    """A file of thresholds for each layer, head and step, from `diffattn calibrate`."""
+
+    feature: ClassVar[str]
+
+    def start(self) -> State:
+        name = type(self).__name__
+        if self.calibration is None:
+            raise SettingError(
+                f"{name} needs thresholds. Run `diffattn calibrate PROMPT --model M --use "
+                f"{name.lower()} --out FILE`, and pass calibration=FILE."
+            )
+        return State({"stored": Stored.read(self.calibration, name)})
+
+    def measure(self, site: Site, q: Tensor, k: Tensor, density: float) -> Tensor:
+        """The thresholds that give this density on this picture: (batch, heads)."""
+        raise NotImplementedError
+
+    def _attend(self, site: Site, threshold: Tensor, q: Tensor, k: Tensor, v: Tensor) -> Attended:
+        raise NotImplementedError
+
+    def _kernel(self, call: Call) -> Iterator[Edit]:
+        if site := self.site(call, self.feature):
+            shapes = {"thresholds": (-1, call.head_count)}
+            table = call.state.kept["stored"].get(call, shapes)["thresholds"]
+            threshold = table[call.step * len(table) // call.steps, call.attention.heads]
+            method = functools.partial(self._attend, site, threshold[:, None, None])
+            yield from site.kernel(site.with_exact_text(method))
+
+
+class BlockThreshold(Calibrated, Blockwise):
+    """Keep the pairs of tiles whose largest logit passes a calibrated threshold.
+
+    It computes every logit, so it saves at most half of the work. After Block-Sparse
+    FlashAttention (arXiv 2512.07011).
+    """
+
+    feature = "peaks"
+
+    def edits(self, call: Call) -> Iterator[Edit]:
+        return self._kernel(call)
+
+    def measure(self, site: Site, q: Tensor, k: Tensor, density: float) -> Tensor:
+        peaks = _peaks(site, q, k).clamp(max=torch.finfo(torch.float32).max)
+        return _threshold(peaks.flatten(2), density, at_least=peaks.shape[2] + 1)
+
+    def _attend(self, site: Site, threshold: Tensor, q: Tensor, k: Tensor, v: Tensor) -> Attended:
+        return site.attend(q, k, v, site.blocks(), _peaks(site, q, k) >= threshold)
+
+
+class TopTheta(Calibrated):
+    """Keep the single logits that pass a calibrated threshold. It saves no time.
+
+    The others keep their share of the denominator, and the mean value stands in for theirs. After
+    Top-Theta attention (arXiv 2502.08363).
+    """
+
+    mean_value: bool = True
+    """Give the dropped keys the mean value. If false they add nothing to the output."""
+
+    feature = "floors"
+
+    def edits(self, call: Call) -> Iterator[Edit]:
+        return self._kernel(call)
+
+    def measure(self, site: Site, q: Tensor, k: Tensor, density: float) -> Tensor:
+        return _threshold(_sampled_logits(site, q, k), density).mean(-1)
+
+    def _attend(self, site: Site, threshold: Tensor, q: Tensor, k: Tensor, v: Tensor) -> Attended:
+        blocks = site.blocks()
+        every = blocks.new_ones(blocks.shape[2], blocks.shape[2], dtype=torch.bool)
+        floors = threshold + site.scale * q.detach().float() @ _mean(k.detach()).mT
+        below = Filter(floors=floors[..., 0], substitute=self.mean_value * _mean(v))
+        density = (_sampled_logits(site, q, k) >= threshold).float().mean()
+        return site.attend(q, k, v, blocks, every, below)._replace(density=density)
+
+
+def _mean(x: Tensor) -> Tensor:
+    return x.mean(2, keepdim=True, dtype=torch.float32)
+
+
+@torch.no_grad()
+def _peaks(site: Site, q: Tensor, k: Tensor) -> Tensor:
+    """The largest logit of each pair of tiles; infinite for a tile and itself, so none is empty."""
+    blocks, backend, k_mean, rows = site.blocks(), backends.named(site.backend), _mean(k), []
+    for chunk in in_chunks(blocks, max(q.shape[3], blocks.shape[2])):
+        slots = blocks[:, :, chunk]
+        probes = site.scale * gather(q, slots).flatten(2, 3).float()
+        peaks = (backend.probe_peak(probes, k, blocks) - probes @ k_mean.mT).unflatten(
+            2, slots.shape[2:]
+        )
+        rows.append(peaks.masked_fill_(slots[..., None] == EMPTY, -math.inf).amax(3))
+    peaks = torch.cat(rows, dim=2)
+    peaks.diagonal(dim1=2, dim2=3).fill_(math.inf)
+    return peaks
+
+
+@torch.no_grad()
+def _sampled_logits(site: Site, q: Tensor, k: Tensor) -> Tensor:
+    logits = (
+        site.scale * widen(q[:, :, spread_out(SAMPLED_ROWS, q.shape[2], q.device)]) @ widen(k).mT
+    )
+    return logits - logits.mean(-1, keepdim=True)
+
+
+def _threshold(scores: Tensor, density: float, at_least: int = 1) -> Tensor:
+    """Midway between the last score that is kept and the first that is not."""
+    kept = max(at_least, math.floor(density * scores.shape[-1]))
+    return scores.topk(min(kept + 1, scores.shape[-1])).values[..., -2:].mean(-1)

@@ -1,0 +1,1 @@
+"""Taking a subject's looks from a reference picture."""

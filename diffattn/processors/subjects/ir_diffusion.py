@@ -1,0 +1,182 @@
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal, NamedTuple, Self
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from pydantic import BeforeValidator, Field, StringConstraints, model_validator
+from torch import Tensor
+
+from diffattn.core.vocabulary.call import Call
+from diffattn.core.vocabulary.edits import Channels, Edit, ExtraKeys
+from diffattn.core.vocabulary.evaluation import Evaluation
+from diffattn.core.vocabulary.processor import SelectiveProcessor, Settings
+from diffattn.errors import SettingError
+from diffattn.families.base import Family, Kind
+from diffattn.images.heat import as_image
+from diffattn.images.pictures import Picture, read_rgba
+from diffattn.images.regions import Region
+from diffattn.processors.subjects.references import References
+
+APART = 100.0  # its square comes off the logits between subjects. Channels cannot hold -inf
+
+Subject = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+Pictures = Annotated[
+    tuple[Picture, ...], BeforeValidator(lambda x: x if isinstance(x, list | tuple) else [x])
+]
+
+
+class _Tokens(NamedTuple):
+    """On one grid."""
+
+    inside: Tensor  # (tokens, subjects): 1 for the subject that a token belongs to, if any
+    shown: list[Tensor]  # for each reference, the positions of the subject's tokens
+
+
+@dataclass
+class _State:
+    references: References | None = None
+    masks: Sequence[Tensor] = ()  # of the subjects in the references, once those have been moved
+    tokens: dict[object, _Tokens] = field(default_factory=dict)
+
+
+class SubjectSettings(Settings):
+    strength: Annotated[float, Field(ge=0, le=1e4)] = 1.0
+    """The multiplier on a subject's attention to its reference. 0 turns it off."""
+    isolate: bool = True
+    """Hide the subjects from one another. It needs dense attention."""
+    reposition: bool = True
+    """Scale and move each reference so that its subject lies where the new one will."""
+
+
+class IRDiffusion(SubjectSettings, SelectiveProcessor):
+    """Give each of several subjects the looks of a reference picture, and keep them apart.
+
+    In its region a subject also attends to its reference's keys and values, and not to the other
+    subjects. It does not put them there: stack Regions, or let Cast find their places. Built from
+    the abstract of IR-Diffusion (He et al., 2024, arXiv 2411.19261).
+    """
+
+    regions: Annotated[dict[Subject, Region], Field(min_length=1)]
+    """For the words of each subject, its box (x0, y0, x1, y1) or mask. The first wins overlaps."""
+    images: Pictures
+    """A reference picture for each subject, in the same order."""
+    masks: tuple[Region, ...] | None = None
+    """For each picture, the subject's box or mask in it. By default all that is not transparent."""
+    branch: Literal["positive", "both"] = "both"
+    """The guidance branch: positive or both."""
+
+    def __init__(self, regions: Mapping[str, Any], **settings: Any) -> None:
+        settings["regions"] = regions
+        super().__init__(**settings)
+
+    @model_validator(mode="after")
+    def _one_for_each(self) -> Self:
+        for name, given in (("images", self.images), ("masks", self.masks)):
+            if given is not None and len(given) != len(self.regions):
+                raise SettingError(
+                    f"IRDiffusion has {len(self.regions)} subjects and {len(given)} `{name}`. "
+                    "Give one for each, in the same order."
+                )
+        if any(region.moves for region in (*self.regions.values(), *(self.masks or ()))):
+            raise SettingError("IRDiffusion's regions cannot move. Give boxes or masks.")
+        return self
+
+    def layer_kinds(self) -> Sequence[Kind]:
+        return ("self", "joint")
+
+    def misfit(self, family: Family) -> str | None:
+        is_other = family.is_video or family.is_audio or not family.text
+        return "needs a model of pictures that reads text" if is_other else None
+
+    def required_kernel(self) -> Literal["dense"] | None:
+        return "dense" if self._isolates else None
+
+    @property
+    def _isolates(self) -> bool:
+        return self.isolate and len(self.regions) > 1
+
+    def start(self) -> _State:
+        return _State()
+
+    def before_evaluation(self, now: Evaluation) -> None:
+        state: _State = now.state
+        if not self.strength:
+            now.log.note("its strength is 0, so it reads no reference")
+            return
+        if state.references is None:
+            size = [side * now.geometry.vae_stride[1] for side in now.latents.shape[3:]]
+            moved = [self._reference(n, *size) for n in range(len(self.images))]
+            pictures, state.masks = zip(*moved, strict=True)
+            state.references = References(now, pictures, list(self.regions))
+        state.references.follow(now)
+
+    def edits(self, call: Call) -> Iterator[Edit]:
+        inside, shown = self._tokens(call)
+        q, references = call.attention.q, call.state.references
+        inside = F.pad(inside, (0, 0, call.picture.start, q.shape[2] - call.picture.stop))
+        asking = torch.as_tensor(call.in_scope(inside[None, None], otherwise=0.0))
+        if self._isolates:
+            of_another = inside.sum(1, keepdim=True) - inside
+            yield Channels((APART * asking).to(q), (-APART * of_another).to(q))
+        for n, tokens in enumerate(shown):
+            k, v = (x[:, :, tokens] for x in references.at(call, n))
+            yield ExtraKeys(k, v, query_bias=(self.strength * asking[..., n, None]).log())
+
+    def _tokens(self, call: Call) -> _Tokens:
+        state, grid, device = call.state, call.geometry.grid, call.attention.q.device
+        if (grid, device) not in state.tokens:
+            claims = torch.stack([each.tokens(grid).flatten() for each in self.regions.values()], 1)
+            inside = claims & (claims.cumsum(1) == 1)
+            for subject, has_tokens in zip(self.regions, inside.any(0), strict=True):
+                if not has_tokens:
+                    call.log.note(f"in some layers, earlier regions leave no token to {subject!r}")
+            shares = [F.adaptive_avg_pool2d(mask[None], grid[1:]).flatten() for mask in state.masks]
+            shown = [(x >= x.max().clamp(max=0.5)).nonzero()[:, 0].to(device) for x in shares]
+            state.tokens[grid, device] = _Tokens(inside.float().to(device), shown)
+        return state.tokens[grid, device]
+
+    def _reference(self, n: int, height: int, width: int) -> tuple[Image.Image, Tensor]:
+        """The picture, and its subject's mask, in the output's frame."""
+        rgba = torch.from_numpy(np.array(read_rgba(self.images[n]))).permute(2, 0, 1) / 255
+        if self.masks:
+            rgba[3] = self.masks[n].cover((1, rgba.shape[1], rgba.shape[2]))[0]
+        if not rgba[3].any():
+            raise SettingError(f"Reference picture {n + 1} is all transparent. Give `masks`.")
+        places = rgba[3], [*self.regions.values()][n].cover((1, height, width))[0]
+        source, target = (_box(x if self.reposition else torch.ones_like(x)) for x in places)
+        pixels, mask = _moved(rgba, source, target, (height, width))
+        return as_image(pixels.permute(1, 2, 0)), mask
+
+
+class _Box(NamedTuple):
+    """Each is (y, x), in pixels."""
+
+    centre: Tensor
+    size: Tensor
+
+
+def _box(mask: Tensor) -> _Box:
+    places = (mask >= mask.max() / 2).nonzero()
+    start, stop = places.amin(0), places.amax(0) + 1
+    return _Box((start + stop) / 2, stop - start)
+
+
+def _moved(
+    rgba: Tensor, source: _Box, target: _Box, size: tuple[int, int]
+) -> tuple[Tensor, Tensor]:
+    """Colours and mask, scaled and shifted so that one box fits into the other unstretched."""
+    scale = float((target.size / source.size).min())
+    places = torch.cartesian_prod(*map(torch.arange, size)).view(1, *size, 2) + 0.5
+    origins = (places - target.centre) / scale + source.centre
+    grid = (2 * origins / torch.tensor(rgba.shape[1:]) - 1).flip(-1)
+    if scale < 1:  # sampling alone would alias
+        smaller = [math.ceil(scale * side) for side in rgba.shape[1:]]
+        rgba = F.interpolate(rgba[None], smaller, mode="bilinear", antialias=True)[0]
+    return (
+        F.grid_sample(rgba[None, :3], grid, padding_mode="border", align_corners=False)[0],
+        F.grid_sample(rgba[None, 3:], grid, padding_mode="zeros", align_corners=False)[0, 0],
+    )

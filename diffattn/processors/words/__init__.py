@@ -1,0 +1,1 @@
+"""Weighing words, and keeping subjects' words apart."""

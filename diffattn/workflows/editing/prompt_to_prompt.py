@@ -1,0 +1,138 @@
+import inspect
+import re
+from typing import Annotated, Any, Literal, Self
+
+import torch
+from PIL import Image
+from pydantic import Field, model_validator
+
+from diffattn.core.attach.api import attach
+from diffattn.core.prompts.words import Marked, occurrences
+from diffattn.core.vocabulary.processor import Fraction, Layers, OneOrMore, Processor, Word
+from diffattn.errors import ModelError, PromptError, SettingError
+from diffattn.images.pictures import read_mask, read_picture
+from diffattn.images.regions import Region
+from diffattn.workflows.base import Outcome, Workflow
+from diffattn.workflows.canvas import working_size
+from diffattn.workflows.editing.blend import LocalBlend, MaskBlend
+from diffattn.workflows.editing.injection import Injection
+from diffattn.workflows.editing.inversion import Inversion
+from diffattn.workflows.series import generator_in
+
+Iterations = Annotated[int, Field(ge=0, le=1000)]
+
+
+class PromptToPrompt(Workflow):
+    """Edit a picture by editing its prompt.
+
+    The prompt and the target are denoised together from the same noise, and the target takes over
+    the prompt's attention. With an `image`, that noise is found by inversion.
+    After Prompt-to-Prompt (Hertz et al., 2022, arXiv 2208.01626).
+    """
+
+    takes = ("image", "mask")
+    prompts = ("target",)
+
+    target: Annotated[str, Field(pattern=r"\S")]
+    """The edited prompt."""
+    mode: Literal["replace", "refine"] = "replace"
+    """Whether changed words take the attention of those that they replace, or find their own."""
+    weights: dict[Word, Annotated[float, Field(ge=-100, le=100)]] = Field(default={})
+    """Multipliers for the attention to words of the target."""
+    words: Annotated[tuple[Word, ...], OneOrMore] = ()
+    """Change only the place of these words, of either prompt. A mask can stand in for them."""
+    threshold: Annotated[float, Field(gt=0, lt=1)] = 0.3
+    """That place is where their attention is above this share of its range."""
+    cross_attention: Fraction = 0.8
+    """The share of the steps in which the target attends to words as the source does."""
+    self_attention: Fraction = 0.4
+    """The same for the picture's attention to itself. More keeps more of the shapes."""
+    null_text: Iterations = 0
+    """With an `image`: updates of the negative prompt in each step, by null-text inversion."""
+    layers: Layers | None = None
+    """Where attention is taken over. By default everywhere but in a UNet's fine self-attention."""
+
+    def __init__(self, target: str, **settings: Any) -> None:
+        settings["target"] = target
+        super().__init__(**settings)
+
+    @model_validator(mode="after")
+    def _weights_act(self) -> Self:
+        if self.weights and not self.cross_attention:
+            raise ValueError("`weights` act only while `cross_attention` lasts, so raise that")
+        return self
+
+    def baseline(self) -> "PromptToPrompt":
+        """The target from the same noise, left to itself."""
+        return PromptToPrompt(self.target, cross_attention=0, self_attention=0)
+
+    def run(self, pipe: Any, *processors: Processor, **arguments: Any) -> Outcome:
+        image, mask = arguments.pop("image", None), arguments.pop("mask", None)
+        self.check_pictures(image, mask)
+        self._check(pipe, arguments, mask)
+        own: list[Processor] = []
+        if self.cross_attention or self.self_attention:
+            shared = {name: value for name, value in self if name in Injection.model_fields}
+            own.append(Injection(replaces=self.mode == "replace", **shared))
+        if image is not None:
+            image = read_picture(image)
+            (arguments["width"], arguments["height"]), _ = working_size(pipe, image.size, arguments)
+            own.append(self._inversion(image, arguments["prompt"]))
+        elif self.null_text:
+            raise SettingError(
+                "`null_text` is for inverting an `image`. Give one, or leave it out."
+            )
+        if mask is not None:
+            size = image.size if image else (arguments.get("width", 0), arguments.get("height", 0))
+            own.append(MaskBlend(mask=Region.of(read_mask(mask, size if all(size) else None))))
+        elif self.words:
+            own.append(LocalBlend(words=self.words, threshold=self.threshold))
+        with attach(pipe, *processors, *own) as run:
+            outputs = list(pipe(**_paired(pipe, self.target, arguments))[0])
+        pairs = len(outputs) // 2
+        names = ["original", *(f"original {n + 1}" for n in range(1, pairs))]
+        return Outcome(outputs[pairs:], run.report(), dict(zip(names, outputs, strict=False)))
+
+    def _inversion(self, image: Image.Image, prompt: str) -> Processor:
+        return Inversion(image=image, null_text=self.null_text)
+
+    def _check(self, pipe: Any, arguments: dict[str, Any], mask: Any) -> None:
+        name, prompt = type(self).__name__, arguments.get("prompt")
+        parameters = inspect.signature(pipe.__call__).parameters
+        needs_image = "image" in parameters and parameters["image"].default is not None
+        if "prompt" not in parameters or "strength" in parameters or needs_image:
+            raise ModelError(
+                f"{name} needs a pipeline that starts from text alone, and {type(pipe).__name__} "
+                "does not. Load the text-to-image one: it can edit your own `image` too."
+            )
+        if not isinstance(prompt, str) or not prompt.strip():
+            raise PromptError(f"{name} needs one `prompt`, which describes the picture as it is.")
+        for key, value in arguments.items():
+            if value is not None and re.search(r"^prompt_\d|prompt_embeds", key):
+                raise SettingError(f"{name} aligns the words of two prompts. Leave `{key}` out.")
+        for word in self.weights:
+            if isinstance(word, str) and not occurrences(word, Marked(self.target)):
+                raise PromptError(f"{word!r} has a weight, but is not in the target.")
+        if mask is not None and self.words:
+            raise SettingError("`words` and a mask both say what may change. Keep one of them.")
+
+
+def _paired(pipe: Any, target: str, arguments: dict[str, Any]) -> dict[str, Any]:
+    """The call that makes all sources and then all targets, from the same noise."""
+    copies = [arguments[name] for name in arguments if name.endswith("_per_prompt")]
+    count = (copies and copies[0]) or 1
+    paired = {"output_type": "pil", "return_dict": False}
+    for name, value in arguments.items():
+        if re.fullmatch(r"negative_prompt(_\d)?", name) and isinstance(value, str):
+            paired[name] = [value] * 2 * count
+        elif name == "latents" and value is not None:
+            paired[name] = torch.cat([value, value])
+        elif not name.endswith("_per_prompt"):
+            paired[name] = value
+    given = generator_in(arguments)
+    generators = given if isinstance(given, list) else [given] * count
+    twins = {each: each.clone_state() for each in generators}
+    return paired | {
+        "prompt": [arguments["prompt"]] * count + [target] * count,
+        "generator": [*generators, *map(twins.get, generators)],
+    }
