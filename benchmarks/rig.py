@@ -16,7 +16,7 @@ from benchmarks.tensors import Sample
 from diffattn import families
 from diffattn.core.vocabulary.processor import Processor
 from diffattn.core.vocabulary.report import Report
-from diffattn.fitting.samples import changed
+from diffattn.core.vocabulary.settings import changed
 from diffattn.processors.sparse.learned import Learned
 from diffattn.processors.sparse.stored import Stored
 

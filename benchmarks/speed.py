@@ -12,7 +12,8 @@ from benchmarks.measure import DEVICE, DTYPE, ON_GPU, Work, extra_bytes, peak_fl
 from diffattn.kernels import backends, block_sparse_attention, piecewise_attention
 from diffattn.kernels.backends import reference
 from diffattn.kernels.planning.blocks import into_blocks
-from diffattn.kernels.planning.selection import exact_block_count, plan_piecewise
+from diffattn.kernels.planning.plan import Blocked
+from diffattn.kernels.planning.selection import Sparsity, exact_block_count, plan_piecewise
 
 TOLERANCE = 2e-2 if ON_GPU else 1e-4  # of a block's output, relative to its norm
 
@@ -143,9 +144,8 @@ def _piecewise_deviation(
     orders = orders or [torch.arange(problem.tokens).expand(q.shape[:3])] * 2
     blocks = [into_blocks(order.to(DEVICE), side) for order, side in zip(orders, size, strict=True)]
     backend = backends.named(backends.choose(None, DEVICE))
-    plan = plan_piecewise(
-        q, k, v, blocks[0], blocks[1], (0, 0), problem.density, scale, variant, backend
-    )
+    inputs = Blocked(q, k, v, blocks[0], blocks[1], scale)
+    plan = plan_piecewise(inputs, Sparsity(variant, problem.density), backend)
     *others, rows = reference.runs(orders[0][0, -1].tolist(), size[0])
     key_blocks = reference.runs(orders[1][0, -1].tolist(), size[1])
     q, k, v = (x[0, -1].cpu().double() for x in (q, k, v))

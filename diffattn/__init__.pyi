@@ -2,6 +2,7 @@
 
 from .core.attach.api import attach as attach
 from .core.attach.api import attn_processors as attn_processors
+from .core.attach.api import detach as detach
 from .errors import DiffAttnError as DiffAttnError
 from .fitting.profile import profile_heads as profile_heads
 from .jobs.models.loading import load as load

@@ -14,8 +14,9 @@ from diffattn.core.vocabulary.edits import (
 )
 from diffattn.core.vocabulary.evaluation import Evaluation, Stepped
 from diffattn.core.vocabulary.passes import Pass
-from diffattn.core.vocabulary.processor import Processor, SelectiveProcessor, Word
-from diffattn.workflows.base import Outcome, Workflow
+from diffattn.core.vocabulary.processor import Processor, SelectiveProcessor
+from diffattn.core.vocabulary.settings import Word
+from diffattn.workflows.base import Workflow, WorkflowOutput
 
 __all__ = [
     "Bias",
@@ -36,4 +37,7 @@ __all__ = [
     "Weight",
     "Word",
     "Workflow",
+    "WorkflowOutput",
 ]
+
+Outcome = WorkflowOutput  # its earlier name

@@ -10,7 +10,8 @@ import typer
 
 import diffattn
 from diffattn import cli
-from diffattn.core.vocabulary.processor import Processor, SelectiveProcessor, Settings
+from diffattn.core.vocabulary.processor import Processor, SelectiveProcessor
+from diffattn.core.vocabulary.settings import Settings
 from diffattn.jobs.recipes import catalogue
 from diffattn.processors.sparse.base import Sparse
 

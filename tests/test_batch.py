@@ -17,7 +17,7 @@ from PIL import Image
 
 from diffattn.jobs.batch.folder import Folder
 from diffattn.jobs.models import loading
-from diffattn.jobs.recipe import read_recipe
+from diffattn.jobs.recipe import Recipe
 from tests import tiny
 from tests.command import command, largest_difference, pixels, status_of  # noqa: F401
 
@@ -93,7 +93,7 @@ def assert_finished(prompts, before=None):
     assert sorted(each["prompt"] for each in entries) == sorted(prompts)
     assert {Path("out", each["file"]) for each in entries} == stamps().keys()
     assert len(stamps()) == len(prompts)
-    assert all(read_recipe(Path("out", each["file"])).prompt == each["prompt"] for each in entries)
+    assert all(Recipe.read(Path("out", each["file"])).prompt == each["prompt"] for each in entries)
     assert (before or {}).items() <= stamps().items()
     assert not list(Path("out").glob("*.partial"))
 
@@ -158,7 +158,7 @@ def test_videos(diffattn, monkeypatch):
     options = ("--size", "48x32", "--frames", 5, "--steps", 2, "--batch-size", 2)
     assert diffattn(*BATCH, *options)[0] == 0
     clips = files_by_prompt()
-    assert [read_recipe(clip).prompt for clip in clips.values()] == ["a cow", "a horse"]
+    assert [Recipe.read(clip).prompt for clip in clips.values()] == ["a cow", "a horse"]
     clips["a cow"].unlink()
     assert "Made 1, found 1" in diffattn(*BATCH, *options)[1]
     assert files_by_prompt() == clips

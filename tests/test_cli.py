@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from diffattn import DeLeak, DiffAttnError, EntropyScale, Maps, Piecewise, Reweight
 from diffattn.jobs.models import embeddings
 from diffattn.jobs.models.loading import set_call_defaults
-from diffattn.jobs.recipe import read_recipe
+from diffattn.jobs.recipe import Recipe
 from diffattn.jobs.recipes.catalogue import parse_use
 from tests import tiny
 from tests.command import command, pixels  # noqa: F401
@@ -47,7 +47,7 @@ def test_an_output_makes_itself_again(diffattn):
     assert status == 0
     assert "Emphasis" in printed
     assert Path("new/a.red.png").exists()
-    recipe = read_recipe(Path("new/a.png"))
+    recipe = Recipe.read(Path("new/a.png"))
     assert None not in (recipe.seed, recipe.size, recipe.guidance, recipe.dtype)
     diffattn("generate", "--recipe", "new/a.png", "--out", "b.png")
     assert np.array_equal(pixels("b.png"), pixels("new/a.png"))
@@ -104,7 +104,7 @@ def test_video(diffattn, name):
         48,
     )
     assert Path(name.replace(".", ".cow.")).exists()
-    assert read_recipe(Path(name)).fps == 4
+    assert Recipe.read(Path(name)).fps == 4
     assert ".mp4 or .gif" in diffattn("generate", "a cow", *arguments, "--out", "a.png")[1]
 
 
@@ -126,7 +126,7 @@ def test_an_embedding_is_a_word_in_both_text_encoders(diffattn):
     given = ("--model", "sdxl", "--embedding", "my-toy.safetensors", "--use", "reweight:my-toy=2")
     assert diffattn("generate", "a my-toy", *FAST, *given, "--out", "a.png")[0] == 0
 
-    embeddings.load(pipe, read_recipe(Path("a.png")).embeddings)
+    embeddings.load(pipe, Recipe.read(Path("a.png")).embeddings)
     for tokenizer, (key, encoder) in zip(
         (pipe.tokenizer, pipe.tokenizer_2), encoders.items(), strict=True
     ):
@@ -249,7 +249,7 @@ def test_list_shows_every_setting(diffattn):
 )
 def test_recipes_by_hand(tmp_path, name, text):
     (tmp_path / name).write_text(text, "utf-8")
-    recipe = read_recipe(tmp_path / name)
+    recipe = Recipe.read(tmp_path / name)
     assert (recipe.size, recipe.processors) == ((64, 48), (Reweight({"red": 2}),))
 
 

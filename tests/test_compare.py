@@ -14,7 +14,7 @@ from diffattn.cli.compare import compare as command
 from diffattn.images.sheet import sheet
 from diffattn.jobs import compare
 from diffattn.jobs.generate import generate
-from diffattn.jobs.recipe import Recipe, read_recipe
+from diffattn.jobs.recipe import Recipe
 
 PROMPT = "a red circle and a blue square"
 
@@ -79,7 +79,7 @@ def test_the_command_prints_figures_and_notes_and_saves_a_sheet(run):
     assert all(text in printed for text in ("PSNR", "SSIM", "attention", "identical", "too short"))
     (file,) = Path().iterdir()
     assert file.name == "a-red-circle-and-a-blue-square-4-compare.png"
-    assert read_recipe(file).processors[0].density == 0.125
+    assert Recipe.read(file).processors[0].density == 0.125
 
 
 def test_videos_go_side_by_side(run):

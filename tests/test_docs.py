@@ -7,7 +7,7 @@ import pytest
 
 import diffattn
 from diffattn.jobs.batch.plan import plan
-from diffattn.jobs.recipe import Recipe, read_recipe
+from diffattn.jobs.recipe import Recipe
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -45,7 +45,7 @@ def test_recipe_example(text, tmp_path):
     (path := tmp_path / "recipe.yaml").write_text(text)
     assert any(job.recipe.processors for job in plan(path, Recipe(), {}))
     if "prompts:" not in text:
-        assert read_recipe(path).processors
+        assert Recipe.read(path).processors
 
 
 def anchors(page):

@@ -9,7 +9,7 @@ from PIL import Image
 from benchmarks.effects import editing as effects
 from benchmarks.effects import trials
 from diffattn import BlockSparse, DiffAttnError, Reweight
-from diffattn.core.prompts.tokens import Reading
+from diffattn.core.prompts.tokens import TokenizedPrompt
 from diffattn.core.prompts.words import Marked, Span
 from diffattn.demo.scenes import Item
 from diffattn.workflows.editing.alignment import alignment
@@ -45,12 +45,12 @@ def test_refining_stacks_with_word_weights_and_sparsity(name):
 
 
 def test_a_replaced_word_shares_its_attention_among_the_new_tokens():
-    def reading(*pieces):
+    def encoding(*pieces):
         ends = torch.tensor([0, *map(len, pieces)]).cumsum(0).tolist()
         spans = dict(enumerate(map(Span, ends, ends[1:])))
-        return [Reading(Marked("".join(pieces)), spans, 0, 4, slice(None), False)]
+        return [TokenizedPrompt(Marked("".join(pieces)), spans, 0, 4, slice(None), False)]
 
-    prompts = reading("a", "cow"), reading("a", "hor", "se")
+    prompts = encoding("a", "cow"), encoding("a", "hor", "se")
     replaced = torch.tensor([[1, 0, 0, 0], [0, 0.5, 0.5, 0], [0, 0, 0, 1], [0, 0, 0, 0]])
     assert torch.equal(alignment(*prompts, 4, replaces=True), replaced)
     assert torch.equal(alignment(*prompts, 4, replaces=False), replaced.floor())

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from diffattn import DiffAttnError
 from diffattn.core.executor import probabilities
 from diffattn.core.executor.execute import execute
-from diffattn.core.vocabulary.attention import Attention
+from diffattn.core.vocabulary.attention import AttentionInputs
 from diffattn.core.vocabulary.edits import (
     Bias,
     Channels,
@@ -28,7 +28,7 @@ from diffattn.kernels import block_sparse_attention
 
 def call(dtype=torch.float32):
     q, k, v = torch.randn(3, 2, 2, 24, 8).to(dtype)
-    return Attention(q, k, v, None, 8**-0.5, F.scaled_dot_product_attention)
+    return AttentionInputs(q, k, v, None, 8**-0.5, F.scaled_dot_product_attention)
 
 
 def in_blocks(blocks):

@@ -8,7 +8,7 @@ import torch
 import diffattn
 from diffattn import DiffAttnError, Maps, Reweight
 from diffattn.core.executor.execute import execute
-from diffattn.core.vocabulary.attention import Attention
+from diffattn.core.vocabulary.attention import AttentionInputs
 from diffattn.core.vocabulary.edits import Bias, Gain, Kernel
 from diffattn.kernels import piecewise_attention
 from tests import conformance, naive, tiny
@@ -100,7 +100,7 @@ def test_odd_head_sizes(dim, is_sparse):
 
     edits = [Bias((3,), torch.ones(1)), Gain((3,), torch.tensor([2.0]))]
     out, *_ = execute(
-        Attention(q, k, v, None, dim**-0.5, None), edits + [Kernel(kernel, "", 1)] * is_sparse
+        AttentionInputs(q, k, v, None, dim**-0.5, None), edits + [Kernel(kernel, "", 1)] * is_sparse
     )
     logits = q.double() @ k.double().mT / dim**0.5
     logits[..., 3] = 2 * logits[..., 3] + 1

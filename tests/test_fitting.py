@@ -13,11 +13,12 @@ import torch
 from accelerate import Accelerator
 
 from diffattn import SLA, BlockThreshold, DiffAttnError, ReHyAt, TopTheta, attach
+from diffattn.core.vocabulary.settings import changed
 from diffattn.fitting import survey, tune
 from diffattn.fitting.calibrate import calibrate
 from diffattn.fitting.distil import distil
-from diffattn.fitting.samples import changed, psnr
-from diffattn.jobs.recipe import read_recipe
+from diffattn.fitting.samples import psnr
+from diffattn.jobs.recipe import Recipe
 from diffattn.processors.sparse.stored import Stored
 from tests import tiny
 from tests.command import command  # noqa: F401
@@ -152,7 +153,7 @@ def test_the_commands_write_what_generate_takes(diffattn):
             == 0
         )
     assert diffattn("tune", "a red circle", "--density", "0.5", "--out", "fast.yaml", *DEMO)[0] == 0
-    assert read_recipe(Path("fast.yaml")).processors
+    assert Recipe.read(Path("fast.yaml")).processors
     assert diffattn("generate", "a cross", "--recipe", "fast.yaml")[0] == 0
 
 

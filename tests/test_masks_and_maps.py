@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import diffattn
 from diffattn import DeLeak, DiffAttnError, EntropyScale, Maps, Piecewise, Reweight
 from diffattn.core.executor.execute import execute
-from diffattn.core.vocabulary.attention import Attention
+from diffattn.core.vocabulary.attention import AttentionInputs
 from diffattn.core.vocabulary.edits import Bias, Gain, Kernel, Observe
 from diffattn.kernels import piecewise_attention
 from diffattn.processors.words.deleak import _smoothed
@@ -114,7 +114,7 @@ def test_padding_masks_are_honoured_on_every_route(additive, route):
     q, k, v = torch.randn(3, 2, 2, 30, 8)
     kept = torch.ones(2, 1, 1, 30, dtype=torch.bool)
     kept[0, ..., 3:6] = kept[1, ..., 20:] = False
-    attention = Attention(
+    attention = AttentionInputs(
         q, k, v, torch.where(kept, 0.0, -1e4) if additive else kept, 0.4, run=None
     )
     seen = []

@@ -5,7 +5,7 @@ import pytest
 import torch
 from PIL import Image
 
-from diffattn.core.vocabulary.processor import Settings
+from diffattn.core.vocabulary.settings import Settings
 from diffattn.errors import SettingError
 from diffattn.images.pictures import Picture, inline, read_mask, read_picture
 

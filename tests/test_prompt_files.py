@@ -101,6 +101,13 @@ def test_an_encoding_can_be_named(jobs):
     assert jobs("a.txt", "kočka".encode("cp1250"), "--encoding", "cp1250")[0]["prompt"] == "kočka"
 
 
+def test_a_damaged_byte_is_not_passed_over(dry_run):
+    damaged = "a café, at “night”\n".encode() + b"\xff"
+    assert "line 2 is not utf-8" in dry_run("a.txt", damaged, "--encoding", "utf-8")[1]
+    with pytest.warns(UserWarning, match="is not UTF-8"):
+        dry_run("a.txt", damaged)
+
+
 def test_text_stays_text(jobs):
     prompts = ['"Night", by a cat', "#1 mug; 16:9", "a\u2028b\x0cc", "=1+1", "text", "007"]
     assert column(jobs("a.txt", "\n\n".join(prompts)), "prompt") == prompts
@@ -194,7 +201,6 @@ REFUSED = [
     ("a.csv", "prompt,image\na,absent.png", "line 2: There is no picture"),
     ("a.csv", "prompt\n", "no prompts"),
     ("a.txt", "a\nb BREAK c", "line 2: 'BREAK'"),
-    ("a.txt", "é é é\n".encode() + b"\xff", "line 2 is not utf-8"),
     ("a.xlsx", b"PK\3\4\0\0\0\0\xff", "save it as CSV"),
     ("a.jsonl", '{"prompt": "a"}\n\n{"prompt": }', "line 3 is not JSON"),
     ("a.jsonl", '{"prompt": "a", "prompt": "b"}', "line 1: 'prompt' is given twice"),

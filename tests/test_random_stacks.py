@@ -13,7 +13,7 @@ import torch.nn.functional as F
 
 import diffattn
 from diffattn import DiffAttnError
-from diffattn.fitting.samples import changed
+from diffattn.core.vocabulary.settings import changed
 from diffattn.jobs.recipes import catalogue
 from tests import conformance, naive, tiny
 from tests.checks import distance, snapshot

@@ -18,7 +18,7 @@ PLUGIN = '''
 import diffattn
 from diffattn.core.edits import Scale
 from diffattn.core.processor import Processor
-from diffattn.workflows.base import Outcome, Workflow
+from diffattn.extend import Outcome, Workflow
 
 
 class Flatten(Processor):

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 from diffusers import UniPCMultistepScheduler
-from scipy import stats  # type: ignore[import-untyped]
+from scipy import stats
 
 from benchmarks.effects import inpaint, intervals, trials
 from benchmarks.effects.trials import Options, Prompt, Run, Trial

@@ -86,7 +86,7 @@ def _rows(model: str, options: Options) -> list[dict[str, str]]:
 
 def of_profiling(options: Options) -> None:
     if rows := [row for each in options.models if each != "video" for row in _rows(each, options)]:
-        table(f"Steering {COUNT} heads towards the first of two objects", rows)
+        table(f"StepHooks {COUNT} heads towards the first of two objects", rows)
 
 
 SECTIONS = {"heads": of_profiling}

@@ -1,7 +1,7 @@
 """Means with 95% confidence intervals, as the cells of a table."""
 
 import numpy as np
-from scipy import stats  # type: ignore[import-untyped]
+from scipy import stats
 from torch import Tensor
 
 from benchmarks.effects.trials import Run

@@ -26,11 +26,12 @@ from diffattn import (
     TopTheta,
 )
 from diffattn.core.vocabulary.processor import Processor
+from diffattn.core.vocabulary.settings import changed
 from diffattn.demo.scenes import describe
 from diffattn.fitting import tune
 from diffattn.fitting.calibrate import calibrate
 from diffattn.fitting.distil import distil
-from diffattn.fitting.samples import changed, psnr
+from diffattn.fitting.samples import psnr
 
 STEPS, BLOCKS = 10, 32
 FORCED: dict[str, Any] = {"min_tokens": 0, "warmup_steps": 0.2, "warmup_layers": 0}
@@ -146,10 +147,13 @@ def tuning(model: str, split: str) -> None:
             tuner.processors(tuner.at_density(density)),
         )
         found = psnr([scored(tuned)], [dense])
-        rows.append({
-            "density": f"1/{1 / density:.0f}",
-            "best uniform": f"{type(best).__name__} {getattr(best, 'variant', '')}".strip(),
-            "its PSNR, dB": f"{results[best]:.1f}",
-            "tuned": f"{found:.1f}", "gain": f"{found - results[best]:+.1f}",
-        })  # fmt: skip
+        rows.append(
+            {
+                "density": f"1/{1 / density:.0f}",
+                "best uniform": f"{type(best).__name__} {getattr(best, 'variant', '')}".strip(),
+                "its PSNR, dB": f"{results[best]:.1f}",
+                "tuned": f"{found:.1f}",
+                "gain": f"{found - results[best]:+.1f}",
+            }
+        )
     table(f"Tuning {model}, scored on {len(dense)} outputs of the {split} split", rows)

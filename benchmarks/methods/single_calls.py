@@ -26,8 +26,8 @@ from diffattn import (
     TopTheta,
 )
 from diffattn.core.vocabulary.processor import Processor
+from diffattn.core.vocabulary.settings import changed
 from diffattn.fitting.calibrate import calibrate
-from diffattn.fitting.samples import changed
 from diffattn.kernels import block_sparse_attention
 
 DENSITIES = (1 / 16, 1 / 8, 1 / 4, 1 / 2)

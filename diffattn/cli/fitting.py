@@ -9,6 +9,7 @@ import typer
 
 from diffattn.cli.options import Options, introduce, option, with_options
 from diffattn.errors import SettingError
+from diffattn.protocols import Pipeline
 
 if TYPE_CHECKING:
     from diffattn.jobs.recipe import Recipe
@@ -42,7 +43,7 @@ def tune(
         raise SettingError("Give one goal: --psnr 30, --speedup 1.5 or --density 0.25.")
 
     from diffattn.fitting.tune import Tuner
-    from diffattn.jobs.recipe import check_recipe_path
+    from diffattn.jobs.recipes.formats import check_recipe_path
 
     check_recipe_path(out)
     recipe = recipe_of(options)
@@ -141,7 +142,9 @@ def pipeline_for(options: Options, recipe: "Recipe", device: str | None) -> Any:
     return pipe
 
 
-def samples_of(pipe: Any, recipe: "Recipe", prompts: Sequence[str], first: int = 0) -> list[Any]:
+def samples_of(
+    pipe: Pipeline, recipe: "Recipe", prompts: Sequence[str], first: int = 0
+) -> list[Any]:
     import numpy as np
     import torch
 
@@ -162,7 +165,7 @@ def samples_of(pipe: Any, recipe: "Recipe", prompts: Sequence[str], first: int =
 def _say_how_to_use(method: Any, **file: Path) -> None:
     import shlex
 
-    from diffattn.fitting.samples import changed
+    from diffattn.core.vocabulary.settings import changed
     from diffattn.jobs.recipes import catalogue
 
     typer.echo(

@@ -41,7 +41,8 @@ def run_and_save(
     wanted: "Recipe", options: Options, out: Path | None, save_recipe: Path | None
 ) -> None:
     from diffattn.jobs.outputs import saving
-    from diffattn.jobs.recipe import check_recipe_path
+    from diffattn.jobs.recipes import formats
+    from diffattn.jobs.recipes.formats import check_recipe_path
 
     wanted.check_pictures()
     saving.check_destination(out or saving.unused_path("output", ".png"))
@@ -57,7 +58,7 @@ def run_and_save(
     result = job.generate(pipe, wanted)
     files = result.save(out)
     if save_recipe:
-        result.recipe.save(save_recipe)
+        formats.save(result.recipe, save_recipe)
         files.append(save_recipe)
     if result.report.entries:
         typer.echo(result.report)

@@ -93,9 +93,9 @@ class Options:
 
     def start(self) -> "Recipe":
         """The recipe that the other options override."""
-        from diffattn.jobs.recipe import Recipe, read_recipe
+        from diffattn.jobs.recipe import Recipe
 
-        return read_recipe(self.recipe) if self.recipe else Recipe()
+        return Recipe.read(self.recipe) if self.recipe else Recipe()
 
     def settings(self) -> dict[str, Any]:
         """Those that were given, by their names in a recipe."""

@@ -28,9 +28,9 @@ def profile(
     ] = None,
 ) -> None:
     """Find the heads in which the last --use steers best, and write a recipe that keeps to them."""
+    from diffattn.core.vocabulary.settings import changed
     from diffattn.fitting import profile as workflow
-    from diffattn.fitting.samples import changed
-    from diffattn.jobs.recipe import check_recipe_path
+    from diffattn.jobs.recipes.formats import check_recipe_path
 
     check_recipe_path(out)
     recipe = recipe_of(options)

@@ -1,11 +1,16 @@
-"""Temporary hooks on one object."""
+"""Hooks on one object, which leave its class and all others of that class alone."""
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+
+from diffattn import compat
+from diffattn.compat import uncompiled
+from diffattn.protocols import Denoiser
 
 
 @contextlib.contextmanager
@@ -26,18 +31,64 @@ def around(owner: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[None]
         attributes.update(own)
 
 
-def before_forward(
-    module: torch.nn.Module, hook: Callable[[Any, Any, Any], Any]
-) -> contextlib.AbstractContextManager[Any]:
+def override(owner: Any, **members: Any) -> None:
+    """Give the object a class of its own, since Python looks up the likes of `__call__` there."""
+    stock = type(owner)
+    own = type(stock.__name__, (stock,), {"__module__": stock.__module__, **members})
+    object.__setattr__(owner, "__class__", own)
+
+
+def as_instance_of(cls: type, owner: Any) -> Any:
+    """An object of that class with the same attributes."""
+    twin: Any = object.__new__(cls)
+    vars(twin).update(vars(owner))
+    return twin
+
+
+ForwardHook = Callable[[Any, Any, Any], Any]
+
+
+class _Uncopied:
+    """A hook that copies of its module leave behind."""
+
+    def __init__(self, hook: ForwardHook | None = None) -> None:
+        self._hook = hook
+
+    @torch.compiler.disable
+    def __call__(self, module: Any, args: Any, kwargs: Any) -> Any:
+        return self._hook(module, args, kwargs) if self._hook else None
+
+    def __reduce__(self) -> Any:
+        return _Uncopied, ()
+
+
+def before_forward(module: Any, hook: ForwardHook) -> contextlib.AbstractContextManager[Any]:
     """Call hook(module, args, kwargs) before each forward pass, outside any compiled graph.
 
     It returns None, or other (args, kwargs).
     """
-    if getattr(module, "_compiled_call_impl", None) is None:
-        return module.register_forward_pre_hook(torch.compiler.disable(hook), with_kwargs=True)
+    if getattr(module, compat.COMPILED_CALL, None) is None:
+        return module.register_forward_pre_hook(_Uncopied(hook), with_kwargs=True)
 
     def call(compiled: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         args, kwargs = hook(module, args, kwargs) or (args, kwargs)
         return compiled(*args, **kwargs)
 
-    return around(module, "_compiled_call_impl", call)  # module.compile() compiles hooks too
+    return around(module, compat.COMPILED_CALL, call)  # module.compile() compiles hooks too
+
+
+def inputs_of(model: Denoiser, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of a forward pass by name, with the first of them as "latents"."""
+    names = _parameters(model)
+    inputs = {**dict(zip(names, args, strict=False)), **kwargs}
+    return {"latents": inputs.pop(names[0], ()), **inputs}
+
+
+def keywords_of(model: Denoiser, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    """The reverse of `inputs_of`."""
+    first = _parameters(model)[0]
+    return {first if name == "latents" else name: value for name, value in inputs.items()}
+
+
+def _parameters(model: Denoiser) -> list[str]:
+    return list(inspect.signature(type(uncompiled(model)).forward).parameters)[1:]

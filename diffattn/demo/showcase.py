@@ -1,7 +1,5 @@
 """One prompt, plain and with four processors, stacked and one at a time; and a faster clip."""
 
-from typing import Any
-
 import numpy as np
 import torch
 from PIL import Image
@@ -16,6 +14,7 @@ from diffattn.processors.scaling.entropy_scale import EntropyScale
 from diffattn.processors.sparse.piecewise import Piecewise
 from diffattn.processors.words.deleak import DeLeak
 from diffattn.processors.words.reweight import Reweight
+from diffattn.protocols import Pipeline
 
 PROMPT = "a red circle and a blue square"
 WORDS = ("red", "circle", "blue", "square")
@@ -32,13 +31,13 @@ FAST_CLIP = Recipe(
 )
 
 
-def picture(pipe: Any, seed: int, *processors: Processor) -> tuple[Image.Image, Report]:
+def picture(pipe: Pipeline, seed: int, *processors: Processor) -> tuple[Image.Image, Report]:
     with attach(pipe, *processors) as run:
         image = pipe(PROMPT, **SIZE, generator=torch.Generator().manual_seed(seed)).images[0]
     return image, run.report()
 
 
-def showcase(pipe: Any, seed: int) -> tuple[Image.Image, Report]:
+def showcase(pipe: Pipeline, seed: int) -> tuple[Image.Image, Report]:
     """The sheet of pictures, and the report of the stacked run."""
     maps = Maps(WORDS)
     stacked, report = picture(pipe, seed, *PROCESSORS, maps)

@@ -4,7 +4,7 @@ import copy
 import json
 import random
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 import typer
@@ -16,6 +16,7 @@ from diffattn.demo.training import dit, parts, unet, video, video_large
 from diffattn.demo.training.course import Batch, Course
 from diffattn.demo.training.muon import Muon
 from diffattn.jobs.models import loading
+from diffattn.protocols import Denoiser
 
 COURSES = {
     "dit": dit.COURSE,
@@ -26,7 +27,7 @@ COURSES = {
 SAVE_EVERY = 250
 
 
-def squared_error(course: Course, model: Any, batch: Batch) -> Tensor:
+def squared_error(course: Course, model: Denoiser, batch: Batch) -> Tensor:
     return (course.predict(model, **batch.inputs) - batch.target).square().mean()
 
 

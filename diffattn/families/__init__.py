@@ -5,7 +5,8 @@ To describe a model of your own, subclass `Family` and `register` it.
 
 from typing import TypeVar
 
-from diffattn.errors import SettingError
+from diffattn.compat import uncompiled
+from diffattn.errors import ModelError, SettingError
 from diffattn.families import audio
 from diffattn.families.base import Extras, Family
 from diffattn.families.image import (
@@ -19,6 +20,7 @@ from diffattn.families.image import (
 from diffattn.families.streams import Stream
 from diffattn.families.unknown import Unknown
 from diffattn.families.video import cogvideox, hunyuan_video, ltx_video, mochi, wan
+from diffattn.protocols import Denoiser, Pipeline
 
 __all__ = ["Extras", "Family", "Stream", "register"]
 
@@ -43,6 +45,28 @@ def register(family: F) -> F:
 def family_of(denoiser: type) -> Family:
     known = (FAMILIES[cls.__name__] for cls in denoiser.__mro__ if cls.__name__ in FAMILIES)
     return next(known, Unknown())
+
+
+def denoisers_of(pipe: Pipeline) -> dict[str, Denoiser]:
+    """One or more, by their names in the pipeline."""
+    found = {
+        name: model for name in DENOISER_NAMES if (model := getattr(pipe, name, None)) is not None
+    }
+    if not found or not hasattr(pipe, "progress_bar"):
+        raise ModelError(
+            f"Cannot attach to a {type(pipe).__name__}. Pass a diffusers pipeline that has a unet "
+            "or a transformer, or pass its denoiser."
+        )
+    return found
+
+
+def denoiser_in(pipe: Pipeline) -> Denoiser:
+    """The first of them, uncompiled."""
+    return uncompiled(next(iter(denoisers_of(pipe).values())))
+
+
+def family_in(pipe: Pipeline) -> Family:
+    return family_of(type(denoiser_in(pipe)))
 
 
 for _family in (

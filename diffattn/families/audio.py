@@ -6,12 +6,13 @@ from torch import Tensor
 from diffattn.errors import ModelError
 from diffattn.families.base import Extras, Family, Grid, Kind, SelfThenCross, TrainedSize, UNet
 from diffattn.families.streams import Arguments, Stream
+from diffattn.protocols import Denoiser, Pipeline
 
 
 class _Audio(Family):
     is_audio = True
 
-    def encode_picture(self, pipe: Any, pixels: Tensor) -> Tensor:
+    def encode_picture(self, pipe: Pipeline, pixels: Tensor) -> Tensor:
         raise ModelError("This model makes sound, so it cannot take a picture.")
 
 
@@ -24,7 +25,7 @@ class AudioLDM2(_Audio, UNet):
     text_input = "encoder_hidden_states_1"
     encoded = ("encoder_hidden_states_1", "encoder_attention_mask_1", "encoder_hidden_states")
 
-    def kind(self, name: str, model: Any) -> Kind | None:
+    def kind(self, name: str, model: Denoiser) -> Kind | None:
         if super().kind(name, model) == "self":
             return "self"
         # The first two of each run of transformers read GPT-2's summary, which holds no words.

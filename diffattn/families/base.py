@@ -6,9 +6,11 @@ from typing import Any, ClassVar, Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from diffattn import compat
 from diffattn.errors import ModelError
 from diffattn.families import latents
 from diffattn.families.streams import Arguments, Branch, Request, Stream
+from diffattn.protocols import Denoiser, Pipeline
 
 __all__ = ["Branch", "Extras", "Family", "Grid", "Kind", "Part", "TrainedSize"]
 
@@ -57,7 +59,7 @@ class Family:
     def is_video(self) -> bool:
         return self.fps is not None
 
-    def kind(self, name: str, model: Any) -> Kind | None:
+    def kind(self, name: str, model: Denoiser) -> Kind | None:
         """The role of the attention module of this name, or None to leave it alone."""
         return "joint"
 
@@ -90,7 +92,7 @@ class Family:
         height, width = (size, size) if isinstance(size, int) else size
         return (1, height, width)
 
-    def vae_stride(self, pipe: Any) -> tuple[int, int]:
+    def vae_stride(self, pipe: Pipeline | None) -> tuple[int, int]:
         """Frames and pixels per latent cell. `pipe` is None for a bare denoiser."""
         in_time, in_space = self.usual_stride
         in_space = getattr(pipe, "vae_scale_factor", in_space)
@@ -120,12 +122,12 @@ class Family:
         name = self.guidance_argument(request.pipe)
         return request.arguments[name] if self.is_guided(request) else 1.0
 
-    def unguided(self, pipe: Any) -> dict[str, float]:
+    def unguided(self, pipe: Pipeline) -> dict[str, float]:
         """The arguments that leave a call of the pipeline without a negative branch."""
         known = inspect.signature(pipe.__call__).parameters
         return {name: 1.0 for name in [self.guidance_argument(pipe)] if name in known}
 
-    def guidance_argument(self, pipe: Any) -> str:
+    def guidance_argument(self, pipe: Pipeline) -> str:
         return "guidance_scale"
 
     def encode_text(self, request: Request) -> Arguments:
@@ -135,7 +137,7 @@ class Family:
         offered = {
             **given,
             "prompt": list(given["prompt"]),  # some pipelines write to it
-            "device": pipe._execution_device,
+            "device": compat.execution_device(pipe),
             "do_classifier_free_guidance": False,
             "lora_scale": next((each.get("scale") for each in options if each), None),
         }
@@ -176,7 +178,7 @@ class Family:
         """The reverse. Any tokens of other pictures come from `like`."""
         return grid.reshape(*grid.shape[:2], *like.shape[2:])
 
-    def encode_picture(self, pipe: Any, pixels: Tensor) -> Tensor:
+    def encode_picture(self, pipe: Pipeline, pixels: Tensor) -> Tensor:
         """From (rows, 3, [frames,] height, width) in [-1, 1] to a grid of clean latents."""
         if getattr(pipe, "vae", None) is None:
             raise ModelError(f"This {type(pipe).__name__} has no VAE to encode a picture with.")
@@ -192,14 +194,14 @@ class Family:
 class SelfThenCross(Family):
     """Blocks of self-attention, `attn1`, and cross-attention, `attn2`."""
 
-    def kind(self, name: str, model: Any) -> Kind | None:
+    def kind(self, name: str, model: Denoiser) -> Kind | None:
         return "cross" if name.endswith("attn2") else "self"
 
 
 class UNet(Family):
     halves_grid = True
 
-    def kind(self, name: str, model: Any) -> Kind | None:
+    def kind(self, name: str, model: Denoiser) -> Kind | None:
         return "cross" if model.get_submodule(name).is_cross_attention else "self"
 
     def run_order(self, name: str) -> int:
@@ -226,7 +228,7 @@ class TwoCallGuidance(Family):
     def parts(self, request: Request, evaluation: int, rows_per_output: float) -> tuple[Part, ...]:
         return ("negative",) if evaluation == 1 and self.is_guided(request) else ("positive",)
 
-    def guidance_argument(self, pipe: Any) -> str:
+    def guidance_argument(self, pipe: Pipeline) -> str:
         is_plain = hasattr(type(pipe), "do_classifier_free_guidance")
         return "guidance_scale" if is_plain else "true_cfg_scale"
 

@@ -6,8 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from diffattn import compat
+from diffattn.protocols import Pipeline
 
-def posterior_mean(pipe: Any, pixels: Tensor) -> Tensor:
+
+def posterior_mean(pipe: Pipeline, pixels: Tensor) -> Tensor:
     """(rows, channels, frames, height, width), in the VAE's own scale."""
     vae, dtype = pipe.vae, pipe.vae.dtype
     if pixels.ndim == 4 and any(isinstance(each, torch.nn.Conv3d) for each in vae.modules()):
@@ -16,7 +19,7 @@ def posterior_mean(pipe: Any, pixels: Tensor) -> Tensor:
     try:
         if overflows:
             vae.float()
-        encoded = vae.encode(pixels.to(pipe._execution_device, vae.dtype))
+        encoded = vae.encode(pixels.to(compat.execution_device(pipe), vae.dtype))
     finally:
         if overflows:
             vae.half()

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, NamedTuple
 
+from diffattn.protocols import Pipeline
+
 Branch = Literal["positive", "negative"]
 Arguments = Mapping[str, Any]
 
@@ -11,7 +13,7 @@ Arguments = Mapping[str, Any]
 class Request(NamedTuple):
     """One call of a pipeline."""
 
-    pipe: Any
+    pipe: Pipeline
     arguments: Arguments  # with the defaults filled in
 
 

@@ -2,6 +2,7 @@ from typing import Any
 
 from diffattn.families.base import Family, Grid, Kind, Part, TrainedSize
 from diffattn.families.streams import Arguments, Request
+from diffattn.protocols import Denoiser
 
 
 class Unknown(Family):
@@ -15,7 +16,7 @@ class Unknown(Family):
         "Describe it with diffattn.families.register."
     )
 
-    def kind(self, name: str, model: Any) -> Kind | None:
+    def kind(self, name: str, model: Denoiser) -> Kind | None:
         return None if getattr(model.get_submodule(name), "is_cross_attention", False) else "self"
 
     def patch(self, config: Any) -> Grid:

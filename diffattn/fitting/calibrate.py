@@ -10,9 +10,10 @@ from torch import Tensor
 from diffattn.core.vocabulary.call import Call
 from diffattn.core.vocabulary.edits import Edit
 from diffattn.core.vocabulary.processor import Processor
+from diffattn.core.vocabulary.settings import changed
 from diffattn.errors import SettingError
 from diffattn.families.base import Kind
-from diffattn.fitting.samples import Sample, changed
+from diffattn.fitting.samples import Sample
 from diffattn.processors.sparse.stored import Stored
 from diffattn.processors.sparse.thresholds import Calibrated
 
@@ -28,10 +29,10 @@ class _Gauge(Processor):
         return self.method.layer_kinds()
 
     def edits(self, call: Call) -> Iterable[Edit]:
-        if site := self.method.site(call, self.method.feature):
-            q, k = (x[:, :, site.picture] for x in (call.attention.q, call.attention.k))
+        if sparse := self.method.sparse_call(call, self.method.feature):
+            q, k = (x[:, :, sparse.picture] for x in (call.attention.q, call.attention.k))
             by_step = self._found.setdefault(call.layer.name, {n: [] for n in range(call.steps)})
-            by_step[call.step] += self.method.measure(site, q, k, self.density).cpu()
+            by_step[call.step] += self.method.measure(sparse, q, k, self.density).cpu()
         return ()
 
 

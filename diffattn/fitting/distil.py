@@ -13,17 +13,20 @@ from accelerate.utils import send_to_device
 from torch import Tensor
 from tqdm import tqdm
 
+from diffattn import compat
 from diffattn.core.attach.api import attach
-from diffattn.core.attach.on_pipeline import denoisers_of
 from diffattn.core.generation.stack import Stack
 from diffattn.core.vocabulary.call import Call
+from diffattn.core.vocabulary.settings import changed
 from diffattn.errors import ModelError, SettingError
-from diffattn.fitting.samples import Sample, changed
+from diffattn.families import denoisers_of
+from diffattn.fitting.samples import Sample
 from diffattn.processors.sparse.learned import Learned
 from diffattn.processors.sparse.stored import Stored
+from diffattn.protocols import Denoiser, Pipeline
 
 
-class Lesson(NamedTuple):
+class Example(NamedTuple):
     """One evaluation of a dense denoiser, kept on the host."""
 
     part: str
@@ -59,7 +62,7 @@ class _Growing(Stored):
 
 
 def distil(
-    pipe: Any,
+    pipe: Pipeline,
     samples: Sequence[Sample],
     method: Learned,
     accelerator: Accelerator,
@@ -76,23 +79,23 @@ def distil(
         raise SettingError("There are more processes than prompts. Give each at least one.")
     own = samples[accelerator.process_index :: accelerator.num_processes]
     hidden = not accelerator.is_main_process
-    lessons = [
-        lesson
+    examples = [
+        example
         for sample in tqdm(own, "Recording", disable=hidden)
-        for lesson in _record(denoisers, sample, method.warmup_steps)
+        for example in _record(denoisers, sample, method.warmup_steps)
     ]
     student = changed(method, warmup_steps=0, during=(0, 1))
     student._in_training = weights = _Growing(student)
 
-    def loss_of(lesson: Lesson) -> Tensor:
-        weights.prefix = f"{lesson.part}." * (len(denoisers) > 1)
-        args, kwargs, target = send_to_device(lesson[1:], pipe._execution_device)
-        output = _first(denoisers[lesson.part](*args, **kwargs)).float()
+    def loss_of(example: Example) -> Tensor:
+        weights.prefix = f"{example.part}." * (len(denoisers) > 1)
+        args, kwargs, target = send_to_device(example[1:], compat.execution_device(pipe))
+        output = _first(denoisers[example.part](*args, **kwargs)).float()
         return (output - target).square().mean() / target.float().square().mean()
 
     @torch.no_grad()
     def error() -> float:
-        some = lessons[:: math.ceil(len(lessons) / 16)]
+        some = examples[:: math.ceil(len(examples) / 16)]
         loss = torch.stack([*map(loss_of, some)]).mean()
         return accelerator.reduce(loss, "mean").sqrt().item()
 
@@ -102,8 +105,8 @@ def distil(
             undo.enter_context(attach(model, student))
         with torch.no_grad(), torch.random.fork_rng([]):
             torch.default_generator.manual_seed(0)  # the same start in every process
-            for lesson in {each.part: each for each in lessons}.values():
-                loss_of(lesson)
+            for example in {each.part: each for each in examples}.values():
+                loss_of(example)
         parameters = [each for named in weights.layers.values() for each in named.values()]
         if not parameters:
             raise SettingError(
@@ -115,7 +118,7 @@ def distil(
         schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, updates)
         for _ in tqdm(range(updates), "Distilling", disable=hidden):
             # Its root, or the few evaluations with the largest errors would decide everything.
-            accelerator.backward(loss_of(rng.choice(lessons)).clamp(min=1e-12).sqrt())
+            accelerator.backward(loss_of(rng.choice(examples)).clamp(min=1e-12).sqrt())
             _average_gradients(parameters, accelerator)
             if not torch.nn.utils.clip_grad_norm_(parameters, 1.0).isfinite():
                 raise ModelError("Training diverged. Lower the learning rate, or use bfloat16.")
@@ -125,18 +128,18 @@ def distil(
         return Distilled(weights, (before, error()))
 
 
-def _record(denoisers: dict[str, Any], sample: Sample, warmup: float) -> list[Lesson]:
-    lessons: list[Lesson] = []
+def _record(denoisers: dict[str, Any], sample: Sample, warmup: float) -> list[Example]:
+    examples: list[Example] = []
 
-    def keep(part: str, model: Any, args: Any, kwargs: Any, output: Any) -> None:
-        lessons.append(Lesson(part, *send_to_device((args, kwargs, _first(output)), "cpu")))
+    def keep(part: str, model: Denoiser, args: Any, kwargs: Any, output: Any) -> None:
+        examples.append(Example(part, *send_to_device((args, kwargs, _first(output)), "cpu")))
 
     with contextlib.ExitStack() as hooks:
         for part, model in denoisers.items():
             hook = functools.partial(keep, part)
             hooks.enter_context(model.register_forward_hook(hook, with_kwargs=True))
         sample([])
-    return lessons[min(math.floor(warmup * len(lessons)), len(lessons) - 1) :]
+    return examples[min(math.floor(warmup * len(examples)), len(examples) - 1) :]
 
 
 def _first(output: Any) -> Tensor:
@@ -151,10 +154,10 @@ def _average_gradients(parameters: list[Tensor], accelerator: Accelerator) -> No
 
 
 @contextlib.contextmanager
-def _frozen(model: Any) -> Iterator[None]:
+def _frozen(model: Denoiser) -> Iterator[None]:
     """No gradients for its weights. On an accelerator, activations are recomputed too."""
     trainable = [each for each in model.parameters() if each.requires_grad]
-    is_short_of_memory = model.device.type != "cpu" and model._supports_gradient_checkpointing
+    is_short_of_memory = model.device.type != "cpu" and compat.can_checkpoint(model)
     recomputes = is_short_of_memory and not model.is_gradient_checkpointing
     with contextlib.ExitStack() as undo:
         for each in trainable:

@@ -8,11 +8,13 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from diffattn.core.attach.on_pipeline import denoisers_of
 from diffattn.core.generation.stack import Stack
 from diffattn.core.vocabulary.processor import Processor, SelectiveProcessor
+from diffattn.core.vocabulary.settings import changed
 from diffattn.errors import ModelError, SettingError
-from diffattn.fitting.samples import Sample, changed
+from diffattn.families import denoisers_of
+from diffattn.fitting.samples import Sample
+from diffattn.protocols import Pipeline
 
 Head = tuple[str, int]  # a layer's name, and a number
 # Generates from fixed seeds with these processors added, and rates the result. Higher is better.
@@ -41,7 +43,7 @@ class Profile:
         return as_table(self.heads[n] for n in costs.argsort(stable=True)[:count].tolist())
 
 
-def profile_heads(pipe: Any, tasks: Iterable[Task]) -> Profile:
+def profile_heads(pipe: Pipeline, tasks: Iterable[Task]) -> Profile:
     """Steer one head at a time. Each task is scored once for each head, and once unsteered.
 
     A task is a processor, whose `layers` and `heads` limit the search, and a score. That is a
@@ -79,7 +81,7 @@ def likeness(sample: Sample, steering: Processor) -> Score:
     return lambda added: float(((sample(added) - plain) * way).sum() / length) if added else 0.0
 
 
-def heads_of(pipe: Any, steering: Processor) -> tuple[Head, ...]:
+def heads_of(pipe: Pipeline, steering: Processor) -> tuple[Head, ...]:
     if not isinstance(steering, SelectiveProcessor):
         raise SettingError(
             f"{type(steering).__name__} cannot be kept to some heads. Profile a processor that "

@@ -1,7 +1,6 @@
 """Generations that can be repeated with other processors, and how far apart two of them are."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,7 +16,3 @@ def psnr(outputs: Sequence[Tensor], dense: Sequence[Tensor]) -> float:
     """The mean over all outputs, in decibels."""
     errors = [(a - b).flatten(1).square().mean(1) for a, b in zip(outputs, dense, strict=True)]
     return (-10 * torch.cat(errors).log10()).clamp(max=PERFECT_PSNR).mean().item()
-
-
-def changed(processor: Any, **settings: Any) -> Any:
-    return processor.from_settings({**vars(processor), **settings})

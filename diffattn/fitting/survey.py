@@ -29,7 +29,7 @@ class Cell(NamedTuple):
     phase: int  # one of the run's equal ranges of steps
 
 
-class Outcome(NamedTuple):
+class Measurement(NamedTuple):
     """Of one call."""
 
     error: float  # squared, and relative to the output
@@ -40,13 +40,13 @@ class Outcome(NamedTuple):
 @dataclass
 class Findings:
     calls: int = 0  # in all generations
-    outcomes: dict[int | None, list[Outcome]] = field(default_factory=lambda: defaultdict(list))
+    outcomes: dict[int | None, list[Measurement]] = field(default_factory=lambda: defaultdict(list))
 
-    def total(self, candidate: int | None) -> Outcome:
+    def total(self, candidate: int | None) -> Measurement:
         """Over all calls, for a candidate's number or for None, which is dense."""
         errors, seconds, work = zip(*self.outcomes[candidate], strict=True)
         each = (statistics.fmean(errors), statistics.median(seconds), statistics.fmean(work))
-        return Outcome(*(self.calls * x for x in each))
+        return Measurement(*(self.calls * x for x in each))
 
 
 class _Surveyor(Processor):
@@ -80,13 +80,13 @@ class _Surveyor(Processor):
         self._shapes.add(a.q.shape)
         work = len(a.q) * a.q.shape[1] * a.q.shape[3] * math.prod(call.geometry.grid) ** 2
         dense, seconds = _timed(a.stock, a.q, is_new)
-        findings.outcomes[None].append(Outcome(0, seconds, work))
+        findings.outcomes[None].append(Measurement(0, seconds, work))
         for number, (each, state) in enumerate(zip(self.candidates, call.state, strict=True)):
             own = replace(call, state=state, log=Log(type(each).__name__))
             (out, _, density), seconds = _timed(functools.partial(_run, each, own), a.q, is_new)
             error = (out - dense).float().square().sum() / dense.float().square().sum()
             share = 1.0 if density is None else float(density)
-            findings.outcomes[number].append(Outcome(error.item(), seconds, work * share))
+            findings.outcomes[number].append(Measurement(error.item(), seconds, work * share))
 
 
 def _run(method: Sparse, call: Call) -> Any:

@@ -8,18 +8,20 @@ sparser in the order of least loss per saving, and whole generations decide wher
 import bisect
 import functools
 import itertools
-import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
+import numpy as np
+from scipy.optimize import isotonic_regression
 from torch import Tensor
 
 from diffattn.core.vocabulary.processor import Processor
+from diffattn.core.vocabulary.settings import changed
 from diffattn.errors import ModelError, SettingError
-from diffattn.fitting.samples import Sample, changed, psnr
-from diffattn.fitting.survey import SMALLEST_LAYER, Cell, Outcome, survey
+from diffattn.fitting.samples import Sample, psnr
+from diffattn.fitting.survey import SMALLEST_LAYER, Cell, Measurement, survey
 from diffattn.processors.sparse.base import Sparse
 from diffattn.processors.sparse.block_sparse import BlockSparse
 from diffattn.processors.sparse.piecewise import Piecewise
@@ -161,7 +163,7 @@ class Tuner:
             own = {cell: each for cell, each in totals.items() if cell.phase == phase}
             # Only what serves the phase as a whole, or noise would fill the recipe with methods.
             whole = {
-                number: Outcome(
+                number: Measurement(
                     *map(sum, zip(*(each[number] for each in own.values()), strict=True))
                 )
                 for number in [None, *range(len(self.candidates))]
@@ -182,18 +184,21 @@ class Tuner:
         return path
 
 
-def _lower_hull(totals: dict[int | None, Outcome], cost: str) -> list[tuple[float, int]]:
+def _lower_hull(totals: dict[int | None, Measurement], cost: str) -> list[tuple[float, int]]:
     """Ever cheaper candidates, each with the least error that it adds per cost saved."""
-    now, steepest, moves = totals[None], -math.inf, []
-    while slopes := {
-        number: (each.error - now.error) / saving
-        for number, each in totals.items()
-        if number is not None and (saving := getattr(now, cost) - getattr(each, cost)) > 0
-    }:
-        number = min(slopes, key=slopes.__getitem__)
-        now, steepest = totals[number], max(steepest, slopes[number])
-        moves.append((steepest, number))
-    return moves
+    best: dict[float, int] = {}  # by the cost saved
+    for number in sorted(totals, key=lambda n: totals[n].error):
+        saved = getattr(totals[None], cost) - getattr(totals[number], cost)
+        if number is not None and saved > 0:
+            best.setdefault(saved, number)
+    if not best:
+        return []
+    savings, numbers = zip(*sorted(best.items()), strict=True)
+    steps = np.diff([0, *savings])
+    added = np.diff([totals[number].error for number in (None, *numbers)])
+    # The slopes of a lower convex hull are the isotonic regression of those between its points.
+    hull = isotonic_regression(added / steps, weights=steps)
+    return [(float(hull.x[stop - 1]), numbers[stop - 1]) for stop in hull.blocks[1:]]
 
 
 def _run(samples: Sequence[Sample], processors: Sequence[Processor]) -> tuple[list[Tensor], float]:

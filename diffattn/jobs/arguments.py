@@ -10,11 +10,12 @@ import torch
 from PIL import Image
 
 from diffattn.errors import ModelError, SettingError
-from diffattn.families import DENOISER_NAMES, FAMILIES
+from diffattn.families import DENOISER_NAMES, denoiser_in, family_of
 from diffattn.images.pictures import read_mask, read_picture
-from diffattn.jobs.models import devices
-from diffattn.jobs.recipe import Recipe
+from diffattn.jobs.recipes.dtypes import dtype_name
 from diffattn.jobs.recipes.emphasis import stack_of
+from diffattn.jobs.recipes.settings import RecipeSettings
+from diffattn.protocols import Pipeline
 
 USUAL_FPS = 16
 USUAL_TRUE_CFG = 4.0
@@ -30,20 +31,15 @@ _ARGUMENTS = {
 _NEEDS_PICTURE = re.compile("Img2Img|ImageTo|Inpaint|Fill|Control|Edit")
 
 
-def parameters_of(pipe: Any) -> dict[str, inspect.Parameter]:
+def parameters_of(pipe: Pipeline) -> dict[str, inspect.Parameter]:
     return dict(inspect.signature(pipe.__call__).parameters)
 
 
-def makes_video(pipe: Any) -> bool:
+def makes_video(pipe: Pipeline) -> bool:
     return "num_frames" in parameters_of(pipe)
 
 
-def _denoiser(pipe: Any) -> Any:
-    found = (model for name in DENOISER_NAMES if (model := getattr(pipe, name, None)) is not None)
-    return next(found, pipe)
-
-
-def check_runnable(pipe: Any) -> None:
+def check_runnable(pipe: Pipeline) -> None:
     parameters = parameters_of(pipe)
     makes_sound = "height" not in parameters and any("audio" in name for name in parameters)
     if makes_sound or "prompt" not in parameters:
@@ -54,7 +50,7 @@ def check_runnable(pipe: Any) -> None:
         )
 
 
-def with_defaults(pipe: Any, recipe: Recipe) -> Recipe:
+def with_defaults(pipe: Pipeline, recipe: RecipeSettings) -> RecipeSettings:
     if recipe.prompt is None:
         raise SettingError("The recipe holds no prompt. Give it one.")
     parameters = parameters_of(pipe)
@@ -63,15 +59,14 @@ def with_defaults(pipe: Any, recipe: Recipe) -> Recipe:
     }
     if "true_cfg" in defaults and recipe.negative:
         defaults["true_cfg"] = USUAL_TRUE_CFG
-    denoiser = _denoiser(pipe)
+    denoiser = denoiser_in(pipe) if any(hasattr(pipe, name) for name in DENOISER_NAMES) else pipe
     if makes_video(pipe):
-        family = FAMILIES.get(type(denoiser).__name__)
-        defaults["fps"] = family.fps if family else USUAL_FPS
+        defaults["fps"] = family_of(type(denoiser)).fps or USUAL_FPS
     elif recipe.frames or recipe.fps:
         raise SettingError(
             f"{recipe.model} makes pictures, so it takes no frames or fps. Leave them out."
         )
-    defaults |= {"seed": secrets.randbelow(2**32), "dtype": devices.dtype_name(denoiser.dtype)}
+    defaults |= {"seed": secrets.randbelow(2**32), "dtype": dtype_name(denoiser.dtype)}
     unset = {key: value for key, value in defaults.items() if getattr(recipe, key) is None}
     recipe = recipe.changed(**unset, processors=stack_of(recipe))
     if recipe.negative and (recipe.true_cfg or recipe.guidance or 0) <= 1:
@@ -81,7 +76,7 @@ def with_defaults(pipe: Any, recipe: Recipe) -> Recipe:
     return recipe
 
 
-def arguments_of(pipe: Any, recipes: Sequence[Recipe]) -> dict[str, Any]:
+def arguments_of(pipe: Pipeline, recipes: Sequence[RecipeSettings]) -> dict[str, Any]:
     parameters, recipe = parameters_of(pipe), recipes[0]
     arguments = {name: getattr(recipe, key) for key, name in _ARGUMENTS.items()}
     by_row: dict[str, list[Any]] = {
@@ -108,7 +103,7 @@ def arguments_of(pipe: Any, recipes: Sequence[Recipe]) -> dict[str, Any]:
     return arguments | pictures
 
 
-def pictures_of(recipe: Recipe) -> dict[str, Image.Image]:
+def pictures_of(recipe: RecipeSettings) -> dict[str, Image.Image]:
     """Its image and its mask, where it has them. A workflow gets them at their own size."""
     recipe.check_pictures()
     pictures = {}

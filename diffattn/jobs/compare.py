@@ -12,11 +12,13 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from diffattn import compat
 from diffattn.core.timing import memory
 from diffattn.core.timing.speed import WORTHWHILE, Stopwatch, small_share
-from diffattn.core.vocabulary.processor import Settings
+from diffattn.core.vocabulary.report import aligned_text
+from diffattn.core.vocabulary.settings import Settings
 from diffattn.errors import SettingError, suggest
-from diffattn.families import DENOISER_NAMES
+from diffattn.families import denoisers_of
 from diffattn.images.sheet import sheet
 from diffattn.jobs.generate import generate
 from diffattn.jobs.outputs import saving
@@ -25,6 +27,7 @@ from diffattn.jobs.recipe import Recipe
 from diffattn.jobs.recipes import catalogue
 from diffattn.jobs.recipes.emphasis import stack_of, unweighted
 from diffattn.processors.analysis.observer import Observer
+from diffattn.protocols import Pipeline
 
 PLAIN = "plain"
 SWEEPABLE = ("steps", "guidance", "true_cfg")  # of a recipe's own settings; these keep the noise
@@ -108,11 +111,11 @@ def _swept(recipe: Recipe, sweep: str) -> dict[str, Recipe]:
     return {f"{key}={text}": recipe.changed(**{key: value}) for text, value in values.items()}
 
 
-def compare(pipe: Any, recipes: dict[str, Recipe]) -> list[Column]:
+def compare(pipe: Pipeline, recipes: dict[str, Recipe]) -> list[Column]:
     """Run what `variants` returned, all with the same seed."""
     seed = _warm_up(pipe, list(recipes.values())[-1])
     columns: list[Column] = []
-    device = pipe._execution_device
+    device = compat.execution_device(pipe)
     for label, recipe in recipes.items():
         is_reset = memory.reset_peak(device)
         with _timing_attention(pipe) as stopwatches:
@@ -145,7 +148,7 @@ def why_no_faster(column: Column, plain: Column) -> str | None:
     )
 
 
-def _warm_up(pipe: Any, recipe: Recipe) -> int | None:
+def _warm_up(pipe: Pipeline, recipe: Recipe) -> int | None:
     """A short run, which finds mistakes early and keeps set-up out of the times. Gives its seed."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # so few steps can miss a processor's window
@@ -153,7 +156,7 @@ def _warm_up(pipe: Any, recipe: Recipe) -> int | None:
 
 
 @contextlib.contextmanager
-def _timing_attention(pipe: Any) -> Iterator[list[Stopwatch]]:
+def _timing_attention(pipe: Pipeline) -> Iterator[list[Stopwatch]]:
     """One stopwatch for each call of an attention layer, whether a processor edits it or not."""
     stopwatches: list[Stopwatch] = []
 
@@ -163,7 +166,7 @@ def _timing_attention(pipe: Any) -> Iterator[list[Stopwatch]]:
     def stop(*_: Any) -> None:
         stopwatches[-1].stop()
 
-    models = [model for name in DENOISER_NAMES if (model := getattr(pipe, name, None)) is not None]
+    models = denoisers_of(pipe).values()
     with contextlib.ExitStack() as undo:
         for layer in (m for model in models for m in model.modules() if hasattr(m, "processor")):
             undo.enter_context(layer.register_forward_pre_hook(start, with_kwargs=True))
@@ -203,8 +206,7 @@ def _overlays(result: Result) -> dict[str, list[Image.Image]]:
 def table(columns: Sequence[Column]) -> str:
     rows = [["run", *columns[0].figures()], *([c.label, *c.figures().values()] for c in columns)]
     rows[1][1:3] = "-", "-"
-    widths = [max(map(len, cells)) for cells in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return aligned_text(rows)
 
 
 def sheets(columns: Sequence[Column]) -> list[Image.Image]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from diffattn.core.generation.stack import Stack, misfit
+from diffattn.core.generation.stack import Stack, unmet_requirement
 from diffattn.errors import DiffAttnError
 from diffattn.jobs.models import devices, loading
 from diffattn.jobs.recipes import catalogue
@@ -89,6 +89,6 @@ def fit(name: str) -> list[Finding]:
         Finding("training size", "known" if trained else "unknown: give it to EntropyScale"),
     ]
     for processor, cls in catalogue.processor_classes().items():
-        reason = misfit(cls.model_construct(), stack.layers, family)
+        reason = unmet_requirement(cls.model_construct(), stack.layers, family)
         findings.append(Finding(processor, f"no. {reason}" if reason else "fits"))
     return findings

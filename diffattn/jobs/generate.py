@@ -12,6 +12,7 @@ import torch
 from diffusers import AutoPipelineForImage2Image
 from PIL import Image
 
+from diffattn import compat
 from diffattn.core.attach.api import attach
 from diffattn.core.vocabulary.processor import Processor
 from diffattn.core.vocabulary.report import Report
@@ -26,10 +27,12 @@ from diffattn.jobs.arguments import (
     with_defaults,
 )
 from diffattn.jobs.models import embeddings, loading, loras
+from diffattn.jobs.models.call_defaults import set_call_defaults
 from diffattn.jobs.outputs.result import Result
-from diffattn.jobs.recipe import Recipe
 from diffattn.jobs.recipes.emphasis import stack_of, without_markup
-from diffattn.workflows.base import Outcome
+from diffattn.jobs.recipes.settings import RecipeSettings
+from diffattn.protocols import Pipeline
+from diffattn.workflows.base import WorkflowOutput
 
 # What a CPU, MPS or a CUDA library says in a plain RuntimeError.
 _NO_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "alloc_failed")
@@ -44,7 +47,7 @@ class SharedNoise(ModelError):
     """The pipeline drew noise for a whole batch from no row's generator."""
 
 
-def load_for(recipe: Recipe, device: str | None = None, offload: Any = None) -> Any:
+def load_for(recipe: RecipeSettings, device: str | None = None, offload: Any = None) -> Any:
     """The recipe's pipeline, with its adapters. Checks that need no weights come first."""
     stack_of(recipe)
     pictures_of(recipe)
@@ -59,13 +62,13 @@ def load_for(recipe: Recipe, device: str | None = None, offload: Any = None) -> 
     return pipe
 
 
-def _further_models(pipe: Any, recipe: Recipe, offload: Any = None) -> dict[str, Any]:
+def _further_models(pipe: Pipeline, recipe: RecipeSettings, offload: Any = None) -> dict[str, Any]:
     """The pipelines that the workflow names, by setting. They last as long as `pipe`."""
     if not (names := recipe.workflow and recipe.workflow.models()):
         return {}
     loaded = _FURTHER.setdefault(pipe, {})
     for name in set(names.values()) - loaded.keys():
-        loaded[name] = loading.load(name, pipe._execution_device, recipe.dtype, offload)
+        loaded[name] = loading.load(name, compat.execution_device(pipe), recipe.dtype, offload)
     for each in loaded.values():
         each.progress_bar = functools.partial(_progress_bar, weakref.ref(pipe))
     return {key: loaded[name] for key, name in names.items()}
@@ -76,7 +79,7 @@ def _progress_bar(of: "weakref.ref[Any]", *args: Any, **kwargs: Any) -> Any:
     return cast(Any, of()).progress_bar(*args, **kwargs)
 
 
-def _starts_from_image(recipe: Recipe) -> bool:
+def _starts_from_image(recipe: RecipeSettings) -> bool:
     return bool(recipe.image) and not recipe.workflow
 
 
@@ -86,19 +89,19 @@ def free_memory() -> None:
         torch.get_device_module().empty_cache()
 
 
-def pipeline_key(recipe: Recipe) -> Hashable:
+def pipeline_key(recipe: RecipeSettings) -> Hashable:
     """Equal for recipes that can share what `load_for` returns."""
     names = tuple(lora.name for lora in recipe.loras)
     return recipe.model, recipe.dtype, names, recipe.embeddings, _starts_from_image(recipe)
 
 
-def call_key(recipe: Recipe) -> Hashable:
+def call_key(recipe: RecipeSettings) -> Hashable:
     """Equal for recipes that can share a call of `generate_together`."""
     shared = recipe.model_dump_json(exclude={"prompt", "negative", "seed"})
     return shared, len(stack_of(recipe)), recipe.negative is None, bool(recipe.negative)
 
 
-def runs_alone(pipe: Any, recipe: Recipe) -> bool:
+def runs_alone(pipe: Pipeline, recipe: RecipeSettings) -> bool:
     """Whether the recipe could come out otherwise among others."""
     # Pipelines differ in how they pair pictures with prompts and generators.
     if recipe.image or recipe.workflow:
@@ -116,13 +119,13 @@ def runs_alone(pipe: Any, recipe: Recipe) -> bool:
     )
 
 
-def generate(pipe: Any, recipe: Recipe, observers: Sequence[Processor] = ()) -> Result:
+def generate(pipe: Pipeline, recipe: RecipeSettings, observers: Sequence[Processor] = ()) -> Result:
     """`observers` are attached as well, and stay out of the stored recipe and the report."""
     return generate_together(pipe, [recipe], observers)[0]
 
 
 def generate_together(
-    pipe: Any, recipes: Sequence[Recipe], observers: Sequence[Processor] = ()
+    pipe: Pipeline, recipes: Sequence[RecipeSettings], observers: Sequence[Processor] = ()
 ) -> list[Result]:
     """The recipes have one `call_key`. Each result is what its recipe gives alone."""
     recipes = [with_defaults(pipe, each) for each in recipes]
@@ -131,7 +134,7 @@ def generate_together(
         loras.set_scales(pipe, first.loras)
     stack = [*first.processors, *observers]
     arguments |= _further_models(pipe, first)
-    with _explaining_errors(pipe), _own_global_noise(recipes, pipe._execution_device):
+    with _explaining_errors(pipe), _own_global_noise(recipes, compat.execution_device(pipe)):
         if first.workflow:
             (only,) = recipes
             return [_of_workflow(pipe, only, first.workflow.run(pipe, *stack, **arguments))]
@@ -147,7 +150,7 @@ def generate_together(
     return results
 
 
-def _of_workflow(pipe: Any, recipe: Recipe, outcome: Outcome) -> Result:
+def _of_workflow(pipe: Pipeline, recipe: RecipeSettings, outcome: WorkflowOutput) -> Result:
     results = []
     for place, made in enumerate(outcome.pictures, -len(outcome.pictures)):
         watched = _frames(pipe, outcome.watched[place]) if outcome.watched else None
@@ -157,11 +160,13 @@ def _of_workflow(pipe: Any, recipe: Recipe, outcome: Outcome) -> Result:
     return dataclasses.replace(first, later=tuple(later), extras=extras)
 
 
-def _frames(pipe: Any, made: Any) -> list[Image.Image]:
+def _frames(pipe: Pipeline, made: Any) -> list[Image.Image]:
     return [as_image(frame) for frame in (made if makes_video(pipe) else [made])]
 
 
-def _resolved(pipe: Any, recipe: Recipe, made: Any) -> tuple[list[Image.Image], Recipe]:
+def _resolved(
+    pipe: Pipeline, recipe: RecipeSettings, made: Any
+) -> tuple[list[Image.Image], RecipeSettings]:
     """A picture's or a clip's frames, and the recipe with what only they can tell."""
     frames = _frames(pipe, made)
     # A workflow may return a user's picture at another size than the one that it works at.
@@ -171,7 +176,7 @@ def _resolved(pipe: Any, recipe: Recipe, made: Any) -> tuple[list[Image.Image], 
 
 
 @contextlib.contextmanager
-def _explaining_errors(pipe: Any) -> Iterator[None]:
+def _explaining_errors(pipe: Pipeline) -> Iterator[None]:
     try:
         yield
     except DiffAttnError:
@@ -188,7 +193,7 @@ def _explaining_errors(pipe: Any) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _own_global_noise(recipes: Sequence[Recipe], device: torch.device) -> Iterator[None]:
+def _own_global_noise(recipes: Sequence[RecipeSettings], device: torch.device) -> Iterator[None]:
     """Some samplers are given no generator and use torch's global one, so seed that too."""
     sources: list[Any] = [torch]
     with contextlib.ExitStack() as undo:
@@ -208,7 +213,7 @@ def _own_global_noise(recipes: Sequence[Recipe], device: torch.device) -> Iterat
             raise SharedNoise("This sampler draws one noise for a batch. Run its rows one by one.")
 
 
-def _image_to_image(pipe: Any) -> Any:
+def _image_to_image(pipe: Pipeline) -> Any:
     try:
         converted = AutoPipelineForImage2Image.from_pipe(pipe)
     except ValueError:
@@ -217,5 +222,5 @@ def _image_to_image(pipe: Any) -> Any:
             "or drop the image."
         ) from None
     if defaults := getattr(pipe, "call_defaults", None):
-        loading.set_call_defaults(converted, defaults)
+        set_call_defaults(converted, defaults)
     return converted

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention import SDPBackend
 from torch.utils.checkpoint import checkpoint
+
+from diffattn import compat
 
 CHUNK_ELEMENTS = 1 << 22  # the most logits that a fallback holds at once
 
@@ -53,7 +54,8 @@ def dense_attention(
         return v.new_zeros(*q.shape[:3], v.shape[3]), widen(q.new_full(q.shape[:3], -math.inf))
     # torch's fused kernels have no gradient for their log-sum-exp.
     can_fuse = q.device.type in ("cpu", "cuda") and not needs_gradient(q, k, v)
-    if not can_fuse or (fused := _fused(q, k, v, bias, scale)) is None:
+    mask = aligned(bias, q) if can_fuse and bias is not None else None
+    if not can_fuse or (fused := compat.sdpa_with_lse(q, k, v, mask, scale)) is None:
         return _chunked(q, k, v, bias, scale, recompute)
     out, lse = fused
     if bias is not None:  # they report 0 for a row with no keys
@@ -65,27 +67,6 @@ def aligned(bias: Tensor, q: Tensor) -> Tensor:
     """As CUDA kernels want it: in q's dtype, with a row for each query, and rows aligned."""
     keys = bias.shape[-1]
     return F.pad(bias.to(q.dtype), (0, -keys % 16))[..., :keys].expand(*q.shape[:3], keys)
-
-
-def _fused(
-    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float
-) -> tuple[Tensor, Tensor] | None:
-    aten = torch.ops.aten
-    bias = None if bias is None else aligned(bias, q)
-    choice = SDPBackend(torch._fused_sdp_choice(q, k, v, bias, scale=scale))
-    if choice == SDPBackend.FLASH_ATTENTION and not q.is_cuda:
-        result = aten._scaled_dot_product_flash_attention_for_cpu(
-            q, k, v, attn_mask=bias, scale=scale
-        )
-    elif choice == SDPBackend.FLASH_ATTENTION and q.shape[3] % 8 == 0:
-        result = aten._scaled_dot_product_flash_attention(q, k, v, scale=scale)
-    elif choice == SDPBackend.CUDNN_ATTENTION:
-        result = aten._scaled_dot_product_cudnn_attention(q, k, v, bias, True, scale=scale)
-    elif choice == SDPBackend.EFFICIENT_ATTENTION:
-        result = aten._scaled_dot_product_efficient_attention(q, k, v, bias, True, scale=scale)
-    else:
-        return None
-    return result[0], result[1].flatten(2)[..., : q.shape[2]]
 
 
 def _chunked(

@@ -10,7 +10,7 @@ from diffattn.kernels import backends
 from diffattn.kernels.backends import portable, selfcheck
 from diffattn.kernels.planning import int8
 from diffattn.kernels.planning.blocks import empty_results
-from diffattn.kernels.planning.plan import Filter, Plan
+from diffattn.kernels.planning.plan import Filter, Plan, Upstream
 
 
 def attend(
@@ -27,10 +27,19 @@ def _plan(queries: Tensor, keys: Tensor, exact: Tensor, *filters: Tensor | None)
 
 @torch.library.custom_op("diffattn::masked_attention", mutates_args=())
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, queries: Tensor, keys: Tensor, exact: Tensor,
-    positions: Tensor | None, floors: Tensor | None, substitute: Tensor | None,
-    scale: float, backend: str, precision: str,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    queries: Tensor,
+    keys: Tensor,
+    exact: Tensor,
+    positions: Tensor | None,
+    floors: Tensor | None,
+    substitute: Tensor | None,
+    scale: float,
+    backend: str,
+    precision: str,
+) -> tuple[Tensor, Tensor]:
     plan, chosen = (
         _plan(queries, keys, exact, positions, floors, substitute),
         backends.named(backend),
@@ -46,11 +55,22 @@ def _(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
 
 @torch.library.custom_op("diffattn::masked_attention_backward", mutates_args=())
 def _gradients(
-    out_gradient: Tensor, lse_gradient: Tensor, out: Tensor, lse: Tensor,
-    q: Tensor, k: Tensor, v: Tensor, queries: Tensor, keys: Tensor, exact: Tensor,
-    positions: Tensor | None, floors: Tensor | None, substitute: Tensor | None,
-    scale: float, backend: str,
-) -> list[Tensor]:  # fmt: skip
+    out_gradient: Tensor,
+    lse_gradient: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    queries: Tensor,
+    keys: Tensor,
+    exact: Tensor,
+    positions: Tensor | None,
+    floors: Tensor | None,
+    substitute: Tensor | None,
+    scale: float,
+    backend: str,
+) -> list[Tensor]:
     """Those of q, k and v, and of any substitute."""
     plan = _plan(queries, keys, exact, positions, floors, substitute)
     sizes = (queries.shape[3], keys.shape[3])
@@ -60,9 +80,8 @@ def _gradients(
                 backend = "torch"
             delta = (out_gradient.float() * out).sum(-1) - lse_gradient
             lse = lse.masked_fill(lse == -math.inf, math.inf)  # so that its shares are 0
-            return [
-                *backends.named(backend).gradients(q, k, v, plan, scale, out_gradient, lse, delta)
-            ]
+            upstream = Upstream(out_gradient, lse, delta)
+            return [*backends.named(backend).gradients(q, k, v, plan, scale, upstream)]
 
         def forward(q: Tensor, k: Tensor, v: Tensor, *value: Tensor) -> tuple[Tensor, Tensor]:
             return portable.attend(

@@ -11,8 +11,8 @@ from diffattn.kernels import backends
 from diffattn.kernels.backends import portable
 from diffattn.kernels.planning import grouping, int8
 from diffattn.kernels.planning.blocks import Order, empty_results, tile_order, without_masked
-from diffattn.kernels.planning.plan import Probing
-from diffattn.kernels.planning.selection import plan_piecewise
+from diffattn.kernels.planning.plan import Blocked, Probing
+from diffattn.kernels.planning.selection import Sparsity, plan_piecewise
 
 
 @torch.library.custom_op("diffattn::token_order", mutates_args=())
@@ -94,9 +94,14 @@ def _(q: Tensor, k: Tensor, queries: Tensor, keys: Tensor, *_: Any) -> tuple[Ten
 
 @torch.library.custom_op("diffattn::blocks", mutates_args=())
 def _blocks(
-    exact_queries: Tensor, queries: Tensor, exact_keys: Tensor, keys: Tensor,
-    block_size: Sequence[int], key_mask: Tensor | None, backend: str,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
+    exact_queries: Tensor,
+    queries: Tensor,
+    exact_keys: Tensor,
+    keys: Tensor,
+    block_size: Sequence[int],
+    key_mask: Tensor | None,
+    backend: str,
+) -> tuple[Tensor, Tensor]:
     sides = Order(exact_queries, queries, block_size[0]), Order(exact_keys, keys, block_size[1])
     if hasattr(chosen := backends.named(backend), "into_blocks"):
         return chosen.into_blocks(*sides, key_mask)
@@ -120,14 +125,23 @@ def blocks(
 
 @torch.library.custom_op("diffattn::piecewise_attention", mutates_args=())
 def piecewise_attention(
-    q: Tensor, k: Tensor, v: Tensor, queries: Tensor, keys: Tensor,
-    text_blocks: Sequence[int], density: float, scale: float, variant: str, backend: str,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    queries: Tensor,
+    keys: Tensor,
+    text_blocks: Sequence[int],
+    density: float,
+    scale: float,
+    variant: str,
+    backend: str,
     precision: str,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
+) -> tuple[Tensor, Tensor]:
     chosen = backends.named(backend)
-    problem = (queries, keys, (text_blocks[0], text_blocks[1]), density, scale, variant)
+    inputs = Blocked(q, k, v, queries, keys, scale)
+    sparsity = Sparsity(variant, density, text_blocks)
     with torch.autocast(q.device.type, enabled=False):
-        plan = plan_piecewise(q, k, v, *problem, chosen)
+        plan = plan_piecewise(inputs, sparsity, chosen)
         return chosen.attend(q, k, v, int8.in_precision(plan, precision, k, chosen), scale)
 
 
@@ -138,18 +152,29 @@ def _(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
 
 @torch.library.custom_op("diffattn::piecewise_attention_backward", mutates_args=())
 def _gradients(
-    out_gradient: Tensor, lse_gradient: Tensor,
-    q: Tensor, k: Tensor, v: Tensor, queries: Tensor, keys: Tensor,
-    text_blocks: Sequence[int], density: float, scale: float, variant: str, backend: str,
-) -> list[Tensor]:  # fmt: skip
+    out_gradient: Tensor,
+    lse_gradient: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    queries: Tensor,
+    keys: Tensor,
+    text_blocks: Sequence[int],
+    density: float,
+    scale: float,
+    variant: str,
+    backend: str,
+) -> list[Tensor]:
     """Differentiate the torch backend, on the blocks that the forward pass chose."""
-    problem = (queries, keys, (text_blocks[0], text_blocks[1]), density, scale, variant)
+    inputs = Blocked(q, k, v, queries, keys, scale)
+    sparsity = Sparsity(variant, density, text_blocks)
 
     def forward(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        return portable.attend(q, k, v, plan_piecewise(q, k, v, *problem, portable, exact), scale)
+        plan = plan_piecewise(inputs._replace(q=q, k=k, v=v), sparsity, portable, exact)
+        return portable.attend(q, k, v, plan, scale)
 
     with torch.autocast(q.device.type, enabled=False):
-        exact = plan_piecewise(q, k, v, *problem, backends.named(backend)).exact
+        exact = plan_piecewise(inputs, sparsity, backends.named(backend)).exact
         pull_back = torch.func.vjp(forward, q.float(), k.float(), v.float())[1]
         gradients = pull_back((out_gradient.float(), lse_gradient))
     return [each.to(q.dtype).contiguous() for each in gradients]

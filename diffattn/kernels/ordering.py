@@ -29,9 +29,15 @@ def by_position(
 
 
 def by_content(
-    q: Tensor, k: Tensor, queries: Order, keys: Order, key_mask: Tensor | None,
-    scale: float, backend: str, groups: dict[Any, Any] | None,
-) -> tuple[Order, Order]:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    queries: Order,
+    keys: Order,
+    key_mask: Tensor | None,
+    scale: float,
+    backend: str,
+    groups: dict[Any, Any] | None,
+) -> tuple[Order, Order]:
     if not (queries.rest.shape[2] and keys.rest.shape[2]):
         return queries, keys
     sizes = (queries.block_size, keys.block_size)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import gradio as gr
 
-from diffattn.core.vocabulary.processor import Settings
+from diffattn.core.vocabulary.settings import Settings
 from diffattn.images.pictures import only_inline
 from diffattn.jobs.recipe import Recipe
 from diffattn.jobs.recipes import catalogue

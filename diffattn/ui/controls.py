@@ -12,7 +12,7 @@ from typing import Any
 import gradio as gr
 from pydantic import PydanticUserError, TypeAdapter
 
-from diffattn.core.vocabulary.processor import Settings
+from diffattn.core.vocabulary.settings import Settings
 from diffattn.errors import SettingError
 from diffattn.images.pictures import PICTURE
 from diffattn.images.regions import Region

@@ -7,9 +7,9 @@ import gradio as gr
 
 from diffattn.errors import SettingError
 from diffattn.images.pictures import is_inline
-from diffattn.jobs.models.devices import DtypeName
 from diffattn.jobs.recipe import Recipe
 from diffattn.jobs.recipes import catalogue
+from diffattn.jobs.recipes.dtypes import DtypeName
 from diffattn.ui.cards import Card
 from diffattn.ui.controls import AUTOMATIC
 from diffattn.ui.events import Values

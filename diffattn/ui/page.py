@@ -11,7 +11,8 @@ import gradio as gr
 
 from diffattn.errors import DiffAttnError, SettingError
 from diffattn.images.pictures import only_inline
-from diffattn.jobs.recipe import VIDEO_SUFFIXES, Recipe, as_text, read_recipe
+from diffattn.jobs.recipe import Recipe
+from diffattn.jobs.recipes.formats import VIDEO_SUFFIXES, as_text
 from diffattn.ui import snippets
 from diffattn.ui.cards import Revision, Stack, cards_of, revision
 from diffattn.ui.events import QUICK, Values
@@ -184,7 +185,7 @@ class Page:
             if len(paths) != 1:
                 raise SettingError("Drop one recipe or picture, or the .json beside a video.")
             with only_inline():
-                recipe = read_recipe(paths[0])
+                recipe = Recipe.read(paths[0])
             self._studio.vet_models(recipe)
             filled = self._filled(recipe, last)
         except DiffAttnError as error:

@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from diffattn.kernels import backends
-from diffattn.kernels.planning.selection import plan_piecewise
+from diffattn.kernels.planning.plan import Blocked
+from diffattn.kernels.planning.selection import Sparsity, plan_piecewise
 
 HEADS_SHOWN = 4
 _SIDE = 360
@@ -42,8 +43,11 @@ class PatternRecorder(TorchFunctionMode):
         else:  # this operator does not return its choice, so make it again
             q, k, v, queries, keys = (x[-1:, :HEADS_SHOWN] for x in arguments[:5])
             text, density, scale, variant, backend, _ = arguments[5:]
-            settings = (text, density, scale, variant, backends.named(backend))
-            mask = plan_piecewise(q, k, v, queries, keys, *settings).exact
+            inputs, sparsity = (
+                Blocked(q, k, v, queries, keys, scale),
+                Sparsity(variant, density, text),
+            )
+            mask = plan_piecewise(inputs, sparsity, backends.named(backend)).exact
             self.text_blocks = tuple(text)
         self.exact = mask[-1, :HEADS_SHOWN].cpu()
 

@@ -120,11 +120,9 @@ class Results:
                     elem_id="files",
                 )
         of_maps = [each for side in self._maps for each in side.outputs]
-        self.outputs = [
-            self._shown, self.status, self._words, self._legend, self._pattern, self._report,
-            self._files, *of_maps,
-            *(each for side in (self._extras, *self._pictures) for each in side.outputs),
-        ]  # fmt: skip
+        of_pictures = [each for side in (self._extras, *self._pictures) for each in side.outputs]
+        own = [self._shown, self.status, self._words, self._legend, self._pattern, self._report]
+        self.outputs = [*own, self._files, *of_maps, *of_pictures]
         self._words.input(self._maps_of, [self._shown, self._words], of_maps, **QUICK)
 
     def offer_latest(self, button: gr.Button, picture: gr.Image) -> None:

@@ -5,7 +5,7 @@ import shlex
 from typing import Any
 
 import diffattn
-from diffattn.core.vocabulary.processor import Settings
+from diffattn.core.vocabulary.settings import Settings
 from diffattn.images.pictures import INLINE
 from diffattn.jobs.recipe import Recipe
 from diffattn.jobs.recipes import catalogue, plugins

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from tqdm import tqdm
 
 from diffattn.core.prompts.words import Word
-from diffattn.core.vocabulary.processor import Settings
+from diffattn.core.vocabulary.settings import Settings
 from diffattn.errors import DiffAttnError, ModelError, SettingError, suggest
 from diffattn.images.pictures import is_inline, only_inline
 from diffattn.jobs import generate
@@ -22,8 +22,10 @@ from diffattn.jobs.outputs.result import Result
 from diffattn.jobs.recipe import Recipe
 from diffattn.jobs.recipes import catalogue
 from diffattn.jobs.recipes.emphasis import prompts_of, unweighted
+from diffattn.jobs.recipes.settings import AnyRecipe
 from diffattn.processors.analysis.maps import Maps
 from diffattn.processors.analysis.observer import Observer
+from diffattn.protocols import Pipeline
 from diffattn.ui.pattern import PatternRecorder
 
 START_NAME = "start.png"  # what recipes call an uploaded picture
@@ -148,7 +150,7 @@ def _leaves(value: Any) -> list[Any]:
     return [value]
 
 
-def for_keeping(recipe: Recipe) -> Recipe:
+def for_keeping(recipe: AnyRecipe) -> AnyRecipe:
     """With bare names for uploads. An output must not carry the picture that it painted over."""
 
     def renamed(method: Settings) -> Settings:
@@ -174,7 +176,7 @@ def _has_map(result: Result, observer: Observer, label: str) -> bool:
 
 
 class _Run:
-    def __init__(self, pipe: Any, order: Order, progress: Progress, passes: int) -> None:
+    def __init__(self, pipe: Pipeline, order: Order, progress: Progress, passes: int) -> None:
         self.pipe, self._order, self._progress, self._passes = pipe, order, progress, passes
 
     def compare(self, recipe: Recipe) -> Comparison:

@@ -1,17 +1,21 @@
 """The base class of workflows that make pictures."""
 
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
-from diffattn.core.vocabulary.processor import Processor, Settings
-from diffattn.core.vocabulary.report import Report
+from diffattn.core.vocabulary.processor import Processor
+from diffattn.core.vocabulary.settings import Settings
 from diffattn.errors import SettingError
+from diffattn.protocols import Pipeline
+
+if TYPE_CHECKING:  # a dry run does without torch
+    from diffattn.core.vocabulary.report import Report
 
 
 @dataclass(frozen=True)
-class Outcome:
+class WorkflowOutput:
     pictures: list[Any]  # one, or one for each scene: PIL images, or of video lists of them
-    report: Report
+    report: "Report"
     extras: dict[str, Any] = field(default_factory=dict)  # by-products of that kind, as "original"
     watched: list[Any] | None = None  # what observers saw, where `pictures` are only part of it
 
@@ -25,7 +29,7 @@ class Workflow(Settings):
     loads: ClassVar[tuple[str, ...]] = ()
     prompts: ClassVar[tuple[str, ...]] = ()  # settings that hold further prompts, or parts of them
 
-    def run(self, pipe: Any, *processors: Processor, **arguments: Any) -> Outcome:
+    def run(self, pipe: Pipeline, *processors: Processor, **arguments: Any) -> WorkflowOutput:
         """Make the pictures, with `processors` stacked on its own.
 
         `arguments` are those of the pipeline's call for one prompt, and `image` and `mask`, as

@@ -5,23 +5,21 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from diffattn.core.attach.on_pipeline import denoisers_of
-from diffattn.core.generation.stack import uncompiled
 from diffattn.errors import ModelError
-from diffattn.families import family_of
+from diffattn.families import denoiser_in, family_in
+from diffattn.protocols import Pipeline
 
 USUAL_AREA = 1024 * 1024  # for a model that does not tell its own
 
 
 def working_size(
-    pipe: Any, size: tuple[int, int], arguments: Mapping[str, Any]
+    pipe: Pipeline, size: tuple[int, int], arguments: Mapping[str, Any]
 ) -> tuple[tuple[int, int], int]:
     """The size of this shape at the model's usual area, and the pixels in one latent cell.
 
     `width` and `height` among the call's `arguments` overrule it.
     """
-    denoiser = uncompiled(next(iter(denoisers_of(pipe).values())))
-    family = family_of(type(denoiser))
+    denoiser, family = denoiser_in(pipe), family_in(pipe)
     if family.is_video or "height" not in inspect.signature(pipe.__call__).parameters:
         raise ModelError(
             f"{type(pipe).__name__} cannot work on your `image`. Load a text-to-image pipeline."

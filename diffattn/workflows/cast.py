@@ -14,17 +14,20 @@ from torch import Tensor
 
 from diffattn.core.attach.api import attach
 from diffattn.core.prompts.words import Marked, occurrences
-from diffattn.core.vocabulary.processor import Fraction, Processor
+from diffattn.core.vocabulary.processor import Processor
+from diffattn.core.vocabulary.settings import Fraction
 from diffattn.errors import ModelError, SettingError
+from diffattn.families import family_in
 from diffattn.images.heat import as_image, stretched
 from diffattn.images.regions import Region
-from diffattn.images.smoothing import smoothed
 from diffattn.processors.analysis.maps import Maps
 from diffattn.processors.analysis.observer import Observer
+from diffattn.processors.analysis.smoothing import smoothed
 from diffattn.processors.layout.regions import Regions
 from diffattn.processors.subjects.ir_diffusion import IRDiffusion, Pictures, SubjectSettings
+from diffattn.protocols import Pipeline
 from diffattn.workflows import series
-from diffattn.workflows.base import Outcome, Workflow
+from diffattn.workflows.base import Workflow, WorkflowOutput
 from diffattn.workflows.series import Generate, Text, Texts
 
 SETTLED = (0.5, 1.0)  # before, a map also shows where its subject might have gone
@@ -80,7 +83,7 @@ class Cast(SubjectSettings, Workflow):
         """A shared seed alone."""
         return self.model_copy(update={"strength": 0.0, "isolate": False})
 
-    def run(self, pipe: Any, *processors: Processor, **arguments: Any) -> Outcome:
+    def run(self, pipe: Pipeline, *processors: Processor, **arguments: Any) -> WorkflowOutput:
         self.check_pictures(arguments.pop("image", None), arguments.pop("mask", None))
         start = series.prompt_of(self, pipe, arguments)
         prompts = [f"{start} {scene}".strip() for scene in self.scenes or [""]]
@@ -100,10 +103,10 @@ class Cast(SubjectSettings, Workflow):
                 own = self._placed(pipe, generate, prompt, stack, cast) if cast else []
                 with attach(pipe, *stack, *own) as run:
                     pictures.extend(generate(prompt))
-        return Outcome(pictures, run.report(), {} if self.images else portraits)
+        return WorkflowOutput(pictures, run.report(), {} if self.images else portraits)
 
-    def _check(self, pipe: Any, prompts: Sequence[str], arguments: dict[str, Any]) -> None:
-        if reason := IRDiffusion.model_construct().misfit(series.family_in(pipe)):
+    def _check(self, pipe: Pipeline, prompts: Sequence[str], arguments: dict[str, Any]) -> None:
+        if reason := IRDiffusion.model_construct().unmet_requirement(family_in(pipe)):
             raise ModelError(f"Cast {reason}. For one subject, use Story.")
         if (arguments.get("num_images_per_prompt") or 1) > 1:
             raise SettingError(
@@ -112,7 +115,7 @@ class Cast(SubjectSettings, Workflow):
         for subject in self.subjects:
             series.require_somewhere(subject, prompts)
 
-    def _portraits(self, pipe: Any, generate: Generate, generator: Any) -> list[Image.Image]:
+    def _portraits(self, pipe: Pipeline, generate: Generate, generator: Any) -> list[Image.Image]:
         """Each on a transparent ground. One noise for all would make them alike."""
         (source,) = copy.deepcopy(generator if isinstance(generator, list) else [generator])
         device, portraits = getattr(source, "device", None), []
@@ -127,9 +130,13 @@ class Cast(SubjectSettings, Workflow):
         return portraits
 
     def _placed(
-        self, pipe: Any, generate: Generate, prompt: str, stack: Sequence[Processor],
+        self,
+        pipe: Pipeline,
+        generate: Generate,
+        prompt: str,
+        stack: Sequence[Processor],
         portraits: dict[str, Any],
-    ) -> list[Processor]:  # fmt: skip
+    ) -> list[Processor]:
         """For the given places, or those that the subjects take in a draft of the scene."""
         settings = {name: getattr(self, name) for name in SubjectSettings.model_fields}
         settings["images"] = [*portraits.values()]

@@ -12,14 +12,16 @@ from torch import Tensor
 
 from diffattn.core.attach.api import attach
 from diffattn.core.vocabulary.evaluation import Evaluation, Stepped
-from diffattn.core.vocabulary.processor import Fraction, OneOrMore, Processor, Word
+from diffattn.core.vocabulary.processor import Processor
 from diffattn.core.vocabulary.report import Report
+from diffattn.core.vocabulary.settings import Fraction, OneOrMore, Word
 from diffattn.errors import ModelError, SettingError
 from diffattn.images.blend import blended, dilated
 from diffattn.images.pictures import read_mask, read_picture, resized_mask
 from diffattn.processors.inpainting.painta import PAIntA
 from diffattn.processors.inpainting.rasg import RASG
-from diffattn.workflows.base import Outcome, Workflow
+from diffattn.protocols import Pipeline
+from diffattn.workflows.base import Workflow, WorkflowOutput
 from diffattn.workflows.canvas import working_size
 
 MARGINS_PER_SIDE = 80
@@ -52,7 +54,7 @@ class Inpaint(Workflow):
     def baseline(self) -> Workflow:
         return self.model_copy(update={"strength": 0.0, "painta": False})
 
-    def run(self, pipe: Any, *processors: Processor, **arguments: Any) -> Outcome:
+    def run(self, pipe: Pipeline, *processors: Processor, **arguments: Any) -> WorkflowOutput:
         """`upscaler` is the loaded pipeline, if there is to be one."""
         image, mask, upscaler = (arguments.pop(n, None) for n in ("image", "mask", "upscaler"))
         self.check_pictures(image, mask)
@@ -93,7 +95,7 @@ class Inpaint(Workflow):
         )
         whole = (each.resize(image.size, Image.Resampling.LANCZOS) for each in pictures)
         pictures = [blended(image, each, mask, margin) for each in whole]
-        return Outcome(pictures, report)
+        return WorkflowOutput(pictures, report)
 
 
 class _Known(Processor):

@@ -8,7 +8,8 @@ from PIL import Image, ImageOps
 from diffattn.core.vocabulary.processor import Processor
 from diffattn.images.pictures import Picture, read_mask, read_picture
 from diffattn.processors.subjects.brush import BrushStrengths, InContextBrush
-from diffattn.workflows.base import Outcome, Workflow
+from diffattn.protocols import Pipeline
+from diffattn.workflows.base import Workflow, WorkflowOutput
 from diffattn.workflows.canvas import working_size
 from diffattn.workflows.inpaint import Inpaint
 
@@ -36,7 +37,7 @@ class Insert(BrushStrengths, Workflow):
     def baseline(self) -> Workflow:
         return self.model_copy(update=dict.fromkeys(BrushStrengths.model_fields, 0.0))
 
-    def run(self, pipe: Any, *processors: Processor, **arguments: Any) -> Outcome:
+    def run(self, pipe: Pipeline, *processors: Processor, **arguments: Any) -> WorkflowOutput:
         image, mask = (arguments.pop(name, None) for name in ("image", "mask"))
         self.check_pictures(image, mask)
         scene = read_picture(image)
@@ -53,7 +54,7 @@ class Insert(BrushStrengths, Workflow):
         )
         lower_half = (0, scene.height, scene.width, 2 * scene.height)
         pictures = [each.crop(lower_half) for each in whole.pictures]
-        return Outcome(pictures, whole.report, watched=whole.pictures)
+        return WorkflowOutput(pictures, whole.report, watched=whole.pictures)
 
 
 def _stacked(top: Image.Image, bottom: Image.Image) -> Image.Image:
@@ -63,7 +64,7 @@ def _stacked(top: Image.Image, bottom: Image.Image) -> Image.Image:
     return both
 
 
-def _size_of_half(pipe: Any, size: tuple[int, int], arguments: dict[str, Any]) -> list[int]:
+def _size_of_half(pipe: Pipeline, size: tuple[int, int], arguments: dict[str, Any]) -> list[int]:
     sides, _ = working_size(pipe, size, arguments)
     shrink = math.sqrt(PUBLISHED_AREA / math.prod(sides))
     if shrink >= 1 or arguments.get("width") or arguments.get("height"):

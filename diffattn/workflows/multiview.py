@@ -9,10 +9,12 @@ from torch import Tensor
 
 from diffattn.core.attach.api import attach
 from diffattn.core.vocabulary.evaluation import Evaluation, Stepped
-from diffattn.core.vocabulary.processor import Fraction, Processor
+from diffattn.core.vocabulary.processor import Processor
+from diffattn.core.vocabulary.settings import Fraction
 from diffattn.errors import ModelError
 from diffattn.processors.layout.views import Views, ViewSettings, places_of, read_map
-from diffattn.workflows.base import Outcome, Workflow
+from diffattn.protocols import Pipeline
+from diffattn.workflows.base import Workflow, WorkflowOutput
 
 CELLS_AT_ONCE = 1024
 
@@ -34,7 +36,7 @@ class Multiview(ViewSettings, Workflow):
     def baseline(self) -> Workflow:
         return self.model_copy(update={"strength": 0.0, "merge": 0.0})
 
-    def run(self, pipe: Any, *processors: Processor, **arguments: Any) -> Outcome:
+    def run(self, pipe: Pipeline, *processors: Processor, **arguments: Any) -> WorkflowOutput:
         self.check_pictures(arguments.pop("image", None), arguments.pop("mask", None))
         if "num_images_per_prompt" not in inspect.signature(pipe.__call__).parameters:
             raise ModelError(
@@ -46,7 +48,7 @@ class Multiview(ViewSettings, Workflow):
             own.append(MergeViews(positions=self.positions, during=(0, self.merge)))
         with attach(pipe, *processors, *own) as run:
             pictures = pipe(**arguments).images
-        return Outcome(pictures, run.report())
+        return WorkflowOutput(pictures, run.report())
 
 
 class MergeViews(Processor):

@@ -9,14 +9,14 @@ from typing import Annotated, Any
 import torch
 from pydantic import Field, StringConstraints
 
-from diffattn.core.attach.on_pipeline import denoisers_of
-from diffattn.core.generation.stack import uncompiled
+from diffattn import compat
 from diffattn.core.prompts.words import Marked, occurrences
-from diffattn.core.vocabulary.processor import OneOrMore, Processor
+from diffattn.core.vocabulary.processor import Processor
+from diffattn.core.vocabulary.settings import OneOrMore
 from diffattn.errors import ModelError, PromptError, suggest
-from diffattn.families import family_of
-from diffattn.families.base import Family
+from diffattn.families import family_in
 from diffattn.processors.analysis.observer import Observer
+from diffattn.protocols import Pipeline
 from diffattn.workflows.base import Workflow
 
 Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
@@ -25,11 +25,7 @@ Generate = Callable[..., Any]  # from a prompt, and changes to the call, to the 
 OTHER_TEXTS = ("prompt_2", "prompt_3", "prompt_embeds")
 
 
-def family_in(pipe: Any) -> Family:
-    return family_of(type(uncompiled(next(iter(denoisers_of(pipe).values())))))
-
-
-def prompt_of(workflow: Workflow, pipe: Any, arguments: dict[str, Any]) -> str:
+def prompt_of(workflow: Workflow, pipe: Pipeline, arguments: dict[str, Any]) -> str:
     """Take the words with which every scene begins out of the call's arguments."""
     name, family = type(workflow).__name__, family_in(pipe)
     if not family.text:
@@ -49,10 +45,10 @@ def generator_in(arguments: dict[str, Any]) -> Any:
     )
 
 
-def from_one_noise(pipe: Any, arguments: dict[str, Any]) -> Generate:
+def from_one_noise(pipe: Pipeline, arguments: dict[str, Any]) -> Generate:
     """Calls the pipeline with a prompt, each time with the same noise."""
     generator = generator_in(arguments)
-    device = pipe._execution_device
+    device = compat.execution_device(pipe)
 
     def generate(prompt: str, **changes: Any) -> Any:
         own = {"prompt": prompt, "generator": copy.deepcopy(generator), "return_dict": False}

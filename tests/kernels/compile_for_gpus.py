@@ -24,7 +24,7 @@ from diffattn.kernels.backends import cuda
 from diffattn.kernels.backends.cuda import programs, tiling
 from diffattn.kernels.explicit import Explicit
 from diffattn.kernels.planning.blocks import Order, into_blocks
-from diffattn.kernels.planning.plan import Filter, Plan, Tail
+from diffattn.kernels.planning.plan import Blocked, Filter, Plan, Tail, Upstream
 
 SHARED_KIB = {80: 163, 89: 99, 90: 227, 100: 227, 120: 99}  # per block, by compute capability
 
@@ -63,13 +63,13 @@ def launch_everything(dtype, dim):
     plan, per_query = Plan(keys, keys, torch.ones(1, 2, 4, 4).bool()), torch.zeros(1, 2, 256)
     for each in (Filter(torch.zeros(256)), Filter(None, per_query, per_block[:, :, :1])):
         cuda.attend(x, x, x, plan._replace(filter=each), 0.1)
-    cuda.gradients(x, x, x, plan, 0.1, x, per_query, per_query)
+    cuda.gradients(x, x, x, plan, 0.1, Upstream(x, per_query, per_query))
     cuda.probe_peak(per_block, x, keys)
     cuda.moments(x, keys)
     cuda.probe_mass(per_block, x, keys)
     cuda.covariance(x, x, keys, per_block)
     for refine in (False, True):
-        cuda.plan_grouped(x, x, x, keys, keys, (0, 0), 4, 0.1, refine)
+        cuda.plan_grouped(Blocked(x, x, x, keys, keys, 0.1), (0, 0), 4, refine)
     long = torch.zeros(1, 1, 2**14, dim, dtype=dtype)
     order = torch.arange(2**14).int().view(1, 1, -1)
     cuda.by_content(long, long, order, order, (256, 256), 0.1)

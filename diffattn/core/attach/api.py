@@ -1,14 +1,16 @@
-"""The two ways of putting processors on a model."""
+"""Putting processors on a model, and taking them off."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 
-from diffattn.core.attach.attachment import Attachment
+from diffattn.core.attach.attachment import Attachment, owner_of, restore
 from diffattn.core.attach.on_denoiser import AttnProcessors, OnDenoiser
 from diffattn.core.attach.on_pipeline import OnPipeline
 from diffattn.core.vocabulary.processor import Processor
 from diffattn.errors import ModelError
+from diffattn.families import denoisers_of
+from diffattn.protocols import Denoiser
 
 
 def attach(target: Any, *processors: Processor) -> Attachment:
@@ -17,7 +19,7 @@ def attach(target: Any, *processors: Processor) -> Attachment:
     A bare denoiser has no prompt, so there words are given as token positions.
     """
     if isinstance(target, torch.nn.Module):
-        return OnDenoiser(target, processors, install=True)
+        return OnDenoiser(cast(Denoiser, target), processors, install=True)
     return OnPipeline(target, processors)
 
 
@@ -27,4 +29,15 @@ def attn_processors(model: torch.nn.Module, *processors: Processor) -> AttnProce
         raise ModelError(
             "attn_processors takes a denoiser, such as pipe.unet. For a pipeline, use attach()."
         )
-    return AttnProcessors(OnDenoiser(model, processors, install=False))
+    return AttnProcessors(OnDenoiser(cast(Denoiser, model), processors, install=False))
+
+
+def detach(target: Any) -> None:
+    """Take all processors off a pipeline or a denoiser, without the handle. It may have none."""
+    if attachment := OnPipeline.of(target):
+        attachment.detach()
+    models = [target] if isinstance(target, torch.nn.Module) else denoisers_of(target).values()
+    for module in (each for model in models for each in model.modules()):
+        if owner := owner_of(module):
+            restore(module, cast(Any, module).processor)
+            owner.detach()

@@ -4,27 +4,29 @@ import contextlib
 from collections.abc import Sequence
 from typing import Any, Self
 
-from torch import Tensor
-
+from diffattn import compat
 from diffattn.core.generation.generation import Generation
 from diffattn.core.generation.stack import Stack
-from diffattn.core.intercept.hook import Route
-from diffattn.core.intercept.processor import Intercepted, copies, has_sdpa_twin, intercepted
-from diffattn.core.vocabulary.attention import Attention
+from diffattn.core.intercept.hook import AttentionHook, Owner
+from diffattn.core.intercept.processor import Intercepted, copies, intercepted
 from diffattn.core.vocabulary.layers import Layer
 from diffattn.core.vocabulary.report import Report
 from diffattn.errors import ModelError, SettingError
 from diffattn.families.base import Branch
 
-ALREADY_ATTACHED = (
-    "already has processors attached. Detach them first, or pass them all to one attach()."
-)
+
+def already_attached(noun: str, name: str) -> SettingError:
+    return SettingError(
+        f"This {noun} already has processors attached. Call diffattn.detach({name}) first, or "
+        "pass them all to one attach()."
+    )
 
 
 class Attachment:
     """Processors at work on a model. As a context manager, it detaches them on leaving."""
 
     def __init__(self, stack: Stack) -> None:
+        compat.warn_of_newer_diffusers()
         self._stack = stack
         self._undo = contextlib.ExitStack()
         self._latest: Generation | None = None
@@ -55,28 +57,30 @@ class Attachment:
         """Whether attention that runs now, on this thread, is ours to edit."""
         raise NotImplementedError
 
+    def _running(self, layer: Layer) -> Generation | None:
+        if not self._is_live():
+            return None
+        if self._latest is None:
+            raise ModelError(f"{layer.name} ran outside its denoiser. Call the whole denoiser.")
+        return self._latest.running
+
     def _wrapped(self, layer: Layer) -> Intercepted:
         if isinstance(layer.module.processor, Intercepted):
-            raise SettingError(f"This model {ALREADY_ATTACHED}")
-        return intercepted(layer.module.processor, _Route(self, layer))
+            raise already_attached("model", "model")
+        hook = AttentionHook(layer, self._stack.family.main_call(layer.module), self)
+        return intercepted(layer.module.processor, hook)
 
     def _install(self, undo: contextlib.ExitStack) -> None:
         copies.refresh()
         wrapped = {layer: self._wrapped(layer) for layer in self._stack.edited_layers()}
         for layer, processor in wrapped.items():
-            undo.callback(_restore, layer.module, processor)
+            undo.callback(restore, layer.module, processor)
             layer.module.processor = processor
 
     def _displaced(self) -> list[Layer]:
         """The layers whose processors are not ours."""
-        routes = {
-            layer: getattr(layer.module.processor, "route", None)
-            for layer in self._stack.edited_layers()
-        }
         return [
-            layer
-            for layer, route in routes.items()
-            if getattr(route, "attachment", None) is not self
+            layer for layer in self._stack.edited_layers() if owner_of(layer.module) is not self
         ]
 
     def _check_in_place(self, borrowers: Sequence[Any] = ()) -> None:
@@ -92,36 +96,12 @@ class Attachment:
             )
 
 
-def _restore(module: Any, wrapped: Intercepted) -> None:
+def owner_of(module: Any) -> Owner | None:
+    """The attachment that holds this module's attention processor, if any."""
+    hook = getattr(getattr(module, "processor", None), "diffattn_hook", None)
+    return hook.owner if hook else None
+
+
+def restore(module: Any, wrapped: Intercepted) -> None:
     if module.processor is wrapped:  # a replacement by the user stays
-        module.processor = wrapped.stock
-
-
-class _Route(Route):
-    def __init__(self, attachment: Attachment, layer: Layer) -> None:
-        super().__init__(layer, attachment._stack.family.main_call(layer.module))
-        self.attachment, stock = attachment, layer.module.processor
-        self.stands_in_for = type(stock).__name__ if has_sdpa_twin(stock, layer.module) else None
-
-    def is_live(self) -> bool:
-        return self.attachment._is_live()
-
-    def is_active(self) -> bool:
-        if not self.is_live():
-            return False
-        generation = self._generation()
-        is_timed = self.layer in generation.sparse_layers and not self.stands_in_for
-        return bool(generation.active(self.layer)) or is_timed
-
-    def attend(self, attention: Attention) -> Tensor:
-        generation = self._generation()
-        if self.stands_in_for:
-            generation.note(f"ran SDPA in place of {self.stands_in_for}", self.layer)
-        return generation.attend(self.layer, attention, self.parallel_config())
-
-    def _generation(self) -> Generation:
-        if self.attachment._latest is None:
-            raise ModelError(
-                f"{self.layer.name} ran outside its denoiser. Call the whole denoiser."
-            )
-        return self.attachment._latest.running
+        module.processor = wrapped.diffattn_stock

@@ -5,24 +5,22 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-
+from diffattn.compat import uncompiled
 from diffattn.core.attach.attachment import Attachment
-from diffattn.core.generation.generation import Generation, inputs_of
-from diffattn.core.generation.stack import BOTH, Stack, uncompiled
-from diffattn.core.hooks import before_forward
+from diffattn.core.generation.generation import Generation
+from diffattn.core.generation.stack import BOTH, Stack
+from diffattn.core.hooks import before_forward, inputs_of
 from diffattn.core.vocabulary.processor import Processor
 from diffattn.errors import PromptError, SettingError
 from diffattn.families.base import Branch
+from diffattn.protocols import Denoiser
 
 
 class OnDenoiser(Attachment):
-    def __init__(
-        self, model: torch.nn.Module, processors: Sequence[Processor], install: bool
-    ) -> None:
+    def __init__(self, model: Denoiser, processors: Sequence[Processor], install: bool) -> None:
         super().__init__(Stack({"model": model}, processors))
         for each in self._stack.placements:
-            if each.steers:
+            if each.has_step_hooks:
                 raise SettingError(
                     f"{each.name} works with the text encoder or the scheduler, which a bare "
                     "denoiser does not have. Attach to the pipeline."
@@ -66,9 +64,9 @@ class OnDenoiser(Attachment):
     def _is_live(self) -> bool:
         return self._is_attached
 
-    def _evaluate(self, model: Any, args: Any, kwargs: Any) -> None:
+    def _evaluate(self, model: Denoiser, args: Any, kwargs: Any) -> None:
         is_unused = not self._is_installed and self._displaced() == self._stack.edited_layers()
-        if is_unused or model is not self._stack.denoisers["model"]:  # a copy inherits the hook
+        if is_unused or model is not self._stack.denoisers["model"]:  # a shallow copy has the hook
             return
         self._check_in_place()
         if self._branches is None or self._latest is None:  # each evaluation stands alone

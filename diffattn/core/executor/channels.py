@@ -7,14 +7,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from diffattn.core.vocabulary.attention import Attention
+from diffattn.core.vocabulary.attention import AttentionInputs
 from diffattn.core.vocabulary.edits import Channels
 from diffattn.kernels.dense import dense_attention
 
 ALIGNMENT = 8  # of the head size, for fused kernels
 
 
-def with_channels(a: Attention, terms: Sequence[Channels]) -> Attention:
+def with_channels(a: AttentionInputs, terms: Sequence[Channels]) -> AttentionInputs:
     """s [q, U/√s]·[k, G/√s] = s q·k + U·G."""
     qs, ks, root = [a.q], [a.k], a.scale**-0.5
     for term in terms:

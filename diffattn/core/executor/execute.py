@@ -13,10 +13,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from diffattn import compat
 from diffattn.core.executor.channels import fused_attention, with_channels
 from diffattn.core.executor.key_split import KeySplit, runs_on_triton
 from diffattn.core.executor.probabilities import in_chunks
-from diffattn.core.vocabulary.attention import Attention
+from diffattn.core.vocabulary.attention import AttentionInputs
 from diffattn.core.vocabulary.constants import index_of
 from diffattn.core.vocabulary.edits import (
     Bias,
@@ -42,7 +43,6 @@ from diffattn.kernels.dense import aligned, merged
 # On a GPU a mask rules out the fastest kernels, so a bias becomes one only where Triton is absent
 # and it covers over one key in 100. On a CPU a mask costs next to nothing.
 FOLDING_RATIOS = {"cuda": 100}
-MASKABLE_BACKENDS = ("xformers", "_native_cudnn", "_native_efficient", "_native_math")
 
 
 class Executed(NamedTuple):
@@ -51,7 +51,7 @@ class Executed(NamedTuple):
     density: float | Tensor | None = None
 
 
-def execute(attention: Attention, edits: Sequence[Edit]) -> Executed:
+def execute(attention: AttentionInputs, edits: Sequence[Edit]) -> Executed:
     for inputs in all_of(Inputs, edits):
         q, k, v = inputs.change(attention.q, attention.k, attention.v)
         attention = replace(
@@ -60,7 +60,7 @@ def execute(attention: Attention, edits: Sequence[Edit]) -> Executed:
     inner = [edit for edit in edits if not isinstance(edit, Inputs | Output)]
     answers: list[Gain | Bias | Forbid] = []
     executed = _attend(attention, inner, answers)
-    out, again = executed.out, _Again(attention, inner, answers)
+    out, again = executed.out, _Recompute(attention, inner, answers)
     for output in all_of(Output, edits):
         if (changed := output.change(out, again)) is not None:
             out = changed.to(attention.v.dtype)
@@ -68,8 +68,8 @@ def execute(attention: Attention, edits: Sequence[Edit]) -> Executed:
 
 
 @dataclass(frozen=True)
-class _Again:
-    attention: Attention
+class _Recompute:
+    attention: AttentionInputs
     edits: Sequence[Edit]
     answers: Sequence[Gain | Bias | Forbid]  # of the probes
 
@@ -126,7 +126,7 @@ def _require_general_kernel(edits: Sequence[Edit], what: str) -> None:
 
 
 def _attend(
-    attention: Attention, edits: Sequence[Edit], answers: list[Gain | Bias | Forbid]
+    attention: AttentionInputs, edits: Sequence[Edit], answers: list[Gain | Bias | Forbid]
 ) -> Executed:
     """All edits between Inputs and Output. What the probes answer is added to `answers`."""
     a = _with_scaled_inputs(attention, edits)
@@ -167,7 +167,7 @@ def _attend(
     return Executed(out, route, kernel.density if kernel and density is None else density)
 
 
-def _attend_to_extra(a: Attention, extra: ExtraKeys) -> tuple[Tensor, Tensor]:
+def _attend_to_extra(a: AttentionInputs, extra: ExtraKeys) -> tuple[Tensor, Tensor]:
     k, v = (x.to(a.q).expand(*a.q.shape[:2], -1, -1) for x in (extra.k, extra.v))
     a = replace(a, k=k, v=v, mask=extra.key_bias)
     a = with_channels(a, [extra.channels]) if extra.channels else a
@@ -175,7 +175,7 @@ def _attend_to_extra(a: Attention, extra: ExtraKeys) -> tuple[Tensor, Tensor]:
     return out, lse if extra.query_bias is None else lse + extra.query_bias[..., 0]
 
 
-def _with_scaled_inputs(a: Attention, edits: Sequence[Edit]) -> Attention:
+def _with_scaled_inputs(a: AttentionInputs, edits: Sequence[Edit]) -> AttentionInputs:
     """Scale and Weight need no kernel of their own: they move into q and v."""
     q, v = a.q, a.v
     for scale in all_of(Scale, edits):
@@ -189,7 +189,7 @@ def _with_scaled_inputs(a: Attention, edits: Sequence[Edit]) -> Attention:
 def _runs_on_stock(edit: Edit, backend: str | None) -> bool:
     """Whether the model's own call, on the backend that the user chose, can serve."""
     if isinstance(edit, Bias):
-        return backend in MASKABLE_BACKENDS and _is_per_key(edit)
+        return backend in compat.MASKABLE_BACKENDS and _is_per_key(edit)
     return isinstance(edit, Scale | Weight) or (isinstance(edit, Observe) and backend is not None)
 
 
@@ -197,7 +197,7 @@ def _is_per_key(bias: Bias) -> bool:
     return bias.amount.shape[-2:-1] in ((), (1,))
 
 
-def _is_worth_folding(a: Attention, edits: Sequence[Gain | Bias | Forbid]) -> bool:
+def _is_worth_folding(a: AttentionInputs, edits: Sequence[Gain | Bias | Forbid]) -> bool:
     per_key = [edit for edit in all_of(Bias, edits) if _is_per_key(edit)]
     covered = len(_union(edit.keys for edit in per_key))
     ratio = FOLDING_RATIOS.get(a.q.device.type, math.inf)
@@ -206,12 +206,12 @@ def _is_worth_folding(a: Attention, edits: Sequence[Gain | Bias | Forbid]) -> bo
     )
 
 
-def _as_mask(a: Attention, biases: Sequence[Bias]) -> Tensor:
+def _as_mask(a: AttentionInputs, biases: Sequence[Bias]) -> Tensor:
     terms = [_spread(bias.amount, bias.keys, a, fill=0.0) for bias in biases]
     return functools.reduce(torch.add, terms if a.bias is None else [*terms, a.bias])
 
 
-def _spread(numbers: Tensor, keys: Positions, a: Attention, fill: float) -> Tensor:
+def _spread(numbers: Tensor, keys: Positions, a: AttentionInputs, fill: float) -> Tensor:
     """Numbers for a few keys, as numbers for all keys: (batch, heads, 1, keys)."""
     spread = numbers.new_full((*a.k.shape[:2], 1, a.k.shape[2]), fill)
     spread[..., index_of(keys, a.k.device)] = numbers

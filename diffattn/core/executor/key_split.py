@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from diffattn.core.executor.channels import fused_attention
-from diffattn.core.vocabulary.attention import Attention
+from diffattn.core.vocabulary.attention import AttentionInputs
 from diffattn.core.vocabulary.constants import index_of
 from diffattn.core.vocabulary.edits import (
     SMALLEST_KEEP,
@@ -35,7 +35,7 @@ FEW_KEYS = 128  # which the Triton program takes whole, in place of the stock ke
 FEW_UNEDITED = 16  # the most that torch computes explicitly, to leave the rest in one piece
 
 
-def runs_on_triton(a: Attention) -> bool:
+def runs_on_triton(a: AttentionInputs) -> bool:
     """Whether the explicit keys of this call can go to the Triton programs."""
     fits = a.q.dtype == a.k.dtype == a.v.dtype and a.q.dtype in checks.DTYPES
     fits &= max(a.q.shape[3], a.v.shape[3]) <= checks.MAX_HEAD_SIZE
@@ -53,7 +53,7 @@ class KeySplit:
     explicit too, the rest is a view. Keys that are only watched change nothing here.
     """
 
-    def __init__(self, a: Attention, kernel: Kernel | None, edited: Positions) -> None:
+    def __init__(self, a: AttentionInputs, kernel: Kernel | None, edited: Positions) -> None:
         self.a, self.kernel, self.edited = a, kernel, edited
         self._on_triton = runs_on_triton(a)
         self.explicit = edited

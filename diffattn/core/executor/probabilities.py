@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from diffattn.core.vocabulary.attention import HIDDEN, Attention
+from diffattn.core.vocabulary.attention import HIDDEN, AttentionInputs
 from diffattn.core.vocabulary.constants import index_of
 from diffattn.core.vocabulary.edits import (
     Bias,
@@ -23,7 +23,7 @@ from diffattn.errors import SettingError
 from diffattn.kernels.dense import CHUNK_ELEMENTS, softmax_with_lse, widen
 
 
-def in_chunks(a: Attention, edits: Sequence[Edit | Forbid]) -> Iterator[tuple[slice, Tensor]]:
+def in_chunks(a: AttentionInputs, edits: Sequence[Edit | Forbid]) -> Iterator[tuple[slice, Tensor]]:
     """For a call whose queries are already scaled."""
     if all_of(Kernel, edits):
         raise SettingError(
@@ -44,7 +44,7 @@ def in_chunks(a: Attention, edits: Sequence[Edit | Forbid]) -> Iterator[tuple[sl
         yield rows, p
 
 
-def _own_logits(a: Attention, edits: Sequence[Edit | Forbid], rows: slice) -> Tensor:
+def _own_logits(a: AttentionInputs, edits: Sequence[Edit | Forbid], rows: slice) -> Tensor:
     logits = _products(a, a.k, all_of(Channels, edits), rows)
     for gain in all_of(Gain, edits):
         logits[..., index_of(gain.keys, a.k.device)] *= _of(gain.factor, rows)
@@ -57,13 +57,13 @@ def _own_logits(a: Attention, edits: Sequence[Edit | Forbid], rows: slice) -> Te
     return logits if a.bias is None else logits + _of(a.bias, rows)
 
 
-def _extra_logits(a: Attention, extra: ExtraKeys, rows: slice) -> Tensor:
+def _extra_logits(a: AttentionInputs, extra: ExtraKeys, rows: slice) -> Tensor:
     logits = _products(a, extra.k.to(a.k), [extra.channels] if extra.channels else [], rows)
     biases = [_of(bias, rows) for bias in (extra.query_bias, extra.key_bias) if bias is not None]
     return sum(biases, logits)
 
 
-def _products(a: Attention, k: Tensor, terms: Sequence[Channels], rows: slice) -> Tensor:
+def _products(a: AttentionInputs, k: Tensor, terms: Sequence[Channels], rows: slice) -> Tensor:
     products = (widen(_of(term.queries, rows)) @ widen(term.keys).mT for term in terms)
     return sum(products, a.scale * widen(a.q[:, :, rows]) @ widen(k).mT)
 

@@ -9,7 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from diffattn.core.vocabulary.attention import Attention
+from diffattn import compat
+from diffattn.core.vocabulary.attention import AttentionInputs
 from diffattn.errors import ModelError
 from diffattn.kernels.dense import needs_gradient
 
@@ -22,7 +23,11 @@ class Ulysses:
     """
 
     def __init__(
-        self, config: Any, shard: Attention, query_runs: Sequence[int], key_runs: Sequence[int]
+        self,
+        config: Any,
+        shard: AttentionInputs,
+        query_runs: Sequence[int],
+        key_runs: Sequence[int],
     ) -> None:
         context = config.context_parallel_config
         if context is None or context.ring_degree > 1 or config.tensor_parallel_config:
@@ -35,12 +40,12 @@ class Ulysses:
                 "Edited attention has no gradients under context parallelism. Use one device, or "
                 "torch.no_grad()."
             )
-        self.group = context._ulysses_mesh.get_group()
+        self.group = compat.ulysses_group(context)
         self.rank, self.devices = self.group.rank(), self.group.size()
         self.shard, self.query_runs, self.key_runs = shard, query_runs, key_runs
         self.heads = self._shares(shard.q.shape[1])
 
-    def whole(self) -> Attention:
+    def whole(self) -> AttentionInputs:
         a, first = self.shard, sum(self.heads[: self.rank])
         own = slice(first, first + self.heads[self.rank])
         k, v = (

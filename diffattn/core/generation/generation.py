@@ -2,52 +2,35 @@
 
 import contextlib
 import copy
-import inspect
 import math
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
 
+from diffattn.compat import uncompiled
 from diffattn.core.executor.execute import execute
 from diffattn.core.executor.ulysses import Ulysses
-from diffattn.core.generation.spans import Layout, layout_of
-from diffattn.core.generation.stack import Placement, Stack, kernel_clash, uncompiled
+from diffattn.core.generation.scope import scoped
+from diffattn.core.generation.spans import TokenSpans, spans_of
+from diffattn.core.generation.stack import Placement, Stack, kernel_clash
 from diffattn.core.prompts.encoding import Prompts
 from diffattn.core.prompts.words import Mark
 from diffattn.core.timing.speed import Stopwatch, Timing
-from diffattn.core.vocabulary.attention import Attention
+from diffattn.core.vocabulary.attention import AttentionInputs
 from diffattn.core.vocabulary.batch import Batch
 from diffattn.core.vocabulary.call import Call
 from diffattn.core.vocabulary.edits import Correct, Edit, Kernel, all_of
+from diffattn.core.vocabulary.evaluation import Editor, Kinds
 from diffattn.core.vocabulary.geometry import Geometry
 from diffattn.core.vocabulary.layers import Layer
 from diffattn.core.vocabulary.report import Log, Report
 from diffattn.errors import ModelError, PromptError
 from diffattn.families.base import Branch, Part
-from diffattn.families.streams import Arguments
-
-Editor = Callable[[Call], Iterable[Edit]]
-
-
-def inputs_of(model: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """The arguments of a forward pass by name, with the first of them as "latents"."""
-    names = _parameters(model)
-    inputs = {**dict(zip(names, args, strict=False)), **kwargs}
-    return {"latents": inputs.pop(names[0], ()), **inputs}
-
-
-def keywords_of(model: Any, inputs: Arguments) -> dict[str, Any]:
-    """The reverse of `inputs_of`."""
-    first = _parameters(model)[0]
-    return {first if name == "latents" else name: value for name, value in inputs.items()}
-
-
-def _parameters(model: Any) -> list[str]:
-    return list(inspect.signature(type(uncompiled(model)).forward).parameters)[1:]
+from diffattn.protocols import Denoiser
 
 
 class Generation:
@@ -85,7 +68,7 @@ class Generation:
 
     @contextlib.contextmanager
     def aside(
-        self, owner: Placement, editor: Editor | None, batch: Batch, joined_by: Any
+        self, owner: Placement, editor: Editor | None, batch: Batch, joined_by: Kinds
     ) -> Iterator[None]:
         """Let a side pass run, which only its owner and processors of some classes edit."""
         side = copy.copy(self)
@@ -140,7 +123,9 @@ class Generation:
                 "model, without fused or replaced blocks."
             )
 
-    def begin_evaluation(self, model: Any, inputs: dict[str, Any], parts: tuple[Part, ...]) -> None:
+    def begin_evaluation(
+        self, model: Denoiser, inputs: dict[str, Any], parts: tuple[Part, ...]
+    ) -> None:
         """Take note of the arguments of one forward pass of the denoiser."""
         model, family = uncompiled(model), self.stack.family
         if not self._batches:
@@ -149,7 +134,7 @@ class Generation:
             self._awaited = [layer for layer in ours if layer.module in own]
         if getattr(model, "is_cache_enabled", False):
             self.note("a cache is on, and what it skips is neither edited nor recorded")
-        stride = family.vae_stride(self.prompts and self.prompts.request.pipe)
+        stride = family.vae_stride(self.prompts.request.pipe if self.prompts else None)
         config = getattr(model, "config", {})
         self.geometry = Geometry(family, config, family.latent_size(inputs), stride)
         self.extras = family.extras(inputs)
@@ -159,6 +144,7 @@ class Generation:
             self.timing.begin_evaluation(inputs["latents"][0].device)
 
     def active(self, layer: Layer) -> list[Placement]:
+        """The processors that apply to the layer now."""
         self._awaited = []
         return [
             each
@@ -168,7 +154,11 @@ class Generation:
             and any(branch in each.branches for branch in self.batch.branches)
         ]
 
-    def attend(self, layer: Layer, attention: Attention, parallel_config: Any) -> Tensor:
+    def is_timed(self, layer: Layer) -> bool:
+        return layer in self.sparse_layers
+
+    def attend(self, layer: Layer, attention: AttentionInputs, parallel_config: Any) -> Tensor:
+        """The layer's edited attention: (batch, heads, queries, dim)."""
         if parallel_config is None:
             return self._attend(layer, attention)
         if self.stack.family.is_guess:
@@ -181,18 +171,18 @@ class Generation:
         )
         return ulysses.scatter(self._attend(layer, ulysses.whole()))
 
-    def _attend(self, layer: Layer, a: Attention) -> Tensor:
+    def _attend(self, layer: Layer, a: AttentionInputs) -> Tensor:
         stopwatch, a = Stopwatch(a.q.device), replace(a, checked=self._checked[layer])
         if self.stack.family.is_guess and a.q.shape[2] != a.k.shape[2]:
             self.note("left alone the layers whose keys are not their queries", layer)
             return a.stock()
-        layout = layout_of(layer, a, self.geometry, self.extras, self.batch.text_length)
-        if layout.geometry.flat:
+        spans = spans_of(layer, a, self.geometry, self.extras, self.batch.text_length)
+        if spans.geometry.flat:
             self.note("the model is unknown, so all its tokens count as one row of picture", layer)
         asked = {
             each: edits
             for each in self.active(layer)
-            if (edits := self._ask(each, layer, a, layout))
+            if (edits := self._ask(each, layer, a, spans))
         }
         kernels = [each for each, edits in asked.items() for _ in all_of(Kernel, edits)]
         if len(kernels) > 1:
@@ -202,9 +192,9 @@ class Generation:
         every_edit = [edit for edits in asked.values() for edit in edits]
         out, route, density = execute(a, every_edit) if asked else (a.stock(), "stock", None)
         stopwatch.stop()
-        if layer in self.sparse_layers:
+        if self.is_timed(layer):
             backend = next((kernel.backend for kernel in all_of(Kernel, every_edit)), None)
-            self.timing.add(a, backend, stopwatch)
+            self.timing.add(a.q, a.k, backend, stopwatch)
         if density is not None:
             self.logs[kernels[0]].densities.append(density)
         for each in asked:
@@ -213,13 +203,15 @@ class Generation:
                 self.logs[each].note(f"set the {a.backend!r} attention backend aside")
         return out
 
-    def _ask(self, each: Placement, layer: Layer, a: Attention, layout: Layout) -> list[Edit]:
+    def _ask(
+        self, each: Placement, layer: Layer, a: AttentionInputs, spans: TokenSpans
+    ) -> list[Edit]:
         chosen, here = each.heads[layer], range(a.heads.start, a.heads.stop)
         call = Call(
             attention=a,
             layer=layer,
-            batch=self.batch.attended(len(a.q), a.row, layout.text.stop - layout.text.start),
-            **layout._asdict(),
+            batch=self.batch.attended(len(a.q), a.row, spans.text.stop - spans.text.start),
+            **spans._asdict(),
             step=self.step,
             steps=self.steps,
             marks=self.marks,
@@ -230,7 +222,8 @@ class Generation:
             log=self.logs[each],
         )
         call.log.was_asked = True
-        return list(self._editors[each](call))
+        edits = list(self._editors[each](call) or ())
+        return edits if call.covers_all else [scoped(edit, call) for edit in edits]
 
     def warn_of_idle_processors(self) -> None:
         for each, log in self.logs.items():

@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 from typing import NamedTuple
 
-from diffattn.core.vocabulary.attention import Attention
+from diffattn.core.vocabulary.attention import AttentionInputs
 from diffattn.core.vocabulary.geometry import Geometry
 from diffattn.core.vocabulary.layers import Layer
 from diffattn.errors import ModelError
@@ -13,16 +13,16 @@ from diffattn.families.base import Extras
 DEEPEST_LEVEL = 7
 
 
-class Layout(NamedTuple):
+class TokenSpans(NamedTuple):
     geometry: Geometry
     picture: slice  # of the queries; outside cross-attention, of the keys too
     references: slice  # likewise: the tokens of other pictures, which follow the picture's
     text: slice  # of the keys; in joint attention, of the queries too
 
 
-def layout_of(
-    layer: Layer, a: Attention, geometry: Geometry, extras: Extras, text_length: int
-) -> Layout:
+def spans_of(
+    layer: Layer, a: AttentionInputs, geometry: Geometry, extras: Extras, text_length: int
+) -> TokenSpans:
     family, queries, keys = geometry.family, a.q.shape[2], a.k.shape[2]
     if a.row is not None:  # its padding has been taken out
         text_length = min(text_length, keys - math.prod(geometry.grid) - sum(extras))
@@ -45,7 +45,7 @@ def layout_of(
     start = extras.before + (joined if family.text_first else 0)
     stop = start + tokens
     text_start = 0 if family.text_first else keys - text
-    return Layout(
+    return TokenSpans(
         fitted,
         slice(start, stop),
         slice(stop, stop + extras.references),

@@ -3,14 +3,20 @@
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
+from diffattn.compat import uncompiled
 from diffattn.core.prompts.words import Marked
 from diffattn.core.vocabulary.layers import Layer, layers_of, matching
-from diffattn.core.vocabulary.processor import STEERING_HOOKS, Processor, SelectiveProcessor
+from diffattn.core.vocabulary.processor import (
+    STEP_HOOKS,
+    Processor,
+    SelectiveProcessor,
+    taken_for_attn_processor,
+)
 from diffattn.errors import ModelError, SettingError
 from diffattn.families import family_of
 from diffattn.families.base import Branch, Family
+from diffattn.protocols import Denoiser
 
 BOTH: tuple[Branch, ...] = ("positive", "negative")
 
@@ -30,21 +36,17 @@ class Placement:
         return self.processor.defines("rewrite")
 
     @property
-    def steers(self) -> bool:
+    def has_step_hooks(self) -> bool:
         """Whether it acts outside attention too."""
-        return any(map(self.processor.defines, STEERING_HOOKS))
+        return any(map(self.processor.defines, STEP_HOOKS))
 
     def covers(self, step: int, steps: int) -> bool:
         start, stop = self.processor.during
         return start <= step / steps < stop and self.processor.is_due(step)
 
 
-def uncompiled(model: Any) -> Any:
-    return getattr(model, "_orig_mod", model)
-
-
 class Stack:
-    def __init__(self, denoisers: Mapping[str, Any], processors: Sequence[Processor]) -> None:
+    def __init__(self, denoisers: Mapping[str, Denoiser], processors: Sequence[Processor]) -> None:
         self.denoisers = denoisers
         models = {name: uncompiled(model) for name, model in denoisers.items()}
         self.family = family_of(type(next(iter(models.values()))))
@@ -53,8 +55,11 @@ class Stack:
             for name, model in models.items()
             for layer in layers_of(model, self.family, prefix=f"{name}." * (len(models) > 1))
         ]
+        for layer in self.layers:
+            if isinstance(layer.module.processor, Processor):
+                raise taken_for_attn_processor(layer.module.processor)
         self.placements = [_place(each, self.layers, self.family) for each in processors]
-        self.steers = any(each.steers for each in self.placements)
+        self.has_step_hooks = any(each.has_step_hooks for each in self.placements)
         for pair in itertools.combinations(self.placements, 2):
             _check_compatible(*pair)
         _check_accompanied(self.placements)
@@ -69,12 +74,12 @@ class Stack:
         return rewriter.rewrite(prompt) if rewriter else Marked(prompt)
 
 
-def misfit(processor: Processor, layers: Sequence[Layer], family: Family) -> str | None:
+def unmet_requirement(processor: Processor, layers: Sequence[Layer], family: Family) -> str | None:
     """Why the processor cannot work anywhere in this model, or None if it can."""
     kinds = processor.layer_kinds()
     if any(layer.kind in kinds for layer in layers):
-        lack = processor.misfit(family)
-        if family.is_guess and any(map(processor.defines, STEERING_HOOKS)):
+        lack = processor.unmet_requirement(family)
+        if family.is_guess and any(map(processor.defines, STEP_HOOKS)):
             return f"{type(processor).__name__} needs to know the model's inputs. {family.limits}"
         return lack and f"{type(processor).__name__} {lack}."
     return (
@@ -90,7 +95,7 @@ def _place(processor: Processor, layers: list[Layer], family: Family) -> Placeme
             "attach(pipe, first, second)."
         )
     name, kinds = type(processor).__name__, processor.layer_kinds()
-    if reason := misfit(processor, layers, family):
+    if reason := unmet_requirement(processor, layers, family):
         raise ModelError(reason)
     chosen = {layer for pattern in processor.layers or ["*"] for layer in matching(pattern, layers)}
     if processor.layers is None:

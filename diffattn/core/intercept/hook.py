@@ -1,71 +1,78 @@
-"""Where the attention of the layer that is now running goes."""
+"""From the layer that is now running to whoever edits its attention."""
 
 import itertools
 import threading
 import weakref
+from collections.abc import Sized
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from diffattn.core.vocabulary.attention import Attention
+from diffattn.core.vocabulary.attention import AttentionInputs
 from diffattn.core.vocabulary.layers import Layer
 
 _numbers = itertools.count()
-_routes: "weakref.WeakValueDictionary[int, Route]" = weakref.WeakValueDictionary()
+_hooks: "weakref.WeakValueDictionary[int, AttentionHook]" = weakref.WeakValueDictionary()
 
 
-class Route:
-    """From one layer to whoever edits its attention."""
+class Receiver(Protocol):
+    """A generation, as far as intercepting needs it."""
 
-    def __init__(self, layer: Layer, main_call: int | None) -> None:
-        self.layer, self.main_call = layer, main_call
+    def active(self, layer: Layer) -> Sized: ...
+    def is_timed(self, layer: Layer) -> bool: ...
+    def note(self, text: str, layer: Layer) -> None: ...
+    def attend(self, layer: Layer, attention: AttentionInputs, parallel_config: Any) -> Tensor: ...
+
+
+class Owner(Protocol):
+    """An attachment, likewise."""
+
+    def detach(self) -> None: ...
+    def _running(self, layer: Layer) -> Receiver | None: ...
+
+
+class AttentionHook:
+    def __init__(self, layer: Layer, main_call: int | None, owner: Owner) -> None:
+        self.layer, self.main_call, self.owner = layer, main_call, owner
         number = next(_numbers)
-        _routes[number] = self
+        _hooks[number] = self
         # A tensor is an input of a compiled graph, so that one graph serves every layer.
         self.handle = torch.tensor(number, device="cpu")
 
     @staticmethod
-    def of(handle: Tensor) -> "Route":
-        return _routes[int(handle)]
+    def of(handle: Tensor) -> "AttentionHook":
+        return _hooks[int(handle)]
 
-    def is_live(self) -> bool:
-        """Whether attention that runs now, on this thread, belongs to our generation."""
-        raise NotImplementedError
+    def running(self) -> Receiver | None:
+        """The generation that attention on this thread now belongs to, if it is the owner's."""
+        return self.owner._running(self.layer)
 
-    def is_active(self) -> bool:
-        """Whether it is live, and some processor applies to it or its dense time is wanted."""
-        raise NotImplementedError
-
-    def attend(self, attention: Attention) -> Tensor:
-        raise NotImplementedError
-
-    def parallel_config(self) -> Any:
-        return getattr(self.layer.module.processor, "_parallel_config", None)
+    def receiver(self) -> Receiver | None:
+        """That generation, if it wants to edit or to time this layer now."""
+        found = self.running()
+        return found if found and (found.active(self.layer) or found.is_timed(self.layer)) else None
 
 
 @dataclass
-class Visit:
-    """One call of a layer's processor."""
+class ProcessorCall:
+    """One call of a layer's attention processor."""
 
-    route: Route
-    calls: int = 0
+    hook: AttentionHook
+    attention_calls: int = 0
+
+    def count(self) -> tuple[bool, int | None]:
+        """Count one attention call. Returns whether it is ours, and its row if it has but one."""
+        number, self.attention_calls = self.attention_calls, self.attention_calls + 1
+        if self.hook.main_call is None:
+            return True, number
+        return number == self.hook.main_call, None
 
 
 class _Current(threading.local):
     def __init__(self) -> None:
-        self.visit: Visit | None = None
+        self.call: ProcessorCall | None = None
 
 
 current = _Current()
-
-
-def claim() -> tuple[Route | None, int | None]:
-    """Count one attention call. Gives its route if it is ours, and its row if it has but one."""
-    if (visit := current.visit) is None:
-        return None, None
-    number, visit.calls = visit.calls, visit.calls + 1
-    if visit.route.main_call is None:
-        return visit.route, number
-    return (visit.route if number == visit.route.main_call else None), None

@@ -10,12 +10,16 @@ import torch
 
 
 class PrivateCopies:
-    """Copies in which every global has gone through `swap`. The originals never change."""
+    """Copies in which every global has gone through `swap`. The originals never change.
 
-    def __init__(self, swap: Callable[[Any], Any]) -> None:
-        self._swap = swap
+    Only the functions of modules whose globals are `wanted` are copied.
+    """
+
+    def __init__(
+        self, swap: Callable[[Any], Any], wanted: Callable[[dict[str, Any]], bool]
+    ) -> None:
+        self._swap, self._is_wanted = swap, wanted
         self._modules: dict[int, tuple[dict[str, Any], types.ModuleType]] = {}
-        self.of_class = functools.cache(self._copy_class)
         self._of_function = functools.cache(self._copy_function)
 
     def refresh(self) -> None:
@@ -23,11 +27,11 @@ class PrivateCopies:
         for real, private in list(self._modules.values()):
             self._fill(private, real)
 
-    def _copy_class(self, cls: type) -> type:
+    def of_class(self, cls: type) -> type:
         """A subclass with copies of the methods. Its bases let `super()` reach copies too."""
         own_bases = [base for base in cls.__bases__ if base not in (object, torch.nn.Module)]
         methods = {
-            name: self._of_function(member)
+            name: self._of_function(member) if self._is_wanted(member.__globals__) else member
             for name, member in vars(cls).items()
             if isinstance(member, types.FunctionType) and (name == "__call__" or name[:2] != "__")
         }

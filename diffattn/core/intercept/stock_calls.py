@@ -1,24 +1,26 @@
-"""Our stand-ins for the three functions through which diffusers' processors attend."""
+"""Stand-ins for the three functions through which processors attend, and putting them in place."""
 
 import functools
 import types
-from collections.abc import Callable
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from diffusers.models import attention_dispatch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
-from diffattn.core.intercept.hook import Route, claim
-from diffattn.core.vocabulary.attention import Attention
-from diffattn.errors import ModelError
-from diffattn.kernels.dense import needs_gradient
-from diffattn.kernels.planning.blocks import empty_results
+from diffattn import compat
+from diffattn.core.intercept.handover import StockCall, attend, run_dispatch, run_sdpa
+from diffattn.core.intercept.hook import current
 
-# The real function, for (batch, heads, tokens, dim): run(q, k, v, mask, **options).
-Run = Callable[..., Tensor]
-_OPERATOR_OPTIONS = ("scale", "backend", "parallel_config")
+
+class CatchSDPA(TorchFunctionMode):
+    """Within it SDPA goes to our stand-in, by whichever name and from wherever it is called."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return (_sdpa if func is compat.SDPA else func)(*args, **(kwargs or {}))
 
 
 def swap(value: Any) -> Any:
@@ -34,12 +36,15 @@ def swap(value: Any) -> Any:
     return value
 
 
+def may_bypass_torch(namespace: Mapping[str, Any]) -> bool:
+    """Whether a module holds an attention function that CatchSDPA may never hear of."""
+    seen = (F, compat.SDPA) if F.scaled_dot_product_attention is compat.SDPA else ()
+    swapped = (value for value in namespace.values() if swap(value) is not value)
+    return any(value not in seen for value in swapped)
+
+
 def _view(module: types.ModuleType, **replaced: Any) -> types.SimpleNamespace:
     return types.SimpleNamespace(**{**vars(module), **replaced})
-
-
-def _run_sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, **options: Any) -> Tensor:
-    return F.scaled_dot_product_attention(q, k, v, mask, **options)
 
 
 def _sdpa(
@@ -52,22 +57,21 @@ def _sdpa(
     **options: Any,
 ) -> Tensor:
     options.update(dropout_p=dropout_p, is_causal=is_causal)
-    return _attend(_run_sdpa, query, key, value, attn_mask, options)
+    return attend(StockCall(run_sdpa, query, key, value, attn_mask, options))
 
 
 _FUNCTIONAL = _view(F, scaled_dot_product_attention=_sdpa)
-
-
-def _run_dispatch(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, **options: Any) -> Tensor:
-    qkv = [x.transpose(1, 2) for x in (q, k, v)]
-    return attention_dispatch.dispatch_attention_fn(*qkv, mask, **options).transpose(1, 2)
+# In the order in which each function takes them after the mask.
+_DISPATCH_OPTIONS = ("dropout_p", "is_causal", "scale", "enable_gqa", "attention_kwargs")
+_XFORMERS_OPTIONS = ("p", "scale")
 
 
 def _dispatch(
-    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, **options: Any
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, *more: Any, **options: Any
 ) -> Tensor:
+    options |= {_DISPATCH_OPTIONS[n]: each for n, each in enumerate(more)}
     q, k, v = [x.transpose(1, 2) for x in (query, key, value)]
-    return _attend(_run_dispatch, q, k, v, attn_mask, options).transpose(1, 2)
+    return attend(StockCall(run_dispatch, q, k, v, attn_mask, options)).transpose(1, 2)
 
 
 @functools.cache
@@ -77,113 +81,24 @@ def _xformers_view(xformers: Any) -> types.SimpleNamespace:
         out = xformers.ops.memory_efficient_attention(*flat, **options)
         return out.unflatten(0, q.shape[:2])
 
+    def run_unfolded(q: Tensor, k: Tensor, v: Tensor, mask: Any, **options: Any) -> Tensor:
+        qkv = [x.transpose(1, 2) for x in (q, k, v)]
+        return xformers.ops.memory_efficient_attention(*qkv, mask, **options).transpose(1, 2)
+
     @torch.compiler.disable
-    def attention(q: Tensor, k: Tensor, v: Tensor, attn_bias: Any = None, **options: Any) -> Tensor:
-        """As diffusers' processors call it, with the heads folded into the batch."""
-        route, row = claim()
-        if route is None or not route.is_active():
-            return xformers.ops.memory_efficient_attention(q, k, v, attn_bias, **options)
-        _refuse(route, heads_in_an_axis_of_their_own=q.ndim != 3)
-        shape = (-1, route.layer.module.heads)
-        split = [x if x is None else x.unflatten(0, shape) for x in (q, k, v, attn_bias)]
-        return _attend_eagerly(route, row, run, *split, options).flatten(0, 1)
+    def attention(
+        query: Tensor, key: Tensor, value: Tensor, attn_bias: Any = None, *more: Any, **options: Any
+    ) -> Tensor:
+        options |= {_XFORMERS_OPTIONS[n]: each for n, each in enumerate(more)}
+        if current.call is None:
+            return xformers.ops.memory_efficient_attention(query, key, value, attn_bias, **options)
+        if query.ndim == 4:
+            q, k, v = [x.transpose(1, 2) for x in (query, key, value)]
+            return attend(StockCall(run_unfolded, q, k, v, attn_bias, options)).transpose(1, 2)
+        # diffusers' processors fold the heads into the batch.
+        shape = (-1, current.call.hook.layer.module.heads)
+        q, k, v = [x.unflatten(0, shape) for x in (query, key, value)]
+        mask = None if attn_bias is None else attn_bias.unflatten(0, shape)
+        return attend(StockCall(run, q, k, v, mask, options)).flatten(0, 1)
 
     return _view(xformers, ops=_view(xformers.ops, memory_efficient_attention=attention))
-
-
-def _attend(
-    run: Run, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: dict[str, Any]
-) -> Tensor:
-    route, row = claim()
-    if route is None:
-        return run(q, k, v, mask, **options)
-    device = q.device.type
-    if torch.is_autocast_enabled(device):  # as SDPA would
-        q, k, v = [x.to(torch.get_autocast_dtype(device)) for x in (q, k, v)]
-    has_others = [name for name in options if name not in _OPERATOR_OPTIONS and options[name]]
-    if not torch.compiler.is_compiling() or has_others or needs_gradient(q, k, v):
-        return _attend_eagerly(route, row, run, q, k, v, mask, options)
-    backend = options.get("backend")
-    return _operator(
-        route.handle, row, run is _run_dispatch, q, k, v, mask, options.get("scale"),
-        getattr(backend, "value", backend), options.get("parallel_config") is not None,
-    )  # fmt: skip
-
-
-# To torch.compile all our work is this one operator, so the graph neither breaks nor depends on
-# the step. A CUDA graph would replay one step's edits for ever, hence the tag.
-@torch.library.custom_op("diffattn::attend", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe])
-def _operator(
-    handle: Tensor, row: int | None, is_dispatched: bool,
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None,
-    scale: float | None, backend: str | None, is_parallel: bool,
-) -> Tensor:  # fmt: skip
-    route, options = Route.of(handle), dict[str, Any](scale=scale)
-    if is_dispatched:
-        options.update(
-            backend=backend, parallel_config=route.parallel_config() if is_parallel else None
-        )
-    run = _run_dispatch if is_dispatched else _run_sdpa
-    out = _attend_eagerly(route, row, run, q, k, v, mask, options)
-    return out.transpose(1, 2).contiguous().transpose(1, 2)
-
-
-@_operator.register_fake
-def _(
-    handle: Tensor, row: Any, is_dispatched: bool, q: Tensor, k: Tensor, v: Tensor, *_: Any
-) -> Tensor:
-    return empty_results(q, v)[0]
-
-
-@torch.compiler.disable
-def _attend_eagerly(
-    route: Route, row: int | None, run: Run,
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: dict[str, Any],
-) -> Tensor:  # fmt: skip
-    if not route.is_active():
-        return run(q, k, v, mask, **options)
-    _refuse(
-        route,
-        dropout=options.get("dropout_p"),
-        causal_attention=options.get("is_causal"),
-        tensors_without_an_axis_of_heads=q.ndim != 4,
-    )
-    if k.shape[1] != q.shape[1]:  # grouped queries
-        k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
-    given = mask
-    if run is _run_dispatch and mask is not None and mask.shape == (len(k), k.shape[2]):
-        mask = mask[:, None, None]
-    options = dict(options)
-    keys_are_sharded = options.pop("parallel_config", None) is not None
-
-    def stock(q: Tensor, k: Tensor, v: Tensor, new_mask: Tensor | None) -> Tensor:
-        return run(q, k, v, given if new_mask is mask else new_mask, **options)
-
-    scale = options.get("scale") or q.shape[-1] ** -0.5
-    attention = Attention(
-        q, k, v, mask, scale, stock, _backend(run, options), row, keys_are_sharded
-    )
-    with torch.autocast(q.device.type, enabled=False):  # it would round our float32 statistics
-        return route.attend(attention)
-
-
-def _backend(run: Run, options: dict[str, Any]) -> str | None:
-    if run is not _run_dispatch:
-        return None if run is _run_sdpa else "xformers"
-    return chosen_backend(options.get("backend"))
-
-
-def chosen_backend(of_layer: str | None) -> str | None:
-    """The one that the user chose, for this layer or for all, if any."""
-    active = attention_dispatch._AttentionBackendRegistry.get_active_backend()[0]
-    chosen = attention_dispatch.AttentionBackendName(of_layer or active).value
-    return None if chosen == "native" else chosen
-
-
-def _refuse(route: Route, **features: Any) -> None:
-    for feature, is_used in features.items():
-        if is_used:
-            raise ModelError(
-                f"{route.layer.name} uses {feature.replace('_', ' ')}, which diffattn does not "
-                "support. Switch that off, or leave the layer out with `layers=`."
-            )

@@ -8,11 +8,20 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from diffattn.core.hooks import before_forward
-from diffattn.core.prompts.tokens import PLACEHOLDER, Heard, Reading, Text, prepared, read
+from diffattn.core.prompts.tokens import (
+    PLACEHOLDER,
+    Phrase,
+    Placed,
+    TokenIds,
+    TokenizedPrompt,
+    prepared,
+    tokenize,
+)
 from diffattn.core.prompts.words import Mark, Marked, occurrences
 from diffattn.errors import PromptError, suggest
 from diffattn.families.base import Family
 from diffattn.families.streams import Branch, Request, Stream
+from diffattn.protocols import Pipeline
 
 LONGEST_WINDOW = 4096  # for tokenizers that state no limit
 _PREFIX = {"positive": "", "negative": "negative_"}
@@ -22,7 +31,11 @@ class Prompts:
     """The prompts of one pipeline call, checked against the token ids that were really encoded."""
 
     def __init__(
-        self, pipe: Any, family: Family, arguments: dict[str, Any], rewrite: Callable[[str], Marked]
+        self,
+        pipe: Pipeline,
+        family: Family,
+        arguments: dict[str, Any],
+        rewrite: Callable[[str], Marked],
     ) -> None:
         """Replaces the prompts in `arguments` by their rewritten text.
 
@@ -33,8 +46,8 @@ class Prompts:
             [stream for stream in segment if getattr(pipe, stream.tokenizer, None) is not None]
             for segment in family.text
         ]
-        self._heard: dict[str, list[Heard]] = defaultdict(list)  # by encoder
-        self._readings: dict[tuple[Branch, int], list[Reading]] = {}
+        self._received: dict[str, list[TokenIds]] = defaultdict(list)  # by encoder
+        self._tokenized: dict[tuple[Branch, int], list[TokenizedPrompt]] = {}
         self.given: dict[str, list[Marked]] = {}
         for name, value in arguments.items():
             match = re.fullmatch(r"(negative_)?prompt(_\d)?", name)
@@ -63,19 +76,19 @@ class Prompts:
         return Prompts(self.request.pipe, self._family, arguments | {"prompt": [*texts]}, Marked)
 
     @contextlib.contextmanager
-    def listening(self) -> Iterator[None]:
+    def recording(self) -> Iterator[None]:
         """Take note of the token ids that the text encoders are given."""
         with contextlib.ExitStack() as hooks:
             for name in self.encoders():
-                hear = functools.partial(self._hear, name)
-                hooks.enter_context(before_forward(getattr(self.request.pipe, name), hear))
+                record = functools.partial(self._record, name)
+                hooks.enter_context(before_forward(getattr(self.request.pipe, name), record))
             yield
 
-    def _hear(self, encoder: str, module: Any, args: Any, kwargs: Any) -> None:
+    def _record(self, encoder: str, module: Any, args: Any, kwargs: Any) -> None:
         if (ids := args[0] if args else kwargs.get("input_ids")) is not None:
             mask = kwargs.get("attention_mask")
             padding = [0] * len(ids) if mask is None else mask.int().argmax(1).tolist()
-            self._heard[encoder] += map(Heard, ids.tolist(), padding)
+            self._received[encoder] += map(TokenIds, ids.tolist(), padding)
 
     def marks(self, branches: Sequence[Branch]) -> list[Mark]:
         prompts = [
@@ -87,8 +100,8 @@ class Prompts:
         ]
         return list(dict.fromkeys(mark for prompt in prompts for mark in prompt.marks()))
 
-    def positions(self, target: Text, branch: Branch, index: int) -> set[int]:
-        return set().union(*(each.positions(target) for each in self.readings(branch, index)))
+    def positions(self, target: Phrase, branch: Branch, index: int) -> set[int]:
+        return set().union(*(each.positions(target) for each in self.tokenized(branch, index)))
 
     def require(self, target: str | Mark, branches: Sequence[Branch]) -> None:
         """Raise unless some prompt of these branches brings the target to the model."""
@@ -98,13 +111,13 @@ class Prompts:
                 f"Cannot find {word!r}, because the pipeline was given embeddings and no text. "
                 "Pass their text as `prompt` too, or name the word by its token positions."
             )
-        readings = [
-            r for branch in branches for i in range(self.count) for r in self.readings(branch, i)
+        tokenized = [
+            r for branch in branches for i in range(self.count) for r in self.tokenized(branch, i)
         ]
-        if any(reading.positions(target) for reading in readings):
+        if any(encoding.positions(target) for encoding in tokenized):
             return
-        having = [reading for reading in readings if occurrences(target, reading.prompt)]
-        if limits := [reading.limit for reading in having if reading.is_cut]:
+        having = [encoding for encoding in tokenized if occurrences(target, encoding.prompt)]
+        if limits := [encoding.limit for encoding in having if encoding.is_cut]:
             raise PromptError(
                 f"{word!r} was truncated away: the text encoder reads only {max(limits)} tokens. "
                 "Move it forward, or shorten the prompt."
@@ -112,7 +125,9 @@ class Prompts:
         if having:
             raise PromptError(f"The pipeline cleans {word!r} out of the prompt. Use another word.")
         where = "negative prompt" if list(branches) == ["negative"] else "prompt"
-        words = [w for reading in readings for w in re.findall(r"\w+", reading.prompt.text.lower())]
+        words = [
+            w for encoding in tokenized for w in re.findall(r"\w+", encoding.prompt.text.lower())
+        ]
         raise PromptError(f"{word!r} is not in the {where}. {suggest(word, words)}".strip())
 
     def _embeddings(self, branch: Branch) -> int:
@@ -126,22 +141,22 @@ class Prompts:
                 return prompts[index % len(prompts)]
         return Marked("")
 
-    def readings(self, branch: Branch, index: int) -> list[Reading]:
+    def tokenized(self, branch: Branch, index: int) -> list[TokenizedPrompt]:
         """One prompt, as each text encoder received it."""
-        if (branch, index) not in self._readings:
-            readings, start = [], 0
+        if (branch, index) not in self._tokenized:
+            tokenized, start = [], 0
             for segment in self.segments:
                 length = 0
                 for stream in segment:
                     prompt = self._prompt(stream, branch, index)
-                    heard = self._rows(stream, prompt, branch)
-                    length = max([length, *(len(row.ids) for row in heard)])
-                    if prompt.text and heard:
-                        place = (start, self._channels(stream, segment))
-                        readings.append(read(prompt, stream, self.request, branch, heard, *place))
+                    received = self._rows(stream, prompt, branch)
+                    length = max([length, *(len(row.ids) for row in received)])
+                    if prompt.text and received:
+                        encoder = Placed(stream, start, self._channels(stream, segment))
+                        tokenized.append(tokenize(prompt, encoder, self.request, branch, received))
                 start += length
-            self._readings[branch, index] = readings
-        return self._readings[branch, index]
+            self._tokenized[branch, index] = tokenized
+        return self._tokenized[branch, index]
 
     def _channels(self, stream: Stream, segment: Sequence[Stream]) -> slice:
         encoders = [getattr(self.request.pipe, each.encoder, None) for each in segment]
@@ -151,12 +166,12 @@ class Prompts:
         place = segment.index(stream)
         return slice(sum(widths[:place]), sum(widths[: place + 1]))
 
-    def _rows(self, stream: Stream, prompt: Marked, branch: Branch) -> list[Heard]:
-        """What the encoder heard or, for the user's embeddings, what it must have heard."""
+    def _rows(self, stream: Stream, prompt: Marked, branch: Branch) -> list[TokenIds]:
+        """What the encoder received or, for the user's embeddings, what it must have received."""
         if not self._embeddings(branch):
             is_present = stream.encoder in self.encoders()
-            # A row that matches nothing, for an encoder that ran where we cannot hear it.
-            return self._heard[stream.encoder] or [Heard([-1], 0)] * is_present
+            # A row that matches nothing, for an encoder that ran where no hook sees it.
+            return self._received[stream.encoder] or [TokenIds([-1], 0)] * is_present
         if not prompt.text:
             return []
         tokenizer = getattr(self.request.pipe, stream.tokenizer)
@@ -164,7 +179,7 @@ class Prompts:
             ids = tokenizer(prepared(prompt.text, stream, self.request, branch)).input_ids
             room = min(tokenizer.model_max_length, LONGEST_WINDOW) - len(ids)
             if room >= 0:
-                return [Heard(ids + [-1] * room, 0)]
+                return [TokenIds(ids + [-1] * room, 0)]
         raise PromptError(
             "Cannot tell where words lie in embeddings of a prompt that is set in a template, or "
             "is longer than the text encoder's window. Name words by their token positions."

@@ -3,9 +3,8 @@
 import itertools
 import re
 
-from diffattn.core.prompts.words import Marked, Span
+from diffattn.core.prompts.words import MAX_WEIGHT, Marked, Span
 from diffattn.errors import PromptError
-from diffattn.processors.words.reweight import MAX_WEIGHT
 
 # Each pattern, what it is, and what to do instead.
 _UNSUPPORTED = [

@@ -9,11 +9,11 @@ from diffattn.core.prompts.words import EveryWord, Mark, Marked, Span, occurrenc
 from diffattn.errors import ModelError
 from diffattn.families.streams import Branch, Request, Stream
 
-Text = str | Mark | EveryWord
+Phrase = str | Mark | EveryWord
 PLACEHOLDER = "zqxjk"  # survives every cleaning, and is in no template
 
 
-class Heard(NamedTuple):
+class TokenIds(NamedTuple):
     """One row of token ids, as a text encoder received it."""
 
     ids: list[int]
@@ -21,7 +21,7 @@ class Heard(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Reading:
+class TokenizedPrompt:
     """One prompt as one text encoder received it."""
 
     prompt: Marked
@@ -36,7 +36,7 @@ class Reading:
         """The positions of all the encoder's tokens, padding included."""
         return range(self.start, self.start + self.limit)
 
-    def positions(self, target: Text) -> set[int]:
+    def positions(self, target: Phrase) -> set[int]:
         return {
             position
             for place in occurrences(target, self.prompt)
@@ -45,17 +45,25 @@ class Reading:
         }
 
 
-def read(
-    prompt: Marked, stream: Stream, request: Request, branch: Branch,
-    heard: Sequence[Heard], start: int, channels: slice,
-) -> Reading:  # fmt: skip
-    """Tokenise the prompt as the pipeline did, and check that against what the encoder heard."""
+class Placed(NamedTuple):
+    """A text encoder, and where its output lies in the denoiser's text."""
+
+    stream: Stream
+    start: int
+    channels: slice
+
+
+def tokenize(
+    prompt: Marked, encoder: Placed, request: Request, branch: Branch, received: Sequence[TokenIds]
+) -> TokenizedPrompt:
+    """Tokenise the prompt as the pipeline did, and check that against the encoder's input."""
+    stream, start, channels = encoder
     text = prepared(prompt.text, stream, request, branch)
     before, _, after = stream.prepare(PLACEHOLDER, request, branch).partition(PLACEHOLDER)
     own = range(len(before), len(text) - len(after))
     origins = _origins(prompt.text, text[own.start : own.stop])
 
-    row, offsets = _heard_as(text, stream, request, heard)
+    row, offsets = _row_of(text, stream, request, received)
     window = stream.window(len(row.ids), request)
     tokens, reached = {}, 0
     for index, (first, stop) in enumerate(offsets, 0 if stream.drops_padding else row.padding):
@@ -67,7 +75,7 @@ def read(
             tokens[start + index - window.start] = Span(covered[0].start, covered[-1].stop)
             reached = stop
     is_cut = bool(text[reached : own.stop].strip())
-    return Reading(prompt, tokens, start, len(window), channels, is_cut)
+    return TokenizedPrompt(prompt, tokens, start, len(window), channels, is_cut)
 
 
 def prepared(text: str, stream: Stream, request: Request, branch: Branch) -> str:
@@ -77,9 +85,9 @@ def prepared(text: str, stream: Stream, request: Request, branch: Branch) -> str
     return text
 
 
-def _heard_as(
-    text: str, stream: Stream, request: Request, heard: Sequence[Heard]
-) -> tuple[Heard, list[tuple[int, int]]]:
+def _row_of(
+    text: str, stream: Stream, request: Request, received: Sequence[TokenIds]
+) -> tuple[TokenIds, list[tuple[int, int]]]:
     """The row that holds this text, and the characters of each of its tokens."""
     tokenizer = getattr(request.pipe, stream.tokenizer)
     tokenizer = getattr(tokenizer, "tokenizer", tokenizer)  # a multimodal processor holds one
@@ -91,11 +99,11 @@ def _heard_as(
 
     # Only fast tokenizers give offsets. Longest first, since another, shorter prompt may look
     # like this one cut off.
-    lengths = {len(row.ids) for row in heard if getattr(tokenizer, "is_fast", False)}
+    lengths = {len(row.ids) for row in received if getattr(tokenizer, "is_fast", False)}
     for length in sorted(lengths, reverse=True):
         for encoded in encodings(length):
             ids = encoded["input_ids"]
-            for row in heard:
+            for row in received:
                 if len(row.ids) == length and row.ids[row.padding :][: len(ids)] == ids:
                     return row, encoded["offset_mapping"]
     raise ModelError(

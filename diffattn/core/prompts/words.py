@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 # Text ("cat", "green apples", "cat#2" for the second one), or token positions.
 Word = str | int | tuple[int, ...]
+MAX_WEIGHT = 1e6
 
 
 @dataclass(frozen=True)

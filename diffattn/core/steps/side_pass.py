@@ -1,42 +1,48 @@
 """Running the denoiser once more, beside the pipeline's own evaluations."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+import functools
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from diffattn.core.generation.generation import Generation, keywords_of
-from diffattn.core.generation.stack import Placement, uncompiled
-from diffattn.core.intercept.stock_calls import chosen_backend
+from diffattn import compat
+from diffattn.compat import uncompiled
+from diffattn.core.generation.generation import Generation
+from diffattn.core.generation.stack import Placement
+from diffattn.core.hooks import keywords_of
 from diffattn.core.timing.speed import Stopwatch
 from diffattn.core.vocabulary.call import Call
 from diffattn.core.vocabulary.edits import Edit
+from diffattn.core.vocabulary.evaluation import Editor, Kinds
 from diffattn.core.vocabulary.passes import Pass, map_tensors
 from diffattn.errors import ModelError
-
-Editor = Callable[[Call], Iterable[Edit] | None]
-Kinds = type | tuple[type, ...]
+from diffattn.protocols import Denoiser
 
 
 class _Seen(Exception):
     """Ends a pass whose last layers nobody looks at."""
 
 
-class SidePasses:
-    """Those of one processor, on one denoiser."""
+class DenoiserPasses:
+    """The side passes of one processor, on one denoiser."""
 
-    def __init__(self, generation: Generation, placement: Placement, model: Any) -> None:
+    def __init__(self, generation: Generation, placement: Placement, model: Denoiser) -> None:
         self._generation, self._placement = generation, placement
         self._model = uncompiled(model)  # other shapes and gradients would compile it anew
-        self._modules = set(self._model.modules())
-        registries = filter(None, (getattr(m, "_diffusers_hook", None) for m in self._modules))
-        self._hooks = [pair for registry in registries for pair in registry.hooks.items()]
-        self._is_offloaded = any("group_offloading" in name for name, _ in self._hooks)
+
+    @functools.cached_property
+    def _hooks(self) -> list[compat.ModelHook]:
+        return compat.model_hooks(self._model)
+
+    @property
+    def _is_offloaded(self) -> bool:
+        return any("group_offloading" in hook.name for hook in self._hooks)
 
     def run(self, inputs: Pass, edits: Editor | None, joined_by: Kinds) -> Tensor:
-        if any(hook._is_stateful for _, hook in self._hooks):
+        if any(hook.is_stateful for hook in self._hooks):
             self._refuse(
                 "a block cache would answer them with what it kept of other passes",
                 "Call disable_cache() on the denoiser",
@@ -66,7 +72,8 @@ class SidePasses:
         return generation.stack.family.prediction_sign * inputs.own(output)
 
     def watch(self, inputs: Pass, edits: Editor, joined_by: Kinds) -> None:
-        layers = [layer for layer in self._placement.heads if layer.module in self._modules]
+        modules = set(self._model.modules())
+        layers = [layer for layer in self._placement.heads if layer.module in modules]
         if not layers:
             return
 
@@ -95,22 +102,19 @@ class SidePasses:
 
     def _keeping_cast_weights(self) -> contextlib.AbstractContextManager[Any]:
         """Layerwise casting changes a weight's dtype back before the backward pass reads it."""
-        if any("layerwise_casting" in name for name, _ in self._hooks):
+        if any("layerwise_casting" in hook.name for hook in self._hooks):
             return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda kept: kept)
         return contextlib.nullcontext()
 
     def _require_true_gradients(self) -> None:
         processors = [layer.module.processor for layer in self._generation.stack.layers]
-        for each in processors:
-            backend = hasattr(each, "_attention_backend") and chosen_backend(
-                each._attention_backend
-            )
-            if backend and "sage" in backend:
+        for backend in filter(None, map(compat.backend_of, processors)):
+            if "sage" in backend:
                 self._refuse(
                     f"the {backend!r} attention backend has no backward pass",
                     'Call set_attention_backend("native") on the denoiser',
                 )
-        if any(getattr(each, "_parallel_config", None) for each in processors):
+        if any(map(compat.parallel_config, processors)):
             self._refuse(
                 "context parallelism would give them wrong gradients", "Run it on one device"
             )

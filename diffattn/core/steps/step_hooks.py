@@ -7,44 +7,48 @@ from typing import Any
 
 from torch import Tensor
 
+from diffattn import compat
 from diffattn.core.generation.generation import Generation
 from diffattn.core.hooks import around
+from diffattn.core.prompts.encoding import Prompts
+from diffattn.core.steps.side_pass import DenoiserPasses
 from diffattn.core.vocabulary.evaluation import Evaluation, Stepped
 from diffattn.core.vocabulary.passes import Pass
 from diffattn.core.vocabulary.processor import Processor
 from diffattn.core.vocabulary.schedule import Schedule
 from diffattn.errors import ModelError
-from diffattn.families.streams import Arguments, Request
+from diffattn.families.streams import Arguments
+from diffattn.protocols import Denoiser
 
-# UniPC and SA-Solver rebuild the sample from the one before, which would undo every change to it.
-CORRECTORS = ("multistep_uni_c_bh_update", "stochastic_adams_moulton_update")
 ROUNDING = 0.02  # relative, and ample for bfloat16
 
 
-class Steering:
-    def __init__(self, generation: Generation, request: Request) -> None:
-        self._generation, self._request = generation, request
-        self._scheduler = request.pipe.scheduler
+class StepHooks:
+    def __init__(self, generation: Generation, prompts: Prompts) -> None:
+        self._generation, self._prompts = generation, prompts
+        self._scheduler = prompts.request.pipe.scheduler
         self._schedule: Schedule | None = None
         self._is_scaled = False
         self._begun = -1  # the latest step
-        self._shift: Tensor | None = None  # that the scheduler has yet to hear of
+        self._shift: Tensor | None = None  # that the scheduler has yet to record of
         self._unforeseen: Tensor | float = 0.0  # its next sample, minus its last result
 
     def install(self, undo: contextlib.ExitStack) -> None:
-        wrappers = {"scale_model_input": self._scale, **dict.fromkeys(CORRECTORS, self._correct)}
+        wrappers = {
+            "scale_model_input": self._scale,
+            **dict.fromkeys(compat.CORRECTORS, self._correct),
+        }
         for name, wrapper in wrappers.items():
             if hasattr(self._scheduler, name):
                 undo.enter_context(around(self._scheduler, name, wrapper))
 
-    def evaluate(self, model: Any, arguments: Arguments) -> Arguments:
+    def evaluate(self, model: Denoiser, arguments: Arguments) -> Arguments:
         """The arguments with which the denoiser is to run."""
         generation = self._generation
         if self._schedule is None:
             self._schedule = Schedule(self._scheduler, arguments.get("timestep"), self._is_scaled)
-        self._model, self._given = model, Pass(
-            arguments, generation.batch, generation.geometry, self._schedule, self._schedule.index
-        )  # fmt: skip
+        batch, geometry, schedule = generation.batch, generation.geometry, self._schedule
+        self._model, self._given = model, Pass(arguments, batch, geometry, schedule, schedule.index)
         self._inputs = self._given
         self._apply_shift()
         for processor, now in self._turns("change_inputs"):
@@ -94,7 +98,18 @@ class Steering:
         generation = self._generation
         for each in generation.stack.placements:
             if each.processor.defines(hook) and each.covers(generation.step, generation.steps):
-                now = Evaluation(self._inputs, self._request, generation, each, self._model)
+                now = Evaluation(
+                    self._inputs,
+                    self._model,
+                    generation.step,
+                    generation.steps,
+                    self._prompts,
+                    layers=list(each.heads),
+                    state=generation.states[each],
+                    log=generation.logs[each],
+                    _branches=each.branches,
+                    _side_passes=DenoiserPasses(generation, each, self._model),
+                )
                 now.log.was_asked = True
                 now.log.steps.add(generation.step)
                 yield each.processor, now
@@ -115,7 +130,7 @@ class Steering:
             if grid.shape == seen.shape and not (grid - seen).norm() > ROUNDING * seen.norm():
                 return grid
         raise ModelError(
-            f"Cannot change the latents of {type(self._request.pipe).__name__} with "
+            f"Cannot change the latents of {type(self._prompts.request.pipe).__name__} with "
             f"{type(self._scheduler).__name__}: the denoiser does not see those that the scheduler "
             "steps. Use the family's text-to-image or text-to-video pipeline and its scheduler."
         )

@@ -4,39 +4,42 @@ import contextlib
 from collections.abc import Callable, Iterator, Sized
 from typing import Any
 
-from diffattn.core.generation.generation import Generation, inputs_of, keywords_of
+from diffattn.core.generation.generation import Generation
 from diffattn.core.generation.stack import BOTH
-from diffattn.core.hooks import around, before_forward
+from diffattn.core.hooks import around, before_forward, inputs_of, keywords_of
 from diffattn.core.prompts.encoding import Prompts
-from diffattn.core.steps.step_hooks import Steering
+from diffattn.core.steps.step_hooks import StepHooks
 from diffattn.errors import ModelError
+from diffattn.protocols import Denoiser
 
 
-class Follower:
+class StepTracker:
     def __init__(self, generation: Generation, prompts: Prompts, check: Callable[[], None]) -> None:
         self.generation, self.prompts, self.check = generation, prompts, check
         self.pipe = prompts.request.pipe
         self.is_counting = self.has_started = False
         self.evaluation = 0  # since the last scheduler step
-        self.steering = Steering(generation, prompts.request) if generation.stack.steers else None
+        self.step_hooks = (
+            StepHooks(generation, prompts) if generation.stack.has_step_hooks else None
+        )
 
     def install(self, undo: contextlib.ExitStack) -> None:
-        self._listening = undo.enter_context(contextlib.ExitStack())
-        self._listening.enter_context(self.prompts.listening())
-        if self.steering:
-            self.steering.install(undo)
+        self._recording = undo.enter_context(contextlib.ExitStack())
+        self._recording.enter_context(self.prompts.recording())
+        if self.step_hooks:
+            self.step_hooks.install(undo)
         for model in self.generation.stack.denoisers.values():
             undo.enter_context(before_forward(model, self._evaluate))
         undo.enter_context(around(self.pipe, "progress_bar", self._count_steps))
         undo.enter_context(around(self.pipe.scheduler, "step", self._step))
 
-    def _evaluate(self, model: Any, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
+    def _evaluate(self, model: Denoiser, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
         if not self.generation.is_mine():
             return None
         family, request = self.generation.stack.family, self.prompts.request
         if not self.has_started:
             self.has_started = True
-            self._listening.close()
+            self._recording.close()
             self.generation.require_words(BOTH if family.is_guided(request) else ["positive"])
         if not self.is_counting:
             raise ModelError(
@@ -49,9 +52,9 @@ class Follower:
         parts = family.parts(request, self.evaluation, rows_per_output)
         self.generation.begin_evaluation(model, inputs, parts)
         self.evaluation += 1
-        if not self.steering:
+        if not self.step_hooks:
             return None
-        changed = keywords_of(model, self.steering.evaluate(model, inputs))
+        changed = keywords_of(model, self.step_hooks.evaluate(model, inputs))
         values = list(changed.values())[: len(args)]  # those that came by position lead
         return tuple(values), dict(list(changed.items())[len(args) :])
 
@@ -60,8 +63,8 @@ class Follower:
             self.generation.require_attention()
             self.generation.timing.extend_evaluation()
             self.evaluation = 0
-            if self.steering:
-                return self.steering.step(step, *args, **kwargs)
+            if self.step_hooks:
+                return self.step_hooks.step(step, *args, **kwargs)
         return step(*args, **kwargs)
 
     def _count_steps(

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from diffattn.core.timing import memory
-from diffattn.core.vocabulary.attention import Attention
 
 WORTHWHILE = 1.1  # the least speed-up that needs no explanation
 TIMED_DEVICES = ("cpu", "cuda")  # elsewhere the host's clock does not wait for the work
@@ -84,10 +84,10 @@ class Timing:
         if self._evaluations:
             self._evaluations[-1].stop()
 
-    def add(self, a: Attention, backend: str | None, stopwatch: Stopwatch) -> None:
+    def add(self, q: Tensor, k: Tensor, backend: str | None, stopwatch: Stopwatch) -> None:
         """One call, on a sparse kernel's backend or dense."""
-        self._device = a.q.device
-        self._calls[*a.q.shape[:3], a.k.shape[2]].append((backend, stopwatch))
+        self._device = q.device
+        self._calls[*q.shape[:3], k.shape[2]].append((backend, stopwatch))
         self.extend_evaluation()
 
     def speed(self) -> Speed | None:

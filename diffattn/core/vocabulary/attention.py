@@ -16,7 +16,7 @@ HIDDEN = -1000  # models write padding as -10000 or below
 
 
 @dataclass(frozen=True)
-class Attention:
+class AttentionInputs:
     q: Tensor  # (batch, heads, tokens, dim), like k and v
     k: Tensor
     v: Tensor

@@ -1,4 +1,4 @@
-"""What a processor is told about one attention call."""
+"""One attention call, as a processor sees it."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from diffattn.core.prompts.words import Mark, Target
-from diffattn.core.vocabulary.attention import Attention
+from diffattn.core.vocabulary.attention import AttentionInputs
 from diffattn.core.vocabulary.batch import Batch, Keys
 from diffattn.core.vocabulary.constants import constant
 from diffattn.core.vocabulary.geometry import Geometry
@@ -21,10 +21,10 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Call:
-    attention: Attention
+    attention: AttentionInputs
     layer: Layer
     batch: Batch
-    # As in a Layout.
+    # As in a TokenSpans.
     geometry: Geometry
     picture: slice
     references: slice
@@ -43,6 +43,12 @@ class Call:
     def progress(self) -> float:
         """The share of the run's blocks that came before this one."""
         return (self.step + self.layer.block / self.layer.blocks) / self.steps
+
+    @property
+    def covers_all(self) -> bool:
+        """Whether every head and row of the call is within the processor's heads and branches."""
+        has_all_heads = len(self.heads) == self.attention.q.shape[1]
+        return has_all_heads and set(self.batch.branches) <= set(self.branches)
 
     def find(self, words: Iterable[Target]) -> Keys:
         """The words' keys in each row. Rows outside the processor's branches have none."""
@@ -63,7 +69,7 @@ class Call:
             self.batch.made[key] = make(self, *arguments)
         return self.batch.made[key]
 
-    def in_heads(self, value: Tensor, otherwise: float) -> Tensor:
+    def in_heads(self, value: Tensor, otherwise: float | Tensor) -> Tensor:
         """`value` in the processor's heads and `otherwise` elsewhere. Axis -3 is that of heads."""
         count = self.attention.q.shape[1]
         if len(self.heads) == count:
@@ -71,8 +77,11 @@ class Call:
         chosen = constant(tuple(n in self.heads for n in range(count)), value.device, torch.bool)
         return torch.where(chosen[:, None, None], value, otherwise)
 
-    def in_scope(self, value: float | Tensor, otherwise: float) -> float | Tensor:
-        """`value` in the processor's heads and branches, and `otherwise` elsewhere."""
+    def in_scope(self, value: float | Tensor, otherwise: float | Tensor) -> float | Tensor:
+        """`value` in the processor's heads and branches, and `otherwise` elsewhere.
+
+        Both broadcast to (batch, heads, ·, ·). Edits need none of this: they are scoped for you.
+        """
         q = self.attention.q
         if not set(self.batch.branches) <= set(self.branches):
             rows = tuple(row.branch in self.branches for row in self.batch.rows)

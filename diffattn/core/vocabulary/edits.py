@@ -15,7 +15,7 @@ from typing import NamedTuple, Protocol, TypeVar
 
 from torch import Tensor
 
-from diffattn.core.vocabulary.attention import Attention
+from diffattn.core.vocabulary.attention import AttentionInputs
 
 Positions = tuple[int, ...]
 SMALLEST_KEEP = 1e-6
@@ -44,7 +44,7 @@ class Channels:
 
     queries: Tensor  # broadcasts to (batch, heads, queries, rank)
     keys: Tensor  # broadcasts to (batch, heads, keys, rank)
-    of_words: bool = False  # whether it has a meaning only with this call's text; see Again
+    of_words: bool = False  # whether it has a meaning only with this call's text; see Recompute
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class ExtraKeys:
 class Approximation(NamedTuple):
     """What a Kernel has found so far: after Scale, and before any edit to single keys."""
 
-    attention: Attention
+    attention: AttentionInputs
     out: Tensor  # in at least float32
     lse: Tensor
     query_order: Tensor | None
@@ -174,11 +174,11 @@ class Observe:
     record: Callable[[Tensor], None]
 
 
-class Again(Protocol):
-    """The same attention once more, with all edits but Observe and Output."""
+class Recompute(Protocol):
+    """Attends once more, with all edits but Observe and Output: (batch, heads, queries, dim)."""
 
     @property
-    def attention(self) -> Attention:
+    def attention(self) -> AttentionInputs:
         """The call as Inputs left it."""
 
     def __call__(self, *, same_text: bool = True, **changes: Tensor | None) -> Tensor:
@@ -207,13 +207,11 @@ class Output:
     One that only watches returns None, and never changes the route or the result.
     """
 
-    change: Callable[[Tensor, Again], Tensor | None]
+    change: Callable[[Tensor, Recompute], Tensor | None]
 
 
-Edit = (
-    Inputs | Scale | Channels | ExtraKeys | Kernel | Correct | Probe | Gain | Bias | Weight
-    | Observe | Output
-)  # fmt: skip
+KeyEdit = Probe | Gain | Bias | Weight | Observe
+Edit = Inputs | Scale | Channels | ExtraKeys | Kernel | Correct | KeyEdit | Output
 
 E = TypeVar("E")
 

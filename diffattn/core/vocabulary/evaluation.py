@@ -1,33 +1,35 @@
-"""What a processor is told, and can do, between the passes of the denoiser."""
+"""One evaluation of the denoiser, as a processor's step hooks see it."""
 
 import contextlib
 import copy
-import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
 
-from diffattn.core.generation.generation import Generation
-from diffattn.core.generation.stack import Placement
+from diffattn.core.prompts.encoding import Prompts
 from diffattn.core.prompts.words import Target
-from diffattn.core.steps.side_pass import Editor, Kinds, SidePasses
 from diffattn.core.vocabulary.batch import Batch, Keys
+from diffattn.core.vocabulary.call import Call
+from diffattn.core.vocabulary.edits import Edit
 from diffattn.core.vocabulary.geometry import Geometry
 from diffattn.core.vocabulary.layers import Layer
-from diffattn.core.vocabulary.passes import Pass, Text
+from diffattn.core.vocabulary.passes import EncodedText, Pass
 from diffattn.core.vocabulary.report import Log
 from diffattn.core.vocabulary.schedule import Schedule
 from diffattn.errors import SettingError
 from diffattn.families.base import Family
-from diffattn.families.streams import Request
+from diffattn.families.streams import Branch, Request
 from diffattn.images.pictures import resized_mask
+from diffattn.protocols import Denoiser, Pipeline
 
 HALF_PRECISION_GAIN = 1024
+Editor = Callable[[Call], Iterable[Edit] | None]  # like Processor.edits
+Kinds = type | tuple[type, ...]
 
 
 class Stepped(NamedTuple):
@@ -38,44 +40,37 @@ class Stepped(NamedTuple):
     latents: Tensor
 
 
+class SidePasses(Protocol):
+    """Runs the denoiser for one processor. Evaluation's methods of these names say how."""
+
+    def run(self, inputs: Pass, edits: Editor | None, joined_by: Kinds) -> Tensor: ...
+    def watch(self, inputs: Pass, edits: Editor, joined_by: Kinds) -> None: ...
+    def gradients(self) -> contextlib.AbstractContextManager[None]: ...
+
+
 @dataclass(frozen=True)
 class Evaluation:
     """The pipeline's evaluation of its denoiser that is about to run, or has just been used."""
 
     inputs: Pass
-    request: Request
-    _generation: Generation
-    _placement: Placement
-    _model: Any
+    denoiser: Denoiser
+    step: int
+    steps: int
+    _prompts: Prompts  # of the pipeline's call
+    # The rest is this processor's own.
+    layers: list[Layer]
+    state: Any
+    log: Log
+    _branches: tuple[Branch, ...]
+    _side_passes: SidePasses
 
     @property
-    def step(self) -> int:
-        return self._generation.step
+    def request(self) -> Request:
+        return self._prompts.request
 
     @property
-    def steps(self) -> int:
-        return self._generation.steps
-
-    @property
-    def state(self) -> Any:
-        return self._generation.states[self._placement]
-
-    @property
-    def log(self) -> Log:
-        return self._generation.logs[self._placement]
-
-    @property
-    def pipe(self) -> Any:
+    def pipe(self) -> Pipeline:
         return self.request.pipe
-
-    @property
-    def denoiser(self) -> Any:
-        return self._model
-
-    @property
-    def layers(self) -> list[Layer]:
-        """The processor's."""
-        return list(self._placement.heads)
 
     @property
     def family(self) -> Family:
@@ -95,20 +90,19 @@ class Evaluation:
 
     @property
     def latents(self) -> Tensor:
-        """One for each output."""
+        """float32 (outputs, channels, frames, height, width)."""
         return self.inputs.latents[: self.batch.outputs]
 
     def find(self, words: Iterable[Target]) -> Keys:
         """The words' positions in each row's text. Rows outside our branches have none."""
-        return self.batch.find(tuple(words), self._placement.branches, 0, self.latents.device)
+        return self.batch.find(tuple(words), self._branches, 0, self.latents.device)
 
-    def encode(self, texts: str | Sequence[str]) -> Text:
+    def encode(self, texts: str | Sequence[str]) -> EncodedText:
         """As the pipeline would encode them for its prompt. Gradients pass, if they are on."""
-        assert self._generation.prompts is not None
-        prompts = self._generation.prompts.others([texts] if isinstance(texts, str) else texts)
-        with prompts.listening():
+        prompts = self._prompts.others([texts] if isinstance(texts, str) else texts)
+        with prompts.recording():
             arguments = self.family.encode_text(prompts.request)
-        return Text(self.family.embeddings(arguments), arguments, prompts)
+        return EncodedText(self.family.embeddings(arguments), arguments, prompts)
 
     def encode_picture(self, picture: Image.Image) -> Tensor:
         """An RGB picture, scaled to the output's size, as clean latents of one row."""
@@ -142,10 +136,10 @@ class Evaluation:
         """Of a loss from side passes. In float16, small gradients would round to 0 on the way."""
         if not loss.requires_grad:
             raise SettingError(
-                f"The loss of {self._placement.name} has no gradient. Build it within "
+                f"The loss of {self.log.processor} has no gradient. Build it within "
                 "now.gradients() and from call.attention, since Observe passes none."
             )
-        gain = HALF_PRECISION_GAIN if self._model.dtype == torch.float16 else 1
+        gain = HALF_PRECISION_GAIN if self.denoiser.dtype == torch.float16 else 1
         gradients = torch.autograd.grad(gain * loss, inputs, materialize_grads=True)
         is_finite = torch.stack([each.isfinite().all() for each in gradients]).all()
         self.log.tally("a gradient overflowed", ~is_finite, among=torch.ones_like(is_finite))
@@ -164,7 +158,3 @@ class Evaluation:
         sample = self.latents if latents is None else latents
         timestep = stock.timesteps[self.inputs.index]
         return scheduler.step(prediction, timestep, sample, return_dict=False)[0]
-
-    @functools.cached_property
-    def _side_passes(self) -> SidePasses:
-        return SidePasses(self._generation, self._placement, self._model)

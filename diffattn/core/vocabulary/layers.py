@@ -7,6 +7,7 @@ from typing import Any
 
 from diffattn.errors import ModelError, SettingError, suggest
 from diffattn.families.base import Family, Kind
+from diffattn.protocols import Denoiser
 
 Pattern = int | str
 
@@ -25,7 +26,7 @@ class Layer:
         return getattr(self.module, "heads", None)
 
 
-def layers_of(model: Any, family: Family, prefix: str = "") -> list[Layer]:
+def layers_of(model: Denoiser, family: Family, prefix: str = "") -> list[Layer]:
     modules = {
         path: module for path, module in model.named_modules() if hasattr(module, "processor")
     }

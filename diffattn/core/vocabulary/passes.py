@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from diffattn.core.prompts.encoding import Prompts
-from diffattn.core.prompts.tokens import Text as Words
+from diffattn.core.prompts.tokens import Phrase
 from diffattn.core.vocabulary.batch import Batch, Row
 from diffattn.core.vocabulary.geometry import Geometry
 from diffattn.core.vocabulary.schedule import Schedule
@@ -20,14 +20,14 @@ from diffattn.families.streams import Arguments
 
 
 @dataclass(frozen=True)
-class Text:
+class EncodedText:
     """Prompts of a processor's own, encoded."""
 
     embeddings: Tensor  # (prompts, tokens, channels)
     arguments: Arguments  # of the denoiser, with one row for each prompt
     prompts: Prompts
 
-    def positions(self, word: Words, index: int = 0) -> set[int]:
+    def positions(self, word: Phrase, index: int = 0) -> set[int]:
         return self.prompts.positions(word, "positive", index)
 
 
@@ -93,7 +93,7 @@ class Pass:
         embeddings = embeddings.to(self.embeddings).expand_as(self.embeddings)
         return self.replace(**self.geometry.family.with_embeddings(self.arguments, embeddings))
 
-    def with_text(self, text: Text) -> "Pass":
+    def with_text(self, text: EncodedText) -> "Pass":
         """Other prompts. Each takes an equal run of the outputs."""
         count, outputs = len(text.embeddings), self.batch.outputs
         places = [n % outputs * count // outputs for n in range(self.batch.size)]

@@ -1,22 +1,18 @@
-"""The base class of all processors, and the types of their settings."""
+"""The base classes of all processors."""
 
-import re
-from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
-
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    PlainSerializer,
-    PositiveInt,
-    ValidationError,
-)
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NoReturn
 
 from diffattn.core.prompts import words
-from diffattn.errors import SettingError, suggest
+from diffattn.core.vocabulary.settings import (
+    Branches,
+    Heads,
+    LayerPattern,
+    Layers,
+    Settings,
+    Window,
+)
+from diffattn.errors import SettingError
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -28,127 +24,13 @@ if TYPE_CHECKING:
     from diffattn.families.base import Family, Kind
 
 
-def _listed(value: Any) -> Any:
-    return (value,) if isinstance(value, str | int | Settings) else value
-
-
-def _numbered(value: Any) -> Any:
-    """Command lines and JSON keys carry numbers as text."""
-    return int(value) if isinstance(value, str) and re.fullmatch(r"-?\d+", value) else value
-
-
-def _ordered(window: tuple[float, float]) -> tuple[float, float]:
-    if window[0] > window[1]:
-        raise ValueError("the start must not come after the stop")
-    return window
-
-
-def _word(word: words.Word) -> words.Word:
-    if word == () or (isinstance(word, str) and not word.strip()):
-        raise ValueError("a word must not be empty")
-    return word
-
-
-def _positions(word: Any) -> Any:
-    """Token positions as text, for command lines and JSON keys: @5, or @5+6 for two."""
-    if not (isinstance(word, str) and re.fullmatch(r"@\d{1,9}(\+\d{1,9})*", word)):
-        return word
-    numbers = tuple(map(int, word[1:].split("+")))
-    return numbers if len(numbers) > 1 else numbers[0]
-
-
-def _word_as_text(word: words.Word) -> str:
-    return word if isinstance(word, str) else "@" + "+".join(map(str, _listed(word)))
-
-
-def _width_and_height(value: Any) -> Any:
-    if isinstance(value, str):
-        if not (match := re.fullmatch(r"(\d+)(?:\s*[xX×]\s*(\d+))?", value.strip())):
-            raise ValueError("it should be WIDTHxHEIGHT in pixels, such as 768x512")
-        return match[1], match[2] or match[1]
-    return (value, value) if isinstance(value, int) else value
-
-
-Size = Annotated[tuple[PositiveInt, PositiveInt], BeforeValidator(_width_and_height)]
-OneOrMore = BeforeValidator(_listed)
-Fraction = Annotated[float, Field(ge=0, le=1)]
-Window = Annotated[tuple[Fraction, Fraction], AfterValidator(_ordered)]
-Word = Annotated[
-    words.Word,
-    BeforeValidator(_positions),
-    AfterValidator(_word),
-    PlainSerializer(_word_as_text, when_used="json"),
-]
-LayerPattern = Annotated[int | str, BeforeValidator(_numbered)]
-Layers = Annotated[tuple[LayerPattern, ...], OneOrMore, Field(min_length=1)]
-Heads = Annotated[tuple[Annotated[int, Field(ge=0)], ...], Field(min_length=1), OneOrMore]
-Branches = Literal["positive", "negative", "both"]
-
-
-class Settings(BaseModel):
-    """Typed, frozen settings whose errors name the setting and its near matches."""
-
-    model_config = ConfigDict(
-        frozen=True,
-        extra="forbid",
-        allow_inf_nan=False,
-        str_min_length=0,  # makes pydantic refuse what is not Unicode, such as stray bytes
-        use_attribute_docstrings=True,
-    )
-
-    # Each setting that was added after the first release, with the value that does as before.
-    _added_later: ClassVar[Mapping[str, Any]] = {}
-
-    def __init__(self, /, **settings: Any) -> None:
-        try:
-            super().__init__(**settings)
-        except ValidationError as error:
-            raise SettingError(self._explain(error)) from None
-        except UnicodeEncodeError as error:  # pydantic cannot even quote such text
-            raise SettingError(f"{error.object!a} That text is not unicode.") from None
-
-    @classmethod
-    def from_settings(cls, settings: Mapping[Any, Any]) -> Self:
-        """Build from untrusted names and values, so that a missing one is a SettingError too."""
-        built = cls.__new__(cls)
-        Settings.__init__(built, **{str(name): value for name, value in settings.items()})
-        # Stored settings are complete but for nulls, so what they lack did not exist then.
-        absent = cls.model_fields.keys() - built.model_fields_set
-        lacking = {name for name in absent if cls.model_fields[name].default is not None}
-        if lacking <= cls._added_later.keys():
-            vars(built).update({name: cls._added_later[name] for name in lacking})
-        return built
-
-    @classmethod
-    def _explain(cls, error: ValidationError) -> str:
-        # An unknown name comes first: it is often why another setting is missing.
-        problem = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
-        name = ".".join(map(str, problem["loc"][:1]))
-        if problem["type"] == "extra_forbidden":
-            return f"{cls.__name__} has no setting {name!r}. {suggest(name, cls.model_fields, 16)}"
-        if problem["type"] == "missing" and len(problem["loc"]) == 1:
-            return f"{cls.__name__} needs the setting {name!r}."
-        if isinstance(cause := problem.get("ctx", {}).get("error"), SettingError):
-            return str(cause)
-        reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
-        place = name or "its settings"
-        return f"{cls.__name__} cannot take {problem['input']!r} for {place}: {reason}."
-
-
-def as_given(method: Settings) -> dict[str, Any]:
-    """Its settings by name, without those that it lacked because it was stored before they were."""
-    unset = method._added_later.keys() - method.model_fields_set
-    lacked = {name for name in unset if getattr(method, name) == method._added_later[name]}
-    return {name: value for name, value in vars(method).items() if name not in lacked}
-
-
-STEERING_HOOKS = ("change_inputs", "before_step", "before_evaluation", "after_step")
+STEP_HOOKS = ("change_inputs", "before_step", "before_evaluation", "after_step")
 
 
 class Processor(Settings):
     """A method: settings declared as fields, and `edits`, which says what to do to attention.
 
-    What is not one attention call goes in the four STEERING_HOOKS, which run in that order, each
+    What is not one attention call goes in the four STEP_HOOKS, which run in that order, each
     for all processors before the next. Latents are (outputs, channels, frames, height, width).
     """
 
@@ -162,7 +44,7 @@ class Processor(Settings):
 
     def edits(self, call: "Call") -> "Iterable[Edit]":
         """Describe the edits for one attention call."""
-        if not any(map(self.defines, STEERING_HOOKS)):
+        if not any(map(self.defines, STEP_HOOKS)):
             raise NotImplementedError(f"{type(self).__name__} must define edits(call).")
         return ()
 
@@ -205,9 +87,19 @@ class Processor(Settings):
         """Words that are looked up, and reported if missing, before denoising starts."""
         return ()
 
-    def misfit(self, family: "Family") -> str | None:
-        """What else it needs of a model, if this family lacks that."""
+    def unmet_requirement(self, family: "Family") -> str | None:
+        """Why it cannot work on this family, as in "needs a video model". None if it can."""
         return None
+
+    misfit = unmet_requirement  # its earlier name
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if own := vars(cls).get("unmet_requirement", vars(cls).get("misfit")):
+            cls.unmet_requirement = cls.misfit = own  # type: ignore[method-assign]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise taken_for_attn_processor(self)
 
     def required_kernel(self) -> Literal["dense", "own", "another's"] | None:
         """Which kernel it needs, if it minds, so that clashes are found early."""
@@ -221,3 +113,12 @@ class SelectiveProcessor(Processor):
     """Head numbers, or a table of them by layer. All heads by default."""
     branch: Branches = "positive"
     """The guidance branch: positive, negative or both."""
+
+
+def taken_for_attn_processor(processor: Processor) -> SettingError:
+    name = type(processor).__name__
+    return SettingError(
+        f"{name} edits what a model's own attention processors do, and set_attn_processor has "
+        f"replaced those. Load the model again, and write diffattn.attach(pipe, {name}(...)), or "
+        f"model.set_attn_processor(diffattn.attn_processors(model, {name}(...)))."
+    )

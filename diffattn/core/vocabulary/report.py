@@ -2,7 +2,7 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -39,15 +39,21 @@ class Report:
             ("processor", "layers", "steps", "backend", "density", "time"),
             *map(_cells, self.entries),
         ]
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
         notes = [f"{entry.processor}: {note}" for entry in self.entries for note in entry.notes]
         errors = [
             f"{entry.processor}: off dense attention by {entry.error:.1%} on the checked rows"
             for entry in self.entries
             if entry.error is not None
         ]
-        return "\n".join([*lines, *errors, *notes, *([str(self.speed)] if self.speed else [])])
+        return "\n".join(
+            [aligned_text(table), *errors, *notes, *([str(self.speed)] if self.speed else [])]
+        )
+
+
+def aligned_text(rows: Sequence[Sequence[str]]) -> str:
+    """A table, with its columns padded to one width each."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
 def _cells(entry: Entry) -> tuple[str, ...]:

@@ -5,7 +5,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from diffattn import compat
 from diffattn.errors import ModelError
+from diffattn.protocols import Scheduler
 
 
 class Level(NamedTuple):
@@ -18,7 +20,7 @@ class Level(NamedTuple):
 class Schedule:
     """Its indices are those of `scheduler.timesteps`. Past the last one there is no noise."""
 
-    def __init__(self, scheduler: Any, timestep: Any, is_scaled: bool) -> None:
+    def __init__(self, scheduler: Scheduler, timestep: Any, is_scaled: bool) -> None:
         """`timestep` is the first evaluation's. `is_scaled` if it went by `scale_model_input`."""
         self.scheduler, self._is_scaled = scheduler, is_scaled
         self._by_sigmas = hasattr(scheduler, "step_index") and hasattr(scheduler, "sigmas")
@@ -43,8 +45,8 @@ class Schedule:
                 "scheduler, such as DDIM, Euler, DPM-Solver or UniPC."
             )
         sigma = scheduler.sigmas[index]
-        if hasattr(scheduler, "_sigma_to_alpha_sigma_t"):
-            return Level(*map(float, scheduler._sigma_to_alpha_sigma_t(sigma)))
+        if weights := compat.alpha_and_sigma(scheduler, sigma):
+            return Level(*weights)
         if self._is_flow:
             share = 1 - float(sigma) if self._runs_backwards else float(sigma)
             return Level(1 - share, share)
@@ -57,7 +59,7 @@ class Schedule:
             return 1.0
         if hasattr(scheduler, "precondition_inputs"):
             return float(scheduler.precondition_inputs(1.0, scheduler.sigmas[index]))
-        if hasattr(scheduler, "_sigma_to_alpha_sigma_t") or self._is_flow:
+        if self._is_flow or compat.alpha_and_sigma(scheduler, scheduler.sigmas[index]):
             return 1.0
         return 1 / math.hypot(1, float(scheduler.sigmas[index]))
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from diffattn.demo import scenes, textured
+from diffattn.protocols import Denoiser, Scheduler
 
 
 class Batch(NamedTuple):
@@ -16,7 +17,7 @@ class Batch(NamedTuple):
     target: Tensor
 
 
-def stock_prediction(model: Any, **inputs: Tensor) -> Tensor:
+def stock_prediction(model: Denoiser, **inputs: Tensor) -> Tensor:
     return model(**inputs, return_dict=False)[0]
 
 
@@ -48,7 +49,7 @@ def schedule(beta: float) -> dict[str, Any]:
 
 
 def examples(
-    world: scenes.World, scheduler: Any, rng: random.Random, size: int, occupancy: float = 0
+    world: scenes.World, scheduler: Scheduler, rng: random.Random, size: int, occupancy: float = 0
 ) -> tuple[list[str], Tensor, Tensor, Tensor]:
     """Prompts, timesteps, noisy clips and clean ones. Each batch spans all noise levels."""
     drawn = [scenes.random_scene(world, rng) for _ in range(size)]

@@ -13,6 +13,8 @@ import torch.nn.functional as F
 from diffusers.models.embeddings import apply_rotary_emb
 from torch import Tensor
 
+from diffattn.protocols import Denoiser
+
 
 def one_per_cell(frames: int, side: int, cell: int) -> Tensor:
     """Token numbers: a random one from each square of `cell` × `cell` tokens."""
@@ -28,7 +30,7 @@ def patches(clips: Tensor, patch: int) -> Tensor:
 
 @torch.autocast("cpu", torch.bfloat16)  # twice as fast, where the CPU has instructions for it
 def predict(
-    model: Any,
+    model: Denoiser,
     hidden_states: Tensor,
     encoder_hidden_states: Tensor,
     timestep: Tensor,

@@ -8,6 +8,7 @@ from diffusers import CogVideoXDPMScheduler, CogVideoXPipeline, CogVideoXTransfo
 from torch import Tensor
 from transformers import T5Config, T5EncoderModel, T5Tokenizer
 
+from diffattn import compat
 from diffattn.demo.scenes import COLOURS, GROUND, VIDEOS, World
 from diffattn.demo.training import parts
 from diffattn.demo.training.course import Batch, Course, examples, schedule
@@ -159,9 +160,7 @@ def draw_batch(
 ) -> Batch:
     prompts, timesteps, noisy, clean = examples(world, pipe.scheduler, rng, size, occupancy)
     text, _ = pipe.encode_prompt(prompts, None, False, max_sequence_length=TEXT_LENGTH)
-    rotary = pipe._prepare_rotary_positional_embeddings(
-        world.size, world.size, world.frames, noisy.device
-    )
+    rotary = compat.rotary_embeddings(pipe, world.size, world.frames, noisy.device)
     inputs = {
         "hidden_states": noisy,
         "encoder_hidden_states": text,

@@ -3,13 +3,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from diffattn import compat
 from diffattn.families.base import Family, Kind, SelfThenCross
 from diffattn.families.streams import Branch, CroppedStream, Request, Stream
+from diffattn.protocols import Denoiser
 
 
 class _Cleaned(Stream):
     def prepare(self, text: str, request: Request, branch: Branch) -> str:
-        return request.pipe._text_preprocessing(text, request.arguments["clean_caption"])[0]
+        return compat.cleaned_caption(request.pipe, text, request.arguments["clean_caption"])
 
 
 class PixArt(SelfThenCross):
@@ -36,7 +38,7 @@ class Sana(Family):
     encoded = ("encoder_hidden_states", "encoder_attention_mask")
     limits = "Sana's self-attention is linear, and has no softmax to edit."
 
-    def kind(self, name: str, model: Any) -> Kind | None:
+    def kind(self, name: str, model: Denoiser) -> Kind | None:
         return "cross" if name.endswith("attn2") else None
 
     def is_guided(self, request: Request) -> bool:

@@ -1,7 +1,6 @@
-from typing import Any
-
 from diffattn.families.base import Family, Kind, Part, UNet
 from diffattn.families.streams import SECOND_STREAM, Arguments, Request, Stream
+from diffattn.protocols import Denoiser
 
 
 class StableDiffusion(UNet):
@@ -27,7 +26,7 @@ class StableDiffusion3(Family):
     text_first = False
     encoded = ("encoder_hidden_states", None, "pooled_projections")
 
-    def kind(self, name: str, model: Any) -> Kind:
+    def kind(self, name: str, model: Denoiser) -> Kind:
         return "self" if name.endswith("attn2") else "joint"
 
     def parts(self, request: Request, evaluation: int, rows_per_output: float) -> tuple[Part, ...]:

@@ -8,6 +8,7 @@ from torch.nn.utils.rnn import pad_sequence
 from diffattn.errors import ModelError
 from diffattn.families.base import Extras, Family, Grid, Kind, Part, TrainedSize
 from diffattn.families.streams import Arguments, ChatStream, Request
+from diffattn.protocols import Denoiser, Pipeline
 
 MULTIPLE = 32  # learned tokens fill up the picture and the text to a multiple of this
 
@@ -26,7 +27,7 @@ class ZImage(Family):
     listed_inputs = ("latents", "cap_feats")
     prediction_sign = -1
 
-    def kind(self, name: str, model: Any) -> Kind | None:
+    def kind(self, name: str, model: Denoiser) -> Kind | None:
         kinds: dict[str, Kind] = {"noise_refiner": "self", "layers": "joint"}
         return kinds.get(name.partition(".")[0])  # the other refiners see no picture
 
@@ -54,7 +55,7 @@ class ZImage(Family):
     def guidance_scale(self, request: Request) -> float:
         return 1 + request.arguments["guidance_scale"]
 
-    def unguided(self, pipe: Any) -> dict[str, float]:
+    def unguided(self, pipe: Pipeline) -> dict[str, float]:
         return {"guidance_scale": 0.0}
 
     def embeddings(self, inputs: Arguments) -> Tensor:

@@ -2,6 +2,7 @@ from typing import Any
 
 from diffattn.families.base import Grid, Kind, TrainedSize, TwoCallGuidance
 from diffattn.families.streams import Branch, CroppedStream, Request
+from diffattn.protocols import Denoiser
 
 
 class _Templated(CroppedStream):
@@ -18,7 +19,7 @@ class HunyuanVideo(TwoCallGuidance):
     fps = 24
     encoded = ("encoder_hidden_states", "pooled_projections", "encoder_attention_mask")
 
-    def kind(self, name: str, model: Any) -> Kind | None:
+    def kind(self, name: str, model: Denoiser) -> Kind | None:
         return None if name.startswith("context_embedder") else "joint"  # it refines text alone
 
     def patch(self, config: Any) -> Grid:

@@ -6,6 +6,7 @@ from diffattn.errors import ModelError
 from diffattn.families.base import Grid, SelfThenCross
 from diffattn.families.latents import standardised
 from diffattn.families.streams import Arguments
+from diffattn.protocols import Pipeline
 
 
 class LTXVideo(SelfThenCross):
@@ -27,7 +28,7 @@ class LTXVideo(SelfThenCross):
             )
         return (inputs["num_frames"], inputs["height"], inputs["width"])
 
-    def vae_stride(self, pipe: Any) -> tuple[int, int]:
+    def vae_stride(self, pipe: Pipeline | None) -> tuple[int, int]:
         if pipe is None:
             return self.usual_stride
         return (pipe.vae_temporal_compression_ratio, pipe.vae_spatial_compression_ratio)

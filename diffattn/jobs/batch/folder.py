@@ -14,7 +14,8 @@ from diffattn.errors import SettingError
 from diffattn.jobs import files
 from diffattn.jobs.batch.plan import Job
 from diffattn.jobs.outputs import saving
-from diffattn.jobs.recipe import Recipe, read_recipe
+from diffattn.jobs.recipe import Recipe
+from diffattn.jobs.recipes.settings import RecipeSettings
 
 VERSION = 1
 MANIFEST, FAILURES, SHEET = "manifest.jsonl", "failures.jsonl", "contact-sheet.html"
@@ -55,7 +56,7 @@ class Folder:
             names = [name for end in (".png", ".mp4") if (name := job.name + end) in present]
             if names and names[0] not in entries:
                 with contextlib.suppress(SettingError):  # a stranger's file, which fails the job
-                    recipe = read_recipe(self.path / names[0])
+                    recipe = Recipe.read(self.path / names[0])
                     if (recipe.prompt, recipe.seed) == (job.prompt, job.seed):
                         entries[names[0]] = _entry(job, recipe, self.path / names[0])
             missing.append(not names or names[0] not in entries)
@@ -94,7 +95,7 @@ class Folder:
                 found.append(json.loads(line))
         return found
 
-    def record(self, job: Job, recipe: Recipe, file: Path) -> None:
+    def record(self, job: Job, recipe: RecipeSettings, file: Path) -> None:
         self._append(MANIFEST, _entry(job, recipe, file))
 
     def record_failure(self, job: Job, reason: str) -> None:
@@ -118,7 +119,7 @@ def _line(entry: Entry) -> str:
     return json.dumps(entry, default=str) + "\n"
 
 
-def _entry(job: Job, recipe: Recipe, file: Path) -> Entry:
+def _entry(job: Job, recipe: RecipeSettings, file: Path) -> Entry:
     overlays = saving.overlay_paths(recipe, file)
     numbered = (file.with_stem(f"{file.stem}.{number}") for number in itertools.count(2))
     later = [each.name for each in itertools.takewhile(Path.exists, numbered)]

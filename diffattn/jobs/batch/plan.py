@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from diffattn.core.prompts.words import Marked, occurrences
-from diffattn.core.vocabulary.processor import Processor, as_given
+from diffattn.core.vocabulary.processor import Processor
+from diffattn.core.vocabulary.settings import as_given
 from diffattn.errors import DiffAttnError, PromptError, SettingError
 from diffattn.images.pictures import is_inline
 from diffattn.jobs.batch import columns

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 from diffattn.errors import SettingError
 from diffattn.jobs.batch import tables
-from diffattn.jobs.recipe import RECIPE_SUFFIXES, VERSION, check_version
 from diffattn.jobs.recipes import documents, limits
+from diffattn.jobs.recipes.formats import RECIPE_SUFFIXES, check_version
+from diffattn.jobs.recipes.settings import VERSION
 from diffattn.jobs.recipes.text import read_text
 
 

@@ -18,11 +18,12 @@ from diffattn.jobs.batch.folder import MANIFEST, Folder
 from diffattn.jobs.batch.plan import Job
 from diffattn.jobs.batch.workers import Workers
 from diffattn.jobs.outputs.result import Result, save
+from diffattn.protocols import Pipeline
 
 PICTURES_AT_ONCE, VIDEOS_AT_ONCE = 4, 1
 
 
-class Outcome(NamedTuple):
+class BatchSummary(NamedTuple):
     made: int
     failed: int
     found: int  # finished by an earlier run
@@ -35,7 +36,7 @@ def run(
     batch_size: int | None = None,
     device: str | None = None,
     offload: str | None = None,
-) -> Outcome:
+) -> BatchSummary:
     folder = Folder(out)
     with contextlib.ExitStack() as finish:
         workers.check_same(jobs)
@@ -61,7 +62,7 @@ def run(
         if workers.is_first:
             contact_sheet.write(folder, jobs)
         workers.total([0])
-    return Outcome(made, failed, len(jobs) - len(to_do))
+    return BatchSummary(made, failed, len(jobs) - len(to_do))
 
 
 def _grouped(jobs: Iterable[Job], key: Callable[[Job], Hashable]) -> Iterable[list[Job]]:
@@ -162,6 +163,6 @@ class _Worker:
         self.bar.write(text, file=sys.stderr)
 
 
-def _call_key(pipe: Any, job: Job) -> Hashable:
+def _call_key(pipe: Pipeline, job: Job) -> Hashable:
     recipe = job.recipe
     return job.name if generate.runs_alone(pipe, recipe) else generate.call_key(recipe)

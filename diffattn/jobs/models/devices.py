@@ -1,15 +1,14 @@
 """Choosing a device, a dtype and how much to offload."""
 
 from collections.abc import Sequence
-from typing import Any, Literal, get_args
+from typing import Literal, get_args
 
 import torch
 
 from diffattn.errors import SettingError, suggest
+from diffattn.protocols import Pipeline
 
 Offload = Literal["none", "model", "sequential"]
-DtypeName = Literal["float32", "float16", "bfloat16"]
-_SHORT_NAMES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
 GIB = 2**30
 # Kept free beside the weights, for activations and for decoding.
@@ -26,14 +25,6 @@ def choose_device(name: str | torch.device | None) -> torch.device:
             f"The device {name!r} is unknown or not available here. "
             f"Leave it out to use {choose_device(None)}."
         ) from None
-
-
-def dtype_name(dtype: str | torch.dtype) -> str:
-    name = str(dtype).removeprefix("torch.")
-    name = _SHORT_NAMES.get(name, name)
-    if name not in get_args(DtypeName):
-        raise SettingError(f"There is no dtype {name!r}. {suggest(name, get_args(DtypeName))}")
-    return name
 
 
 def check_offload(offload: str | None, device: torch.device) -> None:
@@ -54,7 +45,7 @@ def choose_offload(part_sizes: Sequence[int], free: int, headroom: int) -> Offlo
     return "model" if max(part_sizes) + headroom <= free else "sequential"
 
 
-def place(pipe: Any, device: torch.device, offload: str | None, is_video: bool) -> None:
+def place(pipe: Pipeline, device: torch.device, offload: str | None, is_video: bool) -> None:
     if offload is None and device.type == "cuda":
         parts = [part for part in pipe.components.values() if isinstance(part, torch.nn.Module)]
         sizes = [sum(weight.nbytes for weight in part.parameters()) for part in parts]

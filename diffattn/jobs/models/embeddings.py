@@ -2,18 +2,18 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from diffattn.errors import ModelError
+from diffattn.protocols import Pipeline
 
 # In a file for several text encoders: the suffix of each tensor's encoder and tokenizer.
 _SUFFIXES = {"clip_l": "", "clip_g": "_2", "t5": "_2"}
 
 
-def load(pipe: Any, names: Sequence[str]) -> None:
+def load(pipe: Pipeline, names: Sequence[str]) -> None:
     """The word is the file's name without its suffix."""
     for name in names:
         if not hasattr(pipe, "load_textual_inversion"):

@@ -1,9 +1,8 @@
 """`load`: a diffusers pipeline from a name. It runs no downloaded code and reads no pickles."""
 
 import contextlib
-import functools
-import inspect
 import json
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,16 +11,19 @@ import diffusers
 import torch
 import transformers
 from diffusers import DiffusionPipeline
-from diffusers.loaders import single_file_utils
 from safetensors import SafetensorError, safe_open
 
+from diffattn import compat
 from diffattn.errors import ModelError, suggest
 from diffattn.families import DENOISER_NAMES, family_of
 from diffattn.families.base import Family
 from diffattn.jobs.models import devices
+from diffattn.jobs.models.call_defaults import CALL_DEFAULTS, set_call_defaults
+from diffattn.jobs.recipes.dtypes import dtype_name
 
-DEMOS = Path(__file__).parents[1] / "demo" / "models"
-CALL_DEFAULTS = "call_defaults.json"  # diffusers does not save the arguments that a model needs
+DEMOS = Path(__file__).parents[2] / "demo" / "models"
+# While it builds a model without weights, accelerate patches torch for every thread.
+BUILDING = threading.RLock()
 _TEXT_ENCODER_PREFIXES = ("cond_stage_model.", "conditioner.", "text_encoders.")
 
 
@@ -38,11 +40,12 @@ def load(
     """
     target = devices.choose_device(device)
     devices.check_offload(offload, target)
-    wanted = getattr(torch, devices.dtype_name(dtype)) if dtype else None
+    wanted = getattr(torch, dtype_name(dtype)) if dtype else None
     source = _locate(str(name))
     if wanted is None and (target.type == "cpu" or str(name).startswith("demo:")):
         wanted = torch.float32
-    with _explained(str(name)):
+    compat.warn_of_newer_diffusers()
+    with BUILDING, _explained(str(name)):
         pipe, family = _read(source, wanted)
     if (defaults := Path(source, CALL_DEFAULTS)).is_file():
         set_call_defaults(pipe, json.loads(defaults.read_text()))
@@ -57,13 +60,13 @@ def empty_denoiser(name: str) -> Any:
         index = _Index.of(source)
         if index.denoiser is None:
             raise ValueError("it has neither a unet nor a transformer")
-        with torch.device("meta"):
+        with BUILDING, torch.device("meta"):
             return index.denoiser_class().from_config(index.denoiser_config())
 
 
 @contextlib.contextmanager
 def _explained(name: str) -> Iterator[None]:
-    failures = (OSError, ValueError, SafetensorError, single_file_utils.SingleFileComponentError)
+    failures = (OSError, ValueError, SafetensorError, compat.single_file_error())
     try:
         yield
     except failures as error:
@@ -112,12 +115,16 @@ class _Index(NamedTuple):
     @classmethod
     def of(cls, source: str) -> "_Index":
         checkpoint = _header(source) if Path(source).is_file() else None
-        home = source if checkpoint is None else _home_of(checkpoint)
+        home = source if checkpoint is None else compat.single_file_home(checkpoint)
+        if home is None:
+            raise ValueError(
+                "it is no checkpoint of a known model. If it is a LoRA, pass it as one"
+            )
         index = DiffusionPipeline.load_config(home)
         parts = {name: entry for name, entry in index.items() if isinstance(entry, list)}
         denoiser = next((name for name in DENOISER_NAMES if parts.get(name, [None])[0]), None)
         # Not DiffusionPipeline itself, which ignores a denoiser passed for an optional part.
-        return cls(home, checkpoint, _stock_class(index.get("_class_name")), parts, denoiser)
+        return cls(home, checkpoint, _stock_class(compat.class_name(index)), parts, denoiser)
 
     def denoiser_class(self) -> Any:
         return _stock_class(self.parts[str(self.denoiser)][1])
@@ -168,44 +175,3 @@ def _header(file: str) -> dict[str, torch.Tensor]:
         return {
             name: torch.empty(tensors.get_slice(name).get_shape(), device="meta") for name in names
         }
-
-
-def _home_of(checkpoint: dict[str, torch.Tensor]) -> str:
-    """The hub repository that holds the configuration for a single file."""
-    kind = single_file_utils.infer_diffusers_model_type(checkpoint)
-    # diffusers takes whatever it does not recognise for Stable Diffusion 1.
-    if kind == "v1" and not any(key.startswith("model.diffusion_model.") for key in checkpoint):
-        raise ValueError("it is no checkpoint of a known model. If it is a LoRA, pass it as one")
-    return single_file_utils.DIFFUSERS_DEFAULT_PIPELINE_PATHS[kind]["pretrained_model_name_or_path"]
-
-
-def set_call_defaults(pipe: Any, defaults: dict[str, Any]) -> None:
-    """Change the defaults of this one pipeline's call, also in the folders that it saves."""
-    stock = type(pipe)
-    old = inspect.signature(stock.__call__)
-    new = old.replace(
-        parameters=[
-            p.replace(default=defaults.get(p.name, p.default)) for p in old.parameters.values()
-        ]
-    )
-
-    @functools.wraps(stock.__call__)
-    def __call__(*args: Any, **kwargs: Any) -> Any:
-        bound = new.bind(*args, **kwargs)
-        bound.apply_defaults()
-        return stock.__call__(*bound.args, **bound.kwargs)
-
-    @functools.wraps(stock.save_pretrained)
-    def save_pretrained(self: Any, save_directory: str | Path, *args: Any, **kwargs: Any) -> None:
-        stock.save_pretrained(self, save_directory, *args, **kwargs)
-        Path(save_directory, CALL_DEFAULTS).write_text(json.dumps(defaults, indent=2) + "\n")
-
-    __call__.__signature__ = new  # type: ignore[attr-defined]
-    members = {
-        "__call__": __call__,
-        "save_pretrained": save_pretrained,
-        "__module__": stock.__module__,
-    }
-    object.__setattr__(
-        pipe, "__class__", type(stock.__name__, (stock,), {**members, "call_defaults": defaults})
-    )

@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from diffattn.errors import ModelError
-from diffattn.jobs.recipe import Lora
+from diffattn.jobs.models.loading import BUILDING
+from diffattn.jobs.recipes.settings import Lora
+from diffattn.protocols import Pipeline
 
 
-def set_scales(pipe: Any, loras: Sequence[Lora]) -> None:
+def set_scales(pipe: Pipeline, loras: Sequence[Lora]) -> None:
     pipe.set_adapters(_adapter_names(loras), [lora.scale for lora in loras])
 
 
@@ -16,7 +17,7 @@ def _adapter_names(loras: Sequence[Lora]) -> list[str]:
     return [f"lora_{index}" for index in range(len(loras))]
 
 
-def load(pipe: Any, loras: Sequence[Lora]) -> None:
+def load(pipe: Pipeline, loras: Sequence[Lora]) -> None:
     for name, lora in zip(_adapter_names(loras), loras, strict=True):
         path = Path(lora.name).expanduser()
         if (path.is_file() or path.suffix == ".safetensors") and not (
@@ -25,9 +26,10 @@ def load(pipe: Any, loras: Sequence[Lora]) -> None:
             raise ModelError(f"The LoRA {lora.name!r} should be a .safetensors file that exists.")
         source, file = (str(path.parent), path.name) if path.is_file() else (lora.name, None)
         try:
-            pipe.load_lora_weights(
-                source, weight_name=file, adapter_name=name, use_safetensors=True
-            )
+            with BUILDING:
+                pipe.load_lora_weights(
+                    source, weight_name=file, adapter_name=name, use_safetensors=True
+                )
         except Exception as error:  # diffusers and peft raise many kinds
             raise ModelError(
                 f"Cannot load the LoRA {lora.name!r}: {' '.join(str(error).split())[:400]}"

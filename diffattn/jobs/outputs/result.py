@@ -6,12 +6,12 @@ from pathlib import Path
 
 from PIL import Image
 
-from diffattn.core.vocabulary.processor import Word
 from diffattn.core.vocabulary.report import Report
+from diffattn.core.vocabulary.settings import Word
 from diffattn.images.sheet import side_by_side
 from diffattn.jobs import files
 from diffattn.jobs.outputs import saving
-from diffattn.jobs.recipe import Recipe
+from diffattn.jobs.recipes.settings import RecipeSettings
 from diffattn.processors.analysis.observer import Observer
 
 STEPS_PER_SECOND = 5  # in the film of a map
@@ -20,7 +20,7 @@ STEPS_PER_SECOND = 5  # in the film of a map
 @dataclass(frozen=True)
 class Result:
     frames: list[Image.Image]  # one for a picture
-    recipe: Recipe  # with every default filled in
+    recipe: RecipeSettings  # with every default filled in
     report: Report
     place: int = 0  # among the outputs that observers saw; a workflow's count from the end
     watched: list[Image.Image] | None = None  # what they saw, if that is more than `frames`

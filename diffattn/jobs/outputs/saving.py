@@ -11,7 +11,8 @@ from PIL import Image, PngImagePlugin
 
 from diffattn.errors import SettingError
 from diffattn.jobs import files
-from diffattn.jobs.recipe import PNG_KEY, VIDEO_SUFFIXES, Recipe, as_text, sidecar
+from diffattn.jobs.recipes.formats import PNG_KEY, VIDEO_SUFFIXES, as_text, sidecar
+from diffattn.jobs.recipes.settings import RecipeSettings
 
 if TYPE_CHECKING:
     from diffattn.processors.analysis.observer import Observer
@@ -47,13 +48,13 @@ def beside(output: Path, name: str, taken: set[str], suffix: str | None = None) 
     return output.with_name(f"{output.stem}.{free}{suffix or output.suffix}")
 
 
-def observers_of(recipe: Recipe) -> "list[Observer]":
+def observers_of(recipe: RecipeSettings) -> "list[Observer]":
     from diffattn.processors.analysis.observer import Observer
 
     return [each for each in recipe.processors if isinstance(each, Observer)]
 
 
-def overlay_paths(recipe: Recipe, output: Path) -> Iterator[tuple[Path, "Observer", str]]:
+def overlay_paths(recipe: RecipeSettings, output: Path) -> Iterator[tuple[Path, "Observer", str]]:
     """Where the overlay of each map that the recipe records lies."""
     taken: set[str] = set()
     for observer in observers_of(recipe):
@@ -61,7 +62,9 @@ def overlay_paths(recipe: Recipe, output: Path) -> Iterator[tuple[Path, "Observe
             yield beside(output, label, taken), observer, label
 
 
-def write(frames: Sequence[Image.Image], recipe: Recipe, path: Path, replace: bool = True) -> None:
+def write(
+    frames: Sequence[Image.Image], recipe: RecipeSettings, path: Path, replace: bool = True
+) -> None:
     suffix = path.suffix.lower()
     if suffix != ".png":
         files.write_text(sidecar(path), as_text(recipe, ".json"), replace)
@@ -85,12 +88,10 @@ def _write_mp4(frames: Sequence[Image.Image], fps: int, path: Path) -> None:
     import imageio_ffmpeg
 
     width, height = frames[0].size
-    command = [
-        imageio_ffmpeg.get_ffmpeg_exe(), "-v", "error", "-xerror",
-        "-f", "rawvideo", "-pix_fmt", "rgb24", "-s", f"{width}x{height}", "-r", str(fps), "-i", "-",
-        "-vf", "pad=ceil(iw/2)*2:ceil(ih/2)*2", "-c:v", "libx264", "-crf", "5",
-        "-pix_fmt", "yuv420p", "-f", "mp4", f"file:{path}",
-    ]  # fmt: skip
+    source = f"-f rawvideo -pix_fmt rgb24 -s {width}x{height} -r {fps} -i -"
+    encoding = "-vf pad=ceil(iw/2)*2:ceil(ih/2)*2 -c:v libx264 -crf 5 -pix_fmt yuv420p -f mp4"
+    options = f"-v error -xerror {source} {encoding}".split()
+    command = [imageio_ffmpeg.get_ffmpeg_exe(), *options, f"file:{path}"]
     pixels = b"".join(frame.tobytes() for frame in frames)
     run = subprocess.run(command, input=pixels, capture_output=True)
     if run.returncode:

@@ -7,28 +7,22 @@ import json
 import pkgutil
 import re
 from collections.abc import Callable, Container, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, TypeVar, get_args, get_origin
+from typing import Any, TypeVar, get_args, get_origin
 
 import yaml
 from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 
-from diffattn.core.vocabulary.processor import (
-    STEERING_HOOKS,
-    Processor,
-    SelectiveProcessor,
-    Settings,
-)
+from diffattn.core.vocabulary.processor import STEP_HOOKS, Processor, SelectiveProcessor
+from diffattn.core.vocabulary.settings import Settings, changed
 from diffattn.errors import SettingError, suggest
 from diffattn.images.pictures import PICTURE
 from diffattn.jobs.recipes import documents
-
-if TYPE_CHECKING:
-    from diffattn.workflows.base import Workflow
+from diffattn.workflows.base import Workflow
 
 S = TypeVar("S", bound=Settings)
 # A class that defines none of these is only a base for others.
-_ACTS = ("edits", *STEERING_HOOKS, "run")
+_ACTS = ("edits", *STEP_HOOKS, "run")
 
 
 def _descendants(cls: type[S]) -> Iterator[type[S]]:
@@ -40,8 +34,8 @@ def _descendants(cls: type[S]) -> Iterator[type[S]]:
 @functools.cache
 def _define_built_in(package: str) -> None:
     """Late, because it imports torch."""
-    for module in pkgutil.iter_modules(importlib.import_module(package).__path__):
-        importlib.import_module(f"{package}.{module.name}")
+    for module in pkgutil.walk_packages(importlib.import_module(package).__path__, f"{package}."):
+        importlib.import_module(module.name)
 
 
 def _classes(base: type[S], package: str) -> dict[str, type[S]]:
@@ -61,9 +55,7 @@ def processor_classes() -> dict[str, type[Processor]]:
     return _classes(Processor, "diffattn.processors")
 
 
-def workflow_classes() -> "dict[str, type[Workflow]]":
-    from diffattn.workflows.base import Workflow
-
+def workflow_classes() -> dict[str, type[Workflow]]:
     return _classes(Workflow, "diffattn.workflows")
 
 
@@ -90,7 +82,7 @@ def processor_class(name: str) -> type[Processor]:
     return named(name, processor_classes(), "processor")
 
 
-def workflow_class(name: str) -> "type[Workflow]":
+def workflow_class(name: str) -> type[Workflow]:
     return named(name, workflow_classes(), "workflow")
 
 
@@ -222,7 +214,7 @@ def without_words(processor: Processor, absent: Container[Any]) -> Processor | N
     kept = [word for word in words if word not in absent]
     entries = {word: words[word] for word in kept} if isinstance(words, dict) else kept
     try:
-        narrowed = processor.from_settings({**vars(processor), main: entries})
+        narrowed = changed(processor, **{main: entries})
     except SettingError:
         return None
     return None if any(word in absent for word in narrowed.required_words()) else narrowed

@@ -1,10 +1,10 @@
 """JSON, TOML and YAML as plain values, within the limits and with no key given twice."""
 
+import itertools
 import json
 import re
 import tomllib
 from collections import Counter
-from collections.abc import Iterator
 from typing import Any
 
 import yaml
@@ -13,7 +13,7 @@ from diffattn.errors import SettingError
 from diffattn.jobs.recipes import limits
 
 _TOO_DEEP = f"It is nested beyond the limit of {limits.NESTING} levels. Flatten it."
-_PARSER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
+_BaseLoader: Any = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 _CONSTANTS = {"": None, "~": None, "null": None, "true": True, "false": False}
 _NUMBER = re.compile(r"-?(?:0|[1-9][0-9]{0,30})(\.[0-9]+)?")
 
@@ -73,92 +73,72 @@ def _shallow(document: Any) -> Any:
 
 def _parse_yaml(text: str) -> Any:
     try:
-        documents = _Yaml(yaml.parse(text, _PARSER)).documents()
+        documents = list(yaml.load_all(text, _Loader))
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        if "nesting" in str(error.problem):  # libyaml reads ahead, and has a limit of its own
+        if "nesting" in str(error.problem):  # libyaml has a limit of its own
             raise SettingError(f"line {line}: {_TOO_DEEP}") from None
         raise SettingError(
-            f"line {line} is not YAML: {error.problem}. Put text with : # [ or {{ in quotes."
+            f"line {line} is not YAML: {error.problem}. Put text with : # * [ or {{ in quotes."
         ) from None
+    except RecursionError:
+        raise SettingError(_TOO_DEEP) from None
     except yaml.YAMLError as error:
         raise SettingError(" ".join(str(error).split())) from None
     documents = [each for each in documents if each is not None]
     return documents[0] if len(documents) == 1 else documents
 
 
-class _Yaml:
-    """Builds values from the parser's events.
+class _Loader(_BaseLoader):
+    """Leaves as text whatever would not be written back the same, such as `no` and `010`."""
 
-    PyYAML's own loaders bound neither nesting nor aliases, forget lines, and read the prompt `no`
-    as false and the seed 010 as 8. Here whatever would not be written back the same stays text.
-    """
+    def construct_document(self, node: yaml.Node) -> Any:
+        _check_size(node)
+        return super().construct_document(node)
 
-    def __init__(self, events: Iterator[Any]) -> None:
-        self._events = events
-        self._anchors: dict[str, tuple[Any, int, int]] = {}  # value, size, height
-        self._values = self._aliased = self._deepest = 0
+    def construct_scalar(self, node: yaml.ScalarNode) -> Any:
+        return node.value if node.style else _scalar(node.value)
 
-    def documents(self) -> list[Any]:
-        return [self._value(each, 0) for each in self._events if isinstance(each, yaml.NodeEvent)]
-
-    def _value(self, event: Any, depth: int) -> Any:
-        if isinstance(event, yaml.AliasEvent):
-            return self._alias(event, depth)
-        before, self._values = self._values, self._values + 1
-        if isinstance(event, yaml.ScalarEvent):
-            value, height = _scalar(event.value) if event.implicit[0] else event.value, 0
-        else:
-            outer, self._deepest = self._deepest, 0
-            self._reach(event, depth + 1)
-            is_list = isinstance(event, yaml.SequenceStartEvent)
-            value = self._list(depth + 1) if is_list else self._table(depth + 1)
-            height, self._deepest = self._deepest - depth, max(outer, self._deepest)
-        if event.anchor:
-            self._anchors[event.anchor] = (value, self._values - before, height)
-        return value
-
-    def _alias(self, event: Any, depth: int) -> Any:
-        if event.anchor not in self._anchors:
-            raise _at(event, f"*{event.anchor} names no anchor. If it is text, put it in quotes.")
-        value, size, height = self._anchors[event.anchor]
-        self._values, self._aliased = self._values + size, self._aliased + size
-        limits.check(self._aliased, limits.ALIASED_VALUES, "aliased values", "Use fewer aliases")
-        self._reach(event, depth + height)
-        return value
-
-    def _reach(self, event: Any, depth: int) -> None:
-        if depth > limits.NESTING:
-            raise _at(event, _TOO_DEEP)
-        self._deepest = max(self._deepest, depth)
-
-    def _list(self, depth: int) -> Items:
-        items = Items()
-        items.lines = []
-        while not isinstance(event := next(self._events), yaml.SequenceEndEvent):
-            items.lines.append(event.start_mark.line + 1)
-            items.append(self._value(event, depth))
+    def construct_sequence(self, node: yaml.SequenceNode, deep: bool = False) -> Items:
+        items = Items(super().construct_sequence(node))
+        items.lines = [each.start_mark.line + 1 for each in node.value]
         return items
 
-    def _table(self, depth: int) -> dict[Any, Any]:
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         table: dict[Any, Any] = {}
-        while not isinstance(event := next(self._events), yaml.MappingEndEvent):
-            if not isinstance(event, yaml.ScalarEvent):
-                raise _at(event, "A key should be text. Put it in quotes.")
-            key = event.value
-            if event.implicit[0] and key.isascii() and key.isdigit():
-                key = _scalar(key)
-            if key in table:
-                raise _at(event, f"{key!r} is given twice. Keep one.")
-            table[key] = self._value(next(self._events), depth)
-        if "<<" not in table:
-            return table
-        merged = table.pop("<<")
+        for name, value in node.value:
+            if not isinstance(name, yaml.ScalarNode):
+                raise _at(name, "A key should be text. Put it in quotes.")
+            if (
+                key := self.construct_scalar(name) if name.value.isdigit() else name.value
+            ) in table:
+                raise _at(name, f"{key!r} is given twice. Keep one.")
+            table[key] = self.construct_object(value)
+        merged = table.pop("<<", [])
         for other in merged if isinstance(merged, list) else [merged]:
             if not isinstance(other, dict):
-                raise _at(event, "<< merges tables alone. Give it the alias of one.")
+                raise _at(node, "<< merges tables alone. Give it the alias of one.")
             table = other | table
         return table
+
+
+def _check_size(root: yaml.Node) -> None:
+    """Level by level, counting how often aliases repeat each list or table."""
+    level, aliased = Counter([root]), 0
+    seen: set[yaml.Node] = set()
+    for depth in itertools.count():
+        nests = {node: n for node, n in level.items() if isinstance(node, yaml.CollectionNode)}
+        if not nests:
+            return
+        if depth == limits.NESTING:
+            raise _at(next(iter(nests)), _TOO_DEEP)
+        level = Counter()
+        for node, times in nests.items():
+            aliased += (times - (node not in seen)) * len(node.value)
+            for each in node.value:
+                level[each[1] if isinstance(each, tuple) else each] += times
+        seen.update(nests)
+        limits.check(aliased, limits.ALIASED_VALUES, "aliased values", "Use fewer aliases")
 
 
 def _scalar(text: str) -> Any:
@@ -168,5 +148,5 @@ def _scalar(text: str) -> Any:
     return _CONSTANTS.get(text, text)
 
 
-def _at(event: Any, message: str) -> SettingError:
-    return SettingError(f"line {event.start_mark.line + 1}: {message}")
+def _at(node: yaml.Node, message: str) -> SettingError:
+    return SettingError(f"line {node.start_mark.line + 1}: {message}")

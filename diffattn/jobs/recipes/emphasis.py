@@ -5,7 +5,7 @@ import re
 from typing import TYPE_CHECKING, Any
 
 from diffattn.core.vocabulary.processor import Processor
-from diffattn.jobs.recipe import Recipe
+from diffattn.jobs.recipes.settings import AnyRecipe, RecipeSettings
 
 if TYPE_CHECKING:
     from diffattn.processors.words.emphasis import Emphasis
@@ -16,7 +16,7 @@ _ANY_SIGN = re.compile(_SIGN)
 _MARKED_PART = re.compile(rf"(?<!\S)\S*{_SIGN}(?:.*{_SIGN})?\S*", re.DOTALL)
 
 
-def without_markup(recipe: Recipe, text: str) -> str:
+def without_markup(recipe: RecipeSettings, text: str) -> str:
     """A prompt as the text encoder gets it under this recipe."""
     part = recipe.emphasis and _ANY_SIGN.search(text) and _MARKED_PART.search(text)
     if not part:
@@ -25,13 +25,13 @@ def without_markup(recipe: Recipe, text: str) -> str:
     return text[: part.start()] + _parsed(part[0], grammar) + text[part.end() :]
 
 
-def prompts_of(recipe: Recipe) -> list[str]:
+def prompts_of(recipe: RecipeSettings) -> list[str]:
     """Its prompt, and the further ones of its workflow."""
     held = [recipe.prompt, *_further(recipe).values()]
     return [text for each in held for text in ([each] if isinstance(each, str) else each or ())]
 
 
-def unweighted(recipe: Recipe) -> Recipe:
+def unweighted(recipe: AnyRecipe) -> AnyRecipe:
     """With all its prompts as the text encoder gets them."""
 
     def bare(text: Any) -> Any:
@@ -48,12 +48,12 @@ def unweighted(recipe: Recipe) -> Recipe:
     )
 
 
-def _further(recipe: Recipe) -> dict[str, Any]:
+def _further(recipe: RecipeSettings) -> dict[str, Any]:
     workflow = recipe.workflow
     return {name: getattr(workflow, name) for name in workflow.prompts} if workflow else {}
 
 
-def stack_of(recipe: Recipe) -> list[Processor]:
+def stack_of(recipe: RecipeSettings) -> list[Processor]:
     """The recipe's processors, with Emphasis added where a prompt has weights."""
     from diffattn.processors.words.emphasis import Emphasis
 
@@ -65,7 +65,7 @@ def stack_of(recipe: Recipe) -> list[Processor]:
     return [*([Emphasis()] if has_markup and not listed else []), *recipe.processors]
 
 
-def _listed(recipe: Recipe) -> "Emphasis | None":
+def _listed(recipe: RecipeSettings) -> "Emphasis | None":
     from diffattn.processors.words.emphasis import Emphasis
 
     return next((each for each in recipe.processors if isinstance(each, Emphasis)), None)

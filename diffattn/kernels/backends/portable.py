@@ -10,7 +10,7 @@ from diffattn.kernels.dense import CHUNK_ELEMENTS, dense_attention, merged, soft
 from diffattn.kernels.planning import int8
 from diffattn.kernels.planning.blocks import empty_results, gather, in_chunks, scatter
 from diffattn.kernels.planning.grouping import group as group
-from diffattn.kernels.planning.plan import EMPTY, Filter, Plan, Summaries, Tail
+from diffattn.kernels.planning.plan import EMPTY, Filter, Plan, Summaries, Tail, Upstream
 
 
 @int8.simulating
@@ -58,10 +58,10 @@ def attend(q: Tensor, k: Tensor, v: Tensor, plan: Plan, scale: float) -> tuple[T
 
 
 def gradients(
-    q: Tensor, k: Tensor, v: Tensor, plan: Plan, scale: float,
-    out_gradient: Tensor, lse: Tensor, delta: Tensor,
-) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    q: Tensor, k: Tensor, v: Tensor, plan: Plan, scale: float, upstream: Upstream
+) -> tuple[Tensor, Tensor, Tensor]:
     """A few pairs of blocks at a time, so that memory does not grow with their number."""
+    out_gradient, lse, delta = upstream
     per_query = torch.stack([lse, delta], dim=-1)
     qs, dos, numbers = (
         gather(x, plan.queries).flatten(0, 2).float() for x in (q, out_gradient, per_query)

@@ -215,9 +215,16 @@ VARIANTS: dict[str, tuple[Callable[..., Blocks], Callable[..., tuple[Tensor, Ten
 
 
 def piecewise(
-    q: Tensor, k: Tensor, v: Tensor, query_blocks: Blocks, key_blocks: Blocks,
-    density: float, scale: float, variant: str, hidden: Sequence[int] = (),
-) -> tuple[Tensor, Tensor]:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    query_blocks: Blocks,
+    key_blocks: Blocks,
+    density: float,
+    scale: float,
+    variant: str,
+    hidden: Sequence[int] = (),
+) -> tuple[Tensor, Tensor]:
     """One head of piecewise attention on given blocks. No query sees the `hidden` keys."""
     select, terms = VARIANTS[variant]
     head = (q, k, v, query_blocks, [[n for n in block if n not in hidden] for block in key_blocks])

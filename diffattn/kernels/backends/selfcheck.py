@@ -14,8 +14,8 @@ from diffattn.kernels import backends, explicit
 from diffattn.kernels.backends import portable
 from diffattn.kernels.planning import grouping, int8
 from diffattn.kernels.planning.blocks import Order, into_blocks, without_masked
-from diffattn.kernels.planning.plan import Filter
-from diffattn.kernels.planning.selection import GROUPED, VARIANTS, plan_piecewise
+from diffattn.kernels.planning.plan import Blocked, Filter, Upstream
+from diffattn.kernels.planning.selection import GROUPED, VARIANTS, Sparsity, plan_piecewise
 
 CHECKED_DEVICES = ("cuda",)
 # Relative to the result's norm. Rounding stays several times below; a wrong kernel is near 1.
@@ -97,9 +97,9 @@ def _results(
     queries, keys = map(into_blocks, orders, sizes)
     keys = without_masked(keys, key_mask)
     is_piecewise = variant in (*VARIANTS, *GROUPED)
-    plan = plan_piecewise(
-        q, k, v, queries, keys, (0, 0), 0.4, scale, variant if is_piecewise else "pisa", portable
-    )
+    inputs = Blocked(q, k, v, queries, keys, scale)
+    sparsity = Sparsity(variant if is_piecewise else "pisa", density=0.4)
+    plan = plan_piecewise(inputs, sparsity, portable)
     plan = plan if is_piecewise else plan._replace(tail=None, filter=_filter(variant, q, k, v))
     plan = int8.in_precision(plan, precision, k, portable)
     ours, theirs = cuda.attend(q, k, v, plan, scale), portable.attend(q, k, v, plan, scale)
@@ -112,7 +112,7 @@ def _results(
             yield "the blocks", (found == expected).all(), key_mask.any()
     if variant == "gradients":
         out, lse = theirs
-        given = (q, k, v, plan, scale, out, lse, out.float().square().sum(-1))
+        given = (q, k, v, plan, scale, Upstream(out, lse, out.float().square().sum(-1)))
         yield from zip(
             ("dq", "dk", "dv"), cuda.gradients(*given), portable.gradients(*given), strict=True
         )
@@ -126,10 +126,9 @@ def _results(
         blocks = (k, v, keys, portable.moments(k, keys)[0])
         yield "the covariance", cuda.covariance(*blocks), portable.covariance(*blocks)
     if variant in GROUPED:
-        problem = (q, k, v, queries, keys, (0, 0), 0.4, scale, variant)
-        own = plan_piecewise(*problem, cuda)
+        own = plan_piecewise(inputs, sparsity, cuda)
         yield "the exact pairs' number", own.exact.sum(), plan.exact.sum()
-        twin = plan_piecewise(*problem, portable, own.exact)
+        twin = plan_piecewise(inputs, sparsity, portable, own.exact)
         found, expected = (cast(Any, each.tail).offsets for each in (own, twin))
         yield "the fitted values", found.sum(0)[..., : v.shape[3]], expected[0]
         yield (

@@ -58,6 +58,25 @@ class Plan(NamedTuple):
     mean_key: Tensor | None = None  # (batch, heads, 1, dim). With it, q·k is in 8 bits; see int8
 
 
+class Blocked(NamedTuple):
+    """Attention's inputs, with their tokens in blocks as a Plan holds them."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    queries: Tensor
+    keys: Tensor
+    scale: float
+
+
+class Upstream(NamedTuple):
+    """What a backward pass starts from."""
+
+    out_gradient: Tensor  # do: (batch, heads, queries, value dim)
+    lse: Tensor  # (batch, heads, queries), like delta; +inf for a query with no keys
+    delta: Tensor  # do·o − dlse
+
+
 class Backend(Protocol):
     """The operations that touch every token. All statistics are float32."""
 
@@ -67,9 +86,8 @@ class Backend(Protocol):
         """Output and log-sum-exp."""
 
     def gradients(
-        self, q: Tensor, k: Tensor, v: Tensor, plan: Plan, scale: float,
-        out_gradient: Tensor, lse: Tensor, delta: Tensor,
-    ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+        self, q: Tensor, k: Tensor, v: Tensor, plan: Plan, scale: float, upstream: Upstream
+    ) -> tuple[Tensor, Tensor, Tensor]:
         """Those of q, k and v, for a plan with neither tail nor filter.
 
         Over the exact pairs, with P = exp(s q·k − lse) and dS = s P (do·v − delta):
@@ -93,7 +111,7 @@ class Backend(Protocol):
 
 
 class Probing(Backend, Protocol):
-    """A backend that leaves forming blocks to `grouping`, and fitting the tail to `piecewise`.
+    """A backend that leaves forming blocks to `grouping`, and fitting the tail to `selection`.
 
     One that does not has `by_content`, `into_blocks` and `plan_grouped` of its own.
     """

@@ -5,7 +5,8 @@ the Tail alone anew, which is how gradients are computed.
 """
 
 import math
-from typing import Literal, cast, get_args
+from collections.abc import Sequence
+from typing import Literal, NamedTuple, cast, get_args
 
 import torch
 import torch.nn.functional as F
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from diffattn.kernels.dense import softmax_with_lse
 from diffattn.kernels.planning.blocks import gather, in_chunks
-from diffattn.kernels.planning.plan import EMPTY, Backend, Plan, Probing, Summaries, Tail
+from diffattn.kernels.planning.plan import EMPTY, Backend, Blocked, Plan, Probing, Summaries, Tail
 
 Variant = Literal["grouped", "pisa", "pisa-bias"]
 VARIANTS = get_args(Variant)
@@ -26,34 +27,29 @@ def exact_block_count(density: float, blocks: int) -> int:
     return min(blocks, max(1, math.floor(density * blocks + 1e-9)))
 
 
+class Sparsity(NamedTuple):
+    variant: str
+    density: float
+    text_blocks: Sequence[int] = (0, 0)  # the first blocks of queries, and of keys: always exact
+
+
 def plan_piecewise(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    queries: Tensor,
-    keys: Tensor,
-    text_blocks: tuple[int, int],
-    density: float,
-    scale: float,
-    variant: str,
-    backend: Backend,
-    exact: Tensor | None = None,
+    inputs: Blocked, sparsity: Sparsity, backend: Backend, exact: Tensor | None = None
 ) -> Plan:
-    """The first `text_blocks` blocks of queries, and of keys, are always exact."""
-    (rows, columns), refine = text_blocks, variant == "refined"
+    (q, _, _, queries, keys, _), (variant, density, (rows, columns)) = inputs, sparsity
     if rows == queries.shape[2] or columns == keys.shape[2]:
         return Plan(queries, keys, q.new_ones(*queries.shape[:3], keys.shape[2], dtype=torch.bool))
     if variant in GROUPED and hasattr(backend, "plan_grouped"):
         own_rows, own_columns = queries.shape[2] - rows, keys.shape[2] - columns
         left_out = own_rows * (own_columns - exact_block_count(density, own_columns))
         budget = queries.shape[2] * keys.shape[2] - left_out
-        return backend.plan_grouped(q, k, v, queries, keys, text_blocks, budget, scale, refine)
+        return backend.plan_grouped(inputs, (rows, columns), budget, variant == "refined")
     given = None if exact is None else exact[:, :, rows:, columns:]
-    problem = (q, k, v, queries[:, :, rows:], keys[:, :, columns:], density, scale)
+    picture = inputs._replace(queries=queries[:, :, rows:], keys=keys[:, :, columns:])
     if variant in GROUPED:
-        exact, tail = _probed(*problem, cast(Probing, backend), given, refine)
+        exact, tail = _probed(picture, sparsity, cast(Probing, backend), given)
     else:
-        exact, tail = _pisa(*problem, backend, given, variant == "pisa-bias")
+        exact, tail = _pisa(picture, sparsity, backend, given)
     if rows or columns:
         exact = F.pad(exact, (columns, 0, rows, 0), value=True)
         tail = Tail(
@@ -67,18 +63,18 @@ def plan_piecewise(
 
 
 def _pisa(
-    q: Tensor, k: Tensor, v: Tensor, queries: Tensor, keys: Tensor,
-    density: float, scale: float, backend: Backend, exact: Tensor | None, bias: bool,
-) -> tuple[Tensor, Tail]:  # fmt: skip
+    inputs: Blocked, sparsity: Sparsity, backend: Backend, exact: Tensor | None
+) -> tuple[Tensor, Tail]:
     """PISA (arXiv 2602.01077): expand exp(s q·k) to first order around each block's mean key.
 
     o = (Σ e_n v_n + Σ_j n_j a_j (v̄_j + s qC/T)) / (Σ e_n + Σ_j n_j a_j),   a_j = exp(s q·k̄_j)
     """
+    (q, k, v, queries, keys, scale), (variant, density, _) = inputs, sparsity
     k_mean, v_mean = backend.moments(k, keys)[0], backend.moments(v, keys)[0]
     counts = (keys != EMPTY).sum(-1).float()[..., None, :]
     if exact is None:
         scores = scale * backend.moments(q, queries)[0] @ k_mean.mT
-        if bias:
+        if variant == "pisa-bias":
             scores += (_covariance_norms(k, v, keys, k_mean) + 1e-5).log()[..., None, :]
         exact = backend.best(
             scores.masked_fill_(counts == 0, -math.inf), exact_block_count(density, keys.shape[2])
@@ -98,20 +94,20 @@ def _covariance_norms(k: Tensor, v: Tensor, keys: Tensor, k_mean: Tensor) -> Ten
 
 
 def _probed(
-    q: Tensor, k: Tensor, v: Tensor, queries: Tensor, keys: Tensor,
-    density: float, scale: float, backend: Probing, exact: Tensor | None, refine: bool,
-) -> tuple[Tensor, Tail]:  # fmt: skip
+    inputs: Blocked, sparsity: Sparsity, backend: Probing, exact: Tensor | None
+) -> tuple[Tensor, Tail]:
     """Attend exactly with each block's mean query q̄, and fit the tail so that it is right for q̄.
 
     Block j has the mass exp(L_ij + s (q − q̄_i)·k̄_j), where L_ij = ln Σ_{n∈j} exp(s q̄_i·k_n), and
     the value v̄_j + r_i, where r_i is what the mean values miss in q̄_i's own tail.
 
-    To `refine` is to expand around the head's mean query and not around 0: it weighs the tokens in
+    To refine is to expand around the head's mean query and not around 0: it weighs the tokens in
     k̄_j and v̄_j, and the value gains s (q − q̄_i) C, where C is the covariance of k and v in blocks.
     """
+    (q, k, v, queries, keys, scale), (variant, density, _) = inputs, sparsity
     q_mean, q_variance = backend.moments(q, queries)
     probes = scale * q_mean
-    if refine:
+    if variant == "refined":
         summaries = backend.tilted(probes.mean(2, keepdim=True), k, v, keys)
     else:
         summaries = Summaries(*backend.moments(k, keys), backend.moments(v, keys)[0])

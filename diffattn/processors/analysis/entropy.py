@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from diffattn.core.vocabulary.call import Call
-from diffattn.core.vocabulary.edits import Again, Edit, Output
+from diffattn.core.vocabulary.edits import Edit, Output, Recompute
 from diffattn.families.base import Kind
 from diffattn.processors.analysis.observer import Observer
 
@@ -32,7 +32,7 @@ class Entropy(Observer):
 
     def edits(self, call: Call) -> Iterator[Edit]:
         @torch.no_grad()
-        def record(_: Tensor, again: Again) -> None:
+        def record(_: Tensor, again: Recompute) -> None:
             entropies = torch.cat([_entropy(p) for _, p in again.chunks()], dim=2)
             call.state.add_heads(call, entropies[:, :, call.picture])
 

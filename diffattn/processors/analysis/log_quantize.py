@@ -6,8 +6,9 @@ from pydantic import Field
 from torch import Tensor
 
 from diffattn.core.vocabulary.call import Call
-from diffattn.core.vocabulary.edits import Again, Edit, Output
-from diffattn.core.vocabulary.processor import Branches, SelectiveProcessor
+from diffattn.core.vocabulary.edits import Edit, Output, Recompute
+from diffattn.core.vocabulary.processor import SelectiveProcessor
+from diffattn.core.vocabulary.settings import Branches
 from diffattn.kernels.dense import widen
 from diffattn.processors.analysis.recording import of_all_heads
 
@@ -36,12 +37,12 @@ class LogQuantize(SelectiveProcessor):
             return
 
         @torch.no_grad()
-        def error(again: Again) -> Tensor:
+        def error(again: Recompute) -> Tensor:
             peaks = torch.stack([p[..., first:].amax((2, 3)) for _, p in again.chunks()]).amax(0)
             delta = of_all_heads(call, call.in_heads(peaks[..., None, None], 0.0)).amax(1, True)
             values = widen(again.values[:, :, first:])
             errors = [self._error(p[..., first:], delta) @ values for _, p in again.chunks()]
-            return call.in_scope(1.0, otherwise=0.0) * torch.cat(errors, dim=2)
+            return torch.cat(errors, dim=2)
 
         # Adding the error, and not replacing the result, keeps what others did to it.
         yield Output(lambda out, again: out + error(again))

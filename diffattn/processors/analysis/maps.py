@@ -5,7 +5,7 @@ from torch import Tensor
 
 from diffattn.core.vocabulary.call import Call
 from diffattn.core.vocabulary.edits import Edit, Observe
-from diffattn.core.vocabulary.processor import Word
+from diffattn.core.vocabulary.settings import Word
 from diffattn.processors.analysis.observer import WordObserver
 
 

@@ -13,7 +13,8 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from diffattn.core.vocabulary.processor import OneOrMore, SelectiveProcessor, Word
+from diffattn.core.vocabulary.processor import SelectiveProcessor
+from diffattn.core.vocabulary.settings import OneOrMore, Word
 from diffattn.errors import SettingError, suggest
 from diffattn.families.base import Kind
 from diffattn.images import heat

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from diffattn.core.vocabulary.call import Call
 from diffattn.core.vocabulary.constants import index_of
-from diffattn.core.vocabulary.edits import Again, Edit, Output
+from diffattn.core.vocabulary.edits import Edit, Output, Recompute
 from diffattn.core.vocabulary.layers import Layer
-from diffattn.core.vocabulary.processor import OneOrMore, Word
+from diffattn.core.vocabulary.settings import OneOrMore, Word
 from diffattn.families.base import Family, Kind
 from diffattn.kernels.dense import widen
 from diffattn.processors.analysis.observer import WordObserver
@@ -52,7 +52,7 @@ class Rollout(WordObserver):
     def layer_kinds(self) -> Sequence[Kind]:
         return ("self", "cross", "joint")
 
-    def misfit(self, family: Family) -> str | None:
+    def unmet_requirement(self, family: Family) -> str | None:
         if not family.text:
             return "needs words, and this model reads no text"
         if family.halves_grid:
@@ -76,7 +76,7 @@ class Rollout(WordObserver):
         values = text if call.layer.kind == "cross" else joined
 
         @torch.no_grad()
-        def advance(_: Tensor, again: Again) -> None:
+        def advance(_: Tensor, again: Recompute) -> None:
             v = again.attention.v
             attended = again(v=values[:, None].to(v).expand(*v.shape[:3], -1))
             after = (joined + mean_of_heads(call, widen(attended))) / 2

@@ -11,7 +11,8 @@ from diffattn.core.vocabulary.constants import index_of
 from diffattn.core.vocabulary.edits import Edit
 from diffattn.core.vocabulary.evaluation import Evaluation
 from diffattn.core.vocabulary.passes import Pass
-from diffattn.core.vocabulary.processor import Layers, OneOrMore, Processor, Window, Word
+from diffattn.core.vocabulary.processor import Processor
+from diffattn.core.vocabulary.settings import Layers, OneOrMore, Window, Word
 from diffattn.errors import PromptError, SettingError
 from diffattn.families.base import Kind
 from diffattn.kernels.dense import widen

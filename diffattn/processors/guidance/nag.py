@@ -7,15 +7,17 @@ import torch
 from pydantic import Field, StringConstraints
 from torch import Tensor
 
-from diffattn.core.vocabulary.attention import HIDDEN, Attention
+from diffattn.core.vocabulary.attention import HIDDEN, AttentionInputs
 from diffattn.core.vocabulary.call import Call
-from diffattn.core.vocabulary.edits import Again, Edit, Output
+from diffattn.core.vocabulary.edits import Edit, Output, Recompute
 from diffattn.core.vocabulary.evaluation import Evaluation
 from diffattn.core.vocabulary.layers import Layer
-from diffattn.core.vocabulary.passes import Text
-from diffattn.core.vocabulary.processor import Fraction, Processor
+from diffattn.core.vocabulary.passes import EncodedText
+from diffattn.core.vocabulary.processor import Processor
+from diffattn.core.vocabulary.settings import Fraction
 from diffattn.families.base import Kind
 from diffattn.kernels.dense import aligned, widen
+from diffattn.protocols import Denoiser
 
 
 class _Words(NamedTuple):
@@ -28,9 +30,9 @@ class _Words(NamedTuple):
 
 @dataclass
 class _State:
-    text: Text | None = None
+    text: EncodedText | None = None
     seen: dict[tuple[Layer, int | None], _Words] = field(default_factory=dict)
-    denoiser: Any = None  # the latest to read the text
+    denoiser: Denoiser | None = None  # the latest to read the text
 
 
 class NAG(Processor):
@@ -87,7 +89,7 @@ class NAG(Processor):
             words = call.state.seen[call.layer, row if row is None else call.batch.rows[0].output]
             yield Output(functools.partial(self._guide, call, words))
 
-    def _guide(self, call: Call, words: _Words, out: Tensor, again: Again) -> Tensor:
+    def _guide(self, call: Call, words: _Words, out: Tensor, again: Recompute) -> Tensor:
         queries = slice(call.picture.start, call.references.stop)
         other = again(same_text=False, **_with_words(call, again.attention, words))
         positive, negative = widen(out[:, :, queries]), widen(other[:, :, queries])
@@ -97,12 +99,11 @@ class NAG(Processor):
 
         extrapolated = positive + (self.strength - 1) * (positive - negative)
         cap = (self.limit * norm(positive) / norm(extrapolated).clamp(min=1e-30)).clamp(max=1)
-        blend = call.in_scope(self.blend, otherwise=0.0)
-        guided = positive + blend * (cap * extrapolated - positive)
+        guided = positive + self.blend * (cap * extrapolated - positive)
         return out.slice_scatter(guided.to(out.dtype), 2, queries.start, queries.stop)
 
 
-def _with_words(call: Call, a: Attention, words: _Words) -> dict[str, Tensor | None]:
+def _with_words(call: Call, a: AttentionInputs, words: _Words) -> dict[str, Tensor | None]:
     """The call's keys, values and mask, with the negative prompt in place of its text."""
 
     def swapped(own: Tensor, other: Tensor, axis: int) -> Tensor:
@@ -118,7 +119,7 @@ def _with_words(call: Call, a: Attention, words: _Words) -> dict[str, Tensor | N
     return {"k": swapped(a.k, words.k, 2), "v": swapped(a.v, words.v, 2), "mask": mask}
 
 
-def _visible(a: Attention) -> Tensor:
+def _visible(a: AttentionInputs) -> Tensor:
     shape = (len(a.k), 1, 1, a.k.shape[2])
     if a.bias is None:
         return a.k.new_ones(shape, dtype=torch.bool)

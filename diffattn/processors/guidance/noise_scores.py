@@ -11,8 +11,8 @@ from torch.utils.checkpoint import checkpoint
 from diffattn.core.prompts.words import Word
 from diffattn.core.vocabulary.call import Call
 from diffattn.errors import SettingError
-from diffattn.images.smoothing import smoothed
 from diffattn.kernels.dense import widen
+from diffattn.processors.analysis.smoothing import smoothed
 
 SHARPNESS = 100
 

@@ -9,7 +9,8 @@ from torch import Tensor
 from diffattn.core.vocabulary.call import Call
 from diffattn.core.vocabulary.evaluation import Evaluation
 from diffattn.core.vocabulary.passes import Pass
-from diffattn.core.vocabulary.processor import Fraction, Layers, OneOrMore, Processor, Word
+from diffattn.core.vocabulary.processor import Processor
+from diffattn.core.vocabulary.settings import Fraction, Layers, OneOrMore, Word
 from diffattn.errors import SettingError
 from diffattn.families.base import Family
 from diffattn.processors.guidance.noise_scores import noise_scores
@@ -65,7 +66,7 @@ class OptiPrune(Processor):
             raise SettingError("OptiPrune acts before the first step. Let `during` start at 0.")
         return self
 
-    def misfit(self, family: Family) -> str | None:
+    def unmet_requirement(self, family: Family) -> str | None:
         return None if family.text else "needs words, and this model reads no text"
 
     def required_words(self) -> Sequence[Word]:

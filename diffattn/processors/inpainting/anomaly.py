@@ -12,7 +12,8 @@ from diffattn.core.vocabulary.call import Call
 from diffattn.core.vocabulary.constants import index_of
 from diffattn.core.vocabulary.edits import Edit, Gain
 from diffattn.core.vocabulary.evaluation import Evaluation, Stepped
-from diffattn.core.vocabulary.processor import Fraction, OneOrMore, SelectiveProcessor, Word
+from diffattn.core.vocabulary.processor import SelectiveProcessor
+from diffattn.core.vocabulary.settings import Fraction, OneOrMore, Word
 from diffattn.errors import SettingError
 from diffattn.families.base import Family, Kind
 from diffattn.images.pictures import Picture, read_mask, read_picture
@@ -59,7 +60,7 @@ class AnomalyDiffusion(SelectiveProcessor):
     def required_words(self) -> Sequence[Word]:
         return self.words
 
-    def misfit(self, family: Family) -> str | None:
+    def unmet_requirement(self, family: Family) -> str | None:
         return "needs a model of pictures" if family.is_video or family.is_audio else None
 
     def start(self) -> list[_State]:
@@ -82,7 +83,7 @@ class AnomalyDiffusion(SelectiveProcessor):
         extra = F.interpolate(weights, call.geometry.grid[1:], mode="bilinear").flatten(2) - 1
         extra = F.pad(extra, (call.picture.start, call.attention.q.shape[2] - call.picture.stop))
         factor = 1 + extra[..., None] * keys.members.amax(2)[:, None, None]
-        yield Gain(keys.positions, call.in_heads(factor, otherwise=1.0))
+        yield Gain(keys.positions, factor)
 
     def after_step(self, now: Evaluation, stepped: Stepped) -> Tensor:
         (state,) = now.state

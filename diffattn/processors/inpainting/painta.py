@@ -11,13 +11,14 @@ from diffattn.core.prompts.words import EVERY_WORD
 from diffattn.core.vocabulary.batch import Keys, Row
 from diffattn.core.vocabulary.call import Call
 from diffattn.core.vocabulary.constants import constant
-from diffattn.core.vocabulary.edits import Again, Edit, Observe, Output
+from diffattn.core.vocabulary.edits import Edit, Observe, Output, Recompute
 from diffattn.core.vocabulary.evaluation import Evaluation
-from diffattn.core.vocabulary.processor import OneOrMore, Processor, Window, Word
+from diffattn.core.vocabulary.processor import Processor
+from diffattn.core.vocabulary.settings import OneOrMore, Window, Word
 from diffattn.errors import ModelError
 from diffattn.families.base import Family
 from diffattn.images.regions import Region
-from diffattn.images.smoothing import smoothed
+from diffattn.processors.analysis.smoothing import smoothed
 
 USUAL_LEVELS = (1, 2)  # of a UNet: half and a quarter of the latent's side
 
@@ -69,7 +70,7 @@ class PAIntA(PromptInHole):
         settings["mask"] = mask
         super().__init__(**settings)
 
-    def misfit(self, family: Family) -> str | None:
+    def unmet_requirement(self, family: Family) -> str | None:
         return None if family.text else "needs a prompt, and this model reads no text"
 
     def start(self) -> dict[tuple[int, int], Tensor]:
@@ -114,7 +115,7 @@ class PAIntA(PromptInHole):
         others = (call.picture.start, call.attention.k.shape[2] - call.picture.stop)
         factor = F.pad(c.where(~hole, 1.0), others, value=1.0)[:, None, :, None]
 
-        def in_hole(out: Tensor, again: Again) -> Tensor:
+        def in_hole(out: Tensor, again: Recompute) -> Tensor:
             k = again.attention.k
             return again(k=(k * factor).to(k.dtype)).where(F.pad(hole, others)[:, None], out)
 

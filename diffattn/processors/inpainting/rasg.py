@@ -9,8 +9,8 @@ from torch import Tensor
 
 from diffattn.core.vocabulary.call import Call
 from diffattn.core.vocabulary.evaluation import Evaluation, Stepped
-from diffattn.core.vocabulary.processor import Fraction
 from diffattn.core.vocabulary.schedule import Schedule
+from diffattn.core.vocabulary.settings import Fraction
 from diffattn.errors import ModelError
 from diffattn.families.base import Kind
 from diffattn.processors.inpainting.painta import PromptInHole

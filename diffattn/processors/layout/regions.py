@@ -9,7 +9,8 @@ from torch import Tensor
 from diffattn.core.vocabulary.batch import Keys
 from diffattn.core.vocabulary.call import Call
 from diffattn.core.vocabulary.edits import Bias, Edit
-from diffattn.core.vocabulary.processor import Fraction, SelectiveProcessor, Word
+from diffattn.core.vocabulary.processor import SelectiveProcessor
+from diffattn.core.vocabulary.settings import Fraction, Word
 from diffattn.families.base import Family, Kind
 from diffattn.images.regions import Region
 
@@ -35,7 +36,7 @@ class WeightsByPlace(SelectiveProcessor):
         keys, weights = self.weights(call)
         others = (call.picture.start, call.attention.q.shape[2] - call.picture.stop)
         amount = F.pad(weights.log(), (0, 0, *others))[:, None]
-        return Bias(keys.positions, call.in_heads(amount, otherwise=0.0))
+        return Bias(keys.positions, amount)
 
 
 def by_key(of_words: Tensor, members: Tensor) -> Tensor:
@@ -64,7 +65,7 @@ class Regions(WeightsByPlace):
     def required_words(self) -> Sequence[Word]:
         return list(self.regions)
 
-    def misfit(self, family: Family) -> str | None:
+    def unmet_requirement(self, family: Family) -> str | None:
         moves = any(region.moves for region in getattr(self, "regions", {}).values())
         return (
             "needs a video model for regions that move" if moves and not family.is_video else None

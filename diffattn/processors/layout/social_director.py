@@ -8,7 +8,7 @@ from torch import Tensor
 from diffattn.core.vocabulary.batch import Keys
 from diffattn.core.vocabulary.call import Call
 from diffattn.core.vocabulary.edits import Edit
-from diffattn.core.vocabulary.processor import Fraction, OneOrMore, Settings, Window, Word
+from diffattn.core.vocabulary.settings import Fraction, OneOrMore, Settings, Window, Word
 from diffattn.errors import SettingError, suggest
 from diffattn.families.base import Family
 from diffattn.images.regions import frame_times
@@ -72,7 +72,7 @@ class SocialDirector(WeightsByPlace):
     def required_words(self) -> Sequence[Word]:
         return [*self.actors, *(event.action for event in self.events)]
 
-    def misfit(self, family: Family) -> str | None:
+    def unmet_requirement(self, family: Family) -> str | None:
         return None if family.is_video else "needs the frames of a video model"
 
     def edits(self, call: Call) -> Iterator[Edit]:

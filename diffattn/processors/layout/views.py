@@ -11,7 +11,8 @@ from torch import Tensor
 
 from diffattn.core.vocabulary.call import Call
 from diffattn.core.vocabulary.edits import Channels, Edit, ExtraKeys
-from diffattn.core.vocabulary.processor import Branches, SelectiveProcessor, Settings
+from diffattn.core.vocabulary.processor import SelectiveProcessor
+from diffattn.core.vocabulary.settings import Branches, Settings
 from diffattn.errors import SettingError
 from diffattn.families.base import Family, Kind
 from diffattn.images.pictures import Picture, read_picture
@@ -51,7 +52,7 @@ class Views(ViewSettings, SelectiveProcessor):
     def layer_kinds(self) -> Sequence[Kind]:
         return ("self", "joint")
 
-    def misfit(self, family: Family) -> str | None:
+    def unmet_requirement(self, family: Family) -> str | None:
         if family.is_guess:
             return "needs to know the model's grid and guidance branches"
         return "needs a model of still pictures" if family.is_video else None
@@ -77,19 +78,19 @@ class Views(ViewSettings, SelectiveProcessor):
         of_queries = F.pad(F.pad(x, (0, 1), value=1.0), padding)
         of_keys = torch.cat([x, square.where(on_object, UNSEEN)], -1)
         per_query = (square + math.log(self.strength)).where(on_object, -math.inf)
-        bias = call.in_scope(F.pad(per_query, padding, value=-math.inf), otherwise=-math.inf)
+        bias = F.pad(per_query, padding, value=-math.inf)
         for turn in range(1, views):
             k, v, channels = (
                 each.unflatten(0, (-1, views)).roll(turn, 1).flatten(0, 1)
                 for each in (a.k[:, :, own], a.v[:, :, own], of_keys)
             )
-            yield ExtraKeys(k, v, torch.as_tensor(bias), channels=Channels(of_queries, channels))
+            yield ExtraKeys(k, v, bias, channels=Channels(of_queries, channels))
 
     def _places(self, call: Call) -> Tensor:
         state, (_, *size), device = call.state, call.geometry.grid, call.attention.q.device
-        if (site := (*size, device)) not in state.pooled:
-            state.pooled[site] = places_of(state.maps, size).to(device)
-        return state.pooled[site]
+        if (key := (*size, device)) not in state.pooled:
+            state.pooled[key] = places_of(state.maps, size).to(device)
+        return state.pooled[key]
 
 
 def places_of(maps: Sequence[Tensor], size: Sequence[int]) -> Tensor:

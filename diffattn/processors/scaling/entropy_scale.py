@@ -9,7 +9,8 @@ from torch import Tensor
 from diffattn.core.vocabulary.call import Call
 from diffattn.core.vocabulary.edits import Edit, Scale
 from diffattn.core.vocabulary.geometry import Geometry
-from diffattn.core.vocabulary.processor import Branches, SelectiveProcessor, Size
+from diffattn.core.vocabulary.processor import SelectiveProcessor
+from diffattn.core.vocabulary.settings import Branches, Size
 from diffattn.errors import SettingError
 from diffattn.families.base import Kind
 
@@ -45,7 +46,7 @@ class EntropyScale(SelectiveProcessor):
         unmasked, a = call.once(self._unmasked, trained_tokens), call.attention
         call.log.note(f"logits × {unmasked:.2f} for {tokens} tokens, trained on {trained_tokens}")
         value = unmasked if a.mask is None else self._factor(call, a.visible_keys(), trained_tokens)
-        yield Scale(call.in_scope(value, otherwise=1.0))
+        yield Scale(value)
 
     def _factor(self, call: Call, keys: Tensor, trained_tokens: int) -> Tensor:
         trained = keys - math.prod(call.geometry.grid) + trained_tokens

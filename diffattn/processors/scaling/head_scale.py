@@ -5,7 +5,8 @@ from pydantic import Field
 
 from diffattn.core.vocabulary.call import Call
 from diffattn.core.vocabulary.edits import Edit, Output
-from diffattn.core.vocabulary.processor import Branches, SelectiveProcessor
+from diffattn.core.vocabulary.processor import SelectiveProcessor
+from diffattn.core.vocabulary.settings import Branches
 
 
 class HeadScale(SelectiveProcessor):
@@ -28,5 +29,4 @@ class HeadScale(SelectiveProcessor):
         if self.strength == 1:
             call.log.note("the multiplier is 1")
             return
-        factor = call.in_scope(self.strength, otherwise=1.0)
-        yield Output(lambda out, _: out * factor)
+        yield Output(lambda out, _: out * self.strength)

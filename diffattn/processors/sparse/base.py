@@ -9,13 +9,14 @@ import torch
 from pydantic import Field, NonNegativeInt
 
 from diffattn.core.vocabulary.call import Call
-from diffattn.core.vocabulary.processor import Fraction, Processor
+from diffattn.core.vocabulary.processor import Processor
+from diffattn.core.vocabulary.settings import Fraction
 from diffattn.families.base import Kind
 from diffattn.kernels import backends
 from diffattn.kernels.backends import selfcheck
 from diffattn.kernels.checks import MAX_BLOCK_SIZE, checked_block_size
 from diffattn.kernels.planning.int8 import Precision
-from diffattn.processors.sparse.sparse_call import Site, block_size_for, picture_of
+from diffattn.processors.sparse.sparse_call import SparseCall, block_size_for, picture_of
 
 BlockSize = Annotated[int, Field(ge=1, le=MAX_BLOCK_SIZE)]
 Density = Annotated[float, Field(gt=0, le=1)]
@@ -24,7 +25,7 @@ Density = Annotated[float, Field(gt=0, le=1)]
 @dataclass
 class State:
     kept: dict[Any, Any] = field(default_factory=dict)  # the method's own
-    races: dict[torch.Size, bool] = field(default_factory=dict)  # see Site.kernel
+    races: dict[torch.Size, bool] = field(default_factory=dict)  # see SparseCall.kernel
 
     def once(self, key: object, make: Callable[[], Any]) -> Any:
         if key not in self.kept:
@@ -57,7 +58,7 @@ class Sparse(Processor):
     def start(self) -> State:
         return State()
 
-    def site(self, call: Call, feature: str = "") -> Site | None:
+    def sparse_call(self, call: Call, feature: str = "") -> SparseCall | None:
         """Where to work in this call, or None to stay dense. `feature` is for the self-check."""
         a, (grid, picture) = call.attention, picture_of(call)
         if reason := self._reason_to_stay_dense(call, math.prod(grid)):
@@ -68,7 +69,7 @@ class Sparse(Processor):
         backend = backends.choose(self.backend, a.q.device)
         failure = selfcheck.failure(backend, a.q, a.v, sizes, feature, self._precision())
         backend = "torch" if failure else backend
-        return Site(
+        return SparseCall(
             call, grid, picture, sizes, backend, failure, self.check_rows, self._precision()
         )
 

@@ -13,7 +13,7 @@ from diffattn.kernels.dense import CHUNK_ELEMENTS
 from diffattn.kernels.planning.plan import EMPTY
 from diffattn.kernels.planning.selection import exact_block_count
 from diffattn.processors.sparse.base import Blockwise, Density
-from diffattn.processors.sparse.sparse_call import Site
+from diffattn.processors.sparse.sparse_call import SparseCall
 
 
 class Places(NamedTuple):
@@ -45,39 +45,43 @@ class BlockSparse(Blockwise):
         return near[0] & near[1] & near[2]
 
     def edits(self, call: Call) -> Iterator[Edit]:
-        if site := self.site(call):
-            yield from site.kernel(site.with_exact_text(functools.partial(self._attend, site)))
+        if sparse := self.sparse_call(call):
+            yield from sparse.kernel(
+                sparse.with_exact_text(functools.partial(self._attend, sparse))
+            )
 
-    def _attend(self, site: Site, q: Tensor, k: Tensor, v: Tensor) -> Attended:
-        blocks = site.blocks()
+    def _attend(self, sparse: SparseCall, q: Tensor, k: Tensor, v: Tensor) -> Attended:
+        blocks = sparse.blocks()
         if self.select == "pattern":
-            exact = site.call.state.once(site.grid, lambda: self._touched(site, blocks[0, 0]))
+            exact = sparse.call.state.once(sparse.grid, lambda: self._touched(sparse, blocks[0, 0]))
         elif self.select == "top-k":
-            exact = top_k(site, q, k, blocks, self.density)
+            exact = top_k(sparse, q, k, blocks, self.density)
         else:
             sizes = (blocks != EMPTY).sum(-1)[:, :, None]
-            exact = top_p((pooled_logits(site, q, k, blocks) + sizes.log()).softmax(-1), self.mass)
-        return site.attend(q, k, v, blocks, exact)
+            exact = top_p(
+                (pooled_logits(sparse, q, k, blocks) + sizes.log()).softmax(-1), self.mass
+            )
+        return sparse.attend(q, k, v, blocks, exact)
 
-    def _touched(self, site: Site, blocks: Tensor) -> Tensor:
+    def _touched(self, sparse: SparseCall, blocks: Tensor) -> Tensor:
         """The pairs of blocks that hold any allowed pair, and each block with itself."""
         tokens = blocks.where(blocks != EMPTY, blocks[:, :1]).long()  # a repeat changes nothing
-        keys = Places(*torch.unravel_index(tokens.flatten(), site.grid))
+        keys = Places(*torch.unravel_index(tokens.flatten(), sparse.grid))
         rows = []
         for part in tokens.split(max(1, CHUNK_ELEMENTS // (tokens.numel() * tokens.shape[1]))):
-            queries = Places(*torch.unravel_index(part.reshape(-1, 1), site.grid))
+            queries = Places(*torch.unravel_index(part.reshape(-1, 1), sparse.grid))
             allowed = self.allows(queries, keys).expand(part.numel(), tokens.numel())
             rows.append(allowed.reshape(*part.shape, *tokens.shape).any(3).any(1))
         return torch.cat(rows).fill_diagonal_(True)
 
 
-def pooled_logits(site: Site, q: Tensor, k: Tensor, blocks: Tensor) -> Tensor:
-    return site.scale * site.means(q.detach(), blocks) @ site.means(k.detach(), blocks).mT
+def pooled_logits(sparse: SparseCall, q: Tensor, k: Tensor, blocks: Tensor) -> Tensor:
+    return sparse.scale * sparse.means(q.detach(), blocks) @ sparse.means(k.detach(), blocks).mT
 
 
-def top_k(site: Site, q: Tensor, k: Tensor, blocks: Tensor, density: float) -> Tensor:
+def top_k(sparse: SparseCall, q: Tensor, k: Tensor, blocks: Tensor, density: float) -> Tensor:
     count = exact_block_count(density, blocks.shape[2])
-    return backends.named(site.backend).best(pooled_logits(site, q, k, blocks), count)
+    return backends.named(sparse.backend).best(pooled_logits(sparse, q, k, blocks), count)
 
 
 def top_p(shares: Tensor, mass: float, at_least: int = 1) -> Tensor:

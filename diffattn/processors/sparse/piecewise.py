@@ -52,21 +52,35 @@ class Piecewise(Blockwise):
         return "own" if self.density < 1 else None
 
     def edits(self, call: Call) -> Iterator[Edit]:
-        if (site := self.site(call, "refined" if self._is_refined else self.variant)) is None:
+        if (
+            sparse := self.sparse_call(call, "refined" if self._is_refined else self.variant)
+        ) is None:
             return
-        groups, blocks = self._groups(call), math.ceil(math.prod(site.grid) / site.block_size)
+        groups, blocks = self._groups(call), math.ceil(math.prod(sparse.grid) / sparse.block_size)
 
         def run(q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None, scale: float) -> Attended:
             out, lse = piecewise_attention(
-                q, k, v, self.density, grid=site.grid, variant=self.variant,
-                block_size=site.block_sizes, exact_keys=site.others, exact_queries=site.others,
-                groups=groups, key_mask=key_mask, scale=scale, return_lse=True,
-                backend=site.backend, precision=site.precision, refine=self._is_refined,
-            )  # fmt: skip
+                q,
+                k,
+                v,
+                self.density,
+                grid=sparse.grid,
+                variant=self.variant,
+                block_size=sparse.block_sizes,
+                exact_keys=sparse.others,
+                exact_queries=sparse.others,
+                groups=groups,
+                key_mask=key_mask,
+                scale=scale,
+                return_lse=True,
+                backend=sparse.backend,
+                precision=sparse.precision,
+                refine=self._is_refined,
+            )
             order = next((queries for queries, _ in groups.values()), None)
             return Attended(out, lse, exact_block_count(self.density, blocks) / blocks, order)
 
-        yield from site.kernel(run)
+        yield from sparse.kernel(run)
 
     @property
     def _is_refined(self) -> bool:

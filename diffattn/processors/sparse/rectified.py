@@ -9,7 +9,7 @@ from torch import Tensor
 
 from diffattn.core.vocabulary.call import Call
 from diffattn.core.vocabulary.edits import Approximation, Attended, Correction, Edit
-from diffattn.core.vocabulary.processor import Fraction
+from diffattn.core.vocabulary.settings import Fraction
 from diffattn.kernels.dense import softmax_with_lse, widen
 from diffattn.kernels.planning.blocks import gather, in_chunks
 from diffattn.kernels.planning.curve import hilbert_order
@@ -17,7 +17,7 @@ from diffattn.kernels.planning.plan import EMPTY
 from diffattn.kernels.planning.selection import exact_block_count
 from diffattn.processors.sparse.base import Blockwise, Density
 from diffattn.processors.sparse.block_sparse import top_p
-from diffattn.processors.sparse.sparse_call import Site
+from diffattn.processors.sparse.sparse_call import SparseCall
 
 
 class Rectified(Blockwise):
@@ -35,16 +35,18 @@ class Rectified(Blockwise):
     """Stand in only for blocks whose pooled logit exceeds its likely error."""
 
     def edits(self, call: Call) -> Iterator[Edit]:
-        if site := self.site(call):
-            yield from site.kernel(site.with_exact_text(functools.partial(self._attend, site)))
+        if sparse := self.sparse_call(call):
+            yield from sparse.kernel(
+                sparse.with_exact_text(functools.partial(self._attend, sparse))
+            )
 
-    def _attend(self, site: Site, q: Tensor, k: Tensor, v: Tensor) -> Attended:
-        order, block_of, touching = site.call.state.once(site.grid, lambda: _curve(site))
-        blocks = site.blocks(order)
-        q_mean, k_mean, v_mean = (site.means(x, blocks) for x in (q, k, v))
+    def _attend(self, sparse: SparseCall, q: Tensor, k: Tensor, v: Tensor) -> Attended:
+        order, block_of, touching = sparse.call.state.once(sparse.grid, lambda: _curve(sparse))
+        blocks = sparse.blocks(order)
+        q_mean, k_mean, v_mean = (sparse.means(x, blocks) for x in (q, k, v))
         products = q_mean @ k_mean.mT
-        pooled = site.scale * products + (blocks != EMPTY).sum(-1).log()[:, :, None]
-        shares = torch.cat([pooled, _text_mass(site, q_mean)], dim=-1).softmax(-1)
+        pooled = sparse.scale * products + (blocks != EMPTY).sum(-1).log()[:, :, None]
+        shares = torch.cat([pooled, _text_mass(sparse, q_mean)], dim=-1).softmax(-1)
         at_least = exact_block_count(self.density, blocks.shape[2])
         exact = top_p(shares.detach(), self.mass, at_least)[..., :-1] | touching
 
@@ -58,16 +60,16 @@ class Rectified(Blockwise):
 
         def correct(_: Approximation) -> Correction:
             keep, residual = 1 - shares.sum(-1, keepdim=True), shares @ v_mean
-            return Correction(site.picture, keep[:, :, block_of], residual[:, :, block_of])
+            return Correction(sparse.picture, keep[:, :, block_of], residual[:, :, block_of])
 
-        return site.attend(q, k, v, blocks, exact)._replace(correct=correct)
+        return sparse.attend(q, k, v, blocks, exact)._replace(correct=correct)
 
 
-def _text_mass(site: Site, q_mean: Tensor) -> Tensor:
+def _text_mass(sparse: SparseCall, q_mean: Tensor) -> Tensor:
     """Text keys are too unlike each other to pool, so each of them counts."""
-    a = site.call.attention
-    logits = site.scale * q_mean @ widen(site.outside(a.k)).mT
-    logits = logits if a.bias is None else logits + site.outside(a.bias, 3)
+    a = sparse.call.attention
+    logits = sparse.scale * q_mean @ widen(sparse.outside(a.k)).mT
+    logits = logits if a.bias is None else logits + sparse.outside(a.bias, 3)
     return softmax_with_lse(F.pad(logits, (0, 1), value=-math.inf))[1][..., None]
 
 
@@ -82,13 +84,13 @@ def _deviation(x: Tensor, means: Tensor, blocks: Tensor) -> Tensor:
     return torch.cat(parts, dim=2)
 
 
-def _curve(site: Site) -> tuple[Tensor, ...]:
+def _curve(sparse: SparseCall) -> tuple[Tensor, ...]:
     """The order of the tokens, the block of each, and which blocks touch."""
-    order = hilbert_order(site.grid)
-    block_of = order.argsort() // site.block_size
-    count, own = int(block_of.max()) + 1, block_of.view(site.grid)
+    order = hilbert_order(sparse.grid)
+    block_of = order.argsort() // sparse.block_size
+    count, own = int(block_of.max()) + 1, block_of.view(sparse.grid)
     around = F.pad(own[None].float(), (1,) * 6, mode="replicate")[0].long()
     touching = torch.zeros(count, count, dtype=torch.bool)
     for t, y, x in itertools.product(range(3), repeat=3):
-        touching[own, around[t:, y:, x:][tuple(map(slice, site.grid))]] = True
-    return tuple(each.to(site.call.attention.q.device) for each in (order, block_of, touching))
+        touching[own, around[t:, y:, x:][tuple(map(slice, sparse.grid))]] = True
+    return tuple(each.to(sparse.call.attention.q.device) for each in (order, block_of, touching))

@@ -12,7 +12,7 @@ from diffattn.families.base import Family
 from diffattn.kernels import block_sparse_attention
 from diffattn.kernels.planning.blocks import empty_results
 from diffattn.processors.sparse.learned import Learned
-from diffattn.processors.sparse.sparse_call import Site
+from diffattn.processors.sparse.sparse_call import SparseCall
 
 DEGREES = 3
 
@@ -30,7 +30,7 @@ class ReHyAt(Learned):
     overlap: NonNegativeInt = 2
     """Earlier frames that a chunk also sees exactly."""
 
-    def misfit(self, family: Family) -> str | None:
+    def unmet_requirement(self, family: Family) -> str | None:
         return None if family.is_video else "needs the frames of a video model"
 
     def shapes(self, heads: int, dim: int) -> dict[str, tuple[int, ...]]:
@@ -52,14 +52,14 @@ class ReHyAt(Learned):
         return torch.randn(shape) * shape[1] ** (-1.0 if name.endswith("out") else -0.5)
 
     def edits(self, call: Call) -> Iterator[Edit]:
-        if site := self.site(call):
-            run = site.with_exact_text(functools.partial(self._attend, site))
-            yield from site.kernel(run, is_general=False)
+        if sparse := self.sparse_call(call):
+            run = sparse.with_exact_text(functools.partial(self._attend, sparse))
+            yield from sparse.kernel(run, is_general=False)
 
-    def _attend(self, site: Site, q: Tensor, k: Tensor, v: Tensor) -> Attended:
-        heads, tokens = site.call.attention.heads, q.shape[2]
-        learned = {name: each[heads] for name, each in self._learned(site.call).items()}
-        chunk, overlap = (n * tokens // site.grid[0] for n in (self.chunk, self.overlap))
+    def _attend(self, sparse: SparseCall, q: Tensor, k: Tensor, v: Tensor) -> Attended:
+        heads, tokens = sparse.call.attention.heads, q.shape[2]
+        learned = {name: each[heads] for name, each in self._learned(sparse.call).items()}
+        chunk, overlap = (n * tokens // sparse.grid[0] for n in (self.chunk, self.overlap))
         out, lse = empty_results(q, v)
         # M with z as its last column.
         memory = lse.new_zeros(*q.shape[:2], DEGREES * q.shape[3], v.shape[3] + 1)
@@ -71,7 +71,7 @@ class ReHyAt(Learned):
             memory = memory + _features(k[:, :, leaving], "k", learned).mT @ values / (
                 chunk + overlap
             )
-            near, near_lse = _exact(site, q[:, :, own], k[:, :, window], v[:, :, window])
+            near, near_lse = _exact(sparse, q[:, :, own], k[:, :, window], v[:, :, window])
             far = _features(q[:, :, own], "q", learned) @ memory
             out[:, :, own] = (near + far[..., :-1]) / (1 + far[..., -1:])
             lse[:, :, own] = near_lse + far[..., -1].log1p()
@@ -87,8 +87,8 @@ def _features(x: Tensor, side: str, learned: dict[str, Tensor]) -> Tensor:
     return torch.cat([part**degree for degree, part in enumerate(parts, 1)], dim=-1)
 
 
-def _exact(site: Site, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+def _exact(sparse: SparseCall, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     every = q.new_ones(1, 1, -(-q.shape[2] // 64), -(-k.shape[2] // 64), dtype=torch.bool)
     return block_sparse_attention(
-        q, k, v, every, 64, scale=site.scale, return_lse=True, backend=site.backend
+        q, k, v, every, 64, scale=sparse.scale, return_lse=True, backend=sparse.backend
     )

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from diffattn.core.vocabulary.call import Call
 from diffattn.core.vocabulary.edits import SMALLEST_KEEP, Approximation, Attended, Correction, Edit
-from diffattn.core.vocabulary.processor import Fraction
+from diffattn.core.vocabulary.settings import Fraction
 from diffattn.kernels.dense import dense_attention
 from diffattn.kernels.planning.plan import EMPTY, Filter
 from diffattn.processors.sparse.base import Density, Sparse
-from diffattn.processors.sparse.sparse_call import Site
+from diffattn.processors.sparse.sparse_call import SparseCall
 
 
 @dataclass
@@ -48,15 +48,15 @@ class Rettention(Sparse):
     """The share of the model's first blocks that stays dense, to the nearest block."""
 
     def edits(self, call: Call) -> Iterator[Edit]:
-        if (site := self.site(call, "band")) and (cache := self._cache(site)):
-            run = site.with_exact_text(functools.partial(self._attend, site, cache))
-            yield from site.kernel(run, is_general=False)
+        if (sparse := self.sparse_call(call, "band")) and (cache := self._cache(sparse)):
+            run = sparse.with_exact_text(functools.partial(self._attend, sparse, cache))
+            yield from sparse.kernel(run, is_general=False)
 
-    def _cache(self, site: Site) -> _Cache | None:
-        call, v = site.call, site.call.attention.v
+    def _cache(self, sparse: SparseCall) -> _Cache | None:
+        call, v = sparse.call, sparse.call.attention.v
         caches, owner = call.state.once("caches", dict), (call.layer, call.batch)
         if owner not in caches:
-            size = v.shape[:2].numel() * math.prod(site.grid) * (v.shape[3] * v.itemsize + 4)
+            size = v.shape[:2].numel() * math.prod(sparse.grid) * (v.shape[3] * v.itemsize + 4)
             if size + sum(each.size for each in caches.values()) > self.cache_gib * 2**30:
                 call.log.warn(
                     f"dense on the layers that cache_gib={self.cache_gib:g} has no room for"
@@ -65,34 +65,36 @@ class Rettention(Sparse):
             caches[owner] = _Cache(size)
         return caches[owner]
 
-    def _attend(self, site: Site, cache: _Cache, q: Tensor, k: Tensor, v: Tensor) -> Attended:
-        order, positions, exact = site.call.state.once(site.grid, lambda: self._band(site))
-        window = site.attend(q, k, v, site.blocks(order), exact, Filter(positions))
-        age = 0 if cache.step is None else site.call.step - cache.step
+    def _attend(
+        self, sparse: SparseCall, cache: _Cache, q: Tensor, k: Tensor, v: Tensor
+    ) -> Attended:
+        order, positions, exact = sparse.call.state.once(sparse.grid, lambda: self._band(sparse))
+        window = sparse.attend(q, k, v, sparse.blocks(order), exact, Filter(positions))
+        age = 0 if cache.step is None else sparse.call.step - cache.step
         if not 0 < age < self.refresh_every:
-            correct = functools.partial(self._refresh, site, cache)
+            correct = functools.partial(self._refresh, sparse, cache)
             return window._replace(density=1 + exact.float().mean(), correct=correct)
         ratio = (cache.ratio.to(q.device) + self.ramp * (age - 1)).clamp(max=1)
-        correction = Correction(site.picture, ratio, cache.residual.to(q.device))
+        correction = Correction(sparse.picture, ratio, cache.residual.to(q.device))
         return window._replace(correct=lambda _: correction)
 
-    def _refresh(self, site: Site, cache: _Cache, window: Approximation) -> Correction:
-        a, own = window.attention, site.picture
+    def _refresh(self, sparse: SparseCall, cache: _Cache, window: Approximation) -> Correction:
+        a, own = window.attention, sparse.picture
         out, lse = dense_attention(a.q[:, :, own], a.k, a.v, a.bias, a.scale)
         ratio = (window.lse[:, :, own] - lse).exp().clamp(SMALLEST_KEEP, 1)[..., None]
         residual = out - ratio * window.out[:, :, own]
         home = "cpu" if self.cache_on == "host" else out.device
-        cache.step, cache.ratio = site.call.step, ratio.detach().to(home)
+        cache.step, cache.ratio = sparse.call.step, ratio.detach().to(home)
         cache.residual = residual.detach().to(home, out.dtype)
         return Correction(own, ratio, residual)
 
-    def _band(self, site: Site) -> tuple[Tensor, Tensor, Tensor]:
+    def _band(self, sparse: SparseCall) -> tuple[Tensor, Tensor, Tensor]:
         """With frames fastest, the band is narrow in blocks too."""
-        frames, places = site.grid[0], site.grid[1] * site.grid[2]
+        frames, places = sparse.grid[0], sparse.grid[1] * sparse.grid[2]
         reach = math.floor(self.density * places) // 2
-        tokens = torch.arange(frames * places, device=site.call.attention.q.device)
+        tokens = torch.arange(frames * places, device=sparse.call.attention.q.device)
         order = tokens.view(frames, places).T.flatten()
-        blocks = site.blocks(order)[0, 0]
+        blocks = sparse.blocks(order)[0, 0]
         first, last = (
             blocks[:, 0] % places,
             (blocks % places).masked_fill(blocks == EMPTY, 0).amax(1),

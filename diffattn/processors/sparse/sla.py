@@ -9,7 +9,7 @@ from diffattn.core.vocabulary.edits import Approximation, Attended, Correction, 
 from diffattn.processors.sparse.base import Blockwise, Density
 from diffattn.processors.sparse.block_sparse import top_k
 from diffattn.processors.sparse.learned import Learned
-from diffattn.processors.sparse.sparse_call import Site
+from diffattn.processors.sparse.sparse_call import SparseCall
 
 
 class SLA(Learned, Blockwise):
@@ -31,18 +31,18 @@ class SLA(Learned, Blockwise):
         )  # so it starts as all but plain dropping
 
     def edits(self, call: Call) -> Iterator[Edit]:
-        if site := self.site(call):
-            run = site.with_exact_text(functools.partial(self._attend, site))
-            yield from site.kernel(run, is_general=False)
+        if sparse := self.sparse_call(call):
+            run = sparse.with_exact_text(functools.partial(self._attend, sparse))
+            yield from sparse.kernel(run, is_general=False)
 
-    def _attend(self, site: Site, q: Tensor, k: Tensor, v: Tensor) -> Attended:
-        blocks, learned = site.blocks(), self._learned(site.call)
+    def _attend(self, sparse: SparseCall, q: Tensor, k: Tensor, v: Tensor) -> Attended:
+        blocks, learned = sparse.blocks(), self._learned(sparse.call)
 
         def correct(_: Approximation) -> Correction:
             phi_q, phi_k = (x.softmax(-1, dtype=torch.float32) for x in (q, k))
             linear = phi_q @ (phi_k.mT @ v.float()) / (phi_q @ phi_k.sum(2)[..., None] + 1e-5)
-            keep = 1 - learned["damping"][site.call.attention.heads].abs()
-            return Correction(site.picture, keep, linear @ learned["weight"].T + learned["bias"])
+            keep = 1 - learned["damping"][sparse.call.attention.heads].abs()
+            return Correction(sparse.picture, keep, linear @ learned["weight"].T + learned["bias"])
 
-        exact = top_k(site, q, k, blocks, self.density)
-        return site.attend(q, k, v, blocks, exact)._replace(correct=correct)
+        exact = top_k(sparse, q, k, blocks, self.density)
+        return sparse.attend(q, k, v, blocks, exact)._replace(correct=correct)

@@ -46,7 +46,7 @@ def tile_order(grid: Grid, size: int, device: torch.device) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Site:
+class SparseCall:
     call: Call
     grid: Grid
     picture: slice
@@ -86,9 +86,14 @@ class Site:
         return backend.moments(x, blocks)[0]
 
     def attend(
-        self, q: Tensor, k: Tensor, v: Tensor, blocks: Tensor, exact: Tensor,
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        blocks: Tensor,
+        exact: Tensor,
         filter: Filter | None = None,
-    ) -> Attended:  # fmt: skip
+    ) -> Attended:
         """Attention within the exact pairs of these blocks."""
         plan = Plan(blocks, blocks, exact.expand(*blocks.shape[:3], -1), filter=filter)
         out, lse = masked.attend(q, k, v, plan, self.scale, self.backend, self.precision)

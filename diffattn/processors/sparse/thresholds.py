@@ -22,7 +22,7 @@ from diffattn.kernels.planning.blocks import gather, in_chunks
 from diffattn.kernels.planning.grouping import spread_out
 from diffattn.kernels.planning.plan import EMPTY, Filter
 from diffattn.processors.sparse.base import Blockwise, Sparse, State
-from diffattn.processors.sparse.sparse_call import Site
+from diffattn.processors.sparse.sparse_call import SparseCall
 from diffattn.processors.sparse.stored import Stored
 
 SAMPLED_ROWS = 32
@@ -43,20 +43,22 @@ class Calibrated(Sparse):
             )
         return State({"stored": Stored.read(self.calibration, name)})
 
-    def measure(self, site: Site, q: Tensor, k: Tensor, density: float) -> Tensor:
+    def measure(self, sparse: SparseCall, q: Tensor, k: Tensor, density: float) -> Tensor:
         """The thresholds that give this density on this picture: (batch, heads)."""
         raise NotImplementedError
 
-    def _attend(self, site: Site, threshold: Tensor, q: Tensor, k: Tensor, v: Tensor) -> Attended:
+    def _attend(
+        self, sparse: SparseCall, threshold: Tensor, q: Tensor, k: Tensor, v: Tensor
+    ) -> Attended:
         raise NotImplementedError
 
     def _kernel(self, call: Call) -> Iterator[Edit]:
-        if site := self.site(call, self.feature):
+        if sparse := self.sparse_call(call, self.feature):
             shapes = {"thresholds": (-1, call.head_count)}
             table = call.state.kept["stored"].get(call, shapes)["thresholds"]
             threshold = table[call.step * len(table) // call.steps, call.attention.heads]
-            method = functools.partial(self._attend, site, threshold[:, None, None])
-            yield from site.kernel(site.with_exact_text(method))
+            method = functools.partial(self._attend, sparse, threshold[:, None, None])
+            yield from sparse.kernel(sparse.with_exact_text(method))
 
 
 class BlockThreshold(Calibrated, Blockwise):
@@ -71,12 +73,14 @@ class BlockThreshold(Calibrated, Blockwise):
     def edits(self, call: Call) -> Iterator[Edit]:
         return self._kernel(call)
 
-    def measure(self, site: Site, q: Tensor, k: Tensor, density: float) -> Tensor:
-        peaks = _peaks(site, q, k).clamp(max=torch.finfo(torch.float32).max)
+    def measure(self, sparse: SparseCall, q: Tensor, k: Tensor, density: float) -> Tensor:
+        peaks = _peaks(sparse, q, k).clamp(max=torch.finfo(torch.float32).max)
         return _threshold(peaks.flatten(2), density, at_least=peaks.shape[2] + 1)
 
-    def _attend(self, site: Site, threshold: Tensor, q: Tensor, k: Tensor, v: Tensor) -> Attended:
-        return site.attend(q, k, v, site.blocks(), _peaks(site, q, k) >= threshold)
+    def _attend(
+        self, sparse: SparseCall, threshold: Tensor, q: Tensor, k: Tensor, v: Tensor
+    ) -> Attended:
+        return sparse.attend(q, k, v, sparse.blocks(), _peaks(sparse, q, k) >= threshold)
 
 
 class TopTheta(Calibrated):
@@ -94,16 +98,18 @@ class TopTheta(Calibrated):
     def edits(self, call: Call) -> Iterator[Edit]:
         return self._kernel(call)
 
-    def measure(self, site: Site, q: Tensor, k: Tensor, density: float) -> Tensor:
-        return _threshold(_sampled_logits(site, q, k), density).mean(-1)
+    def measure(self, sparse: SparseCall, q: Tensor, k: Tensor, density: float) -> Tensor:
+        return _threshold(_sampled_logits(sparse, q, k), density).mean(-1)
 
-    def _attend(self, site: Site, threshold: Tensor, q: Tensor, k: Tensor, v: Tensor) -> Attended:
-        blocks = site.blocks()
+    def _attend(
+        self, sparse: SparseCall, threshold: Tensor, q: Tensor, k: Tensor, v: Tensor
+    ) -> Attended:
+        blocks = sparse.blocks()
         every = blocks.new_ones(blocks.shape[2], blocks.shape[2], dtype=torch.bool)
-        floors = threshold + site.scale * q.detach().float() @ _mean(k.detach()).mT
+        floors = threshold + sparse.scale * q.detach().float() @ _mean(k.detach()).mT
         below = Filter(floors=floors[..., 0], substitute=self.mean_value * _mean(v))
-        density = (_sampled_logits(site, q, k) >= threshold).float().mean()
-        return site.attend(q, k, v, blocks, every, below)._replace(density=density)
+        density = (_sampled_logits(sparse, q, k) >= threshold).float().mean()
+        return sparse.attend(q, k, v, blocks, every, below)._replace(density=density)
 
 
 def _mean(x: Tensor) -> Tensor:
@@ -111,12 +117,12 @@ def _mean(x: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def _peaks(site: Site, q: Tensor, k: Tensor) -> Tensor:
+def _peaks(sparse: SparseCall, q: Tensor, k: Tensor) -> Tensor:
     """The largest logit of each pair of tiles; infinite for a tile and itself, so none is empty."""
-    blocks, backend, k_mean, rows = site.blocks(), backends.named(site.backend), _mean(k), []
+    blocks, backend, k_mean, rows = sparse.blocks(), backends.named(sparse.backend), _mean(k), []
     for chunk in in_chunks(blocks, max(q.shape[3], blocks.shape[2])):
         slots = blocks[:, :, chunk]
-        probes = site.scale * gather(q, slots).flatten(2, 3).float()
+        probes = sparse.scale * gather(q, slots).flatten(2, 3).float()
         peaks = (backend.probe_peak(probes, k, blocks) - probes @ k_mean.mT).unflatten(
             2, slots.shape[2:]
         )
@@ -127,9 +133,9 @@ def _peaks(site: Site, q: Tensor, k: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def _sampled_logits(site: Site, q: Tensor, k: Tensor) -> Tensor:
+def _sampled_logits(sparse: SparseCall, q: Tensor, k: Tensor) -> Tensor:
     logits = (
-        site.scale * widen(q[:, :, spread_out(SAMPLED_ROWS, q.shape[2], q.device)]) @ widen(k).mT
+        sparse.scale * widen(q[:, :, spread_out(SAMPLED_ROWS, q.shape[2], q.device)]) @ widen(k).mT
     )
     return logits - logits.mean(-1, keepdim=True)
 

@@ -12,7 +12,7 @@ from diffattn.core.vocabulary.call import Call
 from diffattn.core.vocabulary.edits import Attended, Edit
 from diffattn.kernels.dense import CHUNK_ELEMENTS, dense_attention, widen
 from diffattn.processors.sparse.base import Sparse
-from diffattn.processors.sparse.sparse_call import Site
+from diffattn.processors.sparse.sparse_call import SparseCall
 
 
 class TokenPrune(Sparse):
@@ -31,22 +31,22 @@ class TokenPrune(Sparse):
         return "own" if self.ratio else None
 
     def edits(self, call: Call) -> Iterator[Edit]:
-        if site := self.site(call):
-            run = site.with_exact_text(functools.partial(self._attend, site))
-            yield from site.kernel(run, backend="sdpa", is_general=False)
+        if sparse := self.sparse_call(call):
+            run = sparse.with_exact_text(functools.partial(self._attend, sparse))
+            yield from sparse.kernel(run, backend="sdpa", is_general=False)
 
-    def _attend(self, site: Site, q: Tensor, k: Tensor, v: Tensor) -> Attended:
-        survivors, source = self._prune(site, widen(v.detach()).transpose(1, 2).flatten(2))
+    def _attend(self, sparse: SparseCall, q: Tensor, k: Tensor, v: Tensor) -> Attended:
+        survivors, source = self._prune(sparse, widen(v.detach()).transpose(1, 2).flatten(2))
         tokens = q.shape[2]
         q, k, v = (x.take_along_dim(survivors[:, None, :, None], 2) for x in (q, k, v))
-        out, lse = dense_attention(q, k, v, None, site.scale)
+        out, lse = dense_attention(q, k, v, None, sparse.scale)
         out = out.take_along_dim(source[:, None, :, None], 2)
         density = (q.shape[2] / tokens) ** 2
         return Attended(out, lse.take_along_dim(source[:, None], 2), density)
 
-    def _prune(self, site: Site, x: Tensor) -> tuple[Tensor, Tensor]:
+    def _prune(self, sparse: SparseCall, x: Tensor) -> tuple[Tensor, Tensor]:
         """The surviving tokens, and for each token which of them it takes its output from."""
-        summed, tokens = site.call.attention.across_devices, x.shape[1]
+        summed, tokens = sparse.call.attention.across_devices, x.shape[1]
         x = x / summed(x.square().sum(-1, keepdim=True)).sqrt().clamp(min=1e-12)
 
         def nearest(candidates: Tensor) -> list[Tensor]:
@@ -56,9 +56,9 @@ class TokenPrune(Sparse):
             found = [summed(part @ others).max(-1) for part in x.split(rows, 1)]
             return [torch.cat(each, 1) for each in zip(*found, strict=True)]
 
-        noise = site.call.once(_noise, tokens)[site.call.step]
+        noise = sparse.call.once(_noise, tokens)[sparse.call.step]
         scores = summed(x @ x.sum(1)[..., None])[..., 0] + self.noise * noise
-        frames = scores.view(-1, *site.grid)
+        frames = scores.view(-1, *sparse.grid)
         bases = F.max_pool3d(frames[:, None], (1, 2, 2), ceil_mode=True, return_indices=True)[
             1
         ].flatten(1)

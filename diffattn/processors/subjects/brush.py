@@ -7,8 +7,9 @@ from pydantic import Field
 from torch import Tensor
 
 from diffattn.core.vocabulary.call import Call
-from diffattn.core.vocabulary.edits import Again, Edit, Output
-from diffattn.core.vocabulary.processor import SelectiveProcessor, Settings
+from diffattn.core.vocabulary.edits import Edit, Output, Recompute
+from diffattn.core.vocabulary.processor import SelectiveProcessor
+from diffattn.core.vocabulary.settings import Settings
 from diffattn.errors import SettingError
 from diffattn.families.base import Family, Kind
 from diffattn.images.regions import Region
@@ -40,7 +41,7 @@ class InContextBrush(BrushStrengths, SelectiveProcessor):
     def layer_kinds(self) -> Sequence[Kind]:
         return ("joint",)
 
-    def misfit(self, family: Family) -> str | None:
+    def unmet_requirement(self, family: Family) -> str | None:
         return "needs a model of still pictures" if family.is_video else None
 
     def start(self) -> dict[object, Tensor]:
@@ -57,31 +58,31 @@ class InContextBrush(BrushStrengths, SelectiveProcessor):
             return
         text, subject, scene = self._groups(call)
 
-        def change(out: Tensor, again: Again) -> Tensor:
+        def change(out: Tensor, again: Recompute) -> Tensor:
             # One more attention gives both: the shift, and in a last channel the text's share.
             v = again.attention.v
             values = [v * (self.text_strength * text + self.strength * subject)] if shifts else []
             found = again(v=torch.cat([*values, text.expand(*v.shape[:3], 1)], -1).to(v.dtype))
             found = scene * found
             if shifts:
-                out = out + call.in_scope(1.0, otherwise=0.0) * found[..., :-1]
-            return out * call.in_scope(self._head_weights(call, found[..., -1].sum(-1)), 1.0)
+                out = out + found[..., :-1]
+            return out * self._head_weights(call, found[..., -1].sum(-1))
 
         yield Output(change)
 
     def _groups(self, call: Call) -> Tensor:
         """1 for the tokens of the text, the subject and the scene: (3, tokens, 1)."""
         q, grid = call.attention.q, call.geometry.grid
-        site = (grid, call.picture.start, call.text.start, call.text.stop, q.shape[2], q.device)
-        if site not in call.state:
+        key = (grid, call.picture.start, call.text.start, call.text.stop, q.shape[2], q.device)
+        if key not in call.state:
             inside = self.subject.tokens(grid).flatten()
             if inside.all():
                 raise SettingError("InContextBrush's subject leaves no scene. Make it smaller.")
             groups = torch.zeros(3, q.shape[2], 1)
             groups[0, call.text] = 1
             groups[1:, call.picture, 0] = torch.stack([inside, ~inside]).float()
-            call.state[site] = groups.to(q.device)
-        return call.state[site]
+            call.state[key] = groups.to(q.device)
+        return call.state[key]
 
     def _head_weights(self, call: Call, shares: Tensor) -> Tensor:
         """From (batch, heads) to (batch, heads, 1, 1)."""

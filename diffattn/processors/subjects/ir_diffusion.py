@@ -13,7 +13,8 @@ from torch import Tensor
 from diffattn.core.vocabulary.call import Call
 from diffattn.core.vocabulary.edits import Channels, Edit, ExtraKeys
 from diffattn.core.vocabulary.evaluation import Evaluation
-from diffattn.core.vocabulary.processor import SelectiveProcessor, Settings
+from diffattn.core.vocabulary.processor import SelectiveProcessor
+from diffattn.core.vocabulary.settings import Settings
 from diffattn.errors import SettingError
 from diffattn.families.base import Family, Kind
 from diffattn.images.heat import as_image
@@ -88,7 +89,7 @@ class IRDiffusion(SubjectSettings, SelectiveProcessor):
     def layer_kinds(self) -> Sequence[Kind]:
         return ("self", "joint")
 
-    def misfit(self, family: Family) -> str | None:
+    def unmet_requirement(self, family: Family) -> str | None:
         is_other = family.is_video or family.is_audio or not family.text
         return "needs a model of pictures that reads text" if is_other else None
 
@@ -118,13 +119,12 @@ class IRDiffusion(SubjectSettings, SelectiveProcessor):
         inside, shown = self._tokens(call)
         q, references = call.attention.q, call.state.references
         inside = F.pad(inside, (0, 0, call.picture.start, q.shape[2] - call.picture.stop))
-        asking = torch.as_tensor(call.in_scope(inside[None, None], otherwise=0.0))
         if self._isolates:
             of_another = inside.sum(1, keepdim=True) - inside
-            yield Channels((APART * asking).to(q), (-APART * of_another).to(q))
+            yield Channels((APART * inside).to(q), (-APART * of_another).to(q))
         for n, tokens in enumerate(shown):
             k, v = (x[:, :, tokens] for x in references.at(call, n))
-            yield ExtraKeys(k, v, query_bias=(self.strength * asking[..., n, None]).log())
+            yield ExtraKeys(k, v, query_bias=(self.strength * inside[:, n, None]).log())
 
     def _tokens(self, call: Call) -> _Tokens:
         state, grid, device = call.state, call.geometry.grid, call.attention.q.device

@@ -11,7 +11,8 @@ from torch import Tensor
 from diffattn.core.vocabulary.batch import Keys
 from diffattn.core.vocabulary.call import Call
 from diffattn.core.vocabulary.edits import Bias, Edit, Forbid, Gain, Probe, Unedited
-from diffattn.core.vocabulary.processor import Fraction, SelectiveProcessor, Window, Word
+from diffattn.core.vocabulary.processor import SelectiveProcessor
+from diffattn.core.vocabulary.settings import Fraction, Window, Word
 from diffattn.families.base import Kind
 from diffattn.processors.analysis.running_maps import RunningMaps
 
@@ -99,7 +100,7 @@ class DeLeak(SelectiveProcessor):
 
     def _find(self, call: Call, history: RunningMaps) -> _Found:
         keys, masks = call.find(self.subjects), self._masks(call, history.of_rows(call))
-        edits = [] if call.layer.kind == "self" else [*self._text_edits(call, keys, masks)]
+        edits = [] if call.layer.kind == "self" else [*self._text_edits(keys, masks)]
         empty = zip(~masks.any(1).T, keys.members.any(1).T, strict=True)
         return _Found(masks, edits, [*empty])
 
@@ -116,16 +117,12 @@ class DeLeak(SelectiveProcessor):
             masks = masks & torch.zeros_like(masks).scatter_(1, winner, True)
         return F.pad(masks, (call.picture.start, call.attention.q.shape[2] - call.picture.stop)).mT
 
-    def _text_edits(self, call: Call, keys: Keys, masks: Tensor) -> Iterator[Gain | Bias]:
+    def _text_edits(self, keys: Keys, masks: Tensor) -> Iterator[Gain | Bias]:
         inside, members = masks.float()[:, None], keys.members.mT[:, None]
         own, foreign = inside @ members > 0, inside @ (members.amax(2, keepdim=True) - members) > 0
-        yield Gain(
-            keys.positions, call.in_heads(torch.where(own, self.strength, 1.0), otherwise=1.0)
-        )
+        yield Gain(keys.positions, torch.where(own, self.strength, 1.0))
         if self.image_text:
-            yield Bias(
-                keys.positions, call.in_heads(torch.where(foreign, -math.inf, 0.0), otherwise=0.0)
-            )
+            yield Bias(keys.positions, torch.where(foreign, -math.inf, 0.0))
 
     def _cut_links(self, call: Call, masks: Tensor, unedited: Unedited) -> Iterator[Forbid]:
         for row, row_masks in enumerate(masks):
@@ -134,7 +131,7 @@ class DeLeak(SelectiveProcessor):
                 if len(queries) * len(keys) > 1:
                     links = unedited.between(row, queries, keys, call.heads)
                     strong = links > links.mean() + self.link_threshold * links.std()
-                    yield Forbid(row, queries, keys, call.in_heads(strong[None], otherwise=False))
+                    yield Forbid(row, queries, keys, strong[None])
 
 
 def _smoothed(masks: Tensor, radius: int) -> Tensor:

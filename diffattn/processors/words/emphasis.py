@@ -5,7 +5,7 @@ from diffattn.core.prompts import markup
 from diffattn.core.prompts.words import Marked
 from diffattn.core.vocabulary.call import Call
 from diffattn.core.vocabulary.edits import Edit
-from diffattn.core.vocabulary.processor import Branches
+from diffattn.core.vocabulary.settings import Branches
 from diffattn.processors.words.reweight import WordWeights
 
 

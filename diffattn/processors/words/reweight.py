@@ -5,14 +5,14 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from diffattn.core.prompts.words import EVERY_WORD, Target
+from diffattn.core.prompts.words import EVERY_WORD, MAX_WEIGHT, Target
 from diffattn.core.vocabulary.call import Call
 from diffattn.core.vocabulary.constants import constant
 from diffattn.core.vocabulary.edits import Bias, Edit, Weight
-from diffattn.core.vocabulary.processor import SelectiveProcessor, Word
+from diffattn.core.vocabulary.processor import SelectiveProcessor
+from diffattn.core.vocabulary.settings import Word
 from diffattn.families.base import Kind
 
-MAX_WEIGHT = 1e6
 Multiplier = Annotated[float, Field(ge=0, le=MAX_WEIGHT)]
 
 
@@ -44,7 +44,7 @@ class WordWeights(SelectiveProcessor):
                 1, keepdim=True
             )
             factor = torch.where(is_other, others, factor)
-        factor = call.in_heads(factor[:, None, None], otherwise=1.0)
+        factor = factor[:, None, None]
         if self.renormalize:
             return [Bias(keys.positions, factor.log())]
         return [Weight(keys.positions, factor)]

@@ -6,11 +6,14 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from diffattn.core.prompts.tokens import Reading
+from diffattn.core.prompts.tokens import TokenizedPrompt
 
 
 def alignment(
-    source: Sequence[Reading], target: Sequence[Reading], length: int, replaces: bool
+    source: Sequence[TokenizedPrompt],
+    target: Sequence[TokenizedPrompt],
+    length: int,
+    replaces: bool,
 ) -> Tensor:
     """M (source positions, target positions). A column of zeros is a token that keeps its own."""
     matrix = torch.zeros(length, length)
@@ -21,7 +24,9 @@ def alignment(
     return matrix
 
 
-def _links(old: Reading, new: Reading, replaces: bool) -> Iterator[tuple[int, int, float]]:
+def _links(
+    old: TokenizedPrompt, new: TokenizedPrompt, replaces: bool
+) -> Iterator[tuple[int, int, float]]:
     a, b = sorted(old.tokens), sorted(new.tokens)
     if not (a and b):
         return
@@ -39,6 +44,6 @@ def _links(old: Reading, new: Reading, replaces: bool) -> Iterator[tuple[int, in
             yield from ((x, y, 1 / len(come)) for x in gone for y in come)
 
 
-def _pieces(reading: Reading) -> list[str]:
-    text = reading.prompt.text
-    return [text[span.start : span.stop].lower() for _, span in sorted(reading.tokens.items())]
+def _pieces(encoding: TokenizedPrompt) -> list[str]:
+    text = encoding.prompt.text
+    return [text[span.start : span.stop].lower() for _, span in sorted(encoding.tokens.items())]

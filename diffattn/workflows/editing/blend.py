@@ -10,7 +10,8 @@ from diffattn.core.vocabulary.batch import PARTS
 from diffattn.core.vocabulary.call import Call
 from diffattn.core.vocabulary.edits import Edit, Observe
 from diffattn.core.vocabulary.evaluation import Evaluation, Stepped
-from diffattn.core.vocabulary.processor import Processor, Word
+from diffattn.core.vocabulary.processor import Processor
+from diffattn.core.vocabulary.settings import Word
 from diffattn.families.base import Kind
 from diffattn.images.regions import Region
 from diffattn.processors.analysis.running_maps import RunningMaps

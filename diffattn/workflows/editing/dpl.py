@@ -13,7 +13,8 @@ from diffattn.core.prompts.words import Marked, occurrences
 from diffattn.core.vocabulary.call import Call
 from diffattn.core.vocabulary.evaluation import Evaluation
 from diffattn.core.vocabulary.passes import Pass
-from diffattn.core.vocabulary.processor import OneOrMore, Processor
+from diffattn.core.vocabulary.processor import Processor
+from diffattn.core.vocabulary.settings import OneOrMore
 from diffattn.errors import PromptError
 from diffattn.processors.guidance.noise_scores import by_kind, on_finest_grid, subject_maps
 from diffattn.workflows.editing.background import background, self_attention

@@ -11,8 +11,9 @@ from torch import Tensor
 from diffattn.core.vocabulary.attention import HIDDEN
 from diffattn.core.vocabulary.call import Call
 from diffattn.core.vocabulary.constants import constant, index_of
-from diffattn.core.vocabulary.edits import Again, Edit, Output
-from diffattn.core.vocabulary.processor import Processor, Word
+from diffattn.core.vocabulary.edits import Edit, Output, Recompute
+from diffattn.core.vocabulary.processor import Processor
+from diffattn.core.vocabulary.settings import Word
 from diffattn.families.base import Kind
 from diffattn.workflows.editing.alignment import alignment
 from diffattn.workflows.editing.levels import is_coarse
@@ -20,7 +21,7 @@ from diffattn.workflows.editing.levels import is_coarse
 
 class _Source(NamedTuple):
     call: Call
-    again: Again
+    again: Recompute
     rows: Tensor
 
 
@@ -62,7 +63,7 @@ class Injection(Processor):
             yield Output(functools.partial(self._inject, call, text, picture))
 
     def _inject(
-        self, call: Call, text: bool, picture: bool, out: Tensor, again: Again
+        self, call: Call, text: bool, picture: bool, out: Tensor, again: Recompute
     ) -> Tensor | None:
         if sources := _rows(call, 0):
             source = _Source(call, again, index_of(sources, out.device))
@@ -96,7 +97,7 @@ class Injection(Processor):
         if call.state.matrix is None:
             prompts = call.batch.prompts
             assert prompts is not None
-            source, target = (prompts.readings("positive", n) for n in (0, prompts.count - 1))
+            source, target = (prompts.tokenized("positive", n) for n in (0, prompts.count - 1))
             matrix = alignment(source, target, call.batch.text_length, self.replaces)
             call.state.matrix = matrix.to(call.attention.q.device)
         return call.state.matrix

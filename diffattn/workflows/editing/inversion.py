@@ -37,7 +37,7 @@ class Inversion(Processor):
     image: InstanceOf[Image.Image]
     null_text: int = 0
 
-    def misfit(self, family: Family) -> str | None:
+    def unmet_requirement(self, family: Family) -> str | None:
         return "needs a model of pictures" if family.is_video or family.is_audio else None
 
     def start(self) -> Inverted:

@@ -8,11 +8,13 @@ from pydantic import Field, model_validator
 
 from diffattn.core.attach.api import attach
 from diffattn.core.prompts.words import Marked, occurrences
-from diffattn.core.vocabulary.processor import Fraction, Layers, OneOrMore, Processor, Word
+from diffattn.core.vocabulary.processor import Processor
+from diffattn.core.vocabulary.settings import Fraction, Layers, OneOrMore, Word
 from diffattn.errors import ModelError, PromptError, SettingError
 from diffattn.images.pictures import read_mask, read_picture
 from diffattn.images.regions import Region
-from diffattn.workflows.base import Outcome, Workflow
+from diffattn.protocols import Pipeline
+from diffattn.workflows.base import Workflow, WorkflowOutput
 from diffattn.workflows.canvas import working_size
 from diffattn.workflows.editing.blend import LocalBlend, MaskBlend
 from diffattn.workflows.editing.injection import Injection
@@ -66,7 +68,7 @@ class PromptToPrompt(Workflow):
         """The target from the same noise, left to itself."""
         return PromptToPrompt(self.target, cross_attention=0, self_attention=0)
 
-    def run(self, pipe: Any, *processors: Processor, **arguments: Any) -> Outcome:
+    def run(self, pipe: Pipeline, *processors: Processor, **arguments: Any) -> WorkflowOutput:
         image, mask = arguments.pop("image", None), arguments.pop("mask", None)
         self.check_pictures(image, mask)
         self._check(pipe, arguments, mask)
@@ -91,12 +93,14 @@ class PromptToPrompt(Workflow):
             outputs = list(pipe(**_paired(pipe, self.target, arguments))[0])
         pairs = len(outputs) // 2
         names = ["original", *(f"original {n + 1}" for n in range(1, pairs))]
-        return Outcome(outputs[pairs:], run.report(), dict(zip(names, outputs, strict=False)))
+        return WorkflowOutput(
+            outputs[pairs:], run.report(), dict(zip(names, outputs, strict=False))
+        )
 
     def _inversion(self, image: Image.Image, prompt: str) -> Processor:
         return Inversion(image=image, null_text=self.null_text)
 
-    def _check(self, pipe: Any, arguments: dict[str, Any], mask: Any) -> None:
+    def _check(self, pipe: Pipeline, arguments: dict[str, Any], mask: Any) -> None:
         name, prompt = type(self).__name__, arguments.get("prompt")
         parameters = inspect.signature(pipe.__call__).parameters
         needs_image = "image" in parameters and parameters["image"].default is not None
@@ -117,7 +121,7 @@ class PromptToPrompt(Workflow):
             raise SettingError("`words` and a mask both say what may change. Keep one of them.")
 
 
-def _paired(pipe: Any, target: str, arguments: dict[str, Any]) -> dict[str, Any]:
+def _paired(pipe: Pipeline, target: str, arguments: dict[str, Any]) -> dict[str, Any]:
     """The call that makes all sources and then all targets, from the same noise."""
     copies = [arguments[name] for name in arguments if name.endswith("_per_prompt")]
     count = (copies and copies[0]) or 1

@@ -11,7 +11,8 @@ from diffattn.core.attach.api import attach
 from diffattn.core.vocabulary.processor import Processor
 from diffattn.core.vocabulary.report import Report
 from diffattn.errors import PromptError
-from diffattn.workflows.base import Outcome, Workflow
+from diffattn.protocols import Pipeline
+from diffattn.workflows.base import Workflow, WorkflowOutput
 from diffattn.workflows.series import (
     Generate,
     Texts,
@@ -21,7 +22,7 @@ from diffattn.workflows.series import (
     stacks_for,
 )
 from diffattn.workflows.story.processors import StorySettings, SubjectKeys, _Portrait, _Scene
-from diffattn.workflows.story.story_prompt import Telling, readings_of
+from diffattn.workflows.story.story_prompt import StoryPrompt, tokenized_by
 
 
 class Story(StorySettings, Workflow):
@@ -47,15 +48,15 @@ class Story(StorySettings, Workflow):
         """A shared seed alone: each picture's prompt is the subject and its own scene."""
         return Story(self.scenes, scenes_at_once=1, express=(0, 1), strength=0)
 
-    def run(self, pipe: Any, *processors: Processor, **arguments: Any) -> Outcome:
+    def run(self, pipe: Pipeline, *processors: Processor, **arguments: Any) -> WorkflowOutput:
         """`prompt` is the subject. Several outputs for each scene come one after another."""
         self.check_pictures(arguments.pop("image", None), arguments.pop("mask", None))
         subject = prompt_of(self, pipe, arguments)
         generate = from_one_noise(pipe, arguments)
-        told = functools.partial(Telling.of, subject, processors=processors)
+        told = functools.partial(StoryPrompt.of, subject, processors=processors)
         size = self._fitting_window(pipe, generate, told)
-        tellings = [told(*self._window(n, size)) for n in range(len(self.scenes))]
-        stacks = stacks_for([each.plain for each in tellings], processors)
+        story_prompts = [told(*self._window(n, size)) for n in range(len(self.scenes))]
+        stacks = stacks_for([each.plain for each in story_prompts], processors)
 
         keys = SubjectKeys()
         if self.strength:
@@ -63,14 +64,16 @@ class Story(StorySettings, Workflow):
                 generate(told([], 0).plain, output_type="latent")
         pictures: list[Any] = []
         with collecting(processors):
-            for telling, stack in zip(tellings, stacks, strict=True):
-                with attach(pipe, _Scene(story=self, telling=telling, keys=keys), *stack) as run:
-                    pictures.extend(generate(telling.prompt))
+            for story_prompt, stack in zip(story_prompts, stacks, strict=True):
+                with attach(
+                    pipe, _Scene(story=self, story_prompt=story_prompt, keys=keys), *stack
+                ) as run:
+                    pictures.extend(generate(story_prompt.prompt))
         report = run.report()
         own, *others = report.entries
         note = f"each prompt holds {size} of {len(self.scenes)} scenes; the table is of the last"
         own = dataclasses.replace(own, processor="Story", notes=(note, *own.notes))
-        return Outcome(pictures, Report((*others, own), report.speed))
+        return WorkflowOutput(pictures, Report((*others, own), report.speed))
 
     def _window(self, scene: int, size: int) -> tuple[Sequence[str], int]:
         """The scenes in one picture's prompt, and the place of its own among them."""
@@ -78,12 +81,16 @@ class Story(StorySettings, Workflow):
             return self.scenes, scene
         return (self.scenes * 2)[scene : scene + size], 0
 
-    def _fitting_window(self, pipe: Any, generate: Generate, told: Callable[..., Telling]) -> int:
+    def _fitting_window(
+        self, pipe: Pipeline, generate: Generate, told: Callable[..., StoryPrompt]
+    ) -> int:
         """Only the pipeline knows its templates and limits, so it is asked to encode each one."""
         size = min(self.scenes_at_once, len(self.scenes))
         for scene in range(len(self.scenes)):
-            telling = told((self.scenes * 2)[scene : scene + size], 0)
-            size = min(map(telling.whole_scenes, readings_of(pipe, generate, telling.plain)))
+            story_prompt = told((self.scenes * 2)[scene : scene + size], 0)
+            size = min(
+                map(story_prompt.whole_scenes, tokenized_by(pipe, generate, story_prompt.plain))
+            )
             if not size:
                 raise PromptError(
                     f"The text encoder has no room for the prompt and {self.scenes[scene]!r}. "

@@ -9,15 +9,16 @@ import torch
 from pydantic import Field, InstanceOf
 from torch import Tensor
 
-from diffattn.core.prompts.tokens import Reading
+from diffattn.core.prompts.tokens import TokenizedPrompt
 from diffattn.core.vocabulary.call import Call
 from diffattn.core.vocabulary.edits import Edit, ExtraKeys
 from diffattn.core.vocabulary.evaluation import Evaluation
 from diffattn.core.vocabulary.passes import Pass
-from diffattn.core.vocabulary.processor import Fraction, SelectiveProcessor, Settings
+from diffattn.core.vocabulary.processor import SelectiveProcessor
+from diffattn.core.vocabulary.settings import Fraction, Settings
 from diffattn.families.base import Kind
 from diffattn.workflows.story.embeddings import decorrelated, reweighted
-from diffattn.workflows.story.story_prompt import Telling, positive_readings
+from diffattn.workflows.story.story_prompt import StoryPrompt, positive_tokenized
 
 Reweighting = tuple[Fraction, Annotated[float, Field(ge=0, le=10)]]
 
@@ -62,9 +63,9 @@ class _Portrait(_OnText):
     def edits(self, call: Call) -> Sequence[Edit]:
         if any(row.branch == "positive" for row in call.batch.rows):
             positions = set()
-            for reading in positive_readings(call.batch.prompts):
-                has_start_token = min(reading.tokens, default=0) == reading.start + 1
-                positions |= {*reading.tokens, *[reading.start] * has_start_token}
+            for encoding in positive_tokenized(call.batch.prompts):
+                has_start_token = min(encoding.tokens, default=0) == encoding.start + 1
+                positions |= {*encoding.tokens, *[encoding.start] * has_start_token}
             self.keys.keep(call, sorted(positions))
         return ()
 
@@ -73,7 +74,7 @@ class _Scene(_OnText):
     """Singular-value reweighting, and identity-preserving cross-attention."""
 
     story: InstanceOf[StorySettings]
-    telling: InstanceOf[Telling]
+    story_prompt: InstanceOf[StoryPrompt]
 
     def start(self) -> dict[str, Tensor]:
         return {}
@@ -85,21 +86,21 @@ class _Scene(_OnText):
         embeddings = now.inputs.embeddings.clone()
         if not now.state:  # it is the same in every step, and for every output
             now.state["text"] = self._text(
-                embeddings[rows[0]], positive_readings(now.batch.prompts)
+                embeddings[rows[0]], positive_tokenized(now.batch.prompts)
             )
         embeddings[rows] = now.state["text"]
         return now.inputs.with_embeddings(embeddings)
 
-    def _text(self, given: Tensor, readings: Sequence[Reading]) -> Tensor:
+    def _text(self, given: Tensor, tokenized: Sequence[TokenizedPrompt]) -> Tensor:
         story, whole = self.story, given.to("cpu", torch.float64, copy=True)
-        for reading in readings:
-            scenes = self.telling.tokens(reading)
-            end = list(range(max(reading.tokens) + 1, min(reading.rows.stop, len(whole))))
-            text = decorrelated(whole[:, reading.channels], scenes, story.decorrelate)
-            own = scenes.pop(self.telling.own)
+        for encoding in tokenized:
+            scenes = self.story_prompt.tokens(encoding)
+            end = list(range(max(encoding.tokens) + 1, min(encoding.rows.stop, len(whole))))
+            text = decorrelated(whole[:, encoding.channels], scenes, story.decorrelate)
+            own = scenes.pop(self.story_prompt.own)
             for other in scenes:
                 text = reweighted(text, other + end, -story.suppress[0], story.suppress[1])
-            whole[:, reading.channels] = reweighted(text, own + end, *story.express)
+            whole[:, encoding.channels] = reweighted(text, own + end, *story.express)
         return whole.to(given)
 
     def edits(self, call: Call) -> Iterator[Edit]:
@@ -107,5 +108,4 @@ class _Scene(_OnText):
             q = call.attention.q
             bias = torch.full((1, 1, q.shape[2], 1), -math.inf, device=q.device)
             bias[:, :, call.picture] = math.log(self.story.strength)
-            scoped = torch.as_tensor(call.in_scope(bias, otherwise=-math.inf))
-            yield ExtraKeys(*self.keys.get(call), query_bias=scoped, of_words=True)
+            yield ExtraKeys(*self.keys.get(call), query_bias=bias, of_words=True)

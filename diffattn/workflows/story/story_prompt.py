@@ -2,20 +2,22 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from diffattn import compat
 from diffattn.core.attach.api import attach
 from diffattn.core.prompts.encoding import Prompts
-from diffattn.core.prompts.tokens import Reading
+from diffattn.core.prompts.tokens import TokenizedPrompt
 from diffattn.core.prompts.words import Span
 from diffattn.core.vocabulary.evaluation import Evaluation
 from diffattn.core.vocabulary.passes import Pass
 from diffattn.core.vocabulary.processor import Processor
 from diffattn.errors import PromptError, SettingError
+from diffattn.protocols import Pipeline
 from diffattn.workflows.series import Generate, plain_text
 
 
-class Telling(NamedTuple):
+class StoryPrompt(NamedTuple):
     """One picture's prompt."""
 
     prompt: str
@@ -26,7 +28,7 @@ class Telling(NamedTuple):
     @classmethod
     def of(
         cls, subject: str, scenes: Sequence[str], own: int, processors: Sequence[Processor]
-    ) -> "Telling":
+    ) -> "StoryPrompt":
         prompt = " ".join([subject, *scenes])
         plain, *pieces = (plain_text(each, processors) for each in (prompt, subject, *scenes))
         if plain != " ".join(pieces):
@@ -35,10 +37,10 @@ class Telling(NamedTuple):
         spans = [Span(start, stop - 1) for start, stop in itertools.pairwise(starts)]
         return cls(prompt, plain, spans, own)
 
-    def tokens(self, reading: Reading) -> list[list[int]]:
+    def tokens(self, encoding: TokenizedPrompt) -> list[list[int]]:
         """The positions of each scene."""
         found = [
-            [n for n, token in reading.tokens.items() if span.start <= token.start < span.stop]
+            [n for n, token in encoding.tokens.items() if span.start <= token.start < span.stop]
             for span in self.scenes
         ]
         for span, tokens in zip(self.scenes, found, strict=True):
@@ -47,10 +49,10 @@ class Telling(NamedTuple):
                 raise PromptError(f"The pipeline cleans {text!r} out of the prompt. Reword it.")
         return found
 
-    def whole_scenes(self, reading: Reading) -> int:
+    def whole_scenes(self, encoding: TokenizedPrompt) -> int:
         """How many of them reached the model."""
-        reached = max((token.stop for token in reading.tokens.values()), default=0)
-        return sum(span.stop <= reached or not reading.is_cut for span in self.scenes)
+        reached = max((token.stop for token in encoding.tokens.values()), default=0)
+        return sum(span.stop <= reached or not encoding.is_cut for span in self.scenes)
 
 
 class _Encoded(Exception):
@@ -59,22 +61,18 @@ class _Encoded(Exception):
 
 class _Listener(Processor):
     def change_inputs(self, now: Evaluation) -> Pass:
-        raise _Encoded(positive_readings(now.batch.prompts))
+        raise _Encoded(positive_tokenized(now.batch.prompts))
 
 
-def readings_of(pipe: Any, generate: Generate, prompt: str) -> list[Reading]:
-    bar = getattr(pipe, "_progress_bar_config", {})
-    pipe.set_progress_bar_config(disable=True)
+def tokenized_by(pipe: Pipeline, generate: Generate, prompt: str) -> list[TokenizedPrompt]:
     try:
-        with attach(pipe, _Listener()):
+        with compat.without_progress_bar(pipe), attach(pipe, _Listener()):
             generate(prompt)
     except _Encoded as encoded:
         return encoded.args[0]
-    finally:
-        pipe.set_progress_bar_config(**bar)
     raise SettingError("The pipeline took no step. Ask for more steps.")
 
 
-def positive_readings(prompts: Prompts | None) -> list[Reading]:
+def positive_tokenized(prompts: Prompts | None) -> list[TokenizedPrompt]:
     assert prompts is not None
-    return prompts.readings("positive", 0)
+    return prompts.tokenized("positive", 0)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from diffattn.kernels.planning import int8
 from diffattn.kernels.planning.blocks import empty_results
-from diffattn.kernels.planning.plan import EMPTY, Filter, Plan, Summaries, Tail
+from diffattn.kernels.planning.plan import EMPTY, Filter, Plan, Summaries, Tail, Upstream
 
 _OVERHANG = 64  # the widest kOverhang of vector.inc
 _DTYPE_CODES = {
@@ -74,9 +74,9 @@ def attend(q: Tensor, k: Tensor, v: Tensor, plan: Plan, scale: float) -> tuple[T
 
 
 def gradients(
-    q: Tensor, k: Tensor, v: Tensor, plan: Plan, scale: float,
-    out_gradient: Tensor, lse: Tensor, delta: Tensor,
-) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    q: Tensor, k: Tensor, v: Tensor, plan: Plan, scale: float, upstream: Upstream
+) -> tuple[Tensor, Tensor, Tensor]:
+    out_gradient, lse, delta = upstream
     dq, dk, dv = (x.new_zeros(x.shape) for x in (q, k, v))
     by_query = [q, out_gradient, k, v, plan.queries, plan.keys, plan.exact]
     by_key = [k, v, q, out_gradient, plan.keys, plan.queries, plan.exact.mT]

@@ -14,11 +14,12 @@ from diffattn.kernels.backends.cuda.launching import (
     padded,
     rounded_up,
     tiled,
+    with_strides,
 )
 from diffattn.kernels.backends.cuda.summaries import summarise
 from diffattn.kernels.planning import int8
 from diffattn.kernels.planning.blocks import empty_results, gather, scatter
-from diffattn.kernels.planning.plan import Filter, Plan, Tail
+from diffattn.kernels.planning.plan import Filter, Plan, Tail, Upstream
 
 
 @on_device
@@ -73,23 +74,34 @@ def attend(q: Tensor, k: Tensor, v: Tensor, plan: Plan, scale: float) -> tuple[T
     # A fixed peak pays on tensor cores, and needs float32's range. The interpreter has no bfloat16.
     fixes_peak = q.dtype == (torch.float32 if INTERPRETED else torch.bfloat16) and not plan.filter
     out, lse = empty_results(q, v)
+    packed = (tiled(keys, tiles.key_tile), tiled(values, tiles.key_tile), filled)
+    inputs = (q, q.stride(), query_slots, *packed, *listed, *tail, *limits, *of_8_bits)
+    sizes = (heads, tokens, query_blocks, key_blocks, tail_rows, terms)
     launch(programs.attend, query_slots.numel() // tiles.query_tile)(
-        q, q.stride(), query_slots, tiled(keys, tiles.key_tile), tiled(values, tiles.key_tile),
-        filled, *listed, *tail, *limits, *of_8_bits, out, out.stride(), lse,
-        float(scale), heads, tokens, query_blocks, key_blocks, tail_rows, terms,
-        DIM=dim, WIDTH=width, VALUE_DIM=value_dim, VALUE_WIDTH=value_width,
-        QUERY_TILE=tiles.query_tile, QUERY_PARTS=query_slots.shape[3] // tiles.query_tile,
-        KEY_TILE=tiles.key_tile, KEY_PARTS=key_slots.shape[3] // tiles.key_tile,
-        FIXED_PEAK=fixes_peak, **tiles.options,
-    )  # fmt: skip
+        *inputs,
+        *with_strides(out),
+        lse,
+        float(scale),
+        *sizes,
+        DIM=dim,
+        WIDTH=width,
+        VALUE_DIM=value_dim,
+        VALUE_WIDTH=value_width,
+        QUERY_TILE=tiles.query_tile,
+        QUERY_PARTS=query_slots.shape[3] // tiles.query_tile,
+        KEY_TILE=tiles.key_tile,
+        KEY_PARTS=key_slots.shape[3] // tiles.key_tile,
+        FIXED_PEAK=fixes_peak,
+        **tiles.options,
+    )
     return out, lse
 
 
 @on_device
 def gradients(
-    q: Tensor, k: Tensor, v: Tensor, plan: Plan, scale: float,
-    out_gradient: Tensor, lse: Tensor, delta: Tensor,
-) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    q: Tensor, k: Tensor, v: Tensor, plan: Plan, scale: float, upstream: Upstream
+) -> tuple[Tensor, Tensor, Tensor]:
+    out_gradient, lse, delta = upstream
     tiles = tiling.for_gradients(q.itemsize, max(q.shape[3], v.shape[3]))
     own_tile, other_tile = tiles[:2]
     query_slots, key_slots = (in_tiles(blocks, max(own_tile, other_tile)) for blocks in plan[:2])
@@ -102,13 +114,23 @@ def gradients(
     ) -> Tensor:
         gradient = torch.empty_like(own[wanted])
         launch(programs.pull_back, gradient.shape[:4].numel() // own_tile)(
-            *own, *other, *per_query, *listed, *([None, gradient] if wanted else [gradient, None]),
-            float(scale), own[0].shape[2], other[0].shape[2],
-            WIDTH=own[0].shape[4], VALUE_WIDTH=own[1].shape[4],
-            OWN_TILE=own_tile, OWN_PARTS=own[0].shape[3] // own_tile,
-            OTHER_TILE=other_tile, OTHER_PARTS=other[0].shape[3] // other_tile,
-            OWNS_KEYS=own is keys, **tiles.options,
-        )  # fmt: skip
+            *own,
+            *other,
+            *per_query,
+            *listed,
+            *([None, gradient] if wanted else [gradient, None]),
+            float(scale),
+            own[0].shape[2],
+            other[0].shape[2],
+            WIDTH=own[0].shape[4],
+            VALUE_WIDTH=own[1].shape[4],
+            OWN_TILE=own_tile,
+            OWN_PARTS=own[0].shape[3] // own_tile,
+            OTHER_TILE=other_tile,
+            OTHER_PARTS=other[0].shape[3] // other_tile,
+            OWNS_KEYS=own is keys,
+            **tiles.options,
+        )
         return gradient
 
     # One gradient per launch: two accumulators do not fit the registers.
@@ -131,10 +153,11 @@ def _in_8_bits(q: Tensor, slots: Tensor, packed_keys: Tensor, mean_key: Tensor) 
     )
     queries, notes = keys.new_empty(*slots.shape, width), mean_key.new_empty(*slots.shape, 3)
     tile = tiling.streaming_tile(2 * width, slots.shape[3])
+    tensors = (q, q.stride(), slots, mean_key, queries, notes)
+    sizes = (q.shape[1], slots.shape[2:].numel() // tile)
     launch(programs.round_queries, slots.numel() // tile)(
-        q, q.stride(), slots, mean_key, queries, notes, q.shape[1], slots.shape[2:].numel() // tile,
-        DIM=q.shape[3], WIDTH=width, TILE=tile,
-    )  # fmt: skip
+        *tensors, *sizes, DIM=q.shape[3], WIDTH=width, TILE=tile
+    )
     return [keys, queries, notes, steps]
 
 

@@ -65,8 +65,19 @@ def _launch(
     tiles = tiling.for_explicit(q.itemsize, max(dim, value_dim))
     values = {"VALUE_DIM": value_dim, "VALUE_WIDTH": tiling.width(value_dim)} if value_dim else {}
     launch(program, batch * heads * triton.cdiv(queries, tiles.query_tile))(
-        *with_strides(q, k), keys.places, *with_strides(*tables),
-        float(scale), heads, queries, len(keys.places), keys.edited, *further,
-        DIM=dim, WIDTH=tiling.width(dim), TILE=tiles.query_tile, KEY_TILE=tiles.key_tile,
-        **values, **tiles.options,
-    )  # fmt: skip
+        *with_strides(q, k),
+        keys.places,
+        *with_strides(*tables),
+        float(scale),
+        heads,
+        queries,
+        len(keys.places),
+        keys.edited,
+        *further,
+        DIM=dim,
+        WIDTH=tiling.width(dim),
+        TILE=tiles.query_tile,
+        KEY_TILE=tiles.key_tile,
+        **values,
+        **tiles.options,
+    )

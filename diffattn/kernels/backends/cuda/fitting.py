@@ -14,15 +14,13 @@ from diffattn.kernels.backends.cuda.launching import (
     tiled,
 )
 from diffattn.kernels.backends.cuda.summaries import per_block, summarise, summarise_keys
-from diffattn.kernels.planning.plan import Plan, Tail
+from diffattn.kernels.planning.plan import Blocked, Plan, Tail
 
 
 @on_device
-def plan_grouped(
-    q: Tensor, k: Tensor, v: Tensor, queries: Tensor, keys: Tensor,
-    text_blocks: tuple[int, int], budget: int, scale: float, refine: bool,
-) -> Plan:  # fmt: skip
+def plan_grouped(inputs: Blocked, text_blocks: tuple[int, int], budget: int, refine: bool) -> Plan:
     """`budget` counts each head's exact pairs, those of the text included."""
+    q, k, v, queries, keys, scale = inputs
     tiles = tiling.for_attention(q, max(q.shape[3], v.shape[3]), queries.shape[3])
     queries, keys = in_tiles(queries, tiles.query_tile), in_tiles(keys, tiles.key_tile)
     heads, count, blocks = q.shape[0] * q.shape[1], queries.shape[2], keys.shape[2]
@@ -42,10 +40,19 @@ def plan_grouped(
     table_programs = heads * triton.cdiv(count, table.query_tile)
     scores = torch.empty_like(mass)
     launch(programs.rank, table_programs)(
-        mass, q_variances, k_variances, scores, *lengths, block_rows, *text_blocks,
-        WIDTH=widths[0], TILE=table.query_tile, STEP=table.key_tile,
-        PRECISION=tiling.precision(q.itemsize), **table.options,
-    )  # fmt: skip
+        mass,
+        q_variances,
+        k_variances,
+        scores,
+        *lengths,
+        block_rows,
+        *text_blocks,
+        WIDTH=widths[0],
+        TILE=table.query_tile,
+        STEP=table.key_tile,
+        PRECISION=tiling.precision(q.itemsize),
+        **table.options,
+    )
     exact = best(scores.flatten(2), budget).view(mass.shape)
     del scores  # tables of block pairs are large
 
@@ -55,18 +62,34 @@ def plan_grouped(
     totals = mass.new_empty(heads, probe_rows)
     terms = mass.new_empty(1 + chunks, *mass.shape[:3], widths[1])
     bitmap = exact.view(torch.uint8)
+    tensors = (mass, bitmap, probes, k_means, v_means, slope, totals, terms)
     launch(programs.weigh_tail, table_programs)(
-        mass, bitmap, probes, k_means, v_means, slope, totals, terms,
-        float(scale), *lengths, block_rows,
-        WIDTH=widths[0], VALUE_WIDTH=widths[1], TILE=table.query_tile, STEP=table.key_tile,
+        *tensors,
+        float(scale),
+        *lengths,
+        block_rows,
+        WIDTH=widths[0],
+        VALUE_WIDTH=widths[1],
+        TILE=table.query_tile,
+        STEP=table.key_tile,
         **table.options,
-    )  # fmt: skip
+    )
     launch(programs.probe_tail, tail_programs, chunks)(
-        probes, tiled(packed_k, tail.key_tile), tiled(packed_v, tail.key_tile), bitmap, totals,
-        terms, float(scale), *lengths,
-        WIDTH=widths[0], VALUE_WIDTH=widths[1], TILE=tail.query_tile,
-        KEY_TILE=tail.key_tile, KEY_PARTS=keys.shape[3] // tail.key_tile, **tail.options,
-    )  # fmt: skip
+        probes,
+        tiled(packed_k, tail.key_tile),
+        tiled(packed_v, tail.key_tile),
+        bitmap,
+        totals,
+        terms,
+        float(scale),
+        *lengths,
+        WIDTH=widths[0],
+        VALUE_WIDTH=widths[1],
+        TILE=tail.query_tile,
+        KEY_TILE=tail.key_tile,
+        KEY_PARTS=keys.shape[3] // tail.key_tile,
+        **tail.options,
+    )
     fitted = Tail(k_means, v_means, mass, slope, offsets=terms.flatten(0, 1))
     return Plan(queries, keys, exact, fitted, packed=packed)
 
@@ -106,9 +129,19 @@ def _probe_blocks(
     table = probes.new_empty(batch, heads, count, blocks, dtype=torch.float32)
     own = batch * heads * triton.cdiv(count, tiles.query_tile)
     launch(programs.probe_blocks, own, tiling.chunks(own, blocks))(
-        probes, tiled(packed, tiles.key_tile), filled, table, float(scale),
-        count, probes.shape[2], blocks,
-        WIDTH=width, TILE=tiles.query_tile, KEY_TILE=tiles.key_tile,
-        KEY_PARTS=size // tiles.key_tile, PEAKS=peaks, **tiles.options,
-    )  # fmt: skip
+        probes,
+        tiled(packed, tiles.key_tile),
+        filled,
+        table,
+        float(scale),
+        count,
+        probes.shape[2],
+        blocks,
+        WIDTH=width,
+        TILE=tiles.query_tile,
+        KEY_TILE=tiles.key_tile,
+        KEY_PARTS=size // tiles.key_tile,
+        PEAKS=peaks,
+        **tiles.options,
+    )
     return table

@@ -54,32 +54,68 @@ def by_content(
     tiles, stride = triton.cdiv(counts[1], block_size[1]), grouping.tile_stride(block_size[1])
     mass = heights.new_empty(batch * heads * grouping.LOCALITY_SAMPLES, tiles)
     launch(programs.probe_tiles, batch * heads * tiles)(
-        *inputs, order, mass, float(scale), heads, *counts, tiles, block_size[1], stride,
-        **channels, **_sampling(grouping.LOCALITY_SAMPLES), KEYS=32,
-    )  # fmt: skip
+        *inputs,
+        order,
+        mass,
+        float(scale),
+        heads,
+        *counts,
+        tiles,
+        block_size[1],
+        stride,
+        **channels,
+        **_sampling(grouping.LOCALITY_SAMPLES),
+        KEYS=32,
+    )
     shares = mass.new_empty(len(mass))
     launch(programs.share_of_best, len(mass))(
         mass, shares, tiles, math.ceil(grouping.LOCAL_TILES * tiles), **tiling.for_selection(tiles)
     )
     metrics = mass.new_empty(batch * heads, 2, width, width)
     launch(programs.metrics, batch * heads, 2, width // 16)(
-        *inputs, order, metrics, heads, *counts,
-        **channels, **_sampling(grouping.METRIC_SAMPLES), PRECISION=precision,
-    )  # fmt: skip
+        *inputs,
+        order,
+        metrics,
+        heads,
+        *counts,
+        **channels,
+        **_sampling(grouping.METRIC_SAMPLES),
+        PRECISION=precision,
+    )
 
     pieces = tiling.for_projection(width)
     for parts, longest in _rounds(counts, block_size, q.device):
         count, sizes = batch * heads * len(parts), (sum(counts), len(parts))
         launch(programs.project, count, triton.cdiv(longest, pieces.query_tile))(
-            *inputs, metrics, shares, order, parts, heights, grouping.LOCAL_MASS, heads, *sizes,
-            **channels, **_sampling(grouping.AXIS_SAMPLES), SHARES=grouping.LOCALITY_SAMPLES,
-            ITERATIONS=grouping.POWER_ITERATIONS, PIECE=pieces.query_tile, TILE=pieces.key_tile,
-            PRECISION=precision, **pieces.options,
-        )  # fmt: skip
+            *inputs,
+            metrics,
+            shares,
+            order,
+            parts,
+            heights,
+            grouping.LOCAL_MASS,
+            heads,
+            *sizes,
+            **channels,
+            **_sampling(grouping.AXIS_SAMPLES),
+            SHARES=grouping.LOCALITY_SAMPLES,
+            ITERATIONS=grouping.POWER_ITERATIONS,
+            PIECE=pieces.query_tile,
+            TILE=pieces.key_tile,
+            PRECISION=precision,
+            **pieces.options,
+        )
         launch(programs.split, count)(
-            heights, shares, order, spare, parts, grouping.LOCAL_MASS, *sizes,
-            SHARES=grouping.LOCALITY_SAMPLES, **tiling.for_selection(longest),
-        )  # fmt: skip
+            heights,
+            shares,
+            order,
+            spare,
+            parts,
+            grouping.LOCAL_MASS,
+            *sizes,
+            SHARES=grouping.LOCALITY_SAMPLES,
+            **tiling.for_selection(longest),
+        )
         order, spare = spare, order
     return order[..., : counts[0]], order[..., counts[0] :]
 

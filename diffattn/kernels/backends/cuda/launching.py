@@ -12,7 +12,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from diffattn.errors import SettingError
-from diffattn.kernels.planning.plan import EMPTY
+from diffattn.kernels.planning.plan import EMPTY, Blocked
 
 INTERPRETED = triton.knobs.runtime.interpret
 
@@ -25,7 +25,9 @@ def on_device(function: Callable[P, R]) -> Callable[P, R]:
 
     @functools.wraps(function)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
-        tensors = [x for x in args if isinstance(x, Tensor)]
+        tensors = [
+            x for x in (args[0] if isinstance(args[0], Blocked) else args) if isinstance(x, Tensor)
+        ]
         if INTERPRETED and any(x.dtype == torch.bfloat16 for x in tensors):
             raise SettingError("Triton's interpreter multiplies bfloat16 wrongly. Use float16.")
         with (

@@ -11,26 +11,35 @@ from diffattn.kernels.planning.plan import Summaries
 
 
 def summarise(
-    x: Tensor, slots: Tensor, pack: bool = False, filled: Tensor | None = None,
-    means: Tensor | None = None, variances: Tensor | None = None,
-) -> Tensor:  # fmt: skip
+    x: Tensor,
+    slots: Tensor,
+    pack: bool = False,
+    filled: Tensor | None = None,
+    means: Tensor | None = None,
+    variances: Tensor | None = None,
+) -> Tensor:
     """Fill in the given statistics. With `pack`, gives the blocks' tokens side by side."""
     width = tiling.width(x.shape[3])
     tile = tiling.streaming_tile(width, slots.shape[3])
     packed = x.new_empty(*slots.shape, width * pack)
     rows = slots.shape[2] if means is None else means.shape[2]
+    tensors = (x, x.stride(), slots, packed if pack else None, filled, means, variances)
+    sizes = (x.shape[1], slots.shape[2], rows)
     launch(programs.summarise, x.shape[0] * x.shape[1] * rows)(
-        x, x.stride(), slots, packed if pack else None, filled, means, variances,
-        x.shape[1], slots.shape[2], rows,
-        DIM=x.shape[3], WIDTH=width, TILE=tile, PARTS=slots.shape[3] // tile,
-    )  # fmt: skip
+        *tensors, *sizes, DIM=x.shape[3], WIDTH=width, TILE=tile, PARTS=slots.shape[3] // tile
+    )
     return packed
 
 
 def summarise_keys(
-    k: Tensor, v: Tensor, slots: Tensor, rows: int,
-    tilt: Tensor | None, text_blocks: int, scale: float,
-) -> tuple[tuple[Tensor, ...], Summaries]:  # fmt: skip
+    k: Tensor,
+    v: Tensor,
+    slots: Tensor,
+    rows: int,
+    tilt: Tensor | None,
+    text_blocks: int,
+    scale: float,
+) -> tuple[tuple[Tensor, ...], Summaries]:
     """A Plan's `packed`, and summaries padded to `rows`: plain, or as `tilt` weighs them."""
     k_means, k_variances = per_block(k, rows, k.dtype), per_block(k, rows)
     v_means, filled = per_block(v, rows, v.dtype), slots.new_empty(slots.shape[:3])
@@ -43,17 +52,35 @@ def summarise_keys(
     packed_k, packed_v = k.new_empty(*slots.shape, width), v.new_empty(*slots.shape, value_width)
     logits, shifts = tilt.new_empty(slots.shape), tilt.new_empty(slots.shape[:3])
     tile = tiling.streaming_tile(2 * max(width, value_width), size)
+    inputs = (*with_strides(k, v), slots, tilt)
+    results = (packed_k, packed_v, filled, logits, shifts, k_means, k_variances, v_means)
     launch(programs.summarise_tilted, batch * heads * rows)(
-        *with_strides(k, v), slots, tilt, packed_k, packed_v, filled, logits, shifts,
-        k_means, k_variances, v_means, float(scale), heads, blocks, rows,
-        DIM=k.shape[3], WIDTH=width, VALUE_DIM=v.shape[3], VALUE_WIDTH=value_width,
-        TILE=tile, PARTS=size // tile,
-    )  # fmt: skip
+        *inputs,
+        *results,
+        float(scale),
+        heads,
+        blocks,
+        rows,
+        DIM=k.shape[3],
+        WIDTH=width,
+        VALUE_DIM=v.shape[3],
+        VALUE_WIDTH=value_width,
+        TILE=tile,
+        PARTS=size // tile,
+    )
     slope, tile = k.new_empty(batch, heads, width, value_width), math.gcd(size, 128 // k.itemsize)
+    found = (packed_k, packed_v, logits, shifts, k_means, v_means)
     launch(programs.tilted_slope, batch * heads, width // 64, value_width // 64)(
-        packed_k, packed_v, logits, shifts, k_means, v_means, slope, text_blocks, blocks, rows,
-        WIDTH=width, VALUE_WIDTH=value_width, TILE=tile, PARTS=size // tile,
-    )  # fmt: skip
+        *found,
+        slope,
+        text_blocks,
+        blocks,
+        rows,
+        WIDTH=width,
+        VALUE_WIDTH=value_width,
+        TILE=tile,
+        PARTS=size // tile,
+    )
     return (packed_k, packed_v, filled), Summaries(k_means, k_variances, v_means, slope)
 
 
@@ -77,10 +104,19 @@ def covariance(k: Tensor, v: Tensor, blocks: Tensor, k_means: Tensor) -> Tensor:
     parts, slices = slots.shape[3] // tiles.key_tile, width // tiles.query_tile
     chunks = tiling.chunks(batch * heads * slices, blocks.shape[2])
     sums = k_means.new_empty(batch, heads, chunks, width, tiling.width(value_dim))
+    tensors = (*with_strides(k, v), slots, k_means.contiguous(), sums)
     launch(programs.covariance, batch * heads * chunks, slices)(
-        k, k.stride(), v, v.stride(), slots, k_means.contiguous(), sums,
-        heads, blocks.shape[2] * parts, chunks,
-        DIM=dim, WIDTH=width, VALUE_DIM=value_dim, VALUE_WIDTH=sums.shape[4],
-        TILE=tiles.key_tile, PARTS=parts, SLICE=tiles.query_tile, **tiles.options,
-    )  # fmt: skip
+        *tensors,
+        heads,
+        blocks.shape[2] * parts,
+        chunks,
+        DIM=dim,
+        WIDTH=width,
+        VALUE_DIM=value_dim,
+        VALUE_WIDTH=sums.shape[4],
+        TILE=tiles.key_tile,
+        PARTS=parts,
+        SLICE=tiles.query_tile,
+        **tiles.options,
+    )
     return sums.sum(2)[..., :dim, :value_dim]

@@ -8,9 +8,22 @@ LENGTHS = ["exact_count", "rest_count", "batch_step", "head_step", "blocks", "si
 
 @triton.jit
 def _fill(
-    exact, rest, slots, mask, mask_strides, head, heads, block,
-    exact_count, rest_count, batch_step, head_step, blocks, size, STEP: tl.constexpr,
-):  # fmt: skip
+    exact,
+    rest,
+    slots,
+    mask,
+    mask_strides,
+    head,
+    heads,
+    block,
+    exact_count,
+    rest_count,
+    batch_step,
+    head_step,
+    blocks,
+    size,
+    STEP: tl.constexpr,
+):
     exact_blocks = tl.cdiv(exact_count, size)
     is_exact = block < exact_blocks
     first = tl.where(is_exact, block, block - exact_blocks) * size
@@ -36,22 +49,65 @@ def _fill(
 
 @triton.jit(do_not_specialize=["heads", *(f"{x}_{name}" for x in "qk" for name in LENGTHS)])
 def fill_blocks(
-    q_exact, q_rest, q_slots,
-    q_exact_count, q_rest_count, q_batch_step, q_head_step, q_blocks, q_size,
-    k_exact, k_rest, k_slots,
-    k_exact_count, k_rest_count, k_batch_step, k_head_step, k_blocks, k_size,
-    key_mask, mask_strides, heads, STEP: tl.constexpr,
-):  # fmt: skip
+    q_exact,
+    q_rest,
+    q_slots,
+    q_exact_count,
+    q_rest_count,
+    q_batch_step,
+    q_head_step,
+    q_blocks,
+    q_size,
+    k_exact,
+    k_rest,
+    k_slots,
+    k_exact_count,
+    k_rest_count,
+    k_batch_step,
+    k_head_step,
+    k_blocks,
+    k_size,
+    key_mask,
+    mask_strides,
+    heads,
+    STEP: tl.constexpr,
+):
     """One block of queries or of keys. Masked keys are left out."""
     both = q_blocks + k_blocks
     head, block = (tl.program_id(0) // both).to(tl.int64), tl.program_id(0) % both
     if block < q_blocks:
         _fill(
-            q_exact, q_rest, q_slots, None, None, head, heads, block,
-            q_exact_count, q_rest_count, q_batch_step, q_head_step, q_blocks, q_size, STEP,
-        )  # fmt: skip
+            q_exact,
+            q_rest,
+            q_slots,
+            None,
+            None,
+            head,
+            heads,
+            block,
+            q_exact_count,
+            q_rest_count,
+            q_batch_step,
+            q_head_step,
+            q_blocks,
+            q_size,
+            STEP,
+        )
     else:
         _fill(
-            k_exact, k_rest, k_slots, key_mask, mask_strides, head, heads, block - q_blocks,
-            k_exact_count, k_rest_count, k_batch_step, k_head_step, k_blocks, k_size, STEP,
-        )  # fmt: skip
+            k_exact,
+            k_rest,
+            k_slots,
+            key_mask,
+            mask_strides,
+            head,
+            heads,
+            block - q_blocks,
+            k_exact_count,
+            k_rest_count,
+            k_batch_step,
+            k_head_step,
+            k_blocks,
+            k_size,
+            STEP,
+        )

@@ -27,9 +27,26 @@ def _entries(table, strides, head, heads, rows, columns, exists, other):
 
 @triton.jit
 def _logits(
-    query, k, k_strides, places, gain, gain_strides, bias, bias_strides, mask, mask_strides,
-    scale, head, heads, rows, columns, count, edited, DIM: tl.constexpr, WIDTH: tl.constexpr,
-):  # fmt: skip
+    query,
+    k,
+    k_strides,
+    places,
+    gain,
+    gain_strides,
+    bias,
+    bias_strides,
+    mask,
+    mask_strides,
+    scale,
+    head,
+    heads,
+    rows,
+    columns,
+    count,
+    edited,
+    DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+):
     """Those of some columns, and their keys' places."""
     tokens = tl.load(places + columns, columns < count, other=-1)
     keys = sliced_rows(k, head, heads, tokens, k_strides, 0, DIM, WIDTH)
@@ -45,12 +62,38 @@ def _logits(
 
 @triton.jit(do_not_specialize=LENGTHS)
 def merge_keys(
-    q, q_strides, k, k_strides, places, gain, gain_strides, bias, bias_strides, mask, mask_strides,
-    scale, heads, queries, count, edited,
-    v, v_strides, rest, rest_strides, rest_lse, lse_strides, out, out_strides, lse,
-    DIM: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr, KEY_TILE: tl.constexpr,
-    VALUE_DIM: tl.constexpr, VALUE_WIDTH: tl.constexpr,
-):  # fmt: skip
+    q,
+    q_strides,
+    k,
+    k_strides,
+    places,
+    gain,
+    gain_strides,
+    bias,
+    bias_strides,
+    mask,
+    mask_strides,
+    scale,
+    heads,
+    queries,
+    count,
+    edited,
+    v,
+    v_strides,
+    rest,
+    rest_strides,
+    rest_lse,
+    lse_strides,
+    out,
+    out_strides,
+    lse,
+    DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TILE: tl.constexpr,
+    KEY_TILE: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    VALUE_WIDTH: tl.constexpr,
+):
     """Go on with one tile of queries' softmax from where the rest left it. `v` may be absent."""
     head, rows = _own_queries(queries, TILE)
     query = sliced_rows(q, head, heads, rows, q_strides, 0, DIM, WIDTH)
@@ -67,9 +110,26 @@ def merge_keys(
 
     for start in range(0, count, KEY_TILE):
         logits, tokens = _logits(
-            query, k, k_strides, places, gain, gain_strides, bias, bias_strides, mask, mask_strides,
-            scale, head, heads, rows, start + tl.arange(0, KEY_TILE), count, edited, DIM, WIDTH,
-        )  # fmt: skip
+            query,
+            k,
+            k_strides,
+            places,
+            gain,
+            gain_strides,
+            bias,
+            bias_strides,
+            mask,
+            mask_strides,
+            scale,
+            head,
+            heads,
+            rows,
+            start + tl.arange(0, KEY_TILE),
+            count,
+            edited,
+            DIM,
+            WIDTH,
+        )
         new_peak = tl.maximum(peak, tl.max(logits, 1))
         weights, decay = tl.exp(logits - new_peak[:, None]), tl.exp(peak - new_peak)
         peak, mass = new_peak, mass * decay + tl.sum(weights, 1)
@@ -87,10 +147,30 @@ def merge_keys(
 
 @triton.jit(do_not_specialize=LENGTHS)
 def key_probabilities(
-    q, q_strides, k, k_strides, places, gain, gain_strides, bias, bias_strides, mask, mask_strides,
-    scale, heads, queries, count, edited, lse, lse_strides, results,
-    DIM: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr, KEY_TILE: tl.constexpr,
-):  # fmt: skip
+    q,
+    q_strides,
+    k,
+    k_strides,
+    places,
+    gain,
+    gain_strides,
+    bias,
+    bias_strides,
+    mask,
+    mask_strides,
+    scale,
+    heads,
+    queries,
+    count,
+    edited,
+    lse,
+    lse_strides,
+    results,
+    DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TILE: tl.constexpr,
+    KEY_TILE: tl.constexpr,
+):
     head, rows = _own_queries(queries, TILE)
     query = sliced_rows(q, head, heads, rows, q_strides, 0, DIM, WIDTH)
     own = lse + head // heads * lse_strides[0] + head % heads * lse_strides[1]
@@ -98,9 +178,26 @@ def key_probabilities(
     for start in range(0, count, KEY_TILE):
         columns = start + tl.arange(0, KEY_TILE)
         logits, tokens = _logits(
-            query, k, k_strides, places, gain, gain_strides, bias, bias_strides, mask, mask_strides,
-            scale, head, heads, rows, columns, count, edited, DIM, WIDTH,
-        )  # fmt: skip
+            query,
+            k,
+            k_strides,
+            places,
+            gain,
+            gain_strides,
+            bias,
+            bias_strides,
+            mask,
+            mask_strides,
+            scale,
+            head,
+            heads,
+            rows,
+            columns,
+            count,
+            edited,
+            DIM,
+            WIDTH,
+        )
         targets = results + (head * queries + rows)[:, None] * count + columns[None, :]
         inside = (rows >= 0)[:, None] & (tokens >= 0)[None, :]
         tl.store(targets, tl.exp(logits - total[:, None]), inside)

@@ -1,4 +1,4 @@
-"""Ranking blocks and fitting the tail, as `piecewise._probed` does.
+"""Ranking blocks and fitting the tail, as `selection._probed` does.
 
 Tables are (heads, probes, blocks). Probes and block summaries are padded to whole tiles.
 """
@@ -29,10 +29,20 @@ def _own_blocks(blocks):
 
 @triton.jit(do_not_specialize=LENGTHS)
 def probe_blocks(
-    probes, keys, filled, table, scale, probe_count, probe_rows, blocks,
-    WIDTH: tl.constexpr, TILE: tl.constexpr, KEY_TILE: tl.constexpr, KEY_PARTS: tl.constexpr,
+    probes,
+    keys,
+    filled,
+    table,
+    scale,
+    probe_count,
+    probe_rows,
+    blocks,
+    WIDTH: tl.constexpr,
+    TILE: tl.constexpr,
+    KEY_TILE: tl.constexpr,
+    KEY_PARTS: tl.constexpr,
     PEAKS: tl.constexpr,
-):  # fmt: skip
+):
     """A tile of probes against one chunk of the blocks: each block's log mass, or its peak."""
     head, first, places, rows = _own_probes(probe_count, probe_rows, blocks, TILE)
     query = tl.load(tile_at(probes, first, TILE, WIDTH))
@@ -57,10 +67,21 @@ def probe_blocks(
 
 @triton.jit(do_not_specialize=[*LENGTHS, "block_rows", "text_rows", "text_blocks"])
 def rank(
-    mass, q_variances, k_variances, scores,
-    probe_count, probe_rows, blocks, block_rows, text_rows, text_blocks,
-    WIDTH: tl.constexpr, TILE: tl.constexpr, STEP: tl.constexpr, PRECISION: tl.constexpr,
-):  # fmt: skip
+    mass,
+    q_variances,
+    k_variances,
+    scores,
+    probe_count,
+    probe_rows,
+    blocks,
+    block_rows,
+    text_rows,
+    text_blocks,
+    WIDTH: tl.constexpr,
+    TILE: tl.constexpr,
+    STEP: tl.constexpr,
+    PRECISION: tl.constexpr,
+):
     """ln (share × variance) of each pair. Text, and each row's best block, get +inf."""
     head, first, places, rows = _own_probes(probe_count, probe_rows, blocks, TILE)
     peak, total = tl.full([TILE], -3e38, tl.float32), tl.zeros([TILE], tl.float32)
@@ -94,10 +115,24 @@ def rank(
 
 @triton.jit(do_not_specialize=[*LENGTHS, "block_rows"])
 def weigh_tail(
-    mass, exact, probes, k_means, v_means, slope, totals, terms,
-    scale, probe_count, probe_rows, blocks, block_rows,
-    WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr, TILE: tl.constexpr, STEP: tl.constexpr,
-):  # fmt: skip
+    mass,
+    exact,
+    probes,
+    k_means,
+    v_means,
+    slope,
+    totals,
+    terms,
+    scale,
+    probe_count,
+    probe_rows,
+    blocks,
+    block_rows,
+    WIDTH: tl.constexpr,
+    VALUE_WIDTH: tl.constexpr,
+    TILE: tl.constexpr,
+    STEP: tl.constexpr,
+):
     """Turn `mass` into the tail's log weights.
 
     Gives its log total, and minus the value that the centroids and the slope give the probe.
@@ -134,10 +169,22 @@ def weigh_tail(
 
 @triton.jit(do_not_specialize=LENGTHS)
 def probe_tail(
-    probes, keys, values, exact, totals, terms, scale, probe_count, probe_rows, blocks,
-    WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr, TILE: tl.constexpr,
-    KEY_TILE: tl.constexpr, KEY_PARTS: tl.constexpr,
-):  # fmt: skip
+    probes,
+    keys,
+    values,
+    exact,
+    totals,
+    terms,
+    scale,
+    probe_count,
+    probe_rows,
+    blocks,
+    WIDTH: tl.constexpr,
+    VALUE_WIDTH: tl.constexpr,
+    TILE: tl.constexpr,
+    KEY_TILE: tl.constexpr,
+    KEY_PARTS: tl.constexpr,
+):
     """What one chunk of the blocks adds to the exact mean value of each probe's tail."""
     head, first, places, rows = _own_probes(probe_count, probe_rows, blocks, TILE)
     query = tl.load(tile_at(probes, first, TILE, WIDTH))

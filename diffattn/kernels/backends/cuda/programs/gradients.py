@@ -8,11 +8,27 @@ from diffattn.kernels.backends.cuda.programs.pointers import LOG2E, tile_at
 
 @triton.jit(do_not_specialize=["own_blocks", "other_blocks"])
 def pull_back(
-    own_first, own_second, other_first, other_second, lse, delta, lists, lengths,
-    first_gradient, second_gradient, scale, own_blocks, other_blocks,
-    WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr, OWN_TILE: tl.constexpr, OWN_PARTS: tl.constexpr,
-    OTHER_TILE: tl.constexpr, OTHER_PARTS: tl.constexpr, OWNS_KEYS: tl.constexpr,
-):  # fmt: skip
+    own_first,
+    own_second,
+    other_first,
+    other_second,
+    lse,
+    delta,
+    lists,
+    lengths,
+    first_gradient,
+    second_gradient,
+    scale,
+    own_blocks,
+    other_blocks,
+    WIDTH: tl.constexpr,
+    VALUE_WIDTH: tl.constexpr,
+    OWN_TILE: tl.constexpr,
+    OWN_PARTS: tl.constexpr,
+    OTHER_TILE: tl.constexpr,
+    OTHER_PARTS: tl.constexpr,
+    OWNS_KEYS: tl.constexpr,
+):
     """The gradients of one tile of one side, from all its exact tiles of the other side.
 
     Each side has a first tensor, for the logits, and a second: (q, do) or (k, v). All are packed,

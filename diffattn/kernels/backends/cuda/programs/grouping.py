@@ -30,10 +30,23 @@ def _centred(x, head, heads, tokens, strides, first, DIM: tl.constexpr, WIDTH: t
 
 @triton.jit
 def _project(
-    x, strides, metric, order, heights, head, heads, size,
-    DIM: tl.constexpr, WIDTH: tl.constexpr, SAMPLES: tl.constexpr, JITTER: tl.constexpr,
-    ITERATIONS: tl.constexpr, PIECE: tl.constexpr, TILE: tl.constexpr, PRECISION: tl.constexpr,
-):  # fmt: skip
+    x,
+    strides,
+    metric,
+    order,
+    heights,
+    head,
+    heads,
+    size,
+    DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    SAMPLES: tl.constexpr,
+    JITTER: tl.constexpr,
+    ITERATIONS: tl.constexpr,
+    PIECE: tl.constexpr,
+    TILE: tl.constexpr,
+    PRECISION: tl.constexpr,
+):
     numbers = tl.arange(0, SAMPLES)
     chosen = sampled(order, size, numbers, SAMPLES, JITTER)
     in_metric = tl.zeros([SAMPLES, WIDTH], tl.float32)
@@ -58,12 +71,29 @@ def _project(
 
 @triton.jit(do_not_specialize=["heads", "tokens", "part_count"])
 def project(
-    q, q_strides, k, k_strides, metrics, shares, order, parts, heights,
-    local_mass, heads, tokens, part_count,
-    DIM: tl.constexpr, WIDTH: tl.constexpr, SHARES: tl.constexpr, SAMPLES: tl.constexpr,
-    JITTER: tl.constexpr, ITERATIONS: tl.constexpr, PIECE: tl.constexpr, TILE: tl.constexpr,
+    q,
+    q_strides,
+    k,
+    k_strides,
+    metrics,
+    shares,
+    order,
+    parts,
+    heights,
+    local_mass,
+    heads,
+    tokens,
+    part_count,
+    DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    SHARES: tl.constexpr,
+    SAMPLES: tl.constexpr,
+    JITTER: tl.constexpr,
+    ITERATIONS: tl.constexpr,
+    PIECE: tl.constexpr,
+    TILE: tl.constexpr,
     PRECISION: tl.constexpr,
-):  # fmt: skip
+):
     """The heights of a piece of a part along the part's main axis."""
     head, start, size, left_size, side = _own_part(
         parts, part_count, tokens, shares, local_mass, SHARES
@@ -73,21 +103,57 @@ def project(
         # Two branches, since choosing between the strides would hide their alignment.
         if side == 0:
             _project(
-                q, q_strides, metric, order + start, heights + start, head, heads, size,
-                DIM, WIDTH, SAMPLES, JITTER, ITERATIONS, PIECE, TILE, PRECISION,
-            )  # fmt: skip
+                q,
+                q_strides,
+                metric,
+                order + start,
+                heights + start,
+                head,
+                heads,
+                size,
+                DIM,
+                WIDTH,
+                SAMPLES,
+                JITTER,
+                ITERATIONS,
+                PIECE,
+                TILE,
+                PRECISION,
+            )
         else:
             _project(
-                k, k_strides, metric, order + start, heights + start, head, heads, size,
-                DIM, WIDTH, SAMPLES, JITTER, ITERATIONS, PIECE, TILE, PRECISION,
-            )  # fmt: skip
+                k,
+                k_strides,
+                metric,
+                order + start,
+                heights + start,
+                head,
+                heads,
+                size,
+                DIM,
+                WIDTH,
+                SAMPLES,
+                JITTER,
+                ITERATIONS,
+                PIECE,
+                TILE,
+                PRECISION,
+            )
 
 
 @triton.jit(do_not_specialize=["tokens", "part_count"])
 def split(
-    heights, shares, order, new_order, parts, local_mass, tokens, part_count,
-    SHARES: tl.constexpr, STEP: tl.constexpr,
-):  # fmt: skip
+    heights,
+    shares,
+    order,
+    new_order,
+    parts,
+    local_mass,
+    tokens,
+    part_count,
+    SHARES: tl.constexpr,
+    STEP: tl.constexpr,
+):
     """Move a part's lower half to its front. Each half keeps its order, and ties go by it."""
     _head, start, size, left_size, _side = _own_part(
         parts, part_count, tokens, shares, local_mass, SHARES

@@ -25,9 +25,18 @@ def round_keys(keys, mean_key, rounded, steps, tiles, WIDTH: tl.constexpr, TILE:
 
 @triton.jit(do_not_specialize=["heads", "tiles"])
 def round_queries(
-    q, q_strides, slots, mean_key, rounded, notes, heads, tiles,
-    DIM: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr,
-):  # fmt: skip
+    q,
+    q_strides,
+    slots,
+    mean_key,
+    rounded,
+    notes,
+    heads,
+    tiles,
+    DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TILE: tl.constexpr,
+):
     """Pack one of a head's `tiles` of queries. Each one's notes are its step, [q]·μ and q·μ."""
     tile = tl.program_id(0).to(tl.int64)
     head, places = tile // tiles, tile * TILE + tl.arange(0, TILE)

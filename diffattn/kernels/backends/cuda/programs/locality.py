@@ -19,10 +19,25 @@ def sampled(order, size, numbers, SAMPLES: tl.constexpr, JITTER: tl.constexpr):
 
 @triton.jit(do_not_specialize=["heads", "queries", "keys", "tiles", "block_size", "stride"])
 def probe_tiles(
-    q, q_strides, k, k_strides, order, mass, scale, heads, queries, keys, tiles, block_size, stride,
-    DIM: tl.constexpr, WIDTH: tl.constexpr, SAMPLES: tl.constexpr, JITTER: tl.constexpr,
+    q,
+    q_strides,
+    k,
+    k_strides,
+    order,
+    mass,
+    scale,
+    heads,
+    queries,
+    keys,
+    tiles,
+    block_size,
+    stride,
+    DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    SAMPLES: tl.constexpr,
+    JITTER: tl.constexpr,
     KEYS: tl.constexpr,
-):  # fmt: skip
+):
     """The sampled queries' log mass on every `stride`th key of one tile."""
     head, tile = (tl.program_id(0) // tiles).to(tl.int64), tl.program_id(0) % tiles
     own, numbers = order + head * (queries + keys), tl.arange(0, SAMPLES)
@@ -59,10 +74,19 @@ def share_of_best(mass, shares, tiles, count, STEP: tl.constexpr):
 
 @triton.jit
 def _covariance(
-    x, strides, order, size, head, heads, first,
-    DIM: tl.constexpr, WIDTH: tl.constexpr, SAMPLES: tl.constexpr, JITTER: tl.constexpr,
+    x,
+    strides,
+    order,
+    size,
+    head,
+    heads,
+    first,
+    DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    SAMPLES: tl.constexpr,
+    JITTER: tl.constexpr,
     PRECISION: tl.constexpr,
-):  # fmt: skip
+):
     """Its 16 rows from channel `first` on, up to a factor."""
     mean, own_mean = tl.zeros([WIDTH], tl.float32), tl.zeros([16], tl.float32)
     for start in range(0, SAMPLES, 16):
@@ -81,18 +105,39 @@ def _covariance(
 
 @triton.jit(do_not_specialize=["heads", "queries", "keys"])
 def metrics(
-    q, q_strides, k, k_strides, order, results, heads, queries, keys,
-    DIM: tl.constexpr, WIDTH: tl.constexpr, SAMPLES: tl.constexpr, JITTER: tl.constexpr,
+    q,
+    q_strides,
+    k,
+    k_strides,
+    order,
+    results,
+    heads,
+    queries,
+    keys,
+    DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    SAMPLES: tl.constexpr,
+    JITTER: tl.constexpr,
     PRECISION: tl.constexpr,
-):  # fmt: skip
+):
     """(heads, 2, WIDTH, WIDTH): the keys' covariance, for the queries, and then the reverse."""
     head, side, first = tl.program_id(0).to(tl.int64), tl.program_id(1), 16 * tl.program_id(2)
     own = order + head * (queries + keys)
     if side == 0:
         rows = _covariance(
-            k, k_strides, own + queries, keys, head, heads, first,
-            DIM, WIDTH, SAMPLES, JITTER, PRECISION,
-        )  # fmt: skip
+            k,
+            k_strides,
+            own + queries,
+            keys,
+            head,
+            heads,
+            first,
+            DIM,
+            WIDTH,
+            SAMPLES,
+            JITTER,
+            PRECISION,
+        )
     else:
         rows = _covariance(
             q, q_strides, own, queries, head, heads, first, DIM, WIDTH, SAMPLES, JITTER, PRECISION

@@ -8,9 +8,21 @@ from diffattn.kernels.backends.cuda.programs.pointers import tile_at, token_rows
 
 @triton.jit(do_not_specialize=["heads", "blocks", "rows"])
 def summarise(
-    x, strides, slots, packed, filled, means, variances, heads, blocks, rows,
-    DIM: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr, PARTS: tl.constexpr,
-):  # fmt: skip
+    x,
+    strides,
+    slots,
+    packed,
+    filled,
+    means,
+    variances,
+    heads,
+    blocks,
+    rows,
+    DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TILE: tl.constexpr,
+    PARTS: tl.constexpr,
+):
     """One block's tokens side by side, their number, mean and variance, each if it is wanted.
 
     The last two have `rows` rows for each head. Empty slots and spare rows get zeros.
@@ -47,10 +59,24 @@ def summarise(
 
 @triton.jit(do_not_specialize=["heads", "tiles", "chunks"])
 def covariance(
-    k, k_strides, v, v_strides, slots, means, sums_out, heads, tiles, chunks,
-    DIM: tl.constexpr, WIDTH: tl.constexpr, VALUE_DIM: tl.constexpr, VALUE_WIDTH: tl.constexpr,
-    TILE: tl.constexpr, PARTS: tl.constexpr, SLICE: tl.constexpr,
-):  # fmt: skip
+    k,
+    k_strides,
+    v,
+    v_strides,
+    slots,
+    means,
+    sums_out,
+    heads,
+    tiles,
+    chunks,
+    DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    VALUE_WIDTH: tl.constexpr,
+    TILE: tl.constexpr,
+    PARTS: tl.constexpr,
+    SLICE: tl.constexpr,
+):
     """Σ (k − k̄)ᵀ v over one chunk of the tiles, for one slice of k's channels."""
     program, first_channel = tl.program_id(0).to(tl.int64), tl.program_id(1) * SLICE
     head, channels = program // chunks, first_channel + tl.arange(0, SLICE)

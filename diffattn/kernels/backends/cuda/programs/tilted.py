@@ -8,11 +8,31 @@ from diffattn.kernels.backends.cuda.programs.pointers import tile_at, token_rows
 
 @triton.jit(do_not_specialize=["heads", "blocks", "rows"])
 def summarise_tilted(
-    k, k_strides, v, v_strides, slots, probe, packed_k, packed_v, filled, logits, shifts,
-    k_means, k_variances, v_means, scale, heads, blocks, rows,
-    DIM: tl.constexpr, WIDTH: tl.constexpr, VALUE_DIM: tl.constexpr, VALUE_WIDTH: tl.constexpr,
-    TILE: tl.constexpr, PARTS: tl.constexpr,
-):  # fmt: skip
+    k,
+    k_strides,
+    v,
+    v_strides,
+    slots,
+    probe,
+    packed_k,
+    packed_v,
+    filled,
+    logits,
+    shifts,
+    k_means,
+    k_variances,
+    v_means,
+    scale,
+    heads,
+    blocks,
+    rows,
+    DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    VALUE_WIDTH: tl.constexpr,
+    TILE: tl.constexpr,
+    PARTS: tl.constexpr,
+):
     """As `summarise`, for one block's keys and values, with each token weighed by its logit.
 
     exp(logit + shift) is a token's weight, and a block's weights sum to its number of tokens.
@@ -70,9 +90,21 @@ def _deviations(packed, means, tile, row, first, WIDTH: tl.constexpr, TILE: tl.c
 
 @triton.jit(do_not_specialize=["text_blocks", "blocks", "rows"])
 def tilted_slope(
-    keys, values, logits, shifts, k_means, v_means, slope, text_blocks, blocks, rows,
-    WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr, TILE: tl.constexpr, PARTS: tl.constexpr,
-):  # fmt: skip
+    keys,
+    values,
+    logits,
+    shifts,
+    k_means,
+    v_means,
+    slope,
+    text_blocks,
+    blocks,
+    rows,
+    WIDTH: tl.constexpr,
+    VALUE_WIDTH: tl.constexpr,
+    TILE: tl.constexpr,
+    PARTS: tl.constexpr,
+):
     """64 × 64 entries of the weighted covariance of keys and values within a head's blocks."""
     head = tl.program_id(0).to(tl.int64)
     first, first_value = 64 * tl.program_id(1), 64 * tl.program_id(2)

@@ -1,0 +1,184 @@
+"""Every private name of torch and diffusers that diffattn relies on. Of transformers, none.
+
+When a new release of theirs breaks something, tests/test_compat.py says what. diffusers is
+imported late, since the kernels need only torch.
+"""
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend
+
+from diffattn.protocols import Denoiser, Pipeline, Scheduler
+
+NEWEST_DIFFUSERS = "0.43"  # that was tested
+
+
+@functools.cache
+def warn_of_newer_diffusers() -> None:
+    import diffusers
+    from packaging.version import Version
+
+    if Version(diffusers.__version__).release[:2] > Version(NEWEST_DIFFUSERS).release:
+        warnings.warn(
+            f"diffattn is tested up to diffusers {NEWEST_DIFFUSERS}, and this is "
+            f"{diffusers.__version__}. If something fails, upgrade diffattn or install "
+            f"'diffusers=={NEWEST_DIFFUSERS}.*'.",
+            stacklevel=3,
+        )
+
+
+# torch
+
+SDPA = torch._C._nn.scaled_dot_product_attention  # whatever has been patched over its public name
+COMPILED_CALL = "_compiled_call_impl"  # the attribute that `module.compile()` sets
+
+
+def uncompiled(model: Denoiser) -> Denoiser:
+    """The module inside `torch.compile(module)`, or the model itself."""
+    return getattr(model, "_orig_mod", model)
+
+
+def sdpa_with_lse(
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float
+) -> tuple[Tensor, Tensor] | None:
+    """Output and log-sum-exp of the fused kernel that SDPA would choose. None if there is none."""
+    aten = torch.ops.aten
+    choice = SDPBackend(torch._fused_sdp_choice(q, k, v, bias, scale=scale))
+    if choice == SDPBackend.FLASH_ATTENTION and not q.is_cuda:
+        result = aten._scaled_dot_product_flash_attention_for_cpu(
+            q, k, v, attn_mask=bias, scale=scale
+        )
+    elif choice == SDPBackend.FLASH_ATTENTION and q.shape[3] % 8 == 0:
+        result = aten._scaled_dot_product_flash_attention(q, k, v, scale=scale)
+    elif choice == SDPBackend.CUDNN_ATTENTION:
+        result = aten._scaled_dot_product_cudnn_attention(q, k, v, bias, True, scale=scale)
+    elif choice == SDPBackend.EFFICIENT_ATTENTION:
+        result = aten._scaled_dot_product_efficient_attention(q, k, v, bias, True, scale=scale)
+    else:
+        return None
+    return result[0], result[1].flatten(2)[..., : q.shape[2]]
+
+
+# diffusers: attention
+
+MASKABLE_BACKENDS = ("xformers", "_native_cudnn", "_native_efficient", "_native_math")
+
+
+def chosen_backend(of_layer: str | None) -> str | None:
+    """The attention backend that the user chose, for this layer or for all. None for SDPA's own."""
+    from diffusers.models import attention_dispatch
+
+    active = attention_dispatch._AttentionBackendRegistry.get_active_backend()[0]
+    chosen = attention_dispatch.AttentionBackendName(of_layer or active).value
+    return None if chosen == "native" else chosen
+
+
+def backend_of(attn_processor: object) -> str | None:
+    """`chosen_backend` for a processor, and None for one that does not go by backends."""
+    if not hasattr(attn_processor, "_attention_backend"):
+        return None
+    return chosen_backend(attn_processor._attention_backend)
+
+
+def parallel_config(attn_processor: object) -> Any:
+    """Its ParallelConfig, or None on one device."""
+    return getattr(attn_processor, "_parallel_config", None)
+
+
+def ulysses_group(context_parallel_config: Any) -> Any:
+    """The process group of the devices that share the heads."""
+    return context_parallel_config._ulysses_mesh.get_group()
+
+
+def pag_processors(pipe: Pipeline) -> Sequence[object]:
+    """The attention processors that perturbed-attention guidance sets during a call."""
+    return getattr(pipe, "_pag_attn_processors", ())
+
+
+# diffusers: models
+
+
+class ModelHook(NamedTuple):
+    name: str
+    is_stateful: bool  # as the caches are
+
+
+def model_hooks(model: Denoiser) -> list[ModelHook]:
+    """diffusers' hooks on any of its modules: offloading, casting, caches."""
+    registries = filter(None, (getattr(m, "_diffusers_hook", None) for m in model.modules()))
+    return [
+        ModelHook(name, hook._is_stateful)
+        for registry in registries
+        for name, hook in registry.hooks.items()
+    ]
+
+
+def can_checkpoint(model: Denoiser) -> bool:
+    return model._supports_gradient_checkpointing
+
+
+def class_name(config: Mapping[str, Any]) -> str | None:
+    """The class that a saved configuration is for."""
+    return config.get("_class_name")
+
+
+def single_file_home(checkpoint: Mapping[str, Tensor]) -> str | None:
+    """The hub repository with the configuration for these weights. None if they are unknown."""
+    from diffusers.loaders import single_file_utils
+
+    kind = single_file_utils.infer_diffusers_model_type(checkpoint)
+    # diffusers takes whatever it does not recognise for Stable Diffusion 1.
+    if kind == "v1" and not any(key.startswith("model.diffusion_model.") for key in checkpoint):
+        return None
+    return single_file_utils.DIFFUSERS_DEFAULT_PIPELINE_PATHS[kind]["pretrained_model_name_or_path"]
+
+
+def single_file_error() -> type[Exception]:
+    from diffusers.loaders import single_file_utils
+
+    return single_file_utils.SingleFileComponentError
+
+
+# diffusers: pipelines and schedulers
+
+# UniPC and SA-Solver rebuild the sample from the one before, which would undo every change to it.
+CORRECTORS = ("multistep_uni_c_bh_update", "stochastic_adams_moulton_update")
+
+
+def execution_device(pipe: Pipeline) -> torch.device:
+    """Where it computes, even while its weights are offloaded."""
+    return pipe._execution_device
+
+
+@contextlib.contextmanager
+def without_progress_bar(pipe: Pipeline) -> Iterator[None]:
+    before = getattr(pipe, "_progress_bar_config", {})
+    pipe.set_progress_bar_config(disable=True)
+    try:
+        yield
+    finally:
+        pipe.set_progress_bar_config(**before)
+
+
+def cleaned_caption(pipe: Pipeline, text: str, clean_caption: bool) -> str:
+    """The text as PixArt's and Sana's pipelines hand it to their tokenizer."""
+    return pipe._text_preprocessing(text, clean_caption)[0]
+
+
+def rotary_embeddings(pipe: Pipeline, size: int, frames: int, device: torch.device) -> Any:
+    """The cosines and sines that CogVideoX's pipeline gives its denoiser for a square clip."""
+    return pipe._prepare_rotary_positional_embeddings(size, size, frames, device)
+
+
+def alpha_and_sigma(scheduler: Scheduler, sigma: Tensor) -> tuple[float, float] | None:
+    """A multistep solver's weights of the clean latents and of the noise. None for others."""
+    if not hasattr(scheduler, "_sigma_to_alpha_sigma_t"):
+        return None
+    of_clean, of_noise = scheduler._sigma_to_alpha_sigma_t(sigma)
+    return float(of_clean), float(of_noise)

@@ -1,0 +1,92 @@
+"""Recipes as YAML, TOML and JSON, and inside outputs."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+from PIL import Image
+
+from diffattn.core.vocabulary.settings import Settings
+from diffattn.errors import SettingError
+from diffattn.jobs import files
+from diffattn.jobs.recipes import catalogue, documents, limits
+from diffattn.jobs.recipes.settings import VERSION, AnyRecipe, RecipeSettings
+from diffattn.jobs.recipes.text import read_text
+
+PNG_KEY = "diffattn"
+VIDEO_SUFFIXES = (".mp4", ".gif")
+RECIPE_SUFFIXES = (".yaml", ".yml", ".toml", ".json")
+
+
+def sidecar(video: Path) -> Path:
+    return video.with_name(f"{video.name}.json")
+
+
+def check_recipe_path(path: Path) -> None:
+    if path.suffix.lower() not in RECIPE_SUFFIXES or path.is_dir():
+        raise SettingError(f"Cannot save a recipe as {path}. Name a .yaml, .toml or .json file.")
+    files.check_writable(path)
+
+
+def save(recipe: RecipeSettings, path: Path) -> None:
+    check_recipe_path(path)
+    files.write_text(path, as_text(recipe, path.suffix.lower()))
+
+
+def as_text(recipe: RecipeSettings, suffix: str) -> str:
+    if suffix == ".json":
+        return recipe.model_dump_json(indent=2) + "\n"
+    settings = recipe.model_dump(mode="json", exclude_none=True)
+    settings["processors"] = [*map(_without_nulls, recipe.processors)]
+    if recipe.workflow:
+        settings["workflow"] = _without_nulls(recipe.workflow)
+    if suffix == ".toml":
+        import tomlkit
+
+        return tomlkit.dumps(settings)
+    # Unescaped, PyYAML writes this character so that it reads back as a space.
+    is_plain = "\x85" not in recipe.model_dump_json()
+    return yaml.safe_dump(
+        settings, sort_keys=False, allow_unicode=is_plain, default_flow_style=None
+    )
+
+
+def _without_nulls(method: Settings) -> dict[str, Any]:
+    """TOML has no null. One that is not the setting's default is written as text."""
+    fields = type(method).model_fields
+    return {
+        key: "none" if value is None else value
+        for key, value in catalogue.to_settings(method).items()
+        if value is not None or fields[key].default is not None
+    }
+
+
+def check_version(version: Any) -> None:
+    if version != VERSION:
+        raise SettingError(
+            f"Its version is {version!r}, and this diffattn reads {VERSION}. Upgrade diffattn."
+        )
+
+
+def read(cls: type[AnyRecipe], path: Path) -> AnyRecipe:
+    """From YAML, TOML or JSON, or from an earlier output."""
+    if path.suffix.lower() in VIDEO_SUFFIXES:
+        path = sidecar(path)
+    try:
+        settings = _parse(path)
+        if not isinstance(settings, dict):
+            raise SettingError("It should hold settings such as `prompt: a cat`.")
+        check_version(settings.get("version", VERSION))
+        return cls.from_settings(settings)
+    except (OSError, ValueError, Image.DecompressionBombError) as error:
+        reason = getattr(error, "strerror", None) or " ".join(str(error).split())
+        raise SettingError(f"Cannot read the recipe {path}: {reason}") from None
+
+
+def _parse(path: Path) -> Any:
+    if path.suffix.lower() != ".png":
+        return documents.parse(read_text(path, limits.RECIPE_BYTES), path.suffix.lower())
+    with Image.open(path, formats=["PNG"]) as picture:
+        if PNG_KEY not in picture.info:
+            raise SettingError("diffattn did not make this picture, or its text was stripped.")
+        return documents.parse_json(picture.info[PNG_KEY])
