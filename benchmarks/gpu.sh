@@ -10,7 +10,7 @@ export PYTHONUNBUFFERED=1
 stage() {
     case "$1" in
     targets | profile | steps | tiles) "$python" -m benchmarks.kernels "$1" ;;
-    processors) "$python" -m pytest -v --tb=short tests/test_words_on_triton.py tests/test_on_gpu.py ;;
+    processors) "$python" -m pytest -v --tb=short tests/core/test_words_on_triton.py tests/processors/test_on_gpu.py ;;
     kernels) "$python" -m pytest -v --tb=short -k cuda ;;
     model)
         "$python" -m diffattn.cli compare "a (red:1.5) circle and a blue square" --model "$model" --seed 0 \

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from diffattn.jobs.recipes import limits
+from tests import ROOT
 from tests.command import command  # noqa: F401
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -256,9 +257,7 @@ def test_a_file_beyond_the_size_limit_is_refused(diffattn):
     assert "limit of 128 MiB" in diffattn("batch", "a.txt", "--dry-run")[1]
 
 
-@pytest.mark.parametrize(
-    "path", sorted(Path(__file__).parents[1].glob("assets/examples/*")), ids=lambda path: path.name
-)
+@pytest.mark.parametrize("path", sorted(ROOT.glob("assets/examples/*")), ids=lambda path: path.name)
 def test_the_example_files_are_sound(jobs, path):
     assert jobs(path.name, path.read_bytes())
 

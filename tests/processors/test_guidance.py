@@ -13,7 +13,7 @@ from diffattn.processors.guidance.optiprune import OptiPrune
 from diffattn.processors.inpainting.anomaly import AnomalyDiffusion
 from tests import naive, naive_guidance, tiny
 from tests.checks import check, distance
-from tests.test_steering import generate
+from tests.core.test_step_hooks import generate
 from tests.trials import FORCED, QUICK, sparse
 from tests.trials.guidance import SUBJECTS, UNWANTED, anomaly, first_inputs
 

@@ -14,7 +14,7 @@ from diffattn.kernels import piecewise_attention
 from tests import conformance, naive, tiny
 from tests.checks import check
 from tests.conformance import ALL_FIVE, QUICK
-from tests.test_features import ip_adapter
+from tests.core.test_features import ip_adapter
 
 
 def test_maps_work_on_embeddings_of_two_windows():

@@ -31,10 +31,11 @@ from diffattn.ui import snippets
 from diffattn.ui.examples import EXAMPLES
 from diffattn.ui.pattern import PatternRecorder
 from diffattn.ui.studio import Cancelled, Order, Studio
+from tests import FROZEN
 from tests.command import command, largest_difference  # noqa: F401
-from tests.test_recipes import WORKFLOWS
+from tests.jobs.test_recipes import WORKFLOWS
 
-FROZEN = Recipe.read(Path(__file__).parent / "frozen" / "recipe-1.json")
+STORED = Recipe.read(FROZEN / "recipe-1.json")
 QUICK = Recipe(prompt="a red circle and a blue square", seed=1, steps=3)
 
 DOT = Image.new("RGB", (1, 1), "white")
@@ -186,7 +187,7 @@ def test_a_visitor_cannot_name_models_or_files(settings, monkeypatch):
 @pytest.mark.parametrize(
     "method",
     [
-        *FROZEN.methods,
+        *STORED.methods,
         *(Recipe(workflow=each).workflow for each in WORKFLOWS),
         Story(["at sea, by night", "[1]"]),
         SocialDirector({"man": {0: BOX, 1: DOT}}, [{"actor": "man", "action": "waves, smiles"}]),

@@ -2,7 +2,6 @@
 
 import json
 import math
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -19,12 +18,12 @@ from diffattn.processors.analysis.entropy import Entropy
 from diffattn.processors.analysis.log_quantize import LogQuantize
 from diffattn.processors.analysis.rollout import Rollout
 from diffattn.scores import alignment, attention_iou, mel_band, time_frequency
-from tests import naive, naive_sparse, tiny
+from tests import FROZEN, naive, naive_sparse, tiny
 from tests.checks import check
-from tests.test_masks_and_maps import Largest
+from tests.processors.test_masks_and_maps import Largest
 from tests.trials import FORCED, QUICK, analysis
 
-FROZEN = Path(__file__).parent / "frozen" / "maps-1.safetensors"
+STORED = FROZEN / "maps-1.safetensors"
 PROMPTS = [tiny.PROMPT, "horse beside cow"]
 EVERY_AXIS = ("step", "layer", "head")
 
@@ -167,7 +166,7 @@ def write_sample(path):
 
 def test_the_file_keeps_its_format(tmp_path):
     maps = write_sample(tmp_path / "maps")
-    (header, arrays), (frozen_header, frozen) = read(tmp_path / "maps"), read(FROZEN)
+    (header, arrays), (frozen_header, frozen) = read(tmp_path / "maps"), read(STORED)
     assert header == frozen_header
     assert {n: (x.shape, x.dtype) for n, x in arrays.items()} == {
         n: (x.shape, x.dtype) for n, x in frozen.items()

@@ -15,15 +15,16 @@ from diffattn.jobs.recipe import Recipe
 from diffattn.jobs.recipes import catalogue
 from diffattn.jobs.recipes.catalogue import parse_use, to_use
 from diffattn.jobs.recipes.emphasis import stack_of, without_markup
+from tests import FROZEN
 from tests.command import command, largest_difference, pixels  # noqa: F401
 
-FROZEN = Path(__file__).parent / "frozen" / "recipe-1.json"
-WORKFLOWS = json.loads(FROZEN.with_name("workflows-1.json").read_text())
+STORED = FROZEN / "recipe-1.json"
+WORKFLOWS = json.loads((FROZEN / "workflows-1.json").read_text())
 
 
 def test_what_version_1_stored_opens_whole():
     """Settings may be added, but none that was stored may change."""
-    read, stored = Recipe.read(FROZEN).model_dump(mode="json"), json.loads(FROZEN.read_text())
+    read, stored = Recipe.read(STORED).model_dump(mode="json"), json.loads(STORED.read_text())
     now = [read.pop("workflow"), *read.pop("processors")]
     now += [Recipe(workflow=each).model_dump(mode="json")["workflow"] for each in WORKFLOWS]
     then = [stored.pop("workflow"), *stored.pop("processors"), *WORKFLOWS]
@@ -32,7 +33,7 @@ def test_what_version_1_stored_opens_whole():
 
 
 def test_a_stored_output_replays_without_the_defaults_that_came_later():
-    output = FROZEN.with_name("output-1.png")
+    output = FROZEN / "output-1.png"
     stored = Recipe.read(output)
     assert stored == Recipe.read(output.with_suffix(".toml"))
     as_stored, refined = (
@@ -43,7 +44,7 @@ def test_a_stored_output_replays_without_the_defaults_that_came_later():
 
 
 def test_a_stored_recipe_keeps_its_meaning_when_changed_or_saved_and_its_name_in_a_batch(diffattn):
-    file = FROZEN.with_name("output-1.toml")
+    file = FROZEN / "output-1.toml"
     Recipe.read(file).with_setting("piecewise", "density", 0.25).save("again.toml")
     assert Recipe.read("again.toml").processors[1] == Piecewise(0.25, min_tokens=0, refine=False)
     assert "-square-3-53472ee25126" in diffattn("batch", file, "--dry-run")[1]
@@ -64,7 +65,7 @@ def test_a_new_recipe_takes_the_new_default_and_stores_its_precision(diffattn):
     [("cuda", 4096, (128, 64)), ("cpu", 16_384, (128, 64)), ("cpu", 8192, 64), ("cuda", 512, 16)],
 )
 def test_only_a_new_recipe_takes_larger_blocks_where_they_pay(device, tokens, size):
-    stored = Recipe.read(FROZEN.with_name("output-1.toml")).processors[1]
+    stored = Recipe.read(FROZEN / "output-1.toml").processors[1]
     assert Piecewise()._usual_block_size(tokens, torch.device(device)) == size
     assert stored._usual_block_size(tokens, torch.device(device)) == min(64, tokens // 32)
 
@@ -72,10 +73,10 @@ def test_only_a_new_recipe_takes_larger_blocks_where_they_pay(device, tokens, si
 def test_every_method_has_a_frozen_sample():
     """Add a new one's `catalogue.to_settings` to recipe-1.json or workflows-1.json."""
     classes = catalogue.all_classes().values()
-    frozen = {*map(type, Recipe.read(FROZEN).methods)}
+    frozen = {*map(type, Recipe.read(STORED).methods)}
     frozen |= {catalogue.workflow_class(each["name"]) for each in WORKFLOWS}
     assert frozen == {cls for cls in classes if cls.__module__.startswith("diffattn.")}
-    assert json.loads(FROZEN.read_text()).keys() == Recipe.model_fields.keys()
+    assert json.loads(STORED.read_text()).keys() == Recipe.model_fields.keys()
 
 
 @pytest.mark.parametrize("workflow", WORKFLOWS, ids=lambda each: each["name"])
@@ -87,7 +88,7 @@ def test_a_workflow_opens_the_same_from_toml_and_as_an_option(tmp_path, workflow
 @pytest.mark.parametrize("suffix", [".yaml", ".toml", ".json"])
 @pytest.mark.parametrize("prompt", ["no", "1.50", "null", 'ça: "va" # bien\n猫\x85'])
 def test_a_saved_recipe_opens_the_same(tmp_path, suffix, prompt):
-    recipe = Recipe.read(FROZEN).changed(prompt=prompt, guidance=1e-7, seed=2**63 - 1)
+    recipe = Recipe.read(STORED).changed(prompt=prompt, guidance=1e-7, seed=2**63 - 1)
     recipe.save(tmp_path / f"a{suffix}")
     assert Recipe.read(tmp_path / f"a{suffix}").model_dump() == recipe.model_dump()
 

@@ -13,7 +13,7 @@ from diffattn.processors.guidance.jedi import JEDI
 from tests import tiny
 from tests.checks import distance, snapshot
 from tests.conformance import QUICK
-from tests.test_features import bitsandbytes_weights, lora
+from tests.core.test_features import bitsandbytes_weights, lora
 
 OTHER = "horse beside cow"
 CASES = [*tiny.FIRST_OF_EACH_FAMILY, "sdxl", "flux fill", "flux kontext", "wan from a picture"]

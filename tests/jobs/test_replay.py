@@ -9,9 +9,9 @@ import pytest
 
 from diffattn import Recipe
 from diffattn.jobs.compare import plain_of
+from tests import FROZEN
 from tests.command import command, pixels  # noqa: F401
 
-FROZEN = Path(__file__).parent / "frozen"
 OUTPUTS = sorted(path for path in FROZEN.glob("outputs-1/*") if path.suffix != ".json")
 
 

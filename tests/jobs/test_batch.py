@@ -18,11 +18,10 @@ from PIL import Image
 from diffattn.jobs.batch.folder import Folder
 from diffattn.jobs.models import loading
 from diffattn.jobs.recipe import Recipe
-from tests import tiny
+from tests import FROZEN, tiny
 from tests.command import command, largest_difference, pixels, status_of  # noqa: F401
 
 BATCH = ("batch", "prompts.txt", "--out", "out")
-FROZEN = Path(__file__).parent / "frozen"
 forks = pytest.mark.skipif(sys.platform != "linux", reason="kills a forked copy of the test")
 
 

@@ -1,7 +1,6 @@
 """What the conformance suite does not cover of the sparse methods."""
 
 import math
-from pathlib import Path
 
 import pytest
 import torch
@@ -11,12 +10,10 @@ import diffattn
 from diffattn import SLA, BlockSparse, Delta, DiffAttnError, Piecewise, Rettention, TopTheta
 from diffattn.kernels.planning.curve import hilbert_order
 from diffattn.processors.sparse.stored import Stored
-from tests import conformance, naive, naive_sparse, tiny
+from tests import FROZEN, conformance, naive, naive_sparse, tiny
 from tests.checks import check, distance
 from tests.conformance import FORCED, METHODS, QUICK
 from tests.kernels.conftest import backend  # noqa: F401
-
-FROZEN = Path(__file__).parent / "frozen"
 
 
 def family(name):

@@ -4,11 +4,11 @@ import json
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-from tests.ulysses_worker import CASES
+from tests import ROOT
+from tests.core.ulysses_worker import CASES
 
 
 @pytest.fixture(scope="module")
@@ -17,8 +17,8 @@ def reports(tmp_path_factory):
     loopback = {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
     workers = [
         subprocess.Popen(
-            [sys.executable, "-m", "tests.ulysses_worker", str(rank), folder / "store"],
-            cwd=Path(__file__).parents[1],
+            [sys.executable, "-m", "tests.core.ulysses_worker", str(rank), folder / "store"],
+            cwd=ROOT,
             env={**os.environ, **loopback, "CUDA_VISIBLE_DEVICES": ""},
             stdout=subprocess.PIPE,
         )
