@@ -185,7 +185,7 @@ class Family:
         return self.normalised(pipe.vae, latents.posterior_mean(pipe, pixels))
 
     def normalised(self, vae: Any, grid: Tensor) -> Tensor:
-        """From the VAE's scale to the denoiser's."""
+        """The VAE's latents on the denoiser's scale."""
         config = vae.config
         centred = latents.standardised(grid, config.get("latents_mean"), config.get("latents_std"))
         return (centred - (config.get("shift_factor") or 0)) * config.get("scaling_factor", 1)

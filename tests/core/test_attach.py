@@ -3,6 +3,7 @@
 import copy
 import gc
 import inspect
+import pickle
 import threading
 
 import diffusers
@@ -164,7 +165,7 @@ BY_POSITION = Reweight({(2, 3): 5}, during=(0, 0.5)), DeLeak([3, 7])
 
 def test_a_bare_denoiser_in_a_loop_of_ones_own(bare):
     unet, text, expected = bare
-    stock, plain = unet.attn_processors, own_loop(unet, text)
+    stock = unet.attn_processors
     with diffattn.attach(unet, *BY_POSITION) as run:
         with pytest.raises(DiffAttnError, match="set_step"):
             own_loop(unet, text)
@@ -172,7 +173,6 @@ def test_a_bare_denoiser_in_a_loop_of_ones_own(bare):
             torch.testing.assert_close(
                 own_loop(unet, text, run.set_step), expected, atol=1e-4, rtol=0
             )
-        assert torch.equal(own_loop(copy.deepcopy(unet), text), plain)
     assert unet.attn_processors == stock
     assert not unet._forward_pre_hooks
 
@@ -218,3 +218,63 @@ def test_gradients_flow_through_edits(bare):
         (gradient,) = torch.autograd.grad(loss(x), x)
         slope = (loss(latents + 1e-6 * direction) - loss(latents - 1e-6 * direction)) / 2e-6
     assert (gradient * direction).sum().item() == pytest.approx(slope.item(), rel=1e-4)
+
+
+def test_a_processor_given_to_set_attn_processor_says_what_to_write():
+    pipe = SD.pipe()
+    pipe.unet.set_attn_processor(Reweight({"cow": 5}))
+    for mistake in (lambda: SD.run(pipe), lambda: diffattn.attach(pipe, Maps("cow"))):
+        with pytest.raises(DiffAttnError, match=r"diffattn\.attach\(pipe, Reweight\("):
+            mistake()
+
+
+WAYS_TO_ATTACH = {
+    "pipeline": lambda pipe: diffattn.attach(pipe, Reweight({3: 5})),
+    "denoiser": lambda pipe: diffattn.attach(pipe.unet, Reweight({3: 5})),
+    "dict": lambda pipe: pipe.unet.set_attn_processor(
+        diffattn.attn_processors(pipe.unet, Reweight({3: 5}))
+    ),
+}
+each_way = pytest.mark.parametrize("attach", WAYS_TO_ATTACH.values(), ids=WAYS_TO_ATTACH)
+
+
+@each_way
+def test_detach_needs_no_handle(attach):
+    pipe = SD.pipe()
+    stock, before = SD.run(pipe), snapshot(pipe)
+    attach(pipe)
+    edited = SD.run(pipe)
+    with pytest.raises(DiffAttnError, match=r"diffattn\.detach\("):
+        attach(pipe)
+    gc.collect()  # the refused one
+    for _ in range(2):
+        diffattn.detach(pipe)
+        assert snapshot(pipe) == before
+    assert torch.equal(SD.run(pipe), stock)
+    attach(pipe)
+    assert torch.equal(SD.run(pipe), edited)
+
+
+@each_way
+@pytest.mark.parametrize("copied", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copy_is_stock_with_a_warning_and_the_original_stays_attached(attach, copied):
+    pipe = SD.pipe()
+    stock = SD.run(pipe)
+    attach(pipe)
+    edited = SD.run(pipe)
+    with pytest.warns(match="Attach them to the copy too"):
+        twin = copied(pipe)
+    assert type(twin) is diffusers.StableDiffusionPipeline
+    assert torch.equal(SD.run(twin), stock)
+    attach(twin)
+    assert torch.equal(SD.run(twin), edited)
+    assert torch.equal(SD.run(pipe), edited)
+    assert not torch.equal(edited, stock)
+
+
+@pytest.mark.parametrize("name", ["unmet_requirement", "misfit"])
+def test_a_processor_states_what_it_needs_under_either_name(name):
+    needy = type("_Needy", (Reweight,), {name: lambda self, family: "needs a moon"})({"cow": 2})
+    assert needy.misfit(None) == needy.unmet_requirement(None)
+    with pytest.raises(DiffAttnError, match="_Needy needs a moon"):
+        diffattn.attach(tiny.shared_pipe("sd"), needy)

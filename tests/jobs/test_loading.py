@@ -1,4 +1,7 @@
+import copy
 import json
+import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -92,3 +95,20 @@ def test_the_demo_keeps_its_defaults_when_saved(tmp_path):
     diffattn.load("demo:dit").save_pretrained(tmp_path)
     original = json.loads((loading.DEMOS / "dit" / loading.CALL_DEFAULTS).read_text())
     assert diffattn.load(tmp_path).call_defaults == original
+
+
+def test_several_threads_load_at_once():
+    with ThreadPoolExecutor(4) as pool:
+        pipes = [*pool.map(diffattn.load, ["demo:dit", "demo:unet"] * 2, ["cpu"] * 4)]
+    parts = [x for pipe in pipes for x in pipe.components.values() if hasattr(x, "parameters")]
+    assert {weight.device.type for part in parts for weight in part.parameters()} == {"cpu"}
+
+
+@pytest.mark.parametrize("copied", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copy_of_a_bundled_model_keeps_its_defaults(copied):
+    pipe = diffattn.load("demo:dit", "cpu")
+    first, second = (
+        each("a red circle", num_inference_steps=2, generator=torch.manual_seed(0)).images
+        for each in (pipe, copied(pipe))
+    )
+    assert first == second

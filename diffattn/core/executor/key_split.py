@@ -183,7 +183,7 @@ class KeySplit:
         return out.to(a.v.dtype)
 
     def final(self, keys: Positions) -> Tensor:
-        """Any keys' probabilities, after `finish`."""
+        """These keys' probabilities after `finish`: (batch, heads, queries, len(keys))."""
         return self._probabilities(self._keys(keys, keys, self.edits), self.lse)
 
     def _forbid(self, row: int, edits: list[Forbid]) -> None:

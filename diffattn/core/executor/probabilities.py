@@ -24,7 +24,7 @@ from diffattn.kernels.dense import CHUNK_ELEMENTS, softmax_with_lse, widen
 
 
 def in_chunks(a: AttentionInputs, edits: Sequence[Edit | Forbid]) -> Iterator[tuple[slice, Tensor]]:
-    """For a call whose queries are already scaled."""
+    """A few of the scaled queries at a time, with probabilities: (batch, heads, few, keys)."""
     if all_of(Kernel, edits):
         raise SettingError(
             "A processor needs every probability of a sparse layer, which does not compute them. "

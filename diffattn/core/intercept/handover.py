@@ -39,7 +39,7 @@ def run_dispatch(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, **options
 
 
 def attend(stock: StockCall) -> Tensor:
-    """What the call returns with the edits of the layer that is running, if there are any."""
+    """The call's result, with any edits of the running layer: (batch, heads, queries, dim)."""
     call = current.call
     is_ours, row = (False, None) if call is None else call.count()
     try:

@@ -20,6 +20,8 @@ class CatchSDPA(TorchFunctionMode):
     """Within it SDPA goes to our stand-in, by whichever name and from wherever it is called."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.unflatten:  # torch.compile cannot follow the method from here
+            func = torch.unflatten
         return (_sdpa if func is compat.SDPA else func)(*args, **(kwargs or {}))
 
 
@@ -31,6 +33,8 @@ def swap(value: Any) -> Any:
         return _dispatch
     if value is F:
         return _FUNCTIONAL
+    if value is attention_dispatch:
+        return _view(value, dispatch_attention_fn=_dispatch)
     if isinstance(value, types.ModuleType) and value.__name__ == "xformers":
         return _xformers_view(value)
     return value

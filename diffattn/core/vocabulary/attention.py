@@ -41,14 +41,14 @@ class AttentionInputs:
         return self.run(self.q, self.k, self.v, self.mask)
 
     def across_devices(self, total: Tensor) -> Tensor:
-        """From a sum over these heads to the sum over those of every device."""
+        """The sum of `total` over the devices that share the heads, in the same shape."""
         if self.group is not None:
             torch.distributed.all_reduce(total := total.contiguous(), group=self.group)
         return total
 
     @functools.cached_property
     def bias(self) -> Tensor | None:
-        """The mask as a term of the logits, with four axes."""
+        """The mask as a term of the logits, broadcastable to (batch, heads, queries, keys)."""
         if self.mask is None:
             return None
         mask = self.mask[(None,) * (4 - self.mask.ndim)]

@@ -24,11 +24,10 @@ class Call:
     attention: AttentionInputs
     layer: Layer
     batch: Batch
-    # As in a TokenSpans.
     geometry: Geometry
-    picture: slice
-    references: slice
-    text: slice
+    picture: slice  # of the queries; outside cross-attention, of the keys too
+    references: slice  # likewise: the tokens of other pictures, which follow the picture's
+    text: slice  # of the keys; in joint attention, of the queries too
     step: int
     steps: int
     marks: Sequence[Mark]  # from the prompts' markup

@@ -11,7 +11,7 @@ from torch import Tensor
 @functools.lru_cache(maxsize=1024)
 @torch.inference_mode(False)
 def constant(values: Any, device: torch.device, dtype: torch.dtype = torch.float32) -> Tensor:
-    """From a number or from nested tuples. It is shared, so do not write to it."""
+    """A tensor of a number or of nested tuples. It is shared, so do not write to it."""
     return torch.tensor(values, dtype=dtype, device=device)
 
 

@@ -197,7 +197,7 @@ class Recompute(Protocol):
 
     @property
     def values(self) -> Tensor:
-        """Those that the probabilities of `chunks` multiply."""
+        """The values that the probabilities of `chunks` multiply: (batch, heads, keys, dim)."""
 
 
 @dataclass(frozen=True)

@@ -105,7 +105,7 @@ class Evaluation:
         return EncodedText(self.family.embeddings(arguments), arguments, prompts)
 
     def encode_picture(self, picture: Image.Image) -> Tensor:
-        """An RGB picture, scaled to the output's size, as clean latents of one row."""
+        """An RGB picture's clean latents at the output's size: (1, channels, 1, height, width)."""
         (height, width), stride = self.latents.shape[3:], self.geometry.vae_stride[1]
         scaled = picture.resize((width * stride, height * stride), Image.Resampling.LANCZOS)
         pixels = torch.tensor(np.asarray(scaled)).permute(2, 0, 1)[None] / 127.5 - 1
@@ -117,7 +117,7 @@ class Evaluation:
         return torch.tensor(np.asarray(resized_mask(mask, (width, height))) > 0).to(self.latents)
 
     def run(self, inputs: Pass, edits: Editor | None = None, joined_by: Kinds = ()) -> Tensor:
-        """A side pass. Gives each row's prediction, in the form that the scheduler takes.
+        """A side pass's prediction, as the scheduler takes it: (rows, channels, *grid).
 
         `edits` stands in for the processor's own method of that name. Other processors sit out,
         except those of the classes `joined_by`, which get a fresh state.
@@ -133,7 +133,7 @@ class Evaluation:
         return self._side_passes.gradients()
 
     def gradient(self, loss: Tensor, *inputs: Tensor) -> list[Tensor]:
-        """Of a loss from side passes. In float16, small gradients would round to 0 on the way."""
+        """The loss's gradient by each input, kept from rounding to 0 in float16."""
         if not loss.requires_grad:
             raise SettingError(
                 f"The loss of {self.log.processor} has no gradient. Build it within "
@@ -146,7 +146,7 @@ class Evaluation:
         return [each.nan_to_num(0, 0, 0) / gain for each in gradients]
 
     def try_step(self, prediction: Tensor, latents: Tensor | None = None) -> Tensor:
-        """What the scheduler would make of this prediction. Gradients pass."""
+        """The latents that the scheduler would step to with this prediction. Gradients pass."""
         stock = self.schedule.scheduler
         scheduler = object.__new__(type(stock))
         # Lists hold the history of multistep solvers. What shadows a method is a hook of ours.

@@ -68,7 +68,7 @@ class Schedule:
         return alpha * clean + sigma * noise
 
     def clean(self, latents: Tensor, prediction: Tensor, index: int) -> Tensor:
-        """The picture that the denoiser sees in these latents."""
+        """The clean latents that the prediction implies, in the same shape."""
         alpha, sigma = self.level(index)
         kind = self.scheduler.config.get("prediction_type")
         if hasattr(self.scheduler, "precondition_outputs"):

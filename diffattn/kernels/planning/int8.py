@@ -30,7 +30,7 @@ def in_precision(plan: Plan, precision: str, k: Tensor, backend: Backend) -> Pla
 
 
 def rounded(x: Tensor) -> Tensor:
-    """[x], as floats."""
+    """x rounded to 8 bits per token, in floats of the same shape."""
     step = x.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
     return (x / step + 0.5).floor_().mul_(step)
 

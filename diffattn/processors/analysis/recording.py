@@ -1,4 +1,4 @@
-"""What an observer saw in one generation."""
+"""The attention maps of one generation, averaged and by step, layer or head."""
 
 import itertools
 import math

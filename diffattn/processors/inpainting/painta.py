@@ -74,7 +74,7 @@ class PAIntA(PromptInHole):
         return None if family.text else "needs a prompt, and this model reads no text"
 
     def start(self) -> dict[tuple[int, int], Tensor]:
-        """c, by block and output."""
+        """The state: each token's attention to the words, c, by block and output."""
         return {}
 
     def before_evaluation(self, now: Evaluation) -> None:

@@ -59,7 +59,7 @@ class Sparse(Processor):
         return State()
 
     def sparse_call(self, call: Call, feature: str = "") -> SparseCall | None:
-        """Where to work in this call, or None to stay dense. `feature` is for the self-check."""
+        """The call's grid, blocks and backend, or None to stay dense. `feature` is self-checked."""
         a, (grid, picture) = call.attention, picture_of(call)
         if reason := self._reason_to_stay_dense(call, math.prod(grid)):
             call.log.note(f"dense {reason}")

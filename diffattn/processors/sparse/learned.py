@@ -33,7 +33,7 @@ class Learned(Sparse):
         raise NotImplementedError
 
     def initial(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        """One of them before training."""
+        """A learned tensor's value before training."""
         raise NotImplementedError
 
     def _learned(self, call: Call) -> dict[str, Tensor]:
