@@ -3,7 +3,7 @@ BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 KERNEL_SOURCES := $(wildcard $(addprefix diffattn/kernels/backends/cpu/*.,cpp h inc))
 
-.PHONY: demo ui test lint cuda-check benchmark gpu
+.PHONY: demo ui test lint reference cuda-check benchmark gpu
 
 demo: .venv/installed
 	$(BIN)/python -m diffattn.demo
@@ -19,6 +19,10 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+reference: .venv/installed-dev
+	$(BIN)/python -m tests.public_names
+	$(BIN)/python -m tests.reference
 
 cuda-check: .venv/installed-dev
 	$(BIN)/python -m tests.kernels.compile_for_gpus

@@ -1,4 +1,4 @@
-# The public names. __init__.py imports each on first use.
+# The public names. __init__.py imports each on first use. `make reference` adds the methods.
 
 from .core.attach.api import attach as attach
 from .core.attach.api import attn_processors as attn_processors

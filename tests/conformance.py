@@ -1,7 +1,6 @@
-"""What each processor must do on every family, and the table that says where it does.
+"""What each processor must do on every family.
 
-A processor or family that is missing here fails `test_conformance.py`. To rewrite the table in the
-manual: python -m tests.conformance
+A processor without a trial, or a family without a case, fails `test_conformance.py`.
 """
 
 import dataclasses
@@ -9,7 +8,6 @@ import functools
 import importlib
 import math
 import pkgutil
-import re
 import tempfile
 from pathlib import Path
 
@@ -21,7 +19,6 @@ from tests.trials import FORCED, QUICK, WITH_ITSELF, WITH_TEXT, Trial, sparse
 
 __all__ = ["FORCED", "QUICK", "sparse"]
 
-PAGE = Path(__file__).parents[1] / "docs" / "families.md"
 ALL_FIVE = ["Reweight", "DeLeak", "EntropyScale", "Piecewise", "Maps"]
 WORDS = ("cow", "horse", "spotted", "brown")
 
@@ -164,31 +161,3 @@ def stack_of(case, names):
         return functools.reduce(lambda text, trial: trial.markup(text), chosen, prompt)
 
     return [each for trial in chosen for each in listed(trial.active(case))], reference, marked_up
-
-
-def page_with_table():
-    pipelines, main = {}, {name: each for name, each in EVERY_TRIAL.items() if " " not in name}
-    for name in tiny.CASES:
-        pipe = tiny.shared_pipe(name)
-        model = type(tiny.denoiser(pipe)).__name__
-        names, _ = pipelines.setdefault(model, ({}, fitting(name, main)))
-        names[type(pipe).__name__.removesuffix("Pipeline")] = None
-    rows = [["Pipelines", "Methods"], ["---"] * 2]
-    for names, fits in pipelines.values():
-        refused = [each for each in main if each not in fits]
-        is_most = len(refused) < len(fits)
-        shown = ", ".join(
-            f"`{each}`" for each in sorted(refused if is_most else fits, key=str.lower)
-        )
-        rows.append(
-            [
-                ", ".join(names),
-                f"Only {shown}" if not is_most else f"All but {shown}" if refused else "All",
-            ]
-        )
-    table = "".join(f"|{'|'.join(row)}|\n" for row in rows)
-    return re.sub(r"\|Pipelines\|.*\n(\|.*\n)*", table, PAGE.read_text("utf-8"))
-
-
-if __name__ == "__main__":
-    PAGE.write_text(page_with_table(), "utf-8")

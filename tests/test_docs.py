@@ -1,16 +1,15 @@
 """The manual's examples run, on the bundled model where they name a large one."""
 
 import re
-from pathlib import Path
 
 import pytest
 
 import diffattn
 from diffattn.jobs.batch.plan import plan
 from diffattn.jobs.recipe import Recipe
+from tests import ROOT
 
-ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def examples(language):

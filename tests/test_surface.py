@@ -1,33 +1,24 @@
 """What users may depend on. A line of frozen/surface.txt may grow, and must never shrink."""
 
 import re
-from pathlib import Path
 
-import diffattn
+import pytest
+
 from diffattn.families import FAMILIES
-from diffattn.jobs.recipes import catalogue
-from tests import surface
+from tests import FROZEN, ROOT, reference
 from tests.members import members
+from tests.public_names import built_in_methods
 
-PACKAGE = Path(diffattn.__file__).parent
+PACKAGE = ROOT / "diffattn"
 
 
-def test_the_public_surface_is_pinned():
-    assert surface.surface() == surface.FROZEN.read_text("utf-8")
+@pytest.mark.parametrize("path", reference.FILES, ids=lambda path: path.name)
+def test_what_make_reference_writes_is_current(path):
+    assert path.read_text("utf-8") == reference.FILES[path]()
 
 
 def test_what_users_are_handed_or_subclass_keeps_its_members():
-    pinned = surface.FROZEN.with_name("members.txt").read_text("utf-8").splitlines()
-    assert not set(pinned) - members()
-
-
-def test_every_built_in_method_is_public_and_in_the_reference():
-    page = surface.PAGE.read_text("utf-8")
-    assert page == surface.page_with_settings()
-    for name, cls in catalogue.all_classes().items():
-        if cls.__module__.startswith("diffattn."):
-            assert getattr(diffattn, name) is cls
-            assert f"|[{name}](#{name.lower()})|" in page
+    assert not set((FROZEN / "members.txt").read_text("utf-8").splitlines()) - members()
 
 
 def mentions(names, *packages):
@@ -40,9 +31,10 @@ def mentions(names, *packages):
 
 def test_only_the_families_know_the_models():
     assert mentions(FAMILIES, "families")
-    assert not mentions(FAMILIES, "core", "processors", "workflows", "kernels", "jobs", "cli", "ui")
+    others = {path.name for path in PACKAGE.iterdir()} - {"families", "demo"}
+    assert not mentions(FAMILIES, *others)
 
 
 def test_the_core_knows_no_method():
-    assert mentions(surface.methods(), "processors")
-    assert not mentions(surface.methods(), "core", "families")
+    assert mentions(built_in_methods(), "processors")
+    assert not mentions(built_in_methods(), "core", "families", "images")

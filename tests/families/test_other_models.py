@@ -10,7 +10,7 @@ from diffusers.models.attention_processor import Attention
 
 import diffattn
 from diffattn import DiffAttnError, EntropyScale, Maps, Piecewise, Reweight, families
-from tests import conformance, naive, tiny
+from tests import conformance, naive, reference, tiny
 from tests.checks import check, distance
 from tests.conformance import QUICK, sparse
 
@@ -57,7 +57,7 @@ def test_on_an_unknown_model_words_and_branches_are_refused(processor, undescrib
 
 
 def test_the_manuals_family_of_ones_own(undescribed):
-    (code,) = re.findall("```py\n(.*?)```", conformance.PAGE.read_text("utf-8"), re.DOTALL)
+    (code,) = re.findall("```py\n(.*?)```", reference.MODELS.read_text("utf-8"), re.DOTALL)
     exec(code.replace("MyTransformer", "PixArtTransformer"), {"__name__": __name__})
     case = tiny.CASES["pixart"]
     check((case, case.pipe()), *conformance.stack_of(case, conformance.ALL_FIVE)[:2], **QUICK)

@@ -17,19 +17,25 @@ from diffattn.jobs.recipes.catalogue import parse_use, to_use
 from diffattn.jobs.recipes.emphasis import stack_of, without_markup
 from tests import FROZEN
 from tests.command import command, largest_difference, pixels  # noqa: F401
+from tests.public_names import built_in_methods
+from tests.reference import opened, stored_methods
 
 STORED = FROZEN / "recipe-1.json"
-WORKFLOWS = json.loads((FROZEN / "workflows-1.json").read_text())
+WORKFLOWS = [each for each in stored_methods() if each["name"] in catalogue.workflow_classes()]
 
 
 def test_what_version_1_stored_opens_whole():
     """Settings may be added, but none that was stored may change."""
     read, stored = Recipe.read(STORED).model_dump(mode="json"), json.loads(STORED.read_text())
     now = [read.pop("workflow"), *read.pop("processors")]
-    now += [Recipe(workflow=each).model_dump(mode="json")["workflow"] for each in WORKFLOWS]
-    then = [stored.pop("workflow"), *stored.pop("processors"), *WORKFLOWS]
+    then = [stored.pop("workflow"), *stored.pop("processors")]
     for new, old in zip([read, *now], [stored, *then], strict=True):
         assert new.items() >= old.items()
+
+
+@pytest.mark.parametrize("stored", stored_methods(), ids=lambda each: each["name"])
+def test_a_stored_method_opens_whole(stored):
+    assert catalogue.to_settings(opened(stored)).items() >= stored.items()
 
 
 def test_a_stored_output_replays_without_the_defaults_that_came_later():
@@ -71,11 +77,8 @@ def test_only_a_new_recipe_takes_larger_blocks_where_they_pay(device, tokens, si
 
 
 def test_every_method_has_a_frozen_sample():
-    """Add a new one's `catalogue.to_settings` to recipe-1.json or workflows-1.json."""
-    classes = catalogue.all_classes().values()
-    frozen = {*map(type, Recipe.read(STORED).methods)}
-    frozen |= {catalogue.workflow_class(each["name"]) for each in WORKFLOWS}
-    assert frozen == {cls for cls in classes if cls.__module__.startswith("diffattn.")}
+    """`make reference` stores that of a new one."""
+    assert {each["name"] for each in stored_methods()} == built_in_methods().keys()
     assert json.loads(STORED.read_text()).keys() == Recipe.model_fields.keys()
 
 

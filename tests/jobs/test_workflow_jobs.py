@@ -16,9 +16,7 @@ from tests.command import command, largest_difference, pixels  # noqa: F401
 
 PLUGIN = '''
 import diffattn
-from diffattn.core.edits import Scale
-from diffattn.core.processor import Processor
-from diffattn.extend import Outcome, Workflow
+from diffattn.extend import Outcome, Processor, Scale, Workflow
 
 
 class Flatten(Processor):

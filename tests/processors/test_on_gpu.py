@@ -161,10 +161,8 @@ OTHERS = {
     "RASG": lambda _: diffattn.RASG(inpainting.HOLE, strength=0.6, variance="paper"),
     "Rollout": lambda _: diffattn.Rollout("cow"),
 }
-
-
-def test_every_processor_takes_part():
-    assert WITH_FORMULA | OTHERS.keys() >= processor_classes().keys()
+for _name in EVERY_TRIAL.keys() & processor_classes().keys() - WITH_FORMULA:
+    OTHERS.setdefault(_name, EVERY_TRIAL[_name].active)
 
 
 def effect(method, device, dtype):

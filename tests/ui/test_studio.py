@@ -31,11 +31,9 @@ from diffattn.ui import snippets
 from diffattn.ui.examples import EXAMPLES
 from diffattn.ui.pattern import PatternRecorder
 from diffattn.ui.studio import Cancelled, Order, Studio
-from tests import FROZEN
 from tests.command import command, largest_difference  # noqa: F401
-from tests.jobs.test_recipes import WORKFLOWS
+from tests.reference import opened, stored_methods
 
-STORED = Recipe.read(FROZEN / "recipe-1.json")
 QUICK = Recipe(prompt="a red circle and a blue square", seed=1, steps=3)
 
 DOT = Image.new("RGB", (1, 1), "white")
@@ -187,8 +185,7 @@ def test_a_visitor_cannot_name_models_or_files(settings, monkeypatch):
 @pytest.mark.parametrize(
     "method",
     [
-        *STORED.methods,
-        *(Recipe(workflow=each).workflow for each in WORKFLOWS),
+        *map(opened, stored_methods()),
         Story(["at sea, by night", "[1]"]),
         SocialDirector({"man": {0: BOX, 1: DOT}}, [{"actor": "man", "action": "waves, smiles"}]),
         Regions({"a, b": [BOX, DOT], 3: BOX}),

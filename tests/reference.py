@@ -1,0 +1,89 @@
+"""The files that follow from the code. `make reference` writes them, and the tests compare them."""
+
+import inspect
+import json
+import re
+
+from diffattn import Recipe
+from diffattn.core.vocabulary.processor import Processor, SelectiveProcessor
+from diffattn.core.vocabulary.settings import Settings
+from diffattn.jobs.recipes import catalogue
+from diffattn.processors.sparse.base import Sparse
+from tests import FROZEN, ROOT, conformance, public_names, surface, tiny
+from tests.conformance import EVERY_TRIAL
+from tests.public_names import built_in_methods
+
+SETTINGS = ROOT / "docs" / "methods" / "reference.md"
+MODELS = ROOT / "docs" / "guide" / "models.md"
+
+
+def settings_of(name, cls):
+    base = next(x for x in (Sparse, SelectiveProcessor, Processor, Settings) if issubclass(cls, x))
+    rows = ["|Setting|Default|Meaning|", "|---|---|---|"]
+    for key in catalogue.setting_names(cls):
+        field, shared = cls.model_fields[key], base.model_fields.get(key)
+        if not shared or (field.default, field.description) != (shared.default, shared.description):
+            default = "required" if field.is_required() else f"`{catalogue.default_text(field)}`"
+            meaning = " ".join((field.description or shared.description).split())
+            rows.append("|".join(["", f"`{key}`", default, meaning.replace("|", "\\|"), ""]))
+    return "\n".join(["", f"## {name}", "", inspect.getdoc(cls).splitlines()[0], "", *rows, ""])
+
+
+def settings_page():
+    head = SETTINGS.read_text("utf-8").split("\n## ")[0]
+    return head + "".join(settings_of(*each) for each in built_in_methods().items())
+
+
+def models_page():
+    trials = {name: each for name, each in EVERY_TRIAL.items() if " " not in name}
+    by_denoiser, by_methods = {}, {}
+    for case in tiny.CASES:
+        by_denoiser.setdefault(type(tiny.denoiser(tiny.shared_pipe(case))), []).append(case)
+    for cases in by_denoiser.values():
+        names = by_methods.setdefault(frozenset(conformance.fitting(cases[0], trials)), {})
+        names |= {type(tiny.shared_pipe(x)).__name__.removesuffix("Pipeline"): None for x in cases}
+    table = "|Pipelines|Methods|\n|---|---|\n"
+    for fitting, names in by_methods.items():
+        choices = ("All but", trials.keys() - fitting), ("Only", fitting)
+        opening, shown = min(choices, key=lambda choice: len(choice[1]))
+        listed = ", ".join(f"`{each}`" for each in sorted(shown, key=str.lower))
+        table += f"|{', '.join(names)}|{f'{opening} {listed}' if shown else 'All'}|\n"
+    return re.sub(r"\|Pipelines\|.*\n(\|.*\n)*", table, MODELS.read_text("utf-8"))
+
+
+def stored_methods():
+    """Every frozen sample of a method, as its settings."""
+    first = json.loads((FROZEN / "recipe-1.json").read_text())
+    workflows = json.loads((FROZEN / "workflows-1.json").read_text())
+    later = [json.loads(path.read_text()) for path in sorted(FROZEN.glob("methods/*.json"))]
+    return [first["workflow"], *first["processors"], *workflows, *later]
+
+
+def opened(settings):
+    if settings["name"] in catalogue.workflow_classes():
+        return Recipe(workflow=settings).workflow
+    return Recipe(processors=[settings]).processors[0]
+
+
+def freeze_new_methods():
+    """Each with the settings of its trial. No sample is ever written again."""
+    for name in built_in_methods().keys() - {each["name"] for each in stored_methods()}:
+        trial = EVERY_TRIAL[name]
+        case = next(x for x in trial.cases or tiny.CASES if not conformance.refusal(x, trial))
+        active = conformance.listed(trial.active(tiny.CASES[case]))
+        sample = next(each for each in map(catalogue.to_settings, active) if each["name"] == name)
+        (FROZEN / "methods").mkdir(exist_ok=True)
+        (FROZEN / "methods" / f"{name}.json").write_text(json.dumps(sample, indent=2) + "\n")
+
+
+FILES = {
+    public_names.STUB: public_names.stub,
+    FROZEN / "surface.txt": surface.surface,
+    SETTINGS: settings_page,
+    MODELS: models_page,
+}
+
+if __name__ == "__main__":
+    freeze_new_methods()
+    for path, text in FILES.items():
+        path.write_text(text(), "utf-8")
