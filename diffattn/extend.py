@@ -1,4 +1,4 @@
-"""The stable names for writing a processor or workflow of your own. See docs/extending.md."""
+"""The stable names for a processor or workflow of your own. See docs/guide/extending.md."""
 
 from diffattn.core.vocabulary.call import Call
 from diffattn.core.vocabulary.edits import (

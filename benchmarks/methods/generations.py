@@ -64,12 +64,9 @@ def _scored(split: str, count: int) -> Clips:
     return Clips(split, 24 * (split == "tune"), count)
 
 
-def fidelity(split: str) -> None:
-    pipe, fitting, clips = (
-        trials.pipeline("video"),
-        [Clips("tune", n, 1) for n in range(24)],
-        _scored(split, 24),
-    )
+def every_method() -> dict[str, list[Processor]]:
+    """At a density of about 1/8, and fitted to demo:video where they need that."""
+    pipe, fitting = trials.pipeline("video"), [Clips("tune", n, 1) for n in range(24)]
 
     def calibrated(method: Any) -> Any:
         return changed(method, calibration=saved(calibrate(fitting[:4], method, 1 / 8)))
@@ -80,7 +77,7 @@ def fidelity(split: str) -> None:
         return changed(method, checkpoint=saved(weights))
 
     sla, rehyat = SLA(density=1 / 8, **FORCED), ReHyAt(chunk=2, overlap=1, **FORCED)
-    stacks: dict[str, list[Processor]] = {
+    return {
         "BlockSparse": [BlockSparse(**FORCED)],
         "BlockSparse + Delta": [BlockSparse(**FORCED), Delta()],
         "Piecewise": [Piecewise(**FORCED)],
@@ -96,6 +93,10 @@ def fidelity(split: str) -> None:
         "ReHyAt, untrained": [distilled(rehyat, 0)],
         "ReHyAt, distilled": [distilled(rehyat)],
     }
+
+
+def fidelity(split: str) -> None:
+    pipe, clips = trials.pipeline("video"), _scored(split, 24)
     dense = clips([])
 
     @functools.cache
@@ -103,7 +104,7 @@ def fidelity(split: str) -> None:
         return psnr([clips([BlockSparse(density=blocks / BLOCKS, **FORCED)])], [dense])
 
     rows = []
-    for name, stack in stacks.items():
+    for name, stack in every_method().items():
         found, density = psnr([clips(stack)], [dense]), clips.report.entries[0].density or 1
         gain = found - dropping(math.ceil(density * BLOCKS - 1e-3))
         error = {}
