@@ -22,6 +22,7 @@ from .processors.layout.social_director import SocialDirector as SocialDirector
 from .processors.layout.views import Views as Views
 from .processors.scaling.entropy_scale import EntropyScale as EntropyScale
 from .processors.scaling.head_scale import HeadScale as HeadScale
+from .processors.scaling.high_resolution import HighResolution as HighResolution
 from .processors.sparse.block_sparse import BlockSparse as BlockSparse
 from .processors.sparse.delta import Delta as Delta
 from .processors.sparse.piecewise import Piecewise as Piecewise
@@ -43,4 +44,5 @@ from .workflows.editing.prompt_to_prompt import PromptToPrompt as PromptToPrompt
 from .workflows.inpaint import Inpaint as Inpaint
 from .workflows.insert import Insert as Insert
 from .workflows.multiview import Multiview as Multiview
+from .workflows.second_pass import SecondPass as SecondPass
 from .workflows.story import Story as Story

@@ -8,7 +8,7 @@ from typing import TypeVar
 from diffattn.compat import uncompiled
 from diffattn.errors import ModelError, SettingError
 from diffattn.families import audio
-from diffattn.families.base import Extras, Family
+from diffattn.families.base import Extras, Family, Rotary
 from diffattn.families.image import (
     flux,
     pixart,
@@ -22,7 +22,7 @@ from diffattn.families.unknown import Unknown
 from diffattn.families.video import cogvideox, hunyuan_video, ltx_video, mochi, wan
 from diffattn.protocols import Denoiser, Pipeline
 
-__all__ = ["Extras", "Family", "Stream", "register"]
+__all__ = ["Extras", "Family", "Rotary", "Stream", "register"]
 
 FAMILIES: dict[str, Family] = {}  # by the name of the denoiser's class
 DENOISER_NAMES = ("unet", "transformer", "transformer_2")  # as parts of a pipeline

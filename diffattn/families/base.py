@@ -1,6 +1,8 @@
 """What the core needs to know about a family of models."""
 
 import inspect
+import math
+from collections.abc import Sequence
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch
@@ -12,7 +14,7 @@ from diffattn.families import latents
 from diffattn.families.streams import Arguments, Branch, Request, Stream
 from diffattn.protocols import Denoiser, Pipeline
 
-__all__ = ["Branch", "Extras", "Family", "Grid", "Kind", "Part", "TrainedSize"]
+__all__ = ["Branch", "Extras", "Family", "Grid", "Kind", "Part", "Rotary", "TrainedSize"]
 
 Grid = tuple[int, int, int]  # frames, height, width
 TrainedSize = tuple[int | None, int | None, int | None]  # None for an axis that cannot vary
@@ -27,6 +29,14 @@ class Extras(NamedTuple):
     before: int = 0
     references: int = 0  # of other pictures, so that they may be approximated like the picture
     after: int = 0
+
+
+class Rotary(NamedTuple):
+    """Rotary positions that turn neighbouring channels in pairs, by the token's row and column."""
+
+    channels: Sequence[int]  # of a head: for time, rows, columns and any further axes
+    base: float
+    is_centred: bool = False  # whether the middle is at 0, and the text starts at the far corner
 
 
 class Family:
@@ -54,6 +64,8 @@ class Family:
     shared_inputs: ClassVar[tuple[str, ...]] = ()  # with no axis of rows
     listed_inputs: ClassVar[tuple[str, ...]] = ()  # lists with an item for each row
     prediction_sign: ClassVar[int] = 1  # between the denoiser and the scheduler
+    # Where positions are added to patches: the module that does so, and the one that undoes it.
+    patch_ends: ClassVar[tuple[str, str] | None] = None
 
     @property
     def is_video(self) -> bool:
@@ -91,6 +103,24 @@ class Family:
             return None
         height, width = (size, size) if isinstance(size, int) else size
         return (1, height, width)
+
+    def checkpoint(self, config: Any) -> str | None:
+        """The published model that has this configuration, for settings that were tuned on it."""
+        return None
+
+    def rotary(self, config: Any) -> Rotary | None:
+        return None
+
+    def resamplers(self, model: Denoiser) -> tuple[Any, Any] | None:
+        """The modules that first halve the grid and last double it, if it is ever halved."""
+        return None
+
+    def time_shift(self, scheduler_config: Any, tokens: int) -> float:
+        """By how much the pipeline shifts its timesteps for this many tokens, up to a constant."""
+        if not (config := scheduler_config).get("use_dynamic_shifting"):
+            return 1.0
+        span = config.max_image_seq_len - config.base_image_seq_len
+        return math.exp(tokens * (config.max_shift - config.base_shift) / span)
 
     def vae_stride(self, pipe: Pipeline | None) -> tuple[int, int]:
         """Frames and pixels per latent cell. `pipe` is None for a bare denoiser."""
@@ -209,6 +239,11 @@ class UNet(Family):
 
     def patch(self, config: Any) -> Grid:
         return (1, 1, 1)
+
+    def resamplers(self, model: Denoiser) -> tuple[Any, Any] | None:
+        down = getattr(model.down_blocks[0], "downsamplers", None)
+        up = down and getattr(model.up_blocks[-2], "upsamplers", None)
+        return (down[0], up[0]) if down and up else None
 
     def gpu_dtype(self, config: Any) -> torch.dtype:
         return torch.float16

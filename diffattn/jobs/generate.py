@@ -9,7 +9,6 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, cast
 
 import torch
-from diffusers import AutoPipelineForImage2Image
 from PIL import Image
 
 from diffattn import compat
@@ -27,12 +26,12 @@ from diffattn.jobs.arguments import (
     with_defaults,
 )
 from diffattn.jobs.models import embeddings, loading, loras
-from diffattn.jobs.models.call_defaults import set_call_defaults
 from diffattn.jobs.outputs.result import Result
 from diffattn.jobs.recipes.emphasis import stack_of, without_markup
 from diffattn.jobs.recipes.settings import RecipeSettings
 from diffattn.protocols import Pipeline
 from diffattn.workflows.base import WorkflowOutput
+from diffattn.workflows.pipelines import image_to_image
 
 # What a CPU, MPS or a CUDA library says in a plain RuntimeError.
 _NO_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "alloc_failed")
@@ -54,7 +53,7 @@ def load_for(recipe: RecipeSettings, device: str | None = None, offload: Any = N
     pipe = loading.load(recipe.model, device, recipe.dtype, offload)
     check_runnable(pipe)
     if _starts_from_image(recipe) and "image" not in parameters_of(pipe):
-        pipe = _image_to_image(pipe)
+        pipe = image_to_image(pipe)
     if recipe.loras:
         loras.load(pipe, recipe.loras)
     embeddings.load(pipe, recipe.embeddings)
@@ -170,7 +169,7 @@ def _resolved(
     """A picture's or a clip's frames, and the recipe with what only they can tell."""
     frames = _frames(pipe, made)
     # A workflow may return a user's picture at another size than the one that it works at.
-    size = None if recipe.workflow and recipe.image else frames[0].size
+    size = None if recipe.workflow and (recipe.image or recipe.workflow.resizes) else frames[0].size
     length = (recipe.frames or len(frames)) if makes_video(pipe) else None
     return frames, recipe.changed(size=recipe.size or size, frames=length)
 
@@ -211,16 +210,3 @@ def _own_global_noise(recipes: Sequence[RecipeSettings], device: torch.device) -
         after = [source.get_rng_state() for source in sources]
         if len(recipes) > 1 and not all(map(torch.equal, before, after)):
             raise SharedNoise("This sampler draws one noise for a batch. Run its rows one by one.")
-
-
-def _image_to_image(pipe: Pipeline) -> Any:
-    try:
-        converted = AutoPipelineForImage2Image.from_pipe(pipe)
-    except ValueError:
-        raise ModelError(
-            f"{type(pipe).__name__} cannot start from a picture. Choose an image-to-video model, "
-            "or drop the image."
-        ) from None
-    if defaults := getattr(pipe, "call_defaults", None):
-        set_call_defaults(converted, defaults)
-    return converted

@@ -28,6 +28,7 @@ class Workflow(Settings):
     # Settings that name further models. A recipe loads each, and passes it to `run` by that name.
     loads: ClassVar[tuple[str, ...]] = ()
     prompts: ClassVar[tuple[str, ...]] = ()  # settings that hold further prompts, or parts of them
+    resizes: ClassVar[bool] = False  # whether its pictures have another size than the call's
 
     def run(self, pipe: Pipeline, *processors: Processor, **arguments: Any) -> WorkflowOutput:
         """Make the pictures, with `processors` stacked on its own.

@@ -76,6 +76,8 @@ class Generation:
         side._editors = {each: self._editors[each] for each in guests if each is not owner}
         side.states = self.states | {each: each.processor.start() for each in side._editors}
         side._editors |= {owner: editor} if editor else {}
+        always = [each for each in self._editors if each.processor.joins_side_passes]
+        side._editors |= {each: self._editors[each] for each in always if each is not owner}
         side.logs = {each: Log(each.name) for each in self.logs}
         side.batch, self._aside = batch, side
         try:

@@ -30,10 +30,12 @@ class StepHooks:
         self._schedule: Schedule | None = None
         self._is_scaled = False
         self._begun = -1  # the latest step
-        self._shift: Tensor | None = None  # that the scheduler has yet to record of
+        self._shift: Tensor | None = None  # of the latents, which the scheduler has yet to see
         self._unforeseen: Tensor | float = 0.0  # its next sample, minus its last result
+        self._until_next = contextlib.ExitStack()
 
     def install(self, undo: contextlib.ExitStack) -> None:
+        undo.enter_context(self._until_next)
         wrappers = {
             "scale_model_input": self._scale,
             **dict.fromkeys(compat.CORRECTORS, self._correct),
@@ -45,6 +47,7 @@ class StepHooks:
     def evaluate(self, model: Denoiser, arguments: Arguments) -> Arguments:
         """The arguments with which the denoiser is to run."""
         generation = self._generation
+        self._until_next.close()
         if self._schedule is None:
             self._schedule = Schedule(self._scheduler, arguments.get("timestep"), self._is_scaled)
         batch, geometry, schedule = generation.batch, generation.geometry, self._schedule
@@ -53,6 +56,7 @@ class StepHooks:
         self._apply_shift()
         for processor, now in self._turns("change_inputs"):
             self._inputs = processor.change_inputs(now)
+        generation.geometry = self._inputs.geometry
         if self._begun != generation.step:
             self._begun = generation.step
             for processor, now in self._turns("before_step"):
@@ -109,6 +113,7 @@ class StepHooks:
                     log=generation.logs[each],
                     _branches=each.branches,
                     _side_passes=DenoiserPasses(generation, each, self._model),
+                    _until_next=self._until_next,
                 )
                 now.log.was_asked = True
                 now.log.steps.add(generation.step)

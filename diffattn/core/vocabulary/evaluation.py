@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import threading
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -11,6 +12,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from diffattn.core import hooks
 from diffattn.core.prompts.encoding import Prompts
 from diffattn.core.prompts.words import Target
 from diffattn.core.vocabulary.batch import Batch, Keys
@@ -63,6 +65,7 @@ class Evaluation:
     log: Log
     _branches: tuple[Branch, ...]
     _side_passes: SidePasses
+    _until_next: contextlib.ExitStack  # closed before the next evaluation
 
     @property
     def request(self) -> Request:
@@ -115,6 +118,17 @@ class Evaluation:
         """1 on the cells of the latents that the mask touches, and 0 elsewhere: (height, width)."""
         height, width = self.latents.shape[3:]
         return torch.tensor(np.asarray(resized_mask(mask, (width, height))) > 0).to(self.latents)
+
+    def around(self, module: torch.nn.Module, wrapper: Callable[..., Tensor]) -> None:
+        """`wrapper(forward, ...)` stands in for a module in this evaluation and its side passes."""
+        thread = threading.get_ident()
+
+        @torch.compiler.disable
+        def on_this_thread(forward: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+            is_ours = threading.get_ident() == thread
+            return wrapper(forward, *args, **kwargs) if is_ours else forward(*args, **kwargs)
+
+        self._until_next.enter_context(hooks.around(module, "forward", on_this_thread))
 
     def run(self, inputs: Pass, edits: Editor | None = None, joined_by: Kinds = ()) -> Tensor:
         """A side pass's prediction, as the scheduler takes it: (rows, channels, *grid).

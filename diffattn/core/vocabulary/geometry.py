@@ -17,9 +17,13 @@ class Geometry:
     vae_stride: tuple[int, int]  # in time, and in space
     level: int = 0  # how many times the grid has been halved
     flat: int | None = None  # the number of tokens, where their grid is unknown
+    inner: tuple[int, int] | None = None  # the sides at level 1, where a processor resizes them
 
     @property
     def grid(self) -> Grid:
+        if self.inner and self.level:
+            height, width = (math.ceil(side / 2 ** (self.level - 1)) for side in self.inner)
+            return (1, height, width)
         return (1, 1, self.flat) if self.flat else self._tokens(self.latent_size)
 
     def trained_grid(

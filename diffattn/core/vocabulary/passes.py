@@ -63,6 +63,9 @@ class Pass:
     def replace(self, **arguments: Any) -> "Pass":
         return dataclasses.replace(self, arguments={**self.arguments, **arguments})
 
+    def with_geometry(self, **changes: Any) -> "Pass":
+        return dataclasses.replace(self, geometry=dataclasses.replace(self.geometry, **changes))
+
     def only(self, part: Part) -> "Pass":
         numbers = [n for n, row in enumerate(self.rows) if row.part == part]
         if not numbers:

@@ -81,6 +81,18 @@ class Schedule:
         return (latents - sigma * prediction) / alpha if kind == "epsilon" else prediction
 
     @property
+    def can_shift(self) -> bool:
+        is_flow = self._is_flow or self.scheduler.config.get("use_flow_sigmas")
+        return bool(is_flow) and not self._runs_backwards
+
+    def shift(self, factor: float) -> None:
+        """σ ← fσ / (1 + (f − 1)σ) for the later steps. In place, as the pipeline holds them too."""
+        sigmas, timesteps = self.scheduler.sigmas, self.scheduler.timesteps
+        later = sigmas[self.index + 1 : len(self)]
+        later.copy_(factor * later / (1 + (factor - 1) * later))
+        timesteps[self.index + 1 :] = later * self.scheduler.config.num_train_timesteps
+
+    @property
     def _is_flow(self) -> bool:
         return hasattr(self.scheduler, "scale_noise")
 

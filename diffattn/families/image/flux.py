@@ -3,7 +3,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from diffattn.families.base import Extras, Grid, Packed, TrainedSize, TwoCallGuidance
+from diffattn.families.base import Extras, Grid, Packed, Rotary, TrainedSize, TwoCallGuidance
 from diffattn.families.latents import standardised
 from diffattn.families.streams import SECOND_STREAM, Arguments, Branch, ChatStream, Request
 
@@ -27,7 +27,15 @@ class Flux(Packed, TwoCallGuidance):
         return Extras(references=inputs["latents"].shape[1] - len(_places(inputs)))
 
     def trained_latent_size(self, config: Any) -> TrainedSize:
-        return (1, 128, 128)  # 1024 × 1024 pixels; the configuration does not record it
+        # 1024 × 1024 pixels, unless it is recorded. diffusers keeps such a key without a warning.
+        side = config.get("_sample_size", 128)
+        return (1, side, side)
+
+    def checkpoint(self, config: Any) -> str | None:
+        return "FLUX.1" if (config.num_layers, config.num_single_layers) == (19, 38) else None
+
+    def rotary(self, config: Any) -> Rotary:
+        return Rotary(config.axes_dims_rope, config.get("rope_theta", 10_000))
 
     def latent_channels(self, config: Any) -> int:
         return super().latent_channels(config) // 4
@@ -59,6 +67,9 @@ class Flux2(Flux):
     text = ((_Flux2Stream(),),)
     encoded = ("encoder_hidden_states", "txt_ids")
     shared_inputs = ()
+
+    def time_shift(self, scheduler_config: Any, tokens: int) -> float:
+        return tokens**0.5  # its own rule was fitted up to 4 megapixels, so count it as right
 
     def normalised(self, vae: Any, grid: Tensor) -> Tensor:
         spread = (vae.bn.running_var + vae.config.batch_norm_eps).sqrt()  # of each cell of a token

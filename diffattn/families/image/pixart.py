@@ -20,6 +20,7 @@ class PixArt(SelfThenCross):
     denoiser = "PixArtTransformer2DModel"
     text = ((_Cleaned(),),)
     encoded = ("encoder_hidden_states", "encoder_attention_mask")
+    patch_ends = ("pos_embed", "proj_out")
 
     def gpu_dtype(self, config: Any) -> torch.dtype:
         return torch.float16

@@ -1,7 +1,7 @@
 import math
 from typing import Any
 
-from diffattn.families.base import Extras, Grid, Packed, TrainedSize, TwoCallGuidance
+from diffattn.families.base import Extras, Grid, Packed, Rotary, TrainedSize, TwoCallGuidance
 from diffattn.families.streams import Arguments, Branch, Request, Stream
 
 
@@ -31,6 +31,9 @@ class QwenImage(Packed, TwoCallGuidance):
 
     def trained_latent_size(self, config: Any) -> TrainedSize:
         return (1, 166, 166)  # 1328 × 1328 pixels; the configuration does not record it
+
+    def rotary(self, config: Any) -> Rotary:
+        return Rotary(config.axes_dims_rope, 10_000, is_centred=True)
 
 
 def _grids(inputs: Arguments) -> list[Grid]:

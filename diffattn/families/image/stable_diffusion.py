@@ -25,6 +25,7 @@ class StableDiffusion3(Family):
     text = ((Stream(), SECOND_STREAM), (Stream("tokenizer_3", "text_encoder_3", "prompt_3"),))
     text_first = False
     encoded = ("encoder_hidden_states", None, "pooled_projections")
+    patch_ends = ("pos_embed", "proj_out")
 
     def kind(self, name: str, model: Denoiser) -> Kind:
         return "self" if name.endswith("attn2") else "joint"

@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from diffattn.errors import ModelError
-from diffattn.families.base import Extras, Family, Grid, Kind, Part, TrainedSize
+from diffattn.families.base import Extras, Family, Grid, Kind, Part, Rotary, TrainedSize
 from diffattn.families.streams import Arguments, ChatStream, Request
 from diffattn.protocols import Denoiser, Pipeline
 
@@ -47,6 +47,9 @@ class ZImage(Family):
 
     def trained_latent_size(self, config: Any) -> TrainedSize:
         return (1, 128, 128)  # 1024 × 1024 pixels; the configuration does not record it
+
+    def rotary(self, config: Any) -> Rotary:
+        return Rotary(config.axes_dims, config.rope_theta)
 
     def parts(self, request: Request, evaluation: int, rows_per_output: float) -> tuple[Part, ...]:
         # Guidance can stop in the middle of a run.

@@ -1,6 +1,6 @@
 from typing import Any
 
-from diffattn.families.base import Grid, Kind, TrainedSize, TwoCallGuidance
+from diffattn.families.base import Grid, Kind, Rotary, TrainedSize, TwoCallGuidance
 from diffattn.families.streams import Branch, CroppedStream, Request
 from diffattn.protocols import Denoiser
 
@@ -27,3 +27,6 @@ class HunyuanVideo(TwoCallGuidance):
 
     def trained_latent_size(self, config: Any) -> TrainedSize:
         return (33, 90, 160)  # 129 frames of 1280 × 720; the configuration does not record it
+
+    def rotary(self, config: Any) -> Rotary:
+        return Rotary(config.rope_axes_dim, config.rope_theta)

@@ -1,6 +1,6 @@
 from typing import Any
 
-from diffattn.families.base import Grid, SelfThenCross, TrainedSize, TwoCallGuidance
+from diffattn.families.base import Grid, Rotary, SelfThenCross, TrainedSize, TwoCallGuidance
 from diffattn.families.streams import Branch, Request, Stream
 
 # By blocks and heads. The 14B models come in several sizes that share one configuration.
@@ -33,3 +33,7 @@ class Wan(SelfThenCross, TwoCallGuidance):
 
     def trained_latent_size(self, config: Any) -> TrainedSize | None:
         return _TRAINED_SIZES.get((config.num_layers, config.num_attention_heads))
+
+    def rotary(self, config: Any) -> Rotary:
+        side = 2 * (config.attention_head_dim // 6)
+        return Rotary((config.attention_head_dim - 2 * side, side, side), 10_000)

@@ -14,11 +14,11 @@ from diffusers import DiffusionPipeline
 from safetensors import SafetensorError, safe_open
 
 from diffattn import compat
+from diffattn.core.call_defaults import CALL_DEFAULTS, set_call_defaults
 from diffattn.errors import ModelError, suggest
 from diffattn.families import DENOISER_NAMES, family_of
 from diffattn.families.base import Family
 from diffattn.jobs.models import devices
-from diffattn.jobs.models.call_defaults import CALL_DEFAULTS, set_call_defaults
 from diffattn.jobs.recipes.dtypes import dtype_name
 
 DEMOS = Path(__file__).parents[2] / "demo" / "models"

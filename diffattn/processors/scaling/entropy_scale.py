@@ -14,6 +14,8 @@ from diffattn.core.vocabulary.settings import Branches, Size
 from diffattn.errors import SettingError
 from diffattn.families.base import Kind
 
+Form = Literal["sqrt", "ssmax"]
+
 
 class EntropyScale(SelectiveProcessor):
     """Keep attention as focused at other sizes as it was at the training size.
@@ -29,7 +31,7 @@ class EntropyScale(SelectiveProcessor):
     """Length of the training videos. By default the model's own."""
     trained_tokens: PositiveInt | None = None
     """The picture's tokens in training, for audio and for models whose grid is unknown."""
-    form: Literal["sqrt", "ssmax"] = "sqrt"
+    form: Form = "sqrt"
     """sqrt scales by √(ln N / ln T); ssmax by ln N / ln T."""
     branch: Branches = "both"
     """The guidance branch: positive, negative or both."""
@@ -41,20 +43,8 @@ class EntropyScale(SelectiveProcessor):
         tokens, trained_tokens = math.prod(call.geometry.grid), self._trained_tokens(call.geometry)
         if tokens == trained_tokens:
             call.log.note("this is the training size, so there is nothing to scale")
-            return
-
-        unmasked, a = call.once(self._unmasked, trained_tokens), call.attention
-        call.log.note(f"logits × {unmasked:.2f} for {tokens} tokens, trained on {trained_tokens}")
-        value = unmasked if a.mask is None else self._factor(call, a.visible_keys(), trained_tokens)
-        yield Scale(value)
-
-    def _factor(self, call: Call, keys: Tensor, trained_tokens: int) -> Tensor:
-        trained = keys - math.prod(call.geometry.grid) + trained_tokens
-        ratio = keys.clamp(min=2).log() / trained.clamp(min=2).log()
-        return ratio if self.form == "ssmax" else ratio.sqrt()
-
-    def _unmasked(self, call: Call, trained_tokens: int) -> float:
-        return float(self._factor(call, torch.tensor(call.attention.k.shape[2]), trained_tokens))
+        else:
+            yield entropy_scale(call, trained_tokens, self.form)
 
     def _trained_tokens(self, geometry: Geometry) -> int:
         if self.trained_tokens:
@@ -66,3 +56,22 @@ class EntropyScale(SelectiveProcessor):
             "The size that this model was trained at is unknown. Give EntropyScale "
             f"{'trained_tokens' if geometry.flat else remedy}."
         )
+
+
+def entropy_scale(call: Call, trained_tokens: int, form: Form) -> Scale:
+    unmasked, a = call.once(_unmasked, trained_tokens, form), call.attention
+    tokens = math.prod(call.geometry.grid)
+    call.log.note(f"logits × {unmasked:.2f} for {tokens} tokens, trained on {trained_tokens}")
+    if a.mask is None:
+        return Scale(unmasked)
+    return Scale(_factor(call, a.visible_keys(), trained_tokens, form))
+
+
+def _factor(call: Call, keys: Tensor, trained_tokens: int, form: Form) -> Tensor:
+    trained = keys - math.prod(call.geometry.grid) + trained_tokens
+    ratio = keys.clamp(min=2).log() / trained.clamp(min=2).log()
+    return ratio if form == "ssmax" else ratio.sqrt()
+
+
+def _unmasked(call: Call, trained_tokens: int, form: Form) -> float:
+    return float(_factor(call, torch.tensor(call.attention.k.shape[2]), trained_tokens, form))

@@ -1,0 +1,105 @@
+"""A larger picture in two passes: draw, enlarge, and denoise again."""
+
+import inspect
+import math
+from typing import Annotated, Any
+
+from PIL import Image
+from pydantic import Field
+
+from diffattn.core.attach.api import attach
+from diffattn.core.vocabulary.processor import Processor
+from diffattn.core.vocabulary.report import Report
+from diffattn.core.vocabulary.settings import Fraction
+from diffattn.errors import ModelError, SettingError
+from diffattn.families import denoiser_in, family_in
+from diffattn.images.pictures import read_picture
+from diffattn.processors.scaling.high_resolution import HighResolution
+from diffattn.protocols import Pipeline
+from diffattn.workflows.base import Workflow, WorkflowOutput
+from diffattn.workflows.pipelines import image_to_image
+
+# What a refiner takes from the call. Embeddings and the like belong to the first model.
+SHARED = ("prompt", "negative_prompt", "generator", "num_inference_steps", "guidance_scale")
+PER_PICTURE = ("prompt", "negative_prompt", "prompt_2", "negative_prompt_2")
+
+
+class SecondPass(Workflow):
+    """Draw at the usual size, enlarge the picture, and denoise it again for detail.
+
+    It is SDEdit (Meng et al., 2022, arXiv 2108.01073) from a bicubic enlargement, also known as the
+    hires fix. The processors act in both passes, and HighResolution joins the second unless one is
+    given. `width` and `height` are those of the first pass, which a given `image` replaces.
+    """
+
+    takes = ("image",)
+    loads = ("refiner",)
+    resizes = True
+
+    scale: Annotated[float, Field(ge=1, le=8)] = 2
+    """How many times each side grows."""
+    strength: Fraction = 0.5
+    """The share of the schedule that is run again. 0 leaves the enlargement as it is."""
+    refiner: str | None = None
+    """Another model for the second pass, such as stabilityai/stable-diffusion-xl-refiner-1.0."""
+
+    def baseline(self) -> Workflow:
+        return self.model_copy(update={"strength": 0.0})
+
+    def run(self, pipe: Pipeline, *processors: Processor, **arguments: Any) -> WorkflowOutput:
+        """`refiner` is the loaded pipeline, if there is to be one."""
+        image, mask, refiner = (arguments.pop(n, None) for n in ("image", "mask", "refiner"))
+        self.check_pictures(image, mask)
+        if self.refiner and refiner is None:
+            raise SettingError(
+                f"Outside a recipe, call run with refiner=diffattn.load({self.refiner!r})."
+            )
+        if family_in(pipe).is_video or family_in(pipe).is_audio:
+            raise ModelError("SecondPass needs a model of pictures. Use HighResolution instead.")
+        second = image_to_image(pipe if refiner is None else refiner)
+        second.progress_bar = pipe.progress_bar  # by which front ends show progress and cancel
+        arguments["output_type"] = "pil"
+        if image is None:
+            with attach(pipe, *processors) as run:
+                small = pipe(**arguments).images
+            report = run.report()
+        else:
+            small, report = [read_picture(image)], Report(())
+
+        size = self._enlarged_size(second, small[0].size)
+        pictures = [each.resize(size, Image.Resampling.BICUBIC) for each in small]
+        if self.strength:
+            kept = {k: v for k, v in arguments.items() if refiner is None or k in SHARED}
+            has_own = any(isinstance(each, HighResolution) for each in processors)
+            with attach(second, *processors, *([] if has_own else [HighResolution()])) as run:
+                pictures = second(**self._arguments(second, pictures, kept)).images
+            report = Report(report.entries + run.report().entries, run.report().speed)
+        return WorkflowOutput(pictures, report, extras={"original": small[0]})
+
+    def _enlarged_size(self, pipe: Pipeline, size: tuple[int, int]) -> tuple[int, int]:
+        family = family_in(pipe)
+        token = family.vae_stride(pipe)[1] * family.patch(denoiser_in(pipe).config)[1]
+        multiple = math.lcm(8, token * max(2, round(self.scale)))  # so that it can be interleaved
+        width, height = (multiple * max(1, round(self.scale * side / multiple)) for side in size)
+        return width, height
+
+    def _arguments(
+        self, pipe: Pipeline, pictures: list[Image.Image], first: dict[str, Any]
+    ) -> dict[str, Any]:
+        """Each picture gets a prompt of its own, since pipelines differ in how they pair them."""
+        known = inspect.signature(pipe.__call__).parameters
+        steps = first.get("num_inference_steps") or known["num_inference_steps"].default
+        if self.strength * steps < 1:
+            raise SettingError(
+                f"A strength of {self.strength:g} leaves none of {steps} steps to run again. "
+                "Raise one of them."
+            )
+        arguments = {name: value for name, value in first.items() if name != "latents"}
+        for name in filter(arguments.get, PER_PICTURE):
+            texts = [arguments[name]] if isinstance(arguments[name], str) else arguments[name]
+            arguments[name] = [each for each in texts for _ in range(len(pictures) // len(texts))]
+            arguments["num_images_per_prompt"] = 1
+        width, height = pictures[0].size
+        arguments |= {"image": pictures, "strength": self.strength, "output_type": "pil"}
+        arguments |= {"width": width, "height": height}
+        return {name: value for name, value in arguments.items() if name in known}
