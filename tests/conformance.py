@@ -79,7 +79,7 @@ TRIALS = {
     ),
     "DeLeak": Trial(
         WITH_TEXT,
-        lambda _: DeLeak(WORDS[:2]),
+        lambda _: DeLeak(WORDS[:2], preset="paper"),
         {"entities": WORDS[:2]},
         lambda _: DeLeak(WORDS[:2], strength=1, image_text=False),
     ),

@@ -16,7 +16,7 @@ from tests.conformance import sparse
 def all_five(case):
     return [
         Reweight({"spotted": 3, "brown": 0}),
-        DeLeak(["cow", "horse"]),
+        DeLeak(["cow", "horse"], preset="paper"),
         EntropyScale(trained_size=case.trained_size),
         sparse(),
         Maps(["cow", "horse", "spotted", "brown"]),
@@ -113,7 +113,10 @@ def test_deleak_with_three_entities(family, settings, monkeypatch):
     entities = ("cow", "horse", "cat")
     stack = naive.Stack(entities=entities, mapped=("cat",), **settings)
     check(
-        family, [DeLeak(entities, **settings), Maps("cat")], stack, "a cow beside a horse and a cat"
+        family,
+        [DeLeak(entities, preset="paper", **settings), Maps("cat")],
+        stack,
+        "a cow beside a horse and a cat",
     )
 
 

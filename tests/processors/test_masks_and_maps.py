@@ -15,7 +15,7 @@ from diffattn.core.executor.execute import execute
 from diffattn.core.vocabulary.attention import AttentionInputs
 from diffattn.core.vocabulary.edits import Bias, Gain, Kernel, Observe
 from diffattn.kernels import piecewise_attention
-from diffattn.processors.words.deleak import _smoothed
+from diffattn.processors.words.subject_masks import _smoothed
 from tests import tiny
 
 FLUX = tiny.CASES["flux"]
@@ -33,7 +33,7 @@ def test_smoothing_removes_specks_and_fills_holes():
 def test_smoothing_follows_the_grid(size, same_as):
     pipe, results = tiny.shared_pipe("flux"), []
     for smoothing in (None, same_as, 1 - same_as):
-        with diffattn.attach(pipe, DeLeak(["cow", "horse"], smoothing=smoothing)):
+        with diffattn.attach(pipe, DeLeak(["cow", "horse"], preset="paper", smoothing=smoothing)):
             results.append(FLUX.run(pipe, height=size[0], width=size[1], num_inference_steps=1))
     assert torch.equal(results[0], results[1])
     assert not torch.equal(results[0], results[2])
@@ -134,3 +134,22 @@ def test_padding_masks_are_honoured_on_every_route(additive, route):
     if route == "sparse":
         with pytest.raises(DiffAttnError, match="padding masks only"):
             execute(replace(attention, mask=torch.rand(30, 30) < 0.5), edits)
+
+
+@pytest.mark.parametrize(
+    ("blocks", "settings", "preset"),
+    [((1, 1), {}, "compact"), ((19, 38), {}, "paper"), ((1, 1), {"delay": 0.1}, "paper")],
+)
+def test_deleak_chooses_its_preset(blocks, settings, preset):
+    pipe = tiny.CASES["flux"].pipe()
+    pipe.transformer.register_to_config(num_layers=blocks[0], num_single_layers=blocks[1])
+    with diffattn.attach(pipe, DeLeak(["cow", "horse"], **settings)) as run:
+        tiny.CASES["flux"].run(pipe, num_inference_steps=1)
+    assert f"preset={preset}" in run.report().entries[0].notes
+
+
+def test_a_stored_deleak_is_the_papers_and_the_papers_settings_need_it():
+    stored = DeLeak(["cow", "horse"]).model_dump(exclude={"preset"}, exclude_none=True)
+    assert DeLeak.from_settings(stored).preset == "paper"
+    with pytest.raises(diffattn.DiffAttnError, match='`gather` only with preset="paper"'):
+        DeLeak(["cow", "horse"], preset="compact", gather=(0, 1))

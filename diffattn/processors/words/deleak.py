@@ -1,22 +1,30 @@
 import itertools
 import math
-from collections.abc import Iterator, Sequence
-from typing import Annotated, Any, Literal, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
-from pydantic import Field
+from pydantic import Field, model_validator
 from torch import Tensor
 
 from diffattn.core.vocabulary.batch import Keys
 from diffattn.core.vocabulary.call import Call
+from diffattn.core.vocabulary.constants import index_of
 from diffattn.core.vocabulary.edits import Bias, Edit, Forbid, Gain, Probe, Unedited
+from diffattn.core.vocabulary.geometry import Geometry
 from diffattn.core.vocabulary.processor import SelectiveProcessor
 from diffattn.core.vocabulary.settings import Fraction, Window, Word
+from diffattn.errors import SettingError
 from diffattn.families.base import Kind
 from diffattn.processors.analysis.running_maps import RunningMaps
+from diffattn.processors.words.subject_masks import compact, thresholded, z_scores
 
-PUBLISHED_GRID = 32  # the side of the grid for which the 3×3 opening was chosen
+PAPERS_OWN = ("smoothing", "exclusive", "gather", "delay")
+# Of the compact preset, on the clock of `gather`: when the edits begin, and how fast maps fade.
+SETTLING, MEMORY = 0.125, 0.11
+UPDATES = 8  # of the masks, in one evaluation
+STRAY = -1.0  # added to the logits of the subjects' words outside all masks
 
 
 class _Found(NamedTuple):
@@ -28,15 +36,18 @@ class _Found(NamedTuple):
 class DeLeak(SelectiveProcessor):
     """Keep the attributes of one subject from leaking into another.
 
-    A subject's mask is where the picture has attended most to its words. Inside it, the logits of
-    those words are multiplied by `strength`, and the other subjects' words are hidden.
-    After DeLeaker (Ventura et al., 2025, arXiv 2510.15015), with its constants.
+    A subject's mask is where the picture has attended most to its words. Inside it, those words are
+    strengthened, and the other subjects' words are hidden. That is DeLeaker (Ventura et al., 2025,
+    arXiv 2510.15015). The compact preset differs: each mask is one disc that follows the latest
+    maps, the words are weakened outside all masks, and no subject's words attend to another's.
     """
 
     subjects: Annotated[tuple[Word, ...], Field(min_length=2)]
     """Two or more words or phrases, one for each subject."""
+    preset: Literal["auto", "compact", "paper"] = "auto"
+    """auto is paper on FLUX.1, for which it was tuned, or if a setting of its own is changed."""
     strength: Annotated[float, Field(gt=0, le=100)] = 1.2
-    """The factor on the logits of a subject's own words. 1 switches this edit off."""
+    """The factor on the attention to a subject's own words; for paper, on their logits."""
     image_text: bool = True
     """Hide the other subjects' words."""
     image_image: bool = False
@@ -46,17 +57,35 @@ class DeLeak(SelectiveProcessor):
     link_threshold: Annotated[float, Field(ge=0)] = 1.0
     """A link is cut when it is this many standard deviations above the mean link."""
     smoothing: Annotated[int, Field(ge=0, le=32)] | None = None
-    """Radius in tokens of the specks removed from masks. By default 1 per 32 of the grid's side."""
+    """For paper: the radius in tokens of specks removed. By default 1 per 32 of the grid's side."""
     exclusive: bool = True
-    """Give a token in several masks to the likeliest subject. If false it sees none of them."""
+    """For paper: give a token in several masks to the likeliest subject, or else to none."""
     gather: Window = (0.01, 0.6)
-    """When the maps are gathered, as fractions of the blocks run within `during`."""
+    """For paper: when the maps are gathered, as fractions of the blocks run within `during`."""
     delay: Fraction = 0.015
-    """When the edits begin, on the same clock."""
+    """For paper: when the edits begin, on the same clock."""
+
+    _added_later: ClassVar[Mapping[str, Any]] = {"preset": "paper"}
 
     def __init__(self, subjects: Sequence[Word], **settings: Any) -> None:
         settings["subjects"] = subjects
         super().__init__(**settings)
+
+    @model_validator(mode="after")
+    def _fits_preset(self) -> Self:
+        if self.preset == "compact" and (name := self._papers_setting()):
+            raise SettingError(f'DeLeak takes `{name}` only with preset="paper". Leave one out.')
+        return self
+
+    def _papers_setting(self) -> str | None:
+        fields = type(self).model_fields
+        return next((x for x in PAPERS_OWN if getattr(self, x) != fields[x].default), None)
+
+    def _is_compact(self, geometry: Geometry) -> bool:
+        is_papers_model = geometry.family.checkpoint(geometry.config) == "FLUX.1"
+        if self.preset == "auto":
+            return not (is_papers_model or self._papers_setting())
+        return self.preset == "compact"
 
     def layer_kinds(self) -> Sequence[Kind]:
         return ("self", "cross", "joint") if self.image_image else ("cross", "joint")
@@ -75,54 +104,78 @@ class DeLeak(SelectiveProcessor):
             call.log.note("all three edits are switched off")
             return
         history: RunningMaps = call.state
-        start, stop = self.during
+        is_compact, (start, stop) = self._is_compact(call.geometry), self.during
+        call.log.note(f"preset={'compact' if is_compact else 'paper'}")
+        (first, last), delay = ((0, 1), SETTLING) if is_compact else (self.gather, self.delay)
         clock = (call.progress - start) / (stop - start)
         has_text = call.layer.kind != "self"
         # With very few steps the window can be missed, and then one look is better than none.
-        gathers = has_text and self.gather[0] <= clock and (clock < self.gather[1] or not history)
-        acts = self.delay <= clock and (gathers or bool(history))
+        gathers = has_text and first <= clock and (clock < last or not history)
+        acts = delay <= clock and (gathers or bool(history))
         keys = call.find(self.subjects)
 
         def respond(unedited: Unedited) -> Iterator[Gain | Bias | Forbid]:
             if gathers:
-                history.add(call, call.word_maps(unedited.of(keys.positions), keys))
-            if acts:
-                is_settled = clock >= self.gather[1] and not gathers
-                found = call.once(self._find, history) if is_settled else self._find(call, history)
-                for subject, (is_empty, is_named) in zip(self.subjects, found.empty, strict=True):
-                    call.log.tally(f"the mask of {subject!r} was empty", is_empty, among=is_named)
-                yield from found.text_edits
-                if self.image_image and call.layer.kind != "cross":
-                    yield from self._cut_links(call, found.masks, unedited)
+                maps = call.word_maps(unedited.of(keys.positions), keys)
+                history.add(call, maps * math.exp(clock / MEMORY) if is_compact else maps)
+            if not acts:
+                return
+            if is_compact:
+                found = self._find_anew(call, history)
+            elif gathers or clock < last:
+                found = self._find(call, history)
+            else:
+                found = call.once(self._find, history)
+            for subject, (is_empty, is_named) in zip(self.subjects, found.empty, strict=True):
+                call.log.tally(f"the mask of {subject!r} was empty", is_empty, among=is_named)
+            yield from found.text_edits if has_text else ()
+            if self.image_image and call.layer.kind != "cross":
+                yield from self._cut_links(call, found.masks, unedited)
 
         if gathers or acts:
             yield Probe(keys.positions if has_text else (), respond)
 
+    def _find_anew(self, call: Call, history: RunningMaps) -> _Found:
+        """Only a few times in a step, since finding costs a deep model many small launches."""
+        latest = call.once(_no_masks_yet, history, call.layer.kind)
+        if (time := (call.step, UPDATES * call.layer.block // call.layer.blocks)) not in latest:
+            latest.clear()
+            latest[time] = self._find(call, history)
+        return latest[time]
+
     def _find(self, call: Call, history: RunningMaps) -> _Found:
-        keys, masks = call.find(self.subjects), self._masks(call, history.of_rows(call))
-        edits = [] if call.layer.kind == "self" else [*self._text_edits(keys, masks)]
+        keys, z = call.find(self.subjects), z_scores(history.of_rows(call))
+        if is_compact := self._is_compact(call.geometry):
+            on_grid = compact(z, self.mask_threshold)
+        else:
+            on_grid = thresholded(z, self.mask_threshold, self.smoothing, self.exclusive)
+        masks = _among_queries(call, on_grid)
+        text_edits = self._compact_edits if is_compact else self._papers_edits
+        edits = [] if call.layer.kind == "self" else [*text_edits(call, keys, masks)]
         empty = zip(~masks.any(1).T, keys.members.any(1).T, strict=True)
         return _Found(masks, edits, [*empty])
 
-    def _masks(self, call: Call, maps: Tensor) -> Tensor:
-        """From maps (batch, subjects, *grid) to bool (batch, queries, subjects)."""
-        attention = maps.flatten(2)
-        spread = attention.std(-1, keepdim=True) if attention.shape[-1] > 1 else attention
-        z_scores = (attention - attention.mean(-1, keepdim=True)) / spread.clamp(min=1e-30)
-        side = math.sqrt(math.prod(maps.shape[-2:]))
-        radius = int(side / PUBLISHED_GRID + 0.49) if self.smoothing is None else self.smoothing
-        masks = _smoothed((z_scores > self.mask_threshold).view(maps.shape), radius).flatten(2)
-        if self.exclusive:
-            winner = z_scores.masked_fill(~masks, -math.inf).argmax(1, keepdim=True)
-            masks = masks & torch.zeros_like(masks).scatter_(1, winner, True)
-        return F.pad(masks, (call.picture.start, call.attention.q.shape[2] - call.picture.stop)).mT
-
-    def _text_edits(self, keys: Keys, masks: Tensor) -> Iterator[Gain | Bias]:
+    def _papers_edits(self, call: Call, keys: Keys, masks: Tensor) -> Iterator[Gain | Bias]:
         inside, members = masks.float()[:, None], keys.members.mT[:, None]
         own, foreign = inside @ members > 0, inside @ (members.amax(2, keepdim=True) - members) > 0
         yield Gain(keys.positions, torch.where(own, self.strength, 1.0))
         if self.image_text:
             yield Bias(keys.positions, torch.where(foreign, -math.inf, 0.0))
+
+    def _compact_edits(self, call: Call, keys: Keys, masks: Tensor) -> Iterator[Gain | Bias]:
+        inside, members = masks.float()[:, None], keys.members.mT[:, None]
+        amount = (inside @ members > 0) * math.log(self.strength)
+        if self.image_text:
+            named = members.amax(2, keepdim=True)
+            amount[:, :, call.picture] += (
+                STRAY * named * (1 - inside[:, :, call.picture].sum(-1, True))
+            )
+            if call.layer.kind == "joint":  # a subject's words are inside its mask too
+                inside[:, 0, index_of(keys.positions, inside.device)] = keys.members
+            amount = amount.masked_fill(
+                (inside @ (named - members) > 0) & (inside @ members == 0), -math.inf
+            )
+        yield Bias(keys.positions, amount)
 
     def _cut_links(self, call: Call, masks: Tensor, unedited: Unedited) -> Iterator[Forbid]:
         for row, row_masks in enumerate(masks):
@@ -134,16 +187,11 @@ class DeLeak(SelectiveProcessor):
                     yield Forbid(row, queries, keys, strong[None])
 
 
-def _smoothed(masks: Tensor, radius: int) -> Tensor:
-    """Open, then close with twice the radius, frame by frame, ignoring what is off the grid."""
+def _no_masks_yet(call: Call, history: RunningMaps, kind: Kind) -> dict[tuple[int, int], _Found]:
+    return {}
 
-    def dilate(x: Tensor, by: int) -> Tensor:
-        return F.max_pool2d(x, 2 * by + 1, stride=1, padding=by)
 
-    def erode(x: Tensor, by: int) -> Tensor:
-        return -dilate(-x, by)
-
-    if radius == 0:
-        return masks
-    opened = dilate(erode(masks.flatten(1, 2).float(), radius), radius)
-    return erode(dilate(opened, 2 * radius), 2 * radius).view(masks.shape) > 0
+def _among_queries(call: Call, masks: Tensor) -> Tensor:
+    """From (batch, subjects, *grid) to (batch, queries, subjects)."""
+    others = (call.picture.start, call.attention.q.shape[2] - call.picture.stop)
+    return F.pad(masks.flatten(2), others).mT
