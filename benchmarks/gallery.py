@@ -14,7 +14,7 @@ import torch
 from PIL import Image, ImageChops
 
 import diffattn
-from benchmarks.effects import editing
+from benchmarks.effects import truth
 from benchmarks.methods import generations
 from diffattn import Recipe
 from diffattn.demo.scenes import PICTURES, Item, render, tracks
@@ -69,6 +69,8 @@ def recipes() -> dict[str, Recipe]:
         "reweight": job(TWO, "reweight:red circle=3"),
         "deleak": job(THREE, f"deleak:{SUBJECTS}"),
         "entropyscale": job(TWO, "entropyscale", size=96),
+        "highresolution": job(TWO, "highresolution", size=96),
+        "secondpass": job(TWO, workflow="secondpass"),
         "headscale": job(TWO, "headscale:strength=0,heads=0"),
         "regions": job(TWO, "regions:red circle=[0,0,0.5,1],blue square=[0.5,0,1,1]"),
         "socialdirector": job(moving, diffattn.SocialDirector(actors, events), model="demo:video"),
@@ -80,7 +82,7 @@ def recipes() -> dict[str, Recipe]:
         "dpl": job(
             TWO,
             workflow=diffattn.DPL(green, subjects=["circle", "square"], iterations=5, null_text=3),
-            image=as_image(editing.true_scene(ITEMS, 0)[0].movedim(0, -1)),
+            image=as_image(truth.of_two("dit", ITEMS, 0)[0].movedim(0, -1)),
             steps=8,
         ),
         "inpaint": job(
@@ -139,8 +141,9 @@ def of_recipe(recipe: Recipe) -> Image.Image:
 
 def of_sparse_methods() -> Image.Image:
     clips, cells = generations.Clips("report", 0, 1), []
-    for name, stack in {"dense": [], **generations.every_method()}.items():
+    for name in ("dense", *generations.STACKS):
         if "untrained" not in name:
+            stack = [] if name == "dense" else generations.fitted(name)
             frames = clips(stack).view(-1, 3, 32, 32)
             cells.append((name, as_image(torch.cat([frames[0], frames[-1]], 2).movedim(0, -1))))
     return sheet([cells[n : n + 5] for n in range(0, len(cells), 5)], zoom=3)

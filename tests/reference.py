@@ -7,7 +7,7 @@ import re
 from diffattn import Recipe
 from diffattn.core.vocabulary.processor import Processor, SelectiveProcessor
 from diffattn.core.vocabulary.settings import Settings
-from diffattn.jobs.recipes import catalogue
+from diffattn.jobs.recipes import catalogue, verdicts
 from diffattn.processors.sparse.base import Sparse
 from tests import FROZEN, ROOT, conformance, public_names, surface, tiny
 from tests.conformance import EVERY_TRIAL
@@ -26,7 +26,8 @@ def settings_of(name, cls):
             default = "required" if field.is_required() else f"`{catalogue.default_text(field)}`"
             meaning = " ".join((field.description or shared.description).split())
             rows.append("|".join(["", f"`{key}`", default, meaning.replace("|", "\\|"), ""]))
-    return "\n".join(["", f"## {name}", "", inspect.getdoc(cls).splitlines()[0], "", *rows, ""])
+    about = inspect.getdoc(cls).splitlines()[0]
+    return "\n".join(["", f"## {name}", "", about, verdicts.summary(cls), "", *rows, ""])
 
 
 def settings_page():
@@ -66,11 +67,13 @@ def opened(settings):
 
 
 def freeze_new_methods():
-    """Each with the settings of its trial. No sample is ever written again."""
+    """Each with the settings of its trial, or its defaults. No sample is ever written again."""
     for name in built_in_methods().keys() - {each["name"] for each in stored_methods()}:
-        trial = EVERY_TRIAL[name]
-        case = next(x for x in trial.cases or tiny.CASES if not conformance.refusal(x, trial))
-        active = conformance.listed(trial.active(tiny.CASES[case]))
+        if trial := EVERY_TRIAL.get(name):
+            case = next(x for x in trial.cases or tiny.CASES if not conformance.refusal(x, trial))
+            active = conformance.listed(trial.active(tiny.CASES[case]))
+        else:
+            active = [built_in_methods()[name]()]
         sample = next(each for each in map(catalogue.to_settings, active) if each["name"] == name)
         (FROZEN / "methods").mkdir(exist_ok=True)
         (FROZEN / "methods" / f"{name}.json").write_text(json.dumps(sample, indent=2) + "\n")

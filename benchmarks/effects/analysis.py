@@ -19,7 +19,7 @@ BITS = (8, 4, 3, 2)
 Scores = dict[str, np.ndarray]  # each (prompts, seeds), and NaN where the picture is not correct
 
 
-def _watched(model: str, options: Options) -> Run:
+def watched(model: str, options: Options) -> Run:
     def observers(prompt: Prompt) -> list[Observer]:
         names = [item.name for item in prompt]
         rollout = [] if model == "unet" else [Rollout(names)]
@@ -51,7 +51,7 @@ def _of_picture(observer: Observer, seed: int, masks: list[Tensor]) -> dict[str,
     }
 
 
-def _scores(run: Run, index: int) -> Scores:
+def scores_of(run: Run, index: int) -> Scores:
     correct, scores = run.verdicts("correct"), Scores()
     for row, seed in np.argwhere(correct):
         found = {each.item: torch.from_numpy(each.mask).float() for each in run.found[row][seed]}
@@ -71,10 +71,10 @@ def score(options: Options) -> None:
     words: list[dict[str, str]] = []
     quantised: list[dict[str, str]] = []
     for model in options.models:
-        plain, named = _watched(model, options), {"model": f"demo:{model}"}
+        plain, named = watched(model, options), {"model": f"demo:{model}"}
         count = {"correct pictures": f"{plain.verdicts('correct').sum():.0f}"}
         for index, observer in enumerate(plain.stacks[0]):
-            cells = {name: intervals.mean(x, ".2f") for name, x in _scores(plain, index).items()}
+            cells = {name: intervals.mean(x, ".2f") for name, x in scores_of(plain, index).items()}
             rows = entropies if isinstance(observer, Entropy) else words
             rows.append({**named, "map": type(observer).__name__, **count, **cells})
         runs = {"exact": plain} | {f"{bits} bits": _quantised(plain, bits) for bits in BITS}

@@ -1,37 +1,36 @@
 """Does DeLeak stop attributes from passing between objects?"""
 
+import itertools
 from typing import Any
 
 from benchmarks.effects import intervals, trials
-from benchmarks.effects.trials import Options, Prompt, Run
+from benchmarks.effects.trials import Options, Prompt, Run, Trial
 from benchmarks.measure import table
 from diffattn import DeLeak
 
 HARD = 0.2  # the share of a prompt's pictures that leak, on the seeds that select it
 SELECTING_SEEDS = 5
 
-MODEL = "dit"  # joint attention, as in the paper
-SETTINGS: dict[str, dict[str, Any]] = {
-    "published": {},
-    "tuned": {"strength": 1, "during": (0.25, 1)},  # on the tune split, for this model alone
-    "strengthening alone": {"image_text": False},
-    "hiding words alone": {"strength": 1},
-    "cutting links alone": {"strength": 1, "image_text": False, "image_image": True},
-    "all three": {"image_image": True},
-}
+SETTINGS: dict[str, dict[str, Any]] = {"DeLeak": {}, 'preset="paper"': {"preset": "paper"}}
 
 
-def _terse_trials(prompts: list[Prompt], pairs: int, split: str) -> tuple[trials.Trial, ...]:
-    """In their usual wording the models hardly ever leak. Without "a" and "and" they do."""
-    return tuple(each._replace(is_terse=True) for each in trials.trials(prompts, pairs, split))
+def _trials(model: str, prompts: list[Prompt], pairs: int, split: str) -> tuple[Trial, ...]:
+    """In its usual wording demo:dit hardly ever leaks. Without "a" and "and" it does."""
+    chosen = trials.trials(prompts, pairs, split)
+    return tuple(each._replace(is_terse=model == "dit") for each in chosen)
 
 
-def hard_prompts(model: str, options: Options) -> tuple[list[Prompt], int]:
-    """Those on which the plain model leaks, with seeds that are not scored, and how many ran."""
+def by_leakiness(model: str, options: Options) -> dict[str, tuple[Trial, ...]]:
+    """Prompts of three objects, by how the plain model fares on seeds that are not scored."""
     candidates = trials.prompts(model, 3, options.split)[: max(2, options.pairs // 4)]
-    selecting = _terse_trials(candidates, SELECTING_SEEDS * len(candidates), "select")
+    selecting = _trials(model, candidates, SELECTING_SEEDS * len(candidates), "select")
     rates = trials.plain(model, selecting).verdicts("leaked").mean(1)
-    return [t.prompt for t, rate in zip(selecting, rates, strict=True) if rate >= HARD], len(rates)
+    groups = {"leaky": rates >= HARD, "sound": rates < HARD}
+    return {
+        name: _trials(model, prompts, 4 * len(prompts), options.split)
+        for name, is_in in groups.items()
+        if len(prompts := [*itertools.compress(candidates, is_in)]) > 1
+    }
 
 
 def deleaked(plain: Run, **settings: Any) -> Run:
@@ -41,15 +40,13 @@ def deleaked(plain: Run, **settings: Any) -> Run:
 
 
 def score(options: Options) -> None:
-    hard, candidates = hard_prompts(MODEL, options)
-    title = f"DeLeak on demo:{MODEL}, where {len(hard)} of {candidates} prompts leak"
-    if len(hard) < 2:
-        print(f"\n{title}: too few to score. Raise --pairs.")
-        return
-    plain = trials.plain(MODEL, _terse_trials(hard, options.pairs, options.split))
-    runs = {"plain": plain, **{name: deleaked(plain, **each) for name, each in SETTINGS.items()}}
     verdicts = ("leaked", "missing", "duplicated", "malformed", "correct")
-    rows = [{"run": name, **intervals.against(run, plain, *verdicts)} for name, run in runs.items()]
-    table(f"{title}; {plain.verdicts('leaked').size} pairs", rows)
-    trials.contact_sheet(options.out / "deleak", runs)
-    trials.contact_sheet(options.out / "deleak-tuned", {"plain": plain, "DeLeak": runs["tuned"]})
+    for model in (each for each in options.models if each in ("dit", "flux")):
+        for group, chosen in by_leakiness(model, options).items():
+            plain = trials.plain(model, chosen)
+            runs = {"plain": plain} | {n: deleaked(plain, **each) for n, each in SETTINGS.items()}
+            rows = [
+                {"run": n, **intervals.against(run, plain, *verdicts)} for n, run in runs.items()
+            ]
+            table(f"DeLeak on demo:{model}: {len(chosen)} {group} prompts, 4 seeds each", rows)
+            trials.contact_sheet(options.out / f"deleak-{model}-{group}", runs)

@@ -1,6 +1,5 @@
 """Does an edit change the attribute that it names, and leave the rest of the picture alone?"""
 
-import random
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -9,16 +8,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from benchmarks.effects import intervals, trials
+from benchmarks.effects import intervals, trials, truth
 from benchmarks.effects.trials import Options, Prompt, Trial
 from benchmarks.measure import table
 from diffattn.demo import judge, scenes
-from diffattn.demo.scenes import COLOURS, PICTURES, SHAPES, describe
+from diffattn.demo.scenes import COLOURS, SHAPES, World, describe
 from diffattn.workflows.editing.dpl import DPL
 from diffattn.workflows.editing.prompt_to_prompt import PromptToPrompt
 
 Method = Callable[[Prompt, Prompt], PromptToPrompt]  # from the source and the target
-MODELS = ("dit", "unet")
+MODELS = ("dit", "unet", "flux")
 
 
 class Edited(NamedTuple):
@@ -26,6 +25,7 @@ class Edited(NamedTuple):
     target: Prompt
     before: Tensor  # (1, 3, height, width)
     after: Tensor
+    world: World
 
 
 def changed(prompt: Prompt, attribute: str, index: int) -> Prompt:
@@ -39,15 +39,6 @@ def changed(prompt: Prompt, attribute: str, index: int) -> Prompt:
     )
 
 
-def true_scene(prompt: Prompt, seed: int) -> Tensor:
-    """A true scene, which no model made."""
-    rng, places = random.Random(seed), len(scenes.tracks(PICTURES, None))
-    while True:
-        first, second = rng.randrange(places), rng.randrange(places)
-        if scenes.apart(PICTURES, None, None)[first, second]:
-            return scenes.render(PICTURES, list(zip(prompt, (first, second), strict=True)))
-
-
 def edit(model: str, trial: Trial, target: Prompt, method: Method, own: bool) -> list[Edited]:
     def call(seeds: Sequence[int], **arguments: Any) -> list[Edited]:
         outcome = method(trial.prompt, target).run(
@@ -56,18 +47,20 @@ def edit(model: str, trial: Trial, target: Prompt, method: Method, own: bool) ->
             generator=[torch.Generator().manual_seed(seed) for seed in seeds],
             num_images_per_prompt=len(seeds),
             num_inference_steps=trials.STEPS[model],
-            output_type="latent",  # the VAEs are identities
+            output_type="pt",
             **arguments,
         )
         pairs: Any = zip(outcome.extras.values(), outcome.pictures, strict=True)
         return [
-            Edited(trial.prompt, target, *((x[None] / 2 + 0.5).clamp(0, 1) for x in pair))
+            Edited(trial.prompt, target, *(x[None] for x in pair), trials.WORLDS[model])
             for pair in pairs
         ]
 
     if not own:
         return call(trial.seeds)
-    return [call([seed], image=true_scene(trial.prompt, seed)[0])[0] for seed in trial.seeds]
+    return [
+        call([seed], image=truth.of_two(model, trial.prompt, seed)[0])[0] for seed in trial.seeds
+    ]
 
 
 def edit_all(
@@ -84,7 +77,7 @@ def scores(each: Edited) -> tuple[float, ...]:
 
     All are NaN where the source does not show both objects, since there is nothing to edit.
     """
-    before, after = (judge.find_objects(PICTURES, clip) for clip in (each.before, each.after))
+    before, after = (judge.find_objects(each.world, clip) for clip in (each.before, each.after))
     index = next(n for n, item in enumerate(each.source) if item != each.target[n])
     olds, others = ([x for x in before if x.item == each.source[n]] for n in (index, 1 - index))
     if not (olds and others):
@@ -99,9 +92,9 @@ def scores(each: Edited) -> tuple[float, ...]:
     return (
         is_changed,
         is_changed and _meet(news, olds),
-        psnr(~_around(olds)),
+        psnr(~_around(olds, each.world)),
         _meet([x for x in after if x.item == each.source[1 - index]], others),
-        psnr(_around(others)),
+        psnr(_around(others, each.world)),
     )
 
 
@@ -110,13 +103,13 @@ def _meet(some: Sequence[judge.Found], others: Sequence[judge.Found]) -> bool:
     return any(gap < scenes.PICTURES.lattice / 2 for gap in gaps)
 
 
-def _around(objects: Sequence[judge.Found]) -> Tensor:
+def _around(objects: Sequence[judge.Found], world: World) -> Tensor:
     """The squares in which they lie, whatever their shape, with one pixel to spare."""
-    centres = torch.zeros(1, PICTURES.size, PICTURES.size)
+    centres = torch.zeros(1, world.size, world.size)
     for each in objects:
         x, y = each.centres[0].round().astype(int)
         centres[0, y - 1 : y + 1, x - 1 : x + 1] = 1
-    return F.max_pool2d(centres, 2 * PICTURES.radius + 1, 1, PICTURES.radius) > 0
+    return F.max_pool2d(centres, 2 * world.radii[1] + 1, 1, world.radii[1]) > 0
 
 
 def scored(edits: list[list[Edited]]) -> np.ndarray:

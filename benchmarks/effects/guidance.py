@@ -20,11 +20,13 @@ Score = Callable[[Run], np.ndarray]
 NAG_SETTINGS: dict[str, Settings] = {"defaults": {}, "blend=0.5": {"blend": 0.5}}
 JEDI_TUNED: dict[str, Settings] = {
     "dit": {"rate": 0.05, "during": (0.375, 0.9), "layers": (1, 2)},
+    "flux": {"rate": 0.03},
     "unet": {"rate": 0.03, "layers": (0, 1)},
 }
 SEARCH: Settings = {"tries": 1, "iterations": 8, "final_iterations": 0, "neglect": 0.02}
 OPTIPRUNE_TUNED: dict[str, Settings] = {
     "dit": {"layers": 1},
+    "flux": {},
     "unet": {"layers": 1, "rate": 0.04, "divergence": 0.02},
 }
 PRUNING = TokenPrune(ratio=0.25, min_tokens=0, warmup_steps=0)
@@ -34,7 +36,7 @@ ANOMALY_SETTINGS: list[Settings] = [
 ]
 
 
-class _Colourless(Trial):
+class Colourless(Trial):
     """The model chooses the colours."""
 
     @property
@@ -42,7 +44,7 @@ class _Colourless(Trial):
         return describe([item._replace(colour="") for item in self.prompt])
 
 
-class _FirstAlone(Trial):
+class FirstAlone(Trial):
     @property
     def text(self) -> str:
         return describe([self.prompt[0]])
@@ -86,20 +88,20 @@ def _negated(plain: Run, settings: Settings) -> Run:
 
 def nag(options: Options) -> None:
     for model in _picture_models(options):
-        chosen = [_Colourless(*each) for each in trials.usual_trials(model, 2, options)]
+        chosen = [Colourless(*each) for each in trials.usual_trials(model, 2, options)]
         plain = trials.run(model, chosen, lambda _: [], guidance_scale=1.0)
         runs = {"plain": plain} | {n: _negated(plain, each) for n, each in NAG_SETTINGS.items()}
         scores = {"the colour appears": inpaint.has_colour, "both shapes appear": _has_shapes}
         _show(options, "NAG", runs, _rows(runs, scores))
 
 
-def _crowded(model: str, options: Options) -> list[Trial]:
+def crowded(model: str, options: Options) -> list[Trial]:
     """Three objects. In its usual wording demo:dit hardly ever loses or mixes one."""
     chosen = trials.usual_trials(model, 3, options)
     return [each._replace(is_terse=model == "dit") for each in chosen]
 
 
-def _subjects(prompt: Prompt) -> list[str]:
+def subjects(prompt: Prompt) -> list[str]:
     return [item.name for item in prompt]
 
 
@@ -122,7 +124,7 @@ def _with_jedi(model: str, chosen: list[Trial], settings: Settings) -> Run:
     return trials.run(
         model,
         chosen,
-        lambda p: [JEDI(_subjects(p), iterations=0), JEDI(_subjects(p), **settings)],
+        lambda p: [JEDI(subjects(p), iterations=0), JEDI(subjects(p), **settings)],
     )
 
 
@@ -131,7 +133,7 @@ def _disentanglement(run: Run) -> np.ndarray:
 
 
 def _score_jedi(options: Options, name: str, model: str, settings: dict[str, Settings]) -> None:
-    chosen = _crowded(model, options)
+    chosen = crowded(model, options)
     settings = {"plain": {"iterations": 0}, **settings, "tuned": JEDI_TUNED[model]}
     runs = {label: _with_jedi(model, chosen, each) for label, each in settings.items()}
     rows = _verdict_rows(runs)
@@ -165,12 +167,12 @@ def jedi_under_unipc(options: Options) -> None:
 
 def _searched(model: str, chosen: list[Trial], *others: TokenPrune) -> Run:
     settings = SEARCH | OPTIPRUNE_TUNED[model]
-    return trials.run(model, chosen, lambda p: [OptiPrune(_subjects(p), **settings), *others])
+    return trials.run(model, chosen, lambda p: [OptiPrune(subjects(p), **settings), *others])
 
 
 def optiprune(options: Options) -> None:
     for model in _picture_models(options):
-        chosen = _crowded(model, options)
+        chosen = crowded(model, options)
         runs = {
             "plain": trials.run(model, chosen, lambda _: []),
             "search": _searched(model, chosen),
@@ -180,8 +182,8 @@ def optiprune(options: Options) -> None:
         _show(options, "OptiPrune", runs, _verdict_rows(runs))
 
 
-def _painted(model: str, chosen: list[Trial], settings: Settings) -> Run:
-    tasks = {trial.prompt: inpaint.Task.of(trial) for trial in chosen}
+def painted(model: str, chosen: list[Trial], settings: Settings) -> Run:
+    tasks = {trial.prompt: inpaint.Task.of(model, trial) for trial in chosen}
     return trials.run(
         model,
         chosen,
@@ -193,9 +195,7 @@ def _painted(model: str, chosen: list[Trial], settings: Settings) -> Run:
 
 def anomaly(options: Options) -> None:
     for model in _picture_models(options):
-        chosen: list[Trial] = [
-            _FirstAlone(*each) for each in trials.usual_trials(model, 2, options)
-        ]
+        chosen: list[Trial] = [FirstAlone(*each) for each in trials.usual_trials(model, 2, options)]
         scores = {
             "the mask shows the object": inpaint.has_object,
             "or its colour": inpaint.has_colour,
@@ -204,7 +204,7 @@ def anomaly(options: Options) -> None:
         rows: list[dict[str, str]] = []
         for settings in ANOMALY_SETTINGS:
             pair = {
-                "dilation={dilation}, strength={strength}".format(**each): _painted(
+                "dilation={dilation}, strength={strength}".format(**each): painted(
                     model, chosen, each
                 )
                 for each in (settings | {"strength": 1}, settings)

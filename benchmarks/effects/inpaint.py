@@ -7,19 +7,16 @@ import numpy as np
 import torch
 from PIL import Image
 
-from benchmarks.effects import intervals, trials
+from benchmarks.effects import intervals, trials, truth
 from benchmarks.effects.trials import Options, Run, Trial
 from benchmarks.measure import table
 from diffattn.demo import scenes
-from diffattn.demo.scenes import PICTURES
 from diffattn.images.blend import dilated
 from diffattn.images.heat import as_image
 from diffattn.processors.layout.regions import Regions
 from diffattn.workflows.inpaint import Inpaint
 
-HALF_SIDE = 10  # of the hole, in pixels; an object's is 7
-MARGIN = 1
-CLEAR = HALF_SIDE + MARGIN + PICTURES.radius + 1  # between its centre and the other object's
+AROUND, MARGIN = 3, 1  # pixels from an object to the edge of its hole, and beyond that
 SETTINGS: dict[str, dict[str, float]] = {
     "masked generation": {"painta": False, "strength": 0},
     "PAIntA": {"strength": 0},
@@ -36,21 +33,22 @@ class Task(NamedTuple):
     hole: np.ndarray
 
     @classmethod
-    def of(cls, trial: Trial) -> "Task":
-        rng, places = random.Random(trial.seeds[0]), scenes.tracks(PICTURES, None)[:, 0]
-        pairs = ((places[:, None] - places).abs().amax(-1) >= CLEAR).nonzero().tolist()
-        empty, taken = rng.choice(pairs)
-        (frame,) = scenes.render(PICTURES, [(trial.prompt[1], taken)])
-        x, y = (
-            (torch.arange(PICTURES.size) + 0.5 - each).abs() < HALF_SIDE for each in places[empty]
-        )
+    def of(cls, model: str, trial: Trial) -> "Task":
+        world, places, seed = truth.world_of(model), truth.centres(model), trial.seeds[0]
+        half_side = world.radius + AROUND
+        clear = half_side + MARGIN + world.radius + 1  # between its centre and the other object's
+        pairs = ((places[:, None] - places).abs().amax(-1) >= clear).nonzero().tolist()
+        empty, taken = random.Random(seed).choice(pairs)
+        (frame,) = truth.picture(model, [(trial.prompt[1], taken)], seed)
+        x, y = ((torch.arange(world.size) + 0.5 - each).abs() < half_side for each in places[empty])
         return cls(as_image(frame.movedim(0, -1)), (y[:, None] & x).numpy())
 
 
 def inpainted(model: str, chosen: tuple[Trial, ...], bound: float = 0, **settings: float) -> Run:
     """`bound` is the strength of Regions, which then keeps the object's words to the hole."""
     clips, workflow = [], Inpaint.from_settings({"margin": MARGIN, **settings})
-    for trial, task in zip(chosen, map(Task.of, chosen), strict=True):
+    for trial in chosen:
+        task = Task.of(model, trial)
         regions = [Regions({trial.prompt[0].name: task.hole}, strength=bound)] if bound else []
         outcome = workflow.run(
             trials.pipeline(model),
@@ -76,7 +74,8 @@ def has_colour(run: Run) -> np.ndarray:
 
 def _changed_outside(run: Run) -> int:
     changed = 0
-    for task, clips in zip(map(Task.of, run.trials), run.clips, strict=True):
+    for trial, clips in zip(run.trials, run.clips, strict=True):
+        task = Task.of(run.model, trial)
         outside = dilated(torch.tensor(task.hole).float(), MARGIN) == 0
         before = torch.tensor(np.array(task.picture)).movedim(-1, 0)
         changed += int((((clips[:, 0] * 255).round() != before).any(1) & outside).sum())

@@ -10,7 +10,7 @@ from benchmarks.effects import intervals, trials
 from benchmarks.effects.trials import Options, Prompt, Run
 from benchmarks.measure import table
 from diffattn.demo.judge import Found
-from diffattn.demo.scenes import PICTURES, VIDEOS, apart, tracks
+from diffattn.demo.scenes import VIDEOS, apart, tracks
 from diffattn.processors.layout.regions import Regions
 from diffattn.processors.layout.social_director import Event, SocialDirector
 
@@ -33,13 +33,14 @@ def halves(prompt: Prompt) -> tuple[Box, Box]:
 def is_placed(prompt: Prompt, found: list[Found]) -> bool:
     """Both colours appear, and every object that shows one has its centre in that one's region."""
     for item, (x0, y0, x1, y1) in zip(prompt, halves(prompt), strict=True):
-        centres = [each.centres[0] / PICTURES.size for each in found if item.colour in each.colours]
+        own = [each for each in found if item.colour in each.colours]
+        centres = [each.centres[0] / each.mask.shape[-1] for each in own]
         if not (centres and all(x0 <= x <= x1 and y0 <= y <= y1 for x, y in centres)):
             return False
     return True
 
 
-def _in_halves(plain: Run, settings: dict[str, Any], **call: Any) -> Run:
+def in_halves(plain: Run, settings: dict[str, Any], **call: Any) -> Run:
     def stack(prompt: Prompt) -> list[Regions]:
         places = {item.name: box for item, box in zip(prompt, halves(prompt), strict=True)}
         return [Regions(places, **settings)]
@@ -51,9 +52,9 @@ def of_regions(options: Options) -> None:
     rows = []
     for model in (each for each in options.models if each != "video"):
         plain = trials.plain(model, trials.usual_trials(model, 2, options))
-        runs = {"plain": plain} | {name: _in_halves(plain, each) for name, each in REGIONS.items()}
+        runs = {"plain": plain} | {name: in_halves(plain, each) for name, each in REGIONS.items()}
         if model == "unet":  # whose own guidance is only 1.5
-            runs["hard, guidance 3"] = _in_halves(plain, {}, guidance_scale=3)
+            runs["hard, guidance 3"] = in_halves(plain, {}, guidance_scale=3)
         rows += [
             {
                 "model": f"demo:{model}",
@@ -90,7 +91,7 @@ def has_both_actions(prompt: Prompt, found: list[Found]) -> bool:
     )
 
 
-def _directed(plain: Run, **settings: Any) -> Run:
+def directed(plain: Run, **settings: Any) -> Run:
     def box(centre: Tensor) -> list[float]:
         reach = VIDEOS.radius + MARGIN
         corners = torch.cat([centre - reach, centre + reach])
@@ -113,7 +114,7 @@ def of_director(options: Options) -> None:
     plain = trials.run(
         "video", trials.trials(differing, options.pairs, options.split), lambda _: []
     )
-    runs = {"plain": plain} | {name: _directed(plain, **each) for name, each in DIRECTING.items()}
+    runs = {"plain": plain} | {name: directed(plain, **each) for name, each in DIRECTING.items()}
     wrong = plain.score(has_wrong_actor)
     rows = [
         {

@@ -7,18 +7,17 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from benchmarks.effects import intervals, trials
+from benchmarks.effects import intervals, trials, truth
 from benchmarks.effects.trials import Options, Prompt, Run, Trial
 from benchmarks.measure import table
 from diffattn.demo import judge
 from diffattn.demo.judge import Found
-from diffattn.demo.scenes import GROUND, PICTURES, Item, render, tracks
+from diffattn.demo.scenes import Item
 from diffattn.images.heat import as_image
 from diffattn.workflows.base import Workflow
 from diffattn.workflows.insert import Insert
 from diffattn.workflows.multiview import Multiview
 
-SIZE, HALF = PICTURES.size, PICTURES.size // 2
 INSERTING: dict[str, dict[str, Any]] = {
     "plain": {"strength": 0, "text_strength": 0, "head_strength": 0},
     "published": {},
@@ -43,69 +42,76 @@ def _drawn(model: str, workflow: Workflow, seeds: range, **call: Any) -> Tensor:
     return torch.from_numpy(np.array(pictures)).movedim(-1, 1)[:, None] / 255
 
 
-def _inserted(trial: Trial, **settings: Any) -> Tensor:
+def inserted(model: str, trial: Trial, **settings: Any) -> Tensor:
     """Into an empty half, so that the two halves make a picture of the size that it was taught."""
-    (item,) = trial.prompt
-    place = (tracks(PICTURES, None)[:, 0] - torch.tensor([HALF, HALF / 2])).norm(dim=1).argmin()
-    subject = render(PICTURES, [(item, int(place))])[0, :, :HALF].movedim(0, -1)
+    (item,), size = trial.prompt, trials.WORLDS[model].size
+    place = (truth.centres(model) - torch.tensor([size / 2, size / 4])).norm(dim=1).argmin()
+    whole = truth.picture(model, [(item, int(place))], trial.seeds[0])
+    subject, scene = map(as_image, whole[0].movedim(0, -1).chunk(2))
     return _drawn(
-        "dit",
-        Insert.from_settings({"subject": as_image(subject), **settings}),
+        model,
+        Insert.from_settings({"subject": subject, **settings}),
         trial.seeds,
         prompt=[f"a {item.shape} and a {item.shape}"] * len(trial.seeds),
-        image=np.full((HALF, SIZE, 3), GROUND),
-        mask=Image.new("L", (SIZE, HALF), "white"),
-        width=SIZE,
-        height=HALF,
+        image=scene,
+        mask=Image.new("L", scene.size, "white"),
+        width=size,
+        height=size // 2,
     )
 
 
-def _has_its_colour(prompt: Prompt, found: list[Found]) -> bool:
+def has_its_colour(prompt: Prompt, found: list[Found]) -> bool:
     return any(each.colour == prompt[0].colour for each in found)
 
 
 def of_insert(options: Options) -> None:
-    if "dit" not in options.models:  # the only one with joint attention on still pictures
-        return
-    chosen = trials.usual_trials("dit", 1, options)
+    for model in {"dit", "flux"} & set(options.models):  # with joint attention on still pictures
+        _of_insert(model, options)
+
+
+def _of_insert(model: str, options: Options) -> None:
+    chosen = trials.usual_trials(model, 1, options)
     runs = {
-        name: Run("dit", chosen, torch.stack([_inserted(trial, **each) for trial in chosen]), [])
+        name: Run(model, chosen, torch.stack([inserted(model, t, **each) for t in chosen]), [])
         for name, each in INSERTING.items()
     }
-    before = runs["plain"].score(_has_its_colour)
+    before = runs["plain"].score(has_its_colour)
     rows = [
         {
             "run": name,
             "an object": intervals.share(run.score(lambda _, found: bool(found))),
-            "of the subject's colour": intervals.share(run.score(_has_its_colour)),
-            "change": intervals.mean(100 * (run.score(_has_its_colour) - before), "+.1f"),
+            "of the subject's colour": intervals.share(run.score(has_its_colour)),
+            "change": intervals.mean(100 * (run.score(has_its_colour) - before), "+.1f"),
             **intervals.against(run, runs["plain"], "malformed"),
         }
         for name, run in runs.items()
     ]
-    table(f"Insert on demo:dit, with the colour left out of the prompt; {before.size} pairs", rows)
-    trials.contact_sheet(options.out / "insert", runs)
+    table(f"Insert on demo:{model}, with no colour in the prompt; {before.size} pairs", rows)
+    trials.contact_sheet(options.out / f"insert-{model}", runs)
 
 
-def _viewed(model: str, trial: Trial, **settings: Any) -> Tensor:
+def viewed(model: str, trial: Trial, **settings: Any) -> Tensor:
     """A flat scene from the front and from behind. Each seed gives the noise of both views."""
-    y, x = (np.indices((SIZE, SIZE)) + 0.5) / SIZE
+    size = trials.WORLDS[model].size
+    y, x = (np.indices((size, size)) + 0.5) / size
     front = np.stack([x, y, np.full_like(x, 0.5)], -1)
     workflow = Multiview.from_settings({"positions": [front, front[:, ::-1]], **settings})
     pairs = [range(2 * seed, 2 * seed + 2) for seed in trial.seeds]
     return torch.stack([_drawn(model, workflow, each, prompt=trial.text) for each in pairs])
 
 
-def _agreement(prompt: Prompt, views: Tensor) -> float:
+def agreement(model: str, prompt: Prompt, views: Tensor) -> float:
     """The share of the objects that both views put in one place, to within an object's radius."""
 
     def centres(clip: Tensor, item: Item) -> list[np.ndarray]:
-        found = judge.find_objects(PICTURES, clip)
+        found = judge.find_objects(trials.WORLDS[model], clip)
         return [each.centres[0] for each in found if item.colour in each.colours]
 
     def agrees(item: Item) -> bool:
         front, back = centres(views[0], item), centres(views[1].flip(-1), item)
-        return any(np.linalg.norm(a - b) <= PICTURES.radius for a in front for b in back)
+        return any(
+            np.linalg.norm(a - b) <= truth.world_of(model).radius for a in front for b in back
+        )
 
     return float(np.mean([*map(agrees, prompt)]))
 
@@ -117,12 +123,14 @@ def of_views(options: Options) -> None:
         runs: dict[str, Run] = {}
         sheet = {}
         for name, settings in VIEWING.items():
-            views = torch.stack([_viewed(model, trial, **settings) for trial in chosen])
+            views = torch.stack([viewed(model, trial, **settings) for trial in chosen])
             front, back = views.unbind(2)
             runs[name] = Run(model, chosen, views.flatten(1, 2), [])
             sheet[name] = Run(model, chosen, torch.cat([front, back.flip(-1)], -1), [])
             by_prompt = zip(chosen, views, strict=True)
-            agreed = np.array([[_agreement(t.prompt, v) for v in row] for t, row in by_prompt])
+            agreed = np.array(
+                [[agreement(model, t.prompt, v) for v in row] for t, row in by_prompt]
+            )
             rows.append(
                 {
                     "model": f"demo:{model}",

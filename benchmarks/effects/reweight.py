@@ -19,7 +19,7 @@ def _weighted(plain: Run, words: str, weight: float) -> Run:
     )
 
 
-def _areas(run: Run) -> np.ndarray:
+def areas_of(run: Run) -> np.ndarray:
     rows = zip(run.trials, run.clips, strict=True)
     return np.array([[judge.colour_area(c, t.prompt[0].colour) for c in row] for t, row in rows])
 
@@ -35,7 +35,7 @@ def score(options: Options) -> None:
     for model, words in cases + [("video", "name")] * ("video" in options.models):
         plain = trials.plain(model, trials.usual_trials(model, 2, options))
         runs = {f"weight {weight}": _weighted(plain, words, weight) for weight in WEIGHTS}
-        areas = [_areas(run) for run in runs.values()]
+        areas = [areas_of(run) for run in runs.values()]
         rows += [
             {
                 "model": f"demo:{model}, its {words}",

@@ -85,15 +85,15 @@ def tell(model: str, tale: Tale, story: Workflow) -> Tensor:
             prompt=f"a {tale.shape}",
             generator=[torch.Generator().manual_seed(seed) for seed in seeds],
             num_inference_steps=trials.STEPS[model],
-            output_type="latent",  # the VAEs are identities
+            output_type="pt",
             **({} if is_single else {"num_images_per_prompt": len(seeds)}),
         )
-        latents = torch.stack(outcome.pictures)
-        told.append(latents.view(SCENES, len(seeds), -1, *latents.shape[-3:]).transpose(0, 1))
-    return (torch.cat(told) / 2 + 0.5).clamp(0, 1)
+        clips = torch.stack(outcome.pictures)
+        told.append(clips.view(SCENES, len(seeds), -1, *clips.shape[-3:]).transpose(0, 1))
+    return torch.cat(told)
 
 
-def _scores(model: str, tale: Tale, clips: Tensor) -> dict[str, float]:
+def scores_of(model: str, tale: Tale, clips: Tensor) -> dict[str, float]:
     """Of one story. A pair of pictures counts as unlike if either has no single subject."""
     found = [judge.find_objects(trials.WORLDS[model], clip) for clip in clips]
     shaped = [[each for each in objects if each.shape == tale.shape] for objects in found]
@@ -127,7 +127,7 @@ def score(options: Options) -> None:
                 continue
             clips = [tell(model, tale, story_of(tale)) for tale in chosen]
             scores = [
-                [_scores(model, tale, seed) for seed in row]
+                [scores_of(model, tale, seed) for seed in row]
                 for tale, row in zip(chosen, clips, strict=True)
             ]
             rows.append({"model": f"demo:{model}", "method": label})

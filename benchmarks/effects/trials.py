@@ -16,12 +16,22 @@ from torch import Tensor
 import diffattn
 from diffattn.core.vocabulary.processor import Processor
 from diffattn.demo import judge
-from diffattn.demo.scenes import COLOURS, DIRECTIONS, PICTURES, SHAPES, VIDEOS, Item, describe
+from diffattn.demo.scenes import (
+    COLOURS,
+    DIRECTIONS,
+    PICTURES,
+    SHAPES,
+    STILLS,
+    VIDEOS,
+    Item,
+    World,
+    describe,
+)
 from diffattn.images.heat import as_image
 from diffattn.images.sheet import sheet
 
-WORLDS = {"dit": PICTURES, "unet": PICTURES, "video": VIDEOS}
-STEPS = {"dit": 8, "unet": 8, "video": 10}  # fewer than their defaults, to save time
+WORLDS = {"dit": PICTURES, "unet": PICTURES, "flux": STILLS, "video": VIDEOS}
+STEPS = {"dit": 8, "unet": 8, "flux": 8, "video": 10}  # fewer than their defaults, to save time
 FIRST_SEEDS = {"tune": 0, "select": 1_000_000, "report": 2_000_000}
 MOST_PROMPTS = 50
 
@@ -93,14 +103,14 @@ def generate(model: str, trial: Trial, processors: Sequence[Processor], **call: 
     """(seeds, frames, 3, height, width) in [0, 1]."""
     pipe = pipeline(model)
     with diffattn.attach(pipe, *processors):
-        (latents, *_) = pipe(
+        (clips, *_) = pipe(
             prompt=[trial.text] * len(trial.seeds),
             generator=[torch.Generator().manual_seed(seed) for seed in trial.seeds],
-            output_type="latent",  # the VAEs are identities
+            output_type="pt",
             return_dict=False,
             **{"num_inference_steps": STEPS[model], **call},
         )
-    return (latents / 2 + 0.5).clamp(0, 1).view(len(latents), -1, *latents.shape[-3:])
+    return clips.reshape(len(clips), -1, *clips.shape[-3:])
 
 
 @dataclass
@@ -112,15 +122,27 @@ class Run:
     clips: Tensor  # (prompts, seeds, frames, 3, height, width)
     stacks: list[Sequence[Processor]]  # for each prompt, with what they recorded
 
+    @property
+    def world(self) -> World:
+        usual = WORLDS[self.model]
+        factor = self.clips.shape[-2] // usual.size
+        return usual.enlarged(factor) if factor > 1 else usual
+
     @functools.cached_property
     def found(self) -> list[list[list[judge.Found]]]:
-        return [[judge.find_objects(WORLDS[self.model], c) for c in row] for row in self.clips]
+        return [[judge.find_objects(self.world, c) for c in row] for row in self.clips]
 
     def score(self, of: Callable[[Prompt, list[judge.Found]], float]) -> np.ndarray:
         rows = zip(self.trials, self.found, strict=True)
         return np.array([[of(trial.prompt, found) for found in row] for trial, row in rows], float)
 
     def verdicts(self, name: str) -> np.ndarray:
+        """A field of the judge's Verdict, "hazy", or "correct and clear"."""
+        if name == "hazy":
+            rows = (zip(*row, strict=True) for row in zip(self.clips, self.found, strict=True))
+            return np.array([[judge.is_hazy(self.world, *x) for x in row] for row in rows], float)
+        if name == "correct and clear":
+            return self.verdicts("correct") * (1 - self.verdicts("hazy"))
         return self.score(lambda prompt, found: getattr(judge.judge(prompt, found), name))
 
 

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -64,35 +64,40 @@ def _scored(split: str, count: int) -> Clips:
     return Clips(split, 24 * (split == "tune"), count)
 
 
-def every_method() -> dict[str, list[Processor]]:
-    """At a density of about 1/8, and fitted to demo:video where they need that."""
-    pipe, fitting = trials.pipeline("video"), [Clips("tune", n, 1) for n in range(24)]
+def _calibrated(method: Any) -> Any:
+    samples = [Clips("tune", n, 1) for n in range(4)]
+    return changed(method, calibration=saved(calibrate(samples, method, 1 / 8)))
 
-    def calibrated(method: Any) -> Any:
-        return changed(method, calibration=saved(calibrate(fitting[:4], method, 1 / 8)))
 
-    def distilled(method: Any, *training: Any) -> Any:
-        samples = fitting[: 1 if training else None]
-        weights = distil(pipe, samples, method, Accelerator(cpu=True), *training).weights
-        return changed(method, checkpoint=saved(weights))
+def _distilled(method: Any, *training: Any) -> Any:
+    samples = [Clips("tune", n, 1) for n in range(1 if training else 24)]
+    fit = distil(trials.pipeline("video"), samples, method, Accelerator(cpu=True), *training)
+    return changed(method, checkpoint=saved(fit.weights))
 
-    sla, rehyat = SLA(density=1 / 8, **FORCED), ReHyAt(chunk=2, overlap=1, **FORCED)
-    return {
-        "BlockSparse": [BlockSparse(**FORCED)],
-        "BlockSparse + Delta": [BlockSparse(**FORCED), Delta()],
-        "Piecewise": [Piecewise(**FORCED)],
-        "Piecewise + Delta": [Piecewise(**FORCED), Delta()],
-        "Piecewise, pisa": [Piecewise(variant="pisa", **FORCED)],
-        "Rectified": [Rectified(density=1 / 8, **FORCED)],
-        "Rettention": [Rettention(density=1 / 8, **FORCED)],
-        "BlockThreshold": [calibrated(BlockThreshold(**FORCED))],
-        "TopTheta": [calibrated(TopTheta(**FORCED))],
-        "TokenPrune": [TokenPrune(**FORCED)],
-        "SLA, untrained": [distilled(sla, 0)],
-        "SLA, distilled": [distilled(sla)],
-        "ReHyAt, untrained": [distilled(rehyat, 0)],
-        "ReHyAt, distilled": [distilled(rehyat)],
-    }
+
+_SLA, _REHYAT = SLA(density=1 / 8, **FORCED), ReHyAt(chunk=2, overlap=1, **FORCED)
+STACKS: dict[str, Callable[[], list[Processor]]] = {
+    "BlockSparse": lambda: [BlockSparse(**FORCED)],
+    "Delta": lambda: [BlockSparse(**FORCED), Delta()],
+    "Piecewise": lambda: [Piecewise(**FORCED)],
+    "Piecewise + Delta": lambda: [Piecewise(**FORCED), Delta()],
+    "Piecewise, pisa": lambda: [Piecewise(variant="pisa", **FORCED)],
+    "Rectified": lambda: [Rectified(density=1 / 8, **FORCED)],
+    "Rettention": lambda: [Rettention(density=1 / 8, **FORCED)],
+    "BlockThreshold": lambda: [_calibrated(BlockThreshold(**FORCED))],
+    "TopTheta": lambda: [_calibrated(TopTheta(**FORCED))],
+    "TokenPrune": lambda: [TokenPrune(**FORCED)],
+    "SLA, untrained": lambda: [_distilled(_SLA, 0)],
+    "SLA": lambda: [_distilled(_SLA)],
+    "ReHyAt, untrained": lambda: [_distilled(_REHYAT, 0)],
+    "ReHyAt": lambda: [_distilled(_REHYAT)],
+}
+
+
+@functools.cache
+def fitted(name: str) -> list[Processor]:
+    """At a density of about 1/8, and fitted to demo:video where it needs that."""
+    return STACKS[name]()
 
 
 def fidelity(split: str) -> None:
@@ -104,7 +109,8 @@ def fidelity(split: str) -> None:
         return psnr([clips([BlockSparse(density=blocks / BLOCKS, **FORCED)])], [dense])
 
     rows = []
-    for name, stack in every_method().items():
+    for name in STACKS:
+        stack = fitted(name)
         found, density = psnr([clips(stack)], [dense]), clips.report.entries[0].density or 1
         gain = found - dropping(math.ceil(density * BLOCKS - 1e-3))
         error = {}

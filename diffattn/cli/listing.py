@@ -7,6 +7,8 @@ import typer
 from diffattn.cli.options import Plugins
 
 _EXAMPLES = """\
+Verdicts are from tiny bundled models, at the defaults. [Brackets] are 95% intervals of the change.
+
 Examples: --use reweight:red=2,blue=0.5 --use deleak:circle,square --use piecewise:density=0.25
           --workflow inpaint:margin=2 --image photo.png --mask hole.png"""
 
@@ -33,11 +35,12 @@ def list_methods(
 
 
 def _show(cls: Any, in_full: bool) -> None:
-    from diffattn.jobs.recipes import catalogue
+    from diffattn.jobs.recipes import catalogue, verdicts
 
     description = inspect.getdoc(cls) or "\n"
     typer.secho(cls.__name__, bold=True, nl=False)
     typer.echo(f": {description if in_full else description.splitlines()[0]}")
+    typer.echo(textwrap.indent(textwrap.fill(verdicts.summary(cls), 98), "  "))
     if needs := getattr(cls, "needs", ()):
         typer.echo(f"  It needs {' and '.join(f'--{each}' for each in needs)}.")
     for key in catalogue.setting_names(cls):

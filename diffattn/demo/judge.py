@@ -9,15 +9,18 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from skimage import measure
 from torch import Tensor
 
 from diffattn.demo.scenes import COLOURS, DIRECTIONS, GROUND, SHAPES, Item, World, coverage
-from diffattn.demo.textured import without_ground
+from diffattn.demo.textured import CONTRAST, MUTED, without_ground
 
 BRIGHT = 0.4  # a pixel belongs to an object when a channel rises this far above the ground
 SAME_HUE = 0.96  # cosine to a palette colour; the orange between red and yellow has 0.93
 SAME_SHAPE = 0.8  # intersection over union; a circle and a square have 0.785
+SAME_SHAPE_OF_ANY_SIZE = 0.85  # a circle and the square nearest to it have 0.83
+HAZE, HAZY = 0.1, 0.02  # a ground that is off by this much, in this share of its pixels
 SPECK = 0.15  # of a square's area, where a cross has 0.5
 BLEND = 0.25  # of an object's pixels, when they have another hue than the rest
 STEADY = 0.75  # of a video's frames
@@ -34,6 +37,7 @@ class Found(NamedTuple):
     colours: frozenset[str]  # every colour that it shows
     centres: np.ndarray  # (frames, 2), x and y in pixels; NaN where it is absent
     mask: np.ndarray  # bool (frames, height, width)
+    radius: float = 0  # of the shape that fits it best
 
     @property
     def item(self) -> tuple[str | None, str | None, str | None]:
@@ -50,7 +54,7 @@ class Verdict(NamedTuple):
 
 def find_objects(world: World, clip: Tensor) -> list[Found]:
     """The objects in a clip (frames, 3, height, width) in [0, 1], of any size."""
-    clip = without_ground(clip.clamp(0, 1)) if world.drift else clip
+    clip = without_ground(clip.clamp(0, 1)) if world.wavelength else clip
     frames = clip.clamp(0, 1).permute(0, 2, 3, 1).numpy() - GROUND
     tracks: list[dict[int, Found]] = []
     for time, frame in enumerate(frames):
@@ -81,6 +85,18 @@ def judge(asked: Sequence[Item], found: Sequence[Found]) -> Verdict:
         duplicated=any(shown[colour] > count for colour, count in wanted.items()),
         malformed=any(each.shape is None for each in found),
     )
+
+
+def is_hazy(world: World, clip: Tensor, found: Sequence[Found]) -> bool:
+    """Whether the ground, away from the objects, is veiled, tinted or has lost its texture."""
+    covered = sum((each.mask for each in found), np.zeros(clip[:, 0].shape))
+    margin = 1 + world.size // 24
+    near = F.max_pool2d(torch.from_numpy(covered), 2 * margin + 1, 1, margin) > 0
+    ground = clip.clamp(0, 1).movedim(1, -1)[~near]
+    if not world.wavelength:
+        return bool(((ground - GROUND).amax(1) > HAZE).float().mean() > HAZY)
+    is_tinted = (ground.amax(1) - ground.amin(1) > MUTED).float().mean() > HAZY
+    return bool(is_tinted or 2 * ground.mean(1).std() < CONTRAST / 2)
 
 
 def colour_area(clip: Tensor, colour: str) -> float:
@@ -128,10 +144,15 @@ def _sighting(world: World, frame: np.ndarray, hues: np.ndarray, mask: np.ndarra
     y, x = np.indices(mask.shape) + 0.5
     centre = np.array([np.average(axis, weights=covered) for axis in (x, y)])
     dx, dy = torch.from_numpy(x - centre[0]), torch.from_numpy(y - centre[1])
-    ideals = np.stack([coverage(world, shape, dx, dy).numpy() for shape in SHAPES])
-    overlaps = np.minimum(ideals, covered).sum((1, 2)) / np.maximum(ideals, covered).sum((1, 2))
-    shape = SHAPES[overlaps.argmax()] if overlaps.max() >= SAME_SHAPE else None
-    return Found(colour, shape, None, colours, centre[None], mask[None])
+    smallest, largest = world.radii
+    radii = torch.arange(smallest, largest + 0.1, 0.25)[:, None, None]
+    ideals = np.stack([coverage(world, shape, dx, dy, radii).numpy() for shape in SHAPES])
+    shared, either = (of(ideals, covered).sum((2, 3)) for of in (np.minimum, np.maximum))
+    overlaps = shared / either
+    best, size = np.unravel_index(overlaps.argmax(), overlaps.shape)
+    enough = SAME_SHAPE if smallest == largest else SAME_SHAPE_OF_ANY_SIZE
+    shape = SHAPES[best] if overlaps.max() >= enough else None
+    return Found(colour, shape, None, colours, centre[None], mask[None], float(radii[size]))
 
 
 def _joined(world: World, track: dict[int, Found], frames: int) -> Found:
@@ -156,6 +177,7 @@ def _joined(world: World, track: dict[int, Found], frames: int) -> Found:
         frozenset(colour for colour, count in shown.items() if count >= BLEND * len(track)),
         centres,
         mask,
+        float(np.median([each.radius for each in sightings])),
     )
 
 

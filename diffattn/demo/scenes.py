@@ -6,7 +6,7 @@ A clip is a tensor (frames, 3, height, width) in [0, 1]. A picture is a clip of 
 import functools
 import itertools
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -49,7 +49,17 @@ class World:
     frames: int = 1
     speed: int = 0  # pixels per frame
     lattice: int = 4  # pixels between the places where an object may start
-    drift: int = 0  # pixels per frame of a textured ground, which `textured` draws
+    wavelength: int = 0  # in pixels, of a textured ground, which `textured` draws
+    drift: int = 0  # pixels per frame of that ground
+    largest: int | None = None  # radius, where objects have several sizes from `radius` up
+
+    @property
+    def radii(self) -> tuple[int, int]:
+        return self.radius, self.largest or self.radius
+
+    def enlarged(self, factor: int) -> "World":
+        """On a larger canvas, where an object may keep its size or grow with it."""
+        return replace(self, size=factor * self.size, largest=factor * self.radii[1])
 
     @property
     def words(self) -> tuple[str, ...]:
@@ -59,8 +69,9 @@ class World:
 PICTURES = World(size=48, radius=7, arm=2, odds=(2, 5, 3))
 VIDEOS = World(size=32, radius=5, arm=1.5, odds=(2, 3), frames=8, speed=2)
 LARGE_VIDEOS = World(
-    size=128, radius=15, arm=4, odds=(4, 1), frames=8, speed=4, lattice=32, drift=4
+    size=128, radius=15, arm=4, odds=(4, 1), frames=8, speed=4, lattice=32, wavelength=24, drift=4
 )
+STILLS = World(size=32, radius=4, largest=7, arm=1.25, odds=(2, 5, 3), lattice=2, wavelength=8)
 
 
 @functools.cache
@@ -81,13 +92,18 @@ def apart(world: World, first: str | None, second: str | None) -> Tensor:
     return (gaps.abs().amax(-1) > 2 * world.radius).all(-1)
 
 
-def random_scene(world: World, rng: random.Random) -> Scene:
-    """Objects of mostly different colours. All their arrangements are equally likely."""
+def random_items(world: World, rng: random.Random) -> list[Item]:
+    """Objects of mostly different colours."""
     count = rng.choices(range(1, len(world.odds) + 1), weights=world.odds)[0]
     draw = rng.sample if rng.random() < 0.85 else rng.choices
     colours, shapes = draw(list(COLOURS), k=count), rng.choices(SHAPES, k=count)
     directions = rng.choices(list(DIRECTIONS), k=count) if world.speed else [None] * count
-    items = list(map(Item, colours, shapes, directions))
+    return list(map(Item, colours, shapes, directions))
+
+
+def random_scene(world: World, rng: random.Random) -> Scene:
+    """All arrangements of its objects are equally likely."""
+    items = random_items(world, rng)
     while True:
         scene = [(item, rng.randrange(len(tracks(world, item.direction)))) for item in items]
         if all(
@@ -107,13 +123,16 @@ def training_prompt(scene: Scene, rng: random.Random) -> str:
     return "" if rng.random() < 0.1 else describe(items)
 
 
-def coverage(world: World, shape: str, dx: Tensor, dy: Tensor) -> Tensor:
+def coverage(
+    world: World, shape: str, dx: Tensor, dy: Tensor, radius: float | Tensor | None = None
+) -> Tensor:
     """How much of a pixel the shape covers, at these offsets from its centre."""
+    radius = world.radius if radius is None else radius
     far, near = torch.maximum(dx.abs(), dy.abs()), torch.minimum(dx.abs(), dy.abs())
     signed_distance = {
-        "circle": torch.hypot(dx, dy) - world.radius,
-        "square": far - world.radius,
-        "cross": torch.maximum(far - world.radius, near - world.arm),
+        "circle": torch.hypot(dx, dy) - radius,
+        "square": far - radius,
+        "cross": torch.maximum(far - radius, near - world.arm * radius / world.radius),
     }[shape]
     return (0.5 - signed_distance).clamp(0, 1)
 

@@ -14,7 +14,6 @@ from diffattn.demo.scenes import COLOURS, DIRECTIONS, GROUND, Item, Scene, World
 
 CONTRAST = 0.3  # the ground's standard deviation
 TINT = torch.tensor([1.1, 1.0, 0.9])[:, None, None]
-WAVELENGTH = 24  # pixels, where the ground has most of its power
 MUTED, SATURATED = 0.2, 0.7  # the ground's channels differ by less, and an object's by more
 
 
@@ -31,9 +30,9 @@ def followed(clip: Tensor, velocity: tuple[int, int]) -> Tensor:
 
 
 @functools.cache
-def _spectrum(size: int) -> Tensor:
+def _spectrum(world: World) -> Tensor:
     """The ground's power at each frequency, with a mean of CONTRAST²."""
-    axis = torch.fft.fftfreq(size) * WAVELENGTH
+    axis = torch.fft.fftfreq(world.size) * world.wavelength
     squared = axis[:, None] ** 2 + axis**2
     power = squared / (1 + squared) ** 3.5
     return CONTRAST**2 * power / power.mean()
@@ -49,14 +48,14 @@ def _drifting(world: World, field: Tensor) -> Tensor:
 
 def random_ground(world: World) -> Tensor:
     white = torch.randn(world.size, world.size)
-    return _drifting(world, _filtered(white, _spectrum(world.size).sqrt()))
+    return _drifting(world, _filtered(white, _spectrum(world).sqrt()))
 
 
 def likely_ground(world: World, seen: Tensor, noise: float) -> Tensor:
     """The mean ground, given a view of it with this much noise: a Wiener filter."""
     views = world.frames * TINT.square().sum()
     field = (TINT * followed(seen, (world.drift, world.drift))).sum(0) / views
-    power = _spectrum(world.size)
+    power = _spectrum(world)
     return _drifting(world, _filtered(field, power / (power + noise**2 / views)))
 
 
@@ -72,7 +71,7 @@ def _velocity(world: World, item: Item) -> tuple[int, int]:
     return world.speed * x, world.speed * y
 
 
-def _paint(item: Item) -> Tensor:
+def paint(item: Item) -> Tensor:
     return 2 * torch.tensor(COLOURS[item.colour])[:, None, None] - 1
 
 
@@ -83,7 +82,7 @@ def _cover(world: World, item: Item, place: int) -> Tensor:
 
 def render(world: World, scene: Scene, ground: Tensor) -> Tensor:
     for item, place in scene:
-        ground = ground.lerp(_paint(item), _cover(world, item, place))
+        ground = ground.lerp(paint(item), _cover(world, item, place))
     return ground
 
 
@@ -92,7 +91,7 @@ def likely_cover(
 ) -> Tensor:
     """The mean of what the object covers, given a noisy view, the ground and the other objects."""
     covers = _first_covers(world, item.shape, item.direction).flatten(1)
-    contrast, velocity = _paint(item) - ground, _velocity(world, item)
+    contrast, velocity = paint(item) - ground, _velocity(world, item)
     fit = followed((contrast * (seen - ground)).sum(1), velocity).flatten()
     energy = followed(contrast.square().sum(1), velocity).flatten()
     logits = (covers @ fit - covers.square() @ energy / 2) / noise**2
@@ -115,7 +114,7 @@ def noisy_example(world: World, scene: Scene, noise: float) -> tuple[Tensor, Ten
     target = uncovered * likely_ground(world, ground + added, noise)
     for n, (item, _) in enumerate(scene):
         others = scene[:n] + scene[n + 1 :]
-        target += _paint(item) * likely_cover(world, item, others, ground, seen, noise)
+        target += paint(item) * likely_cover(world, item, others, ground, seen, noise)
     return seen, target
 
 
@@ -128,7 +127,7 @@ def crowded_example(
     cover, ground = moving(first, _velocity(world, item), world.frames), random_ground(world)
     added = noise * torch.randn_like(ground)
     likely = likely_ground(world, ground + added, noise)
-    return ground.lerp(_paint(item), cover) + added, likely.lerp(_paint(item), cover)
+    return ground.lerp(paint(item), cover) + added, likely.lerp(paint(item), cover)
 
 
 def without_ground(clip: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Train a bundled model: `python -m diffattn.demo.train dit|unet|video|video-large FOLDER`."""
+"""Train a bundled model: `python -m diffattn.demo.train NAME FOLDER`."""
 
 import copy
 import json
@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from tqdm import trange
 
-from diffattn.demo.training import dit, parts, unet, video, video_large
+from diffattn.demo.training import dit, flux, parts, unet, video, video_large
 from diffattn.demo.training.course import Batch, Course
 from diffattn.demo.training.muon import Muon
 from diffattn.jobs.models import loading
@@ -20,6 +20,7 @@ from diffattn.protocols import Denoiser
 
 COURSES = {
     "dit": dit.COURSE,
+    "flux": flux.COURSE,
     "unet": unet.COURSE,
     "video": video.COURSE,
     "video-large": video_large.COURSE,
@@ -45,7 +46,7 @@ def optimisers(model: torch.nn.Module) -> list[torch.optim.Optimizer]:
 
 
 def train(
-    name: Literal["dit", "unet", "video", "video-large"],
+    name: Literal["dit", "flux", "unet", "video", "video-large"],
     folder: Path,
     steps: int | None = None,
     batch_size: int | None = None,

@@ -11,7 +11,7 @@ import gradio as gr
 from diffattn.core.vocabulary.settings import Settings
 from diffattn.images.pictures import only_inline
 from diffattn.jobs.recipe import Recipe
-from diffattn.jobs.recipes import catalogue
+from diffattn.jobs.recipes import catalogue, verdicts
 from diffattn.ui.controls import controls_of, default_of
 from diffattn.ui.events import QUICK, Values
 from diffattn.ui.media import File
@@ -129,7 +129,7 @@ class Stack:
                     can = place is None or self._first <= place < len(self._cards)
                     button = gr.Button(label, size="sm", scale=0, min_width=0, interactive=can)
                     self._moves.append((button, index, place))
-            gr.Markdown(_summary(card.cls), elem_classes="hint")
+            gr.Markdown(f"{_summary(card.cls)} {verdicts.summary(card.cls)}", elem_classes="hint")
             first, more = controls[: required or 1], controls[required or 1 :]
             drawn = {each.name: each.component(card.shown[each.name]) for each in first}
             with gr.Accordion("More settings", open=False, visible=bool(more)):

@@ -33,6 +33,12 @@ class Course:
     curriculum: Callable[[float], dict[str, Any]] = lambda _: {}
 
 
+def dimmed(patches: Tensor) -> Tensor:
+    """With half the brightness. That leaves the optimum, and lets objects outweigh the ground."""
+    channels = patches.float().unflatten(2, (3, -1))
+    return channels - channels.mean(2, keepdim=True) / 2
+
+
 def schedule(beta: float) -> dict[str, Any]:
     """For a model that predicts the clean clip, which a narrow one learns faster than the noise.
 

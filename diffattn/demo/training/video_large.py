@@ -11,7 +11,7 @@ from torch import Tensor
 from diffattn.demo.scenes import COLOURS, DIRECTIONS, SHAPES
 from diffattn.demo.scenes import LARGE_VIDEOS as WORLD
 from diffattn.demo.training import parts, sampled, video
-from diffattn.demo.training.course import Batch, Course
+from diffattn.demo.training.course import Batch, Course, dimmed
 from diffattn.demo.training.video import PATCH, TEXT_LENGTH
 
 HEADS, HEAD_SIZE, DEPTH = 2, 64, 4
@@ -98,12 +98,6 @@ def _read_prompt(projection: Any, attn: Any) -> None:
     attn.to_out[0].weight[WORDS, in_head] = 4 * torch.eye(len(words))
 
 
-def _dimmed(patches: Tensor) -> Tensor:
-    """With half the brightness. That leaves the optimum, and lets objects outweigh the ground."""
-    channels = patches.float().unflatten(2, (3, -1))
-    return channels - channels.mean(2, keepdim=True) / 2
-
-
 def curriculum(progress: float) -> dict[str, Any]:
     """Start with the object on all its tracks, and thin them out. End on a denser sample.
 
@@ -118,11 +112,11 @@ def draw_batch(
 ) -> Batch:
     inputs, clean = video.draw_batch(pipe, rng, size, WORLD, occupancy)
     sample = sampled.one_per_cell(WORLD.frames, SIDE, cell)
-    return Batch({**inputs, "sample": sample}, _dimmed(sampled.patches(clean, PATCH)[:, sample]))
+    return Batch({**inputs, "sample": sample}, dimmed(sampled.patches(clean, PATCH)[:, sample]))
 
 
 def predict(model: CogVideoXTransformer3DModel, **inputs: Any) -> Tensor:
-    return _dimmed(sampled.predict(model, **inputs))
+    return dimmed(sampled.predict(model, **inputs))
 
 
 COURSE = Course(

@@ -1,0 +1,1 @@
+"""One paired measure for each method, at its defaults."""
