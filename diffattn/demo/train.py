@@ -52,8 +52,12 @@ def train(
     batch_size: int | None = None,
     seed: int = 0,
     compile: bool = True,
+    start: int = 0,
 ) -> None:
-    """Train a bundled model and save it to FOLDER as a diffusers pipeline."""
+    """Train a bundled model and save it to FOLDER as a diffusers pipeline.
+
+    With --start, go on from the weights that were saved there after that many steps.
+    """
     course = COURSES[name]
     total = steps or course.steps
     torch.manual_seed(seed)
@@ -61,13 +65,19 @@ def train(
     pipe = course.untrained_pipeline()
     part = "unet" if name == "unet" else "transformer"
     model = getattr(pipe, part)
+    if start:
+        model.load_state_dict(type(model).from_pretrained(folder / part).state_dict())
+        torch.manual_seed(seed + start)
+        rng.seed(seed + start)
     average = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.99))
     compiled = torch.compile(squared_error, dynamic=False) if compile else squared_error
     schedules = [
-        torch.optim.lr_scheduler.LambdaLR(each, lambda i: min((i + 1) / 50, 1, 2 * (1 - i / total)))
+        torch.optim.lr_scheduler.LambdaLR(
+            each, lambda i: min((i + 1) / 50, 1, 2 * (1 - (start + i) / total))
+        )
         for each in optimisers(model)
     ]
-    for step in (progress := trange(total, mininterval=30)):
+    for step in (progress := trange(start, total, mininterval=30)):
         stage = course.curriculum(step / total)
         with torch.no_grad():
             batch = course.draw_batch(pipe, rng, batch_size or course.batch_size, **stage)
