@@ -23,4 +23,8 @@ native = Extension(
     py_limited_api=True,  # it is loaded with ctypes, so one build serves every Python
 )
 
-setup(ext_modules=[native], options={"bdist_wheel": {"py_limited_api": "cp311"}})
+# MSVC has neither dlfcn.h nor GCC's vector types.
+setup(
+    ext_modules=[] if sys.platform == "win32" else [native],
+    options={"bdist_wheel": {"py_limited_api": "cp311"}},
+)

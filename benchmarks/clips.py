@@ -1,4 +1,4 @@
-"""Whole clips of demo:video-large: dense, with `Piecewise()`, and with PISA in the same time."""
+"""Whole clips of demo:video-large: dense, and with `Piecewise()` against PISA or beside a cache."""
 
 import functools
 import itertools

@@ -81,7 +81,9 @@ def recipes() -> dict[str, Recipe]:
         "prompttoprompt": job(TWO, workflow=diffattn.PromptToPrompt(green)),
         "dpl": job(
             TWO,
-            workflow=diffattn.DPL(green, subjects=["circle", "square"], iterations=5, null_text=3),
+            workflow=diffattn.DPL(
+                target=green, subjects=("circle", "square"), iterations=5, null_text=3
+            ),
             image=as_image(truth.of_two("dit", ITEMS, 0)[0].movedim(0, -1)),
             steps=8,
         ),

@@ -86,6 +86,28 @@ def backend_of(attn_processor: object) -> str | None:
     return chosen_backend(attn_processor._attention_backend)
 
 
+@contextlib.contextmanager
+def attention_backend(models: Sequence[Denoiser], name: str) -> Iterator[int]:
+    """Let the models use this backend for a while. Gives the number of layers that go by one."""
+    from diffusers.models.attention_dispatch import _AttentionBackendRegistry as registry
+
+    active = registry._active_backend  # a model sets that of the whole process too
+    processors: list[Any] = [
+        getattr(module, "processor", None) for each in models for module in each.modules()
+    ]
+    before = {
+        each: each._attention_backend for each in processors if hasattr(each, "_attention_backend")
+    }
+    try:
+        for model in models:
+            model.set_attention_backend(name)
+        yield len(before)
+    finally:
+        registry._active_backend = active
+        for processor, backend in before.items():
+            processor._attention_backend = backend
+
+
 def parallel_config(attn_processor: object) -> Any:
     """Its ParallelConfig, or None on one device."""
     return getattr(attn_processor, "_parallel_config", None)
@@ -123,20 +145,23 @@ def can_checkpoint(model: Denoiser) -> bool:
     return model._supports_gradient_checkpointing
 
 
+def has_repeated_blocks(model: Denoiser) -> bool:
+    """Whether `compile_repeated_blocks` knows what to compile."""
+    return bool(model._repeated_blocks)
+
+
 def class_name(config: Mapping[str, Any]) -> str | None:
     """The class that a saved configuration is for."""
     return config.get("_class_name")
 
 
-def single_file_home(checkpoint: Mapping[str, Tensor]) -> str | None:
-    """The hub repository with the configuration for these weights. None if they are unknown."""
+def single_file_kind(checkpoint: Mapping[str, Tensor]) -> tuple[str, str]:
+    """What diffusers takes these weights for, and the repository that it has for those."""
     from diffusers.loaders import single_file_utils
 
     kind = single_file_utils.infer_diffusers_model_type(checkpoint)
-    # diffusers takes whatever it does not recognise for Stable Diffusion 1.
-    if kind == "v1" and not any(key.startswith("model.diffusion_model.") for key in checkpoint):
-        return None
-    return single_file_utils.DIFFUSERS_DEFAULT_PIPELINE_PATHS[kind]["pretrained_model_name_or_path"]
+    home = single_file_utils.DIFFUSERS_DEFAULT_PIPELINE_PATHS[kind]
+    return kind, home["pretrained_model_name_or_path"]
 
 
 def single_file_error() -> type[Exception]:

@@ -71,7 +71,7 @@ def test_whatever_is_imported_is_declared():
     lacking = {
         x for x in imported & makers.keys() if not known & {*map(canonicalize_name, makers[x])}
     }
-    assert lacking == {"pydantic_core", "tokenizers"}  # pinned by pydantic and by transformers
+    assert lacking == {"pydantic_core"}  # pinned by pydantic
 
 
 @pytest.mark.parametrize(("version", "count"), [("0.43.9", 0), ("0.44.0.dev0", 1), ("1.0.0", 1)])
@@ -166,9 +166,22 @@ def test_what_a_model_says_of_itself():
 
 def test_single_files():
     weights = torch.empty(320, 4, 3, 3)
-    assert "v1-5" in compat.single_file_home({"model.diffusion_model.out.2.weight": weights})
-    assert compat.single_file_home({"lora.down": weights}) is None
+    kind, repository = compat.single_file_kind({"model.diffusion_model.out.2.weight": weights})
+    assert (kind, "v1-5" in repository) == ("v1", True)
     assert issubclass(compat.single_file_error(), Exception)
+
+
+def test_an_attention_backend_for_a_while():
+    model = tiny.denoiser(tiny.shared_pipe("flux"))
+    processors = [*model.attn_processors.values()]
+    with compat.attention_backend([model], "_native_math") as layers:
+        assert [*map(compat.backend_of, processors)] == ["_native_math"] * layers
+    assert {*map(compat.backend_of, processors)} == {None}
+
+
+def test_repeated_blocks():
+    assert compat.has_repeated_blocks(tiny.denoiser(tiny.shared_pipe("flux")))
+    assert not compat.has_repeated_blocks(tiny.denoiser(tiny.shared_pipe("ddpm")))
 
 
 def test_correctors():

@@ -18,7 +18,10 @@ def test_what_make_reference_writes_is_current(path):
 
 
 def test_what_users_are_handed_or_subclass_keeps_its_members():
-    assert not set((FROZEN / "members.txt").read_text("utf-8").splitlines()) - members()
+    """A method may gain arguments that have defaults, after those that it had."""
+    now = members()
+    now |= {f"{x[: m.start()]})" for x in now for m in re.finditer(r"(?=(, (\*|\w+=\w+))+\)$)", x)}
+    assert not set((FROZEN / "members.txt").read_text("utf-8").splitlines()) - now
 
 
 def mentions(names, *packages):

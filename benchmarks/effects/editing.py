@@ -52,8 +52,8 @@ def edit(model: str, trial: Trial, target: Prompt, method: Method, own: bool) ->
         )
         pairs: Any = zip(outcome.extras.values(), outcome.pictures, strict=True)
         return [
-            Edited(trial.prompt, target, *(x[None] for x in pair), trials.WORLDS[model])
-            for pair in pairs
+            Edited(trial.prompt, target, before[None], after[None], trials.WORLDS[model])
+            for before, after in pairs
         ]
 
     if not own:

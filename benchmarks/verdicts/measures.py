@@ -56,13 +56,13 @@ def measure(text: str, models: Sequence[str], *methods: str, cost: int = 1) -> C
 def _paired(
     model: str, chosen: Sequence[Trial], stack: trials.Stack, score: Callable[[Run], np.ndarray]
 ) -> Scores:
-    return score(_plain(model, tuple(chosen), type(chosen[0]))), score(
-        trials.run(model, chosen, stack)
-    )
+    plain = _plain(model, tuple(chosen), type(chosen[0]).__name__)
+    return score(plain), score(trials.run(model, chosen, stack))
 
 
 @functools.cache
-def _plain(model: str, chosen: tuple[Trial, ...], wording: type) -> Run:
+def _plain(model: str, chosen: tuple[Trial, ...], wording: str) -> Run:
+    """Trials of two classes are equal as tuples, so the cache needs `wording` to part them."""
     return trials.run(model, chosen, lambda _: [])
 
 
@@ -86,7 +86,7 @@ class _Emphasised(Trial):
 def _emphasised(cls: Any, model: str, options: Options) -> Scores:
     chosen = trials.usual_trials(model, 2, options)
     marked = trials.run(model, [_Emphasised(*each) for each in chosen], lambda _: [cls()])
-    return reweight.areas_of(_plain(model, chosen, Trial)), reweight.areas_of(marked)
+    return reweight.areas_of(_plain(model, chosen, "Trial")), reweight.areas_of(marked)
 
 
 @measure(f"{CORRECT}, of three objects", PICTURES, "DeLeak")
@@ -125,14 +125,14 @@ def _redrawn(cls: Any, model: str, options: Options, **settings: Any) -> Scores:
 
 @measure("% with both objects in their halves", PICTURES, "Regions", cost=2)
 def _placed(cls: Any, model: str, options: Options, **settings: Any) -> Scores:
-    plain = _plain(model, trials.usual_trials(model, 2, options), Trial)
+    plain = _plain(model, trials.usual_trials(model, 2, options), "Trial")
     own = layout.in_halves(plain, settings)
     return 100 * plain.score(layout.is_placed), 100 * own.score(layout.is_placed)
 
 
 @measure("% in which both actors do their own action", ("video",), "SocialDirector", cost=3)
 def _directed(cls: Any, model: str, options: Options, **settings: Any) -> Scores:
-    plain = _plain(model, trials.usual_trials(model, 2, options), Trial)
+    plain = _plain(model, trials.usual_trials(model, 2, options), "Trial")
     own = layout.directed(plain, **settings)
     return 100 * plain.score(layout.has_both_actions), 100 * own.score(layout.has_both_actions)
 
@@ -153,10 +153,9 @@ def _filled(model: str, chosen: tuple[Trial, ...], **settings: Any) -> np.ndarra
 @measure("% of holes that show the object", PICTURES, "Inpaint", "PAIntA", "RASG", cost=2)
 def _inpainted(cls: Any, model: str, options: Options, **settings: Any) -> Scores:
     chosen = trials.usual_trials(model, 2, options)
-    alone = {"PAIntA": {"strength": 0}, "RASG": {"painta": False}}.get(cls.__name__, {})
-    return _filled(model, chosen, painta=False, strength=0), _filled(
-        model, chosen, **alone | settings
-    )
+    others_off: dict[str, dict[str, Any]] = {"PAIntA": {"strength": 0}, "RASG": {"painta": False}}
+    plain = _filled(model, chosen, painta=False, strength=0)
+    return plain, _filled(model, chosen, **others_off.get(cls.__name__, {}) | settings)
 
 
 @measure("% of masks that show the object", ("dit",), "AnomalyDiffusion")

@@ -3,7 +3,7 @@ import gc
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -32,6 +32,7 @@ def batch(
     batch_size: Annotated[
         int | None, option("N", "Most jobs at once; by default 4 pictures or 1 video.", min=1)
     ] = None,
+    format: Annotated[Literal["png", "jpg", "webp"], typer.Option(help="Of the pictures.")] = "png",
     encoding: Annotated[
         str | None, option("NAME", "The file's, such as cp1251. By default it is detected.")
     ] = None,
@@ -54,7 +55,8 @@ def batch(
     workers = Workers()
     introduce(jobs[0].setup.recipe.model)
     try:
-        outcome = runner.run(jobs, out, workers, batch_size, options.device, options.offload)
+        machine = (options.device, options.offload, options.compile)
+        outcome = runner.run(jobs, out, workers, batch_size, *machine, f".{format}")
     except KeyboardInterrupt:
         typer.echo("Stopped. Run the same command to finish.", err=True)
         raise typer.Exit(130) from None

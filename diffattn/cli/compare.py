@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from diffattn.cli.options import Options, introduce, option, with_options
+from diffattn.cli.options import Options, option, with_options
 from diffattn.errors import SettingError
 
 
@@ -30,7 +30,6 @@ def compare(
         raise SettingError("Give a prompt, as in: diffattn compare 'a (red:2) circle'")
 
     from diffattn.jobs import compare as job
-    from diffattn.jobs import generate
     from diffattn.jobs.outputs import saving
 
     given = options.settings() | ({} if prompt is None else {"prompt": prompt})
@@ -40,11 +39,7 @@ def compare(
     recipes = job.variants(wanted, sweep)
     saving.check_destination(out or saving.unused_path("output", ".png"))
 
-    introduce(wanted.model)
-    pipe = generate.load_for(wanted, options.device, options.offload)
-    if out:
-        saving.check_destination(out, generate.makes_video(pipe))
-    columns = job.compare(pipe, recipes)
+    columns = job.compare(options.pipeline(wanted, out), recipes)
     file = job.save(columns, out)
     typer.echo(job.table(columns))
     for column in columns:

@@ -1,5 +1,6 @@
 """The commands that fit sparse attention to one model: tune, calibrate and distil."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from diffattn.cli.options import Options, introduce, option, with_options
+from diffattn.cli.options import Options, option, with_options
 from diffattn.errors import SettingError
 from diffattn.protocols import Pipeline
 
@@ -134,10 +135,7 @@ def _method(options: Options, kind: type, names: str, out: Path) -> tuple["Recip
 
 
 def pipeline_for(options: Options, recipe: "Recipe", device: str | None) -> Any:
-    from diffattn.jobs import generate
-
-    introduce(recipe.model)
-    pipe = generate.load_for(recipe, device, options.offload)
+    pipe = dataclasses.replace(options, device=device).pipeline(recipe)
     pipe.set_progress_bar_config(leave=False)
     return pipe
 

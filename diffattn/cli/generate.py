@@ -3,7 +3,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from diffattn.cli.options import Options, introduce, option, with_options
+from diffattn.cli.options import Options, option, with_options
 from diffattn.errors import SettingError
 
 if TYPE_CHECKING:
@@ -11,7 +11,9 @@ if TYPE_CHECKING:
 
 Out = Annotated[
     Path | None,
-    option("FILE", "A .png, .mp4 or .gif. By default a new file named after the prompt."),
+    option(
+        "FILE", "A .png, .jpg, .webp, .mp4 or .gif. By default a new one named after the prompt."
+    ),
 ]
 SaveRecipe = Annotated[
     Path | None, option("FILE", "Also write the output's recipe, as .yaml, .toml or .json.")
@@ -51,11 +53,7 @@ def run_and_save(
 
     from diffattn.jobs import generate as job
 
-    introduce(wanted.model)
-    pipe = job.load_for(wanted, options.device, options.offload)
-    if out:
-        saving.check_destination(out, job.makes_video(pipe))
-    result = job.generate(pipe, wanted)
+    result = job.generate(options.pipeline(wanted, out), wanted)
     files = result.save(out)
     if save_recipe:
         formats.save(result.recipe, save_recipe)

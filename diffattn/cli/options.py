@@ -22,7 +22,10 @@ Dtype = Annotated[
     str | None, option("T", "float32, float16 or bfloat16. By default what the model advises.")
 ]
 Offload = Annotated[
-    str | None, option("none|model|sequential", "By default the least that fits the GPU.")
+    str | None, option("none|model|group|sequential", "By default the least that fits the GPU.")
+]
+Compile = Annotated[
+    bool, typer.Option("--compile", help="Compile the denoiser, which pays in a long job.")
 ]
 
 
@@ -48,9 +51,16 @@ class Options:
         str | None,
         option(
             "M",
-            "Hub id, folder, .safetensors file, demo:unet, demo:video, "
-            "demo:video-large, or demo:dit (the default).",
+            "Hub id, folder, .safetensors or .gguf file, owner/repo/file, demo:unet, demo:flux, "
+            "demo:video, demo:video-large, or demo:dit (the default).",
         ),
+    ] = None
+    base: Annotated[
+        str | None, option("REPO", "Where a single file's configuration and other parts come from.")
+    ] = None
+    part: Annotated[
+        list[str] | None,
+        option("NAME=SOURCE", "Replace or add a vae, transformer, controlnet, ... Repeatable."),
     ] = None
     use: Annotated[
         list[str] | None,
@@ -74,11 +84,27 @@ class Options:
     true_cfg: Annotated[
         float | None, option("X", "Strength of the negative prompt on FLUX; 4 by default.")
     ] = None
+    scheduler: Annotated[
+        str | None,
+        option(
+            "NAME[:key=value,...]", 'A class of diffusers, "DPM++ 2M Karras", or just :shift=5.'
+        ),
+    ] = None
+    arg: Annotated[
+        list[str] | None,
+        option("KEY=VALUE", "Any other argument of the pipeline, as in clip_skip=2. Repeatable."),
+    ] = None
     image: Annotated[str | None, option("FILE", "A picture to start from.")] = None
+    strength: Annotated[float | None, option("X", "How much of it is redrawn, up to 1.")] = None
+    control: Annotated[str | None, option("IMAGE[:SCALE]", "The ControlNet's picture.")] = None
+    ip_adapter: Annotated[str | None, option("SOURCE", "An IP-Adapter's .safetensors file.")] = None
+    reference: Annotated[str | None, option("IMAGE[:SCALE]", "The IP-Adapter's picture.")] = None
     mask: Annotated[
         str | None, option("FILE", "For a workflow: white on the part of the picture to change.")
     ] = None
-    lora: Annotated[list[str] | None, option("NAME[:SCALE]", "Load a LoRA. Repeatable.")] = None
+    lora: Annotated[list[str] | None, option("NAME[:SCALE][@PART]", "Load a LoRA. Repeatable.")] = (
+        None
+    )
     embedding: Annotated[
         list[str] | None,
         option("WORD.safetensors", "Load a textual inversion as that word. Repeatable."),
@@ -87,9 +113,27 @@ class Options:
         bool | None,
         typer.Option(help="Read (word:1.4) as a weight. On by default.", show_default=False),
     ] = None
+    advised: Annotated[
+        bool | None,
+        typer.Option(
+            help="Default to a known checkpoint's own steps and the like. On by default.",
+            show_default=False,
+        ),
+    ] = None
+    quantize: Annotated[
+        str | None, option("nf4|fp4|int8|fp8[@PART+...]", "Of the denoisers, or of those parts.")
+    ] = None
+    cache: Annotated[
+        str | None,
+        option(
+            "NAME[:key=value,...]", "Skip work: first-block, taylorseer, mag, sea, pyramid, faster."
+        ),
+    ] = None
+    attention: Annotated[str | None, option("NAME", "An attention backend of diffusers.")] = None
     device: Device = None
     dtype: Dtype = None
     offload: Offload = None
+    compile: Compile = False
 
     def start(self) -> "Recipe":
         """The recipe that the other options override."""
@@ -99,12 +143,23 @@ class Options:
 
     def settings(self) -> dict[str, Any]:
         """Those that were given, by their names in a recipe."""
-        names = {"use": "processors", "lora": "loras", "embedding": "embeddings"}
+        names = {"use": "processors", **{x: f"{x}s" for x in ("lora", "embedding", "part", "arg")}}
+        of_machine = ("plugin", "device", "offload", "compile")
         return {
             names.get(name, name): value
             for name, value in vars(self).items()
-            if name not in ("recipe", "plugin", "device", "offload") and value not in (None, [])
+            if name not in ("recipe", *of_machine) and value not in (None, [])
         }
+
+    def pipeline(self, recipe: "Recipe", out: Path | None = None) -> Any:
+        """Loaded, once it is clear that its output could be saved as `out`."""
+        from diffattn.jobs import arguments, preparing
+        from diffattn.jobs.outputs import saving
+
+        introduce(recipe.model)
+        if out:
+            saving.check_destination(out, arguments.makes_video(preparing.check(recipe).pipeline))
+        return preparing.load_for(recipe, self.device, self.offload, self.compile)
 
 
 def with_options(command: Callable[..., None]) -> Callable[..., None]:

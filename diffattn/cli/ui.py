@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from diffattn.cli.options import Device, Dtype, Offload, Plugins, option
+from diffattn.cli.options import Compile, Device, Dtype, Offload, Plugins, option
 from diffattn.errors import SettingError
 
 
@@ -16,6 +16,15 @@ def ui(
     lora: Annotated[list[str] | None, option("NAME", "Offer this LoRA. Repeatable.")] = None,
     embedding: Annotated[
         list[str] | None, option("WORD.safetensors", "Offer this textual inversion. Repeatable.")
+    ] = None,
+    part: Annotated[
+        list[str] | None, option("[NAME=]SOURCE", "Offer this part. Repeatable.")
+    ] = None,
+    base: Annotated[
+        list[str] | None, option("REPO", "Offer this base for single files. Repeatable.")
+    ] = None,
+    ip_adapter: Annotated[
+        list[str] | None, option("SOURCE", "Offer this IP-Adapter. Repeatable.")
     ] = None,
     plugin: Plugins = None,
     host: Annotated[str, option("ADDRESS", "127.0.0.1 by default: this machine.")] = "127.0.0.1",
@@ -32,6 +41,7 @@ def ui(
     device: Device = None,
     dtype: Dtype = None,
     offload: Offload = None,
+    compile: Compile = False,
 ) -> None:
     """Serve a page for trying processors, with plain and processed results side by side."""
     if importlib.util.find_spec("gradio") is None:
@@ -45,7 +55,9 @@ def ui(
 
     if not model:
         loading.hide_loading_bars()
-    studio = Studio(model or (), lora or (), embedding or (), device, dtype, offload)
+    offers = (model or (), lora or (), embedding or ())
+    further = (part or (), base or (), ip_adapter or ())
+    studio = Studio(*offers, device, dtype, offload, compile, *further)
     studio.pipeline(studio.default)  # so that a mistake shows here, and not in the page
     if not password and (share or host not in ("127.0.0.1", "localhost", "::1")):
         typer.echo("warning: others can reach this page. Consider --password.", err=True)

@@ -55,6 +55,8 @@ class Family:
     halves_grid: ClassVar[bool] = False  # whether deeper layers work on coarser grids
     usual_stride: ClassVar[tuple[int, int]] = (4, 8)  # of its VAE, in time and in space
     float32_parts: ClassVar[tuple[str, ...]] = ()
+    guides_above: ClassVar[float] = 1  # the guidance scale that leaves out the negative branch
+    controlnet: ClassVar[str | None] = None  # the class that reads one from a single file
     limits: ClassVar[str] = ""  # a sentence on the layers that `kind` leaves out
     is_guess: ClassVar[bool] = False  # whether tokens that fit no grid are to be expected
     # The rest is for processors that change the denoiser's inputs, or run it themselves.
@@ -146,6 +148,10 @@ class Family:
 
     def gpu_dtype(self, config: Any) -> torch.dtype:
         return torch.bfloat16
+
+    def from_picture(self, pipeline_config: Any) -> str | None:
+        """The pipeline class in which these same weights make a video from a picture."""
+        return None
 
     def guidance_scale(self, request: Request) -> float:
         """The w of this call's prediction, negative + w · (positive − negative)."""

@@ -1,6 +1,7 @@
 """From recipes to the arguments of a pipeline's call."""
 
 import inspect
+import json
 import re
 import secrets
 from collections.abc import Sequence
@@ -9,12 +10,14 @@ from typing import Any
 import torch
 from PIL import Image
 
-from diffattn.errors import ModelError, SettingError
-from diffattn.families import DENOISER_NAMES, denoiser_in, family_of
+from diffattn.errors import ModelError, SettingError, suggest
+from diffattn.families import DENOISER_NAMES, denoiser_in, family_of, published
+from diffattn.families.base import Family
+from diffattn.families.published import Checkpoint
 from diffattn.images.pictures import read_mask, read_picture
 from diffattn.jobs.recipes.dtypes import dtype_name
 from diffattn.jobs.recipes.emphasis import stack_of
-from diffattn.jobs.recipes.settings import RecipeSettings
+from diffattn.jobs.recipes.settings import AnyRecipe, RecipeSettings
 from diffattn.protocols import Pipeline
 
 USUAL_FPS = 16
@@ -27,58 +30,132 @@ _ARGUMENTS = {
     "guidance": "guidance_scale",
     "true_cfg": "true_cfg_scale",
 }
+# Those that `args` may not give, with the setting that does.
+_TAKEN = {name: key for key, name in _ARGUMENTS.items()} | {
+    **{name: name for name in ("prompt", "image", "strength")},
+    **dict.fromkeys(("width", "height"), "size"),
+    **dict.fromkeys(("control_image", "controlnet_conditioning_scale"), "control"),
+    "generator": "seed",
+    "frame_rate": "fps",
+    "ip_adapter_image": "reference",
+}
+_NOT_DATA = re.compile(
+    r"output_type|return_dict|callback.*|.*latents|.*_embeds.*|num_.*_per_prompt"
+)
 # These default to no picture and then fail, where FLUX.2 and Kontext do without one.
-_NEEDS_PICTURE = re.compile("Img2Img|ImageTo|Inpaint|Fill|Control|Edit")
+_NEEDS_PICTURE = re.compile("Img2Img|ImageTo|Inpaint|Fill|Edit")
 
 
-def parameters_of(pipe: Pipeline) -> dict[str, inspect.Parameter]:
-    return dict(inspect.signature(pipe.__call__).parameters)
+def parameters_of(pipe: Any) -> dict[str, inspect.Parameter]:
+    """Of the call of a pipeline, or of its class."""
+    return {k: x for k, x in inspect.signature(pipe.__call__).parameters.items() if k != "self"}
 
 
-def makes_video(pipe: Pipeline) -> bool:
+def _name_of(pipe: Any) -> str:
+    return (pipe if isinstance(pipe, type) else type(pipe)).__name__
+
+
+def makes_video(pipe: Any) -> bool:
     return "num_frames" in parameters_of(pipe)
 
 
-def check_runnable(pipe: Pipeline) -> None:
+def control_argument(pipe: Any) -> str | None:
+    """Which argument takes the picture that controls it, if any does."""
+    parameters = parameters_of(pipe)
+    if "control_image" in parameters:
+        return "control_image"
+    return "image" if "controlnet_conditioning_scale" in parameters else None
+
+
+def check_runnable(pipe: Any) -> None:
     parameters = parameters_of(pipe)
     makes_sound = "height" not in parameters and any("audio" in name for name in parameters)
     if makes_sound or "prompt" not in parameters:
         raise ModelError(
-            f"{type(pipe).__name__} {'makes sound' if makes_sound else 'takes no prompt'}, and "
+            f"{_name_of(pipe)} {'makes sound' if makes_sound else 'takes no prompt'}, and "
             "recipes make pictures and videos from prompts. Call it in Python, with diffattn.load "
             "and diffattn.attach."
         )
+
+
+def with_advice(recipe: AnyRecipe, checkpoint: Checkpoint, pipe: Any) -> AnyRecipe:
+    """What it leaves out, as the checkpoint's makers have it."""
+    advice = published.advice(checkpoint) if recipe.advised else {}
+    is_resized = recipe.image or (recipe.workflow and recipe.workflow.needs)
+    if is_resized and not makes_video(pipe):
+        advice = {key: value for key, value in advice.items() if key != "size"}
+    if recipe.true_cfg == 1:
+        advice = {key: value for key, value in advice.items() if key != "negative"}
+    unset = {key: value for key, value in advice.items() if getattr(recipe, key) is None}
+    return recipe.changed(**unset, args=advice.get("args", {}) | recipe.args, advised=False)
 
 
 def with_defaults(pipe: Pipeline, recipe: RecipeSettings) -> RecipeSettings:
     if recipe.prompt is None:
         raise SettingError("The recipe holds no prompt. Give it one.")
     parameters = parameters_of(pipe)
+    denoiser = denoiser_in(pipe) if any(hasattr(pipe, name) for name in DENOISER_NAMES) else pipe
+    family = family_of(type(denoiser))
+    recipe = with_advice(recipe, checkpoint_of(recipe, denoiser, pipe.config), pipe)
     defaults = {
         key: parameters[name].default for key, name in _ARGUMENTS.items() if name in parameters
     }
     if "true_cfg" in defaults and recipe.negative:
         defaults["true_cfg"] = USUAL_TRUE_CFG
-    denoiser = denoiser_in(pipe) if any(hasattr(pipe, name) for name in DENOISER_NAMES) else pipe
+    if "strength" in parameters and not recipe.workflow:
+        defaults["strength"] = parameters["strength"].default
     if makes_video(pipe):
-        defaults["fps"] = family_of(type(denoiser)).fps or USUAL_FPS
-    elif recipe.frames or recipe.fps:
-        raise SettingError(
-            f"{recipe.model} makes pictures, so it takes no frames or fps. Leave them out."
-        )
-    defaults |= {"seed": secrets.randbelow(2**32), "dtype": dtype_name(denoiser.dtype)}
+        defaults["fps"] = family.fps or USUAL_FPS
+    defaults |= {"seed": secrets.randbelow(2**32), "dtype": _dtype_of(denoiser)}
     unset = {key: value for key, value in defaults.items() if getattr(recipe, key) is None}
     recipe = recipe.changed(**unset, processors=stack_of(recipe))
-    if recipe.negative and (recipe.true_cfg or recipe.guidance or 0) <= 1:
-        raise SettingError(
-            "A negative prompt has no effect without guidance above 1. Raise that, or drop it."
-        )
+    check_effects(recipe, pipe, family)
     return recipe
 
 
-def arguments_of(pipe: Pipeline, recipes: Sequence[RecipeSettings]) -> dict[str, Any]:
+def _dtype_of(model: Any) -> str:
+    """That which it computes in, whatever its weights are stored in."""
+    dtypes = [model.dtype, *(each.dtype for each in getattr(model, "parameters", tuple)())]
+    return dtype_name(next(each for each in dtypes if each.is_floating_point and each.itemsize > 1))
+
+
+def checkpoint_of(recipe: RecipeSettings, denoiser: Any, pipeline_config: Any) -> Checkpoint:
+    replaced = (source for part, source in recipe.parts.items() if part in DENOISER_NAMES)
+    names = (*(each.name for each in recipe.loras), *replaced, recipe.model, recipe.base or "")
+    bare = [re.split(r"[/\\]", name.rstrip("/\\"))[-1] for name in names]
+    return Checkpoint(type(denoiser).__name__, denoiser.config, pipeline_config, bare)
+
+
+def check_effects(recipe: RecipeSettings, pipe: Any, family: Family) -> None:
+    """Settings that would do nothing, as far as the recipe has them yet."""
+    if recipe.strength and recipe.steps and recipe.strength * recipe.steps < 1:
+        raise SettingError(
+            f"A strength of {recipe.strength} leaves no step of {recipe.steps}. Raise either."
+        )
+    parameters = parameters_of(pipe)
+    scale = recipe.true_cfg if "true_cfg_scale" in parameters else recipe.guidance
+    if recipe.negative and scale is not None and scale <= family.guides_above:
+        raise SettingError(
+            f"A negative prompt has no effect without guidance above {family.guides_above}. Raise "
+            "that, or drop it."
+        )
+
+
+def arguments_of(pipe: Any, recipes: Sequence[RecipeSettings]) -> dict[str, Any]:
+    """`pipe` may be a class, so that mistakes show before any weights load."""
     parameters, recipe = parameters_of(pipe), recipes[0]
+    if not makes_video(pipe) and (recipe.frames or recipe.fps):
+        raise SettingError(
+            f"{recipe.model} makes pictures, so it takes no frames or fps. Leave them out."
+        )
+    if recipe.strength and (recipe.workflow or not recipe.image):
+        raise SettingError(
+            "`strength` is for starting from an `image`, without a workflow. Leave it out, or set "
+            "the workflow's own."
+        )
     arguments = {name: getattr(recipe, key) for key, name in _ARGUMENTS.items()}
+    arguments["strength"] = recipe.strength
+    arguments["frame_rate"] = recipe.fps if "frame_rate" in parameters else None
     by_row: dict[str, list[Any]] = {
         "prompt": [each.prompt for each in recipes],
         "negative_prompt": [each.negative for each in recipes],
@@ -87,20 +164,65 @@ def arguments_of(pipe: Pipeline, recipes: Sequence[RecipeSettings]) -> dict[str,
     }
     for name, values in by_row.items():
         arguments[name] = values if len(values) > 1 and values[0] is not None else values[0]
-    pictures = pictures_of(recipe)
+    pictures, guides = pictures_of(recipe), _guides(pipe, recipe)
     needs_picture = "image" in parameters and (
-        parameters["image"].default is not None or _NEEDS_PICTURE.search(type(pipe).__name__)
+        parameters["image"].default is not None or _NEEDS_PICTURE.search(_name_of(pipe))
     )
-    if needs_picture and not recipe.image:
-        raise SettingError(f"{type(pipe).__name__} starts from a picture. Give it one as `image`.")
+    if needs_picture and not recipe.image and "image" not in guides:
+        raise SettingError(f"{_name_of(pipe)} starts from a picture. Give it one as `image`.")
     if recipe.size and ("width" in parameters or not recipe.image):
         arguments["width"], arguments["height"] = recipe.size
-    arguments = {name: value for name, value in arguments.items() if value is not None}
+    arguments = {name: value for name, value in arguments.items() if value is not None} | guides
     if not recipe.workflow:
         arguments |= pictures
     for name in arguments.keys() - parameters.keys():
-        raise SettingError(f"{type(pipe).__name__} takes no {name}. Leave that setting out.")
-    return arguments | pictures
+        raise SettingError(f"{_name_of(pipe)} takes no {_TAKEN.get(name, name)}. Leave that out.")
+    further = {name: _further(pipe, name, value) for name, value in recipe.args.items()}
+    return arguments | pictures | further
+
+
+def _guides(pipe: Any, recipe: RecipeSettings) -> dict[str, Any]:
+    guides: dict[str, Any] = {}
+    name = control_argument(pipe)
+    if recipe.reference:
+        guides["ip_adapter_image"] = read_picture(recipe.reference.image)
+    if not recipe.control:
+        if name and not (name == "image" and recipe.image):
+            raise SettingError(
+                f"{_name_of(pipe)} is guided by a picture. Give it one as `control`."
+            )
+        return guides
+    if name is None:
+        raise SettingError("`control` needs a ControlNet. Add one with --part controlnet=SOURCE.")
+    if name == "image" and recipe.workflow:
+        workflow = type(recipe.workflow).__name__
+        raise SettingError(f"{workflow} cannot run with this model's ControlNet. Leave one out.")
+    guides[name] = read_picture(recipe.control.image)
+    if recipe.control.scale != 1 or "controlnet_conditioning_scale" in parameters_of(pipe):
+        guides["controlnet_conditioning_scale"] = recipe.control.scale
+    return guides
+
+
+def _further(pipe: Any, name: str, value: Any) -> Any:
+    """One of `args`, as the pipeline's signature wants it."""
+    parameters = parameters_of(pipe)
+    free = [x for x in parameters if x not in (*_TAKEN, "kwargs") and not _NOT_DATA.fullmatch(x)]
+    if name in _TAKEN:
+        raise SettingError(f"Give {name} as the setting `{_TAKEN[name]}`, and not among `args`.")
+    if name not in free:
+        raise SettingError(
+            f"A recipe cannot give {_name_of(pipe)} an argument {name!r}. {suggest(name, free, 20)}"
+        )
+    kinds = str(parameters[name].annotation)
+    if value is None:
+        return None
+    if "PIL" in kinds or re.search("_images?$", name):
+        return [*map(read_picture, value)] if isinstance(value, list) else read_picture(str(value))
+    if re.search(r"\bstr\b", kinds) and "dict" not in kinds.lower():
+        return value if isinstance(value, str | list) else json.dumps(value)
+    if isinstance(value, str) and re.search(r"int|float|bool|dict", kinds):
+        raise SettingError(f"{_name_of(pipe)} cannot take {value!r} for {name}, which is {kinds}.")
+    return value
 
 
 def pictures_of(recipe: RecipeSettings) -> dict[str, Image.Image]:

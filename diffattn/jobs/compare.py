@@ -16,7 +16,6 @@ from diffattn import compat
 from diffattn.core.timing import memory
 from diffattn.core.timing.speed import WORTHWHILE, Stopwatch, small_share
 from diffattn.core.vocabulary.report import aligned_text
-from diffattn.core.vocabulary.settings import Settings
 from diffattn.errors import SettingError, suggest
 from diffattn.families import denoisers_of
 from diffattn.images.sheet import sheet
@@ -30,7 +29,7 @@ from diffattn.processors.analysis.observer import Observer
 from diffattn.protocols import Pipeline
 
 PLAIN = "plain"
-SWEEPABLE = ("steps", "guidance", "true_cfg")  # of a recipe's own settings; these keep the noise
+SWEEPABLE = ("steps", "guidance", "true_cfg", "strength", "scheduler")  # these keep the noise
 WARM_UP_STEPS = 2
 SSIM_WINDOW = 7
 
@@ -69,21 +68,23 @@ def variants(recipe: Recipe, sweep: str | None = None) -> dict[str, Recipe]:
             "There is nothing to compare with the plain run. Add a processor with --use or "
             "--recipe, or give a --sweep."
         )
-    return {PLAIN: plain_of(recipe), " + ".join(type(each).__name__ for each in acting): recipe}
+    return {PLAIN: plain_of(recipe), " + ".join(acting): recipe}
 
 
-def acting_in(recipe: Recipe) -> list[Settings]:
-    """What sets the recipe apart from its plain run."""
+def acting_in(recipe: Recipe) -> list[str]:
+    """The names of what sets the recipe apart from its plain run."""
     stack = [each for each in stack_of(recipe) if not isinstance(each, Observer)]
     workflow = recipe.workflow
-    return [*([workflow] if workflow and workflow.baseline() != workflow else []), *stack]
+    methods = [*([workflow] if workflow and workflow.baseline() != workflow else []), *stack]
+    return [*(type(each).__name__ for each in methods), *(["cache"] if recipe.cache else [])]
 
 
 def plain_of(recipe: Recipe) -> Recipe:
-    """Without processors, the prompt's weights or the workflow's method. Observers stay."""
+    """Without processors, cache, the prompt's weights or the workflow's method. Observers stay."""
     bare = unweighted(recipe)
     watching = [each for each in recipe.processors if isinstance(each, Observer)]
-    return bare.changed(processors=watching, workflow=bare.workflow and bare.workflow.baseline())
+    workflow = bare.workflow and bare.workflow.baseline()
+    return bare.changed(processors=watching, workflow=workflow, cache=None)
 
 
 def _swept(recipe: Recipe, sweep: str) -> dict[str, Recipe]:

@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import platform
+import sys
 from collections import Counter
 from typing import NamedTuple
 
@@ -14,7 +15,17 @@ from diffattn.jobs.recipes import catalogue
 from diffattn.kernels import backends, block_sparse_attention
 from diffattn.kernels.backends import reference, selfcheck
 
-PACKAGES = ("diffattn", "torch", "diffusers", "transformers", "accelerate", "triton", "xformers")
+PACKAGES: tuple[str, ...] = (
+    "diffattn",
+    "torch",
+    "diffusers",
+    "transformers",
+    "accelerate",
+    "triton",
+    "xformers",
+)
+PACKAGES += ("torchvision", "bitsandbytes", "gguf")
+XFORMERS_ADVICE = "has no attention: install the `mslk` built for your torch, from PyTorch's index"
 
 
 class Finding(NamedTuple):
@@ -32,11 +43,19 @@ def versions() -> list[Finding]:
     return [
         Finding("python", platform.python_version()),
         *(Finding(package, _version(package)) for package in PACKAGES),
+        *([Finding("xformers", XFORMERS_ADVICE)] if _xformers_is_hollow() else []),
         Finding("device", f"{device} ({detail})"),
     ]
 
 
+def _xformers_is_hollow() -> bool:
+    """Its kernels moved to mslk, whose release on PyPI is an empty 0.0.0."""
+    return _version("xformers") != "not installed" and _version("mslk") == "0.0.0"
+
+
 def _version(package: str) -> str:
+    if package == "triton" and sys.platform == "win32":
+        package = "triton-windows"
     try:
         return importlib.metadata.version(package)
     except importlib.metadata.PackageNotFoundError:

@@ -2,11 +2,9 @@
 
 import contextlib
 import dataclasses
-import functools
-import gc
-import weakref
 from collections.abc import Hashable, Iterator, Sequence
-from typing import Any, cast
+from pathlib import Path
+from typing import Any
 
 import torch
 from PIL import Image
@@ -17,25 +15,20 @@ from diffattn.core.vocabulary.processor import Processor
 from diffattn.core.vocabulary.report import Report
 from diffattn.errors import DiffAttnError, ModelError, SettingError
 from diffattn.images.heat import as_image
+from diffattn.jobs import preparing
 from diffattn.jobs.arguments import (
     arguments_of,
-    check_runnable,
     makes_video,
     parameters_of,
-    pictures_of,
     with_defaults,
 )
-from diffattn.jobs.models import embeddings, loading, loras
+from diffattn.jobs.models import decoding, loras, switches
+from diffattn.jobs.models.sources import DEMOS
 from diffattn.jobs.outputs.result import Result
 from diffattn.jobs.recipes.emphasis import stack_of, without_markup
 from diffattn.jobs.recipes.settings import RecipeSettings
 from diffattn.protocols import Pipeline
 from diffattn.workflows.base import WorkflowOutput
-from diffattn.workflows.pipelines import image_to_image
-
-# What a CPU, MPS or a CUDA library says in a plain RuntimeError.
-_NO_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "alloc_failed")
-_FURTHER: "weakref.WeakKeyDictionary[Any, dict[str, Any]]" = weakref.WeakKeyDictionary()
 
 
 class OutOfMemory(ModelError):
@@ -46,52 +39,12 @@ class SharedNoise(ModelError):
     """The pipeline drew noise for a whole batch from no row's generator."""
 
 
-def load_for(recipe: RecipeSettings, device: str | None = None, offload: Any = None) -> Any:
-    """The recipe's pipeline, with its adapters. Checks that need no weights come first."""
-    stack_of(recipe)
-    pictures_of(recipe)
-    pipe = loading.load(recipe.model, device, recipe.dtype, offload)
-    check_runnable(pipe)
-    if _starts_from_image(recipe) and "image" not in parameters_of(pipe):
-        pipe = image_to_image(pipe)
-    if recipe.loras:
-        loras.load(pipe, recipe.loras)
-    embeddings.load(pipe, recipe.embeddings)
-    _further_models(pipe, recipe, offload)
-    return pipe
-
-
-def _further_models(pipe: Pipeline, recipe: RecipeSettings, offload: Any = None) -> dict[str, Any]:
-    """The pipelines that the workflow names, by setting. They last as long as `pipe`."""
-    if not (names := recipe.workflow and recipe.workflow.models()):
-        return {}
-    loaded = _FURTHER.setdefault(pipe, {})
-    for name in set(names.values()) - loaded.keys():
-        loaded[name] = loading.load(name, compat.execution_device(pipe), recipe.dtype, offload)
-    for each in loaded.values():
-        each.progress_bar = functools.partial(_progress_bar, weakref.ref(pipe))
-    return {key: loaded[name] for key, name in names.items()}
-
-
-def _progress_bar(of: "weakref.ref[Any]", *args: Any, **kwargs: Any) -> Any:
-    """The main pipeline's, by which front ends show progress and cancel."""
-    return cast(Any, of()).progress_bar(*args, **kwargs)
-
-
-def _starts_from_image(recipe: RecipeSettings) -> bool:
-    return bool(recipe.image) and not recipe.workflow
-
-
-def free_memory() -> None:
-    gc.collect()
-    if torch.accelerator.is_available():
-        torch.get_device_module().empty_cache()
-
-
-def pipeline_key(recipe: RecipeSettings) -> Hashable:
-    """Equal for recipes that can share what `load_for` returns."""
-    names = tuple(lora.name for lora in recipe.loras)
-    return recipe.model, recipe.dtype, names, recipe.embeddings, _starts_from_image(recipe)
+def run_on(pipe: Pipeline, recipe: RecipeSettings) -> Result:
+    """On a pipeline that the user built, which the result's recipe names as well as it can."""
+    own = str(pipe.name_or_path or f"a {type(pipe).__name__} of your own")
+    own = f"demo:{Path(own).name}" if Path(own).parent == DEMOS else own
+    with preparing.borrowing(pipe, recipe) as running:
+        return generate(running, recipe.changed(model=own, dtype=None))
 
 
 def call_key(recipe: RecipeSettings) -> Hashable:
@@ -103,7 +56,9 @@ def call_key(recipe: RecipeSettings) -> Hashable:
 def runs_alone(pipe: Pipeline, recipe: RecipeSettings) -> bool:
     """Whether the recipe could come out otherwise among others."""
     # Pipelines differ in how they pair pictures with prompts and generators.
-    if recipe.image or recipe.workflow:
+    if recipe.image or recipe.workflow or recipe.control or recipe.reference or recipe.args:
+        return True
+    if recipe.cache:  # it skips a step for all rows or for none
         return True
     if not stack_of(recipe):
         return False
@@ -127,13 +82,19 @@ def generate_together(
     pipe: Pipeline, recipes: Sequence[RecipeSettings], observers: Sequence[Processor] = ()
 ) -> list[Result]:
     """The recipes have one `call_key`. Each result is what its recipe gives alone."""
-    recipes = [with_defaults(pipe, each) for each in recipes]
+    base = preparing.base_of(pipe)
+    recipes = [with_defaults(pipe, each.changed(base=base) if base else each) for each in recipes]
     first, arguments = recipes[0], arguments_of(pipe, recipes)
     if first.loras:
         loras.set_scales(pipe, first.loras)
     stack = [*first.processors, *observers]
-    arguments |= _further_models(pipe, first)
-    with _explaining_errors(pipe), _own_global_noise(recipes, compat.execution_device(pipe)):
+    arguments |= preparing.further_models(pipe, first)
+    with (
+        _explaining_errors(pipe),
+        _own_global_noise(recipes, compat.execution_device(pipe)),
+        switches.switched(pipe, first),
+        decoding.guarded(pipe),
+    ):
         if first.workflow:
             (only,) = recipes
             return [_of_workflow(pipe, only, first.workflow.run(pipe, *stack, **arguments))]
@@ -168,10 +129,11 @@ def _resolved(
 ) -> tuple[list[Image.Image], RecipeSettings]:
     """A picture's or a clip's frames, and the recipe with what only they can tell."""
     frames = _frames(pipe, made)
-    # A workflow may return a user's picture at another size than the one that it works at.
-    size = None if recipe.workflow and (recipe.image or recipe.workflow.resizes) else frames[0].size
-    length = (recipe.frames or len(frames)) if makes_video(pipe) else None
-    return frames, recipe.changed(size=recipe.size or size, frames=length)
+    # Pipelines round sizes down. A given picture is resized to the size asked for, so that stays,
+    # and a workflow may return pictures of another size than the one that it works at.
+    is_resized = recipe.workflow and (recipe.image or recipe.workflow.resizes)
+    size = recipe.size if is_resized or (recipe.image and recipe.size) else frames[0].size
+    return frames, recipe.changed(size=size, frames=len(frames) if makes_video(pipe) else None)
 
 
 @contextlib.contextmanager
@@ -181,10 +143,13 @@ def _explaining_errors(pipe: Pipeline) -> Iterator[None]:
     except DiffAttnError:
         raise
     except ValueError as error:  # how pipelines refuse their arguments
+        if "cache_context" in str(error):
+            raise ModelError(
+                f"{type(pipe).__name__} does not tell a cache which pass is which. Leave it out."
+            ) from error
         raise SettingError(f"{type(pipe).__name__} refused these settings: {error}") from error
     except (MemoryError, RuntimeError) as error:
-        is_typed = isinstance(error, MemoryError | torch.OutOfMemoryError)
-        if not (is_typed or any(words in str(error).lower() for words in _NO_MEMORY)):
+        if not decoding.is_out_of_memory(error):
             raise
         raise OutOfMemory(
             "The device ran out of memory. Try a smaller size, or on a GPU sequential offloading."

@@ -1,8 +1,9 @@
 """A recipe: everything that decides a generation, in a form that can be stored and run."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
+from diffattn.errors import SettingError
 from diffattn.jobs.recipes import formats
 from diffattn.jobs.recipes.settings import RecipeSettings
 
@@ -23,8 +24,21 @@ class Recipe(RecipeSettings):
         """As YAML, TOML or JSON, by the file's suffix."""
         formats.save(self, Path(path))
 
-    def run(self, device: str | None = None, offload: "Offload | None" = None) -> "Result":
-        """Load the model and generate."""
-        from diffattn.jobs import generate  # which imports diffusers
+    def run(
+        self,
+        device: str | None = None,
+        offload: "Offload | None" = None,
+        *,
+        pipe: Any = None,
+        compile: bool = False,
+    ) -> "Result":
+        """Load the model and generate; or generate with your `pipe`, which is left as it was."""
+        from diffattn.jobs import generate, preparing  # which import diffusers
 
-        return generate.generate(generate.load_for(self, device, offload), self)
+        if pipe is None:
+            return generate.generate(preparing.load_for(self, device, offload, compile), self)
+        if device or offload or compile:
+            raise SettingError(
+                "Your `pipe` runs as you placed it. Leave out device, offload and compile."
+            )
+        return generate.run_on(pipe, self)

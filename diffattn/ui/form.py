@@ -1,5 +1,6 @@
 """The page's controls for everything in a recipe but the settings of its methods."""
 
+import json
 from collections.abc import Sequence
 from typing import Any, get_args
 
@@ -9,6 +10,7 @@ from diffattn.errors import SettingError
 from diffattn.images.pictures import is_inline
 from diffattn.jobs.recipe import Recipe
 from diffattn.jobs.recipes import catalogue
+from diffattn.jobs.recipes.documents import parse_json
 from diffattn.jobs.recipes.dtypes import DtypeName
 from diffattn.ui.cards import Card
 from diffattn.ui.controls import AUTOMATIC
@@ -18,6 +20,10 @@ from diffattn.ui.studio import Order, Studio
 
 _USUAL = "default"
 _START = Pictures("Starting picture", "For a workflow, or else for image-to-image or to video.")
+_GUIDES = {
+    "control": Pictures("Control picture", "For a ControlNet, which is added as a part."),
+    "reference": Pictures("Reference picture", "For an IP-Adapter."),
+}
 _MASK = Sketch("Mask", "Paint the part to change.", "mask")
 
 
@@ -42,6 +48,8 @@ class Form:
                 self._text("frames", "Frames")
                 self._text("fps", "Frame rate")
                 self._text("true_cfg", "True CFG")
+            self._text("scheduler", "Scheduler", "DPM++ 2M Karras, or :shift=5")
+            self._text("args", "Other arguments", "clip_skip=2; prompt_2=an oil painting")
             offered = f"On offer: {', '.join(studio.loras)}"
             self._text(
                 "loras", "LoRAs", "name:0.5; other", info=offered, visible=bool(studio.loras)
@@ -53,12 +61,41 @@ class Form:
             self._maps = gr.Checkbox(
                 True, label="Record word maps, which is slower", interactive=True
             )
+        with gr.Accordion("Parts and speed", open=False):
+            offered = f"On offer: {', '.join(studio.parts)}"
+            self._text(
+                "parts",
+                "Parts",
+                "vae=name; controlnet=name",
+                info=offered,
+                visible=bool(studio.parts),
+            )
+            for name, label, choices in (
+                ("base", "Base of a single file", studio.bases),
+                ("ip_adapter", "IP-Adapter", studio.ip_adapters),
+            ):
+                offer = {"choices": ["", *choices], "visible": bool(choices)}
+                self._add(gr.Dropdown, name, label, allow_custom_value=True, **offer)
+            self._text("quantize", "Quantise", "nf4, int8 or fp8")
+            self._text("cache", "Cache", "first-block:threshold=0.1")
+            self._text("attention", "Attention backend")
+            self._add(gr.Checkbox, "advised", "Default to a known checkpoint's own settings")
         with gr.Accordion("Picture and mask", open=False) as self._drawer:
             self.start = _START.component(None, elem_id="start")
             self.reuse = gr.Button("Use the latest result", size="sm")
+            self._text("strength", "Share of it to redraw")
             with gr.Column(visible="hidden", elem_id="mask") as self._masking:
                 self._mask = _MASK.component("")
-        self.inputs = {*self.fields.values(), self._maps, self.start, self._mask}
+        self._guides: dict[str, tuple[Any, Any]] = {}
+        with gr.Accordion("Control and reference", open=False):
+            for name, control in _GUIDES.items():
+                picture = control.component(None, elem_id=name)
+                self._guides[name] = (
+                    picture,
+                    gr.Number(1, label=f"Scale of the {name}", step=0.1, interactive=True),
+                )
+        guides = (each for pair in self._guides.values() for each in pair)
+        self.inputs = {*self.fields.values(), *guides, self._maps, self.start, self._mask}
         self.suiting = [self._drawer, self._masking]
         self.outputs = [*self.inputs, *self.suiting]
 
@@ -87,7 +124,15 @@ class Form:
         }
         if not settings["prompt"]:
             raise SettingError("Write a prompt first.")
-        settings["loras"] = [each.strip() for each in catalogue.split(settings["loras"] or "", ";")]
+        for name in ("loras", "parts", "args"):
+            text = settings[name] or ""
+            is_json = text.startswith("{")
+            settings[name] = (
+                parse_json(text) if is_json else [x.strip() for x in catalogue.split(text, ";")]
+            )
+        for name, (picture, scale) in self._guides.items():
+            if image := _GUIDES[name].value(values[picture]):
+                settings[name] = {"image": image, "scale": values[scale]}
         settings["dtype"] = None if settings["dtype"] == AUTOMATIC else settings["dtype"]
         settings["processors"] = [card.method() for card in cards if not card.is_workflow]
         settings["workflow"] = next((card.method() for card in cards if card.is_workflow), None)
@@ -108,6 +153,11 @@ class Form:
             updates[self.start] = _START.shown(recipe.image)
         if not recipe.mask or is_inline(recipe.mask):
             updates[self._mask] = _MASK.shown(recipe.mask)
+        for name, (picture, scale) in self._guides.items():
+            guide = getattr(recipe, name)
+            updates[scale] = guide.scale if guide else 1
+            if not guide or is_inline(guide.image):
+                updates[picture] = _GUIDES[name].shown(guide and guide.image)
         return updates | ({self._drawer: gr.update(open=True)} if recipe.image else {})
 
 
@@ -115,7 +165,10 @@ def _shown(recipe: Recipe) -> dict[str, Any]:
     # As text, since a browser's numbers cannot hold every seed.
     return {name: "" if value is None else str(value) for name, value in recipe} | {
         "size": "x".join(map(str, recipe.size or ())),
-        "loras": "; ".join(f"{lora.name}:{lora.scale}" for lora in recipe.loras),
+        "loras": "; ".join(map(str, recipe.loras)),
+        "parts": "; ".join(f"{name}={source}" for name, source in recipe.parts.items()),
+        "args": json.dumps(recipe.args, ensure_ascii=False) if recipe.args else "",
+        "advised": recipe.advised,
         "embeddings": list(recipe.embeddings),
         "dtype": recipe.dtype or AUTOMATIC,
         "emphasis": recipe.emphasis,

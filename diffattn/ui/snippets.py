@@ -1,5 +1,6 @@
 """A recipe as Python and as a command."""
 
+import json
 import re
 import shlex
 from typing import Any
@@ -8,7 +9,7 @@ import diffattn
 from diffattn.core.vocabulary.settings import Settings
 from diffattn.images.pictures import INLINE
 from diffattn.jobs.recipe import Recipe
-from diffattn.jobs.recipes import catalogue, plugins
+from diffattn.jobs.recipes import catalogue, features, plugins
 
 # A drawn mask is shorter, and a photograph would not fit on a command line.
 _LONG_PICTURE = re.compile(re.escape(INLINE) + r"[\w+/=]{20000,}")
@@ -20,7 +21,8 @@ def _chosen(recipe: Recipe) -> dict[str, Any]:
     apart = {"processors", "workflow", "loras"}
     settings |= recipe.model_dump(exclude_defaults=True, exclude=apart)
     if recipe.loras:
-        settings["loras"] = [f"{lora.name}:{lora.scale}" for lora in recipe.loras]
+        settings["loras"] = [*map(str, recipe.loras)]
+    settings |= {x: str(getattr(recipe, x)) for x in ("control", "reference") if x in settings}
     return settings
 
 
@@ -57,7 +59,12 @@ def as_command(recipe: Recipe) -> str:
     """For a POSIX shell."""
     settings = _chosen(recipe)
     prompt = settings.pop("prompt")
-    options = [] if settings.pop("emphasis", True) else ["--no-emphasis"]
+    options = [f"--no-{name}" for name in ("emphasis", "advised") if not settings.pop(name, True)]
+    for name, source in settings.pop("parts", {}).items():
+        options += ["--part", f"{name}={source}"]
+    for name, value in settings.pop("args", {}).items():
+        is_bare = isinstance(value, str) and features.value_of(value.strip()) == value
+        options += ["--arg", f"{name}={value if is_bare else json.dumps(value)}"]
     for name in ("lora", "embedding"):
         options += [word for each in settings.pop(f"{name}s", ()) for word in (f"--{name}", each)]
     for name, value in settings.items():

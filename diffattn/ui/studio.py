@@ -15,9 +15,9 @@ from diffattn.core.prompts.words import Word
 from diffattn.core.vocabulary.settings import Settings
 from diffattn.errors import DiffAttnError, ModelError, SettingError, suggest
 from diffattn.images.pictures import is_inline, only_inline
-from diffattn.jobs import generate
+from diffattn.jobs import generate, preparing
 from diffattn.jobs.compare import acting_in, plain_of
-from diffattn.jobs.models import loading
+from diffattn.jobs.models import decoding, loading, sources
 from diffattn.jobs.outputs.result import Result
 from diffattn.jobs.recipe import Recipe
 from diffattn.jobs.recipes import catalogue
@@ -80,12 +80,19 @@ class Studio:
         device: str | None = None,
         dtype: str | None = None,
         offload: str | None = None,
+        compile: bool = False,
+        parts: Sequence[str] = (),
+        bases: Sequence[str] = (),
+        ip_adapters: Sequence[str] = (),
     ) -> None:
         bundled = [f"demo:{folder.name}" for folder in sorted(loading.DEMOS.iterdir())]
         self.models, self.loras = list(dict.fromkeys([*models, *bundled])), list(loras)
-        self.embeddings = list(embeddings)
-        self.default = Recipe(model=self.models[0], dtype=dtype, seed=0)
-        self._device, self._offload = device, offload
+        self.embeddings, self.bases, self.ip_adapters = [*embeddings], [*bases], [*ip_adapters]
+        self.parts = [re.sub(r"^\w+=", "", each) for each in parts]
+        is_file = Path(self.models[0]).suffix.lower() in sources.WEIGHTS
+        base = bases[0] if bases and is_file else None
+        self.default = Recipe(model=self.models[0], base=base, dtype=dtype, seed=0)
+        self._machine = (device, offload, compile)
         self._turn = threading.Lock()
         self._loaded: dict[Hashable, Any] = {}
 
@@ -100,6 +107,9 @@ class Studio:
         wanted = [("model", name, self.models) for name in (recipe.model, *further)]
         wanted += [("LoRA", lora.name, self.loras) for lora in recipe.loras]
         wanted += [("embedding", name, self.embeddings) for name in recipe.embeddings]
+        wanted += [("part", name, self.parts) for name in recipe.parts.values()]
+        wanted += [("base", name, self.bases) for name in [recipe.base] if name]
+        wanted += [("IP-Adapter", name, self.ip_adapters) for name in [recipe.ip_adapter] if name]
         for kind, name, offered in wanted:
             if name not in offered:
                 raise SettingError(
@@ -109,10 +119,13 @@ class Studio:
 
     def pipeline(self, recipe: Recipe) -> Any:
         """One is kept, since two real models seldom fit."""
-        if (key := generate.pipeline_key(recipe)) not in self._loaded:
+        if (key := preparing.pipeline_key(recipe)) not in self._loaded:
+            preparing.check(recipe)  # a mistake must not cost the model that is loaded
             self._loaded.clear()
-            generate.free_memory()
-            self._loaded[key] = generate.load_for(recipe, self._device, self._offload)
+            decoding.free_memory()
+            self._loaded[key] = preparing.load_for(recipe, *self._machine)
+            if (base := preparing.base_of(self._loaded[key])) and base not in self.bases:
+                self.bases.append(base)  # the outputs name it
         return self._loaded[key]
 
     def compare(self, order: Order, progress: Progress) -> Comparison:
@@ -132,7 +145,11 @@ class Studio:
 
 def files_of(recipe: Recipe) -> list[str]:
     """Those that it names, for pictures or anything else."""
-    pictures = [recipe.image, recipe.mask]
+    pictures = [
+        recipe.image,
+        recipe.mask,
+        *(x.image for x in (recipe.control, recipe.reference) if x),
+    ]
     for method in recipe.methods:
         pictures += _leaves([getattr(method, name) for name in catalogue.picture_settings(method)])
     others = _leaves([method.model_dump() for method in recipe.methods])

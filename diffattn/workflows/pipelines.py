@@ -1,23 +1,56 @@
 """Other stock pipelines around the same models."""
 
+import inspect
+from collections.abc import Mapping
 from typing import Any
 
 from diffattn.core.call_defaults import set_call_defaults
 from diffattn.errors import ModelError
+from diffattn.families import family_in
+from diffattn.families.base import Family
 from diffattn.protocols import Pipeline
 
 
-def image_to_image(pipe: Pipeline) -> Any:
-    """Its image-to-image twin, which shares its parts and its call's defaults."""
-    from diffusers import AutoPipelineForImage2Image
+def class_from_picture(cls: type, family: Family, config: Mapping[str, Any]) -> Any:
+    """The image-to-image or image-to-video pipeline for the parts of this one."""
+    import diffusers
+    from diffusers.pipelines.auto_pipeline import AUTO_IMAGE2IMAGE_PIPELINES_MAPPING
 
-    try:
-        twin = AutoPipelineForImage2Image.from_pipe(pipe)
-    except ValueError:
-        raise ModelError(
-            f"{type(pipe).__name__} cannot start from a picture: diffusers has no image-to-image "
-            "pipeline for it. Choose another model, such as an image-to-video one for a clip."
-        ) from None
+    named = getattr(diffusers, str(family.from_picture(config)), None)
+    if found := named or AUTO_IMAGE2IMAGE_PIPELINES_MAPPING.get(_auto_key(cls)):
+        return found
+    raise ModelError(
+        f"{cls.__name__} cannot start from a picture: diffusers has no image-to-image "
+        "pipeline for it. Choose another model, such as an image-to-video one for a clip."
+    )
+
+
+def class_with_controlnet(cls: type, controlnet: type) -> Any:
+    from diffusers.pipelines.auto_pipeline import AUTO_TEXT2IMAGE_PIPELINES_MAPPING
+
+    key = f"{_auto_key(cls)}-controlnet{'-union' if 'Union' in controlnet.__name__ else ''}"
+    if found := AUTO_TEXT2IMAGE_PIPELINES_MAPPING.get(key):
+        return found
+    raise ModelError(f"diffusers has no {cls.__name__} with a ControlNet. Leave that part out.")
+
+
+def _auto_key(cls: type) -> str:
+    from diffusers.pipelines.auto_pipeline import SUPPORTED_TASKS_MAPPINGS
+
+    pairs = (pair for mapping in SUPPORTED_TASKS_MAPPINGS for pair in mapping.items())
+    return next((key for key, each in pairs if each.__name__ == cls.__name__), "")
+
+
+def twin(pipe: Pipeline, cls: Any, **more: Any) -> Any:
+    """A pipeline of that class with these parts and call defaults. `from_pipe` would cast them."""
+    known = {**pipe.config, **pipe.components, **more}
+    parameters = list(inspect.signature(cls.__init__).parameters.values())[1:]
+    wanted = [each.name for each in parameters if each.name in known or each.default is each.empty]
+    built = cls(**{name: known.get(name) for name in wanted})
     if defaults := getattr(pipe, "call_defaults", None):
-        set_call_defaults(twin, defaults)
-    return twin
+        set_call_defaults(built, defaults)
+    return built
+
+
+def from_picture(pipe: Pipeline) -> Any:
+    return twin(pipe, class_from_picture(type(pipe), family_in(pipe), pipe.config))

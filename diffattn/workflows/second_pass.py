@@ -17,7 +17,7 @@ from diffattn.images.pictures import read_picture
 from diffattn.processors.scaling.high_resolution import HighResolution
 from diffattn.protocols import Pipeline
 from diffattn.workflows.base import Workflow, WorkflowOutput
-from diffattn.workflows.pipelines import image_to_image
+from diffattn.workflows.pipelines import from_picture
 
 # What a refiner takes from the call. Embeddings and the like belong to the first model.
 SHARED = ("prompt", "negative_prompt", "generator", "num_inference_steps", "guidance_scale")
@@ -56,7 +56,7 @@ class SecondPass(Workflow):
             )
         if family_in(pipe).is_video or family_in(pipe).is_audio:
             raise ModelError("SecondPass needs a model of pictures. Use HighResolution instead.")
-        second = image_to_image(pipe if refiner is None else refiner)
+        second = from_picture(pipe if refiner is None else refiner)
         second.progress_bar = pipe.progress_bar  # by which front ends show progress and cancel
         arguments["output_type"] = "pil"
         if image is None:

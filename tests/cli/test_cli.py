@@ -182,7 +182,7 @@ def test_lora_and_its_scale(diffattn):
         (["--frames", "9"], "makes pictures"),
         (["--negative", "blue", "--guidance", "1"], "no effect"),
         (["--negative", "a BREAK b"], "not supported"),
-        (["--out", "a.jpg"], ".png"),
+        (["--out", "a.bmp"], ".png"),
         (["--image", "absent.png"], "absent.png"),
         (["--recipe", "absent.yaml"], "absent.yaml"),
         (["--lora", "absent.safetensors"], "absent.safetensors"),

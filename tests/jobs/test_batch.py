@@ -15,8 +15,8 @@ import pytest
 import torch
 from PIL import Image
 
+from diffattn.jobs import preparing
 from diffattn.jobs.batch.folder import Folder
-from diffattn.jobs.models import loading
 from diffattn.jobs.recipe import Recipe
 from tests import FROZEN, tiny
 from tests.command import command, largest_difference, pixels, status_of  # noqa: F401
@@ -28,7 +28,7 @@ forks = pytest.mark.skipif(sys.platform != "linux", reason="kills a forked copy 
 class FakePipeline:
     """Paints each picture in a colour drawn from its generator."""
 
-    dtype, _execution_device, components = torch.float32, torch.device("cpu"), {}
+    dtype, _execution_device, components, config = torch.float32, torch.device("cpu"), {}, {}
 
     def __init__(self):
         self.calls, self.loads = [], 0
@@ -61,7 +61,7 @@ def fake(monkeypatch):
         pipe.loads += 1
         return pipe
 
-    monkeypatch.setattr(loading, "load", load)
+    monkeypatch.setattr(preparing, "load_for", load)
     return pipe
 
 
@@ -125,9 +125,11 @@ def test_batch_seeds_every_picture_is_the_same_alone(diffattn, monkeypatch, samp
     pipe, rows = tiny.CASES[family].pipe(), []
     pipe.scheduler = scheduler(pipe.scheduler.config) or pipe.scheduler
     pipe.vae.decoder.register_forward_pre_hook(lambda _, inputs: rows.append(len(inputs[0])))
-    monkeypatch.setattr(loading, "load", lambda *_: pipe)
+    monkeypatch.setattr(preparing, "load_for", lambda *_: pipe)
     prompts = ["a cow", "the brown cow", "a cat and a cow", "cow", "green apples beside a cow"]
-    options = ("--size", 16, "--steps", 3, "--use", "reweight:cow=3", "--use", "maps:cow")
+    pipe.save_pretrained("tiny")
+    options = ("--model", "tiny", "--size", 16, "--steps", 3)
+    options += ("--use", "reweight:cow=3", "--use", "maps:cow")
     for size in (1, 2, 4):
         write_prompts(prompts[::-1] if size == 2 else prompts)
         rows.clear()
@@ -139,22 +141,23 @@ def test_batch_seeds_every_picture_is_the_same_alone(diffattn, monkeypatch, samp
         for name, folder in itertools.product((entry["file"], entry["maps"]["cow"]), "24"):
             assert largest_difference(f"out1/{name}", f"out{folder}/{name}") <= 1
     for prompt, file in files_by_prompt("out4").items():
-        diffattn("generate", "--recipe", file, "--out", "again.png")
+        status, printed = diffattn("generate", "--recipe", file, "--out", "again.png")
+        assert status == 0, printed
         assert largest_difference("again.png", alone[prompt]) == 0
 
 
 def test_a_truncated_word_fails_its_row_at_any_batch_size(diffattn, monkeypatch):
-    monkeypatch.setattr(loading, "load", lambda *_: tiny.shared_pipe("sd"))
+    monkeypatch.setattr(preparing, "load_for", lambda *_: tiny.shared_pipe("sd"))
     write_prompts(["a cow", "a cat " * 10 + "cow"])
     assert diffattn(*BATCH, "--steps", 2, "--use", "reweight:cow=2")[0] == 1
     assert "truncated" in lines("out/failures.jsonl")[0]["error"]
     assert_finished(["a cow"])
 
 
-def test_videos(diffattn, monkeypatch):
-    monkeypatch.setattr(loading, "load", lambda *_: tiny.shared_pipe("wan"))
+def test_videos(diffattn):
+    tiny.shared_pipe("wan").save_pretrained("wan")
     write_prompts(["a cow", "a horse"])
-    options = ("--size", "48x32", "--frames", 5, "--steps", 2, "--batch-size", 2)
+    options = ("--model", "wan", "--size", "48x32", "--frames", 5, "--steps", 2, "--batch-size", 2)
     assert diffattn(*BATCH, *options)[0] == 0
     clips = files_by_prompt()
     assert [Recipe.read(clip).prompt for clip in clips.values()] == ["a cow", "a horse"]
@@ -332,12 +335,12 @@ def test_a_folder_of_version_1_is_resumed_and_written_the_same(diffattn, fake):
 
 @pytest.mark.parametrize(
     ("pipeline", "message"),
-    [("DDPMPipeline", "takes no prompt"), ("StableAudioPipeline", "makes sound")],
+    [("ddpm", "takes no prompt"), ("stable audio", "makes sound")],
 )
-def test_pipelines_that_recipes_cannot_run_are_refused(diffattn, monkeypatch, pipeline, message):
-    monkeypatch.setattr(loading, "load", lambda *_: object.__new__(getattr(diffusers, pipeline)))
+def test_pipelines_that_recipes_cannot_run_are_refused(diffattn, pipeline, message):
+    tiny.shared_pipe(pipeline).save_pretrained("model")
     write_prompts(["a"])
-    assert message in diffattn(*BATCH)[1]
+    assert message in diffattn(*BATCH, "--model", "model")[1]
 
 
 def test_two_processes_finish_what_one_began_and_one_what_two_left(diffattn):

@@ -1,3 +1,4 @@
+import contextlib
 import copy
 import json
 import pickle
@@ -5,27 +6,44 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from diffusers.loaders import single_file_utils
 from safetensors.torch import save_file
 
 import diffattn
 from diffattn import DiffAttnError
 from diffattn.jobs.models import devices, loading
-from diffattn.jobs.models.devices import GIB, PICTURE_HEADROOM, choose_offload
+from diffattn.jobs.models.devices import GIB, PICTURE_HEADROOM, VIDEO_HEADROOM, choose_offload
 from tests import tiny
+
+FLUX = {"transformer": 22.2, "text_encoder_2": 8.9, "text_encoder": 0.2, "vae": 0.2}
+SDXL = {"unet": 4.8, "text_encoder_2": 1.3, "text_encoder": 0.2, "vae": 0.2}
+SMALL_WAN = {"transformer": 2.7, "text_encoder": 10.6, "vae": 0.5}
 
 
 @pytest.mark.parametrize(
-    ("parts", "free", "expected"),
+    ("parts", "free", "headroom", "ram", "expected"),
     [
-        ([22.2, 8.9, 0.2, 0.2], 23.5, "sequential"),  # FLUX in bfloat16
-        ([22.2, 8.9, 0.2, 0.2], 31, "model"),
-        ([22.2, 8.9, 0.2, 0.2], 79, "none"),
-        ([4.8, 1.3, 0.2, 0.2], 23.5, "none"),  # SDXL in float16
+        (FLUX, 23.5, PICTURE_HEADROOM, 30, "sequential"),
+        (FLUX, 23.5, PICTURE_HEADROOM, 64, "group"),
+        (FLUX, 31, PICTURE_HEADROOM, 64, "model"),
+        (FLUX, 79, PICTURE_HEADROOM, 64, "none"),
+        (SDXL, 23.5, PICTURE_HEADROOM, 0, "none"),
+        (SMALL_WAN, 15.5, VIDEO_HEADROOM, 0, "model"),
     ],
 )
-def test_offloading_is_the_least_that_fits(parts, free, expected):
-    assert choose_offload([size * GIB for size in parts], free * GIB, PICTURE_HEADROOM) == expected
+def test_offloading_is_the_least_that_fits(parts, free, headroom, ram, expected):
+    sizes = {name: size * GIB for name, size in parts.items()}
+    assert choose_offload(sizes, free * GIB, headroom, ram * GIB) == expected
+
+
+@pytest.mark.parametrize(("is_ampere", "dtype"), [(True, torch.bfloat16), (False, torch.float16)])
+def test_bfloat16_is_not_emulated(is_ampere, dtype, monkeypatch):
+    def is_supported(including_emulation=True):
+        return is_ampere or including_emulation
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", is_supported)
+    assert devices.native(torch.bfloat16, torch.device("cuda")) == dtype
 
 
 @pytest.mark.parametrize(
@@ -43,24 +61,6 @@ def test_each_family_gets_its_dtype_on_a_gpu(name, dtype, vae_dtype, tmp_path, m
     monkeypatch.setattr(devices, "place", lambda *_: None)
     pipe = diffattn.load(tmp_path)
     assert (tiny.denoiser(pipe).dtype, pipe.vae.dtype) == (dtype, vae_dtype)
-
-
-def test_a_single_file_with_the_denoiser_alone(tmp_path, monkeypatch):
-    pipe = tiny.shared_pipe("wan")
-    pipe.save_pretrained(tmp_path / "home")
-    weights = {name: 2 * weight for name, weight in pipe.transformer.state_dict().items()}
-    original_names = {"norm2": "norm3", "proj_out": "head.head", "attn1": "self_attn"}
-    for ours, theirs in original_names.items():
-        weights = {name.replace(ours, theirs): weight for name, weight in weights.items()}
-    weights["head.modulation"] = weights.pop("scale_shift_table")
-    save_file(weights, tmp_path / "wan.safetensors")
-    homes = {
-        kind: {"pretrained_model_name_or_path": str(tmp_path / "home")}
-        for kind in ("wan-t2v-14B", "wan-i2v-14B")
-    }
-    monkeypatch.setattr(single_file_utils, "DIFFUSERS_DEFAULT_PIPELINE_PATHS", homes)
-    loaded = diffattn.load(tmp_path / "wan.safetensors", "cpu")
-    assert torch.equal(loaded.transformer.proj_out.weight, 2 * pipe.transformer.proj_out.weight)
 
 
 def test_files_that_are_no_checkpoint(tmp_path):

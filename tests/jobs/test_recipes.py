@@ -79,7 +79,13 @@ def test_only_a_new_recipe_takes_larger_blocks_where_they_pay(device, tokens, si
 def test_every_method_has_a_frozen_sample():
     """`make reference` stores that of a new one."""
     assert {each["name"] for each in stored_methods()} == built_in_methods().keys()
-    assert json.loads(STORED.read_text()).keys() == Recipe.model_fields.keys()
+
+
+def test_every_setting_has_a_frozen_sample_that_opens_whole():
+    sample = FROZEN / "recipe-1-parts.json"
+    stored = json.loads(sample.read_text())
+    assert stored.keys() == Recipe.model_fields.keys()
+    assert Recipe.read(sample).model_dump(mode="json").items() >= stored.items()
 
 
 @pytest.mark.parametrize("workflow", WORKFLOWS, ids=lambda each: each["name"])

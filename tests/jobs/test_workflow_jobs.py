@@ -9,7 +9,7 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from diffattn import DiffAttnError, Maps
-from diffattn.jobs import generate
+from diffattn.jobs import preparing
 from diffattn.jobs.recipe import Recipe
 from diffattn.jobs.recipes import catalogue, plugins
 from tests.command import command, largest_difference, pixels  # noqa: F401
@@ -160,4 +160,4 @@ def test_a_setting_that_is_switched_off_stays_off(plugin, tmp_path, suffix):
 def test_mistakes_show_before_a_model_is_loaded(plugin, settings, message):
     plugins.load(plugin)
     with pytest.raises(DiffAttnError, match=message):
-        generate.load_for(Recipe(model="absent", processors=[Maps(["a"])], **settings))
+        preparing.load_for(Recipe(model="absent", processors=[Maps(["a"])], **settings))

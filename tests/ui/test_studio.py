@@ -23,7 +23,7 @@ from diffattn import (
     Views,
 )
 from diffattn.core.vocabulary.processor import Processor
-from diffattn.jobs import generate
+from diffattn.jobs import generate, preparing
 from diffattn.jobs.recipe import Recipe
 from diffattn.jobs.recipes import catalogue
 from diffattn.kernels import piecewise_attention
@@ -31,8 +31,10 @@ from diffattn.ui import snippets
 from diffattn.ui.examples import EXAMPLES
 from diffattn.ui.pattern import PatternRecorder
 from diffattn.ui.studio import Cancelled, Order, Studio
+from tests import replicas
 from tests.command import command, largest_difference  # noqa: F401
 from tests.reference import opened, stored_methods
+from tests.replicas import hub_fixture  # noqa: F401
 
 QUICK = Recipe(prompt="a red circle and a blue square", seed=1, steps=3)
 
@@ -169,6 +171,11 @@ def test_two_visitors_at_once_get_what_they_would_alone(studio):
         {"loras": ["style.safetensors"]},
         {"embeddings": ["toy.safetensors"]},
         {"image": "private.png"},
+        {"parts": {"vae": "someone/else"}},
+        {"base": "someone/else"},
+        {"ip_adapter": "adapter.safetensors", "reference": DOT},
+        {"control": "private.png"},
+        {"reference": "private.png:0.5"},
         {"workflow": "inpaint", "image": DOT, "mask": "private.png"},
         {"workflow": "inpaint:upscaler=someone/else", "image": DOT, "mask": DOT},
         {"processors": ["views:private.png,other.png"]},
@@ -177,7 +184,7 @@ def test_two_visitors_at_once_get_what_they_would_alone(studio):
     ],
 )
 def test_a_visitor_cannot_name_models_or_files(settings, monkeypatch):
-    monkeypatch.setattr(generate, "load_for", lambda *_: pytest.fail("it was loaded"))
+    monkeypatch.setattr(preparing, "load_for", lambda *_: pytest.fail("it was loaded"))
     with pytest.raises(DiffAttnError, match="This page"):
         compare(Studio(), QUICK.changed(**settings))
 
@@ -265,3 +272,14 @@ def test_copied_python_and_command_make_the_same_picture(diffattn):
     for stored in map(Recipe.read, (by_python, by_command)):
         assert [*map(catalogue.to_use, stored.methods)] == [*map(catalogue.to_use, recipe.methods)]
         assert (stored.prompt, stored.emphasis) == (recipe.prompt, False)
+
+
+def test_a_visitor_can_use_the_parts_on_offer_and_no_file_among_the_arguments(hub):
+    studio = Studio([replicas.SDXL, replicas.WAN_5B], parts=[f"controlnet={replicas.CONTROLNET}"])
+    recipe = Recipe(prompt="a cow", model=replicas.SDXL, steps=1, size=(32, 32), seed=1)
+    guided = recipe.changed(parts={"controlnet": replicas.CONTROLNET}, control=DOT)
+    assert compare(studio, guided).processed.result.frames == guided.run("cpu").frames
+    with pytest.raises(DiffAttnError, match="file"):
+        compare(
+            studio, recipe.changed(model=replicas.WAN_5B, image=DOT, args="last_image=photo.png")
+        )

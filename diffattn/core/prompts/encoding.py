@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import re
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -114,6 +115,12 @@ class Prompts:
         tokenized = [
             r for branch in branches for i in range(self.count) for r in self.tokenized(branch, i)
         ]
+        if any(encoding.positions(target) & encoding.unknown for encoding in tokenized):
+            warnings.warn(
+                f"A text encoder does not know some characters of {word!r}, and reads them as "
+                "<unk>. Write it in the encoder's own alphabet.",
+                stacklevel=2,
+            )
         if any(encoding.positions(target) for encoding in tokenized):
             return
         having = [encoding for encoding in tokenized if occurrences(target, encoding.prompt)]

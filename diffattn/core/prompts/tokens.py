@@ -30,6 +30,7 @@ class TokenizedPrompt:
     limit: int  # how many tokens it has
     channels: slice  # of the embeddings, where two encoders share their positions
     is_cut: bool
+    unknown: frozenset[int]  # the positions of characters that its vocabulary lacks
 
     @property
     def rows(self) -> range:
@@ -65,7 +66,8 @@ def tokenize(
 
     row, offsets = _row_of(text, stream, request, received)
     window = stream.window(len(row.ids), request)
-    tokens, reached = {}, 0
+    tokens, unknown, reached = {}, set(), 0
+    unknown_id = getattr(getattr(request.pipe, stream.tokenizer), "unk_token_id", None)
     for index, (first, stop) in enumerate(offsets, 0 if stream.drops_padding else row.padding):
         first, stop = max(first, own.start), min(stop, own.stop)
         if stop > first and index in window:
@@ -73,9 +75,11 @@ def tokenize(
             first = min(len(text) - len(text[first:].lstrip()), own.stop - 1)
             covered = origins[first - own.start : max(first + 1, stop) - own.start]
             tokens[start + index - window.start] = Span(covered[0].start, covered[-1].stop)
+            if row.ids[index + row.padding * stream.drops_padding] == unknown_id:
+                unknown.add(start + index - window.start)
             reached = stop
     is_cut = bool(text[reached : own.stop].strip())
-    return TokenizedPrompt(prompt, tokens, start, len(window), channels, is_cut)
+    return TokenizedPrompt(prompt, tokens, start, len(window), channels, is_cut, frozenset(unknown))
 
 
 def prepared(text: str, stream: Stream, request: Request, branch: Branch) -> str:

@@ -9,6 +9,7 @@ class StableDiffusion(UNet):
     denoiser = "UNet2DConditionModel"
     text = ((Stream(), SECOND_STREAM),)
     encoded = ("encoder_hidden_states", None, "text_embeds")
+    controlnet = "ControlNetModel"
 
     def with_text(self, inputs: Arguments, text: Arguments) -> Arguments:
         changed = dict(super().with_text(inputs, text))

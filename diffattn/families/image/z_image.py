@@ -26,6 +26,7 @@ class ZImage(Family):
     encoded = ("cap_feats",)
     listed_inputs = ("latents", "cap_feats")
     prediction_sign = -1
+    guides_above = 0
 
     def kind(self, name: str, model: Denoiser) -> Kind | None:
         kinds: dict[str, Kind] = {"noise_refiner": "self", "layers": "joint"}

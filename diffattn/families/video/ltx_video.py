@@ -41,3 +41,6 @@ class LTXVideo(SelfThenCross):
 
     def normalised(self, vae: Any, grid: Tensor) -> Tensor:
         return standardised(grid, vae.latents_mean, vae.latents_std) * vae.config.scaling_factor
+
+    def from_picture(self, pipeline_config: Any) -> str:
+        return "LTXImageToVideoPipeline"

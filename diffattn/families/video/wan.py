@@ -37,3 +37,6 @@ class Wan(SelfThenCross, TwoCallGuidance):
     def rotary(self, config: Any) -> Rotary:
         side = 2 * (config.attention_head_dim // 6)
         return Rotary((config.attention_head_dim - 2 * side, side, side), 10_000)
+
+    def from_picture(self, pipeline_config: Any) -> str | None:
+        return "WanImageToVideoPipeline" if pipeline_config.get("expand_timesteps") else None

@@ -14,7 +14,7 @@ from diffattn.jobs.recipes import catalogue, documents, limits
 Choices = dict[str, Sequence[Any]]
 
 WHOLE = ("seed", "steps", "frames", "fps", "width", "height")
-NUMBERS = (*WHOLE, "guidance", "true_cfg")
+NUMBERS = (*WHOLE, "guidance", "true_cfg", "strength")
 _SETTINGS = [name for name in (*Recipe.model_fields, "width", "height") if name != "version"]
 _OTHER_NAMES = {
     "prompt": "prompts positiveprompt",
@@ -27,6 +27,12 @@ _OTHER_NAMES = {
     "true_cfg": "truecfgscale",
     "mask": "maskimage",
     "loras": "lora",
+    "parts": "part",
+    "args": "arg",
+    "scheduler": "sampler",
+    "strength": "denoisingstrength",
+    "control": "controlimage",
+    "reference": "ipadapterimage",
     "embeddings": "embedding",
     "processors": "processor use",
 }
@@ -166,6 +172,9 @@ def _values(setting: str, value: Any) -> Sequence[Any]:
         return [value]
     if setting in ("processors", "loras", "embeddings"):
         return [_listed(value)]
+    if setting in ("parts", "args"):
+        is_json = value.startswith("{")
+        return [documents.parse_json(value) if is_json else catalogue.split(value, ";\n")]
     if setting == "workflow" and value.startswith("{"):
         return [documents.parse_json(value)]
     if _DECIMAL_COMMA.fullmatch(value):

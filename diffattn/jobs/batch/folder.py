@@ -15,6 +15,7 @@ from diffattn.jobs import files
 from diffattn.jobs.batch.plan import Job
 from diffattn.jobs.outputs import saving
 from diffattn.jobs.recipe import Recipe
+from diffattn.jobs.recipes.formats import PICTURE_SUFFIXES
 from diffattn.jobs.recipes.settings import RecipeSettings
 
 VERSION = 1
@@ -25,8 +26,8 @@ Entry = dict[str, Any]
 
 
 class Folder:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, picture_suffix: str = ".png") -> None:
+        self.path, self.picture_suffix = path, picture_suffix
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
@@ -53,7 +54,9 @@ class Folder:
         entries = {each["file"]: each for each in self.entries() if each["file"] in present}
         missing = []
         for job in jobs:
-            names = [name for end in (".png", ".mp4") if (name := job.name + end) in present]
+            names = [
+                name for end in (*PICTURE_SUFFIXES, ".mp4") if (name := job.name + end) in present
+            ]
             if names and names[0] not in entries:
                 with contextlib.suppress(SettingError):  # a stranger's file, which fails the job
                     recipe = Recipe.read(self.path / names[0])

@@ -25,7 +25,8 @@ from diffattn.jobs.recipes.emphasis import without_markup
 
 _PROBLEMS_SHOWN = 20
 _NOT_PRINTED = {"prompt", "negative", "seed", "version"}
-_NOT_CHOSEN = {*_NOT_PRINTED, "processors", "workflow"}
+_NOT_CHOSEN = {*_NOT_PRINTED, "processors", "workflow", "advised"}
+_ADDED = {"processors", "parts", "args"}  # to those that a row inherits
 _json = json.JSONEncoder(default=str, separators=(",", ":")).encode
 
 
@@ -205,7 +206,13 @@ class _Planner:
                 settings["processors"] = listed = Recipe(processors=texts).processors
             recipe = _applied(self._base, settings)
             recipe.check_pictures()
-            for source, role in ((recipe.image, "to start from"), (recipe.mask, "as a mask")):
+            roles = {
+                "to start from": recipe.image,
+                "as a mask": recipe.mask,
+                "to guide by": recipe.control and recipe.control.image,
+                "to refer to": recipe.reference and recipe.reference.image,
+            }
+            for role, source in roles.items():
                 if source and not (is_inline(source) or Path(source).expanduser().is_file()):
                     raise SettingError(f"There is no picture {source!r} {role}.")
             self._setups[key] = Setup(recipe), set(map(type, listed))
@@ -255,7 +262,7 @@ class _Planner:
 def _applied(recipe: Recipe, settings: Mapping[str, Any]) -> Recipe:
     plain = {key: value for key, value in settings.items() if "." not in key}
     is_cleared = plain.get("processors") == []
-    recipe = recipe.overridden(**plain) if "processors" in plain else recipe.changed(**plain)
+    recipe = recipe.overridden(**plain) if plain.keys() & _ADDED else recipe.changed(**plain)
     if is_cleared:
         recipe = recipe.changed(processors=())
     for path in sorted(settings.keys() - plain.keys()):

@@ -12,11 +12,12 @@ from typing import Any, NamedTuple
 from tqdm import tqdm
 
 from diffattn.errors import DiffAttnError
-from diffattn.jobs import generate
+from diffattn.jobs import generate, preparing
 from diffattn.jobs.batch import contact_sheet
 from diffattn.jobs.batch.folder import MANIFEST, Folder
 from diffattn.jobs.batch.plan import Job
 from diffattn.jobs.batch.workers import Workers
+from diffattn.jobs.models import decoding
 from diffattn.jobs.outputs.result import Result, save
 from diffattn.protocols import Pipeline
 
@@ -36,8 +37,10 @@ def run(
     batch_size: int | None = None,
     device: str | None = None,
     offload: str | None = None,
+    compile: bool = False,
+    picture_suffix: str = ".png",
 ) -> BatchSummary:
-    folder = Folder(out)
+    folder = Folder(out, picture_suffix)
     with contextlib.ExitStack() as finish:
         workers.check_same(jobs)
         missing = [False] * len(jobs)
@@ -45,14 +48,15 @@ def run(
             finish.enter_context(folder.held())
             missing = folder.take_stock(jobs)
         to_do = [job for job, lacks in zip(jobs, workers.total(missing), strict=True) if lacks]
+        _check(to_do)
         # Dealt out like cards, alike jobs first, so that all workers get as much of each kind.
         dealt = [job for group in _grouped(to_do, lambda job: job.setup.identity) for job in group]
         share = dealt[workers.index :: workers.count]
         worker = _Worker(folder, batch_size, len(share), workers)
         try:
             with worker.bar:
-                for group in _grouped(share, lambda job: generate.pipeline_key(job.setup.recipe)):
-                    worker.run(group, workers.device(device), offload)
+                for group in _grouped(share, lambda job: preparing.pipeline_key(job.setup.recipe)):
+                    worker.run(group, workers.device(device), offload, compile)
             # A launcher ends all workers when one exits with a failure, so none may leave early.
             made, failed = workers.total([worker.made, worker.failed])
         except KeyboardInterrupt:
@@ -63,6 +67,21 @@ def run(
             contact_sheet.write(folder, jobs)
         workers.total([0])
     return BatchSummary(made, failed, len(jobs) - len(to_do))
+
+
+def _check(jobs: Sequence[Job]) -> None:
+    """One job of each kind, so that a mistake far down the file does not wait for its turn."""
+
+    def kind(job: Job) -> Hashable:
+        recipe = job.setup.recipe
+        named = (recipe.scheduler, recipe.cache, recipe.attention, *recipe.args)
+        return preparing.pipeline_key(recipe), named
+
+    for job, *_ in _grouped(jobs, kind):
+        try:
+            preparing.check(job.recipe)
+        except DiffAttnError as error:
+            raise type(error)(f"{job.place}: {error}") from error
 
 
 def _grouped(jobs: Iterable[Job], key: Callable[[Job], Hashable]) -> Iterable[list[Job]]:
@@ -86,12 +105,12 @@ class _Worker:
             smoothing=0.05,
         )
 
-    def run(self, jobs: list[Job], device: str | None, offload: str | None) -> None:
+    def run(self, jobs: list[Job], device: str | None, offload: str | None, compile: bool) -> None:
         """Jobs that share a pipeline."""
         if self._pipe is not None:
             self._pipe = None
-            generate.free_memory()
-        self._pipe = pipe = generate.load_for(jobs[0].recipe, device, offload)
+            decoding.free_memory()
+        self._pipe = pipe = preparing.load_for(jobs[0].recipe, device, offload, compile)
         # tqdm reads None as: on a terminal only.
         pipe.set_progress_bar_config(leave=False, disable=None if self._shows_steps else True)
         self._size = self._batch_size or (
@@ -131,14 +150,15 @@ class _Worker:
         # Only here has the traceback let go of the tensors.
         self._pipe.maybe_free_model_hooks()
         if kind is generate.OutOfMemory:
-            generate.free_memory()
+            decoding.free_memory()
         if len(batch) > 1:
             return kind
         self._fail(batch[0], " ".join(reason.split()))
         return None
 
     def _save(self, job: Job, result: Result) -> None:
-        path = self._folder.path / f"{job.name}{result.suffix}"
+        suffix = result.suffix if result.is_video else self._folder.picture_suffix
+        path = self._folder.path / f"{job.name}{suffix}"
         if os.path.lexists(path):
             self._fail(job, f"Another file has the name {path.name}. Move it away.")
             return

@@ -1,18 +1,20 @@
 """Choosing a device, a dtype and how much to offload."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Literal, get_args
 
+import psutil
 import torch
 
 from diffattn.errors import SettingError, suggest
 from diffattn.protocols import Pipeline
 
-Offload = Literal["none", "model", "sequential"]
+Offload = Literal["none", "model", "group", "sequential"]
 
 GIB = 2**30
 # Kept free beside the weights, for activations and for decoding.
 PICTURE_HEADROOM, VIDEO_HEADROOM = 4 * GIB, 10 * GIB
+ENCODER_HEADROOM = GIB  # a text's activations are few
 
 
 def choose_device(name: str | torch.device | None) -> torch.device:
@@ -38,22 +40,55 @@ def check_offload(offload: str | None, device: torch.device) -> None:
         )
 
 
-def choose_offload(part_sizes: Sequence[int], free: int, headroom: int) -> Offload:
+def native(dtype: torch.dtype, device: torch.device) -> torch.dtype:
+    """Cards before Ampere only emulate bfloat16."""
+    if dtype == torch.bfloat16 and device.type == "cuda" and torch.cuda.is_available():
+        with torch.cuda.device(device):
+            return (
+                dtype if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+            )
+    return dtype
+
+
+def choose_offload(
+    sizes: Mapping[str, int], free: int, headroom: int, spare_ram: int = 0
+) -> Offload:
     """The fastest mode that fits, given the bytes of each of the pipeline's models."""
-    if sum(part_sizes) + headroom <= free:
+    if sum(sizes.values()) + headroom <= free:
         return "none"
-    return "model" if max(part_sizes) + headroom <= free else "sequential"
+    needs = (
+        size + (ENCODER_HEADROOM if "encoder" in name else headroom) for name, size in sizes.items()
+    )
+    if max(needs) <= free:
+        return "model"
+    # Streams pin a second copy of the weights.
+    return "group" if spare_ram >= 2 * sum(sizes.values()) else "sequential"
 
 
-def place(pipe: Pipeline, device: torch.device, offload: str | None, is_video: bool) -> None:
+def place(
+    pipe: Pipeline,
+    device: torch.device,
+    offload: str | None,
+    is_video: bool,
+    may_group: bool = False,
+) -> None:
+    """`may_group` if nothing will ask for gradients, which group offloading bars."""
     if offload is None and device.type == "cuda":
-        parts = [part for part in pipe.components.values() if isinstance(part, torch.nn.Module)]
-        sizes = [sum(weight.nbytes for weight in part.parameters()) for part in parts]
+        models = {name: x for name, x in pipe.components.items() if isinstance(x, torch.nn.Module)}
+        weights = {name: [*model.parameters()] for name, model in models.items()}
+        sizes = {name: sum(each.nbytes for each in own) for name, own in weights.items()}
+        there = sum(each.nbytes for own in weights.values() for each in own if each.is_cuda)
+        free, ram = torch.cuda.mem_get_info(device)[0] + there, psutil.virtual_memory().available
         headroom = VIDEO_HEADROOM if is_video else PICTURE_HEADROOM
-        offload = choose_offload(sizes, torch.cuda.mem_get_info(device)[0], headroom)
+        offload = choose_offload(sizes, free, headroom, ram if may_group else 0)
     if offload in (None, "none"):
         pipe.to(device)
         return
-    getattr(pipe, f"enable_{offload}_cpu_offload")(device=device)
+    if offload == "group":
+        pipe.enable_group_offload(
+            device, offload_type="leaf_level", use_stream=device.type == "cuda"
+        )
+    else:
+        getattr(pipe, f"enable_{offload}_cpu_offload")(device=device)
     if is_video:  # where the weights are a squeeze, decoding a whole clip at once is too
         pipe.vae.enable_tiling()

@@ -13,14 +13,20 @@ from diffattn.protocols import Pipeline
 _SUFFIXES = {"clip_l": "", "clip_g": "_2", "t5": "_2"}
 
 
-def load(pipe: Pipeline, names: Sequence[str]) -> None:
-    """The word is the file's name without its suffix."""
+def check(names: Sequence[str], cls: type) -> None:
     for name in names:
-        if not hasattr(pipe, "load_textual_inversion"):
-            raise ModelError(f"{type(pipe).__name__} takes no embeddings. Leave {name} out.")
+        if not hasattr(cls, "load_textual_inversion"):
+            raise ModelError(f"{cls.__name__} takes no embeddings. Leave {name} out.")
         path = Path(name).expanduser()
         if not (path.is_file() and path.suffix == ".safetensors"):
             raise ModelError(f"The embedding {name!r} should be a .safetensors file that exists.")
+
+
+def load(pipe: Pipeline, names: Sequence[str]) -> None:
+    """The word is the file's name without its suffix."""
+    check(names, type(pipe))
+    for name in names:
+        path = Path(name).expanduser()
         try:
             tensors = load_file(path)
             if not tensors or (len(tensors) > 1 and tensors.keys() - _SUFFIXES):

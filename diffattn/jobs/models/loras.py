@@ -1,34 +1,74 @@
 """A recipe's LoRAs, as a pipeline's adapters."""
 
-from collections.abc import Sequence
-from pathlib import Path
+import contextlib
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any
 
-from diffattn.errors import ModelError
+from diffattn.errors import ModelError, SettingError, suggest
+from diffattn.families import denoisers_of
+from diffattn.jobs.models import sources
 from diffattn.jobs.models.loading import BUILDING
 from diffattn.jobs.recipes.settings import Lora
 from diffattn.protocols import Pipeline
 
 
+def check(loras: Sequence[Lora], cls: Any, denoisers: Sequence[str]) -> None:
+    for lora in loras:
+        if not hasattr(cls, "load_lora_weights"):
+            raise ModelError(f"{cls.__name__} takes no LoRA. Leave {lora.name} out.")
+        if lora.part not in (None, *denoisers):
+            raise SettingError(
+                f"There is no denoiser {lora.part!r}. {suggest(str(lora.part), denoisers)}"
+            )
+        if len(denoisers) > 1 and not lora.part:
+            warnings.warn(
+                f"The LoRA {lora.name} goes into {denoisers[0]} alone. For the other denoiser, add "
+                f"@{denoisers[1]}.",
+                stacklevel=2,
+            )
+        if file := sources.locate(lora.name, "LoRA").file:
+            with sources.explained(lora.name, "LoRA"):
+                if file.suffix != ".safetensors":
+                    raise ValueError("it should be a .safetensors file")
+                sources.header(file)
+
+
 def set_scales(pipe: Pipeline, loras: Sequence[Lora]) -> None:
-    pipe.set_adapters(_adapter_names(loras), [lora.scale for lora in loras])
+    """The pipeline's other adapters stay as they are."""
+    names = _adapter_names(loras)
+    for model in pipe.components.values():
+        for layer in _layers_of(model):
+            for name, lora in zip(names, loras, strict=True):
+                layer.set_scale(name, lora.scale)
+
+
+def _layers_of(model: Any) -> list[Any]:
+    modules = model.modules() if hasattr(model, "peft_config") else ()
+    return [each for each in modules if hasattr(each, "set_scale")]
 
 
 def _adapter_names(loras: Sequence[Lora]) -> list[str]:
-    return [f"lora_{index}" for index in range(len(loras))]
+    return [f"diffattn_{index}" for index in range(len(loras))]
 
 
 def load(pipe: Pipeline, loras: Sequence[Lora]) -> None:
+    """They become active beside those that are so already."""
+    before = {x: x.active_adapters for part in pipe.components.values() for x in _layers_of(part)}
     for name, lora in zip(_adapter_names(loras), loras, strict=True):
-        path = Path(lora.name).expanduser()
-        if (path.is_file() or path.suffix == ".safetensors") and not (
-            path.is_file() and path.suffix == ".safetensors"
-        ):
-            raise ModelError(f"The LoRA {lora.name!r} should be a .safetensors file that exists.")
-        source, file = (str(path.parent), path.name) if path.is_file() else (lora.name, None)
+        place, subfolder, file = sources.locate(lora.name, "LoRA")
+        options: dict[str, Any] = (
+            {"weight_name": file.name} if file else {"subfolder": subfolder or None}
+        )
+        if lora.part not in (None, next(iter(denoisers_of(pipe)))):
+            options[f"load_into_{lora.part}"] = True
         try:
             with BUILDING:
                 pipe.load_lora_weights(
-                    source, weight_name=file, adapter_name=name, use_safetensors=True
+                    str(file.parent) if file else place,
+                    adapter_name=name,
+                    use_safetensors=True,
+                    **options,
                 )
         except Exception as error:  # diffusers and peft raise many kinds
             raise ModelError(
@@ -38,3 +78,22 @@ def load(pipe: Pipeline, loras: Sequence[Lora]) -> None:
             raise ModelError(
                 f"The LoRA {lora.name!r} has no weights for this model. Is it for another family?"
             )
+    for layer in (x for part in pipe.components.values() for x in _layers_of(part)):
+        layer.set_adapter([*before.get(layer, ()), *_adapter_names(loras)])
+
+
+@contextlib.contextmanager
+def borrowed(pipe: Pipeline, loras: Sequence[Lora]) -> Iterator[None]:
+    """Loaded for a while, into a pipeline that is the user's."""
+    before = {x: x.active_adapters for part in pipe.components.values() for x in _layers_of(part)}
+    try:
+        if loras:
+            load(pipe, loras)
+        yield
+    finally:
+        if loras and not before:
+            pipe.unload_lora_weights()
+        elif loras:
+            pipe.delete_adapters(_adapter_names(loras))
+            for layer, names in before.items():
+                layer.set_adapter(names)

@@ -1,6 +1,7 @@
 """Saving pictures and videos, each with its recipe."""
 
 import itertools
+import json
 import re
 import subprocess
 from collections.abc import Iterator, Sequence
@@ -11,18 +12,28 @@ from PIL import Image, PngImagePlugin
 
 from diffattn.errors import SettingError
 from diffattn.jobs import files
-from diffattn.jobs.recipes.formats import PNG_KEY, VIDEO_SUFFIXES, as_text, sidecar
+from diffattn.jobs.recipes.formats import (
+    EXIF_KEY,
+    PICTURE_FORMATS,
+    PICTURE_SUFFIXES,
+    PNG_KEY,
+    VIDEO_SUFFIXES,
+    as_text,
+    sidecar,
+)
 from diffattn.jobs.recipes.settings import RecipeSettings
 
 if TYPE_CHECKING:
     from diffattn.processors.analysis.observer import Observer
 
+JPEG_TEXT = 65_000  # bytes that a JPEG has room for; a longer recipe lies beside it
 _WORDS = re.compile(r"\w+")
 
 
 def check_destination(path: Path, is_video: bool | None = None) -> None:
     """Refuse a path that cannot be written, before any work goes into what it would hold."""
-    suffixes = {None: (".png", *VIDEO_SUFFIXES), True: VIDEO_SUFFIXES, False: (".png",)}[is_video]
+    kinds: dict[bool, tuple[str, ...]] = {True: VIDEO_SUFFIXES, False: PICTURE_SUFFIXES}
+    suffixes = kinds[False] + kinds[True] if is_video is None else kinds[is_video]
     if path.suffix.lower() not in suffixes or path.is_dir():
         raise SettingError(
             f"Cannot save this output as {path}. Name a file that ends in {' or '.join(suffixes)}."
@@ -66,16 +77,28 @@ def write(
     frames: Sequence[Image.Image], recipe: RecipeSettings, path: Path, replace: bool = True
 ) -> None:
     suffix = path.suffix.lower()
-    if suffix != ".png":
-        files.write_text(sidecar(path), as_text(recipe, ".json"), replace)
+    if suffix in PICTURE_FORMATS:
+        _write_picture(frames[0], recipe, path, replace)
+        return
+    files.write_text(sidecar(path), as_text(recipe, ".json"), replace)
     with files.atomically(path, replace) as partial:
-        if suffix == ".png":
-            text = PngImagePlugin.PngInfo()
-            text.add_text(PNG_KEY, recipe.model_dump_json())
-            frames[0].save(partial, "PNG", pnginfo=text)
-            return
         assert recipe.fps
         (write_gif if suffix == ".gif" else _write_mp4)(frames, recipe.fps, partial)
+
+
+def _write_picture(picture: Image.Image, recipe: RecipeSettings, path: Path, replace: bool) -> None:
+    kind, text, exif = PICTURE_FORMATS[path.suffix.lower()], PngImagePlugin.PngInfo(), Image.Exif()
+    if kind == "PNG":
+        text.add_text(PNG_KEY, recipe.model_dump_json())
+    elif len(escaped := json.dumps(recipe.model_dump(mode="json"))) <= JPEG_TEXT or kind == "WEBP":
+        exif[EXIF_KEY] = escaped
+    else:
+        files.write_text(sidecar(path), as_text(recipe, ".json"), replace)
+    options = (
+        {"pnginfo": text} if kind == "PNG" else {"exif": exif, "quality": 95, "subsampling": 0}
+    )
+    with files.atomically(path, replace) as partial:
+        picture.save(partial, kind, **options)
 
 
 def write_gif(frames: Sequence[Image.Image], fps: int, path: Path) -> None:

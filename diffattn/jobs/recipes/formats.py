@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from PIL import Image
+from PIL import ExifTags, Image
 
 from diffattn.core.vocabulary.settings import Settings
 from diffattn.errors import SettingError
@@ -14,12 +14,15 @@ from diffattn.jobs.recipes.settings import VERSION, AnyRecipe, RecipeSettings
 from diffattn.jobs.recipes.text import read_text
 
 PNG_KEY = "diffattn"
+EXIF_KEY = ExifTags.Base.ImageDescription
+PICTURE_FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
+PICTURE_SUFFIXES = tuple(PICTURE_FORMATS)
 VIDEO_SUFFIXES = (".mp4", ".gif")
 RECIPE_SUFFIXES = (".yaml", ".yml", ".toml", ".json")
 
 
-def sidecar(video: Path) -> Path:
-    return video.with_name(f"{video.name}.json")
+def sidecar(output: Path) -> Path:
+    return output.with_name(f"{output.name}.json")
 
 
 def check_recipe_path(path: Path) -> None:
@@ -84,9 +87,12 @@ def read(cls: type[AnyRecipe], path: Path) -> AnyRecipe:
 
 
 def _parse(path: Path) -> Any:
-    if path.suffix.lower() != ".png":
+    if path.suffix.lower() not in PICTURE_SUFFIXES:
         return documents.parse(read_text(path, limits.RECIPE_BYTES), path.suffix.lower())
-    with Image.open(path, formats=["PNG"]) as picture:
-        if PNG_KEY not in picture.info:
-            raise SettingError("diffattn did not make this picture, or its text was stripped.")
-        return documents.parse_json(picture.info[PNG_KEY])
+    with Image.open(path, formats=[*PICTURE_FORMATS.values()]) as picture:
+        text = str(picture.info.get(PNG_KEY) or picture.getexif().get(EXIF_KEY))
+    if text.startswith("{"):
+        return documents.parse_json(text)
+    if sidecar(path).is_file():
+        return _parse(sidecar(path))
+    raise SettingError("diffattn did not make this picture, or its text was stripped.")

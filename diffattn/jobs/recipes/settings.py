@@ -2,14 +2,19 @@
 
 import json
 import math
-from typing import Annotated, Any, Literal, Self, TypeVar
+import re
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import (
     AfterValidator,
     BeforeValidator,
     Field,
+    JsonValue,
     PlainSerializer,
     PlainValidator,
+    SerializerFunctionWrapHandler,
+    model_serializer,
     model_validator,
 )
 
@@ -17,7 +22,7 @@ from diffattn.core.vocabulary.processor import Processor
 from diffattn.core.vocabulary.settings import OneOrMore, Settings, Size, as_given, changed
 from diffattn.errors import SettingError
 from diffattn.images.pictures import Picture
-from diffattn.jobs.recipes import catalogue, limits
+from diffattn.jobs.recipes import catalogue, features, limits
 from diffattn.jobs.recipes.dtypes import dtype_name
 from diffattn.workflows.base import Workflow
 
@@ -39,19 +44,72 @@ def _workflow(value: Any) -> Any:
 
 class Lora(Settings):
     name: str
-    """A hub id, a folder or a .safetensors file."""
+    """A hub id, a folder, a .safetensors file or owner/repo/file."""
     scale: float = 1.0
+    part: str | None = None
+    """The denoiser that it is for, where a pipeline has two."""
+
+    @model_serializer(mode="wrap")
+    def _as_released(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """Without a `part`, it is stored as it was before there was one."""
+        return {key: value for key, value in dump(self).items() if value is not None}
+
+    def __str__(self) -> str:
+        return f"{self.name}:{self.scale}{f'@{self.part}' if self.part else ''}"
+
+
+class Guide(Settings):
+    """A picture that guides the generation, and how strongly."""
+
+    image: Picture
+    scale: float = 1.0
+
+    def __str__(self) -> str:
+        return f"{self.image}:{self.scale}"
+
+
+def _scaled(text: str, key: str) -> dict[str, Any]:
+    """TEXT[:SCALE]. A colon that no number follows is part of the text, as on Windows."""
+    name, _, scale = text.rpartition(":")
+    try:
+        return {key: name, "scale": float(scale.replace(",", "."))} if name else {key: text}
+    except ValueError:
+        return {key: text}
 
 
 def _lora(value: Any) -> Any:
-    """NAME[:SCALE]. A colon that no number follows is part of the name, as on Windows."""
     if not isinstance(value, str):
         return value
-    name, _, scale = value.rpartition(":")
-    try:
-        return {"name": name, "scale": float(scale)} if name else {"name": value}
-    except ValueError:
-        return {"name": value}
+    match = re.fullmatch(r"(.+)@(\w+)", value)
+    return _scaled(match[1], "name") | {"part": match[2]} if match else _scaled(value, "name")
+
+
+def _guide(value: Any) -> Any:
+    if value is None or isinstance(value, dict | Guide):
+        return value
+    return _scaled(value, "image") if isinstance(value, str) else {"image": value}
+
+
+def _table(read: Callable[[str], Any]) -> BeforeValidator:
+    """From KEY=VALUE, or a list of those."""
+
+    def parsed(value: Any) -> Any:
+        if not isinstance(value, str | list | tuple):
+            return value
+        items = [str(x).partition("=") for x in ([value] if isinstance(value, str) else value)]
+        if not all(key.strip() and equals for key, equals, _ in items):
+            raise ValueError("write each as NAME=VALUE")
+        return {key.strip(): read(text.strip()) for key, _, text in items}
+
+    return BeforeValidator(parsed)
+
+
+def _feature(check: Callable[[str], object]) -> AfterValidator:
+    def checked(text: str) -> str:
+        check(text)
+        return text
+
+    return AfterValidator(checked)
 
 
 def _text(value: Any) -> Any:
@@ -69,10 +127,17 @@ class RecipeSettings(Settings):
     prompt: Prompt | None = None
     negative: Prompt | None = None
     model: str = DEMO
+    base: str | None = None
+    parts: Annotated[dict[str, str], _table(str)] = Field(default={})
+    quantize: Annotated[str, _feature(features.quantisation)] | None = None
     dtype: Annotated[str, BeforeValidator(dtype_name)] | None = None
     loras: Annotated[tuple[Annotated[Lora, BeforeValidator(_lora)], ...], OneOrMore] = ()
     embeddings: Annotated[tuple[str, ...], OneOrMore] = ()
+    ip_adapter: str | None = None
+    reference: Annotated[Guide | None, BeforeValidator(_guide)] = None
+    control: Annotated[Guide | None, BeforeValidator(_guide)] = None
     image: Picture | None = None
+    strength: Annotated[float, Field(gt=0, le=1)] | None = None
     mask: Picture | None = None
     seed: Annotated[int, Field(ge=0, lt=limits.SEEDS)] | None = None
     steps: Annotated[int, Field(gt=0, le=limits.STEPS)] | None = None
@@ -81,6 +146,11 @@ class RecipeSettings(Settings):
     fps: Annotated[int, Field(gt=0, le=limits.FPS)] | None = None
     guidance: Annotated[float, Field(ge=0)] | None = None
     true_cfg: Annotated[float, Field(ge=1)] | None = None
+    scheduler: Annotated[str, _feature(features.scheduler)] | None = None
+    args: Annotated[dict[str, JsonValue], _table(features.value_of)] = Field(default={})
+    cache: Annotated[str, _feature(features.cache)] | None = None
+    attention: Annotated[str, _feature(features.attention)] | None = None
+    advised: bool = True  # whether what is left out follows the checkpoint's makers
     emphasis: bool = True
     processors: Annotated[
         tuple[
@@ -96,6 +166,8 @@ class RecipeSettings(Settings):
         PlainValidator(_workflow),
         PlainSerializer(catalogue.to_settings, when_used="unless-none"),
     ] = None
+
+    _added_later: ClassVar[Mapping[str, Any]] = {"advised": False, "parts": {}, "args": {}}
 
     @model_validator(mode="after")
     def _within_limits(self) -> Self:
@@ -116,8 +188,10 @@ class RecipeSettings(Settings):
         return changed(self, **changes)
 
     def overridden(self, **changes: Any) -> Self:
-        """As `changed`, but processors are added, and replace only those of the same name."""
+        """As `changed`, but processors, parts and args add to those of other names."""
         new = self.changed(**{"processors": (), **changes})
+        if (self.parts or self.args) and changes.keys() & {"parts", "args"}:
+            new = new.changed(parts=self.parts | new.parts, args=self.args | new.args)
         kept = [each for each in self.processors if type(each) not in map(type, new.processors)]
         return new.changed(processors=[*kept, *new.processors]) if kept else new
 

@@ -21,6 +21,8 @@ def obstacle(backend: str, device: torch.device) -> str | None:
     if backend == "cpu":
         if device.type != "cpu":
             return f"the tensors are on {device}"
+        if cpu.library() is None and sys.platform == "win32":
+            return "the C++ kernel is not available on Windows, where the torch backend serves"
         if cpu.library() is None:
             return "the C++ kernel is not built: install a C++ compiler, then reinstall diffattn"
     if backend == "cuda":

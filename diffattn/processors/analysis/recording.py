@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Literal, NamedTuple
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from diffattn.core.vocabulary.call import Call
 from diffattn.core.vocabulary.constants import index_of
+from diffattn.core.vocabulary.layers import Layer
 from diffattn.families.base import Branch
 from diffattn.processors.analysis.running_maps import RunningMaps
 
@@ -30,12 +31,39 @@ class _Slots(NamedTuple):
     is_new: bool
 
 
+class _WholePasses(RunningMaps):
+    """A block cache runs the first block in every step, which must not outweigh the others.
+
+    So once deeper blocks are known to follow it, its maps wait for them.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._first: dict[Hashable, tuple[Tensor, _Slots]] = {}
+        self._followed: set[Hashable] = set()
+
+    def put_from(self, layer: Layer, maps: Tensor, slots: _Slots) -> None:
+        if layer.block > 0:
+            for place, (held, its_slots) in self._first.items():
+                if place in self._followed:
+                    self.put(held, *its_slots)
+            self._followed |= self._first.keys()
+            self._first.clear()
+            self.put(maps, *slots)
+            return
+        if (place := (layer, *slots.outputs)) in self._first:  # the rest of that pass was skipped
+            self._first.clear()
+        self._first[place] = (maps, slots)
+        if place not in self._followed:
+            self.put(maps, *slots)
+
+
 class Recording:
     """One guidance branch's maps: their mean, and one for each place on the axes that are kept."""
 
     def __init__(self, branch: Branch, per: Sequence[Axis]) -> None:
         self.branch, self.per, self.is_video = branch, per, False
-        self._whole = RunningMaps()
+        self._whole = _WholePasses()
         self._cells: dict[tuple[Tick, ...], RunningMaps] = defaultdict(RunningMaps)
         self._waiting: list[tuple[tuple[Tick, ...], Tensor, _Slots]] = []
         self._waiting_bytes = 0
@@ -67,7 +95,7 @@ class Recording:
         def maps(values: Tensor) -> Tensor:
             return values[index_of(rows, values.device)].mT.unflatten(-1, call.geometry.grid)
 
-        self._whole.put(maps(mean), *slots)
+        self._whole.put_from(call.layer, maps(mean), slots)
         for head, values in by_head.items() if self.per else ():
             place: dict[Axis, Tick] = {"step": call.step, "layer": call.layer.name, "head": head}
             self._waiting.append((tuple(place[axis] for axis in self.per), maps(values), slots))

@@ -48,6 +48,7 @@ class JEDI(Processor):
     """Block numbers, module names or globs. By default from 1/6 to 2/3 of the model's depth."""
 
     is_positive_only: ClassVar[bool] = True
+    runs_side_passes: ClassVar[bool] = True
     usual_depth: ClassVar[tuple[float, float]] = (4 / 24, 16 / 24)
     _scores: dict[int, list[Tensor]] = PrivateAttr(default_factory=dict)  # by output
 

@@ -53,6 +53,7 @@ class NAG(Processor):
     """The share of the extrapolated output in the result. Its authors use 0.5 on SDXL."""
 
     is_positive_only: ClassVar[bool] = True
+    runs_side_passes: ClassVar[bool] = True
 
     def __init__(self, negative: str, **settings: Any) -> None:
         settings["negative"] = negative

@@ -54,6 +54,7 @@ class OptiPrune(Processor):
     """Block numbers, module names or globs. By default from 1/4 to 5/8 of the model's depth."""
 
     is_positive_only: ClassVar[bool] = True
+    runs_side_passes: ClassVar[bool] = True
     usual_depth: ClassVar[tuple[float, float]] = (4 / 16, 10 / 16)
 
     def __init__(self, subjects: Sequence[Word], **settings: Any) -> None:

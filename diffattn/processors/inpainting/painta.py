@@ -1,6 +1,6 @@
 import functools
 from collections.abc import Iterator, Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -30,6 +30,8 @@ class PromptInHole(Processor):
     """The hole: a mask, or a box (x0, y0, x1, y1) in fractions."""
     words: Annotated[tuple[Word, ...], Field(min_length=1), OneOrMore] | None = None
     """What it should show. By default the whole prompt and its end token."""
+
+    runs_side_passes: ClassVar[bool] = True
 
     def required_words(self) -> Sequence[Word]:
         return self.words or ()

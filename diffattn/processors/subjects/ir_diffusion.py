@@ -1,7 +1,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal, NamedTuple, Self
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -69,6 +69,8 @@ class IRDiffusion(SubjectSettings, SelectiveProcessor):
     """For each picture, the subject's box or mask in it. By default all that is not transparent."""
     branch: Literal["positive", "both"] = "both"
     """The guidance branch: positive or both."""
+
+    runs_side_passes: ClassVar[bool] = True
 
     def __init__(self, regions: Mapping[str, Any], **settings: Any) -> None:
         settings["regions"] = regions

@@ -1,0 +1,2 @@
+model: Qwen/Qwen-Image
+prompt: a spotted cow and a brown horse

@@ -1,0 +1,2 @@
+model: Tongyi-MAI/Z-Image-Turbo
+prompt: a spotted cow and a brown horse
