@@ -25,6 +25,7 @@ def main() -> None:
         "demo": lambda: fidelity.on_demo(options.split),
         "chart": lambda: fidelity.chart(options.split, options.chart),
         "clip": lambda: clips.run(options.split, options.clips),
+        "cache": lambda: clips.with_caches(options.split, options.clips),
         "wan": models.wan_block,
         "flux": models.flux_attention,
     }
@@ -35,7 +36,7 @@ def main() -> None:
         "sections", nargs="*", metavar="SECTION", help=f"of {', '.join(sections)}; all by default"
     )
     parser.add_argument("--split", choices=("report", "tune"), default="report")
-    parser.add_argument("--clips", type=int, default=32, help="how many prompts `clip` draws")
+    parser.add_argument("--clips", type=int, default=32, help="the prompts of `clip` and `cache`")
     parser.add_argument("--chart", type=Path, default=Path("outputs/speed-error.png"))
     parser.parse_args(namespace=options)
     if unknown := set(options.sections) - set(sections):

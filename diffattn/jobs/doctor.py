@@ -15,16 +15,8 @@ from diffattn.jobs.recipes import catalogue
 from diffattn.kernels import backends, block_sparse_attention
 from diffattn.kernels.backends import reference, selfcheck
 
-PACKAGES: tuple[str, ...] = (
-    "diffattn",
-    "torch",
-    "diffusers",
-    "transformers",
-    "accelerate",
-    "triton",
-    "xformers",
-)
-PACKAGES += ("torchvision", "bitsandbytes", "gguf")
+PACKAGES = ("diffattn", "torch", "diffusers", "transformers", "accelerate")
+EXTRAS = ("triton", "xformers", "torchvision", "bitsandbytes", "gguf")
 XFORMERS_ADVICE = "has no attention: install the `mslk` built for your torch, from PyTorch's index"
 
 
@@ -42,7 +34,7 @@ def versions() -> list[Finding]:
         detail = f"{torch.get_num_threads()} threads, {torch.backends.cpu.get_cpu_capability()}"
     return [
         Finding("python", platform.python_version()),
-        *(Finding(package, _version(package)) for package in PACKAGES),
+        *(Finding(package, _version(package)) for package in PACKAGES + EXTRAS),
         *([Finding("xformers", XFORMERS_ADVICE)] if _xformers_is_hollow() else []),
         Finding("device", f"{device} ({detail})"),
     ]

@@ -17,7 +17,8 @@ def attend(
     q: Tensor, k: Tensor, v: Tensor, plan: Plan, scale: float, backend: str, precision: str
 ) -> tuple[Tensor, Tensor]:
     """For a plan without a tail, and in 8 bits also without a filter."""
-    return attention(q, k, v, *plan[:3], *(plan.filter or Filter()), scale, backend, precision)
+    blocks = (plan.queries, plan.keys, plan.exact)  # torch 2.8 cannot compile a slice of it
+    return attention(q, k, v, *blocks, *(plan.filter or Filter()), scale, backend, precision)
 
 
 def _plan(queries: Tensor, keys: Tensor, exact: Tensor, *filters: Tensor | None) -> Plan:

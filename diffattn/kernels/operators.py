@@ -120,7 +120,7 @@ def blocks(
 ) -> tuple[Tensor, Tensor]:
     """A Plan's blocks of queries, and of keys without the masked ones."""
     sizes = (queries.block_size, keys.block_size)
-    return _blocks(*queries[:2], *keys[:2], sizes, key_mask, backend)
+    return _blocks(queries.exact, queries.rest, keys.exact, keys.rest, sizes, key_mask, backend)
 
 
 @torch.library.custom_op("diffattn::piecewise_attention", mutates_args=())

@@ -55,4 +55,7 @@ def by_content(
             # For all layers of a video model they can come to a gigabyte of a GPU's memory.
             fits = backend == "cuda" and max(q.shape[2], k.shape[2]) <= 2**16
             groups[problem] = [x.to(torch.uint16) if fits else x for x in (new_queries, new_keys)]
-    return queries._replace(rest=new_queries), keys._replace(rest=new_keys)
+    # torch 2.8 cannot compile `_replace`.
+    return Order(queries.exact, new_queries, queries.block_size), Order(
+        keys.exact, new_keys, keys.block_size
+    )

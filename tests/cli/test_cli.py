@@ -1,6 +1,7 @@
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import imageio.v3 as iio
 import numpy as np
@@ -10,10 +11,12 @@ from PIL import Image
 from safetensors.torch import save_file
 
 from diffattn import DeLeak, DiffAttnError, EntropyScale, Maps, Piecewise, Reweight
+from diffattn.jobs import doctor
 from diffattn.jobs.models import embeddings
 from diffattn.jobs.models.loading import set_call_defaults
 from diffattn.jobs.recipe import Recipe
 from diffattn.jobs.recipes.catalogue import parse_use
+from diffattn.kernels import backends
 from tests import tiny
 from tests.command import command, pixels  # noqa: F401
 
@@ -279,6 +282,20 @@ def test_light_imports(code, absent):
 def test_doctor_and_compare_are_commands(diffattn):
     assert "PSNR" in diffattn("compare", "a (red:2) circle", *FAST)[1]
     assert "Kernel backends" in diffattn("doctor")[1]
+
+
+def test_the_advice_on_windows(monkeypatch):
+    monkeypatch.setattr(backends, "sys", SimpleNamespace(platform="win32"))
+    monkeypatch.setattr(backends, "_HAS_TRITON", False)
+    monkeypatch.setattr(backends.cpu, "library", lambda: None)
+    assert "not available on Windows" in backends.obstacle("cpu", torch.device("cpu"))
+    assert "pip install triton-windows" in backends.obstacle("cuda", torch.device("cuda"))
+
+
+@pytest.mark.parametrize("mslk", ["0.0.0", "1.0.0"])
+def test_doctor_knows_an_xformers_without_attention(mslk, monkeypatch):
+    monkeypatch.setattr(doctor, "_version", lambda name: mslk if name == "mslk" else "1")
+    assert ("`mslk`" in str(doctor.versions())) == (mslk == "0.0.0")
 
 
 @pytest.mark.parametrize(

@@ -85,10 +85,11 @@ def gradients(
 def _rows_of_like_width(exact: Tensor, block_elements: int) -> Iterator[tuple[Tensor, int]]:
     """Rows of the bitmap, widest first so that little is padded, and the most blocks among them."""
     widths, rows = exact.sum(-1).clamp(min=1).sort(descending=True, stable=True)
-    start, listed = 0, widths.tolist()
-    while start < len(listed):
-        count = max(1, CHUNK_ELEMENTS // 4 // (listed[start] * block_elements))
-        yield rows[start : start + count], listed[start]
+    start, widths = 0, widths.cpu()  # torch 2.8 has no `tolist` under `vjp`
+    while start < len(widths):
+        width = int(widths[start])
+        count = max(1, CHUNK_ELEMENTS // 4 // (width * block_elements))
+        yield rows[start : start + count], width
         start += count
 
 
