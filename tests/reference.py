@@ -15,6 +15,7 @@ from tests.public_names import built_in_methods
 
 SETTINGS = ROOT / "docs" / "methods" / "reference.md"
 MODELS = ROOT / "docs" / "guide" / "models.md"
+EFFECTS = ROOT / "docs" / "results" / "effects.md"
 
 
 def settings_of(name, cls):
@@ -52,6 +53,19 @@ def models_page():
     return re.sub(r"\|Pipelines\|.*\n(\|.*\n)*", table, MODELS.read_text("utf-8"))
 
 
+def effects_page():
+    table, before = (
+        "|Method|Measure|Model|Pairs|Without, with, change|Verdict|\n" + "|---" * 6 + "|\n",
+        None,
+    )
+    for each in verdicts.read(verdicts.FILE):
+        first = "|" if each.method == before else f"`{each.method}`|{each.measure}"
+        effect = "**harms**" if each.effect == "harms" else each.effect.removeprefix("shows ")
+        model, before = each.model.removeprefix("demo:"), each.method
+        table += f"|{first}|{model}|{each.pairs}|{each.change}|{effect}|\n"
+    return re.sub(r"\|Method\|Measure\|.*\n(\|.*\n)*", table, EFFECTS.read_text("utf-8"))
+
+
 def stored_methods():
     """Every frozen sample of a method, as its settings."""
     first = json.loads((FROZEN / "recipe-1.json").read_text())
@@ -84,6 +98,7 @@ FILES = {
     FROZEN / "surface.txt": surface.surface,
     SETTINGS: settings_page,
     MODELS: models_page,
+    EFFECTS: effects_page,
 }
 
 if __name__ == "__main__":

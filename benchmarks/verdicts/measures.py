@@ -1,6 +1,7 @@
 """What each method is for, as a score of each pair of prompt and seed. More is better."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -265,18 +266,18 @@ def _clips(chosen: tuple[Trial, ...], *processors: Processor) -> torch.Tensor:
 
 
 @measure(
-    "dB to the dense clip, against BlockSparse's",
+    "dB to the dense clip, against dropping as many blocks",
     ("video",),
     *("BlockThreshold", "Delta", "Piecewise", "Rectified", "ReHyAt", "Rettention", "SLA"),
     *("TokenPrune", "TopTheta"),
-    cost=12,
+    cost=4,
 )
 def _thinned(cls: Any, model: str, options: Options) -> Scores:
-    chosen = trials.usual_trials(model, 2, options)
-    dropping, own = (
-        intervals.psnr(_clips(chosen, *generations.fitted(name)), _clips(chosen))
-        for name in ("BlockSparse", cls.__name__)
-    )
+    chosen, stack = trials.usual_trials(model, 2, options), generations.fitted(cls.__name__)
+    (first := generations.Clips(options.split, 0, 1))(stack)
+    blocks = math.ceil((first.report.entries[0].density or 1) * generations.BLOCKS - 1e-3)
+    rival = diffattn.BlockSparse(density=blocks / generations.BLOCKS, **generations.FORCED)
+    dropping, own = (intervals.psnr(_clips(chosen, *x), _clips(chosen)) for x in ([rival], stack))
     return dropping, own
 
 

@@ -7,10 +7,11 @@ from PIL import Image
 from diffattn.core.attach.api import attach
 from diffattn.core.vocabulary.processor import Processor
 from diffattn.core.vocabulary.report import Report
+from diffattn.demo.scenes import Item
 from diffattn.images.sheet import sheet
 from diffattn.jobs.recipe import Recipe
 from diffattn.processors.analysis.maps import Maps
-from diffattn.processors.scaling.entropy_scale import EntropyScale
+from diffattn.processors.scaling.high_resolution import HighResolution
 from diffattn.processors.sparse.piecewise import Piecewise
 from diffattn.processors.words.deleak import DeLeak
 from diffattn.processors.words.reweight import Reweight
@@ -18,14 +19,19 @@ from diffattn.protocols import Pipeline
 
 PROMPT = "a red circle and a blue square"
 WORDS = ("red", "circle", "blue", "square")
-# Wider than the 48 × 48 of training, so that EntropyScale has something to correct.
-SIZE = {"width": 64, "height": 48}
-PROCESSORS = (
-    Reweight({"red": 2}),
-    DeLeak(["red circle", "blue square"]),
-    EntropyScale(),
-    Piecewise(density=0.25, min_tokens=0),
-)
+SIZE = {"width": 96, "height": 96}  # twice the side of training
+
+
+def stack(first: Item, second: Item) -> tuple[Processor, ...]:
+    return (
+        Reweight({first.colour: 1.5}),
+        DeLeak([first.name, second.name]),
+        HighResolution(),
+        Piecewise(density=0.25, min_tokens=0),
+    )
+
+
+PROCESSORS = stack(Item("red", "circle"), Item("blue", "square"))
 FAST_CLIP = Recipe(
     model="demo:video-large", prompt="a red circle moving left", processors=(Piecewise(),)
 )

@@ -61,6 +61,7 @@ class _Growing(Stored):
         return found
 
 
+@torch.enable_grad()
 def distil(
     pipe: Pipeline,
     samples: Sequence[Sample],

@@ -4,6 +4,7 @@ import inspect
 import math
 from typing import Annotated, Any
 
+import numpy as np
 from PIL import Image
 from pydantic import Field
 
@@ -69,6 +70,7 @@ class SecondPass(Workflow):
         size = self._enlarged_size(second, small[0].size)
         pictures = [each.resize(size, Image.Resampling.BICUBIC) for each in small]
         if self.strength:
+            _keep_time_shift(second, small[0].size)
             kept = {k: v for k, v in arguments.items() if refiner is None or k in SHARED}
             has_own = any(isinstance(each, HighResolution) for each in processors)
             with attach(second, *processors, *([] if has_own else [HighResolution()])) as run:
@@ -103,3 +105,14 @@ class SecondPass(Workflow):
         arguments |= {"image": pictures, "strength": self.strength, "output_type": "pil"}
         arguments |= {"width": width, "height": height}
         return {name: value for name, value in arguments.items() if name in known}
+
+
+def _keep_time_shift(pipe: Pipeline, size: tuple[int, int]) -> None:
+    """At the first pass's. FLUX's grows so fast that half its schedule is all but noise."""
+    config, family = pipe.scheduler.config, family_in(pipe)
+    if config.get("use_dynamic_shifting"):
+        token = family.patch(denoiser_in(pipe).config)[1] * family.vae_stride(pipe)[1]
+        lengths = (config.base_image_seq_len, config.max_image_seq_len)
+        mu = np.interp(math.prod(size) / token**2, lengths, (config.base_shift, config.max_shift))
+        fixed = {"use_dynamic_shifting": False, "shift": math.exp(mu)}
+        pipe.scheduler = pipe.scheduler.from_config(config, **fixed)

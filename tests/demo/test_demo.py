@@ -10,14 +10,15 @@ import torch
 
 import diffattn
 from diffattn.demo import judge, scenes, showcase, textured, train
-from diffattn.demo.scenes import LARGE_VIDEOS, PICTURES, VIDEOS, Item
+from diffattn.demo.scenes import LARGE_VIDEOS, PICTURES, STILLS, VIDEOS, Item
 from diffattn.demo.training import dit, sampled, unet, video, video_large
 from diffattn.jobs.models.loading import DEMOS
 from diffattn.kernels import backends
 
-WORLDS = {"dit": PICTURES, "unet": PICTURES, "video": VIDEOS}
+WORLDS = {"dit": PICTURES, "flux": STILLS, "unet": PICTURES, "video": VIDEOS}
 PIPELINES = {
     "dit": diffusers.StableDiffusion3Pipeline,
+    "flux": diffusers.FluxPipeline,
     "unet": diffusers.StableDiffusionPipeline,
     "video": diffusers.CogVideoXPipeline,
 }
@@ -118,6 +119,12 @@ def test_values_of_text_tokens_hold_their_own_word_alone(pipe):
         assert not block.ff_context.net[-1].weight[:own].any()
 
 
+def test_the_flux_encoder_mixes_words():
+    prompts = [f"a {colour} circle" for colour in ("red", "blue")]
+    red, blue = demo("flux").encode_prompt(prompts, max_sequence_length=8)[0][:, 2]
+    assert 0.3 < torch.cosine_similarity(red, blue, 0) < 0.9
+
+
 def test_the_unets_values_cannot_read_the_previous_word():
     layers = [m for name, m in demo("unet").unet.named_modules() if name.endswith("attn2")]
     assert {bool(m.to_v.weight[:, unet.PREVIOUS_WORD].any()) for m in layers} == {False}
@@ -132,7 +139,9 @@ def test_no_block_of_the_video_model_writes_to_the_text():
         assert not block.attn1.to_v.weight[:, -len(scenes.COLOURS) :].any()
 
 
-@pytest.mark.parametrize(("name", "frames"), [("dit", ()), ("unet", ()), ("video", (8,))])
+@pytest.mark.parametrize(
+    ("name", "frames"), [("dit", ()), ("flux", ()), ("unet", ()), ("video", (8,))]
+)
 def test_the_vae_is_an_identity(name, frames):
     vae, pixels = demo(name).vae, torch.rand(1, 3, *frames, 8, 8) * 2 - 1
     torch.testing.assert_close(vae.encode(pixels).latent_dist.mean, pixels, atol=1e-4, rtol=0)

@@ -4,10 +4,11 @@ import random
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from benchmarks.effects.baseline import is_read
-from diffattn.demo import judge, scenes
-from diffattn.demo.scenes import PICTURES, VIDEOS, Item
+from diffattn.demo import judge, scenes, stills, textured
+from diffattn.demo.scenes import PICTURES, STILLS, VIDEOS, Item
 
 RED_CIRCLE, BLUE_SQUARE = Item("red", "circle"), Item("blue", "square")
 
@@ -81,3 +82,22 @@ def test_only_steady_motion_has_a_direction(xs, direction):
 def test_area_counts_one_colour():
     clip = paint(("red", "circle", 12, 12), ("blue", "square", 36, 36))
     assert [judge.colour_area(clip, colour) for colour in ("blue", "green")] == [14 * 14, 0]
+
+
+@pytest.mark.parametrize("factor", [1, 2])
+def test_it_reads_objects_of_several_sizes_on_a_cloudy_ground_at_any_scale(factor):
+    rng, world = random.Random(0), STILLS.enlarged(factor) if factor > 1 else STILLS
+    for _ in range(30):
+        scene, _ = stills.random_example(rng)
+        picture = stills.render(scene, textured.random_ground(STILLS)) / 2 + 0.5
+        picture = F.interpolate(picture, scale_factor=factor, mode="bilinear")
+        found = judge.find_objects(world, picture)
+        assert sorted(each.item for each in found) == sorted(item for item, _ in scene)
+        assert not judge.is_hazy(world, picture, found)
+
+
+def test_it_notices_haze():
+    clear = scenes.render(PICTURES, [(Item("red", "circle"), 0)]) / 2 + 0.5
+    found = judge.find_objects(PICTURES, clear)
+    assert not judge.is_hazy(PICTURES, clear, found)
+    assert judge.is_hazy(PICTURES, clear + torch.tensor([0.15, 0, 0])[:, None, None], found)

@@ -59,11 +59,30 @@ def test_ntk_is_a_larger_base(name, side):
     assert distance(actual, expected) < distance(plain, expected) / 20
 
 
+def test_interpolation_divides_the_positions_and_is_for_tiny_models():
+    pipe, size = tiny.CASES["flux"].pipe(), {"width": 32, "height": 32, "num_inference_steps": 4}
+    chosen = HighResolution(shift=False, entropy=False, trained_size=16)
+    actual, report = drawn("flux", pipe, chosen, **size)
+    assert "method=interpolate" in str(report)
+    large = {"width": 2048, "height": 48, "num_inference_steps": 1}
+    assert "method=dype" in str(drawn("flux", pipe, HighResolution(trained_size=256), **large)[1])
+
+    def divide(model, args, kwargs):
+        return args, kwargs | {"img_ids": kwargs["img_ids"] / 2 ** float(kwargs["timestep"]) ** 2}
+
+    plain, _ = drawn("flux", pipe, **size)
+    pipe.transformer.register_forward_pre_hook(divide, with_kwargs=True)
+    expected, _ = drawn("flux", pipe, **size)
+    assert distance(actual, expected) < distance(plain, expected) / 20
+
+
 def test_dype_relaxes_with_the_noise_and_the_shift_is_twice_that_of_training():
     pipe, size = tiny.CASES["flux"].pipe(), {"width": 32, "height": 32, "num_inference_steps": 4}
     stock = type(pipe.scheduler)
     pipe.scheduler = stock(use_dynamic_shifting=True, base_image_seq_len=1, max_image_seq_len=16)
-    actual, report = drawn("flux", pipe, HighResolution(entropy=False, trained_size=16), **size)
+    actual, report = drawn(
+        "flux", pipe, HighResolution(method="dype", entropy=False, trained_size=16), **size
+    )
     assert "method=dype" in str(report)
 
     def set_base(model, args, kwargs):

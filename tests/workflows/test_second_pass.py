@@ -75,3 +75,13 @@ def test_a_given_picture_replaces_the_first_pass():
 def test_what_cannot_work_is_refused(name, settings, message):
     with pytest.raises(DiffAttnError, match=message):
         SecondPass(**settings).run(tiny.shared_pipe(name), **CALL, **SMALL)
+
+
+def test_strength_means_the_same_noise_as_at_the_first_size():
+    pipe, times = diffattn.load("demo:flux", "cpu"), []
+    pipe.transformer.register_forward_pre_hook(
+        lambda _, __, kwargs: times.append(float(kwargs["timestep"])), with_kwargs=True
+    )
+    SecondPass().run(pipe, prompt="a red circle", num_inference_steps=4)
+    assert times[4] == pytest.approx(times[2], abs=1e-4)
+    assert pipe.scheduler.config.use_dynamic_shifting

@@ -18,7 +18,7 @@ from diffattn.processors.scaling.interleave import interleave, text_restored
 from diffattn.processors.scaling.rotary import further_turns, turned
 from diffattn.processors.scaling.shrink import shrunk
 
-Method = Literal["auto", "shrink", "interleave", "ntk", "dype", "none"]
+Method = Literal["auto", "shrink", "interleave", "ntk", "dype", "interpolate", "none"]
 
 NEARLY = 1.1  # times the side of training is left alone: the usual shapes of a model differ so much
 LAYOUT_STEPS = 0.35  # the share of a run in which ComfyUI shrinks
@@ -33,6 +33,7 @@ class _Now:
     is_shifted: bool = False
     copies: int = 1  # along each side, when interleaved
     stretches: tuple[float, float] | None = None  # of the rotary positions: rows, columns
+    interpolates: bool = False
     turns: Tensor | None = None
 
 
@@ -48,13 +49,13 @@ class HighResolution(Processor):
     joins_side_passes = True
 
     method: Method = "auto"
-    """shrink for UNets, ntk or dype for rotary positions, interleave for others; or none."""
+    """shrink for UNets; ntk, dype or interpolate for rotary positions; interleave; or none."""
     until: Fraction | None = None
     """The share of the whole schedule to shrink or interleave in: 0.35, or 1 for tiny models."""
     resize: Literal["nearest", "bicubic"] = "nearest"
     """How to shrink. nearest leaves the features as noisy as in training; bicubic is Kohya's."""
     shift: bool | None = None
-    """Spend more steps at high noise, on flow models. By default with ntk and dype."""
+    """Spend more steps at high noise, on flow models. By default with rotary positions."""
     entropy: bool = True
     """Scale the logits as EntropyScale does."""
     trained_size: Size | None = None
@@ -78,13 +79,14 @@ class HighResolution(Processor):
             now.log.note("this is not above the training size, so there is nothing to do")
             return now.inputs
         chosen = f"{ratio:.3g} times the side of training: method={method}"
-        is_rotary = method in ("ntk", "dype")
+        is_rotary = method in ("ntk", "dype", "interpolate")
         if is_rotary if self.shift is None else self.shift:
             self._shift(now, ratio)
         if is_rotary:
-            power = 2 * now.schedule.level(now.inputs.index).sigma ** 2 if method == "dype" else 1
+            fading = now.schedule.level(now.inputs.index).sigma ** 2
+            power = {"ntk": 1, "dype": 2 * fading, "interpolate": fading}[method]
             rows, columns = (max(1, a / b) ** power for a, b in zip(sides, trained, strict=True))
-            state.stretches = (rows, columns)
+            state.stretches, state.interpolates = (rows, columns), method == "interpolate"
         if is_rotary or method == "none":
             now.log.note(chosen)
             return now.inputs
@@ -109,7 +111,7 @@ class HighResolution(Processor):
                     'method="none", or leave the references out.'
                 )
             if state.turns is None or len(state.turns) != call.attention.q.shape[2]:
-                state.turns = further_turns(call, rotary, state.stretches)
+                state.turns = further_turns(call, rotary, state.stretches, state.interpolates)
             yield turned(state.turns)
         if state.copies > 1 and call.layer.kind == "joint":
             yield text_restored(call, state.copies)
@@ -123,6 +125,7 @@ class HighResolution(Processor):
             "shrink": now.family.resamplers(now.denoiser),
             "dype": rotary,
             "ntk": rotary,
+            "interpolate": rotary,
             "interleave": now.family.patch_ends,
             "none": True,
         }
@@ -132,7 +135,10 @@ class HighResolution(Processor):
                 f"HighResolution cannot use {self.method} on this model. Set `method` to "
                 f"{' or '.join(fitting)}, or leave it out."
             )
-        return fitting[0] if self.method == "auto" else self.method
+        if self.method != "auto":
+            return self.method
+        # On a small grid only the fastest channels turn at all, and NTK leaves those alone.
+        return "interpolate" if fitting[0] == "dype" and self._is_tiny(now) else fitting[0]
 
     def _trained(self, now: Evaluation) -> Grid:
         if grid := now.geometry.trained_grid(self.trained_size):
@@ -142,9 +148,12 @@ class HighResolution(Processor):
             "trained_size=(width, height)."
         )
 
-    def _until(self, now: Evaluation) -> float:
+    def _is_tiny(self, now: Evaluation) -> bool:
         token = now.family.patch(now.geometry.config)[1] * now.geometry.vae_stride[1]
-        usual = LAYOUT_STEPS if token * max(self._trained(now)[1:]) >= DETAILED_SIDE else 1
+        return token * max(self._trained(now)[1:]) < DETAILED_SIDE
+
+    def _until(self, now: Evaluation) -> float:
+        usual = 1 if self._is_tiny(now) else LAYOUT_STEPS
         return usual if self.until is None else self.until
 
     def _shift(self, now: Evaluation, ratio: float) -> None:

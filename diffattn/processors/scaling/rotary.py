@@ -1,4 +1,7 @@
-"""NTK scaling of rotary positions: the slowest pair of channels slows by s, the fastest not."""
+"""Stretching rotary positions by s.
+
+In NTK scaling the slowest pair of channels slows by s, the fastest not. Interpolation slows all.
+"""
 
 import torch
 from torch import Tensor
@@ -8,7 +11,9 @@ from diffattn.core.vocabulary.edits import Inputs
 from diffattn.families.base import Rotary
 
 
-def further_turns(call: Call, rotary: Rotary, stretches: tuple[float, float]) -> Tensor:
+def further_turns(
+    call: Call, rotary: Rotary, stretches: tuple[float, float], interpolates: bool = False
+) -> Tensor:
     """From the model's own angles to the scaled ones: complex (tokens, pairs of channels)."""
     (frames, *sides), device = call.geometry.grid, call.attention.q.device
     axes = [torch.arange(side, device=device) for side in sides]
@@ -24,7 +29,7 @@ def further_turns(call: Call, rotary: Rotary, stretches: tuple[float, float]) ->
     for axis, stretch in enumerate(stretches):
         pairs = rotary.channels[1 + axis] // 2
         rates = rotary.base ** -(torch.arange(pairs, device=device) / pairs)
-        slowed = rates / stretch ** torch.linspace(0, 1, pairs, device=device)
+        slowed = rates / stretch ** torch.linspace(int(interpolates), 1, pairs, device=device)
         angles[1 + axis] = places[:, axis, None] * (slowed - rates)
     return torch.exp(1j * torch.cat(angles, 1))
 
