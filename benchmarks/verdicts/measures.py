@@ -30,6 +30,7 @@ from diffattn.core.vocabulary.processor import Processor
 Scores = tuple[np.ndarray, np.ndarray]  # without it and with it: (prompts, seeds)
 PICTURES, JOINT = ("dit", "unet", "flux"), ("dit", "flux")
 CORRECT = "% correct"
+CROWDED = f"{CORRECT}, of three objects, or two on demo:flux"
 
 
 class Measure(NamedTuple):
@@ -90,11 +91,12 @@ def _emphasised(cls: Any, model: str, options: Options) -> Scores:
     return reweight.areas_of(_plain(model, chosen, "Trial")), reweight.areas_of(marked)
 
 
-@measure(f"{CORRECT}, of three objects", PICTURES, "DeLeak")
-@measure(f"{CORRECT}, of three objects", JOINT, "JEDI", cost=2)
-@measure(f"{CORRECT}, of three objects", ("flux",), "OptiPrune", cost=6)
+@measure(CROWDED, PICTURES, "DeLeak")
+@measure(CROWDED, JOINT, "JEDI", cost=2)
+@measure(CROWDED, ("flux",), "OptiPrune", cost=4)
 def _kept_apart(cls: Any, model: str, options: Options, **settings: Any) -> Scores:
-    chosen = guidance.crowded(model, options)
+    is_weak = model == "flux"  # it hardly ever gets three right, so no change would show
+    chosen = trials.usual_trials(model, 2, options) if is_weak else guidance.crowded(model, options)
     return _paired(model, chosen, lambda p: [cls(guidance.subjects(p), **settings)], _correct)
 
 
@@ -229,11 +231,14 @@ def _edited(cls: Any, model: str, options: Options, **settings: Any) -> Scores:
     return _edits(model, options, False, editing.regenerate, editing.with_blend(**settings))
 
 
-@measure("% recoloured in place, against inversion alone", ("flux",), "DPL", cost=6)
+@measure("% recoloured in place, against inversion alone; null_text=0", ("flux",), "DPL", cost=6)
 def _learnt(cls: Any, model: str, options: Options, **settings: Any) -> Scores:
     def method(**own: Any) -> editing.Method:
         return lambda source, target: cls(
-            trials.describe(list(target)), subjects=[item.name for item in source], **own
+            trials.describe(list(target)),
+            subjects=[item.name for item in source],
+            null_text=0,
+            **own,
         )
 
     return _edits(model, options, True, method(iterations=0), method(**settings))
