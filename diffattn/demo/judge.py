@@ -23,6 +23,7 @@ SAME_SHAPE_OF_ANY_SIZE = 0.85  # a circle and the square nearest to it have 0.83
 HAZE, HAZY = 0.1, 0.02  # a ground that is off by this much, in this share of its pixels
 SPECK = 0.15  # of a square's area, where a cross has 0.5
 BLEND = 0.25  # of an object's pixels, when they have another hue than the rest
+THIN = 2  # pixels of half an arm, below which its edges are much of a cross
 STEADY = 0.75  # of a video's frames
 
 _NAMES = list(COLOURS)
@@ -54,7 +55,10 @@ class Verdict(NamedTuple):
 
 def find_objects(world: World, clip: Tensor) -> list[Found]:
     """The objects in a clip (frames, 3, height, width) in [0, 1], of any size."""
-    clip = without_ground(clip.clamp(0, 1)) if world.wavelength else clip
+    if world.wavelength and world.arm < THIN:  # less its grey, a pixel tells how much is covered
+        clip = GROUND + clip.clamp(0, 1) - clip.clamp(0, 1).amin(1, keepdim=True)
+    elif world.wavelength:
+        clip = without_ground(clip.clamp(0, 1))
     frames = clip.clamp(0, 1).permute(0, 2, 3, 1).numpy() - GROUND
     tracks: list[dict[int, Found]] = []
     for time, frame in enumerate(frames):
@@ -147,6 +151,8 @@ def _sighting(world: World, frame: np.ndarray, hues: np.ndarray, mask: np.ndarra
     smallest, largest = world.radii
     radii = torch.arange(smallest, largest + 0.1, 0.25)[:, None, None]
     ideals = np.stack([coverage(world, shape, dx, dy, radii).numpy() for shape in SHAPES])
+    if world.wavelength and smallest < largest:  # the faintest edges went with the ground
+        ideals = ideals * (ideals > BRIGHT)
     shared, either = (of(ideals, covered).sum((2, 3)) for of in (np.minimum, np.maximum))
     overlaps = shared / either
     best, size = np.unravel_index(overlaps.argmax(), overlaps.shape)

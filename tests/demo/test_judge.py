@@ -97,7 +97,7 @@ def test_it_reads_objects_of_several_sizes_on_a_cloudy_ground_at_any_scale(facto
 
 
 def test_it_notices_haze():
-    clear = scenes.render(PICTURES, [(Item("red", "circle"), 0)]) / 2 + 0.5
+    clear = scenes.render(PICTURES, [(Item("red", "circle"), 0)])
     found = judge.find_objects(PICTURES, clear)
     assert not judge.is_hazy(PICTURES, clear, found)
     assert judge.is_hazy(PICTURES, clear + torch.tensor([0.15, 0, 0])[:, None, None], found)

@@ -26,8 +26,9 @@ def denoiser_class(name):
 def test_every_processor_and_family_takes_part():
     public = {name: getattr(diffattn, name) for name in diffattn.__all__}
     assert EVERY_TRIAL.keys() >= {name for name in public if hasattr(public[name], "edits")}
-    assert set(map(denoiser_class, tiny.CASES)) == FAMILIES.keys()
-    assert sorted(map(denoiser_class, tiny.FIRST_OF_EACH_FAMILY)) == sorted(FAMILIES)
+    ours = FAMILIES.keys() - {"Rig"}  # which the benchmarks register
+    assert set(map(denoiser_class, tiny.CASES)) == ours
+    assert sorted(map(denoiser_class, tiny.FIRST_OF_EACH_FAMILY)) == sorted(ours)
 
 
 @functools.cache

@@ -44,6 +44,7 @@ def test_an_empty_mask_is_reported():
     with diffattn.attach(pipe, DeLeak(["cow", "horse"], mask_threshold=9)) as run:
         FLUX.run(pipe, ["a cow", "a cow and a horse"])
     assert run.report().entries[0].notes == (
+        "preset=compact",
         "the mask of 'cow' was empty in 14 of 14 cases",
         "the mask of 'horse' was empty in 7 of 7 cases",
     )

@@ -46,6 +46,7 @@ def draw(seed):
         each
         for each in conformance.fitting(name, EVERY_TRIAL)
         if each in catalogue.processor_classes()
+        and (each != "HighResolution" or name in EVERY_TRIAL[each].cases)  # others are not large
     ]
     left_out = {*SPARSE, *(ALONE if dice.random() < 0.7 else ())}
     others = [each for each in fitting if each not in left_out]

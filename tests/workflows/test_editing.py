@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from PIL import Image
 
 from benchmarks.effects import editing as effects
-from benchmarks.effects import trials
+from benchmarks.effects import trials, truth
 from diffattn import BlockSparse, DiffAttnError, Reweight
 from diffattn.core.prompts.tokens import TokenizedPrompt
 from diffattn.core.prompts.words import Marked, Span
@@ -48,7 +48,9 @@ def test_a_replaced_word_shares_its_attention_among_the_new_tokens():
     def encoding(*pieces):
         ends = torch.tensor([0, *map(len, pieces)]).cumsum(0).tolist()
         spans = dict(enumerate(map(Span, ends, ends[1:])))
-        return [TokenizedPrompt(Marked("".join(pieces)), spans, 0, 4, slice(None), False)]
+        return [
+            TokenizedPrompt(Marked("".join(pieces)), spans, 0, 4, slice(None), False, frozenset())
+        ]
 
     prompts = encoding("a", "cow"), encoding("a", "hor", "se")
     replaced = torch.tensor([[1, 0, 0, 0], [0, 0.5, 0.5, 0], [0, 0, 0, 1], [0, 0, 0, 0]])
@@ -170,7 +172,7 @@ def test_a_colour_of_a_true_picture_changes_and_the_rest_stays():
     prompt = (Item("red", "circle"), Item("blue", "square"))
     trial, target = trials.Trial(prompt, range(1)), effects.changed(prompt, "colour", 0)
     (result,) = effects.edit("dit", trial, target, effects.tuned(), own=True)
-    assert torch.allclose(result.before, effects.true_scene(prompt, 0), atol=0.005)
+    assert torch.allclose(result.before, truth.of_two("dit", prompt, 0), atol=0.005)
     _, in_place, outside, other_kept, _ = effects.scores(result)
     assert in_place
     assert other_kept
