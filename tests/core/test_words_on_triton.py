@@ -60,7 +60,7 @@ def test_the_programs_equal_the_formula(dtype, has_rest):
 def test_a_stack_equals_the_reference(name, few_keys, on_triton, monkeypatch):
     monkeypatch.setattr("diffattn.core.executor.key_split.FEW_KEYS", few_keys)
     weights, subjects = {"spotted": 3, "brown": 0}, ("cow", "horse")
-    processors = [Reweight(weights), DeLeak(subjects), Maps(["cow", "brown"])]
+    processors = [Reweight(weights), DeLeak(subjects, preset="paper"), Maps(["cow", "brown"])]
     reference = naive.Stack(weights, entities=subjects, mapped=("cow", "brown"))
     check((tiny.CASES[name], tiny.shared_pipe(name)), processors, reference, **QUICK)
 

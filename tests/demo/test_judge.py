@@ -89,8 +89,13 @@ def test_it_reads_objects_of_several_sizes_on_a_cloudy_ground_at_any_scale(facto
     rng, world = random.Random(0), STILLS.enlarged(factor) if factor > 1 else STILLS
     for _ in range(30):
         scene, _ = stills.random_example(rng)
-        picture = stills.render(scene, textured.random_ground(STILLS)) / 2 + 0.5
-        picture = F.interpolate(picture, scale_factor=factor, mode="bilinear")
+        picture = F.interpolate(textured.random_ground(STILLS), scale_factor=factor)
+        pixels = torch.arange(world.size) + 0.5
+        for item, place in scene:
+            x, y, radius = factor * stills.places()[place]
+            cover = scenes.coverage(world, item.shape, pixels - x, pixels[:, None] - y, radius)
+            picture = picture.lerp(textured.paint(item), cover)
+        picture = picture / 2 + 0.5
         found = judge.find_objects(world, picture)
         assert sorted(each.item for each in found) == sorted(item for item, _ in scene)
         assert not judge.is_hazy(world, picture, found)

@@ -12,7 +12,7 @@ from torch import Tensor
 from diffattn.core.vocabulary.call import Call
 from diffattn.core.vocabulary.constants import index_of
 from diffattn.core.vocabulary.layers import Layer
-from diffattn.families.base import Branch
+from diffattn.families.base import Branch, Grid
 from diffattn.processors.analysis.running_maps import RunningMaps
 
 Axis = Literal["step", "layer", "head"]
@@ -34,28 +34,34 @@ class _Slots(NamedTuple):
 class _WholePasses(RunningMaps):
     """A block cache runs the first block in every step, which must not outweigh the others.
 
-    So once deeper blocks are known to follow it, its maps wait for them.
+    So once deeper blocks are known to follow it, its maps are taken back where none did.
     """
 
     def __init__(self) -> None:
         super().__init__()
-        self._first: dict[Hashable, tuple[Tensor, _Slots]] = {}
+        self._first: dict[Hashable, tuple[Tensor, _Slots]] = {}  # that nothing has followed yet
         self._followed: set[Hashable] = set()
 
     def put_from(self, layer: Layer, maps: Tensor, slots: _Slots) -> None:
         if layer.block > 0:
-            for place, (held, its_slots) in self._first.items():
-                if place in self._followed:
-                    self.put(held, *its_slots)
             self._followed |= self._first.keys()
             self._first.clear()
-            self.put(maps, *slots)
-            return
-        if (place := (layer, *slots.outputs)) in self._first:  # the rest of that pass was skipped
-            self._first.clear()
-        self._first[place] = (maps, slots)
-        if place not in self._followed:
-            self.put(maps, *slots)
+        else:
+            if (place := (layer, *slots.outputs)) in self._first:
+                self._take_back()
+            self._first[place] = (maps, slots)
+        self.put(maps, *slots)
+
+    def mean(self, grid: Grid | None = None) -> Tensor:
+        self._take_back()
+        return super().mean(grid)
+
+    def _take_back(self) -> None:
+        for place, (maps, slots) in self._first.items():
+            if place in self._followed:
+                self.put(-maps, slots.outputs, slots.size, is_new=False)
+                self._counts[index_of(slots.outputs, maps.device)] -= int(slots.is_new)
+        self._first.clear()
 
 
 class Recording:
