@@ -150,6 +150,11 @@ def has_repeated_blocks(model: Denoiser) -> bool:
     return bool(model._repeated_blocks)
 
 
+def stated_settings(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Without those that only took their class's default, which no other should inherit."""
+    return {k: x for k, x in config.items() if k not in config.get("_use_default_values", ())}
+
+
 def class_name(config: Mapping[str, Any]) -> str | None:
     """The class that a saved configuration is for."""
     return config.get("_class_name")

@@ -179,6 +179,12 @@ def test_an_attention_backend_for_a_while():
     assert {*map(compat.backend_of, processors)} == {None}
 
 
+def test_stated_settings():
+    stated = compat.stated_settings(diffusers.DDIMScheduler(steps_offset=1).config)
+    assert "steps_offset" in stated
+    assert "timestep_spacing" not in stated
+
+
 def test_repeated_blocks():
     assert compat.has_repeated_blocks(tiny.denoiser(tiny.shared_pipe("flux")))
     assert not compat.has_repeated_blocks(tiny.denoiser(tiny.shared_pipe("ddpm")))

@@ -22,7 +22,7 @@ def _trials(model: str, prompts: list[Prompt], pairs: int, split: str) -> tuple[
 
 def by_leakiness(model: str, options: Options) -> dict[str, tuple[Trial, ...]]:
     """Prompts, by how the plain model fares on seeds that are not scored."""
-    objects = 2 if model == "flux" else 3  # with three, demo:flux leaks on every prompt
+    objects = 2 if model == "flux" else 3  # with three, demo:flux leaks in half its pictures
     candidates = trials.prompts(model, objects, options.split)[: max(2, options.pairs // 4)]
     selecting = _trials(model, candidates, SELECTING_SEEDS * len(candidates), "select")
     rates = trials.plain(model, selecting).verdicts("leaked").mean(1)

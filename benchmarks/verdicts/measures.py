@@ -95,7 +95,7 @@ def _emphasised(cls: Any, model: str, options: Options) -> Scores:
 @measure(CROWDED, JOINT, "JEDI", cost=2)
 @measure(CROWDED, ("flux",), "OptiPrune", cost=4)
 def _kept_apart(cls: Any, model: str, options: Options, **settings: Any) -> Scores:
-    is_weak = model == "flux"  # it hardly ever gets three right, so no change would show
+    is_weak = model == "flux"  # it seldom gets three right, so little change would show
     chosen = trials.usual_trials(model, 2, options) if is_weak else guidance.crowded(model, options)
     return _paired(model, chosen, lambda p: [cls(guidance.subjects(p), **settings)], _correct)
 

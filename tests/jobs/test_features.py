@@ -43,6 +43,12 @@ def difference(a, b):
         (r.sdxl, "dpm++ 2m karras", d.DPMSolverMultistepScheduler, {"use_karras_sigmas": True}),
         (r.sdxl, "DDIMScheduler:clip_sample=False", d.DDIMScheduler, {"beta_end": 0.012}),
         (r.sdxl, ":timestep_spacing=trailing", d.EulerDiscreteScheduler, {"steps_offset": 1}),
+        (
+            tiny.pipelines.sd,
+            "DPM++ 2M",
+            d.DPMSolverMultistepScheduler,
+            {"timestep_spacing": "linspace"},
+        ),
         (r.z_image, ":shift=5", d.FlowMatchEulerDiscreteScheduler, {"shift": 5}),
         (r.z_image, "UniPC", d.UniPCMultistepScheduler, {"flow_shift": 3}),
         (r.z_image, "Euler", d.FlowMatchEulerDiscreteScheduler, {"shift": 3}),

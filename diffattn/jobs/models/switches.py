@@ -25,7 +25,7 @@ _FOR_FLOW = {
 def scheduler_for(text: str, own: Scheduler) -> Any:
     """From the model's own configuration."""
     cls, settings = features.scheduler(text)
-    cls, config = cls or cast(Any, type(own)), dict(own.config)
+    cls, config = cls or cast(Any, type(own)), compat.stated_settings(own.config)
     if is_flow := _is_flow(type(own), config):
         cls = _FOR_FLOW.get(cls, cls)
     known = inspect.signature(cls.__init__).parameters
@@ -47,9 +47,7 @@ def scheduler_for(text: str, own: Scheduler) -> Any:
             f'flow. Choose Euler, UniPC or "DPM++ 2M".'
         )
     try:
-        made = cls.from_config(
-            own.config, **{k: x for k, x in config.items() if k in known} | settings
-        )
+        made = cls(**{k: x for k, x in config.items() if k in known} | settings)
         if not made.config.get("use_dynamic_shifting"):
             made.from_config(made.config).set_timesteps(2)  # some values are read only here
     except (TypeError, ValueError, NotImplementedError, ImportError) as error:
