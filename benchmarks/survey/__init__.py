@@ -1,0 +1,1 @@
+"""What works on each of diffusers' denoiser classes."""
