@@ -135,8 +135,11 @@ def _method(options: Options, kind: type, names: str, out: Path) -> tuple["Recip
 
 
 def pipeline_for(options: Options, recipe: "Recipe", device: str | None) -> Any:
+    from diffattn.core.steps.modular import progress_owners
+
     pipe = dataclasses.replace(options, device=device).pipeline(recipe)
-    pipe.set_progress_bar_config(leave=False)
+    for owner in progress_owners(pipe):
+        owner.set_progress_bar_config(leave=False)
     return pipe
 
 

@@ -84,6 +84,13 @@ class Options:
     true_cfg: Annotated[
         float | None, option("X", "Strength of the negative prompt on FLUX; 4 by default.")
     ] = None
+    guider: Annotated[
+        str | None,
+        option(
+            "NAME[:key=value,...]",
+            "Where the pipeline has one: a class of diffusers, apg, pag, or just :stop=0.8.",
+        ),
+    ] = None
     scheduler: Annotated[
         str | None,
         option(

@@ -10,11 +10,14 @@ from typing import Any
 import torch
 from PIL import Image
 
+from diffattn import compat
 from diffattn.errors import ModelError, SettingError, suggest
 from diffattn.families import DENOISER_NAMES, denoiser_in, family_of, published
 from diffattn.families.base import Family
 from diffattn.families.published import Checkpoint
 from diffattn.images.pictures import read_mask, read_picture
+from diffattn.jobs import modular_calls
+from diffattn.jobs.models import guiders
 from diffattn.jobs.recipes.dtypes import dtype_name
 from diffattn.jobs.recipes.emphasis import stack_of
 from diffattn.jobs.recipes.settings import AnyRecipe, RecipeSettings
@@ -43,11 +46,13 @@ _NOT_DATA = re.compile(
     r"output_type|return_dict|callback.*|.*latents|.*_embeds.*|num_.*_per_prompt"
 )
 # These default to no picture and then fail, where FLUX.2 and Kontext do without one.
-_NEEDS_PICTURE = re.compile("Img2Img|ImageTo|Inpaint|Fill|Edit")
+_NEEDS_PICTURE = re.compile("Img2Img|ImageTo|Image2VideoModular|Inpaint|Fill|Edit")
 
 
 def parameters_of(pipe: Any) -> dict[str, inspect.Parameter]:
     """Of the call of a pipeline, or of its class."""
+    if compat.is_modular(pipe):
+        return modular_calls.parameters_of(pipe)
     return {k: x for k, x in inspect.signature(pipe.__call__).parameters.items() if k != "self"}
 
 
@@ -56,7 +61,15 @@ def _name_of(pipe: Any) -> str:
 
 
 def makes_video(pipe: Any) -> bool:
+    if compat.is_modular(pipe):
+        return "videos" in modular_calls.outputs_of(pipe)
     return "num_frames" in parameters_of(pipe)
+
+
+def _rate_argument(pipe: Any) -> str | None:
+    """Which argument takes the frame rate, if any does."""
+    names = ("frame_rate", "fps") if compat.is_modular(pipe) else ("frame_rate",)
+    return next((name for name in names if name in parameters_of(pipe)), None)
 
 
 def control_argument(pipe: Any) -> str | None:
@@ -76,6 +89,11 @@ def check_runnable(pipe: Any) -> None:
             "recipes make pictures and videos from prompts. Call it in Python, with diffattn.load "
             "and diffattn.attach."
         )
+    if compat.is_modular(pipe) and not modular_calls.outputs_of(pipe) & {"images", "videos"}:
+        raise ModelError(
+            f"The blocks of this {_name_of(pipe)} make neither images nor videos. Add the one "
+            "that decodes."
+        )
 
 
 def with_advice(recipe: AnyRecipe, checkpoint: Checkpoint, pipe: Any) -> AnyRecipe:
@@ -86,6 +104,10 @@ def with_advice(recipe: AnyRecipe, checkpoint: Checkpoint, pipe: Any) -> AnyReci
         advice = {key: value for key, value in advice.items() if key != "size"}
     if recipe.true_cfg == 1:
         advice = {key: value for key, value in advice.items() if key != "negative"}
+    if compat.is_modular(pipe):  # its guider guides without a negative prompt
+        is_guided = guiders.of(pipe) or "guidance_scale" in parameters_of(pipe)
+        moot = ("negative", *(() if is_guided else ("guidance",)))
+        advice = {key: value for key, value in advice.items() if key not in moot}
     unset = {key: value for key, value in advice.items() if getattr(recipe, key) is None}
     return recipe.changed(**unset, args=advice.get("args", {}) | recipe.args, advised=False)
 
@@ -97,6 +119,10 @@ def with_defaults(pipe: Pipeline, recipe: RecipeSettings) -> RecipeSettings:
     denoiser = denoiser_in(pipe) if any(hasattr(pipe, name) for name in DENOISER_NAMES) else pipe
     family = family_of(type(denoiser))
     recipe = with_advice(recipe, checkpoint_of(recipe, denoiser, pipe.config), pipe)
+    recipe = guiders.with_defaults(recipe, guiders.of(pipe))
+    if compat.is_modular(pipe):
+        running = modular_calls.parameters_of(pipe, recipe)
+        parameters = {name: x for name, x in running.items() if x.default is not x.empty}
     defaults = {
         key: parameters[name].default for key, name in _ARGUMENTS.items() if name in parameters
     }
@@ -106,6 +132,9 @@ def with_defaults(pipe: Pipeline, recipe: RecipeSettings) -> RecipeSettings:
         defaults["strength"] = parameters["strength"].default
     if makes_video(pipe):
         defaults["fps"] = family.fps or USUAL_FPS
+        if compat.is_modular(pipe):
+            stated = getattr(parameters.get(_rate_argument(pipe) or ""), "default", None)
+            defaults["fps"] = round(getattr(pipe, "fps", None) or stated or defaults["fps"])
     defaults |= {"seed": secrets.randbelow(2**32), "dtype": _dtype_of(denoiser)}
     unset = {key: value for key, value in defaults.items() if getattr(recipe, key) is None}
     recipe = recipe.changed(**unset, processors=stack_of(recipe))
@@ -132,6 +161,8 @@ def check_effects(recipe: RecipeSettings, pipe: Any, family: Family) -> None:
         raise SettingError(
             f"A strength of {recipe.strength} leaves no step of {recipe.steps}. Raise either."
         )
+    if guiders.names_in(pipe):  # they have their own checks
+        return
     parameters = parameters_of(pipe)
     scale = recipe.true_cfg if "true_cfg_scale" in parameters else recipe.guidance
     if recipe.negative and scale is not None and scale <= family.guides_above:
@@ -155,7 +186,10 @@ def arguments_of(pipe: Any, recipes: Sequence[RecipeSettings]) -> dict[str, Any]
         )
     arguments = {name: getattr(recipe, key) for key, name in _ARGUMENTS.items()}
     arguments["strength"] = recipe.strength
-    arguments["frame_rate"] = recipe.fps if "frame_rate" in parameters else None
+    if rate := _rate_argument(pipe):
+        arguments[rate] = recipe.fps
+    if own_guiders := guiders.names_in(pipe):
+        arguments["guidance_scale"] = None
     by_row: dict[str, list[Any]] = {
         "prompt": [each.prompt for each in recipes],
         "negative_prompt": [each.negative for each in recipes],
@@ -165,8 +199,9 @@ def arguments_of(pipe: Any, recipes: Sequence[RecipeSettings]) -> dict[str, Any]
     for name, values in by_row.items():
         arguments[name] = values if len(values) > 1 and values[0] is not None else values[0]
     pictures, guides = pictures_of(recipe), _guides(pipe, recipe)
-    needs_picture = "image" in parameters and (
-        parameters["image"].default is not None or _NEEDS_PICTURE.search(_name_of(pipe))
+    running = modular_calls.parameters_of(pipe, recipe) if compat.is_modular(pipe) else parameters
+    needs_picture = "image" in running and (
+        running["image"].default is not None or _NEEDS_PICTURE.search(_name_of(pipe))
     )
     if needs_picture and not recipe.image and "image" not in guides:
         raise SettingError(f"{_name_of(pipe)} starts from a picture. Give it one as `image`.")
@@ -177,7 +212,10 @@ def arguments_of(pipe: Any, recipes: Sequence[RecipeSettings]) -> dict[str, Any]
         arguments |= pictures
     for name in arguments.keys() - parameters.keys():
         raise SettingError(f"{_name_of(pipe)} takes no {_TAKEN.get(name, name)}. Leave that out.")
-    further = {name: _further(pipe, name, value) for name, value in recipe.args.items()}
+    scales = [guiders.SCALES.get(name) for name in own_guiders]
+    further = {k: _further(pipe, k, value) for k, value in recipe.args.items() if k not in scales}
+    if compat.is_modular(pipe):
+        modular_calls.check_arguments(pipe, recipe, [*arguments, *further])
     return arguments | pictures | further
 
 
@@ -187,7 +225,8 @@ def _guides(pipe: Any, recipe: RecipeSettings) -> dict[str, Any]:
     if recipe.reference:
         guides["ip_adapter_image"] = read_picture(recipe.reference.image)
     if not recipe.control:
-        if name and not (name == "image" and recipe.image):
+        # A modular pipeline skips its ControlNet's blocks.
+        if name and not (name == "image" and recipe.image) and not compat.is_modular(pipe):
             raise SettingError(
                 f"{_name_of(pipe)} is guided by a picture. Give it one as `control`."
             )
@@ -207,8 +246,9 @@ def _further(pipe: Any, name: str, value: Any) -> Any:
     """One of `args`, as the pipeline's signature wants it."""
     parameters = parameters_of(pipe)
     free = [x for x in parameters if x not in (*_TAKEN, "kwargs") and not _NOT_DATA.fullmatch(x)]
-    if name in _TAKEN:
-        raise SettingError(f"Give {name} as the setting `{_TAKEN[name]}`, and not among `args`.")
+    if name in _TAKEN or name == _rate_argument(pipe):
+        setting = _TAKEN.get(name, name)
+        raise SettingError(f"Give {name} as the setting `{setting}`, and not among `args`.")
     if name not in free:
         raise SettingError(
             f"A recipe cannot give {_name_of(pipe)} an argument {name!r}. {suggest(name, free, 20)}"

@@ -29,7 +29,7 @@ from diffattn.processors.analysis.observer import Observer
 from diffattn.protocols import Pipeline
 
 PLAIN = "plain"
-SWEEPABLE = ("steps", "guidance", "true_cfg", "strength", "scheduler")  # these keep the noise
+SWEEPABLE = ("steps", "guidance", "true_cfg", "strength", "scheduler", "guider")  # same noise
 WARM_UP_STEPS = 2
 SSIM_WINDOW = 7
 

@@ -2,10 +2,12 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Hashable, Iterator, Sequence
+import warnings
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image
 
@@ -15,7 +17,7 @@ from diffattn.core.vocabulary.processor import Processor
 from diffattn.core.vocabulary.report import Report
 from diffattn.errors import DiffAttnError, ModelError, SettingError
 from diffattn.images.heat import as_image
-from diffattn.jobs import preparing
+from diffattn.jobs import modular_calls, preparing
 from diffattn.jobs.arguments import (
     arguments_of,
     makes_video,
@@ -25,6 +27,7 @@ from diffattn.jobs.arguments import (
 from diffattn.jobs.models import decoding, loras, switches
 from diffattn.jobs.models.sources import DEMOS
 from diffattn.jobs.outputs.result import Result
+from diffattn.jobs.outputs.sound import Sound
 from diffattn.jobs.recipes.emphasis import stack_of, without_markup
 from diffattn.jobs.recipes.settings import RecipeSettings
 from diffattn.protocols import Pipeline
@@ -41,7 +44,8 @@ class SharedNoise(ModelError):
 
 def run_on(pipe: Pipeline, recipe: RecipeSettings) -> Result:
     """On a pipeline that the user built, which the result's recipe names as well as it can."""
-    own = str(pipe.name_or_path or f"a {type(pipe).__name__} of your own")
+    origin = compat.modular_origin(pipe) if compat.is_modular(pipe) else pipe.name_or_path
+    own = str(origin or f"a {type(pipe).__name__} of your own")
     own = f"demo:{Path(own).name}" if Path(own).parent == DEMOS else own
     with preparing.borrowing(pipe, recipe) as running:
         return generate(running, recipe.changed(model=own, dtype=None))
@@ -58,7 +62,9 @@ def runs_alone(pipe: Pipeline, recipe: RecipeSettings) -> bool:
     # Pipelines differ in how they pair pictures with prompts and generators.
     if recipe.image or recipe.workflow or recipe.control or recipe.reference or recipe.args:
         return True
-    if recipe.cache:  # it skips a step for all rows or for none
+    if recipe.cache or recipe.guider:  # these may decide for all rows at once
+        return True
+    if compat.is_modular(pipe):  # many take one prompt, and their blocks do not say so
         return True
     if not stack_of(recipe):
         return False
@@ -99,18 +105,40 @@ def generate_together(
             (only,) = recipes
             return [_of_workflow(pipe, only, first.workflow.run(pipe, *stack, **arguments))]
         with attach(pipe, *stack) if stack else contextlib.nullcontext() as run:
-            output = pipe(**arguments)
+            if compat.is_modular(pipe):
+                output = modular_calls.call(pipe, first, arguments)
+            else:
+                output = vars(pipe(**arguments))
     report = run.report() if run else Report(())
     report = dataclasses.replace(report, entries=report.entries[: len(first.processors)])
     results = []
-    for place, made in enumerate(output.frames if makes_video(pipe) else output.images):
+    for place, made in enumerate(output["frames" if makes_video(pipe) else "images"]):
         # The processors that ran are those that hold the maps.
         recipe = recipes[place].changed(processors=first.processors)
-        results.append(Result(*_resolved(pipe, recipe, made), report, place))
+        sound = _sound(pipe, output, place)
+        results.append(Result(*_resolved(pipe, recipe, made), report, place, sound=sound))
     return results
 
 
+def _sound(pipe: Pipeline, output: Mapping[str, Any], place: int) -> Sound | None:
+    if (audio := output.get("audio")) is None:
+        return None
+    vocoder = getattr(getattr(pipe, "vocoder", None), "config", {})
+    if not (rate := output.get("sampling_rate") or vocoder.get("output_sampling_rate")):
+        warnings.warn(
+            f"The sound is left out, since {type(pipe).__name__} does not tell its rate. To keep "
+            "it, call the pipeline in Python.",
+            stacklevel=2,
+        )
+        return None
+    is_batch = isinstance(audio, list) or audio.ndim > 2 or len(output["frames"]) > 1
+    samples = torch.as_tensor(audio[place] if is_batch else audio)
+    return Sound(np.atleast_2d(samples.float().numpy(force=True)), int(rate))
+
+
 def _of_workflow(pipe: Pipeline, recipe: RecipeSettings, outcome: WorkflowOutput) -> Result:
+    if hasattr(pipe, "audio_vae"):
+        warnings.warn("A workflow keeps no sound. For that, run without it.", stacklevel=2)
     results = []
     for place, made in enumerate(outcome.pictures, -len(outcome.pictures)):
         watched = _frames(pipe, outcome.watched[place]) if outcome.watched else None
@@ -151,8 +179,9 @@ def _explaining_errors(pipe: Pipeline) -> Iterator[None]:
     except (MemoryError, RuntimeError) as error:
         if not decoding.is_out_of_memory(error):
             raise
+        least = "group" if compat.is_modular(pipe) else "sequential"
         raise OutOfMemory(
-            "The device ran out of memory. Try a smaller size, or on a GPU sequential offloading."
+            f"The device ran out of memory. Try a smaller size, or on a GPU {least} offloading."
         ) from error
 
 

@@ -8,18 +8,27 @@ from typing import Any, NamedTuple, cast
 
 from diffattn import compat
 from diffattn.core.generation.stack import Stack
-from diffattn.errors import SettingError
+from diffattn.errors import ModelError, SettingError
 from diffattn.families import denoisers_of, family_in, family_of
 from diffattn.families.base import Family
-from diffattn.jobs import arguments
-from diffattn.jobs.models import devices, embeddings, ip_adapter, loading, loras, parts, switches
+from diffattn.jobs import arguments, modular_calls
+from diffattn.jobs.models import (
+    devices,
+    embeddings,
+    guiders,
+    ip_adapter,
+    loading,
+    loras,
+    parts,
+    switches,
+)
 from diffattn.jobs.models.blueprint import Blueprint
 from diffattn.jobs.models.sources import explained
 from diffattn.jobs.recipes import features
 from diffattn.jobs.recipes.emphasis import stack_of
 from diffattn.jobs.recipes.settings import RecipeSettings
 from diffattn.protocols import Denoiser, Pipeline
-from diffattn.workflows.pipelines import class_from_picture, twin
+from diffattn.workflows.pipelines import check_classic, class_from_picture, twin
 
 _BUILT_IN = ("base", "parts", "quantize", "embeddings", "ip_adapter")  # settings, to a pipeline
 _FURTHER: "weakref.WeakKeyDictionary[Any, dict[str, Any]]" = weakref.WeakKeyDictionary()
@@ -28,7 +37,7 @@ _BASES: "weakref.WeakKeyDictionary[Any, str]" = weakref.WeakKeyDictionary()
 
 class Checked(NamedTuple):
     blueprint: Blueprint
-    pipeline: Any  # the class that is to run
+    pipeline: Any  # the class that is to run, or a modular pipeline without its parts
     quantised: dict[str, str]  # the method, by part
 
 
@@ -41,31 +50,47 @@ def check(recipe: RecipeSettings) -> Checked:
     blueprint = Blueprint.of(recipe.model, recipe.base, recipe.parts)
     cls = _class_for(recipe, blueprint.pipeline, blueprint.family, blueprint.index)
     arguments.arguments_of(cls, [recipe])
-    loras.check(recipe.loras, cls, blueprint.denoisers)
-    embeddings.check(recipe.embeddings, cls)
+    if blueprint.modular:
+        modular_calls.check_parts(cls, recipe, [*blueprint.present, *blueprint.parts])
+        for name in set(blueprint.denoisers) - modular_calls.parts_used(cls, recipe):
+            blueprint.leave_out(name)  # MiniMax H3 has a second one, for other tasks
+    kind = type(cls) if blueprint.modular else cls
+    loras.check(recipe.loras, kind, blueprint.denoisers)
+    embeddings.check(recipe.embeddings, kind)
+    guiders.made(recipe, own_guiders := loading.guiders_of(blueprint))
     if recipe.ip_adapter:
         ip_adapter.add_encoder(blueprint, recipe.ip_adapter)
     for name in recipe.workflow.models().values() if recipe.workflow else ():
-        Blueprint.of(name)
+        if Blueprint.of(name).modular:
+            raise ModelError(f"{name} is modular, and workflows need classic pipelines. Name one.")
     with explained(recipe.model):
         if recipe.scheduler:
-            own = blueprint.class_of("scheduler").from_config(blueprint.config("scheduler"))
+            own = getattr(cls, "scheduler", None)  # some blocks make their own
+            if "scheduler" in blueprint.present:
+                own = blueprint.class_of("scheduler").from_config(blueprint.config("scheduler"))
             switches.scheduler_for(recipe.scheduler, own)
         method, names = features.quantisation(recipe.quantize) if recipe.quantize else ("", [])
         quantised = dict.fromkeys(names or blueprint.denoisers if method else (), method)
         for name in quantised:
             parts.check_quantisable(name, blueprint.part(name), method)
-    if stack or recipe.cache or recipe.attention or recipe.negative or recipe.strength:
-        _check_on(loading.empty_denoisers(blueprint), recipe, cls, blueprint.index)
+    switched = (recipe.cache, recipe.attention, recipe.guider)
+    if stack or any(switched) or recipe.negative or recipe.strength:
+        _check_on(loading.empty_denoisers(blueprint), recipe, cls, blueprint.index, own_guiders)
     return Checked(blueprint, cls, quantised)
 
 
 def _check_on(
-    models: Mapping[str, Denoiser], recipe: RecipeSettings, cls: Any, config: Mapping[str, Any]
+    models: Mapping[str, Denoiser],
+    recipe: RecipeSettings,
+    cls: Any,
+    config: Mapping[str, Any],
+    own_guiders: guiders.Guiders,
 ) -> None:
     for model in map(compat.uncompiled, models.values()):
         recipe = arguments.with_advice(recipe, arguments.checkpoint_of(recipe, model, config), cls)
         arguments.check_effects(recipe, cls, family_of(type(model)))
+        if recipe.guider:
+            guiders.check_on(model, guiders.made(recipe, own_guiders)["guider"])
     switches.check(recipe, models, cls)
     if models and (stack := stack_of(recipe)):
         placements = Stack(models, stack).placements
@@ -78,6 +103,10 @@ def _check_on(
 
 def _class_for(recipe: RecipeSettings, cls: Any, family: Family, config: Mapping[str, Any]) -> Any:
     arguments.check_runnable(cls)
+    if compat.is_modular(cls):  # its arguments choose among its blocks
+        if recipe.workflow:
+            check_classic(recipe.workflow, cls)
+        return cls
     is_taken = recipe.control and arguments.control_argument(cls) == "image"
     if _starts_from_image(recipe) and (is_taken or "image" not in arguments.parameters_of(cls)):
         return class_from_picture(cls, family, config)
@@ -95,8 +124,9 @@ def load_for(
     target = devices.choose_device(device)
     devices.check_offload(offload, target)
     blueprint, cls, quantised = check(recipe)
+    devices.check_offload(offload, target, is_modular=bool(blueprint.modular))
     pipe = loading.build(blueprint, target, recipe.dtype, quantised)
-    pipe = pipe if isinstance(pipe, cls) else twin(pipe, cls)
+    pipe = pipe if blueprint.modular or isinstance(pipe, cls) else twin(pipe, cls)
     if recipe.loras:
         loras.load(pipe, recipe.loras)
     embeddings.load(pipe, recipe.embeddings)
@@ -125,10 +155,14 @@ def borrowing(pipe: Pipeline, recipe: RecipeSettings) -> Iterator[Any]:
             f"`{built_in[0]}` says how to build a pipeline, and you gave one. Build it into yours "
             "and take it out of the recipe, or leave `pipe` out."
         )
-    cls = _class_for(recipe, type(pipe), family_in(pipe), pipe.config)
-    loras.check(recipe.loras, cls, [*denoisers_of(pipe)])
-    _check_on(denoisers_of(pipe), recipe, cls, pipe.config)
-    running = pipe if isinstance(pipe, cls) else twin(pipe, cls)
+    is_modular = compat.is_modular(pipe)
+    cls = _class_for(recipe, pipe if is_modular else type(pipe), family_in(pipe), pipe.config)
+    if is_modular:
+        present = [name for name, part in pipe.components.items() if part is not None]
+        modular_calls.check_parts(pipe, recipe, present)
+    loras.check(recipe.loras, type(pipe) if is_modular else cls, [*denoisers_of(pipe)])
+    _check_on(denoisers_of(pipe), recipe, cls, pipe.config, guiders.of(pipe))
+    running = pipe if is_modular or isinstance(pipe, cls) else twin(pipe, cls)
     if running is not pipe:
         running.progress_bar = pipe.progress_bar
     with loras.borrowed(running, recipe.loras):

@@ -48,6 +48,7 @@ class Form:
                 self._text("frames", "Frames")
                 self._text("fps", "Frame rate")
                 self._text("true_cfg", "True CFG")
+            self._text("guider", "Guider, of a pipeline that has one", "apg, or :stop=0.8")
             self._text("scheduler", "Scheduler", "DPM++ 2M Karras, or :shift=5")
             self._text("args", "Other arguments", "clip_skip=2; prompt_2=an oil painting")
             offered = f"On offer: {', '.join(studio.loras)}"

@@ -62,7 +62,7 @@ class _Side:
         if result.is_video:  # before encoding, which would blur small frames' colours
             size = (frames[0].width * zoom, frames[0].height * zoom)
             frames = [frame.resize(size, Image.Resampling.NEAREST) for frame in frames]
-        saving.write(frames, result.recipe, file)
+        saving.write(frames, result.recipe, file, sound=result.sound)
         pair = (self._picture, self._video)
         shown, hidden = pair[::-1] if result.is_video else pair
         classes = ["result", *["crisp"] * (zoom > 1), *["strip"] * bool(result.later)]

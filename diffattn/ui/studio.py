@@ -12,12 +12,14 @@ from typing import Any, NamedTuple
 from tqdm import tqdm
 
 from diffattn.core.prompts.words import Word
+from diffattn.core.steps.modular import progress_owners
 from diffattn.core.vocabulary.settings import Settings
 from diffattn.errors import DiffAttnError, ModelError, SettingError, suggest
 from diffattn.images.pictures import is_inline, only_inline
 from diffattn.jobs import generate, preparing
 from diffattn.jobs.compare import acting_in, plain_of
-from diffattn.jobs.models import decoding, loading, sources
+from diffattn.jobs.models import decoding, devices, loading, sources
+from diffattn.jobs.models.blueprint import NO_PART
 from diffattn.jobs.outputs.result import Result
 from diffattn.jobs.recipe import Recipe
 from diffattn.jobs.recipes import catalogue
@@ -107,7 +109,7 @@ class Studio:
         wanted = [("model", name, self.models) for name in (recipe.model, *further)]
         wanted += [("LoRA", lora.name, self.loras) for lora in recipe.loras]
         wanted += [("embedding", name, self.embeddings) for name in recipe.embeddings]
-        wanted += [("part", name, self.parts) for name in recipe.parts.values()]
+        wanted += [("part", name, self.parts) for name in recipe.parts.values() if name != NO_PART]
         wanted += [("base", name, self.bases) for name in [recipe.base] if name]
         wanted += [("IP-Adapter", name, self.ip_adapters) for name in [recipe.ip_adapter] if name]
         for kind, name, offered in wanted:
@@ -139,7 +141,7 @@ class Studio:
             try:
                 return run.compare(recipe)
             except BaseException:
-                run.pipe.maybe_free_model_hooks()
+                devices.release(run.pipe)
                 raise
 
 
@@ -244,11 +246,14 @@ class _Run:
                 raise Cancelled
             self._progress((number + step / steps) / self._passes, f"{label}: {step} of {steps}")
 
-        self.pipe.progress_bar = lambda iterable=None, total=None: _Bar(on_step, iterable, total)
-        try:
+        def bar(iterable: Any = None, total: Any = None) -> _Bar:
+            return _Bar(on_step, iterable, total)
+
+        with contextlib.ExitStack() as undo:
+            for owner in progress_owners(self.pipe):
+                owner.progress_bar = bar
+                undo.callback(delattr, owner, "progress_bar")
             yield
-        finally:
-            del self.pipe.progress_bar
 
 
 class _Bar(tqdm):

@@ -28,6 +28,7 @@ from diffattn.processors.subjects.ir_diffusion import IRDiffusion, Pictures, Sub
 from diffattn.protocols import Pipeline
 from diffattn.workflows import series
 from diffattn.workflows.base import Workflow, WorkflowOutput
+from diffattn.workflows.pipelines import check_classic
 from diffattn.workflows.series import Generate, Text, Texts
 
 SETTLED = (0.5, 1.0)  # before, a map also shows where its subject might have gone
@@ -84,6 +85,7 @@ class Cast(SubjectSettings, Workflow):
         return self.model_copy(update={"strength": 0.0, "isolate": False})
 
     def run(self, pipe: Pipeline, *processors: Processor, **arguments: Any) -> WorkflowOutput:
+        check_classic(self, pipe)
         self.check_pictures(arguments.pop("image", None), arguments.pop("mask", None))
         start = series.prompt_of(self, pipe, arguments)
         prompts = [f"{start} {scene}".strip() for scene in self.scenes or [""]]

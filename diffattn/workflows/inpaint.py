@@ -23,6 +23,7 @@ from diffattn.processors.inpainting.rasg import RASG
 from diffattn.protocols import Pipeline
 from diffattn.workflows.base import Workflow, WorkflowOutput
 from diffattn.workflows.canvas import working_size
+from diffattn.workflows.pipelines import check_classic
 
 MARGINS_PER_SIDE = 80
 UPSCALING = {"num_inference_steps": 20, "guidance_scale": 7.5, "noise_level": 20}
@@ -57,6 +58,7 @@ class Inpaint(Workflow):
     def run(self, pipe: Pipeline, *processors: Processor, **arguments: Any) -> WorkflowOutput:
         """`upscaler` is the loaded pipeline, if there is to be one."""
         image, mask, upscaler = (arguments.pop(n, None) for n in ("image", "mask", "upscaler"))
+        check_classic(self, pipe, upscaler)
         self.check_pictures(image, mask)
         _check_upscaler(upscaler, self.upscaler)
         image = read_picture(image)

@@ -12,6 +12,7 @@ from diffattn.protocols import Pipeline
 from diffattn.workflows.base import Workflow, WorkflowOutput
 from diffattn.workflows.canvas import working_size
 from diffattn.workflows.inpaint import Inpaint
+from diffattn.workflows.pipelines import check_classic
 
 PUBLISHED_AREA = 768 * 768  # of each of the two halves
 MULTIPLE = 32  # of a side, for every model
@@ -39,6 +40,7 @@ class Insert(BrushStrengths, Workflow):
 
     def run(self, pipe: Pipeline, *processors: Processor, **arguments: Any) -> WorkflowOutput:
         image, mask = (arguments.pop(name, None) for name in ("image", "mask"))
+        check_classic(self, pipe)
         self.check_pictures(image, mask)
         scene = read_picture(image)
         subject = ImageOps.pad(read_picture(self.subject), scene.size, color="white")

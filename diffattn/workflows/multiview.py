@@ -15,6 +15,7 @@ from diffattn.errors import ModelError
 from diffattn.processors.layout.views import Views, ViewSettings, places_of, read_map
 from diffattn.protocols import Pipeline
 from diffattn.workflows.base import Workflow, WorkflowOutput
+from diffattn.workflows.pipelines import check_classic
 
 CELLS_AT_ONCE = 1024
 
@@ -37,6 +38,7 @@ class Multiview(ViewSettings, Workflow):
         return self.model_copy(update={"strength": 0.0, "merge": 0.0})
 
     def run(self, pipe: Pipeline, *processors: Processor, **arguments: Any) -> WorkflowOutput:
+        check_classic(self, pipe)
         self.check_pictures(arguments.pop("image", None), arguments.pop("mask", None))
         if "num_images_per_prompt" not in inspect.signature(pipe.__call__).parameters:
             raise ModelError(

@@ -4,11 +4,21 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
+from diffattn import compat
 from diffattn.core.call_defaults import set_call_defaults
 from diffattn.errors import ModelError
 from diffattn.families import family_in
 from diffattn.families.base import Family
 from diffattn.protocols import Pipeline
+
+
+def check_classic(workflow: object, *pipes: Any) -> None:
+    """Workflows encode prompts and swap pipelines, for which modular ones have no common way."""
+    for pipe in filter(compat.is_modular, pipes):
+        raise ModelError(
+            f"{type(workflow).__name__} needs a classic pipeline, and {type(pipe).__name__} is "
+            "modular. Use a repository that has a model_index.json, or leave the workflow out."
+        )
 
 
 def class_from_picture(cls: type, family: Family, config: Mapping[str, Any]) -> Any:

@@ -18,7 +18,7 @@ from diffattn.images.pictures import read_picture
 from diffattn.processors.scaling.high_resolution import HighResolution
 from diffattn.protocols import Pipeline
 from diffattn.workflows.base import Workflow, WorkflowOutput
-from diffattn.workflows.pipelines import from_picture
+from diffattn.workflows.pipelines import check_classic, from_picture
 
 # What a refiner takes from the call. Embeddings and the like belong to the first model.
 SHARED = ("prompt", "negative_prompt", "generator", "num_inference_steps", "guidance_scale")
@@ -50,6 +50,7 @@ class SecondPass(Workflow):
     def run(self, pipe: Pipeline, *processors: Processor, **arguments: Any) -> WorkflowOutput:
         """`refiner` is the loaded pipeline, if there is to be one."""
         image, mask, refiner = (arguments.pop(n, None) for n in ("image", "mask", "refiner"))
+        check_classic(self, pipe, refiner)
         self.check_pictures(image, mask)
         if self.refiner and refiner is None:
             raise SettingError(

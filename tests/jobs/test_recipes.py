@@ -82,10 +82,10 @@ def test_every_method_has_a_frozen_sample():
 
 
 def test_every_setting_has_a_frozen_sample_that_opens_whole():
-    sample = FROZEN / "recipe-1-parts.json"
-    stored = json.loads(sample.read_text())
+    for sample in (FROZEN / "recipe-1-parts.json", FROZEN / "recipe-1-guider.json"):
+        stored = json.loads(sample.read_text())
+        assert Recipe.read(sample).model_dump(mode="json").items() >= stored.items()
     assert stored.keys() == Recipe.model_fields.keys()
-    assert Recipe.read(sample).model_dump(mode="json").items() >= stored.items()
 
 
 @pytest.mark.parametrize("workflow", WORKFLOWS, ids=lambda each: each["name"])

@@ -11,13 +11,14 @@ from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
+from diffattn.core.steps.modular import progress_owners
 from diffattn.errors import DiffAttnError
 from diffattn.jobs import generate, preparing
 from diffattn.jobs.batch import contact_sheet
 from diffattn.jobs.batch.folder import MANIFEST, Folder
 from diffattn.jobs.batch.plan import Job
 from diffattn.jobs.batch.workers import Workers
-from diffattn.jobs.models import decoding
+from diffattn.jobs.models import decoding, devices
 from diffattn.jobs.outputs.result import Result, save
 from diffattn.protocols import Pipeline
 
@@ -74,7 +75,7 @@ def _check(jobs: Sequence[Job]) -> None:
 
     def kind(job: Job) -> Hashable:
         recipe = job.setup.recipe
-        named = (recipe.scheduler, recipe.cache, recipe.attention, *recipe.args)
+        named = (recipe.scheduler, recipe.guider, recipe.cache, recipe.attention, *recipe.args)
         return preparing.pipeline_key(recipe), named
 
     for job, *_ in _grouped(jobs, kind):
@@ -111,8 +112,9 @@ class _Worker:
             self._pipe = None
             decoding.free_memory()
         self._pipe = pipe = preparing.load_for(jobs[0].recipe, device, offload, compile)
-        # tqdm reads None as: on a terminal only.
-        pipe.set_progress_bar_config(leave=False, disable=None if self._shows_steps else True)
+        for owner in progress_owners(pipe):
+            # tqdm reads None as: on a terminal only.
+            owner.set_progress_bar_config(leave=False, disable=None if self._shows_steps else True)
         self._size = self._batch_size or (
             VIDEOS_AT_ONCE if generate.makes_video(pipe) else PICTURES_AT_ONCE
         )
@@ -148,7 +150,7 @@ class _Worker:
                 self._save(job, result)
             return None
         # Only here has the traceback let go of the tensors.
-        self._pipe.maybe_free_model_hooks()
+        devices.release(self._pipe)
         if kind is generate.OutOfMemory:
             decoding.free_memory()
         if len(batch) > 1:

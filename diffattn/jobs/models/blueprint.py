@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import diffusers
 import torch
@@ -18,26 +18,24 @@ from diffattn.errors import ModelError, SettingError, suggest
 from diffattn.families import DENOISER_NAMES, family_of, published
 from diffattn.families.base import Family
 from diffattn.jobs.models import sources
+from diffattn.jobs.models.modular import Modular
 from diffattn.jobs.models.sources import Source
+from diffattn.jobs.models.stock import Part, stock_class
 from diffattn.workflows.pipelines import class_with_controlnet
 
 _TEXT_ENCODER_PREFIXES = ("cond_stage_model.", "conditioner.", "text_encoders.")
-
-
-class Part(NamedTuple):
-    cls: Any
-    source: Source
-    configured_by: Source | None = None  # for a file; None lets diffusers tell
+NO_PART = "none"  # as a source, it leaves a part of a modular pipeline out
 
 
 @dataclass
 class Blueprint:
     name: str
     home: Source
-    index: dict[str, Any]  # its model_index.json
+    index: dict[str, Any]  # its model_index.json, or the like of that for a modular one
     header: Mapping[str, torch.Tensor] = field(default_factory=dict)  # of a single file
     whole_file: Path | None = None  # that holds the text encoders too
     parts: dict[str, Part] = field(default_factory=dict)  # that come from elsewhere
+    modular: Modular | None = None
 
     @classmethod
     def of(cls, name: str, base: str | None = None, parts: Mapping[str, str] = {}) -> "Blueprint":
@@ -49,14 +47,23 @@ class Blueprint:
             home = sources.locate(base or _home(source.file, header)) if source.file else source
             if home.file or home.subfolder:
                 raise ValueError("a whole model is a folder or a hub id such as owner/name")
-            made = cls(name, home, DiffusionPipeline.load_config(home.place), header)
+            left_out = [part for part, each in parts.items() if each == NO_PART]
+            index, modular = _index_of(home, left_out)
+            made = cls(name, home, index, header, modular=modular)
             for part in made.present:
                 made.class_of(part)
             if any(key.startswith(_TEXT_ENCODER_PREFIXES) for key in header):
+                if modular:
+                    raise ValueError("a modular base takes a file that holds a denoiser alone")
                 made.whole_file = source.file
             elif source.file:
                 made.replace(made._denoiser_in(source.file, parts), source)
         for part, each in parts.items():
+            if part in left_out:
+                if not modular:
+                    raise SettingError(f"Only a modular pipeline can leave out {part}. Keep it.")
+                made._check_replaceable(part)
+                continue
             with sources.explained(each, part):
                 made.replace(part, sources.locate(each, part))
         return made
@@ -75,17 +82,24 @@ class Blueprint:
 
     @property
     def stock_pipeline(self) -> Any:
+        if self.modular:
+            return self.modular.cls
         # Not DiffusionPipeline itself, which ignores a denoiser passed for an optional part.
-        return _stock_class("diffusers", compat.class_name(self.index))
+        return stock_class("diffusers", compat.class_name(self.index))
 
     @property
     def pipeline(self) -> Any:
+        """Its class or, since a modular class says nothing of its call, one without parts."""
+        if self.modular:
+            return self.modular.empty([*self.present, *self.parts])
         if "controlnet" in self.parts and "controlnet" not in self.index:
             return class_with_controlnet(self.stock_pipeline, self.class_of("controlnet"))
         return self.stock_pipeline
 
     def class_of(self, part: str) -> Any:
-        return self.parts[part].cls if part in self.parts else _stock_class(*self.index[part])
+        if part in self.parts or self.modular:
+            return self.part(part).cls
+        return stock_class(*self.index[part])
 
     def part(self, name: str) -> Part:
         if name in self.parts:
@@ -93,32 +107,55 @@ class Blueprint:
         if name not in self.present:
             known = [*self.present, *self.parts]
             raise SettingError(f"{self.name} has no part {name!r}. {suggest(name, known, 20)}")
+        if self.modular:
+            return self.modular.parts[name]
         home = self.home.below(name)
         if self.whole_file and name in DENOISER_NAMES:
             return Part(self.class_of(name), Source("", file=self.whole_file), home)
         return Part(self.class_of(name), home)
 
     def config(self, name: str) -> dict[str, Any]:
-        cls, source, configured_by = self.part(name)
+        cls, source, configured_by, revision, _ = self.part(name)
         source = configured_by or source
         try:
-            return cls.load_config(source.place, subfolder=source.subfolder or None)
+            folder = source.subfolder or None
+            return cls.load_config(source.place, subfolder=folder, revision=revision)
         except OSError:  # the oldest repositories have no folders
             return cls.load_config(source.place)
 
-    def replace(self, name: str, source: Source) -> None:
-        declared = inspect.signature(self.stock_pipeline.__init__).parameters
-        known = [*(x for x in declared if isinstance(self.index.get(x, []), list)), "controlnet"]
-        if name not in known[1:] or name == "scheduler":
+    def leave_out(self, name: str) -> None:
+        self.index.pop(name, None)
+
+    @property
+    def _declared(self) -> dict[str, Any]:
+        """The parts that the pipeline has a place for, each with the class that it expects."""
+        if self.modular:
+            return self.modular.places
+        _, *parameters = inspect.signature(self.stock_pipeline.__init__).parameters.values()
+        parts = (x for x in parameters if isinstance(self.index.get(x.name, []), list))
+        return {each.name: each.annotation for each in parts}
+
+    def _check_replaceable(self, name: str) -> None:
+        known = [x for x in self._declared if x != "scheduler"]
+        if self.modular:  # the others are made from settings
+            loaded = self.modular.empty(known).pretrained_component_names
+            known = [x for x in known if x in (*loaded, *self.present)]
+        else:
+            known.append("controlnet")
+        if name not in known:
             raise SettingError(
                 f"{self.stock_pipeline.__name__} has no part {name!r} to replace. "
-                f"{suggest(name, [x for x in known[1:] if x != 'scheduler'], 20)}"
+                f"{suggest(name, known, 20)}"
             )
+
+    def replace(self, name: str, source: Source) -> None:
+        self._check_replaceable(name)
         like = self.denoisers[0] if name in DENOISER_NAMES and name not in self.present else name
         if source.file:
             sources.header(source.file)
             if like in self.present:
-                self.parts[name] = Part(self.class_of(like), source, self.home.below(like))
+                home = self.modular.parts[like].source if self.modular else self.home.below(like)
+                self.parts[name] = Part(self.class_of(like), source, home)
             else:
                 self.parts[name] = _added_file(name, source, self.family)
             return
@@ -131,9 +168,9 @@ class Blueprint:
             config = (source := source.below(name)).json("config.json")
         wanted = self.class_of(like) if like in self.present else None
         if stated := compat.class_name(config):
-            wanted = _stock_class("diffusers", stated)
+            wanted = stock_class("diffusers", stated)
         elif wanted is None or not issubclass(wanted, transformers.PreTrainedModel):
-            wanted = declared[name].annotation if name in declared and wanted is None else None
+            wanted = self._declared.get(name) if wanted is None else None
         if not (isinstance(wanted, type) and self._fits(like, wanted, config)):
             raise ValueError(f"it is no {name} for {self.stock_pipeline.__name__}")
         self.parts[name] = Part(wanted, source)
@@ -159,6 +196,23 @@ class Blueprint:
             f"Cannot tell which denoiser of {self.home.place} {file.name} is. Give that repository "
             f"as the model, and the file as a part: --part {(free or ['unet'])[0]}={file.name}"
         )
+
+
+def _index_of(home: Source, left_out: list[str]) -> tuple[dict[str, Any], Modular | None]:
+    """A repository that has both indexes is classic, if diffusers has that pipeline."""
+    try:
+        index = DiffusionPipeline.load_config(home.place)
+    except OSError:
+        if not (modular := Modular.of(home, left_out)):
+            raise
+    else:
+        stated = getattr(diffusers, str(compat.class_name(index)), None)
+        is_classic = isinstance(stated, type) and not issubclass(stated, diffusers.ModularPipeline)
+        if is_classic or not (modular := Modular.of(home, left_out)):
+            return index, None
+    parts = modular.parts.items()
+    plain = {key: x for key, x in modular.settings.items() if not isinstance(x, list)}
+    return plain | {name: [x.cls.__module__, x.cls.__name__] for name, x in parts}, modular
 
 
 def _home(file: Path, header: Mapping[str, torch.Tensor]) -> str:
@@ -188,18 +242,7 @@ def _added_file(name: str, source: Source, family: Family) -> Part:
     except OSError:
         stated = None
     if stated:
-        return Part(_stock_class("diffusers", stated), source, source._replace(file=None))
+        return Part(stock_class("diffusers", stated), source, source._replace(file=None))
     if name == "controlnet" and family.controlnet:
-        return Part(_stock_class("diffusers", family.controlnet), source)
+        return Part(stock_class("diffusers", family.controlnet), source)
     raise ValueError("no config.json lies beside it. Give its folder or its repository")
-
-
-def _stock_class(library: str, name: object) -> Any:
-    libraries = {"diffusers": diffusers, "transformers": transformers}
-    module = libraries.get(library) or getattr(diffusers.pipelines, library, None)
-    found = getattr(module, str(name), None) or getattr(
-        module, str(name).removesuffix("Fast"), None
-    )
-    if found is None and library != "transformers":  # diffusers maps transformers' old names
-        raise ValueError(f"{name} is not part of this diffusers, and downloaded code is not run")
-    return found or object

@@ -6,6 +6,7 @@ from typing import Literal, get_args
 import psutil
 import torch
 
+from diffattn import compat
 from diffattn.errors import SettingError, suggest
 from diffattn.protocols import Pipeline
 
@@ -29,7 +30,7 @@ def choose_device(name: str | torch.device | None) -> torch.device:
         ) from None
 
 
-def check_offload(offload: str | None, device: torch.device) -> None:
+def check_offload(offload: str | None, device: torch.device, is_modular: bool = False) -> None:
     if offload not in (None, *get_args(Offload)):
         raise SettingError(
             f"There is no offload mode {offload!r}. {suggest(str(offload), get_args(Offload))}"
@@ -38,6 +39,8 @@ def check_offload(offload: str | None, device: torch.device) -> None:
         raise SettingError(
             "Offloading moves weights off a GPU, and the device is the CPU. Leave it out."
         )
+    if is_modular and offload == "sequential":
+        raise SettingError("A modular pipeline has no sequential offloading. Use group.")
 
 
 def native(dtype: torch.dtype, device: torch.device) -> torch.dtype:
@@ -84,7 +87,9 @@ def place(
     if offload in (None, "none"):
         pipe.to(device)
         return
-    if offload == "group":
+    if compat.is_modular(pipe):
+        _offload_modular(pipe, device, str(offload))
+    elif offload == "group":
         pipe.enable_group_offload(
             device, offload_type="leaf_level", use_stream=device.type == "cuda"
         )
@@ -92,3 +97,26 @@ def place(
         getattr(pipe, f"enable_{offload}_cpu_offload")(device=device)
     if is_video:  # where the weights are a squeeze, decoding a whole clip at once is too
         pipe.vae.enable_tiling()
+
+
+def _offload_modular(pipe: Pipeline, device: torch.device, offload: str) -> None:
+    """Where sequential offloading would be chosen, groups without streams need as little."""
+    from diffusers import ComponentsManager
+    from diffusers.hooks import apply_group_offloading
+
+    models = {name: x for name, x in pipe.components.items() if isinstance(x, torch.nn.Module)}
+    if offload == "model":
+        manager = ComponentsManager()
+        for name, model in models.items():
+            manager.add(name, model)
+        manager.enable_auto_cpu_offload(device)
+        return
+    use_stream = offload == "group" and device.type == "cuda"
+    for model in models.values():
+        apply_group_offloading(model, device, offload_type="leaf_level", use_stream=use_stream)
+
+
+def release(pipe: Pipeline) -> None:
+    """After a failed call, offload what it left on the device. A modular one does so as it goes."""
+    if not compat.is_modular(pipe):
+        pipe.maybe_free_model_hooks()

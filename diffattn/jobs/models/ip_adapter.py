@@ -14,7 +14,7 @@ NOUN = "IP-Adapter"
 def add_encoder(blueprint: Blueprint, name: str) -> None:
     """Check the adapter, and unless the recipe names an encoder take the one beside it."""
     if not hasattr(blueprint.pipeline, "load_ip_adapter"):
-        raise ModelError(f"{blueprint.pipeline.__name__} takes no IP-Adapter. Leave it out.")
+        raise ModelError(f"{blueprint.stock_pipeline.__name__} takes no IP-Adapter. Leave it out.")
     source = sources.locate(name, NOUN)
     with sources.explained(name, NOUN):
         if not (source.file and source.file.suffix == ".safetensors"):

@@ -15,7 +15,7 @@ import transformers
 from diffattn import compat
 from diffattn.core.call_defaults import CALL_DEFAULTS, set_call_defaults
 from diffattn.families import published
-from diffattn.jobs.models import devices, parts
+from diffattn.jobs.models import devices, guiders, parts
 from diffattn.jobs.models.blueprint import Blueprint
 from diffattn.jobs.models.sources import DEMOS, explained
 from diffattn.jobs.recipes.dtypes import dtype_name
@@ -45,6 +45,7 @@ def load(
     devices.check_offload(offload, target)
     wanted = dtype_name(dtype) if dtype else None
     blueprint = Blueprint.of(str(name), base)
+    devices.check_offload(offload, target, is_modular=bool(blueprint.modular))
     pipe = build(blueprint, target, wanted)
     devices.place(pipe, target, offload, blueprint.family.is_video)
     return pipe
@@ -60,10 +61,17 @@ def build(
         usual = getattr(torch, dtype) if dtype else _advised_dtype(blueprint, device)
         dtypes = {"default": usual, **dict.fromkeys(family.float32_parts, torch.float32)}
         given = {name: None for name, x in blueprint.index.items() if x == [None, None]}
-        for name in {**blueprint.parts, **quantised}:
+        pipe: Any = blueprint.pipeline if blueprint.modular else None
+        # A block that is left out takes its other parts along.
+        apart = [x for x in blueprint.present if x in pipe.component_names] if pipe else ()
+        for name in dict.fromkeys([*apart, *blueprint.parts, *quantised]):
             part = blueprint.part(name)
             with explained(str(part.source.file or part.source.place), name):
                 given[name] = parts.load(part, dtypes.get(name, usual), quantised.get(name))
+        if blueprint.modular:
+            pipe.update_components(**given)
+            _mend_tokenizers(pipe, blueprint)
+            return pipe
         cls = blueprint.stock_pipeline
         added = {} if blueprint.pipeline is cls else {"controlnet": given.pop("controlnet")}
         if blueprint.whole_file:
@@ -77,7 +85,7 @@ def build(
             pipe = cls.from_pretrained(home, dtype=dtypes, variant=variant, **safe, **given)
         if changes := published.scheduler_changes(blueprint.header):
             pipe.scheduler = pipe.scheduler.from_config(pipe.scheduler.config, **changes)
-        _mend_tokenizers(pipe, home)
+        _mend_tokenizers(pipe, blueprint)
     if (defaults := Path(home, CALL_DEFAULTS)).is_file():
         set_call_defaults(pipe, json.loads(defaults.read_text()))
     return twin(pipe, blueprint.pipeline, **added) if added else pipe
@@ -90,12 +98,15 @@ def _advised_dtype(blueprint: Blueprint, device: torch.device) -> torch.dtype:
     return devices.native(blueprint.family.gpu_dtype(config), device)
 
 
-def _mend_tokenizers(pipe: Pipeline, home: str) -> None:
+def _mend_tokenizers(pipe: Pipeline, blueprint: Blueprint) -> None:
     """transformers 5 builds whatever is called Llama's as Llama 2's, which loses the spaces."""
     for name, part in pipe.components.items():
         if isinstance(getattr(part, "tokenizer", part), transformers.LlamaTokenizer):
             with contextlib.suppress(OSError, ValueError):  # it has only SentencePiece's file
-                plain = transformers.PreTrainedTokenizerFast.from_pretrained(home, subfolder=name)
+                _, source, _, revision, _ = blueprint.part(name)
+                plain = transformers.PreTrainedTokenizerFast.from_pretrained(
+                    source.place, subfolder=source.subfolder, revision=revision
+                )
                 if isinstance(plain.backend_tokenizer.decoder, tokenizers.decoders.ByteLevel):
                     owner, key = (part, "tokenizer") if hasattr(part, "tokenizer") else (pipe, name)
                     setattr(owner, key, plain)
@@ -107,6 +118,15 @@ def empty_denoisers(blueprint: Blueprint) -> dict[str, Any]:
         return {
             x: blueprint.class_of(x).from_config(blueprint.config(x)) for x in blueprint.denoisers
         }
+
+
+def guiders_of(blueprint: Blueprint) -> dict[str, Any]:
+    """Those that its pipeline will have. They have no weights."""
+    found = guiders.of(blueprint.pipeline) if blueprint.modular else {}
+    with explained(blueprint.name):
+        for name in (x for x in guiders.NAMES if x in (*blueprint.present, *blueprint.parts)):
+            found[name] = parts.load(blueprint.part(name), torch.float32)
+    return found
 
 
 def empty_denoiser(name: str) -> Any:

@@ -9,7 +9,8 @@ from safetensors.torch import load_file
 
 from diffattn.errors import SettingError
 from diffattn.families.published import PREFIX
-from diffattn.jobs.models.blueprint import Part
+from diffattn.jobs.models import quiet
+from diffattn.jobs.models.stock import Part
 
 
 def check_quantisable(name: str, part: Part, method: str) -> None:
@@ -29,11 +30,13 @@ def check_quantisable(name: str, part: Part, method: str) -> None:
 
 
 def load(part: Part, dtype: torch.dtype, quantisation: str | None = None) -> Any:
-    cls, source, _ = part
+    cls, source, _, revision, variant = part
+    place = {"subfolder": source.subfolder, "revision": revision}
+    if issubclass(cls, diffusers.SchedulerMixin | diffusers.BaseGuidance):
+        with quiet.new_guiders():
+            return cls.from_pretrained(source.place, **place)
     if not issubclass(cls, torch.nn.Module):
-        return cls.from_pretrained(
-            source.place, subfolder=source.subfolder, trust_remote_code=False
-        )
+        return cls.from_pretrained(source.place, trust_remote_code=False, **place)
     library = diffusers if issubclass(cls, diffusers.ModelMixin) else transformers
     options: dict[str, Any] = {"dtype": dtype}
     if quantisation in ("nf4", "fp4"):
@@ -43,7 +46,8 @@ def load(part: Part, dtype: torch.dtype, quantisation: str | None = None) -> Any
     elif quantisation == "int8":
         options["quantization_config"] = library.BitsAndBytesConfig(load_in_8bit=True)
     if source.file is None:
-        place = {"subfolder": source.subfolder, "variant": source.variant()}
+        place["variant"] = variant or source.variant()
+        options |= {"trust_remote_code": False} if library is transformers else {}
         model = cls.from_pretrained(source.place, use_safetensors=True, **place, **options)
     else:
         model = (_own_file if library is diffusers else _encoder_file)(part, options)
@@ -53,7 +57,7 @@ def load(part: Part, dtype: torch.dtype, quantisation: str | None = None) -> Any
 
 
 def _own_file(part: Part, options: dict[str, Any]) -> Any:
-    cls, source, config = part
+    cls, source, config, *_ = part
     assert source.file
     weights: Any = str(source.file)
     if source.file.suffix.lower() == ".gguf":
@@ -69,7 +73,7 @@ def _own_file(part: Part, options: dict[str, Any]) -> Any:
 
 
 def _encoder_file(part: Part, options: dict[str, Any]) -> Any:
-    cls, source, home = part
+    cls, source, home, *_ = part
     assert source.file
     assert home
     options["config"] = cls.config_class.from_pretrained(home.place, subfolder=home.subfolder)

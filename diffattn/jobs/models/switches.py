@@ -1,4 +1,4 @@
-"""What a recipe switches on for one run, and then off: scheduler, cache, attention and scales."""
+"""What a recipe switches on for one run, and then off: scheduler, guider, cache and the like."""
 
 import contextlib
 import copy
@@ -11,6 +11,7 @@ import diffusers
 from diffattn import compat
 from diffattn.errors import ModelError, SettingError
 from diffattn.families import denoisers_of
+from diffattn.jobs.models import guiders
 from diffattn.jobs.recipes import features
 from diffattn.jobs.recipes.settings import RecipeSettings
 from diffattn.protocols import Denoiser, Pipeline, Scheduler
@@ -22,8 +23,10 @@ _FOR_FLOW = {
 }
 
 
-def scheduler_for(text: str, own: Scheduler) -> Any:
+def scheduler_for(text: str, own: Scheduler | None) -> Any:
     """From the model's own configuration."""
+    if own is None:
+        raise ModelError("This pipeline has no scheduler to replace. Leave it out.")
     cls, settings = features.scheduler(text)
     cls, config = cls or cast(Any, type(own)), compat.stated_settings(own.config)
     if is_flow := _is_flow(type(own), config):
@@ -64,7 +67,7 @@ def _is_flow(cls: type, config: Mapping[str, Any]) -> bool:
     return hasattr(cls, "scale_noise") or bool(config.get("use_flow_sigmas"))
 
 
-def check(recipe: RecipeSettings, models: Mapping[str, Denoiser], pipeline: type) -> None:
+def check(recipe: RecipeSettings, models: Mapping[str, Denoiser], pipeline: Any) -> None:
     """By switching them on and off, for which the denoisers need no weights."""
     for model in models.values() if recipe.cache else ():
         with _cache(pipeline, model, recipe):
@@ -77,9 +80,11 @@ def check(recipe: RecipeSettings, models: Mapping[str, Denoiser], pipeline: type
 @contextlib.contextmanager
 def switched(pipe: Pipeline, recipe: RecipeSettings) -> Iterator[None]:
     with contextlib.ExitStack() as undo:
+        undo.enter_context(guiders.switched(pipe, recipe))
         if recipe.scheduler:
+            scheduler = scheduler_for(recipe.scheduler, getattr(pipe, "scheduler", None))
             undo.callback(setattr, pipe, "scheduler", pipe.scheduler)
-            pipe.scheduler = scheduler_for(recipe.scheduler, pipe.scheduler)
+            pipe.scheduler = scheduler
         if recipe.attention:
             undo.enter_context(_attention(denoisers_of(pipe), recipe.attention))
         for model in denoisers_of(pipe).values() if recipe.cache else ():

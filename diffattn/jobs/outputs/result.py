@@ -11,6 +11,7 @@ from diffattn.core.vocabulary.settings import Word
 from diffattn.images.sheet import side_by_side
 from diffattn.jobs import files
 from diffattn.jobs.outputs import saving
+from diffattn.jobs.outputs.sound import Sound
 from diffattn.jobs.recipes.settings import RecipeSettings
 from diffattn.processors.analysis.observer import Observer
 
@@ -26,6 +27,7 @@ class Result:
     watched: list[Image.Image] | None = None  # what they saw, if that is more than `frames`
     later: tuple["Result", ...] = ()  # a workflow's other outputs, such as a story's next scenes
     extras: dict[str, list[Image.Image]] = field(default_factory=dict)  # its by-products' frames
+    sound: Sound | None = None  # of a video whose model makes that too
 
     @property
     def is_video(self) -> bool:
@@ -84,7 +86,7 @@ def save(result: Result, path: Path | None = None, replace: bool = True) -> list
         written.append(saving.beside(path, name, taken))
         saving.write(frames, recipe, written[-1], replace)
     # The output comes last, so that where it exists everything beside it does.
-    saving.write(result.frames, recipe, path, replace)
+    saving.write(result.frames, recipe, path, replace, result.sound)
     return [path, *written]
 
 

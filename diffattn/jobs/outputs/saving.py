@@ -1,9 +1,12 @@
 """Saving pictures and videos, each with its recipe."""
 
+import contextlib
 import itertools
 import json
 import re
 import subprocess
+import tempfile
+import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -12,6 +15,7 @@ from PIL import Image, PngImagePlugin
 
 from diffattn.errors import SettingError
 from diffattn.jobs import files
+from diffattn.jobs.outputs.sound import Sound
 from diffattn.jobs.recipes.formats import (
     EXIF_KEY,
     PICTURE_FORMATS,
@@ -74,7 +78,11 @@ def overlay_paths(recipe: RecipeSettings, output: Path) -> Iterator[tuple[Path, 
 
 
 def write(
-    frames: Sequence[Image.Image], recipe: RecipeSettings, path: Path, replace: bool = True
+    frames: Sequence[Image.Image],
+    recipe: RecipeSettings,
+    path: Path,
+    replace: bool = True,
+    sound: Sound | None = None,
 ) -> None:
     suffix = path.suffix.lower()
     if suffix in PICTURE_FORMATS:
@@ -83,7 +91,12 @@ def write(
     files.write_text(sidecar(path), as_text(recipe, ".json"), replace)
     with files.atomically(path, replace) as partial:
         assert recipe.fps
-        (write_gif if suffix == ".gif" else _write_mp4)(frames, recipe.fps, partial)
+        if suffix != ".gif":
+            _write_mp4(frames, recipe.fps, partial, sound)
+            return
+        if sound:
+            warnings.warn(f"{path.name} is silent. To keep the sound, save an .mp4.", stacklevel=2)
+        write_gif(frames, recipe.fps, partial)
 
 
 def _write_picture(picture: Image.Image, recipe: RecipeSettings, path: Path, replace: bool) -> None:
@@ -106,17 +119,21 @@ def write_gif(frames: Sequence[Image.Image], fps: int, path: Path) -> None:
     first.save(path, "GIF", save_all=True, append_images=rest, duration=1000 / fps, loop=0)
 
 
-def _write_mp4(frames: Sequence[Image.Image], fps: int, path: Path) -> None:
+def _write_mp4(frames: Sequence[Image.Image], fps: int, path: Path, sound: Sound | None) -> None:
     # Not through imageio, which ignores ffmpeg's exit status and so misses a full disk.
     import imageio_ffmpeg
 
     width, height = frames[0].size
     source = f"-f rawvideo -pix_fmt rgb24 -s {width}x{height} -r {fps} -i -"
     encoding = "-vf pad=ceil(iw/2)*2:ceil(ih/2)*2 -c:v libx264 -crf 5 -pix_fmt yuv420p -f mp4"
-    options = f"-v error -xerror {source} {encoding}".split()
-    command = [imageio_ffmpeg.get_ffmpeg_exe(), *options, f"file:{path}"]
+    command = [imageio_ffmpeg.get_ffmpeg_exe(), *f"-v error -xerror {source}".split()]
     pixels = b"".join(frame.tobytes() for frame in frames)
-    run = subprocess.run(command, input=pixels, capture_output=True)
+    with contextlib.ExitStack() as undo:
+        if sound:
+            sound.save(track := Path(undo.enter_context(tempfile.TemporaryDirectory()), "a.wav"))
+            command += ["-i", f"file:{track}", "-c:a", "aac", "-b:a", "256k"]
+        command += [*encoding.split(), f"file:{path}"]
+        run = subprocess.run(command, input=pixels, capture_output=True)
     if run.returncode:
         reason = " ".join(run.stderr.decode(errors="replace").split())[:300]
         raise OSError(f"ffmpeg could not write the video: {reason or f'status {run.returncode}'}")

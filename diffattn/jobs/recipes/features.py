@@ -34,6 +34,14 @@ CACHES = {
     "pyramid": "PyramidAttentionBroadcastConfig",
     "faster": "FasterCacheConfig",
 }
+GUIDERS = {
+    "cfg": "ClassifierFreeGuidance",
+    "cfg-zero": "ClassifierFreeZeroStarGuidance",
+    "apg": "AdaptiveProjectedGuidance",
+    "tcfg": "TangentialClassifierFreeGuidance",
+    "pag": "PerturbedAttentionGuidance",
+    "slg": "SkipLayerGuidance",
+}
 QUANTISATIONS = ("nf4", "fp4", "int8", "fp8")
 
 
@@ -91,6 +99,21 @@ def scheduler(text: str) -> Configured:
         getattr(diffusers, cls), {k: x for k, x in (own | settings).items() if k != "shift"}
     )
     return Configured(getattr(diffusers, cls), own | settings)
+
+
+def guider(text: str) -> Configured:
+    from diffusers import guiders
+
+    name, settings = _parsed(text)
+    for key in settings.keys() & {"guidance_scale", "enabled"}:
+        raise SettingError(f"A guider's {key} follows the setting `guidance`. Give that instead.")
+    if not name:
+        return Configured(None, settings)
+    classes = (x for x in dir(guiders) if x.endswith("Guidance") and x != "BaseGuidance")
+    known = GUIDERS | {each: each for each in classes}
+    cls = getattr(guiders, known[_named(name, known, "guider")])
+    check_settings(cls, settings)
+    return Configured(cls, settings)
 
 
 def cache(text: str) -> Configured:

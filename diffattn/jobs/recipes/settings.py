@@ -146,6 +146,7 @@ class RecipeSettings(Settings):
     fps: Annotated[int, Field(gt=0, le=limits.FPS)] | None = None
     guidance: Annotated[float, Field(ge=0)] | None = None
     true_cfg: Annotated[float, Field(ge=1)] | None = None
+    guider: Annotated[str, _feature(features.guider)] | None = None
     scheduler: Annotated[str, _feature(features.scheduler)] | None = None
     args: Annotated[dict[str, JsonValue], _table(features.value_of)] = Field(default={})
     cache: Annotated[str, _feature(features.cache)] | None = None

@@ -19,6 +19,7 @@ from diffattn.workflows.canvas import working_size
 from diffattn.workflows.editing.blend import LocalBlend, MaskBlend
 from diffattn.workflows.editing.injection import Injection
 from diffattn.workflows.editing.inversion import Inversion
+from diffattn.workflows.pipelines import check_classic
 from diffattn.workflows.series import generator_in
 
 Iterations = Annotated[int, Field(ge=0, le=1000)]
@@ -70,6 +71,7 @@ class PromptToPrompt(Workflow):
 
     def run(self, pipe: Pipeline, *processors: Processor, **arguments: Any) -> WorkflowOutput:
         image, mask = arguments.pop("image", None), arguments.pop("mask", None)
+        check_classic(self, pipe)
         self.check_pictures(image, mask)
         self._check(pipe, arguments, mask)
         own: list[Processor] = []

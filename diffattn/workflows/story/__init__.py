@@ -13,6 +13,7 @@ from diffattn.core.vocabulary.report import Report
 from diffattn.errors import PromptError
 from diffattn.protocols import Pipeline
 from diffattn.workflows.base import Workflow, WorkflowOutput
+from diffattn.workflows.pipelines import check_classic
 from diffattn.workflows.series import (
     Generate,
     Texts,
@@ -50,6 +51,7 @@ class Story(StorySettings, Workflow):
 
     def run(self, pipe: Pipeline, *processors: Processor, **arguments: Any) -> WorkflowOutput:
         """`prompt` is the subject. Several outputs for each scene come one after another."""
+        check_classic(self, pipe)
         self.check_pictures(arguments.pop("image", None), arguments.pop("mask", None))
         subject = prompt_of(self, pipe, arguments)
         generate = from_one_noise(pipe, arguments)
