@@ -5,6 +5,7 @@ imported late, since the kernels need only torch.
 """
 
 import contextlib
+import copy
 import functools
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -141,6 +142,21 @@ def model_hooks(model: Denoiser) -> list[ModelHook]:
     ]
 
 
+def register_like(stock: type, wrapped: type) -> None:
+    """Guiders that skip layers look a processor up by its exact class."""
+    from diffusers.hooks._helpers import AttentionProcessorRegistry as registry
+
+    with contextlib.suppress(ValueError):  # they do not know the stock one either
+        registry.register(wrapped, registry.get(stock))
+
+
+def skips_scores(attention_module: Any) -> bool:
+    """Whether a guider now has the layer return its values, as perturbed attention does."""
+    registry = getattr(attention_module, "_diffusers_hook", None)
+    hooks = registry.hooks.values() if registry else ()
+    return any(getattr(hook, "skip_attention_scores", False) for hook in hooks)
+
+
 def can_checkpoint(model: Denoiser) -> bool:
     return model._supports_gradient_checkpointing
 
@@ -181,6 +197,29 @@ def single_file_error() -> type[Exception]:
 CORRECTORS = ("multistep_uni_c_bh_update", "stochastic_adams_moulton_update")
 
 
+# A guider calls one of these for each branch, with a `tuple_index` and an `identifier`.
+GUIDER_BATCHES = ("_prepare_batch", "_prepare_batch_from_block_state")
+
+
+def reads_negative(guider: Any) -> bool:
+    """Whether it may have a branch with the negative prompt, in any step."""
+    whole_run = copy.copy(guider)
+    whole_run._num_inference_steps = None  # or it answers for the step at which it last was
+    return whole_run.num_conditions > 1
+
+
+def is_modular(pipe: object) -> bool:
+    return any(cls.__name__ == "ModularPipeline" for cls in type(pipe).__mro__)
+
+
+def modular_blocks(pipe: Pipeline) -> list[Any]:
+    """All that a modular pipeline runs, the outermost first. Its `blocks` are only a copy."""
+    found = [pipe._blocks]
+    for block in found:
+        found += block.sub_blocks.values()
+    return found
+
+
 def execution_device(pipe: Pipeline) -> torch.device:
     """Where it computes, even while its weights are offloaded."""
     return pipe._execution_device
@@ -212,3 +251,13 @@ def alpha_and_sigma(scheduler: Scheduler, sigma: Tensor) -> tuple[float, float] 
         return None
     of_clean, of_noise = scheduler._sigma_to_alpha_sigma_t(sigma)
     return float(of_clean), float(of_noise)
+
+
+def blocks_name(index: Mapping[str, Any]) -> str | None:
+    """The class of the blocks that a modular index is for."""
+    return index.get("_blocks_class_name")
+
+
+def modular_origin(pipe: Pipeline) -> str | None:
+    """The folder or repository that a modular pipeline was loaded from."""
+    return pipe._pretrained_model_name_or_path

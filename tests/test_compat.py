@@ -226,3 +226,10 @@ def test_rotary_embeddings():
     cos, sin = compat.rotary_embeddings(tiny.shared_pipe("cogvideox"), 64, 2, "cpu")
     assert len(cos) == 2 * 4 * 4
     torch.testing.assert_close(cos**2 + sin**2, torch.ones_like(cos))
+
+
+def test_what_a_modular_pipeline_is_made_from():
+    blocks = diffusers.FluxAutoBlocks()
+    pipe = diffusers.FluxModularPipeline(blocks, "owner/name", modular_config_dict={})
+    assert compat.blocks_name(pipe.config) == "FluxAutoBlocks"
+    assert compat.modular_origin(pipe) == "owner/name"

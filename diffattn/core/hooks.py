@@ -1,6 +1,7 @@
 """Hooks on one object, which leave its class and all others of that class alone."""
 
 import contextlib
+import copy
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -13,18 +14,27 @@ from diffattn.compat import uncompiled
 from diffattn.protocols import Denoiser
 
 
+class _Wrapped:
+    def __init__(self, method: Any, wrapper: Callable[..., Any], owner: Any) -> None:
+        functools.update_wrapper(self, method)  # pipelines inspect the scheduler's signature
+        self._method, self._wrapper, self._owner = method, wrapper, owner
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._wrapper(self._method, *args, **kwargs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        """A copy of the owner gets its own method. A copy of its attributes alone keeps ours."""
+        return copy.deepcopy(self._method, memo) if id(self._owner) in memo else self
+
+
 @contextlib.contextmanager
 def around(owner: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
     """For a while, let `owner.name(...)` call `wrapper(the method, ...)`."""
     method, attributes = getattr(owner, name), vars(owner)
     own = {name: method} if name in attributes else {}
 
-    @functools.wraps(method)  # pipelines inspect the scheduler's signature
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
-        return wrapper(method, *args, **kwargs)
-
     try:
-        attributes[name] = wrapped
+        attributes[name] = _Wrapped(method, wrapper, owner)
         yield
     finally:
         attributes.pop(name, None)
@@ -75,6 +85,16 @@ def before_forward(module: Any, hook: ForwardHook) -> contextlib.AbstractContext
         return compiled(*args, **kwargs)
 
     return around(module, compat.COMPILED_CALL, call)  # module.compile() compiles hooks too
+
+
+def after_forward(module: Any, hook: ForwardHook) -> contextlib.AbstractContextManager[Any]:
+    """Call hook(args, kwargs, output) after each forward pass, outside any compiled graph."""
+
+    @torch.compiler.disable
+    def seen(module: Any, args: Any, kwargs: Any, output: Any) -> None:
+        hook(args, kwargs, output)
+
+    return module.register_forward_hook(seen, with_kwargs=True)
 
 
 def inputs_of(model: Denoiser, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -5,27 +5,31 @@ To describe a model of your own, subclass `Family` and `register` it.
 
 from typing import TypeVar
 
-from diffattn.compat import uncompiled
+from diffattn.compat import is_modular, uncompiled
 from diffattn.errors import ModelError, SettingError
 from diffattn.families import audio
-from diffattn.families.base import Extras, Family, Rotary
+from diffattn.families.base import Family, Rotary
 from diffattn.families.image import (
+    chroma,
     flux,
+    hidream,
+    lumina,
     pixart,
     qwen_image,
     stable_diffusion,
     unconditional,
     z_image,
 )
-from diffattn.families.streams import Stream
+from diffattn.families.streams import Stream, TracedStream
+from diffattn.families.tokens import Extras, Order, Tokens
 from diffattn.families.unknown import Unknown
-from diffattn.families.video import cogvideox, hunyuan_video, ltx_video, mochi, wan
+from diffattn.families.video import cogvideox, hunyuan_video, ltx_video, minimax, mochi, wan
 from diffattn.protocols import Denoiser, Pipeline
 
-__all__ = ["Extras", "Family", "Rotary", "Stream", "register"]
+__all__ = ["Extras", "Family", "Order", "Rotary", "Stream", "Tokens", "TracedStream", "register"]
 
 FAMILIES: dict[str, Family] = {}  # by the name of the denoiser's class
-DENOISER_NAMES = ("unet", "transformer", "transformer_2")  # as parts of a pipeline
+DENOISER_NAMES = ("unet", "transformer", "transformer_2", "transformer_ref")  # in a pipeline
 
 F = TypeVar("F", bound=type[Family])
 
@@ -52,7 +56,7 @@ def denoisers_of(pipe: Pipeline) -> dict[str, Denoiser]:
     found = {
         name: model for name in DENOISER_NAMES if (model := getattr(pipe, name, None)) is not None
     }
-    if not found or not hasattr(pipe, "progress_bar"):
+    if not found or not (hasattr(pipe, "progress_bar") or is_modular(pipe)):
         raise ModelError(
             f"Cannot attach to a {type(pipe).__name__}. Pass a diffusers pipeline that has a unet "
             "or a transformer, or pass its denoiser."
@@ -74,14 +78,24 @@ for _family in (
     stable_diffusion.StableDiffusion3,
     flux.Flux,
     flux.Flux2,
+    flux.Flux3,
+    chroma.Chroma,
+    hidream.HiDream,
+    lumina.Lumina2,
     qwen_image.QwenImage,
+    qwen_image.QwenImage21,
     z_image.ZImage,
     pixart.PixArt,
     pixart.Sana,
     wan.Wan,
+    wan.WanVACE,
+    wan.WanAnimate,
     cogvideox.CogVideoX,
     hunyuan_video.HunyuanVideo,
+    hunyuan_video.HunyuanVideo15,
     ltx_video.LTXVideo,
+    ltx_video.LTX2,
+    minimax.MiniMaxH3,
     mochi.Mochi,
     audio.AudioLDM2,
     audio.StableAudio,

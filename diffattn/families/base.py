@@ -10,25 +10,17 @@ from torch import Tensor
 
 from diffattn import compat
 from diffattn.errors import ModelError
-from diffattn.families import latents
+from diffattn.families import latents, modular
 from diffattn.families.streams import Arguments, Branch, Request, Stream
+from diffattn.families.tokens import Extras, Grid, Tokens
 from diffattn.protocols import Denoiser, Pipeline
 
 __all__ = ["Branch", "Extras", "Family", "Grid", "Kind", "Part", "Rotary", "TrainedSize"]
 
-Grid = tuple[int, int, int]  # frames, height, width
 TrainedSize = tuple[int | None, int | None, int | None]  # None for an axis that cannot vary
 Kind = Literal["self", "cross", "joint"]
 # A perturbed part reads the positive prompt through a weakened model, as in PAG.
 Part = Literal["positive", "negative", "perturbed"]
-
-
-class Extras(NamedTuple):
-    """Tokens that travel with the picture's, in the order: before, picture, references, after."""
-
-    before: int = 0
-    references: int = 0  # of other pictures, so that they may be approximated like the picture
-    after: int = 0
 
 
 class Rotary(NamedTuple):
@@ -46,6 +38,8 @@ class Family:
     the arguments of the denoiser's forward pass by name, with the first of them as "latents".
     """
 
+    BY_SHAPE: ClassVar[int] = -1  # see main_call
+
     denoiser: ClassVar[str]  # the name of its class
     # Segments follow one another in the text; the streams of one segment share their positions.
     text: ClassVar[tuple[tuple[Stream, ...], ...]] = ((Stream(),),)
@@ -58,8 +52,9 @@ class Family:
     guides_above: ClassVar[float] = 1  # the guidance scale that leaves out the negative branch
     controlnet: ClassVar[str | None] = None  # the class that reads one from a single file
     limits: ClassVar[str] = ""  # a sentence on the layers that `kind` leaves out
-    is_guess: ClassVar[bool] = False  # whether tokens that fit no grid are to be expected
+    is_guess: ClassVar[bool] = False  # whether its tokens are to be found by probing
     # The rest is for processors that change the denoiser's inputs, or run it themselves.
+    takes_step_hooks: ClassVar[bool] = True  # False where the rest has not been described
     text_input: ClassVar[str] = "encoder_hidden_states"
     # The inputs that the results of `encode_prompt` become, in order; None for those left out.
     encoded: ClassVar[tuple[str | None, ...]] = ("encoder_hidden_states",)
@@ -82,7 +77,10 @@ class Family:
         return 0
 
     def main_call(self, module: Any) -> int | None:
-        """Which of a layer's attention calls is ours, or None if it makes one for each row."""
+        """Which of a layer's attention calls is ours, or None if it makes one for each row.
+
+        With BY_SHAPE it is the one that has all the keys of the tokens' `order`.
+        """
         return 0
 
     def patch(self, config: Any) -> Grid:
@@ -98,6 +96,10 @@ class Family:
 
     def extras(self, inputs: Arguments) -> Extras:
         return Extras()
+
+    def tokens(self, inputs: Arguments, config: Any, request: Request | None) -> Tokens:
+        """The three above, for a model whose inputs alone do not tell them, or their order."""
+        return Tokens(self.latent_size(inputs), self.extras(inputs), self.text_length(inputs))
 
     def trained_latent_size(self, config: Any) -> TrainedSize | None:
         size = config.get("sample_size")
@@ -135,6 +137,8 @@ class Family:
 
     def is_guided(self, request: Request) -> bool:
         """Whether this call of the pipeline has a negative branch."""
+        if request.guiders:
+            return any(map(compat.reads_negative, request.guiders))
         by_scale = (request.arguments.get("guidance_scale") or 0) > 1
         return bool(getattr(request.pipe, "do_classifier_free_guidance", by_scale))
 
@@ -169,6 +173,8 @@ class Family:
     def encode_text(self, request: Request) -> Arguments:
         """The denoiser's inputs that come from this call's `prompt`."""
         pipe, given = request
+        if compat.is_modular(pipe):
+            return modular.encode_text(request, self.encoded)
         options = [value for name, value in given.items() if name.endswith("attention_kwargs")]
         offered = {
             **given,
@@ -259,8 +265,8 @@ class TwoCallGuidance(Family):
     """Guidance by two evaluations per step, the positive one first."""
 
     def is_guided(self, request: Request) -> bool:
-        if hasattr(request.pipe, "do_classifier_free_guidance"):
-            return bool(request.pipe.do_classifier_free_guidance)
+        if request.guiders or hasattr(request.pipe, "do_classifier_free_guidance"):
+            return super().is_guided(request)
         # Here `guidance_scale` is an input of a distilled model, and makes no second branch.
         given = request.arguments
         negatives = (given.get("negative_prompt"), given.get("negative_prompt_embeds"))

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, NamedTuple
 
+from diffattn import compat
 from diffattn.protocols import Pipeline
 
 Branch = Literal["positive", "negative"]
@@ -16,6 +17,13 @@ class Request(NamedTuple):
     pipe: Pipeline
     arguments: Arguments  # with the defaults filled in
 
+    @property
+    def guiders(self) -> list[Any]:
+        """The parts of the pipeline that decide its guidance branches, where it has such."""
+        from diffusers.guiders import BaseGuidance
+
+        return [each for each in vars(self.pipe).values() if isinstance(each, BaseGuidance)]
+
 
 @dataclass(frozen=True)
 class Stream:
@@ -27,6 +35,10 @@ class Stream:
 
     drops_padding: ClassVar[bool] = False  # so that padding on the left shifts nothing
 
+    def is_traced(self, request: Request) -> bool:
+        """Whether to go by the token ids and embeddings that are seen, and by nothing below."""
+        return False
+
     def prepare(self, text: str, request: Request, branch: Branch) -> str:
         """What the tokenizer is given for this prompt: cleaned, and set in any template."""
         return text
@@ -36,10 +48,20 @@ class Stream:
         return range(length)
 
 
+class TracedStream(Stream):
+    """Any template and crop, as long as the denoiser is given the encoder's own output."""
+
+    def is_traced(self, request: Request) -> bool:
+        return True
+
+
 class ChatStream(Stream):
     """The prompt as a user's message in the tokenizer's chat template."""
 
     thinking: ClassVar[bool] = False
+
+    def is_traced(self, request: Request) -> bool:
+        return compat.is_modular(request.pipe)  # its blocks keep their templates to themselves
 
     def prepare(self, text: str, request: Request, branch: Branch) -> str:
         return getattr(request.pipe, self.tokenizer).apply_chat_template(

@@ -1,23 +1,25 @@
 from typing import Any
 
 from diffattn.families.base import Family, Grid, Kind, Part, TrainedSize
-from diffattn.families.streams import Arguments, Request
+from diffattn.families.streams import Arguments, Request, TracedStream
 from diffattn.protocols import Denoiser
 
 
 class Unknown(Family):
-    """Any other model: enough for the processors that need neither words nor branches."""
+    """Any other model. Its kinds of attention and its tokens are found by probing it."""
 
-    text = ()
+    text = ((TracedStream(),),)
     halves_grid = True
     is_guess = True
-    limits = (
-        "diffattn has no description of this model, so it cannot tell where the text lies. "
-        "Describe it with diffattn.families.register."
-    )
+    takes_step_hooks = False
+    limits = "diffattn has no description of this model. Give one with diffattn.families.register."
 
     def kind(self, name: str, model: Denoiser) -> Kind | None:
-        return None if getattr(model.get_submodule(name), "is_cross_attention", False) else "self"
+        is_cross = getattr(model.get_submodule(name), "is_cross_attention", False)
+        return "cross" if is_cross else "self"
+
+    def main_call(self, module: Any) -> int:
+        return self.BY_SHAPE
 
     def patch(self, config: Any) -> Grid:
         size = config.get("patch_size")

@@ -9,10 +9,12 @@ import torch.nn.functional as F
 from diffusers.models.attention_processor import Attention
 
 import diffattn
-from diffattn import DiffAttnError, EntropyScale, Maps, Piecewise, Reweight, families
+from diffattn import DiffAttnError, EntropyScale, Maps, Piecewise, Regions, Reweight, families
 from tests import conformance, naive, reference, tiny
-from tests.checks import check, distance
+from tests.checks import check
 from tests.conformance import QUICK, sparse
+
+ALL = {"min_tokens": 0}
 
 
 @pytest.fixture
@@ -29,18 +31,17 @@ def test_on_an_unknown_model_a_plain_grid_is_found(name, undescribed):
     check(family, [EntropyScale(), sparse()], naive.Stack(entropy_power=0.5, density=0.25), **QUICK)
 
 
-@pytest.mark.parametrize("name", ["flux", "wan"])
-def test_on_an_unknown_model_tokens_without_a_grid_are_one_row(name, undescribed):
+@pytest.mark.parametrize("name", ["flux", "wan", "cogvideox", "hunyuan video", "qwen-image"])
+def test_a_probe_finds_what_the_description_says(name, monkeypatch):
     case, pipe = tiny.CASES[name], tiny.shared_pipe(name)
-    text = tiny.T5_LENGTH * (name == "flux")
-    scale = EntropyScale(trained_tokens=torch.Size(case.trained_grid).numel() + text)
-    check((case, pipe), [scale], naive.Stack(entropy_power=0.5), **QUICK)
-    plain, errors = case.run(pipe, **QUICK), []
-    for density in (0.1, 0.8):
-        with diffattn.attach(pipe, Piecewise(density, min_tokens=0)) as run:
-            errors.append(distance(case.run(pipe, **QUICK), plain))
-    assert 0 < errors[1] < errors[0] < 0.1
-    assert "one row of picture" in str(run.report())
+    trained = EntropyScale(trained_tokens=torch.Size(case.trained_grid).numel())
+    stack = Reweight({"cow": 3}), Regions({"horse": (0, 0, 0.5, 1)}), trained, Piecewise(0.5, **ALL)
+    with diffattn.attach(pipe, *stack):
+        expected = case.run(pipe, **QUICK)
+    monkeypatch.delitem(families.FAMILIES, type(pipe.transformer).__name__)
+    with diffattn.attach(pipe, *stack) as run:
+        torch.testing.assert_close(case.run(pipe, **QUICK), expected)
+    assert f"picture of {'×'.join(map(str, case.grid))} and text at keys" in str(run.report())
     with (
         diffattn.attach(pipe, EntropyScale()),
         pytest.raises(DiffAttnError, match="trained_tokens"),
@@ -48,12 +49,41 @@ def test_on_an_unknown_model_tokens_without_a_grid_are_one_row(name, undescribed
         case.run(pipe)
 
 
+def test_a_model_is_probed_once_for_each_shape(undescribed):
+    case, pipe, passes = tiny.CASES["flux"], tiny.CASES["flux"].pipe(), []
+    pipe.transformer.x_embedder.register_forward_hook(lambda *_: passes.append(None))
+    with diffattn.attach(pipe, Reweight({"cow": 2})):
+        for expected in (4 + 2 * 4, 2 * 4):  # two branches in each of four steps
+            passes.clear()
+            case.run(pipe)
+            assert len(passes) == expected
+
+
 @pytest.mark.parametrize(
     "processor", [Reweight({"cow": 2}), Maps([1]), EntropyScale(branch="positive")]
 )
-def test_on_an_unknown_model_words_and_branches_are_refused(processor, undescribed):
-    with pytest.raises(DiffAttnError, match=r"no description .* diffattn\.families\.register"):
-        diffattn.attach(tiny.CASES["sd3"].pipe(), processor)
+def test_text_that_cannot_be_traced_is_refused(processor, undescribed):
+    case = tiny.CASES["sd3"]  # its text is put together from three encoders
+    pipe = case.pipe()
+    with (
+        diffattn.attach(pipe, processor),
+        pytest.raises(DiffAttnError, match=r"cannot be traced.* diffattn\.families\.register"),
+    ):
+        case.run(pipe, callback_on_step_end=lambda *_: pytest.fail("it denoised"))
+
+
+def test_tokens_without_a_grid_take_words_and_sparsity_but_no_regions(undescribed):
+    model = tiny.CASES["flux"].pipe().transformer
+    inputs = {"hidden_states": torch.randn(1, 36, 16), "timestep": torch.ones(1)}
+    inputs |= {"encoder_hidden_states": torch.randn(1, 5, model.config.joint_attention_dim)}
+    inputs |= {"pooled_projections": torch.randn(1, model.config.pooled_projection_dim)}
+    inputs |= {"img_ids": torch.randn(36, 3), "txt_ids": torch.zeros(5, 3)}
+    inputs |= {"guidance": torch.ones(1)} if model.config.guidance_embeds else {}
+    with diffattn.attach(model, Reweight({1: 2}), Piecewise(0.5, **ALL)) as run:
+        model(**inputs)
+    assert "36 tokens and text at keys 0-4" in str(run.report())
+    with diffattn.attach(model, Maps([1])), pytest.raises(DiffAttnError, match="picture's grid"):
+        model(**inputs)
 
 
 def test_the_manuals_family_of_ones_own(undescribed):

@@ -13,6 +13,7 @@ from diffattn.families import FAMILIES
 from tests import conformance, tiny
 from tests.checks import check, snapshot
 from tests.conformance import EVERY_TRIAL, FOUND, METHODS, QUICK, STACKED, TRIALS, listed
+from tests.tiny.newer import NEWER
 
 WITH_WORDS = [name for name, case in tiny.CASES.items() if case.streams]
 # Each kind of attention and of guidance, for what depends on no more than that.
@@ -27,7 +28,9 @@ def test_every_processor_and_family_takes_part():
     public = {name: getattr(diffattn, name) for name in diffattn.__all__}
     assert EVERY_TRIAL.keys() >= {name for name in public if hasattr(public[name], "edits")}
     ours = FAMILIES.keys() - {"Rig"}  # which the benchmarks register
-    assert set(map(denoiser_class, tiny.CASES)) == ours
+    newer = {type(job.build().transformer).__name__ for job in NEWER.values()}
+    assert set(map(denoiser_class, tiny.CASES)) | newer == ours
+    ours = {name for name in ours if FAMILIES[name].takes_step_hooks}
     assert sorted(map(denoiser_class, tiny.FIRST_OF_EACH_FAMILY)) == sorted(ours)
 
 

@@ -92,6 +92,7 @@ def llm_tokenizer(bos=False, **options):
         tokenizers.models.Unigram([*((each, 0.0) for each in specials), *pieces, *letters])
     )
     model.pre_tokenizer = byte_level(add_prefix_space=False)
+    model.decoder = tokenizers.decoders.ByteLevel()
     model.add_special_tokens(specials)
     if bos:
         model.post_processor = tokenizers.processors.TemplateProcessing(

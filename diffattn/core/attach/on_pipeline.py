@@ -16,6 +16,7 @@ from diffattn.core.generation.stack import Stack
 from diffattn.core.hooks import as_instance_of, override
 from diffattn.core.intercept.processor import stock_copy
 from diffattn.core.prompts.encoding import Prompts
+from diffattn.core.steps.modular import modular_arguments, modular_keywords
 from diffattn.core.steps.tracker import StepTracker
 from diffattn.core.vocabulary.processor import Processor
 from diffattn.errors import ModelError
@@ -62,12 +63,15 @@ class OnPipeline(Attachment):
             undo.callback(self._busy.release)
             bound = inspect.signature(call).bind(pipe, *args, **kwargs)
             bound.apply_defaults()
-            arguments = bound.arguments
+            given, is_modular = bound.arguments, compat.is_modular(pipe)
+            arguments = modular_arguments(pipe, given) if is_modular else given
             # Built anew, since the user may have compiled or replaced the denoiser.
             self._stack = Stack(
                 denoisers_of(pipe), [each.processor for each in self._stack.placements]
             )
             prompts = Prompts(pipe, self._stack.family, arguments, self._stack.rewrite)
+            if is_modular:
+                given["kwargs"] = modular_keywords(pipe, given, arguments)
             self._latest = Generation(self._stack, prompts)
             if getattr(pipe, "controlnet", None) is not None:
                 self._latest.note("the ControlNet's own attention is not edited")

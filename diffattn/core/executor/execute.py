@@ -16,6 +16,7 @@ from torch import Tensor
 from diffattn import compat
 from diffattn.core.executor.channels import fused_attention, with_channels
 from diffattn.core.executor.key_split import KeySplit, runs_on_triton
+from diffattn.core.executor.masks import added_product
 from diffattn.core.executor.probabilities import in_chunks
 from diffattn.core.vocabulary.attention import AttentionInputs
 from diffattn.core.vocabulary.constants import index_of
@@ -57,6 +58,8 @@ def execute(attention: AttentionInputs, edits: Sequence[Edit]) -> Executed:
         attention = replace(
             attention, q=q.to(attention.q), k=k.to(attention.k), v=v.to(attention.v)
         )
+    if all_of(Kernel, edits) and (term := added_product(attention)):
+        attention, edits = replace(attention, mask=None), [*edits, term]
     inner = [edit for edit in edits if not isinstance(edit, Inputs | Output)]
     answers: list[Gain | Bias | Forbid] = []
     executed = _attend(attention, inner, answers)

@@ -4,29 +4,34 @@ import contextlib
 import copy
 import math
 import threading
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
 
-from diffattn.compat import uncompiled
+from diffattn.compat import skips_scores, uncompiled
 from diffattn.core.executor.execute import execute
+from diffattn.core.executor.masks import with_mask_of_keys
+from diffattn.core.executor.reorder import as_given, in_order
 from diffattn.core.executor.ulysses import Ulysses
+from diffattn.core.generation.layouts import Layout, described, inferred, on_device, unestablished
 from diffattn.core.generation.scope import scoped
-from diffattn.core.generation.spans import TokenSpans, spans_of
 from diffattn.core.generation.stack import Placement, Stack, kernel_clash
+from diffattn.core.probe.infer import probe
+from diffattn.core.probe.inputs import text_name
 from diffattn.core.prompts.encoding import Prompts
 from diffattn.core.prompts.words import Mark
 from diffattn.core.timing.speed import Stopwatch, Timing
 from diffattn.core.vocabulary.attention import AttentionInputs
-from diffattn.core.vocabulary.batch import Batch
+from diffattn.core.vocabulary.batch import Batch, Row, rows_of
 from diffattn.core.vocabulary.call import Call
-from diffattn.core.vocabulary.edits import Correct, Edit, Kernel, all_of
+from diffattn.core.vocabulary.edits import Correct, Edit, ExtraKeys, Kernel, all_of
 from diffattn.core.vocabulary.evaluation import Editor, Kinds
 from diffattn.core.vocabulary.geometry import Geometry
 from diffattn.core.vocabulary.layers import Layer
+from diffattn.core.vocabulary.passes import tensors_in
 from diffattn.core.vocabulary.report import Log, Report
 from diffattn.errors import ModelError, PromptError
 from diffattn.families.base import Branch, Part
@@ -46,6 +51,7 @@ class Generation:
         }
         self._aside: Generation | None = None
         self._batches: dict[object, Batch] = {}
+        self._turns: Counter[object] = Counter()
         self._given_up: set[Layer] = set()
         self._awaited: list[Layer] = []  # of the first evaluation, until one of them runs
         self._checked: dict[Layer, set[object]] = defaultdict(set)
@@ -125,29 +131,76 @@ class Generation:
                 "model, without fused or replaced blocks."
             )
 
+    def begin_segment(self) -> None:
+        """The steps start again, on other latents: what sparse methods kept is of no more use."""
+        self._turns.clear()
+        for each in self.stack.placements:
+            if each.processor.required_kernel() == "own":
+                self.states[each] = each.processor.start()
+
     def begin_evaluation(
-        self, model: Denoiser, inputs: dict[str, Any], parts: tuple[Part, ...]
+        self,
+        model: Denoiser,
+        inputs: dict[str, Any],
+        parts: tuple[Part, ...] | None,
+        is_tile: bool = False,
     ) -> None:
-        """Take note of the arguments of one forward pass of the denoiser."""
+        """Take note of the arguments of one forward pass. `parts` is None if nobody knows them."""
         model, family = uncompiled(model), self.stack.family
+        own = set(model.modules()) if family.is_guess or not self._batches else set()
         if not self._batches:
-            own = set(model.modules())
             ours = [each for each in self.stack.edited_layers() if each not in self._given_up]
             self._awaited = [layer for layer in ours if layer.module in own]
         if getattr(model, "is_cache_enabled", False):
             self.note("a cache is on, and what it skips is neither edited nor recorded")
-        stride = family.vae_stride(self.prompts.request.pipe if self.prompts else None)
-        config = getattr(model, "config", {})
-        self.geometry = Geometry(family, config, family.latent_size(inputs), stride)
-        self.extras = family.extras(inputs)
-        shape = (len(inputs["latents"]), parts, family.text_length(inputs))
-        self.batch = self._batches.setdefault(shape, Batch(*shape, self.prompts))
+        request = self.prompts.request if self.prompts else None
+        config, rows = getattr(model, "config", {}), None
+        tokens = family.tokens(inputs, config, request)
+        text = inputs.get((text_name(inputs) or "") if family.is_guess else family.text_input)
+        if self.prompts and self.prompts.tracer and text is not None:
+            self.prompts.tracer.follow(text)
+            if parts is None and (sources := self.prompts.tracer.sources()):
+                parts, rows = rows_of(sources)
+        if family.is_guess:
+            tokens = tokens._replace(text_length=self._probe(model, own, inputs, parts))
+        if tokens.order:
+            tokens = tokens._replace(order=on_device(tokens.order, inputs["latents"].device))
+        self.tokens = tokens._replace(is_tile=is_tile or tokens.is_tile)
+        stride = family.vae_stride(request and request.pipe)
+        self.geometry = Geometry(family, config, tokens.latent_size, stride)
+        self.batch = self._batch(len(inputs["latents"]), parts or ("positive",), rows)
+        if self.tokens.is_tile:
+            self.stack.refuse_tiles()
         if self.sparse_layers:
-            self.timing.begin_evaluation(inputs["latents"][0].device)
+            self.timing.begin_evaluation(tensors_in(inputs)[0].device)
+
+    def _probe(
+        self, model: Denoiser, own: set[Any], inputs: dict[str, Any], parts: Sequence[Part] | None
+    ) -> int:
+        """Refuse what an unknown model does not show. Returns the length of its text."""
+        layers = [layer for layer in self.stack.layers if layer.module in own]
+        self._probed = probed = probe(model, layers, inputs)
+        self.note(str(probed))
+        is_empty_negative = parts == ("negative",) and not probed.has_words
+        for each in () if is_empty_negative else self.stack.placements:
+            chosen = [layer for layer in layers if layer in each.heads]
+            if chosen and (lack := unestablished(each, probed, chosen, parts is not None)):
+                raise ModelError(f"{lack}. {self.stack.family.limits}")
+        return min((len(x.text) for x in probed.calls.values() if x and x.text), default=0)
+
+    def _batch(self, size: int, parts: tuple[Part, ...], rows: tuple[Row, ...] | None) -> Batch:
+        """The same one in every step, since processors keep things by it."""
+        turn = 0
+        if self.tokens.is_tile or parts == ("perturbed",):  # one step may have several of these
+            turn = self._turns[self.step, size, parts] = self._turns[self.step, size, parts] + 1
+        shape = (size, parts, self.tokens.text_length)
+        return self._batches.setdefault((*shape, rows, turn), Batch(*shape, self.prompts, rows))
 
     def active(self, layer: Layer) -> list[Placement]:
         """The processors that apply to the layer now."""
         self._awaited = []
+        if layer.kind != "cross" and skips_scores(layer.module):
+            return []
         return [
             each
             for each in self._editors
@@ -156,6 +209,13 @@ class Generation:
             and any(branch in each.branches for branch in self.batch.branches)
         ]
 
+    def may_skip(self, layer: Layer) -> bool:
+        """Whether the layer may do without attention, being perturbed or none of the picture's."""
+        if self.stack.family.is_guess and not self._probed.failure:
+            self.note("left alone the layers that make no attention call", layer)
+            return True
+        return "perturbed" in self.batch.parts
+
     def is_timed(self, layer: Layer) -> bool:
         return layer in self.sparse_layers
 
@@ -163,9 +223,11 @@ class Generation:
         """The layer's edited attention: (batch, heads, queries, dim)."""
         if parallel_config is None:
             return self._attend(layer, attention)
-        if self.stack.family.is_guess:
-            raise ModelError(f"Cannot work under context parallelism. {self.stack.family.limits}")
-        picture, text = [math.prod(self.geometry.grid) + sum(self.extras)], [self.batch.text_length]
+        if self.stack.family.is_guess or self.tokens.order:
+            limits = self.stack.family.limits or "Run this model on one device."
+            raise ModelError(f"Cannot work under context parallelism. {limits}")
+        picture = [math.prod(self.geometry.grid) + sum(self.tokens.extras)]
+        text = [self.batch.text_length]
         joined = [*text, *picture] if self.stack.family.text_first else [*picture, *text]
         queries = joined if layer.kind == "joint" else picture
         ulysses = Ulysses(
@@ -173,18 +235,27 @@ class Generation:
         )
         return ulysses.scatter(self._attend(layer, ulysses.whole()))
 
-    def _attend(self, layer: Layer, a: AttentionInputs) -> Tensor:
-        stopwatch, a = Stopwatch(a.q.device), replace(a, checked=self._checked[layer])
-        if self.stack.family.is_guess and a.q.shape[2] != a.k.shape[2]:
-            self.note("left alone the layers whose keys are not their queries", layer)
-            return a.stock()
-        spans = spans_of(layer, a, self.geometry, self.extras, self.batch.text_length)
-        if spans.geometry.flat:
-            self.note("the model is unknown, so all its tokens count as one row of picture", layer)
+    def _layout(self, layer: Layer, a: AttentionInputs) -> Layout | None:
+        if not self.stack.family.is_guess:
+            tokens = self.tokens._replace(text_length=self.batch.text_length)
+            return described(layer, a, self.geometry, tokens)
+        layout = inferred(layer, a, self.geometry, self._probed)
+        if layout and layout.spans.geometry.flat:
+            self.note("found no grid, so the picture's tokens count as one row", layer)
+        return layout
+
+    def _attend(self, layer: Layer, given: AttentionInputs) -> Tensor:
+        stopwatch, given = Stopwatch(given.q.device), replace(given, checked=self._checked[layer])
+        if (layout := self._layout(layer, given)) is None:
+            return given.stock()
+        a, aside = with_mask_of_keys(given), list[ExtraKeys]()
+        if layout.order:
+            a, aside = in_order(a, layout.order)
         asked = {
             each: edits
             for each in self.active(layer)
-            if (edits := self._ask(each, layer, a, spans))
+            if layout.kind in each.processor.layer_kinds()
+            and (edits := self._ask(each, layer, a, layout))
         }
         kernels = [each for each, edits in asked.items() for _ in all_of(Kernel, edits)]
         if len(kernels) > 1:
@@ -192,9 +263,13 @@ class Generation:
         if not kernels:
             asked = {each: edits for each, edits in asked.items() if not all_of(Correct, edits)}
         every_edit = [edit for edits in asked.values() for edit in edits]
-        out, route, density = execute(a, every_edit) if asked else (a.stock(), "stock", None)
+        if asked:
+            out, route, density = execute(a, [*every_edit, *aside])
+            out = as_given(out, layout.order, given.q.shape[2]) if layout.order else out
+        else:
+            out, route, density = given.stock(), "stock", None
         stopwatch.stop()
-        if self.is_timed(layer):
+        if self.is_timed(layer) and layout.kind != "cross":
             backend = next((kernel.backend for kernel in all_of(Kernel, every_edit)), None)
             self.timing.add(a.q, a.k, backend, stopwatch)
         if density is not None:
@@ -205,13 +280,17 @@ class Generation:
                 self.logs[each].note(f"set the {a.backend!r} attention backend aside")
         return out
 
-    def _ask(
-        self, each: Placement, layer: Layer, a: AttentionInputs, spans: TokenSpans
-    ) -> list[Edit]:
+    def _ask(self, each: Placement, layer: Layer, a: AttentionInputs, layout: Layout) -> list[Edit]:
+        spans = layout.spans
+        if each.processor.needs_grid and spans.geometry.flat:
+            raise ModelError(
+                f"{each.name} needs the picture's grid, and none was found in {layer.name}. "
+                f"{self.stack.family.limits}"
+            )
         chosen, here = each.heads[layer], range(a.heads.start, a.heads.stop)
         call = Call(
             attention=a,
-            layer=layer,
+            layer=self.stack.as_kind(layer, layout.kind),
             batch=self.batch.attended(len(a.q), a.row, spans.text.stop - spans.text.start),
             **spans._asdict(),
             step=self.step,

@@ -4,11 +4,10 @@ import math
 from dataclasses import replace
 from typing import NamedTuple
 
-from diffattn.core.vocabulary.attention import AttentionInputs
 from diffattn.core.vocabulary.geometry import Geometry
 from diffattn.core.vocabulary.layers import Layer
 from diffattn.errors import ModelError
-from diffattn.families.base import Extras
+from diffattn.families.tokens import Extras, Tokens
 
 DEEPEST_LEVEL = 7
 
@@ -20,21 +19,28 @@ class TokenSpans(NamedTuple):
     text: slice  # of the keys; in joint attention, of the queries too
 
 
+def at_level_of(geometry: Geometry, tokens: int) -> Geometry | None:
+    """The geometry of the layers that have this many tokens of the picture, if any can."""
+    levels = range(DEEPEST_LEVEL + 1 if geometry.family.halves_grid else 1)
+    grids = (replace(geometry, level=level) for level in levels)
+    return next((each for each in grids if math.prod(each.grid) == tokens), None)
+
+
 def spans_of(
-    layer: Layer, a: AttentionInputs, geometry: Geometry, extras: Extras, text_length: int
+    layer: Layer, counts: tuple[int, int], row: int | None, geometry: Geometry, given: Tokens
 ) -> TokenSpans:
-    family, queries, keys = geometry.family, a.q.shape[2], a.k.shape[2]
-    if a.row is not None:  # its padding has been taken out
+    """`counts` are those of the queries and the keys."""
+    family, (queries, keys) = geometry.family, counts
+    extras, text_length = given.extras, given.text_length
+    if row is not None:  # its padding has been taken out
         text_length = min(text_length, keys - math.prod(geometry.grid) - sum(extras))
+    if layer.kind == "self" and queries == math.prod(geometry.grid):  # before the others join
+        extras = Extras()
     text = 0 if layer.kind == "self" else text_length
     joined = text if layer.kind == "joint" else 0
     tokens = queries - joined - sum(extras)
 
-    levels = range(DEEPEST_LEVEL + 1 if family.halves_grid else 1)
-    grids = (replace(geometry, level=level) for level in levels)
-    fitted = next((each for each in grids if math.prod(each.grid) == tokens), None)
-    if fitted is None and family.is_guess:
-        fitted = replace(geometry, flat=tokens)
+    fitted = at_level_of(geometry, tokens)
     if fitted is None or keys != (text if layer.kind == "cross" else queries):
         raise ModelError(
             f"{layer.name} has {queries} queries and {keys} keys, which do not fit the grid "

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from diffattn.compat import uncompiled
 from diffattn.core.prompts.words import Marked
@@ -15,7 +15,7 @@ from diffattn.core.vocabulary.processor import (
 )
 from diffattn.errors import ModelError, SettingError
 from diffattn.families import family_of
-from diffattn.families.base import Branch, Family
+from diffattn.families.base import Branch, Family, Kind
 from diffattn.protocols import Denoiser
 
 BOTH: tuple[Branch, ...] = ("positive", "negative")
@@ -58,6 +58,7 @@ class Stack:
         for layer in self.layers:
             if isinstance(layer.module.processor, Processor):
                 raise taken_for_attn_processor(layer.module.processor)
+        self._found: dict[tuple[Layer, Kind], Layer] = {}
         self.placements = [_place(each, self.layers, self.family) for each in processors]
         self.has_step_hooks = any(each.has_step_hooks for each in self.placements)
         for pair in itertools.combinations(self.placements, 2):
@@ -69,6 +70,20 @@ class Stack:
             layer for layer in self.layers if any(layer in each.heads for each in self.placements)
         ]
 
+    def as_kind(self, layer: Layer, kind: Kind) -> Layer:
+        """The layer as a probe found it: always the same object, which processors use as a key."""
+        if kind == layer.kind:
+            return layer
+        return self._found.setdefault((layer, kind), replace(layer, kind=kind))
+
+    def refuse_tiles(self) -> None:
+        for each in self.placements:
+            if each.processor.needs_grid or each.has_step_hooks:
+                raise ModelError(
+                    f"{each.name} works on the whole picture, and this pipeline denoises one tile "
+                    "or segment of it at a time. Make it in one piece, or leave that method out."
+                )
+
     def rewrite(self, prompt: str) -> Marked:
         rewriter = next((each.processor for each in self.placements if each.rewrites), None)
         return rewriter.rewrite(prompt) if rewriter else Marked(prompt)
@@ -76,16 +91,19 @@ class Stack:
 
 def unmet_requirement(processor: Processor, layers: Sequence[Layer], family: Family) -> str | None:
     """Why the processor cannot work anywhere in this model, or None if it can."""
-    kinds = processor.layer_kinds()
-    if any(layer.kind in kinds for layer in layers):
-        lack = processor.unmet_requirement(family)
-        if family.is_guess and any(map(processor.defines, STEP_HOOKS)):
-            return f"{type(processor).__name__} needs to know the model's inputs. {family.limits}"
-        return lack and f"{type(processor).__name__} {lack}."
-    return (
-        f"{type(processor).__name__} needs {' or '.join(kinds)} attention, and finds none in this "
-        f"model. {family.limits}"
-    ).strip()
+    name, kinds = type(processor).__name__, processor.layer_kinds()
+    if not (family.is_guess or any(layer.kind in kinds for layer in layers)):
+        return f"{lacks_kind(processor)}. {family.limits}".strip()
+    if not family.takes_step_hooks and any(map(processor.defines, STEP_HOOKS)):
+        remedy = family.limits if family.is_guess else "Use methods that edit attention alone."
+        return f"{name} needs to know the model's inputs, which it changes or runs anew. {remedy}"
+    lack = processor.unmet_requirement(family)
+    return lack and f"{name} {lack}."
+
+
+def lacks_kind(processor: Processor) -> str:
+    name, kinds = type(processor).__name__, " or ".join(processor.layer_kinds())
+    return f"{name} needs {kinds} attention, and finds none in this model"
 
 
 def _place(processor: Processor, layers: list[Layer], family: Family) -> Placement:
@@ -102,13 +120,13 @@ def _place(processor: Processor, layers: list[Layer], family: Family) -> Placeme
         start, stop = processor.usual_depth
         chosen = {each for each in chosen if start <= each.block / each.blocks < stop} or chosen
     heads: dict[Layer, Sequence[int] | None] = {
-        layer: None for layer in layers if layer in chosen and layer.kind in kinds
+        layer: None
+        for layer in layers
+        if layer in chosen and (layer.kind in kinds or family.is_guess)  # a probe will tell
     }
     branches = BOTH[:1] if processor.is_positive_only else BOTH
     if isinstance(processor, SelectiveProcessor):
         branches = BOTH if processor.branch == "both" else (processor.branch,)
-        if family.is_guess and branches != BOTH:
-            raise ModelError(f"{name} cannot be kept to one guidance branch. {family.limits}")
         if processor.heads is not None:
             table = processor.heads if isinstance(processor.heads, dict) else {"*": processor.heads}
             listed: dict[Layer, set[int]] = {}

@@ -57,7 +57,8 @@ def _hand_over(hook: AttentionHook, row: int | None, stock: StockCall) -> Tensor
     if torch.is_autocast_enabled(device):  # as SDPA would
         q, k, v = [x.to(torch.get_autocast_dtype(device)) for x in (q, k, v)]
     has_others = [name for name in options if name not in _OPERATOR_OPTIONS and options[name]]
-    if not torch.compiler.is_compiling() or has_others or needs_gradient(q, k, v):
+    is_plain = not has_others and (mask is None or isinstance(mask, Tensor))
+    if not (torch.compiler.is_compiling() and is_plain) or needs_gradient(q, k, v):
         return _eagerly(hook, row, StockCall(run, q, k, v, mask, options))
     backend, is_parallel = options.get("backend"), options.get("parallel_config") is not None
     settings = (options.get("scale"), getattr(backend, "value", backend), is_parallel)
@@ -102,6 +103,7 @@ def _eagerly(hook: AttentionHook, row: int | None, stock: StockCall) -> Tensor:
     unsupported = {
         "dropout": stock.options.get("dropout_p") or stock.options.get("p"),
         "causal attention": stock.options.get("is_causal"),
+        "flex attention": not isinstance(stock.mask, Tensor | None),
         "tensors without an axis of heads": stock.q.ndim != 4,
     }
     for feature in filter(unsupported.get, unsupported):

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from diffattn.core.vocabulary.attention import AttentionInputs
 from diffattn.core.vocabulary.layers import Layer
+from diffattn.families.base import Family
 
 _numbers = itertools.count()
 _hooks: "weakref.WeakValueDictionary[int, AttentionHook]" = weakref.WeakValueDictionary()
@@ -21,6 +22,7 @@ class Receiver(Protocol):
     """A generation, as far as intercepting needs it."""
 
     def active(self, layer: Layer) -> Sized: ...
+    def may_skip(self, layer: Layer) -> bool: ...
     def is_timed(self, layer: Layer) -> bool: ...
     def note(self, text: str, layer: Layer) -> None: ...
     def attend(self, layer: Layer, attention: AttentionInputs, parallel_config: Any) -> Tensor: ...
@@ -67,7 +69,7 @@ class ProcessorCall:
         number, self.attention_calls = self.attention_calls, self.attention_calls + 1
         if self.hook.main_call is None:
             return True, number
-        return number == self.hook.main_call, None
+        return self.hook.main_call in (number, Family.BY_SHAPE), None
 
 
 class _Current(threading.local):

@@ -20,6 +20,7 @@ from diffusers.models.attention_processor import (
     SlicedAttnProcessor,
 )
 
+from diffattn import compat
 from diffattn.core.intercept import stock_calls
 from diffattn.core.intercept.hook import AttentionHook, ProcessorCall, current
 from diffattn.core.intercept.private import PrivateCopies
@@ -99,11 +100,13 @@ def _intercepting_class(stock: type, body: type, sdpa: object) -> type:
                 result = run(self, *args, **kwargs)
         finally:
             current.call = outer
-        if call is not None and call.attention_calls <= (call.hook.main_call or 0):
+        if call is not None and call.attention_calls <= max(0, call.hook.main_call or 0):
             _refuse(call.hook, stock)
         return result
 
-    return type(stock.__name__, (copies.of_class(stock), Intercepted), {"__call__": __call__})
+    cls = type(stock.__name__, (copies.of_class(stock), Intercepted), {"__call__": __call__})
+    compat.register_like(stock, cls)
+    return cls
 
 
 def _needs_twin(hook: AttentionHook | None, stock: type) -> bool:
@@ -115,7 +118,7 @@ def _needs_twin(hook: AttentionHook | None, stock: type) -> bool:
 
 @torch.compiler.disable
 def _refuse(hook: AttentionHook, stock: type) -> None:
-    if hook.running():
+    if (generation := hook.running()) and not generation.may_skip(hook.layer):
         raise ModelError(
             f"The attention of {hook.layer.name} cannot be intercepted: {stock.__name__} calls "
             "neither SDPA, dispatch_attention_fn nor xformers. Use the model's stock processor, "

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import re
 import warnings
 from collections import defaultdict
@@ -18,6 +19,7 @@ from diffattn.core.prompts.tokens import (
     prepared,
     tokenize,
 )
+from diffattn.core.prompts.tracing import Tracer
 from diffattn.core.prompts.words import Mark, Marked, occurrences
 from diffattn.errors import PromptError, suggest
 from diffattn.families.base import Family
@@ -25,7 +27,7 @@ from diffattn.families.streams import Branch, Request, Stream
 from diffattn.protocols import Pipeline
 
 LONGEST_WINDOW = 4096  # for tokenizers that state no limit
-_PREFIX = {"positive": "", "negative": "negative_"}
+_PREFIX: dict[Branch, str] = {"positive": "", "negative": "negative_"}
 
 
 class Prompts:
@@ -43,8 +45,9 @@ class Prompts:
         Text that comes with embeddings only tells where the words lie, and is taken out.
         """
         self.request, self._family = Request(pipe, arguments), family
+        is_traced = any(x.is_traced(self.request) for segment in family.text for x in segment)
         self.segments = [
-            [stream for stream in segment if getattr(pipe, stream.tokenizer, None) is not None]
+            [x for x in segment if is_traced or getattr(pipe, x.tokenizer, None) is not None]
             for segment in family.text
         ]
         self._received: dict[str, list[TokenIds]] = defaultdict(list)  # by encoder
@@ -62,6 +65,9 @@ class Prompts:
         self.count = len(self.given.get("prompt", ()))  # 0 where only embeddings were given
         copies = [n for name, n in arguments.items() if re.fullmatch(r"num_\w+_per_prompt", name)]
         self.outputs = (self._embeddings("positive") or self.count) * ((copies or [1])[0] or 1)
+        sources = itertools.product(_PREFIX, range(self.count))
+        own = {source: self._prompt(Stream(), *source) for source in sources}
+        self.tracer = Tracer(pipe, own) if is_traced else None
 
     def encoders(self) -> set[str]:
         names = {stream.encoder for segment in self.segments for stream in segment}
@@ -80,7 +86,9 @@ class Prompts:
     def recording(self) -> Iterator[None]:
         """Take note of the token ids that the text encoders are given."""
         with contextlib.ExitStack() as hooks:
-            for name in self.encoders():
+            if self.tracer:
+                hooks.enter_context(self.tracer.recording())
+            for name in () if self.tracer else self.encoders():
                 record = functools.partial(self._record, name)
                 hooks.enter_context(before_forward(getattr(self.request.pipe, name), record))
             yield
@@ -113,7 +121,10 @@ class Prompts:
                 "Pass their text as `prompt` too, or name the word by its token positions."
             )
         tokenized = [
-            r for branch in branches for i in range(self.count) for r in self.tokenized(branch, i)
+            each
+            for branch in branches
+            for index in range(self.count)
+            for each in self.tokenized(branch, index, is_seen=False)
         ]
         if any(encoding.positions(target) & encoding.unknown for encoding in tokenized):
             warnings.warn(
@@ -148,8 +159,10 @@ class Prompts:
                 return prompts[index % len(prompts)]
         return Marked("")
 
-    def tokenized(self, branch: Branch, index: int) -> list[TokenizedPrompt]:
-        """One prompt, as each text encoder received it."""
+    def tokenized(self, branch: Branch, index: int, is_seen: bool = True) -> list[TokenizedPrompt]:
+        """One prompt, as each text encoder received it. It `is_seen` once the denoiser has it."""
+        if self.tracer:
+            return self._traced(self.tracer, branch, index, is_seen)
         if (branch, index) not in self._tokenized:
             tokenized, start = [], 0
             for segment in self.segments:
@@ -164,6 +177,20 @@ class Prompts:
                 start += length
             self._tokenized[branch, index] = tokenized
         return self._tokenized[branch, index]
+
+    def _traced(
+        self, tracer: Tracer, branch: Branch, index: int, is_seen: bool
+    ) -> list[TokenizedPrompt]:
+        if not self._prompt(Stream(), branch, index).text.strip():
+            return []
+        if found := tracer.tokenized((branch, index), is_seen):
+            return [found]
+        cause = "its denoiser is not given the text encoder's own output for the prompt as written"
+        raise PromptError(
+            f"Cannot tell where words lie in this call of {type(self.request.pipe).__name__}: "
+            f"{'it was given embeddings' if self._embeddings(branch) else cause}. Name words by "
+            f"their token positions. {self._family.limits}".strip()
+        )
 
     def _channels(self, stream: Stream, segment: Sequence[Stream]) -> slice:
         encoders = [getattr(self.request.pipe, each.encoder, None) for each in segment]

@@ -8,8 +8,10 @@ from diffattn.core.generation.generation import Generation
 from diffattn.core.generation.stack import BOTH
 from diffattn.core.hooks import around, before_forward, inputs_of, keywords_of
 from diffattn.core.prompts.encoding import Prompts
+from diffattn.core.steps.modular import GuidedBranches, progress_owners
 from diffattn.core.steps.step_hooks import StepHooks
 from diffattn.errors import ModelError
+from diffattn.families.base import Part
 from diffattn.protocols import Denoiser
 
 
@@ -17,7 +19,9 @@ class StepTracker:
     def __init__(self, generation: Generation, prompts: Prompts, check: Callable[[], None]) -> None:
         self.generation, self.prompts, self.check = generation, prompts, check
         self.pipe = prompts.request.pipe
-        self.is_counting = self.has_started = False
+        self.is_counting = self.has_started = self._has_bar = False
+        self._whole: tuple[int, ...] = ()  # the shape of the latents that the pipeline drew
+        self._guided = GuidedBranches(prompts.request.guiders, self._set_step)
         self.evaluation = 0  # since the last scheduler step
         self.step_hooks = (
             StepHooks(generation, prompts) if generation.stack.has_step_hooks else None
@@ -30,17 +34,19 @@ class StepTracker:
             self.step_hooks.install(undo)
         for model in self.generation.stack.denoisers.values():
             undo.enter_context(before_forward(model, self._evaluate))
-        undo.enter_context(around(self.pipe, "progress_bar", self._count_steps))
-        undo.enter_context(around(self.pipe.scheduler, "step", self._step))
+        for owner in progress_owners(self.pipe):
+            undo.enter_context(around(owner, "progress_bar", self._count_steps))
+        self._guided.install(undo)
+        if hasattr(self.pipe, "prepare_latents"):
+            undo.enter_context(around(self.pipe, "prepare_latents", self._measure))
+        if hasattr(getattr(self.pipe, "scheduler", None), "step"):
+            undo.enter_context(around(self.pipe.scheduler, "step", self._step))
 
     def _evaluate(self, model: Denoiser, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
         if not self.generation.is_mine():
             return None
         family, request = self.generation.stack.family, self.prompts.request
-        if not self.has_started:
-            self.has_started = True
-            self._recording.close()
-            self.generation.require_words(BOTH if family.is_guided(request) else ["positive"])
+        self._recording.close()
         if not self.is_counting:
             raise ModelError(
                 f"Cannot count the steps of {type(self.pipe).__name__}: it shows no progress_bar. "
@@ -49,14 +55,44 @@ class StepTracker:
         self.check()
         inputs = inputs_of(model, args, kwargs)
         rows_per_output = len(inputs["latents"]) / max(1, self.prompts.outputs)
-        parts = family.parts(request, self.evaluation, rows_per_output)
-        self.generation.begin_evaluation(model, inputs, parts)
+        parts: tuple[Part, ...] | None = None
+        if part := self._guided.take():
+            parts = (part,)
+        elif not family.is_guess:
+            parts = family.parts(request, self.evaluation, rows_per_output)
+        self.generation.begin_evaluation(model, inputs, parts, self._is_tile(inputs["latents"]))
+        if not self.has_started:
+            self.has_started = True
+            self.generation.require_words(BOTH if self._is_guided() else ["positive"])
         self.evaluation += 1
         if not self.step_hooks:
             return None
         changed = keywords_of(model, self.step_hooks.evaluate(model, inputs))
         values = list(changed.values())[: len(args)]  # those that came by position lead
         return tuple(values), dict(list(changed.items())[len(args) :])
+
+    def _is_guided(self) -> bool:
+        family, prompts = self.generation.stack.family, self.prompts
+        if not (family.is_guess and prompts.tracer):
+            return family.is_guided(prompts.request)
+        return prompts.tracer.may_have_negative()
+
+    def _measure(self, prepare_latents: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        drawn = prepare_latents(*args, **kwargs)
+        self._whole = getattr(drawn[0] if isinstance(drawn, tuple) else drawn, "shape", ())
+        return drawn
+
+    def _is_tile(self, latents: Any) -> bool:
+        """Whether they are the pipeline's own, with nothing but a shorter side."""
+        shape, whole = getattr(latents, "shape", ()), self._whole
+        if len(shape) != len(whole) or len(shape) < 3:
+            return False
+        pairs = list(zip(shape[1:], whole[1:], strict=True))
+        return all(a <= b for a, b in pairs) and any(a < b for a, b in pairs)
+
+    def _set_step(self, step: int, steps: int) -> None:
+        if not self._has_bar:  # some loops of modular pipelines show one that is not ours to see
+            self.generation.step, self.generation.steps, self.is_counting = step, steps, True
 
     def _step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self.generation.is_mine():
@@ -75,7 +111,10 @@ class StepTracker:
         bar = progress_bar(total=total) if iterable is None else progress_bar(iterable)
         if not (steps := len(iterable) if isinstance(iterable, Sized) else total):
             return bar
-        self.generation.step, self.generation.steps, self.is_counting = 0, steps, True
+        if self.has_started:
+            self.generation.begin_segment()
+        self.generation.step, self.generation.steps = 0, steps
+        self.is_counting = self._has_bar = True
         return _CountingBar(bar, self.generation)
 
 

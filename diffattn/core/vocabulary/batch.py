@@ -1,6 +1,7 @@
 """One evaluation of the denoiser: which prompt and guidance branch each row belongs to."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -29,6 +30,13 @@ class Row(NamedTuple):
 
 def _branch(part: Part) -> Branch:
     return "negative" if part == "negative" else "positive"
+
+
+def rows_of(sources: Sequence[tuple[Branch, int]]) -> tuple[tuple[Part, ...], tuple[Row, ...]]:
+    """A batch's parts and rows, from the branch and the prompt of each row."""
+    parts = tuple(part for part, _ in itertools.groupby(branch for branch, _ in sources))
+    outputs = len(sources) // len(parts)
+    return parts, tuple(Row(part, n % outputs, prompt) for n, (part, prompt) in enumerate(sources))
 
 
 class Keys(NamedTuple):
@@ -67,19 +75,20 @@ class Batch:
 
     @functools.cached_property
     def rows(self) -> list[Row]:
-        rows = list(self.chosen or self._usual_rows())
+        is_altered = self.attended_size is not None and self.only_row is None
+        rows = list(self.chosen if self.chosen and not is_altered else self._usual_rows(is_altered))
         return rows if self.only_row is None else [rows[self.only_row]]
 
-    def _usual_rows(self) -> list[Row]:
+    def _usual_rows(self, is_altered: bool) -> list[Row]:
         prompts = self.prompts.count if self.prompts else 0
         # Some pipelines ignore the number of outputs that was asked for.
         expected = (prompts, self.prompts.outputs) if self.prompts and prompts else (self.outputs,)
-        is_altered = self.attended_size is not None and self.only_row is None
         if self.size % len(self.parts) or self.outputs not in expected or is_altered:
             raise ModelError(
                 f"Cannot tell which prompt each of {self.attended_size or self.size} rows belongs "
                 f"to: they are not one per output and branch ({', '.join(self.parts)}). Switch "
-                "off what adds or drops rows, such as image guidance or FasterCache."
+                "off what adds or drops rows, such as image guidance or FasterCache. Models that "
+                "fold frames into rows take no word edits."
             )
         return [
             Row(part, n, n * prompts // self.outputs)

@@ -105,6 +105,8 @@ class Evaluation:
         prompts = self._prompts.others([texts] if isinstance(texts, str) else texts)
         with prompts.recording():
             arguments = self.family.encode_text(prompts.request)
+        if prompts.tracer:
+            prompts.tracer.follow(arguments[self.family.text_input])
         return EncodedText(self.family.embeddings(arguments), arguments, prompts)
 
     def encode_picture(self, picture: Image.Image) -> Tensor:

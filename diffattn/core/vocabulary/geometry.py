@@ -18,9 +18,12 @@ class Geometry:
     level: int = 0  # how many times the grid has been halved
     flat: int | None = None  # the number of tokens, where their grid is unknown
     inner: tuple[int, int] | None = None  # the sides at level 1, where a processor resizes them
+    probed: Grid | None = None  # the grid, where a probe found it
 
     @property
     def grid(self) -> Grid:
+        if self.probed:
+            return self.probed
         if self.inner and self.level:
             height, width = (math.ceil(side / 2 ** (self.level - 1)) for side in self.inner)
             return (1, height, width)
@@ -34,7 +37,7 @@ class Geometry:
         Where only the size is known, the length is taken to be that of this generation.
         """
         known = self.family.trained_latent_size(self.config)
-        if self.flat or not (known or size):
+        if self.flat or self.probed or not (known or size):
             return None
         length, height, width = (
             trained or now

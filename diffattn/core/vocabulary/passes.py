@@ -144,3 +144,10 @@ def map_tensors(change: Callable[[Tensor], Tensor], value: Any) -> Any:
     if type(value) in (list, tuple):
         return type(value)(map(again, value))
     return change(value) if isinstance(value, Tensor) else value
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    if type(value) in (list, tuple) or isinstance(value, dict):
+        items = value.values() if isinstance(value, dict) else value
+        return [x for each in items for x in tensors_in(each)]
+    return [value] if isinstance(value, Tensor) else []

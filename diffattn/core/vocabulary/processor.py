@@ -40,6 +40,7 @@ class Processor(Settings):
     """Block numbers, module names or globs. All layers by default."""
 
     is_positive_only: ClassVar[bool] = False  # for methods that have no meaning in another branch
+    needs_grid: ClassVar[bool] = False  # of the whole picture, so that a tile will not do
     usual_depth: ClassVar[tuple[float, float]] = (0, 1)  # of the blocks, where `layers` is None
     runs_side_passes: ClassVar[bool] = False  # so that a clash with a cache is found early
     joins_side_passes: ClassVar[bool] = False  # of all others, as if it were part of the model

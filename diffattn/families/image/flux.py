@@ -3,9 +3,18 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from diffattn.families.base import Extras, Grid, Packed, Rotary, TrainedSize, TwoCallGuidance
+from diffattn.families.base import Kind, Packed, Rotary, TrainedSize, TwoCallGuidance
 from diffattn.families.latents import standardised
-from diffattn.families.streams import SECOND_STREAM, Arguments, Branch, ChatStream, Request
+from diffattn.families.streams import (
+    SECOND_STREAM,
+    Arguments,
+    Branch,
+    ChatStream,
+    Request,
+    TracedStream,
+)
+from diffattn.families.tokens import Extras, Grid, Order, Tokens
+from diffattn.protocols import Denoiser
 
 
 class Flux(Packed, TwoCallGuidance):
@@ -26,7 +35,7 @@ class Flux(Packed, TwoCallGuidance):
     def extras(self, inputs: Arguments) -> Extras:
         return Extras(references=inputs["latents"].shape[1] - len(_places(inputs)))
 
-    def trained_latent_size(self, config: Any) -> TrainedSize:
+    def trained_latent_size(self, config: Any) -> TrainedSize | None:
         # 1024 × 1024 pixels, unless it is recorded. diffusers keeps such a key without a warning.
         side = config.get("_sample_size", 128)
         return (1, side, side)
@@ -68,6 +77,17 @@ class Flux2(Flux):
     encoded = ("encoder_hidden_states", "txt_ids")
     shared_inputs = ()
 
+    def tokens(self, inputs: Arguments, config: Any, request: Request | None) -> Tokens:
+        found, cache = super().tokens(inputs, config, request), inputs.get("kv_cache")
+        references = cache.num_ref_tokens if cache else inputs.get("num_ref_tokens")
+        if not references:
+            return found
+        # klein-kv has them as keys between the text and the picture, and not as queries.
+        text, picture = found.text_length, len(_places(inputs))
+        count = text + references + picture
+        keys = [*range(text), *range(text + references, count)]
+        return found._replace(extras=Extras(), order=Order.of_keys(keys, count, range(len(keys))))
+
     def time_shift(self, scheduler_config: Any, tokens: int) -> float:
         return tokens**0.5  # its own rule was fitted up to 4 megapixels, so count it as right
 
@@ -76,3 +96,30 @@ class Flux2(Flux):
         tokens = torch.pixel_unshuffle(grid[:, :, 0], 2)[:, :, None]
         tokens = standardised(tokens, vae.bn.running_mean, spread)
         return torch.pixel_shuffle(tokens[:, :, 0], 2)[:, :, None]
+
+
+class Flux3(Flux):
+    """The picture, the text and references each attend to themselves first, and then together."""
+
+    denoiser = "Flux3Transformer2DModel"
+    text = ((TracedStream(),),)
+    takes_step_hooks = False
+
+    def kind(self, name: str, model: Denoiser) -> Kind | None:
+        if name.startswith("mode_blocks.image."):
+            return "self"
+        return "joint" if name.startswith("single_transformer_blocks") else None
+
+    def latent_size(self, inputs: Arguments) -> Grid:
+        rows, columns = (len(axis.unique()) for axis in _places(inputs).T[1:3])  # they are scaled
+        return (1, 2 * rows, 2 * columns)
+
+    def extras(self, inputs: Arguments) -> Extras:
+        references = inputs.get("image_cond_hidden_states")
+        return Extras(references=0 if references is None else references.shape[1])
+
+    def checkpoint(self, config: Any) -> None:
+        return None
+
+    def trained_latent_size(self, config: Any) -> None:
+        return None

@@ -11,6 +11,11 @@ class StableDiffusion(UNet):
     encoded = ("encoder_hidden_states", None, "text_embeds")
     controlnet = "ControlNetModel"
 
+    def is_guided(self, request: Request) -> bool:
+        if hasattr(request.pipe, "get_views"):  # the panorama pipeline, whose own flag is never set
+            return request.arguments["guidance_scale"] > 1
+        return super().is_guided(request)
+
     def with_text(self, inputs: Arguments, text: Arguments) -> Arguments:
         changed = dict(super().with_text(inputs, text))
         if (pooled := changed.pop("text_embeds", None)) is not None:  # SDXL

@@ -1,12 +1,14 @@
+import math
 from typing import Any
 
 from torch import Tensor
 
 from diffattn.errors import ModelError
-from diffattn.families.base import Grid, SelfThenCross
+from diffattn.families.base import Kind, Part, SelfThenCross
 from diffattn.families.latents import standardised
-from diffattn.families.streams import Arguments
-from diffattn.protocols import Pipeline
+from diffattn.families.streams import Arguments, Branch, Request, Stream
+from diffattn.families.tokens import Extras, Grid
+from diffattn.protocols import Denoiser, Pipeline
 
 
 class LTXVideo(SelfThenCross):
@@ -44,3 +46,31 @@ class LTXVideo(SelfThenCross):
 
     def from_picture(self, pipeline_config: Any) -> str:
         return "LTXImageToVideoPipeline"
+
+
+class _Connected(Stream):
+    drops_padding = True  # the connectors move the words to the front
+
+    def prepare(self, text: str, request: Request, branch: Branch) -> str:
+        return text.strip()
+
+
+class LTX2(LTXVideo):
+    """Only the video's attention to itself and to the text is edited, and not the sound's."""
+
+    denoiser = "LTX2VideoTransformer3DModel"
+    text = ((_Connected(),),)
+    fps = 24
+    takes_step_hooks = False
+
+    def kind(self, name: str, model: Denoiser) -> Kind | None:
+        return super().kind(name, model) if name.endswith((".attn1", ".attn2")) else None
+
+    def extras(self, inputs: Arguments) -> Extras:
+        return Extras(after=inputs["latents"].shape[1] - math.prod(self.latent_size(inputs)))
+
+    def parts(self, request: Request, evaluation: int, rows_per_output: float) -> tuple[Part, ...]:
+        return ("perturbed",) if evaluation else super().parts(request, 0, 0)
+
+    def from_picture(self, pipeline_config: Any) -> str:
+        return "LTX2ImageToVideoPipeline"

@@ -4,7 +4,7 @@ import contextlib
 import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import torch
 from PIL import Image
@@ -190,6 +190,8 @@ class WordObserver(Observer):
 
     words: Annotated[tuple[Word, ...], Field(min_length=1), OneOrMore]
     """The words or phrases to record."""
+
+    needs_grid: ClassVar[bool] = True
 
     @property
     def labels(self) -> tuple[str, ...]:

@@ -33,6 +33,8 @@ class PromptInHole(Processor):
 
     runs_side_passes: ClassVar[bool] = True
 
+    needs_grid: ClassVar[bool] = True
+
     def required_words(self) -> Sequence[Word]:
         return self.words or ()
 

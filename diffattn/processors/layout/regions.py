@@ -1,5 +1,5 @@
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -20,6 +20,8 @@ PlacedWords = Annotated[dict[Word, Region], Field(min_length=1)]
 
 class WeightsByPlace(SelectiveProcessor):
     """What Regions and SocialDirector share: each word's weight depends on the query's place."""
+
+    needs_grid: ClassVar[bool] = True
 
     def weights(self, call: Call) -> tuple[Keys, Tensor]:
         """Some keys, and their weights for the picture's queries: (batch, tokens, keys)."""

@@ -54,7 +54,7 @@ class EntropyScale(SelectiveProcessor):
         remedy = "trained_size=(width, height), and for video trained_frames"
         raise SettingError(
             "The size that this model was trained at is unknown. Give EntropyScale "
-            f"{'trained_tokens' if geometry.flat else remedy}."
+            f"{'trained_tokens' if geometry.flat or geometry.probed else remedy}."
         )
 
 

@@ -67,6 +67,8 @@ class DeLeak(SelectiveProcessor):
 
     _added_later: ClassVar[Mapping[str, Any]] = {"preset": "paper"}
 
+    needs_grid: ClassVar[bool] = True
+
     def __init__(self, subjects: Sequence[Word], **settings: Any) -> None:
         settings["subjects"] = subjects
         super().__init__(**settings)

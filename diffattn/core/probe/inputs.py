@@ -1,0 +1,126 @@
+"""What an unknown denoiser's inputs suggest, and the changes by which a probe checks it."""
+
+import itertools
+import math
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from diffattn.core.prompts.tracing import as_tokens
+from diffattn.families.streams import Arguments
+from diffattn.families.tokens import Grid
+
+_TEXT = re.compile(r"encoder_hidden_states|cap_feats|context|text|prompt|caption")
+_FRACTIONS = (0.3, 0.6, 0.85, 0.15)  # of each axis, all different so that no two can be confused
+# In latents without their rows, the axes of frames, height and width.
+_AXES: dict[int, list[tuple[int | None, int, int]]] = {
+    3: [(None, 1, 2), (None, 0, 1)],
+    4: [(1, 2, 3), (0, 2, 3), (0, 1, 2)],
+}
+_PATCHES = list(itertools.product((1, 2, 4), (1, 2, 4, 8, 14, 16, 32)))  # in time, and in space
+
+
+def text_name(inputs: Arguments) -> str | None:
+    """The input that holds (tokens, channels) for each row, and is named like a text."""
+    names = [name for name, x in inputs.items() if _TEXT.search(name) and _is_sequence(x)]
+    names = [name for name in names if not re.search("mask|ids|pooled|image|audio", name)]
+    return min(names, key=lambda name: name != "encoder_hidden_states", default=None)
+
+
+def _is_sequence(value: Any) -> bool:
+    row = value[0] if isinstance(value, list) and value else value
+    is_float = isinstance(row, Tensor) and row.is_floating_point()
+    if not is_float or isinstance(value, list):
+        return is_float and row.ndim == 2
+    return row.ndim in (3, 4)
+
+
+def text_rows(inputs: Arguments, name: str) -> list[Tensor]:
+    return list(map(as_tokens, inputs[name]))
+
+
+def text_ends(inputs: Arguments, name: str) -> tuple[tuple[int, int] | None, ...]:
+    """Each row's first and last token that is not padding. None where it has not two."""
+    rows, ends = text_rows(inputs, name), list[tuple[int, int] | None]()
+    shape = (len(rows), len(rows[0]))
+    masks = (x for key, x in inputs.items() if "mask" in key and isinstance(x, Tensor) and x.ndim)
+    mask = next((x.reshape(shape) for x in masks if (len(x), x.numel() // len(x)) == shape), None)
+    for n, row in enumerate(rows):
+        kept = row.any(1) if mask is None else row.any(1) & (mask[n] == mask.max())
+        places = kept.nonzero()[:, 0].tolist()
+        ends.append((places[0], places[-1]) if len(places) > 1 else None)
+    return tuple(ends)
+
+
+def with_two_words_changed(inputs: Arguments, name: str) -> Arguments:
+    """By opposite amounts, so that the text's mean stays, which a model may add to every token."""
+    rows = [row.clone() for row in text_rows(inputs, name)]
+    for row, ends in zip(rows, text_ends(inputs, name), strict=True):
+        if ends:
+            change = _noise(row[0]) * row[list(ends)].float().square().mean().sqrt().to(row)
+            row[ends[0]] += change
+            row[ends[1]] -= change
+    return {**inputs, name: _like(inputs[name], rows)}
+
+
+def with_picture_changed(inputs: Arguments) -> Arguments:
+    latents = inputs["latents"]
+    return {**inputs, "latents": _like(latents, [row + _noise(row) for row in latents])}
+
+
+def with_one_cell_changed(inputs: Arguments) -> Arguments:
+    rows = [row.clone() for row in inputs["latents"]]
+    rows[0][_cell(rows[0])] += 10 * (1 + rows[0].abs().max())
+    return {**inputs, "latents": _like(inputs["latents"], rows)}
+
+
+def grids(inputs: Arguments, tokens: int) -> Iterator[tuple[Grid, int]]:
+    """Each grid that this many tokens may form, and its token that has the changed cell."""
+    row = inputs["latents"][0]
+    cell = _cell(row)
+    if row.ndim == 2 and (grid := stated_grid(inputs)) and math.prod(grid) == tokens:
+        yield grid, cell[0]
+    for axes, (long, wide) in itertools.product(_AXES.get(row.ndim, ()), _PATCHES):
+        size, place = (
+            [or_ if n is None else x[n] for n in axes] for x, or_ in ((row.shape, 1), (cell, 0))
+        )
+        frames, height, width = -(-size[0] // long), size[1] // wide, size[2] // wide
+        if frames * height * width == tokens:
+            frame, line, column = place[0] // long, place[1] // wide, place[2] // wide
+            yield (frames, height, width), (frame * height + line) * width + column
+
+
+def stated_grid(inputs: Arguments) -> Grid | None:
+    """The grid of latents that come as tokens, by their coordinates or by a size beside them."""
+    count = len(inputs["latents"][0])
+    sizes: list[list[Any]] = [
+        [inputs.get("num_frames") or 1, inputs.get("height"), inputs.get("width")]
+    ]
+    for name, ids in inputs.items():
+        if name.endswith("ids") and isinstance(ids, Tensor) and ids.shape[-2:-1] == (count,):
+            axes = [x for x in ids.flatten(0, -2)[:count].T.cpu() if len(x.unique()) > 1]
+            in_rows = [x.unique() for x in axes]
+            is_grid = len(axes) in (2, 3) and math.prod(map(len, in_rows)) == count
+            if is_grid and torch.equal(torch.stack(axes, 1), torch.cartesian_prod(*in_rows)):
+                sizes.append([1, *map(len, in_rows)][-3:])
+    shapes = inputs.get("img_shapes")
+    while isinstance(shapes, list | tuple) and shapes and not isinstance(shapes[0], int):
+        shapes = shapes[0]
+    sizes += [list(shapes)] if isinstance(shapes, list | tuple) and len(shapes) == 3 else []
+    known = (size for size in sizes if all(isinstance(side, int) for side in size))
+    return next(((f, h, w) for f, h, w in known if f * h * w == count), None)
+
+
+def _cell(row: Tensor) -> tuple[int, ...]:
+    return tuple(int(n * share) for n, share in zip(row.shape, itertools.cycle(_FRACTIONS)))
+
+
+def _noise(like: Tensor) -> Tensor:
+    return torch.randn(like.shape, generator=torch.Generator().manual_seed(0)).to(like)
+
+
+def _like(given: Any, rows: list[Tensor]) -> Any:
+    return rows if isinstance(given, list) else torch.stack(rows).view_as(given)

@@ -1,0 +1,83 @@
+"""What modular pipelines and guiders do in their own way: their arguments, steps and branches."""
+
+import contextlib
+import inspect
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from diffattn import compat
+from diffattn.core.hooks import around
+from diffattn.errors import ModelError
+from diffattn.families.base import Part
+from diffattn.protocols import Pipeline
+
+_PROMPT = re.compile(r"(negative_)?prompt(_\d)?")
+
+
+def progress_owners(pipe: Pipeline) -> list[Any]:
+    """The objects whose `progress_bar` a call of the pipeline shows."""
+    owners = compat.modular_blocks(pipe) if compat.is_modular(pipe) else [pipe]
+    return [each for each in owners if hasattr(each, "progress_bar")]
+
+
+def modular_arguments(pipe: Pipeline, given: Mapping[str, Any]) -> dict[str, Any]:
+    """A modular call's inputs by name: its keywords, else its state's, else the defaults."""
+    defaults = {name: x for name, x in pipe.default_call_parameters.items() if name}
+    state = given["state"].values if given["state"] else {}
+    # An earlier pipeline's prompt tells where the words lie in its embeddings.
+    inherited = {k: x for k, x in state.items() if k in defaults or _PROMPT.fullmatch(k)}
+    return defaults | inherited | given["kwargs"]
+
+
+def modular_keywords(
+    pipe: Pipeline, given: Mapping[str, Any], arguments: Mapping[str, Any]
+) -> dict[str, Any]:
+    """The call's keywords, with the prompts as they now stand in `arguments`."""
+    known = pipe.default_call_parameters
+    prompts = {k: x for k, x in arguments.items() if _PROMPT.fullmatch(k) and k in known}
+    return {k: x for k, x in given["kwargs"].items() if not _PROMPT.fullmatch(k)} | {
+        k: x for k, x in prompts.items() if x is not None or k in given["kwargs"]
+    }
+
+
+class GuidedBranches:
+    """The branches that guiders prepare, in the order in which the denoiser is then given them."""
+
+    def __init__(self, guiders: Sequence[Any], on_step: Callable[[int, int], None]) -> None:
+        self._guiders, self._on_step = guiders, on_step
+        self._prepared: dict[str, Part] = {}  # two guiders may share a branch
+        self._taken = 0
+
+    def install(self, undo: contextlib.ExitStack) -> None:
+        for guider in {id(each): each for each in self._guiders}.values():
+            undo.enter_context(around(guider, "set_state", self._set_state))
+            for name in compat.GUIDER_BATCHES:
+                undo.enter_context(around(guider, name, self._prepare))
+
+    def take(self) -> Part | None:
+        """The branch of the next evaluation. None if the pipeline does not use its guider."""
+        if not self._prepared:
+            return None
+        if self._taken == len(self._prepared):
+            raise ModelError(
+                "The denoiser runs more often than its guider has branches, so their order is "
+                "unknown. Attach to the denoiser instead, and call set_step."
+            )
+        self._taken += 1
+        return list(self._prepared.values())[self._taken - 1]
+
+    def _set_state(self, set_state: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        given = inspect.signature(set_state).bind(*args, **kwargs).arguments
+        self._on_step(given["step"], given["num_inference_steps"])
+        return set_state(*args, **kwargs)
+
+    def _prepare(self, prepare: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self._taken:
+            self._prepared, self._taken = {}, 0
+        given = inspect.signature(prepare).bind(*args, **kwargs).arguments
+        # The text decides: a guider that only perturbs gives that branch the negative prompt.
+        name, is_negative = given["identifier"], given["tuple_index"] == 1
+        part: Part = "positive" if name == "pred_cond" else "perturbed"
+        self._prepared.setdefault(name, "negative" if is_negative else part)
+        return prepare(*args, **kwargs)
