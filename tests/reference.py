@@ -1,5 +1,6 @@
 """The files that follow from the code. `make reference` writes them, and the tests compare them."""
 
+import csv
 import inspect
 import json
 import re
@@ -15,6 +16,7 @@ from tests.public_names import built_in_methods
 
 SETTINGS = ROOT / "docs" / "methods" / "reference.md"
 MODELS = ROOT / "docs" / "guide" / "models.md"
+SURVEY = ROOT / "benchmarks" / "survey" / "results.csv"
 EFFECTS = ROOT / "docs" / "results" / "effects.md"
 
 
@@ -51,6 +53,26 @@ def models_page():
         listed = ", ".join(f"`{each}`" for each in sorted(shown, key=str.lower))
         table += f"|{', '.join(names)}|{f'{opening} {listed}' if shown else 'All'}|\n"
     return re.sub(r"\|Pipelines\|.*\n(\|.*\n)*", table, MODELS.read_text("utf-8"))
+
+
+def survey_page():
+    with SURVEY.open(encoding="utf-8") as file:
+        rows, groups = list(csv.DictReader(file)), {}
+    for row in rows:
+        sparse = "Yes" if row["has_exact_text"] == "True" else "Text may be approximated too"
+        cells = (
+            "Description" if row["is_described"] == "True" else "Probe",
+            "Yes" if row["words"] == "works" else "Refused",
+            sparse if row["piecewise"] == "works" else "Refused",
+        )
+        name = re.sub(r"(Transformer|DiT)([123]D)?(Model)?$|Model$", "", row["denoiser"])
+        groups.setdefault(cells, []).append(name or row["denoiser"])
+    table = "|Denoisers|Known by|Words|`Piecewise`|\n|---|---|---|---|\n"
+    for cells, names in sorted(
+        groups.items(), key=lambda x: (x[0][0], x[0][1] != "Yes", -len(x[1]))
+    ):
+        table += f"|{', '.join(names)}|{'|'.join(cells)}|\n"
+    return re.sub(r"\|Denoisers\|.*\n(\|.*\n)*", table, models_page())
 
 
 def effects_page():
@@ -97,7 +119,7 @@ FILES = {
     public_names.STUB: public_names.stub,
     FROZEN / "surface.txt": surface.surface,
     SETTINGS: settings_page,
-    MODELS: models_page,
+    MODELS: survey_page,
     EFFECTS: effects_page,
 }
 

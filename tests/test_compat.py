@@ -2,6 +2,7 @@
 
 import ast
 import importlib.metadata
+import inspect
 
 import accelerate
 import diffusers
@@ -233,3 +234,29 @@ def test_what_a_modular_pipeline_is_made_from():
     pipe = diffusers.FluxModularPipeline(blocks, "owner/name", modular_config_dict={})
     assert compat.blocks_name(pipe.config) == "FluxAutoBlocks"
     assert compat.modular_origin(pipe) == "owner/name"
+
+
+def test_a_guider_tells_its_branches():
+    guider = diffusers.ClassifierFreeGuidance(2.0, stop=0.5)
+    guider.set_state(step=3, num_inference_steps=4, timestep=None)
+    assert (guider.num_conditions, compat.reads_negative(guider)) == (1, True)
+    assert not compat.reads_negative(diffusers.ClassifierFreeGuidance(1.0))
+    for name in compat.GUIDER_BATCHES:
+        assert {"tuple_index", "identifier"} < {
+            *inspect.signature(getattr(guider, name)).parameters
+        }
+
+
+def test_the_blocks_of_a_modular_pipeline_are_its_own():
+    pipe = diffusers.FluxModularPipeline(diffusers.FluxAutoBlocks())
+    assert compat.is_modular(pipe)
+    assert compat.modular_blocks(pipe)[0] is compat.modular_blocks(pipe)[0]
+    assert any(hasattr(block, "loop_step") for block in compat.modular_blocks(pipe))
+
+
+def test_a_guider_can_skip_a_wrapped_layer():
+    model = tiny.CASES["qwen-image"].pipe().transformer
+    skip = diffusers.LayerSkipConfig([0], skip_attention=False, skip_attention_scores=True)
+    with diffattn.attach(model, diffattn.EntropyScale()):
+        diffusers.apply_layer_skip(model, skip)
+    assert [compat.skips_scores(block.attn) for block in model.transformer_blocks] == [True, False]

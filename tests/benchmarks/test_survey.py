@@ -20,6 +20,12 @@ from tests.checks import distance
 with RESULTS.open(encoding="utf-8") as file:
     STORED = {row["denoiser"]: row for row in csv.DictReader(file)}
 CLASSES = {cls.__name__: cls for cls in classes()}
+GRIDS = {
+    "Kandinsky3UNet": (1, 12, 20),  # its first attention is a level down
+    # These tell no grid, and their tokens count as one row.
+    "JoyImageEditPlusTransformer3DModel": (1, 1, 60),
+    "SanaWMLTX2RefinerTransformer3DModel": (1, 1, 72),
+}
 INFERRED = [
     name
     for name, row in STORED.items()
@@ -52,6 +58,6 @@ def test_the_probe_finds_the_word_and_the_grid(name):
     word = {text: map_tensors(with_other_word, inputs[text])}
     pipe = types.SimpleNamespace(transformer=specimen.model)
     others = (functools.partial(run, **changes) for changes in (noise, word))
-    plain, expected = run(), oracle.with_ramp(pipe, run, specimen.grid, *others)
+    plain, expected = run(), oracle.with_ramp(pipe, run, GRIDS.get(name, specimen.grid), *others)
     with diffattn.attach(specimen.model, oracle.Ramp(word=WORD)):
         assert distance(run(), expected) < 0.02 * distance(plain, expected)

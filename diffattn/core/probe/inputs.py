@@ -19,6 +19,7 @@ _FRACTIONS = (0.3, 0.6, 0.85, 0.15)  # of each axis, all different so that no tw
 _AXES: dict[int, list[tuple[int | None, int, int]]] = {
     3: [(None, 1, 2), (None, 0, 1)],
     4: [(1, 2, 3), (0, 2, 3), (0, 1, 2)],
+    5: [(2, 3, 4)],
 }
 _PATCHES = list(itertools.product((1, 2, 4), (1, 2, 4, 8, 14, 16, 32)))  # in time, and in space
 
@@ -100,18 +101,24 @@ def stated_grid(inputs: Arguments) -> Grid | None:
         [inputs.get("num_frames") or 1, inputs.get("height"), inputs.get("width")]
     ]
     for name, ids in inputs.items():
-        if name.endswith("ids") and isinstance(ids, Tensor) and ids.shape[-2:-1] == (count,):
-            axes = [x for x in ids.flatten(0, -2)[:count].T.cpu() if len(x.unique()) > 1]
-            in_rows = [x.unique() for x in axes]
-            is_grid = len(axes) in (2, 3) and math.prod(map(len, in_rows)) == count
-            if is_grid and torch.equal(torch.stack(axes, 1), torch.cartesian_prod(*in_rows)):
-                sizes.append([1, *map(len, in_rows)][-3:])
+        if name.endswith("ids") and isinstance(ids, Tensor) and ids.ndim in (2, 3):
+            places = (ids if ids.ndim == 2 else ids[0]).cpu()  # which may be the text's too
+            sizes += [_sides(places[:count]), _sides(places[-count:])]
     shapes = inputs.get("img_shapes")
     while isinstance(shapes, list | tuple) and shapes and not isinstance(shapes[0], int):
         shapes = shapes[0]
     sizes += [list(shapes)] if isinstance(shapes, list | tuple) and len(shapes) == 3 else []
     known = (size for size in sizes if all(isinstance(side, int) for side in size))
     return next(((f, h, w) for f, h, w in known if f * h * w == count), None)
+
+
+def _sides(places: Tensor) -> list[Any]:
+    """Of the grid that these coordinates run through row by row, or three Nones."""
+    axes = [axis for axis in places.T if len(axis.unique()) > 1]
+    ticks = [axis.unique() for axis in axes]
+    is_full = len(axes) in (2, 3) and math.prod(map(len, ticks)) == len(places)
+    is_grid = is_full and torch.equal(torch.stack(axes, 1), torch.cartesian_prod(*ticks))
+    return [1, *map(len, ticks)][-3:] if is_grid else [None] * 3
 
 
 def _cell(row: Tensor) -> tuple[int, ...]:

@@ -19,7 +19,7 @@ class StepTracker:
     def __init__(self, generation: Generation, prompts: Prompts, check: Callable[[], None]) -> None:
         self.generation, self.prompts, self.check = generation, prompts, check
         self.pipe = prompts.request.pipe
-        self.is_counting = self.has_started = self._has_bar = False
+        self.is_counting = self.has_started = self._has_bar = self._is_segment = False
         self._whole: tuple[int, ...] = ()  # the shape of the latents that the pipeline drew
         self._guided = GuidedBranches(prompts.request.guiders, self._set_step)
         self.evaluation = 0  # since the last scheduler step
@@ -60,7 +60,8 @@ class StepTracker:
             parts = (part,)
         elif not family.is_guess:
             parts = family.parts(request, self.evaluation, rows_per_output)
-        self.generation.begin_evaluation(model, inputs, parts, self._is_tile(inputs["latents"]))
+        is_tile = self._is_segment or self._is_tile(inputs["latents"])
+        self.generation.begin_evaluation(model, inputs, parts, is_tile)
         if not self.has_started:
             self.has_started = True
             self.generation.require_words(BOTH if self._is_guided() else ["positive"])
@@ -113,6 +114,8 @@ class StepTracker:
             return bar
         if self.has_started:
             self.generation.begin_segment()
+            # A description would tell a next segment from a next stage of the whole picture.
+            self._is_segment = self.generation.stack.family.is_guess
         self.generation.step, self.generation.steps = 0, steps
         self.is_counting = self._has_bar = True
         return _CountingBar(bar, self.generation)

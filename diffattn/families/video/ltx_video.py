@@ -70,7 +70,8 @@ class LTX2(LTXVideo):
         return Extras(after=inputs["latents"].shape[1] - math.prod(self.latent_size(inputs)))
 
     def parts(self, request: Request, evaluation: int, rows_per_output: float) -> tuple[Part, ...]:
-        return ("perturbed",) if evaluation else super().parts(request, 0, 0)
+        is_perturbed = evaluation and rows_per_output == 1
+        return ("perturbed",) if is_perturbed else super().parts(request, 0, 0)
 
     def from_picture(self, pipeline_config: Any) -> str:
         return "LTX2ImageToVideoPipeline"
