@@ -153,6 +153,7 @@ class RecipeSettings(Settings):
     attention: Annotated[str, _feature(features.attention)] | None = None
     advised: bool = True  # whether what is left out follows the checkpoint's makers
     emphasis: bool = True
+    chunks: bool = True  # whether CLIP reads a long prompt in chunks, or cuts it off
     processors: Annotated[
         tuple[
             Annotated[
@@ -168,7 +169,12 @@ class RecipeSettings(Settings):
         PlainSerializer(catalogue.to_settings, when_used="unless-none"),
     ] = None
 
-    _added_later: ClassVar[Mapping[str, Any]] = {"advised": False, "parts": {}, "args": {}}
+    _added_later: ClassVar[Mapping[str, Any]] = {
+        "advised": False,
+        "chunks": False,
+        "parts": {},
+        "args": {},
+    }
 
     @model_validator(mode="after")
     def _within_limits(self) -> Self:
