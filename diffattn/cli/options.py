@@ -72,7 +72,12 @@ class Options:
     ] = None
     plugin: Plugins = None
     recipe: Annotated[
-        Path | None, option("FILE", "Start from a YAML, TOML or JSON recipe, or an earlier output.")
+        Path | None,
+        option(
+            "FILE",
+            "Start from a YAML, TOML or JSON recipe, an earlier output, or a picture from "
+            "AUTOMATIC1111 or Forge.",
+        ),
     ] = None
     seed: Annotated[int | None, option("N", "Decides the noise. By default one is chosen.")] = None
     steps: Annotated[int | None, option("N", "Denoising steps.")] = None
@@ -109,9 +114,21 @@ class Options:
     mask: Annotated[
         str | None, option("FILE", "For a workflow: white on the part of the picture to change.")
     ] = None
-    lora: Annotated[list[str] | None, option("NAME[:SCALE][@PART]", "Load a LoRA. Repeatable.")] = (
-        None
-    )
+    mask_part: Annotated[
+        str | None,
+        option("white|black|painted|erased", "Which part of the mask is meant, if not plain."),
+    ] = None
+    tidy_pictures: Annotated[
+        bool | None,
+        typer.Option(
+            help="Convert colour profiles to sRGB, and refuse doubtful masks. On by default.",
+            show_default=False,
+        ),
+    ] = None
+    lora: Annotated[
+        list[str] | None,
+        option("NAME[:SCALE][@PART]", "Load a LoRA. Repeatable; none drops a recipe's."),
+    ] = None
     embedding: Annotated[
         list[str] | None,
         option("WORD.safetensors", "Load a textual inversion as that word. Repeatable."),
@@ -119,6 +136,13 @@ class Options:
     emphasis: Annotated[
         bool | None,
         typer.Option(help="Read (word:1.4) as a weight. On by default.", show_default=False),
+    ] = None
+    chunks: Annotated[
+        bool | None,
+        typer.Option(
+            help="Give CLIP a long prompt in chunks, and do not cut it off. On by default.",
+            show_default=False,
+        ),
     ] = None
     advised: Annotated[
         bool | None,
@@ -153,7 +177,7 @@ class Options:
         names = {"use": "processors", **{x: f"{x}s" for x in ("lora", "embedding", "part", "arg")}}
         of_machine = ("plugin", "device", "offload", "compile")
         return {
-            names.get(name, name): value
+            names.get(name, name): [] if name == "lora" and value == ["none"] else value
             for name, value in vars(self).items()
             if name not in ("recipe", *of_machine) and value not in (None, [])
         }

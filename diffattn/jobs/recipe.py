@@ -17,7 +17,10 @@ class Recipe(RecipeSettings):
 
     @classmethod
     def read(cls, path: str | Path) -> Self:
-        """From YAML, TOML or JSON, or from an earlier output."""
+        """From YAML, TOML or JSON, an earlier output, or a picture of AUTOMATIC1111 or Forge.
+
+        For the last, one warning lists what was not carried over.
+        """
         return formats.read(cls, Path(path))
 
     def save(self, path: str | Path) -> None:

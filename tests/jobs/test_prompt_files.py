@@ -201,7 +201,7 @@ REFUSED = [
     ("a.csv", "prompt,use\na cat,reweight:dog=2", "line 2: Reweight needs 'dog'"),
     ("a.csv", "prompt,image\na,absent.png", "line 2: There is no picture"),
     ("a.csv", "prompt\n", "no prompts"),
-    ("a.txt", "a\nb BREAK c", "line 2: 'BREAK'"),
+    ("a.txt", "a\nb <lora:c:1>", "line 2: '<lora:c:1>'"),
     ("a.xlsx", b"PK\3\4\0\0\0\0\xff", "save it as CSV"),
     ("a.jsonl", '{"prompt": "a"}\n\n{"prompt": }', "line 3 is not JSON"),
     ("a.jsonl", '{"prompt": "a", "prompt": "b"}', "line 1: 'prompt' is given twice"),

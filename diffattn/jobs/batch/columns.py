@@ -29,7 +29,7 @@ _OTHER_NAMES = {
     "loras": "lora",
     "parts": "part",
     "args": "arg",
-    "scheduler": "sampler",
+    "scheduler": "sampler samplername",
     "strength": "denoisingstrength",
     "control": "controlimage",
     "reference": "ipadapterimage",

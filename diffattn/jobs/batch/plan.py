@@ -25,7 +25,7 @@ from diffattn.jobs.recipes.emphasis import without_markup
 
 _PROBLEMS_SHOWN = 20
 _NOT_PRINTED = {"prompt", "negative", "seed", "version"}
-_NOT_CHOSEN = {*_NOT_PRINTED, "processors", "workflow", "advised"}
+_NOT_CHOSEN = {*_NOT_PRINTED, "processors", "workflow", "advised", "chunks", "tidy_pictures"}
 _ADDED = {"processors", "parts", "args"}  # to those that a row inherits
 _json = json.JSONEncoder(default=str, separators=(",", ":")).encode
 
@@ -125,7 +125,7 @@ class _Planner:
 
     def jobs(self, rows: Iterator[Row]) -> list[Job]:
         entries = self._entries(rows)
-        self._hint_at_typos()
+        self._name_the_metadata()
         jobs: list[Job] = []
         for entry in entries:
             try:
@@ -171,14 +171,20 @@ class _Planner:
             entries.append(_Entry(place, choices, self._metadata | metadata, "processors" in own))
         return entries
 
-    def _hint_at_typos(self) -> None:
-        for name, place in itertools.islice(self._columns.items(), 100):
-            if name != "name" and (near := columns.near_setting(name)):
-                warnings.warn(
-                    f"{name!r} ({place}) is no setting, so it is kept as metadata. "
-                    f"Did you mean {near!r}?",
-                    stacklevel=2,
-                )
+    def _name_the_metadata(self) -> None:
+        if not (names := [*self._columns]):
+            return
+        shown = ", ".join(f"{name[:40]!r}" for name in names[:_PROBLEMS_SHOWN])
+        more = f" and {len(names) - _PROBLEMS_SHOWN:,} more" * (len(names) > _PROBLEMS_SHOWN)
+        hints = [
+            f" Did you mean {near!r} for {name!r} ({self._columns[name]})?"
+            for name in names[:100]
+            if name != "name" and len(name) < 40 and (near := columns.near_setting(name))
+        ]
+        warnings.warn(
+            f"Kept as metadata, with no effect on the outputs: {shown}{more}.{''.join(hints)}",
+            stacklevel=2,
+        )
 
     def _job(self, entry: _Entry, settings: dict[str, Any]) -> Job:
         prompt = settings.pop("prompt", self._base.prompt)

@@ -1,11 +1,12 @@
 """The rows of a prompt file, whatever its format."""
 
+import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from diffattn.errors import SettingError
-from diffattn.jobs.batch import tables
+from diffattn.jobs.batch import job_lines, tables
 from diffattn.jobs.recipes import documents, limits
 from diffattn.jobs.recipes.formats import RECIPE_SUFFIXES, check_version
 from diffattn.jobs.recipes.settings import VERSION
@@ -36,7 +37,7 @@ def read_prompt_file(path: Path, encoding: str | None = None) -> PromptFile:
             raise tables.no_header(text)
     elif header is None or not _is_unmistakable(header):
         limits.check(text.count("\n"), 4 * limits.JOBS, "lines", "Split the file")
-        return PromptFile({}, (Row(f"line {number}", line) for number, line in _lines(text)))
+        return PromptFile({}, _prompt_lines(text))
     rows = tables.read_table(text, header)
     return PromptFile({}, (Row(f"line {number}", cells) for number, cells in rows))
 
@@ -51,6 +52,26 @@ def _is_unmistakable(header: tables.Header) -> bool:
 def _lines(text: str) -> Iterator[tuple[int, str]]:
     # Not splitlines(), which also breaks at characters that a prompt may hold.
     return ((number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip())
+
+
+def _prompt_lines(text: str) -> Iterator[Row]:
+    has_warned = False
+    for number, line in _lines(text):
+        rows: list[Any] = [line]
+        if job_lines.is_job_line(line):
+            try:
+                rows = job_lines.rows_of(line)
+            except SettingError as error:
+                rows = [error]
+        elif not has_warned and (option := job_lines.option_in(line)):
+            has_warned = True
+            warnings.warn(
+                f"line {number}: {option} is taken as part of the prompt. To make it act, start "
+                "the line with --prompt.",
+                stacklevel=2,
+            )
+        for cells in rows:
+            yield Row(f"line {number}", cells)
 
 
 def _is_json_lines(text: str) -> bool:

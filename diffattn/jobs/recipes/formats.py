@@ -1,5 +1,6 @@
 """Recipes as YAML, TOML and JSON, and inside outputs."""
 
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ from PIL import ExifTags, Image
 from diffattn.core.vocabulary.settings import Settings
 from diffattn.errors import SettingError
 from diffattn.jobs import files
-from diffattn.jobs.recipes import catalogue, documents, limits
+from diffattn.jobs.recipes import a1111, catalogue, documents, limits
 from diffattn.jobs.recipes.settings import VERSION, AnyRecipe, RecipeSettings
 from diffattn.jobs.recipes.text import read_text
 
@@ -72,11 +73,14 @@ def check_version(version: Any) -> None:
 
 
 def read(cls: type[AnyRecipe], path: Path) -> AnyRecipe:
-    """From YAML, TOML or JSON, or from an earlier output."""
     if path.suffix.lower() in VIDEO_SUFFIXES:
         path = sidecar(path)
     try:
         settings = _parse(path)
+        if isinstance(imported := settings, a1111.Imported):
+            recipe = cls.from_settings(imported.settings)
+            warnings.warn(imported.notice(path.name), stacklevel=3)
+            return recipe
         if not isinstance(settings, dict):
             raise SettingError("It should hold settings such as `prompt: a cat`.")
         check_version(settings.get("version", VERSION))
@@ -88,11 +92,23 @@ def read(cls: type[AnyRecipe], path: Path) -> AnyRecipe:
 
 def _parse(path: Path) -> Any:
     if path.suffix.lower() not in PICTURE_SUFFIXES:
-        return documents.parse(read_text(path, limits.RECIPE_BYTES), path.suffix.lower())
+        text = read_text(path, limits.RECIPE_BYTES)
+        if path.suffix.lower() not in RECIPE_SUFFIXES and a1111.is_parameters(text):
+            return a1111.parse_parameters(text)
+        return documents.parse(text, path.suffix.lower())
     with Image.open(path, formats=[*PICTURE_FORMATS.values()]) as picture:
+        if PNG_KEY not in picture.info:  # a PNG is then decoded, as text may follow its pixels
+            limits.check(picture.width * picture.height, 2 * limits.PIXELS, "pixels", "Shrink it")
         text = str(picture.info.get(PNG_KEY) or picture.getexif().get(EXIF_KEY))
-    if text.startswith("{"):
-        return documents.parse_json(text)
-    if sidecar(path).is_file():
-        return _parse(sidecar(path))
-    raise SettingError("diffattn did not make this picture, or its text was stripped.")
+        if text.startswith("{"):
+            return documents.parse_json(text)
+        if sidecar(path).is_file():
+            return _parse(sidecar(path))
+        if parameters := a1111.text_in(picture):
+            return a1111.parse_parameters(parameters)
+        if picture.info.keys() & {"prompt", "workflow"}:
+            raise SettingError("It holds a graph of ComfyUI, which is not read. Copy its prompt.")
+    raise SettingError(
+        "diffattn did not make this picture, nor did AUTOMATIC1111 or Forge; or its text was "
+        "stripped."
+    )

@@ -1,0 +1,179 @@
+"""Jobs brought from AUTOMATIC1111 and Forge."""
+
+import json
+import random
+import warnings
+from pathlib import Path
+
+import pytest
+from PIL import ExifTags, Image, PngImagePlugin
+
+from diffattn import DiffAttnError, Emphasis, Recipe
+from diffattn.jobs.recipes import a1111
+from tests.command import command  # noqa: F401
+
+PARAMETERS = (
+    "a ((red)) circle, 猫\nat night <lora:ink wash:0.8><lora:grain>\n"
+    "Negative prompt: [blue],\nblurry\n"
+    "Steps: 9, Sampler: DPM++ 2M, Schedule type: Karras, CFG scale: 6.5, Seed: 4, Size: 64x48, "
+    "Model hash: 0a1b, Model: dream_8, Denoising strength: 0.4, Clip skip: 2, "
+    'ADetailer prompt: "eyes, Seed: 7", Lora hashes: "ink wash: 1a, grain: 2b", Version: v1.10.1'
+)
+EXPECTED = Recipe(
+    prompt="a ((red)) circle, 猫\nat night",
+    negative="[blue],\nblurry",
+    steps=9,
+    scheduler="DPM++ 2M Karras",
+    guidance=6.5,
+    seed=4,
+    size=(64, 48),
+    loras=["ink wash.safetensors:0.8", "grain.safetensors"],
+    processors=[Emphasis(grammar="a1111", weighting="a1111")],
+)
+
+
+def saved(path, text, codec="utf-16-be", key="parameters"):
+    chunks, exif = PngImagePlugin.PngInfo(), Image.Exif()
+    chunks.add_text(key, text)
+    exif.get_ifd(ExifTags.IFD.Exif)[ExifTags.Base.UserComment] = b"UNICODE\0" + text.encode(codec)
+    if path.suffix == ".txt":
+        path.write_text(text, "utf-8", newline="\r\n")
+    else:
+        options = {"pnginfo": chunks} if path.suffix == ".png" else {"exif": exif}
+        Image.new("RGB", (8, 8)).save(path, **options)
+    return path
+
+
+def read(path):
+    with pytest.warns(UserWarning, match="will not be identical") as caught:
+        recipe = Recipe.read(path)
+    (warning,) = caught
+    return recipe, str(warning.message)
+
+
+@pytest.mark.parametrize(
+    ("name", "codec"),
+    [*((f"a.{x}", "utf-16-be") for x in ("png", "jpg", "webp", "txt")), ("a.jpg", "utf-16-le")],
+)
+def test_a_pictures_parameters_become_a_recipe_and_the_rest_is_listed(tmp_path, name, codec):
+    recipe, warning = read(saved(tmp_path / name, PARAMETERS, codec))
+    assert recipe.model_dump() == EXPECTED.model_dump()
+    assert (
+        "Not carried over: Model: dream_8; Denoising strength: 0.4; Clip skip: 2; "
+        'ADetailer prompt: "eyes, Seed: 7".'
+    ) in warning
+
+
+@pytest.mark.parametrize(
+    ("text", "settings", "listed"),
+    [
+        (
+            "a\nNegative prompt: b\nSteps: 2, Sampler: Euler, Schedule type: Simple, "
+            "CFG scale: 1, Distilled CFG Scale: 3.5",
+            {"guidance": 3.5, "true_cfg": 1, "negative": None, "scheduler": "Euler"},
+            "no effect at that CFG scale; Schedule type: Simple",
+        ),
+        (
+            "a\nSteps: 2, Sampler: Restart, Schedule type: Karras, Seed: -1",
+            {"scheduler": None, "seed": None},
+            "Sampler: Restart; Schedule type: Karras; Seed: -1",
+        ),
+        (
+            "a <hypernet:h:1>\nSteps: 2, Sampler: DPM++ 2M Karras\nTemplate: {a|b}",
+            {"prompt": "a", "scheduler": "DPM++ 2M Karras"},
+            "<hypernet:h:1>; Template: {a|b}",
+        ),
+        (
+            "<lyco:owner/repo/b:0.5:0.2>\nSteps: 2, Seed: 1",
+            {"prompt": "", "loras": Recipe(loras="b.safetensors:0.5").loras},
+            "the finer weights of <lyco:",
+        ),
+    ],
+    ids=["FLUX in Forge", "unknown sampler", "extensions", "a tag names no place"],
+)
+def test_what_has_no_equal_here_is_named(tmp_path, text, settings, listed):
+    recipe, warning = read(saved(tmp_path / "a.png", text))
+    assert {name: getattr(recipe, name) for name in settings} == settings
+    assert listed in warning
+
+
+def test_a_graph_of_comfyui_is_refused_by_name(tmp_path):
+    with pytest.raises(DiffAttnError, match="ComfyUI"):
+        Recipe.read(saved(tmp_path / "a.png", '{"3": {}}', key="prompt"))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_an_imported_job_runs_without_the_loras_that_one_lacks(diffattn):
+    saved(Path("a.png"), "a ((red)) circle <lora:ink:1>\nSteps: 2, Sampler: Euler, Seed: 4")
+    assert "There is no LoRA 'ink.safetensors'" in diffattn("generate", "--recipe", "a.png")[1]
+    status, printed = diffattn("generate", "--recipe", "a.png", "--lora", "none", "--out", "b.png")
+    assert status == 0, printed
+    made = Recipe.read("b.png")
+    assert (made.prompt, made.seed, made.processors[0].grammar) == ("a ((red)) circle", 4, "a1111")
+
+
+def test_damaged_parameters_give_a_recipe_or_our_own_error():
+    signs = [*'"[]{}<>:,\\\n\0 -', "Steps: 1, ", "Negative prompt:", "<lora:", "nan", "9" * 400]
+    for seed in range(300):
+        dice, text = random.Random(seed), PARAMETERS
+        for _ in range(dice.randint(1, 6)):
+            at = dice.randrange(len(text))
+            text = text[:at] + dice.choice(signs) + text[at + dice.randint(0, 5) :]
+        if len(a1111.SETTINGS_LINE.findall(text)) == 1:
+            Recipe(**a1111.parse_parameters(text).settings)
+
+
+def jobs_of(diffattn, *lines):
+    Path("a.txt").write_text("\n".join(lines), "utf-8")
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        status, printed = diffattn("batch", "a.txt", "--dry-run")
+    assert status == 0, printed
+    return [*map(json.loads, printed.splitlines())], [str(each.message) for each in caught]
+
+
+def test_a_job_line_is_one_job_with_its_settings(diffattn):
+    (first, plain, last), said = jobs_of(
+        diffattn,
+        '--prompt "a red circle" --steps 9 --seed 4',
+        "a cat -- at night",
+        r'--prompt "a (cat) \(pet\) <lora:ink:0.5>" --negative_prompt a dog --cfg_scale 5 --seed -1'
+        ' --width 64 --height 48 --sampler_name "DPM++ 2M" --scheduler Karras',
+    )
+    assert (first["prompt"], first["steps"], first["seed"]) == ("a red circle", 9, 4)
+    assert (plain["prompt"], said) == ("a cat -- at night", [])
+    expected = {"prompt": r"a (cat) \(pet\)", "negative": "a dog", "guidance": 5, "size": [64, 48]}
+    assert (expected | {"scheduler": "DPM++ 2M Karras"}).items() <= last.items()
+    assert last["loras"] == [{"name": "ink.safetensors", "scale": 0.5}]
+    assert {"grammar": "a1111", "weighting": "a1111"}.items() <= last["processors"][0].items()
+
+
+def test_a_job_lines_counts_make_that_many_pictures(diffattn):
+    jobs, _ = jobs_of(diffattn, "--prompt a --seed 4 --n_iter 2 --batch_size 2")
+    assert [job["seed"] for job in jobs] == [4, 5, 6, 7]
+    jobs, _ = jobs_of(diffattn, "--prompt a --n_iter 3")
+    assert len({job["seed"] for job in jobs}) == 3
+
+
+def test_options_that_do_not_act_are_named(diffattn):
+    _, said = jobs_of(diffattn, "--prompt a --restore_faces true", "b --steps 9", "c --seed 1")
+    assert len(said) == 2
+    assert "line 2: --steps is taken as part of the prompt" in said[0]
+    assert "'restore_faces'" in said[1]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("--prompt a cat's toy", "never closed"),
+        ("--prompt “a cat” --steps 2", "An editor has changed"),
+        ('—prompt "a cat"', "An editor has changed"),
+        ("--prompt a --steps", "--steps has no value"),
+        ("--prompt a --seed 1 --seed 2", "given twice"),
+        ("--prompt a --n_iter 9999 --batch_size 9999", "beyond the limit"),
+    ],
+)
+def test_a_broken_job_line_is_not_taken_for_a_prompt(diffattn, line, message):
+    Path("a.txt").write_text(f"a dog\n{line}", "utf-8")
+    status, printed = diffattn("batch", "a.txt", "--dry-run")
+    assert (status, "line 2: " in printed, message in printed) == (1, True, True)
