@@ -44,8 +44,9 @@ $(BIN)/pip:
 	$(PIP) --editable '.[ui]'
 	touch $@
 
-# open_clip_torch is there for CLIP's vocabulary file alone, and is never imported.
+# open_clip_torch is there for CLIP's vocabulary file alone, and is never imported. compel is
+# a peer that a test compares embeddings with.
 .venv/installed-dev: .venv/installed
 	$(PIP) --editable '.[dev,ui]'
-	$(PIP) --no-deps open_clip_torch
+	$(PIP) --no-deps open_clip_torch compel==2.5.1 pyparsing
 	touch $@

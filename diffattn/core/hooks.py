@@ -72,13 +72,15 @@ class _Uncopied:
         return _Uncopied, ()
 
 
-def before_forward(module: Any, hook: ForwardHook) -> contextlib.AbstractContextManager[Any]:
+def before_forward(
+    module: Any, hook: ForwardHook, is_first: bool = False
+) -> contextlib.AbstractContextManager[Any]:
     """Call hook(module, args, kwargs) before each forward pass, outside any compiled graph.
 
     It returns None, or other (args, kwargs).
     """
     if getattr(module, compat.COMPILED_CALL, None) is None:
-        return module.register_forward_pre_hook(_Uncopied(hook), with_kwargs=True)
+        return module.register_forward_pre_hook(_Uncopied(hook), prepend=is_first, with_kwargs=True)
 
     def call(compiled: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         args, kwargs = hook(module, args, kwargs) or (args, kwargs)
@@ -88,11 +90,14 @@ def before_forward(module: Any, hook: ForwardHook) -> contextlib.AbstractContext
 
 
 def after_forward(module: Any, hook: ForwardHook) -> contextlib.AbstractContextManager[Any]:
-    """Call hook(args, kwargs, output) after each forward pass, outside any compiled graph."""
+    """Call hook(args, kwargs, output) after each forward pass, outside any compiled graph.
+
+    It returns None, or another output.
+    """
 
     @torch.compiler.disable
-    def seen(module: Any, args: Any, kwargs: Any, output: Any) -> None:
-        hook(args, kwargs, output)
+    def seen(module: Any, args: Any, kwargs: Any, output: Any) -> Any:
+        return hook(args, kwargs, output)
 
     return module.register_forward_hook(seen, with_kwargs=True)
 

@@ -13,11 +13,14 @@ from PIL import Image
 
 from diffattn import compat
 from diffattn.core.attach.api import attach
+from diffattn.core.prompts import chunking, chunks
 from diffattn.core.vocabulary.processor import Processor
 from diffattn.core.vocabulary.report import Report
 from diffattn.errors import DiffAttnError, ModelError, SettingError
+from diffattn.families import family_in
+from diffattn.images import reading
 from diffattn.images.heat import as_image
-from diffattn.jobs import modular_calls, preparing
+from diffattn.jobs import modular_calls, pictures, preparing
 from diffattn.jobs.arguments import (
     arguments_of,
     makes_video,
@@ -28,7 +31,12 @@ from diffattn.jobs.models import decoding, loras, switches
 from diffattn.jobs.models.sources import DEMOS
 from diffattn.jobs.outputs.result import Result
 from diffattn.jobs.outputs.sound import Sound
-from diffattn.jobs.recipes.emphasis import stack_of, without_markup
+from diffattn.jobs.recipes.emphasis import (
+    stack_of,
+    texts_of,
+    warn_of_foreign_markup,
+    without_markup,
+)
 from diffattn.jobs.recipes.settings import RecipeSettings
 from diffattn.protocols import Pipeline
 from diffattn.workflows.base import WorkflowOutput
@@ -57,6 +65,17 @@ def call_key(recipe: RecipeSettings) -> Hashable:
     return shared, len(stack_of(recipe)), recipe.negative is None, bool(recipe.negative)
 
 
+def needs_chunks(pipe: Pipeline, recipe: RecipeSettings) -> bool:
+    """Whether a text of the recipe has a BREAK, or may be more than a CLIP encoder's window."""
+    texts = texts_of(recipe) if recipe.chunks else []
+    streams = chunking.clip_streams(pipe, family_in(pipe))
+    tokenizers = [getattr(pipe, each.tokenizer) for each in streams]
+    convert = getattr(pipe, "maybe_convert_prompt", lambda text, _: text)  # textual inversion
+    return any(map(chunks.BREAK.search, texts)) or any(
+        len(chunks.chunked(each, convert(text, each))) > 1 for each in tokenizers for text in texts
+    )
+
+
 def runs_alone(pipe: Pipeline, recipe: RecipeSettings) -> bool:
     """Whether the recipe could come out otherwise among others."""
     # Pipelines differ in how they pair pictures with prompts and generators.
@@ -65,6 +84,8 @@ def runs_alone(pipe: Pipeline, recipe: RecipeSettings) -> bool:
     if recipe.cache or recipe.guider:  # these may decide for all rows at once
         return True
     if compat.is_modular(pipe):  # many take one prompt, and their blocks do not say so
+        return True
+    if needs_chunks(pipe, recipe):  # the others would be filled up to its length
         return True
     if not stack_of(recipe):
         return False
@@ -88,11 +109,20 @@ def generate_together(
     pipe: Pipeline, recipes: Sequence[RecipeSettings], observers: Sequence[Processor] = ()
 ) -> list[Result]:
     """The recipes have one `call_key`. Each result is what its recipe gives alone."""
+    with reading.one_job(recipes[0].tidy_pictures):
+        return _generated(pipe, recipes, observers)
+
+
+def _generated(
+    pipe: Pipeline, recipes: Sequence[RecipeSettings], observers: Sequence[Processor]
+) -> list[Result]:
     base = preparing.base_of(pipe)
     recipes = [with_defaults(pipe, each.changed(base=base) if base else each) for each in recipes]
     first, arguments = recipes[0], arguments_of(pipe, recipes)
     if first.loras:
         loras.set_scales(pipe, first.loras)
+    for each in recipes:
+        warn_of_foreign_markup(each)
     stack = [*first.processors, *observers]
     arguments |= preparing.further_models(pipe, first)
     with (
@@ -100,11 +130,14 @@ def generate_together(
         _own_global_noise(recipes, compat.execution_device(pipe)),
         switches.switched(pipe, first),
         decoding.guarded(pipe),
+        chunking.cutting(not first.chunks),
     ):
         if first.workflow:
             (only,) = recipes
-            return [_of_workflow(pipe, only, first.workflow.run(pipe, *stack, **arguments))]
-        with attach(pipe, *stack) if stack else contextlib.nullcontext() as run:
+            outcome = first.workflow.run(pipe, *stack, **arguments)
+            return [_of_workflow(pipe, only, outcome, arguments.get("mask"))]
+        is_attached = stack or any(needs_chunks(pipe, each) for each in recipes)
+        with attach(pipe, *stack) if is_attached else contextlib.nullcontext() as run:
             if compat.is_modular(pipe):
                 output = modular_calls.call(pipe, first, arguments)
             else:
@@ -115,8 +148,10 @@ def generate_together(
     for place, made in enumerate(output["frames" if makes_video(pipe) else "images"]):
         # The processors that ran are those that hold the maps.
         recipe = recipes[place].changed(processors=first.processors)
-        sound = _sound(pipe, output, place)
-        results.append(Result(*_resolved(pipe, recipe, made), report, place, sound=sound))
+        sound, image = _sound(pipe, output, place), arguments["image"] if recipe.image else None
+        stored = pictures.as_used(recipe, {"image": image} if image and recipe.size else {})
+        results.append(Result(*_resolved(pipe, stored, made), report, place, sound=sound))
+        pictures.warn_of_other_size(recipe, image, results[-1].frames[0].size)
     return results
 
 
@@ -136,7 +171,10 @@ def _sound(pipe: Pipeline, output: Mapping[str, Any], place: int) -> Sound | Non
     return Sound(np.atleast_2d(samples.float().numpy(force=True)), int(rate))
 
 
-def _of_workflow(pipe: Pipeline, recipe: RecipeSettings, outcome: WorkflowOutput) -> Result:
+def _of_workflow(
+    pipe: Pipeline, recipe: RecipeSettings, outcome: WorkflowOutput, mask: Image.Image | None
+) -> Result:
+    recipe = pictures.as_used(recipe, outcome.used)
     if hasattr(pipe, "audio_vae"):
         warnings.warn("A workflow keeps no sound. For that, run without it.", stacklevel=2)
     results = []
@@ -145,6 +183,8 @@ def _of_workflow(pipe: Pipeline, recipe: RecipeSettings, outcome: WorkflowOutput
         results.append(Result(*_resolved(pipe, recipe, made), outcome.report, place, watched))
     first, *later = results
     extras = {name: _frames(pipe, made) for name, made in outcome.extras.items()}
+    if mask:
+        extras["marked"] = pictures.marked(first.frames, mask)
     return dataclasses.replace(first, later=tuple(later), extras=extras)
 
 

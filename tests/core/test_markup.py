@@ -1,7 +1,17 @@
+import functools
+import math
+import random
+import re
+
 import pytest
 
 from diffattn import DiffAttnError
-from diffattn.core.prompts.markup import parse_a1111, parse_explicit
+from diffattn.core.prompts import markup
+
+GRAMMARS = ("explicit", "a1111", "compel")
+parse_explicit, parse_a1111, parse_compel = (
+    functools.partial(markup.parse, grammar=each) for each in GRAMMARS
+)
 
 
 def parsed(parse, prompt):
@@ -18,6 +28,9 @@ def parsed(parse, prompt):
         ("((cat:.5))", "(cat)", [("cat", 0.5)]),
         ("(1990:1.3) (cat:1)", "1990 cat", [("1990", 1.3)]),
         (r"\(cat:2\)", "(cat:2)", []),
+        ("(cat:1.5)(dog:0.5)", "cat dog", [("cat", 1.5), ("dog", 0.5)]),
+        ("(猫:1.5)(狗:0.5)", "猫狗", [("猫", 1.5), ("狗", 0.5)]),
+        ("(score_9:2) (4k60:2)", "score_9 4k60", [("score_9", 2), ("4k60", 2)]),
     ],
 )
 def test_explicit_weights(prompt, text, marks):
@@ -55,7 +68,7 @@ def test_ordinary_text_is_left_alone(prompt):
         (r"a\b\\c", r"ab\c", []),
         ("(a)(b)", "ab", [("ab", 1.1)]),
         ("(a:1e2)", "a:1e2", [("a:1e2", 1.1)]),
-        ("([a)b]", "ab", [("b", 0.9091)]),
+        ("([a)b]", "a b", [("b", 0.9091)]),
     ],
 )
 def test_automatic1111_grammar(prompt, text, marks):
@@ -67,10 +80,6 @@ def test_automatic1111_grammar(prompt, text, marks):
     ("prompt", "message"),
     [
         ("a cat <lora:style:0.8>", "LoRA tag"),
-        ("a cat BREAK a dog", "chunk break"),
-        ("a [cat:dog:0.5]", "scheduling"),
-        ("a [cat:10]", "scheduling"),
-        ("a [cat|dog]", "alternation"),
         ("(cat:-1)", "no usable weight"),
         ("(cat:1.2.3)", "no usable weight"),
         ("((cat:9999):9999)", "The most is"),
@@ -79,3 +88,121 @@ def test_automatic1111_grammar(prompt, text, marks):
 def test_unsupported_markup_is_named(parse, prompt, message):
     with pytest.raises(DiffAttnError, match=message):
         parse(prompt)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "grammar", "message"),
+    [
+        ("a [cat:dog:0.5]", "explicit", 'scheduling.*grammar="a1111"'),
+        ("a [cat:10]", "explicit", "scheduling"),
+        ("a [cat|dog]", "explicit", "alternation"),
+        ("a cat AND a dog", "a1111", "composition"),
+        ('("a", "b").blend(1, 1)', "compel", "blending"),
+        ('("a", "b").and()', "compel", "conjunction"),
+        ("a cat.swap(dog)", "compel", "swapping"),
+        ("(cat)-1.5", "compel", "no usable weight"),
+        ("cat" + "+" * 5000, "compel", "The most is"),
+    ],
+)
+def test_what_a_grammar_cannot_honour_is_refused_by_name(prompt, grammar, message):
+    with pytest.raises(DiffAttnError, match=message):
+        markup.parse(prompt, grammar)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "text", "marks"),
+    [
+        ("a cat++, a dog--", "a cat, a dog", [("cat", 1.21), ("dog", 0.81)]),
+        ("(two words)1.3 (more)+", "two words more", [("two words", 1.3), ("more", 1.1)]),
+        ("(a red+ cat)2", "a red cat", [("a", 2), ("red", 2.2), ("cat", 2)]),
+        ("(cat) a t-shirt+", "cat a t-shirt", [("t-shirt", 1.1)]),
+        (r"\(cat\)+ (dog", "(cat)+ (dog", []),
+        ("1+1 a+b well-known [cat]", "1+1 a+b well-known [cat]", []),
+    ],
+)
+def test_compel_grammar(prompt, text, marks):
+    assert parsed(parse_compel, prompt) == (text, marks)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "steps"),
+    [
+        ("[a:b:2]", "a,a,b,b"),
+        ("[a:b:0.25]", "a,b,b,b"),
+        ("[a:b:1.0]", "a,a,a,a"),
+        ("x[ a: 3 ]", "x,x,x,x a"),
+        ("x[ a::1]", "x a,x,x,x"),
+        ("[a|b|]c", "ac,bc,c,ac"),
+        ("[[a|b]:[c:d:3]:2]", "a,b,c,d"),
+        ("[(a:2):b:1]", "a,b,b,b"),
+        ("([a:b:1]:2)", "a,b,b,b"),
+    ],
+)
+def test_schedules_and_alternation(prompt, steps):
+    marked = parse_a1111(prompt)
+    assert ",".join(marked.at(step, 4).text for step in range(4)) == steps
+
+
+@pytest.mark.parametrize(
+    ("prompt", "grammar", "owner"),
+    [
+        ("a cat++", "explicit", "compel"),
+        ("(a cat)1.3", "a1111", "compel"),
+        ("((cat))", "explicit", "a1111"),
+        ("(cat:1.3)", "compel", "a1111"),
+    ],
+)
+def test_another_grammars_markup_is_named(prompt, grammar, owner):
+    (warning,) = markup.foreign_markup(prompt, grammar)
+    assert f'grammar="{owner}"' in warning
+    assert markup.parse(prompt, owner).spans
+
+
+WORDS = ["cat", "16:9", "C++", "score_9", "t-shirt", "猫", "кошка", "قطة", "naïve", "🐈", "3.5"]
+
+
+@pytest.mark.parametrize("grammar", GRAMMARS)
+def test_words_emoticons_and_loose_brackets_keep_every_word(grammar):
+    draw = random.Random(0)
+    for _ in range(300):
+        pieces = draw.choices([*WORDS, ":)", ":(", ";)", "(", ")", "^_^", "<3", ","], k=12)
+        text = markup.parse(prompt := " ".join(pieces), grammar).text
+        assert [x for x in text.split() if x in WORDS] == [x for x in pieces if x in WORDS]
+        assert all("stays a ratio" in x for x in markup.foreign_markup(prompt, grammar))
+
+
+@pytest.mark.parametrize("grammar", GRAMMARS)
+def test_nested_weights_multiply(grammar):
+    draw, form = random.Random(1), "({}){}" if grammar == "compel" else "({}:{})"
+
+    def tree(depth, outer):
+        if depth == 0 or draw.random() < 0.3:
+            return (word := draw.choice(["cat", "score_9", "кошка"])), [(word, outer)]
+        weight = draw.choice([0.0, 0.5, 1.25, 2.0])
+        parts = [tree(depth - 1, outer * weight) for _ in range(draw.randint(1, 3))]
+        text = form.format(" ".join(text for text, _ in parts), weight)
+        return text, [each for _, words in parts for each in words]
+
+    for _ in range(200):
+        prompt, expected = tree(4, 1.0)
+        text, spans, *_ = markup.parse(prompt, grammar)
+        assert expected == [
+            (word[0], math.prod(x.weight for x in spans if x.start <= word.start() < x.stop))
+            for word in re.finditer(r"\S+", text)
+        ]
+
+
+@pytest.mark.parametrize("grammar", GRAMMARS)
+def test_any_text_is_parsed_or_refused(grammar):
+    draw, signs, read = random.Random(2), [*"()[]:|\\+-.,<> \n10a猫", "BREAK", "1.5"], 0
+    for _ in range(3000):
+        try:
+            marked = markup.parse("".join(draw.choices(signs, k=draw.randint(0, 20))), grammar)
+            marked = marked.at(1, 3) if marked.at else marked
+        except DiffAttnError:
+            continue
+        read += 1
+        places = [n for span in marked.spans for n in span[:2]]
+        assert places == sorted(places)
+        assert all(0 <= n <= len(marked.text) for n in places)
+    assert read > 2500

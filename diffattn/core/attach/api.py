@@ -13,14 +13,15 @@ from diffattn.families import denoisers_of
 from diffattn.protocols import Denoiser
 
 
-def attach(target: Any, *processors: Processor) -> Attachment:
+def attach(target: Any, *processors: Processor, chunks: bool = True) -> Attachment:
     """Apply processors to a diffusers pipeline, or to a bare denoiser, until they are detached.
 
-    A bare denoiser has no prompt, so there words are given as token positions.
+    A bare denoiser has no prompt, so there words are given as token positions. With `chunks`, CLIP
+    reads a long prompt in chunks, and BREAK starts a new one; without, the rest is cut off.
     """
     if isinstance(target, torch.nn.Module):
         return OnDenoiser(cast(Denoiser, target), processors, install=True)
-    return OnPipeline(target, processors)
+    return OnPipeline(target, processors, chunks)
 
 
 def attn_processors(model: torch.nn.Module, *processors: Processor) -> AttnProcessors:

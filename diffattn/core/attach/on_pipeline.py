@@ -15,6 +15,7 @@ from diffattn.core.generation.generation import Generation
 from diffattn.core.generation.stack import Stack
 from diffattn.core.hooks import as_instance_of, override
 from diffattn.core.intercept.processor import stock_copy
+from diffattn.core.prompts.chunking import Chunking
 from diffattn.core.prompts.encoding import Prompts
 from diffattn.core.steps.modular import modular_arguments, modular_keywords
 from diffattn.core.steps.tracker import StepTracker
@@ -27,10 +28,11 @@ from diffattn.protocols import Pipeline
 class OnPipeline(Attachment):
     """Hooks and processors are in place only during a call, so between calls the model is stock."""
 
-    def __init__(self, pipe: Pipeline, processors: Sequence[Processor]) -> None:
+    def __init__(self, pipe: Pipeline, processors: Sequence[Processor], chunks: bool) -> None:
         super().__init__(Stack(denoisers_of(pipe), processors))
         if OnPipeline.of(pipe):
             raise already_attached("pipeline", "pipe")
+        self._chunks = chunks
         self._pipe, self._busy, stock = pipe, threading.Lock(), type(pipe)
 
         @functools.wraps(stock.__call__)
@@ -49,6 +51,14 @@ class OnPipeline(Attachment):
     def of(pipe: Pipeline) -> "OnPipeline | None":
         found = getattr(type(pipe), "_diffattn_attachment", None)
         return found if found and found._pipe is pipe else None
+
+    def _read(self, arguments: dict[str, Any], undo: contextlib.ExitStack) -> Prompts:
+        pipe, stack = self._pipe, self._stack
+        has_embeddings = any(x is not None for k, x in arguments.items() if "prompt_embeds" in k)
+        chunking = Chunking(pipe, stack.family, self._chunks and not has_embeddings)
+        prompts = Prompts(pipe, stack.family, arguments, lambda x: chunking.read(stack.rewrite(x)))
+        chunking.install(undo, functools.partial(prompts.chunk_count, chunking.streams))
+        return prompts
 
     def _is_live(self) -> bool:
         return self._busy.locked() and self._latest is not None and self._latest.is_mine()
@@ -69,7 +79,7 @@ class OnPipeline(Attachment):
             self._stack = Stack(
                 denoisers_of(pipe), [each.processor for each in self._stack.placements]
             )
-            prompts = Prompts(pipe, self._stack.family, arguments, self._stack.rewrite)
+            prompts = self._read(arguments, undo)
             if is_modular:
                 given["kwargs"] = modular_keywords(pipe, given, arguments)
             self._latest = Generation(self._stack, prompts)

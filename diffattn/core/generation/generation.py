@@ -22,7 +22,7 @@ from diffattn.core.generation.stack import Placement, Stack, kernel_clash
 from diffattn.core.probe.infer import probe
 from diffattn.core.probe.inputs import text_name
 from diffattn.core.prompts.encoding import Prompts
-from diffattn.core.prompts.words import Mark
+from diffattn.core.prompts.words import Mark, occurrences
 from diffattn.core.timing.speed import Stopwatch, Timing
 from diffattn.core.vocabulary.attention import AttentionInputs
 from diffattn.core.vocabulary.batch import Batch, Row, rows_of
@@ -43,7 +43,6 @@ class Generation:
         self.stack, self.prompts = stack, prompts
         self._thread = threading.get_ident()
         self.step, self.steps = 0, 1
-        self.marks: Sequence[Mark] = ()
         self.states = {each: each.processor.start() for each in stack.placements}
         self.logs = {each: Log(each.name) for each in stack.placements}
         self._editors: dict[Placement, Editor] = {
@@ -85,6 +84,9 @@ class Generation:
         always = [each for each in self._editors if each.processor.joins_side_passes]
         side._editors |= {each: self._editors[each] for each in always if each is not owner}
         side.logs = {each: Log(each.name) for each in self.logs}
+        if owner.processor.drawn_prompts():
+            side._editors = self._editors | ({owner: editor} if editor else {})
+            side.states, side.logs = self.states, self.logs
         side.batch, self._aside = batch, side
         try:
             yield
@@ -109,7 +111,9 @@ class Generation:
     def require_words(self, used: Sequence[Branch]) -> None:
         """Look up every word, given the guidance branches that this generation has."""
         assert self.prompts is not None
-        self.marks = self.prompts.marks(used)
+        self.prompts.require_marks_are_read()
+        texts = [text for each in self.stack.placements for text in each.processor.drawn_prompts()]
+        drawn = [*map(self.stack.rewrite, texts)]
         for each in self.stack.placements:
             branches = [branch for branch in each.branches if branch in used]
             if not branches:
@@ -119,6 +123,9 @@ class Generation:
                 )
             marks = self.prompts.marks(branches) if each.rewrites else []
             for word in [*each.processor.required_words(), *marks]:
+                is_drawn = isinstance(word, str) and any(occurrences(word, x) for x in drawn)
+                if is_drawn and "positive" in branches and not each.has_step_hooks:
+                    continue
                 if isinstance(word, str | Mark):
                     self.prompts.require(word, branches)
 
@@ -295,7 +302,7 @@ class Generation:
             **spans._asdict(),
             step=self.step,
             steps=self.steps,
-            marks=self.marks,
+            marks=self.batch.prompts.all_marks if self.batch.prompts else (),
             branches=each.branches,
             heads=[n for n, head in enumerate(here) if chosen is None or head in chosen],
             head_count=len(chosen) if chosen else layer.heads or a.q.shape[1],

@@ -6,10 +6,11 @@ import itertools
 import re
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 from diffattn.core.hooks import before_forward
+from diffattn.core.prompts.chunks import chunked
 from diffattn.core.prompts.tokens import (
     PLACEHOLDER,
     Phrase,
@@ -23,7 +24,7 @@ from diffattn.core.prompts.tracing import Tracer
 from diffattn.core.prompts.words import Mark, Marked, occurrences
 from diffattn.errors import PromptError, suggest
 from diffattn.families.base import Family
-from diffattn.families.streams import Branch, Request, Stream
+from diffattn.families.streams import Arguments, Branch, Request, Stream
 from diffattn.protocols import Pipeline
 
 LONGEST_WINDOW = 4096  # for tokenizers that state no limit
@@ -44,7 +45,7 @@ class Prompts:
 
         Text that comes with embeddings only tells where the words lie, and is taken out.
         """
-        self.request, self._family = Request(pipe, arguments), family
+        self.request, self._family, self._rewrite = Request(pipe, arguments), family, rewrite
         is_traced = any(x.is_traced(self.request) for segment in family.text for x in segment)
         self.segments = [
             [x for x in segment if is_traced or getattr(pipe, x.tokenizer, None) is not None]
@@ -57,7 +58,7 @@ class Prompts:
             match = re.fullmatch(r"(negative_)?prompt(_\d)?", name)
             if match and isinstance(value, str | list):
                 texts = [value] if isinstance(value, str) else value
-                self.given[name] = [rewrite(text) for text in texts]
+                self.given[name] = [x if isinstance(x, Marked) else rewrite(x) for x in texts]
                 clean = [prompt.text for prompt in self.given[name]]
                 arguments[name] = clean[0] if isinstance(value, str) else clean
                 if family.text and self._embeddings("negative" if match[1] else "positive"):
@@ -66,21 +67,60 @@ class Prompts:
         copies = [n for name, n in arguments.items() if re.fullmatch(r"num_\w+_per_prompt", name)]
         self.outputs = (self._embeddings("positive") or self.count) * ((copies or [1])[0] or 1)
         sources = itertools.product(_PREFIX, range(self.count))
-        own = {source: self._prompt(Stream(), *source) for source in sources}
+        own = {source: self.prompt(*source) for source in sources}
         self.tracer = Tracer(pipe, own) if is_traced else None
 
     def encoders(self) -> set[str]:
         names = {stream.encoder for segment in self.segments for stream in segment}
         return {name for name in names if getattr(self.request.pipe, name, None) is not None}
 
-    def others(self, texts: Sequence[str]) -> "Prompts":
+    def others(self, texts: Sequence[str | Marked], **more: Sequence[Marked]) -> "Prompts":
         """The same call, had it been given these prompts and no other text."""
         arguments = {
             name: None if re.search(r"prompt(_\d|_embeds)?$|attention_mask$", name) else value
             for name, value in self.request.arguments.items()
             if not name.endswith("_per_prompt")
         }
-        return Prompts(self.request.pipe, self._family, arguments | {"prompt": [*texts]}, Marked)
+        arguments |= {"prompt": [*texts], **more}
+        return Prompts(self.request.pipe, self._family, arguments, self._rewrite)
+
+    def at(self, step: int, steps: int) -> "Prompts":
+        """With the prompts that their schedules give in this step."""
+        if not any(each.at for texts in self.given.values() for each in texts):
+            return self
+        if self.given.keys() - {"prompt", "negative_prompt"} or any(map(self._embeddings, _PREFIX)):
+            raise PromptError(
+                "A prompt that changes with the step cannot go with second prompts or embeddings. "
+                "Give only `prompt` and `negative_prompt`."
+            )
+        now = {k: [x.at(step, steps) if x.at else x for x in v] for k, v in self.given.items()}
+        return self.others(now.pop("prompt"), **now)
+
+    def texts(self) -> Hashable:
+        """Equal for prompts that have the same words and weights."""
+        return tuple(sorted((k, tuple(x[:2] for x in v)) for k, v in self.given.items()))
+
+    def prompt(self, branch: Branch, index: int) -> Marked:
+        return self._prompt(Stream(), branch, index)
+
+    def encoded(self, texts: Sequence[str] | None = None) -> Arguments:
+        """The denoiser's inputs for these prompts, or for some of their texts."""
+        pipe, given = self.request
+        request = Request(pipe, {**given, "prompt": texts or given["prompt"]})
+        with self.recording():
+            arguments = self._family.encode_text(request)
+        if self.tracer:
+            self.tracer.follow(arguments[self._family.text_input])
+        return arguments
+
+    def chunk_count(self, streams: Sequence[Stream]) -> int:
+        """Of the longest prompt that these streams will encode."""
+        request, counts = self.request, [1]
+        branches = [*_PREFIX][: 1 + self._family.is_guided(request)]
+        for stream, branch, n in itertools.product(streams, branches, range(self.count)):
+            text = prepared(self._prompt(stream, branch, n).text, stream, request, branch)
+            counts.append(len(chunked(getattr(request.pipe, stream.tokenizer), text)))
+        return max(counts)
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
@@ -90,7 +130,8 @@ class Prompts:
                 hooks.enter_context(self.tracer.recording())
             for name in () if self.tracer else self.encoders():
                 record = functools.partial(self._record, name)
-                hooks.enter_context(before_forward(getattr(self.request.pipe, name), record))
+                encoder = getattr(self.request.pipe, name)
+                hooks.enter_context(before_forward(encoder, record, is_first=True))
             yield
 
     def _record(self, encoder: str, module: Any, args: Any, kwargs: Any) -> None:
@@ -108,6 +149,24 @@ class Prompts:
             for index in range(self.count)
         ]
         return list(dict.fromkeys(mark for prompt in prompts for mark in prompt.marks()))
+
+    @functools.cached_property
+    def all_marks(self) -> list[Mark]:
+        return self.marks([*_PREFIX])
+
+    def require_marks_are_read(self) -> None:
+        """Raise for a weight in a prompt that no encoder whose words reach attention is given."""
+        streams = [stream for segment in self.segments for stream in segment]
+        for name, prompts in self.given.items():
+            branch: Branch = "negative" if name.startswith("negative") else "positive"
+            read = [self._prompt(x, branch, n) for x in streams for n in range(self.count)]
+            lost = [x for x in prompts if x.spans and not any(y.spans for y in read)]
+            if lost and streams:
+                raise PromptError(
+                    f"The weight of {lost[0].marks()[0].text!r} in `{name}` would do nothing: "
+                    f"this model attends to `{_PREFIX[branch]}{streams[-1].argument}`. "
+                    "Put it there."
+                )
 
     def positions(self, target: Phrase, branch: Branch, index: int) -> set[int]:
         return set().union(*(each.positions(target) for each in self.tokenized(branch, index)))
@@ -181,7 +240,7 @@ class Prompts:
     def _traced(
         self, tracer: Tracer, branch: Branch, index: int, is_seen: bool
     ) -> list[TokenizedPrompt]:
-        if not self._prompt(Stream(), branch, index).text.strip():
+        if not self.prompt(branch, index).text.strip():
             return []
         if found := tracer.tokenized((branch, index), is_seen):
             return [found]

@@ -1,104 +1,215 @@
-"""The two grammars of prompt weights."""
+"""The grammars of prompt weights. Each is read in one pass."""
 
 import itertools
 import re
+from collections.abc import Iterator
+from typing import Literal
 
-from diffattn.core.prompts.words import MAX_WEIGHT, Marked, Span
+from diffattn.core.prompts import schedules
+from diffattn.core.prompts.words import LETTER, MAX_WEIGHT, Marked, Span
 from diffattn.errors import PromptError
 
-# Each pattern, what it is, and what to do instead.
-_UNSUPPORTED = [
-    (r"<(?:lora|lyco|hypernet):[^<>]*>", "a LoRA tag", "Use --lora or load_lora_weights"),
-    (r"\bBREAK\b", "a chunk break", "Remove it or write it in lower case"),
-    (
-        r"(?<!\\)\[(?=[^\[\]]*[^\W\d])[^\[\]]*:\s*[\d.]+\s*\]",
-        "prompt scheduling",
-        "Schedule a weight with `during=`",
-    ),
-    (r"(?<!\\)\[[^\[\]|]*\|[^\[\]]*\]", "prompt alternation", "Choose one of its words"),
-]
-_UNSUPPORTED_IN_A1111 = [(r"\bAND\b", "prompt composition", "Write it in lower case")]
+Grammar = Literal["explicit", "a1111", "compel"]
 
-# A colon between two whole numbers is a ratio or a time of day, as in (16:9).
+# Each pattern, what it is, and what to do instead.
+_LORA = (r"<(?:lora|lyco|hypernet):[^<>]*>", "a LoRA tag", "Use --lora or load_lora_weights")
+_UNSUPPORTED = {
+    "explicit": [_LORA],
+    "a1111": [_LORA, (r"\bAND\b", "prompt composition", "Write it in lower case")],
+    "compel": [
+        _LORA,
+        (r"\.blend\(", "compel's blending", "Write one prompt"),
+        (r"\)\.and\(", "compel's conjunction", "Join the parts with BREAK"),
+        (r"\.swap\(", "compel's swapping", "Use the prompt-to-prompt workflow"),
+        (r"\b(?:with|use)Lora\(", "compel's LoRA call", "Use --lora or load_lora_weights"),
+    ],
+}
+
+_ESCAPED, _OTHER = r"\\(?P<escaped>[()])", r"(?P<text>.)"
+_RATIO = r"(?<![\w.])\d++:\d++(?=\s*+\))"  # or a time of day, as in (16:9)
+_ENDS_WORD = r"(?![\w+-])"
 _EXPLICIT = re.compile(
-    r"\\(?P<escaped>[()])|(?P<open>\()|(?P<close>\))"
-    r"|(?!(?<=\d):\d+\)):\s*(?P<weight>[+-]?(?:[\d.]+|nan|inf))\s*\)|(?P<text>.)",
+    rf"{_ESCAPED}|(?P<open>\()|(?P<close>\))"
+    rf"|{_RATIO}|:\s*(?P<weight>[+-]?(?:[\d.]+|nan|inf))\s*\)|{_OTHER}",
     re.DOTALL,
 )
 _A1111 = re.compile(
     r"\\(?P<escaped>[()\[\]\\]?)|(?P<open>[(\[])|(?P<close>[)\]])"
-    r"|:\s*(?P<weight>[+-]?[\d.]+)\s*\)|(?P<text>.)",
+    rf"|{_RATIO}|:\s*(?P<weight>[+-]?[\d.]+)\s*\)|{_OTHER}",
+    re.DOTALL,
+)
+_SIGNS = rf"(?:\++|-+){_ENDS_WORD}"
+_COMPEL = re.compile(
+    rf"{_ESCAPED}|(?P<open>\()|(?P<close>\))(?P<weight>{_SIGNS}|-?(?:\d*+\.)?\d++(?!\w))?"
+    # One letter and its signs are a name, as in C++ and A-.
+    rf"|(?P<word>\w++(?:['-]\w++)*+)(?:(?<=\w\w)(?P<signs>{_SIGNS}))?|{_OTHER}",
     re.DOTALL,
 )
 _A1111_FACTORS = {"(": 1.1, "[": 1 / 1.1}
+_COMPEL_FACTORS = {"+": 1.1, "-": 0.9}
+
+# What gives each grammar away, and the grammars in which it is only text.
+_FOREIGN: list[tuple[str, Grammar, tuple[Grammar, ...]]] = [
+    (
+        rf"\b[^\W\d]\w++(?:\+\+*+|--++){_ENDS_WORD}|\w\)(?:[+-]++{_ENDS_WORD}|\d*+\.\d+)",
+        "compel",
+        ("explicit", "a1111"),
+    ),
+    (r"\(\([^():]++\)\)|\[\[[^\[\]]++\]\]", "a1111", ("explicit", "compel")),
+    (r"[^\W\d]:\s*+[\d.]++\s*+\)", "a1111", ("compel",)),
+]
+
+
+class _Brackets:
+    """Nested brackets of one kind. What each multiplies by is known only when it closes."""
+
+    def __init__(self) -> None:
+        self._factors, self._parents, self.now = [1.0], [0], 0
+
+    def open(self, factor: float = 1.0) -> None:
+        self._factors.append(factor)
+        self._parents.append(self.now)
+        self.now = len(self._factors) - 1
+
+    def close(self, factor: float | None = None) -> None:
+        if factor is not None:
+            self._factors[self.now] = factor
+        self.now = self._parents[self.now]
+
+    def weights(self) -> list[float]:
+        """Inside each bracket, in the order in which they opened."""
+        weights: list[float] = []
+        for factor, parent in zip(self._factors, self._parents, strict=True):
+            weights.append(factor * (weights[parent] if weights else 1))
+        return weights
 
 
 class _Weighted:
-    """Characters with a weight each."""
+    """Pieces of text, each within some round and some square brackets."""
 
     def __init__(self) -> None:
-        self.characters: list[str] = []
-        self.weights: list[float] = []
+        self.pieces: list[str] = []
+        self.brackets = {"(": _Brackets(), "[": _Brackets()}
+        self._within: list[tuple[int, int]] = []
 
     def add(self, text: str) -> None:
-        self.characters += text
-        self.weights += [1.0] * len(text)
-
-    def multiply(self, start: int, factor: float) -> None:
-        self.weights[start:] = [weight * factor for weight in self.weights[start:]]
+        self.pieces.append(text)
+        self._within.append((self.brackets["("].now, self.brackets["["].now))
 
     def marked(self) -> Marked:
-        text, spans = "", []
-        pairs = (pair for pair in zip(self.characters, self.weights, strict=True) if pair[0])
+        of_round, of_square = (each.weights() for each in self.brackets.values())
+        weights = (of_round[a] * of_square[b] for a, b in self._within)
+        pairs = (pair for pair in zip(self.pieces, weights, strict=True) if pair[0])
+        runs: list[str] = []
+        spans, length = [], 0
         for weight, group in itertools.groupby(pairs, key=lambda pair: pair[1]):
-            run = "".join(character for character, _ in group)
+            run = "".join(piece for piece, _ in group)
             if not weight <= MAX_WEIGHT:
                 raise PromptError(
                     f"The weight of {run!r} comes to {weight:g}. The most is {MAX_WEIGHT:g}."
                 )
+            # Text of two weights is tokenised apart in the tools that people come from.
+            gap = " " * bool(runs and re.fullmatch(LETTER * 2, runs[-1][-1] + run[0]))
+            length += len(gap) + len(run)
+            runs.append(gap + run)
             if weight != 1 and run.strip():
-                spans.append(Span(len(text), len(text) + len(run), weight))
-            text += run
-        return Marked(text, tuple(spans))
+                spans.append(Span(length - len(run), length, weight))
+        return Marked("".join(runs), tuple(spans))
 
 
-def parse_explicit(prompt: str) -> Marked:
-    """Read (text:weight). Nested weights multiply, and every other bracket is ordinary text."""
-    _refuse(prompt, _UNSUPPORTED)
-    result = _Weighted()
-    opened: list[int] = []
+def parse(prompt: str, grammar: Grammar = "explicit") -> Marked:
+    """The text without its markup, and its weights. With a schedule, those of the first step."""
+    for pattern, what, remedy in _UNSUPPORTED[grammar]:
+        if found := re.search(pattern, prompt):
+            raise _unsupported(found[0], what, remedy)
+    weigh = {"explicit": _explicit, "a1111": _a1111, "compel": _compel}[grammar]
+    changes = schedules.changes_in(prompt) if grammar != "compel" else []
+    if not changes:
+        return weigh(prompt)
+    if grammar == "explicit":
+        letters = [0, *itertools.accumulate(map(str.isalpha, prompt))]
+        for (start, *_, end), when in changes:
+            if when is None or letters[end] > letters[start]:  # and not [4:3]
+                what = f"prompt {'alternation' if when is None else 'scheduling'}"
+                raise _unsupported(prompt[start : end + 1], what, 'Use Emphasis(grammar="a1111")')
+        return weigh(prompt)
+
+    def at(step: int, steps: int) -> Marked:
+        return weigh(schedules.text_at(prompt, changes, step, steps))
+
+    return at(0, schedules.MANY_STEPS)._replace(at=at)
+
+
+def foreign_markup(prompt: str, grammar: Grammar) -> Iterator[str]:
+    """A warning for each kind of another tool's markup that this grammar leaves as text."""
+    if grammar == "a1111" and (ratio := re.search(_RATIO, prompt)):
+        yield f"{ratio[0]} stays a ratio, where AUTOMATIC1111 reads a weight. For that, add .0."
+    for pattern, owner, others in _FOREIGN:
+        if grammar in others and (found := re.search(pattern, prompt)):
+            yield (
+                f"{found[0][-40:]!r} is a weight in the {owner} grammar, and only text here. To "
+                f'read it, use Emphasis(grammar="{owner}"), or --use emphasis:grammar={owner}.'
+            )
+
+
+def _explicit(prompt: str) -> Marked:
+    """(text:weight). Nested weights multiply, and every other bracket is ordinary text."""
+    result, opened = _Weighted(), list[int]()
+    brackets = result.brackets["("]
     for token in _EXPLICIT.finditer(prompt):
         if token["weight"] and opened:
-            start = opened.pop()
-            result.characters[start] = ""  # its bracket was markup after all
-            result.multiply(start, _weight(token["weight"]))
+            result.pieces[opened.pop()] = ""  # its bracket was markup after all
+            brackets.close(_weight(token["weight"]))
             continue
         if token["open"]:
-            opened.append(len(result.characters))
-        elif token["close"] and opened:
-            opened.pop()
+            opened.append(len(result.pieces))
+            brackets.open()
         result.add(token["escaped"] or token[0])
+        if token["close"] and opened:
+            opened.pop()
+            brackets.close()
     return result.marked()
 
 
-def parse_a1111(prompt: str) -> Marked:
-    """Read AUTOMATIC1111's brackets. One that is never closed reaches to the end."""
-    _refuse(prompt, _UNSUPPORTED + _UNSUPPORTED_IN_A1111)
+def _a1111(prompt: str) -> Marked:
+    """AUTOMATIC1111's brackets. One that is never closed reaches to the end."""
     result = _Weighted()
-    opened: dict[str, list[int]] = {"(": [], "[": []}
     for token in _A1111.finditer(prompt):
-        opener = "[" if token["close"] == "]" else "("
+        brackets = result.brackets["[" if token[0] in "[]" else "("]
         if token["open"]:
-            opened[token[0]].append(len(result.characters))
-        elif (token["close"] or token["weight"]) and opened[opener]:
-            factor = _weight(token["weight"]) if token["weight"] else _A1111_FACTORS[opener]
-            result.multiply(opened[opener].pop(), factor)
+            brackets.open(_A1111_FACTORS[token[0]])
+        elif (token["close"] or token["weight"]) and brackets.now:
+            brackets.close(_weight(token["weight"]) if token["weight"] else None)
         else:
             result.add(token[0] if token["escaped"] is None else token["escaped"])
-    for opener, starts in opened.items():
-        for start in starts:
-            result.multiply(start, _A1111_FACTORS[opener])
     return result.marked()
+
+
+def _compel(prompt: str) -> Marked:
+    """word++ and (some words)1.3. Brackets only group, and one without its partner is text."""
+    result, opened = _Weighted(), list[int]()
+    brackets = result.brackets["("]
+    for token in _COMPEL.finditer(prompt):
+        if token["open"]:
+            opened.append(len(result.pieces))
+            brackets.open()
+            result.add("(")
+        elif token["close"] and opened:
+            result.pieces[opened.pop()] = ""
+            brackets.close(_suffix(token["weight"] or "1"))
+        elif token["signs"]:
+            brackets.open(_suffix(token["signs"]))
+            result.add(token["word"])
+            brackets.close()
+        else:
+            result.add(token["escaped"] or token[0])
+    return result.marked()
+
+
+def _suffix(text: str) -> float:
+    if text.strip("+-"):
+        return _weight(text)
+    return _COMPEL_FACTORS[text[0]] ** min(len(text), 1000)  # far past MAX_WEIGHT, and finite
 
 
 def _weight(text: str) -> float:
@@ -112,10 +223,8 @@ def _weight(text: str) -> float:
     )
 
 
-def _refuse(prompt: str, unsupported: list[tuple[str, str, str]]) -> None:
-    for pattern, what, remedy in unsupported:
-        if found := re.search(pattern, prompt):
-            raise PromptError(
-                f"{found[0]!r} is {what}, which is not supported. {remedy}, or turn emphasis off "
-                "to keep it as text."
-            )
+def _unsupported(text: str, what: str, remedy: str) -> PromptError:
+    return PromptError(
+        f"{text!r} is {what}, which is not read here. {remedy}, or turn emphasis off to keep it "
+        "as text."
+    )

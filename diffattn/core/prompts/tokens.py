@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from diffattn.core.prompts.chunking import ChunkingTokenizer
 from diffattn.core.prompts.words import EveryWord, Mark, Marked, Span, occurrences
 from diffattn.errors import ModelError
 from diffattn.families.streams import Branch, Request, Stream
@@ -31,6 +32,7 @@ class TokenizedPrompt:
     channels: slice  # of the embeddings, where two encoders share their positions
     is_cut: bool
     unknown: frozenset[int]  # the positions of characters that its vocabulary lacks
+    window: int | None = None  # the tokens of each chunk, where it is read in chunks
 
     @property
     def rows(self) -> range:
@@ -67,7 +69,9 @@ def tokenize(
     row, offsets = _row_of(text, stream, request, received)
     window = stream.window(len(row.ids), request)
     tokens, unknown, reached = {}, set(), 0
-    unknown_id = getattr(getattr(request.pipe, stream.tokenizer), "unk_token_id", None)
+    tokenizer = getattr(request.pipe, stream.tokenizer)
+    unknown_id = getattr(tokenizer, "unk_token_id", None)
+    is_chunked = isinstance(tokenizer, ChunkingTokenizer)
     for index, (first, stop) in enumerate(offsets, 0 if stream.drops_padding else row.padding):
         first, stop = max(first, own.start), min(stop, own.stop)
         if stop > first and index in window:
@@ -79,7 +83,8 @@ def tokenize(
                 unknown.add(start + index - window.start)
             reached = stop
     is_cut = bool(text[reached : own.stop].strip())
-    return TokenizedPrompt(prompt, tokens, start, len(window), channels, is_cut, frozenset(unknown))
+    found = (prompt, tokens, start, len(window), channels, is_cut, frozenset(unknown))
+    return TokenizedPrompt(*found, tokenizer.model_max_length if is_chunked else None)
 
 
 def prepared(text: str, stream: Stream, request: Request, branch: Branch) -> str:

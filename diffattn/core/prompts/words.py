@@ -1,12 +1,15 @@
 """Naming words, and finding them in text."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 # Text ("cat", "green apples", "cat#2" for the second one), or token positions.
 Word = str | int | tuple[int, ...]
 MAX_WEIGHT = 1e6
+# What weights act on: attention, or the embeddings, in the way of that tool.
+Weighting = Literal["attention", "a1111", "comfyui", "compel"]
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,8 @@ class Marked(NamedTuple):
 
     text: str
     spans: tuple[Span, ...] = ()
+    weighting: Weighting = "attention"
+    at: Callable[[int, int], "Marked"] | None = None  # by step and steps, where it changes
 
     def marks(self) -> list[Mark]:
         return [Mark(self.text[span.start : span.stop].strip(), span.weight) for span in self.spans]
@@ -41,7 +46,7 @@ EVERY_WORD = EveryWord()
 Target = Word | Mark | EveryWord
 
 # Chinese and Japanese have no spaces, so their characters do not prolong a word.
-_LETTER = r"[^\W\u3040-\u30ff\u3400-\u9fff]"
+LETTER = r"[^\W\u3040-\u30ff\u3400-\u9fff]"
 
 
 def occurrences(target: str | Mark | EveryWord, prompt: Marked) -> list[Span]:
@@ -59,7 +64,7 @@ def occurrences(target: str | Mark | EveryWord, prompt: Marked) -> list[Span]:
 
 def _whole_words(phrase: str, text: str) -> list[Span]:
     phrase = phrase.strip()
-    before = f"(?<!{_LETTER})" if re.match(_LETTER, phrase[0]) else ""
-    after = f"(?!{_LETTER})" if re.match(_LETTER, phrase[-1]) else ""
+    before = f"(?<!{LETTER})" if re.match(LETTER, phrase[0]) else ""
+    after = f"(?!{LETTER})" if re.match(LETTER, phrase[-1]) else ""
     pattern = before + r"\s+".join(map(re.escape, phrase.split())) + after
     return [Span(*match.span()) for match in re.finditer(pattern, text, re.IGNORECASE)]

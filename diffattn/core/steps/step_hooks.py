@@ -5,11 +5,12 @@ import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from diffattn import compat
 from diffattn.core.generation.generation import Generation
-from diffattn.core.hooks import around
+from diffattn.core.hooks import after_forward, around
 from diffattn.core.prompts.encoding import Prompts
 from diffattn.core.steps.side_pass import DenoiserPasses
 from diffattn.core.vocabulary.evaluation import Evaluation, Stepped
@@ -21,6 +22,15 @@ from diffattn.families.streams import Arguments
 from diffattn.protocols import Denoiser
 
 ROUNDING = 0.02  # relative, and ample for bfloat16
+
+
+def _changing_output(
+    model: Denoiser, change: Callable[[Any], Any]
+) -> contextlib.AbstractContextManager[Any]:
+    if getattr(model, compat.COMPILED_CALL, None) is None:
+        return after_forward(model, lambda args, kwargs, output: change(output))
+    # module.compile() would keep the first generation's hook.
+    return around(model, compat.COMPILED_CALL, lambda call, *a, **k: change(call(*a, **k)))
 
 
 class StepHooks:
@@ -43,6 +53,12 @@ class StepHooks:
         for name, wrapper in wrappers.items():
             if hasattr(self._scheduler, name):
                 undo.enter_context(around(self._scheduler, name, wrapper))
+        stack = self._generation.stack
+        for each in stack.placements:
+            undo.enter_context(each.processor.holding(self._prompts.request.pipe))
+        if any(each.processor.defines("change_prediction") for each in stack.placements):
+            for model in stack.denoisers.values():
+                undo.enter_context(_changing_output(model, self._predict))
 
     def evaluate(self, model: Denoiser, arguments: Arguments) -> Arguments:
         """The arguments with which the denoiser is to run."""
@@ -74,6 +90,22 @@ class StepHooks:
             processor.before_evaluation(now)
         generation.batch = self._inputs.batch
         return self._inputs.arguments
+
+    def _predict(self, output: Any) -> Any:
+        """The denoiser's output, as the processors change it."""
+        if not (self._generation.is_mine() and any(self._turns("change_prediction"))):
+            return output
+        geometry, family = self._inputs.geometry, self._inputs.geometry.family
+        prediction = family.prediction_sign * self._inputs.own(output[0])
+        for processor, now in self._turns("change_prediction"):
+            prediction = processor.change_prediction(now, prediction)
+        grid = family.to_grid(output[0], geometry.latent_size)
+        own = (family.prediction_sign * prediction).to(grid)
+        changed = family.from_grid(torch.cat([own, grid[:, own.shape[1] :]], 1), output[0])
+        if isinstance(output, tuple):
+            return (changed, *output[1:])
+        output[next(iter(output))] = changed
+        return output
 
     def step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         assert self._schedule is not None

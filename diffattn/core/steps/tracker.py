@@ -10,8 +10,10 @@ from diffattn.core.hooks import around, before_forward, inputs_of, keywords_of
 from diffattn.core.prompts.encoding import Prompts
 from diffattn.core.steps.modular import GuidedBranches, progress_owners
 from diffattn.core.steps.step_hooks import StepHooks
+from diffattn.core.steps.text_changes import TextChanges
 from diffattn.errors import ModelError
 from diffattn.families.base import Part
+from diffattn.families.streams import Arguments
 from diffattn.protocols import Denoiser
 
 
@@ -20,6 +22,8 @@ class StepTracker:
         self.generation, self.prompts, self.check = generation, prompts, check
         self.pipe = prompts.request.pipe
         self.is_counting = self.has_started = self._has_bar = self._is_segment = False
+        family = generation.stack.family
+        self._text = TextChanges(prompts, family) if TextChanges.are_in(prompts) else None
         self._whole: tuple[int, ...] = ()  # the shape of the latents that the pipeline drew
         self._guided = GuidedBranches(prompts.request.guiders, self._set_step)
         self.evaluation = 0  # since the last scheduler step
@@ -66,11 +70,17 @@ class StepTracker:
             self.has_started = True
             self.generation.require_words(BOTH if self._is_guided() else ["positive"])
         self.evaluation += 1
-        if not self.step_hooks:
+        if not (self.step_hooks or self._text):
             return None
-        changed = keywords_of(model, self.step_hooks.evaluate(model, inputs))
+        changed = keywords_of(model, self._changed(model, inputs))
         values = list(changed.values())[: len(args)]  # those that came by position lead
         return tuple(values), dict(list(changed.items())[len(args) :])
+
+    def _changed(self, model: Denoiser, inputs: Arguments) -> Arguments:
+        now = self.generation
+        if self._text:
+            inputs, now.batch = self._text.apply(inputs, now.batch, now.step, now.steps)
+        return self.step_hooks.evaluate(model, inputs) if self.step_hooks else inputs
 
     def _is_guided(self) -> bool:
         family, prompts = self.generation.stack.family, self.prompts

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -14,7 +15,8 @@ from torch import Tensor
 
 from diffattn.core import hooks
 from diffattn.core.prompts.encoding import Prompts
-from diffattn.core.prompts.words import Target
+from diffattn.core.prompts.weighting import weighted
+from diffattn.core.prompts.words import Marked, Target
 from diffattn.core.vocabulary.batch import Batch, Keys
 from diffattn.core.vocabulary.call import Call
 from diffattn.core.vocabulary.edits import Edit
@@ -23,7 +25,7 @@ from diffattn.core.vocabulary.layers import Layer
 from diffattn.core.vocabulary.passes import EncodedText, Pass
 from diffattn.core.vocabulary.report import Log
 from diffattn.core.vocabulary.schedule import Schedule
-from diffattn.errors import SettingError
+from diffattn.errors import PromptError, SettingError
 from diffattn.families.base import Family
 from diffattn.families.streams import Branch, Request
 from diffattn.images.pictures import resized_mask
@@ -100,14 +102,24 @@ class Evaluation:
         """The words' positions in each row's text. Rows outside our branches have none."""
         return self.batch.find(tuple(words), self._branches, 0, self.latents.device)
 
-    def encode(self, texts: str | Sequence[str]) -> EncodedText:
-        """As the pipeline would encode them for its prompt. Gradients pass, if they are on."""
+    def encode(self, texts: str | Sequence[str | Marked]) -> EncodedText:
+        """As the pipeline would encode its prompt, markup and all. Gradients pass, if they are on.
+
+        A Marked text has been parsed already.
+        """
         prompts = self._prompts.others([texts] if isinstance(texts, str) else texts)
-        with prompts.recording():
-            arguments = self.family.encode_text(prompts.request)
-        if prompts.tracer:
-            prompts.tracer.follow(arguments[self.family.text_input])
-        return EncodedText(self.family.embeddings(arguments), arguments, prompts)
+        if any(each.at for each in prompts.given["prompt"]):
+            raise PromptError(
+                f"The text of {self.log.processor} cannot change with the step. Use `during=`."
+            )
+        arguments = prompts.encoded()
+        z = self.family.embeddings(arguments)
+        if any(each.spans and each.weighting != "attention" for each in prompts.given["prompt"]):
+            empty = functools.cache(lambda: self.encode("").embeddings[0])
+            rows = [weighted(x, prompts.tokenized("positive", n), empty) for n, x in enumerate(z)]
+            z = torch.stack(rows)
+            arguments = {**arguments, **self.family.with_embeddings(arguments, z)}
+        return EncodedText(z, arguments, prompts)
 
     def encode_picture(self, picture: Image.Image) -> Tensor:
         """An RGB picture's clean latents at the output's size: (1, channels, 1, height, width)."""

@@ -15,7 +15,7 @@ from diffattn.core.vocabulary.batch import Batch, Row
 from diffattn.core.vocabulary.geometry import Geometry
 from diffattn.core.vocabulary.schedule import Schedule
 from diffattn.errors import ModelError
-from diffattn.families.base import Part
+from diffattn.families.base import Family, Part
 from diffattn.families.streams import Arguments
 
 
@@ -74,7 +74,9 @@ class Pass:
 
     def take(self, numbers: Sequence[int]) -> "Pass":
         """These rows, in this order."""
-        arguments = self._rows_of(self.arguments, self.batch.size, numbers)
+        arguments = rows_of_arguments(
+            self.geometry.family, self.arguments, self.batch.size, numbers
+        )
         return self._with_rows(arguments, [self.rows[n] for n in numbers], self.batch.prompts)
 
     def with_latents(self, latents: Tensor) -> "Pass":
@@ -100,7 +102,7 @@ class Pass:
         """Other prompts. Each takes an equal run of the outputs."""
         count, outputs = len(text.embeddings), self.batch.outputs
         places = [n % outputs * count // outputs for n in range(self.batch.size)]
-        own = self._rows_of(text.arguments, count, places)
+        own = rows_of_arguments(self.geometry.family, text.arguments, count, places)
         arguments = {**self.arguments, **self.geometry.family.with_text(self.arguments, own)}
         rows = [row._replace(prompt=n) for row, n in zip(self.rows, places, strict=True)]
         return self._with_rows(arguments, rows, text.prompts, self.batch.parts)
@@ -123,18 +125,20 @@ class Pass:
         batch = Batch(len(rows), parts, length, prompts, tuple(rows))
         return dataclasses.replace(self, arguments=arguments, batch=batch)
 
-    def _rows_of(self, arguments: Arguments, size: int, numbers: Sequence[int]) -> Arguments:
-        family = self.geometry.family
 
-        def of_tensor(x: Tensor) -> Tensor:
-            return x[list(numbers)] if x.ndim and len(x) == size else x
+def rows_of_arguments(
+    family: Family, arguments: Arguments, size: int, numbers: Sequence[int]
+) -> Arguments:
 
-        def of(name: str, value: Any) -> Any:
-            if name in family.listed_inputs:
-                return [value[n] for n in numbers]
-            return value if name in family.shared_inputs else map_tensors(of_tensor, value)
+    def of_tensor(x: Tensor) -> Tensor:
+        return x[list(numbers)] if x.ndim and len(x) == size else x
 
-        return {name: of(name, value) for name, value in arguments.items()}
+    def of(name: str, value: Any) -> Any:
+        if name in family.listed_inputs:
+            return [value[n] for n in numbers]
+        return value if name in family.shared_inputs else map_tensors(of_tensor, value)
+
+    return {name: of(name, value) for name, value in arguments.items()}
 
 
 def map_tensors(change: Callable[[Tensor], Tensor], value: Any) -> Any:

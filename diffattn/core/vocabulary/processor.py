@@ -1,5 +1,6 @@
 """The base classes of all processors."""
 
+import contextlib
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NoReturn
 
@@ -22,15 +23,22 @@ if TYPE_CHECKING:
     from diffattn.core.vocabulary.evaluation import Evaluation, Stepped
     from diffattn.core.vocabulary.passes import Pass
     from diffattn.families.base import Family, Kind
+    from diffattn.protocols import Pipeline
 
 
-STEP_HOOKS = ("change_inputs", "before_step", "before_evaluation", "after_step")
+STEP_HOOKS = (
+    "change_inputs",
+    "before_step",
+    "before_evaluation",
+    "change_prediction",
+    "after_step",
+)
 
 
 class Processor(Settings):
     """A method: settings declared as fields, and `edits`, which says what to do to attention.
 
-    What is not one attention call goes in the four STEP_HOOKS, which run in that order, each
+    What is not one attention call goes in the five STEP_HOOKS, which run in that order, each
     for all processors before the next. Latents are (outputs, channels, frames, height, width).
     """
 
@@ -63,6 +71,10 @@ class Processor(Settings):
     def before_evaluation(self, now: "Evaluation") -> None:
         """The inputs are final, so this is the place for side passes that `edits` draws on."""
 
+    def change_prediction(self, now: "Evaluation", prediction: "Tensor") -> "Tensor":
+        """What the pipeline is to get from this evaluation, in the form of `now.run`'s result."""
+        return prediction
+
     def after_step(self, now: "Evaluation", stepped: "Stepped") -> "Tensor | None":
         """Other latents in place of the scheduler's result."""
         return None
@@ -74,6 +86,17 @@ class Processor(Settings):
     def start(self) -> Any:
         """Create the state of one generation, which comes back as `call.state`."""
         return None
+
+    def holding(self, pipe: "Pipeline") -> contextlib.AbstractContextManager[None]:
+        """Entered around each call of the pipeline, before its prompts are encoded."""
+        return contextlib.nullcontext()
+
+    def drawn_prompts(self) -> Sequence[str]:
+        """The prompts with which its side passes draw parts of the picture, if they do.
+
+        All other processors then edit those passes as the pipeline's own, and find words there.
+        """
+        return ()
 
     def rewrite(self, prompt: str) -> words.Marked:
         """Read markup from a prompt before the text encoder sees it."""

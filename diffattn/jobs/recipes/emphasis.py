@@ -1,16 +1,19 @@
-"""Weights in a recipe's prompts. Torch is imported only where a prompt may have some."""
+"""Weights in a recipe's prompts. Torch is imported only where processors are asked for."""
 
 import functools
 import re
+import warnings
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
+from diffattn.core.prompts import markup
 from diffattn.core.vocabulary.processor import Processor
 from diffattn.jobs.recipes.settings import AnyRecipe, RecipeSettings
 
 if TYPE_CHECKING:
     from diffattn.processors.words.emphasis import Emphasis
 
-_SIGN = r"(?:[()\[\]<>\\]|BREAK|AND)"
+_SIGN = r"(?:[()\[\]<>\\]|AND|[+-](?!\w))"
 _ANY_SIGN = re.compile(_SIGN)
 # From the first word with a sign of markup to the last. The text around it needs no parsing.
 _MARKED_PART = re.compile(rf"(?<!\S)\S*{_SIGN}(?:.*{_SIGN})?\S*", re.DOTALL)
@@ -21,8 +24,33 @@ def without_markup(recipe: RecipeSettings, text: str) -> str:
     part = recipe.emphasis and _ANY_SIGN.search(text) and _MARKED_PART.search(text)
     if not part:
         return text
-    grammar = listed.grammar if recipe.processors and (listed := _listed(recipe)) else None
-    return text[: part.start()] + _parsed(part[0], grammar) + text[part.end() :]
+    return text[: part.start()] + _parsed(part[0], grammar_of(recipe)) + text[part.end() :]
+
+
+def grammar_of(recipe: RecipeSettings) -> markup.Grammar:
+    return listed.grammar if recipe.processors and (listed := _listed(recipe)) else "explicit"
+
+
+def texts_of(recipe: RecipeSettings) -> list[str]:
+    """All that a text encoder will be given: every prompt, and the processors' own."""
+    own = [getattr(each, name) for each in recipe.processors for name in each.prompts]
+    further = [x for name, x in recipe.args.items() if re.fullmatch(r"\w*prompt_\d", name)]
+    return _strings([*prompts_of(recipe), recipe.negative, *further, *own])
+
+
+def warn_of_foreign_markup(recipe: RecipeSettings) -> None:
+    """As Emphasis would, where there is no weight of our own to bring it in."""
+    if recipe.emphasis and not _listed(recipe):
+        for text in texts_of(recipe):
+            for warning in markup.foreign_markup(text, "explicit"):
+                warnings.warn(warning, stacklevel=2)
+
+
+def _strings(value: Any) -> list[str]:
+    """A setting may hold a text, several, or a table whose keys they are."""
+    if isinstance(value, str):
+        return [value] * bool(value)
+    return [x for each in value for x in _strings(each)] if isinstance(value, Iterable) else []
 
 
 def prompts_of(recipe: RecipeSettings) -> list[str]:
@@ -60,7 +88,7 @@ def stack_of(recipe: RecipeSettings) -> list[Processor]:
     listed = _listed(recipe)
     if not recipe.emphasis:
         return [each for each in recipe.processors if each is not listed]
-    texts = [text for text in (*prompts_of(recipe), recipe.negative) if text]
+    texts = texts_of(recipe)
     has_markup = [without_markup(recipe, text) for text in texts] != texts
     return [*([Emphasis()] if has_markup and not listed else []), *recipe.processors]
 
@@ -72,7 +100,5 @@ def _listed(recipe: RecipeSettings) -> "Emphasis | None":
 
 
 @functools.lru_cache(maxsize=4096)
-def _parsed(text: str, grammar: str | None) -> str:
-    from diffattn.processors.words.emphasis import Emphasis
-
-    return Emphasis.from_settings({"grammar": grammar} if grammar else {}).rewrite(text).text
+def _parsed(text: str, grammar: markup.Grammar) -> str:
+    return markup.parse(text, grammar).text

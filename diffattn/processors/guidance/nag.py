@@ -52,6 +52,7 @@ class NAG(Processor):
     blend: Fraction = 0.25
     """The share of the extrapolated output in the result. Its authors use 0.5 on SDXL."""
 
+    prompts: ClassVar[tuple[str, ...]] = ("negative",)
     is_positive_only: ClassVar[bool] = True
     runs_side_passes: ClassVar[bool] = True
 
@@ -74,6 +75,9 @@ class NAG(Processor):
             now.log.note("its settings change nothing")
         elif rows and (is_joint or now.denoiser is not state.denoiser):
             state.text, state.denoiser = state.text or now.encode(self.negative), now.denoiser
+            prompt = state.text.prompts.prompt("positive", 0)
+            if prompt.spans and prompt.weighting == "attention":
+                now.log.warn("weights in its text act only with Emphasis(weighting=...) set")
             inputs = now.inputs.take(rows if is_joint else rows[:1])
             now.watch(inputs.with_text(state.text), self._remember)
 

@@ -1,33 +1,63 @@
-from collections.abc import Iterator
-from typing import Literal
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar, Self
+
+from pydantic import model_validator
 
 from diffattn.core.prompts import markup
-from diffattn.core.prompts.words import Marked
+from diffattn.core.prompts.words import Marked, Weighting
 from diffattn.core.vocabulary.call import Call
 from diffattn.core.vocabulary.edits import Edit
 from diffattn.core.vocabulary.settings import Branches
 from diffattn.processors.words.reweight import WordWeights
+
+_OF_ATTENTION = ("during", "layers", "heads", "branch", "renormalize")
 
 
 class Emphasis(WordWeights):
     """Read weights such as (word:1.4) from the prompt and the negative prompt.
 
     The text encoder gets the text without its markup. The weights act on attention, as in
-    Reweight, and not on embeddings as in AUTOMATIC1111, ComfyUI and compel.
+    Reweight, or on the embeddings, as in AUTOMATIC1111, ComfyUI and compel.
     """
 
-    grammar: Literal["explicit", "a1111"] = "explicit"
-    """explicit reads (text:weight) alone; a1111 also reads (text) as 1.1 and [text] as 1/1.1."""
+    grammar: markup.Grammar = "explicit"
+    """explicit reads (text:1.4) alone; a1111 also (text), [text] and schedules; compel text++."""
+    weighting: Weighting = "attention"
+    """What weights act on: attention, or the embeddings, as in a1111, comfyui or compel."""
     branch: Branches = "both"
     """The guidance branch: positive, negative or both."""
 
+    _added_later: ClassVar[Mapping[str, Any]] = {"weighting": "attention"}
+
+    @model_validator(mode="after")
+    def _has_no_idle_setting(self) -> Self:
+        fields = type(self).model_fields
+        given = [name for name in _OF_ATTENTION if getattr(self, name) != fields[name].default]
+        if given and self.weighting != "attention":
+            raise ValueError(f'{given[0]} needs weighting="attention"')
+        return self
+
     def rewrite(self, prompt: str) -> Marked:
-        return (
-            markup.parse_a1111(prompt) if self.grammar == "a1111" else markup.parse_explicit(prompt)
-        )
+        for warning in markup.foreign_markup(prompt, self.grammar):
+            warnings.warn(warning, stacklevel=2)
+        return self._with_weighting(markup.parse(prompt, self.grammar))
+
+    def _with_weighting(self, prompt: Marked) -> Marked:
+        if self.weighting == "compel" and any(span.weight < 1 for span in prompt.spans):
+            warnings.warn(
+                "For a weight below 1, compel also blends in an encoding without the word. That "
+                "is left out here, so the word is weakened less.",
+                stacklevel=2,
+            )
+        if at := prompt.at:
+            prompt = prompt._replace(at=lambda step, steps: self._with_weighting(at(step, steps)))
+        return prompt._replace(weighting=self.weighting)
 
     def edits(self, call: Call) -> Iterator[Edit]:
         if not call.marks:
             call.log.note("the prompt gives no weights")
-            return
-        yield from self.multiply(call, {mark: mark.weight for mark in call.marks})
+        elif self.weighting != "attention":
+            call.log.note(f"weighted the embeddings as {self.weighting} does")
+        else:
+            yield from self.multiply(call, {mark: mark.weight for mark in call.marks})

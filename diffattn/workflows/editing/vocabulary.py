@@ -25,11 +25,11 @@ class Vocabulary:
     def __init__(self, now: Evaluation, words: Sequence[str]) -> None:
         prompts = now.batch.prompts
         assert prompts is not None
-        self._texts = [prompts.given["prompt"][n].text for n in (0, -1)]
+        self._texts = [prompts.given["prompt"][n]._replace(spans=()) for n in (0, -1)]
         self._entries = []
         for stream in (each for segment in prompts.segments for each in segment):
             if stream.encoder in prompts.encoders():
-                text = prepared(self._texts[0], stream, now.request, "positive")
+                text = prepared(self._texts[0].text, stream, now.request, "positive")
                 ids = _ids(getattr(now.pipe, stream.tokenizer), text, words)
                 tables = _tables(getattr(now.pipe, stream.encoder))
                 offsets = now.latents.new_zeros(len(ids), tables[0].embedding_dim).requires_grad_()
