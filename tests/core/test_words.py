@@ -9,6 +9,7 @@ import transformers
 
 import diffattn
 from diffattn import DiffAttnError, Emphasis, Reweight
+from diffattn.core.prompts.chunking import cutting
 from diffattn.core.prompts.words import Marked, occurrences
 from diffattn.core.vocabulary.processor import SelectiveProcessor
 from tests import tiny
@@ -58,9 +59,9 @@ def test_a_word_is_found_in_every_stream():
 
 
 def test_a_word_cut_from_one_stream_is_still_found_in_another():
-    assert positions("sd3", "a " * 20 + "cat", "cat", max_sequence_length=30) == [
-        tiny.CLIP_LENGTH + 20
-    ]
+    with cutting():
+        found = positions("sd3", "a " * 20 + "cat", "cat", max_sequence_length=30)
+    assert found == [tiny.CLIP_LENGTH + 20]
 
 
 def test_words_survive_the_pipelines_cleaning():

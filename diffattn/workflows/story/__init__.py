@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import PositiveInt
 
 from diffattn.core.attach.api import attach
+from diffattn.core.prompts.chunking import cutting
 from diffattn.core.vocabulary.processor import Processor
 from diffattn.core.vocabulary.report import Report
 from diffattn.errors import PromptError
@@ -49,6 +50,7 @@ class Story(StorySettings, Workflow):
         """A shared seed alone: each picture's prompt is the subject and its own scene."""
         return Story(self.scenes, scenes_at_once=1, express=(0, 1), strength=0)
 
+    @cutting()  # a scene in another chunk would not see the subject
     def run(self, pipe: Pipeline, *processors: Processor, **arguments: Any) -> WorkflowOutput:
         """`prompt` is the subject. Several outputs for each scene come one after another."""
         check_classic(self, pipe)
