@@ -44,8 +44,13 @@ def quieten_libraries() -> None:
     """Keep standard error for our progress bar and for what the user must know."""
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 
+    said: set[str] = set()
+
     def one_line(message: Any, *_: Any, **__: Any) -> str:
-        return f"warning: {message}\n"
+        """Python forgets what it has shown whenever a library touches the filters."""
+        line = "" if str(message) in said else f"warning: {message}\n"
+        said.add(str(message))
+        return line
 
     warnings.formatwarning = one_line
 

@@ -4,7 +4,10 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from PIL import Image
+from scipy import ndimage
 from torch import Tensor
+
+from diffattn.images.reading import our_limits
 
 ITERATIONS = 30  # on each grid, from the coarsest to the finest
 
@@ -25,9 +28,12 @@ def blended(old: Image.Image, new: Image.Image, mask: Image.Image, margin: int) 
     reach = margin + 1
     x0, y0 = max(0, x0 - reach), max(0, y0 - reach)
     box = (x0, y0, min(old.width, x1 + reach), min(old.height, y1 + reach))
-    before, after, hole = (torch.tensor(np.asarray(each.crop(box))) for each in (old, new, mask))
+    with our_limits():
+        before, after = (torch.tensor(np.asarray(each.crop(box))) for each in (old, new))
+        hole = np.asarray(mask.crop(box)) > 0
     before, after = (each.float().permute(2, 0, 1) for each in (before, after))
-    inside = dilated((hole > 0).float(), margin)
+    # Not `dilated`, whose time grows with the margin, which grows with the picture.
+    inside = torch.from_numpy(ndimage.maximum_filter(hole, 2 * margin + 1)).float()
     edge = dilated(inside, 1) - inside
     part = torch.where(inside > 0, after + _membrane(before - after, edge), before)
     result = old.copy()

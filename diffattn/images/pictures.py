@@ -9,47 +9,72 @@ from collections.abc import Iterator
 from typing import Annotated, Any
 
 import numpy as np
-from PIL import Image, ImageOps
+import pillow_heif
+from PIL import ExifTags, Image, ImageOps
 from pydantic import BeforeValidator
 
 from diffattn.errors import SettingError
+from diffattn.images import masks, reading
+from diffattn.images.colours import in_srgb
+from diffattn.images.reading import in_words, say
+
+pillow_heif.register_heif_opener()
 
 INLINE = "data:image/png;base64,"
-_FORMATS = ("PNG", "JPEG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF")  # none runs a program
+# None of these runs a program.
+_FORMATS = ("PNG", "JPEG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF", "HEIF")
+_STILLS = ("MPO", "HEIF")  # whose further frames are a camera's previews and depth maps
 _SHAPE_TOLERANCE = 0.02  # of the aspect ratio: what rounding leaves of a scaled copy
+_ROWS_AT_ONCE = 256  # of an array, which in float64 takes eight times its memory
 _ONLY_INLINE = contextvars.ContextVar("only_inline", default=False)
 
 
-def read_picture(source: Any) -> Image.Image:
-    """An upright RGB picture from a path, inline text, a PIL image or an array.
+def read_picture(source: Any, is_data: bool = False) -> Image.Image:
+    """An upright sRGB picture from a path, inline text, a PIL image or an array.
 
-    What is transparent becomes white, as viewers show it.
+    What is transparent becomes white, as viewers show it. `is_data` is for depths, positions and
+    the like, which no colour profile should change. A PIL image that needs nothing is not copied.
     """
-    picture = read_rgba(source)
-    return Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture).convert("RGB")
+    picture = _read(source, "picture", is_data)
+    if picture.mode == "RGBA" and picture.getchannel("A").getextrema() != (255, 255):
+        say(f"{_named(source, 'The picture')} has transparent parts, which become white.")
+        picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture)
+    return _bare(picture, "RGB", source)
 
 
-def read_mask(source: Any, size: tuple[int, int] | None = None) -> Image.Image:
+def read_rgba(source: Any, noun: str = "picture") -> Image.Image:
+    """An upright sRGB picture that keeps its transparency. `noun` is for messages."""
+    return _bare(_read(source, noun, is_data=noun == "mask"), "RGBA", source)
+
+
+def read_mask(
+    source: Any, size: tuple[int, int] | None = None, part: masks.Part | None = None
+) -> Image.Image:
     """A mask of mode L, which is 255 on the chosen part and 0 elsewhere.
 
-    The bright part is chosen. Where a file has transparency and is no black-and-white drawing, it
-    is either strokes of one colour on nothing, which are chosen, or a picture whose chosen part
-    was erased. With `size`, a mask of the same shape is scaled to it, and any other is refused.
+    Without a `part`, that is the white of a black-and-white mask, strokes of one colour on nothing,
+    or what was erased from a picture, and a mask that could mean two things is refused. With
+    `size`, a mask of the same shape is scaled to it, and any other is refused.
     """
-    mask = Image.fromarray(_chosen(np.asarray(read_rgba(source, "mask"))).astype(np.uint8) * 255)
-    if mask.getbbox() is None:
-        raise SettingError(
-            f"{_named(source, 'The mask')} is empty. Paint the part to change white."
-        )
+    name = _named(source, "The mask")
+    taken = masks.chosen(_read(source, "mask", is_data=True), part, name, _is_path(source))
+    mask = Image.fromarray(taken * np.uint8(255))
     if size is None or mask.size == size:
         return mask
-    (width, height), (x, y) = size, mask.size
-    if abs(x * height - y * width) > _SHAPE_TOLERANCE * x * height + max(width, height) / 2:
+    if not has_shape(mask.size, size):
         raise SettingError(
-            f"{_named(source, 'The mask')} is {x}x{y} and does not fit the picture, which is "
-            f"{width}x{height}. Draw it on the picture, or on a scaled copy."
+            f"{name} is {in_words(mask.size)} and does not fit the picture, which is "
+            f"{in_words(size)}. Draw it on the picture, or on a scaled copy."
         )
+    if _is_path(source):
+        say(f"{name} is scaled from {in_words(mask.size)} to the picture's {in_words(size)}.")
     return resized_mask(mask, size)
+
+
+def has_shape(size: tuple[int, int], of: tuple[int, int]) -> bool:
+    """Whether a picture of this size could be a scaled copy of one of that."""
+    (x, y), (width, height) = size, of
+    return abs(x * height - y * width) <= _SHAPE_TOLERANCE * x * height + max(width, height) / 2
 
 
 def resized_mask(mask: Image.Image, size: tuple[int, int]) -> Image.Image:
@@ -99,20 +124,41 @@ def _is_path(source: Any) -> bool:
     return isinstance(source, str | os.PathLike) and not is_inline(source)
 
 
-def read_rgba(source: Any, noun: str = "picture") -> Image.Image:
-    """An upright picture that keeps its transparency. `noun` is for messages."""
+def _read(source: Any, noun: str, is_data: bool) -> Image.Image:
+    """Upright, and of mode L, RGB or RGBA. It may be `source` itself, since copies are large."""
     if _ONLY_INLINE.get() and _is_path(source):
         raise SettingError(f"This page reads no files that a visitor names. Upload the {noun}.")
+    name = _named(source, f"The {noun}")
     try:
-        if not isinstance(source, str | os.PathLike):
-            return _rgba(source if isinstance(source, Image.Image) else _from_array(source))
-        with Image.open(_file(source), formats=[f for f in _FORMATS if _opens(f)]) as picture:
-            return _rgba(picture)
+        with reading.our_limits():
+            picture = _in_eight_bits(_upright(source, name))
+        picture = picture if is_data else in_srgb(picture, name)
+        return picture.convert("RGB") if picture.mode == "CMYK" else picture
     except Image.UnidentifiedImageError:
-        reason = "it is not a PNG, JPEG, WebP, TIFF, BMP or GIF. Save it as one"
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        reason = getattr(error, "strerror", None) or str(error)
+        reason = "it is not a PNG, JPEG, HEIC, AVIF, WebP, TIFF, BMP or GIF. Save it as one"
+    except Image.DecompressionBombError:
+        reason = reading.too_large("it is")
+    except MemoryError:
+        reason = "there is not enough memory for it. Scale it down"
+    except (OSError, ValueError, SyntaxError, EOFError, RuntimeError) as error:
+        reason = getattr(error, "strerror", None) or " ".join(str(error).split())
     raise SettingError(f"Cannot read {_named(source, f'the {noun}')}: {reason.rstrip('.')}.")
+
+
+def _upright(source: Any, name: str) -> Image.Image:
+    if isinstance(source, Image.Image):
+        reading.check_size(source.size)
+        source.load()
+        is_turned = source.getexif().get(ExifTags.Base.Orientation, 1) != 1
+        return ImageOps.exif_transpose(source) if is_turned else source
+    if not isinstance(source, str | os.PathLike):
+        return _from_array(source)
+    with Image.open(_file(source), formats=[f for f in _FORMATS if _opens(f)]) as picture:
+        reading.check_size(picture.size)
+        if getattr(picture, "is_animated", False) and picture.format not in _STILLS:
+            say(f"{name} has several frames, of which the first is taken.")
+        ImageOps.exif_transpose(picture, in_place=True)
+        return picture
 
 
 def _opens(format: str) -> bool:
@@ -126,13 +172,22 @@ def _file(source: Any) -> Any:
     return os.path.expanduser(source)
 
 
-def _rgba(picture: Image.Image) -> Image.Image:
-    picture = ImageOps.exif_transpose(picture)
+def _in_eight_bits(picture: Image.Image) -> Image.Image:
     if picture.mode == "F" or picture.mode.startswith("I"):  # PIL would clip these at 255
-        picture = _from_array(np.asarray(picture), 65535)
-    rgba = picture.convert("RGBA")
-    rgba.info.clear()
-    return rgba
+        narrow = _from_array(np.asarray(picture), 65535)
+        narrow.info["icc_profile"] = picture.info.get("icc_profile")
+        return narrow
+    plain = {"1": "L", "L": "L", "CMYK": "CMYK"}.get(picture.mode, "RGB")
+    mode = "RGBA" if picture.has_transparency_data else plain
+    return picture if picture.mode == mode else picture.convert(mode)
+
+
+def _bare(picture: Image.Image, mode: str, source: Any) -> Image.Image:
+    """Without its profile and its camera's data, which a user's own PIL image keeps."""
+    if picture.mode != mode or (picture is source and picture.info) or picture.format:
+        picture = picture.convert(mode)
+    picture.info.clear()
+    return picture
 
 
 def _from_array(source: Any, top: int | None = None) -> Image.Image:
@@ -145,6 +200,7 @@ def _from_array(source: Any, top: int | None = None) -> Image.Image:
     is_shaped = array.ndim == 2 or (array.ndim == 3 and array.shape[-1] <= 4)
     if array.dtype.kind not in "buif" or not (is_shaped and array.size):
         raise ValueError("it should be a path, a PIL image, or an array of (height, width[, 3])")
+    reading.check_size((array.shape[1], array.shape[0]))
     if array.dtype.kind in "bf":
         top = 1
     top = top or (65535 if array.dtype == np.uint16 else 255)
@@ -152,16 +208,8 @@ def _from_array(source: Any, top: int | None = None) -> Image.Image:
         raise ValueError(f"its values should lie between 0 and {top}")
     if array.dtype.kind in "ui" and array.max() == 1:  # labels, which would all round to black
         top = 1
-    return Image.fromarray((array / top * 255).round().astype(np.uint8))
-
-
-def _chosen(rgba: np.ndarray) -> np.ndarray:
-    opaque, brightness = rgba[..., 3] >= 128, rgba[..., :3].max(-1)
-    bright = brightness > (0 if brightness.max() == 1 else 127)
-    if opaque.all():
-        return bright
-    colours = rgba[opaque][:, :3].astype(int)
-    if not len(colours) or np.ptp(colours, axis=0).max() <= 16:
-        return opaque
-    is_drawing = ((colours.max(-1) < 32) | (colours.min(-1) > 223)).mean() > 0.95
-    return bright & opaque if is_drawing else ~opaque
+    narrow = np.empty(array.shape, np.uint8)
+    for start in range(0, len(array), _ROWS_AT_ONCE):
+        rows = slice(start, start + _ROWS_AT_ONCE)
+        narrow[rows] = (array[rows] / top * 255).round()
+    return Image.fromarray(narrow)

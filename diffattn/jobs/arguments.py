@@ -8,19 +8,20 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from PIL import Image
 
 from diffattn import compat
 from diffattn.errors import ModelError, SettingError, suggest
 from diffattn.families import DENOISER_NAMES, denoiser_in, family_of, published
 from diffattn.families.base import Family
 from diffattn.families.published import Checkpoint
-from diffattn.images.pictures import read_mask, read_picture
+from diffattn.images.pictures import read_picture
 from diffattn.jobs import modular_calls
 from diffattn.jobs.models import guiders
+from diffattn.jobs.pictures import pictures_of
 from diffattn.jobs.recipes.dtypes import dtype_name
 from diffattn.jobs.recipes.emphasis import stack_of
 from diffattn.jobs.recipes.settings import AnyRecipe, RecipeSettings
+from diffattn.processors.analysis.observer import Observer
 from diffattn.protocols import Pipeline
 
 USUAL_FPS = 16
@@ -137,7 +138,8 @@ def with_defaults(pipe: Pipeline, recipe: RecipeSettings) -> RecipeSettings:
             defaults["fps"] = round(getattr(pipe, "fps", None) or stated or defaults["fps"])
     defaults |= {"seed": secrets.randbelow(2**32), "dtype": _dtype_of(denoiser)}
     unset = {key: value for key, value in defaults.items() if getattr(recipe, key) is None}
-    recipe = recipe.changed(**unset, processors=stack_of(recipe))
+    stack = [x.for_recording() if isinstance(x, Observer) else x for x in stack_of(recipe)]
+    recipe = recipe.changed(**unset, processors=stack)
     check_effects(recipe, pipe, family)
     return recipe
 
@@ -236,7 +238,7 @@ def _guides(pipe: Any, recipe: RecipeSettings) -> dict[str, Any]:
     if name == "image" and recipe.workflow:
         workflow = type(recipe.workflow).__name__
         raise SettingError(f"{workflow} cannot run with this model's ControlNet. Leave one out.")
-    guides[name] = read_picture(recipe.control.image)
+    guides[name] = read_picture(recipe.control.image, is_data=True)
     if recipe.control.scale != 1 or "controlnet_conditioning_scale" in parameters_of(pipe):
         guides["controlnet_conditioning_scale"] = recipe.control.scale
     return guides
@@ -263,16 +265,3 @@ def _further(pipe: Any, name: str, value: Any) -> Any:
     if isinstance(value, str) and re.search(r"int|float|bool|dict", kinds):
         raise SettingError(f"{_name_of(pipe)} cannot take {value!r} for {name}, which is {kinds}.")
     return value
-
-
-def pictures_of(recipe: RecipeSettings) -> dict[str, Image.Image]:
-    """Its image and its mask, where it has them. A workflow gets them at their own size."""
-    recipe.check_pictures()
-    pictures = {}
-    if recipe.image:
-        pictures["image"] = read_picture(recipe.image)
-        if recipe.size and not recipe.workflow:
-            pictures["image"] = pictures["image"].resize(recipe.size, Image.Resampling.LANCZOS)
-    if recipe.mask:
-        pictures["mask"] = read_mask(recipe.mask, pictures["image"].size if recipe.image else None)
-    return pictures

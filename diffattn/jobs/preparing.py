@@ -11,7 +11,8 @@ from diffattn.core.generation.stack import Stack
 from diffattn.errors import ModelError, SettingError
 from diffattn.families import denoisers_of, family_in, family_of
 from diffattn.families.base import Family
-from diffattn.jobs import arguments, modular_calls
+from diffattn.images import reading
+from diffattn.jobs import arguments, modular_calls, pictures
 from diffattn.jobs.models import (
     devices,
     embeddings,
@@ -44,12 +45,14 @@ class Checked(NamedTuple):
 def check(recipe: RecipeSettings) -> Checked:
     """It reads configurations and headers. Single files in repositories are downloaded."""
     stack = stack_of(recipe)
-    arguments.pictures_of(recipe)
+    with reading.one_job(recipe.tidy_pictures, quiet=True):  # the run says what it assumes
+        pictures.pictures_of(recipe)
     if bool(recipe.ip_adapter) != bool(recipe.reference):
         raise SettingError("`ip_adapter` and `reference`, its picture, need each other. Give both.")
     blueprint = Blueprint.of(recipe.model, recipe.base, recipe.parts)
     cls = _class_for(recipe, blueprint.pipeline, blueprint.family, blueprint.index)
-    arguments.arguments_of(cls, [recipe])
+    with reading.one_job(recipe.tidy_pictures, quiet=True):
+        arguments.arguments_of(cls, [recipe])
     if blueprint.modular:
         modular_calls.check_parts(cls, recipe, [*blueprint.present, *blueprint.parts])
         for name in set(blueprint.denoisers) - modular_calls.parts_used(cls, recipe):

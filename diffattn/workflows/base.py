@@ -18,6 +18,8 @@ class WorkflowOutput:
     report: "Report"
     extras: dict[str, Any] = field(default_factory=dict)  # by-products of that kind, as "original"
     watched: list[Any] | None = None  # what observers saw, where `pictures` are only part of it
+    # By setting, smaller copies of given pictures that make the same outputs, for recipes to store.
+    used: dict[str, Any] = field(default_factory=dict)
 
 
 class Workflow(Settings):

@@ -7,6 +7,7 @@ from typing import Any
 
 from diffattn.errors import ModelError
 from diffattn.families import denoiser_in, family_in
+from diffattn.images.reading import in_words, say
 from diffattn.protocols import Pipeline
 
 USUAL_AREA = 1024 * 1024  # for a model that does not tell its own
@@ -31,3 +32,12 @@ def working_size(
     multiple = math.lcm(8, stride * family.patch(denoiser.config)[1])
     x, y = (multiple * max(1, round(scale * side / multiple)) for side in size)
     return (arguments.get("width") or x, arguments.get("height") or y), stride
+
+
+def warn_of_coarser_work(work: tuple[int, int], size: tuple[int, int], remedy: str) -> None:
+    """For a part that is painted at one size, and set into a picture of another."""
+    if work[0] < size[0] or work[1] < size[1]:
+        say(
+            f"The picture is {in_words(size)}, and its new part is painted at {in_words(work)} and "
+            f"scaled to fit. For finer detail, {remedy}."
+        )

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+from collections.abc import Sequence
 from typing import Annotated, Any
 
 import torch
@@ -22,7 +23,7 @@ from diffattn.processors.inpainting.painta import PAIntA
 from diffattn.processors.inpainting.rasg import RASG
 from diffattn.protocols import Pipeline
 from diffattn.workflows.base import Workflow, WorkflowOutput
-from diffattn.workflows.canvas import working_size
+from diffattn.workflows.canvas import warn_of_coarser_work, working_size
 from diffattn.workflows.pipelines import check_classic
 
 MARGINS_PER_SIDE = 80
@@ -63,6 +64,21 @@ class Inpaint(Workflow):
         _check_upscaler(upscaler, self.upscaler)
         image = read_picture(image)
         mask = read_mask(mask, image.size)
+        if upscaler is None:
+            size, _ = working_size(pipe, image.size, arguments)
+            warn_of_coarser_work(size, image.size, "crop it, set `size` or name an `upscaler`")
+        return self.paint(pipe, processors, image, mask, arguments, upscaler)
+
+    def paint(
+        self,
+        pipe: Pipeline,
+        processors: Sequence[Processor],
+        image: Image.Image,
+        mask: Image.Image,
+        arguments: dict[str, Any],
+        upscaler: Any = None,
+    ) -> WorkflowOutput:
+        """`run`, for a picture and a mask that have been read and are of one size."""
         size, stride = working_size(pipe, image.size, arguments)
         arguments |= {"width": size[0], "height": size[1], "output_type": "pil"}
 

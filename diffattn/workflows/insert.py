@@ -1,5 +1,6 @@
 """Setting a subject into a picture, as In-Context Brush does."""
 
+import inspect
 import math
 from typing import Any
 
@@ -7,10 +8,11 @@ from PIL import Image, ImageOps
 
 from diffattn.core.vocabulary.processor import Processor
 from diffattn.images.pictures import Picture, read_mask, read_picture
+from diffattn.images.reading import is_tidy, our_limits, say
 from diffattn.processors.subjects.brush import BrushStrengths, InContextBrush
 from diffattn.protocols import Pipeline
 from diffattn.workflows.base import Workflow, WorkflowOutput
-from diffattn.workflows.canvas import working_size
+from diffattn.workflows.canvas import warn_of_coarser_work, working_size
 from diffattn.workflows.inpaint import Inpaint
 from diffattn.workflows.pipelines import check_classic
 
@@ -19,11 +21,11 @@ MULTIPLE = 32  # of a side, for every model
 
 
 class Insert(BrushStrengths, Workflow):
-    """Paint a given subject into the masked part of a picture.
+    """Paint a subject into a mask. Needs FLUX.1 Fill: the demo models give noise or nothing.
 
     The subject is stacked above the picture, the two are inpainted as one with InContextBrush, and
-    the lower half is returned. It is made for FLUX.1 Fill, and runs on other models with joint
-    attention by masked generation. `width` and `height` are those of one half.
+    the lower half is returned. Other models with joint attention run by masked generation, and may
+    not copy the subject. `width` and `height` are those of one half.
     """
 
     needs = ("image", "mask")
@@ -42,21 +44,30 @@ class Insert(BrushStrengths, Workflow):
         image, mask = (arguments.pop(name, None) for name in ("image", "mask"))
         check_classic(self, pipe)
         self.check_pictures(image, mask)
-        scene = read_picture(image)
-        subject = ImageOps.pad(read_picture(self.subject), scene.size, color="white")
+        scene, subject = read_picture(image), read_picture(self.subject)
+        hole = read_mask(mask, scene.size)
         width, height = _size_of_half(pipe, scene.size, arguments)
+        warn_of_coarser_work((width, height), scene.size, "crop it or set `size`")
+        if is_tidy() and (subject.width > width or subject.height > height):
+            subject = ImageOps.contain(subject, (width, height), Image.Resampling.LANCZOS)
         strengths = {name: getattr(self, name) for name in BrushStrengths.model_fields}
-        whole = Inpaint(strength=0, painta=False).run(
+        whole = Inpaint(strength=0, painta=False).paint(
             pipe,
-            *processors,
-            InContextBrush(**strengths),
-            image=_stacked(subject, scene),
-            mask=_stacked(Image.new("L", scene.size), read_mask(mask, scene.size)),
-            **arguments | {"width": width, "height": 2 * height},
+            [*processors, InContextBrush(**strengths)],
+            _stacked(ImageOps.pad(subject, scene.size, color="white"), scene),
+            _stacked(Image.new("L", scene.size), hole),
+            arguments | {"width": width, "height": 2 * height},
         )
+        if "mask_image" not in inspect.signature(pipe.__call__).parameters:
+            say(
+                f"Insert is made for FLUX.1 Fill. {type(pipe).__name__} has not learned to copy a "
+                "subject, and may paint noise or nothing. IRDiffusion needs no such model."
+            )
         lower_half = (0, scene.height, scene.width, 2 * scene.height)
-        pictures = [each.crop(lower_half) for each in whole.pictures]
-        return WorkflowOutput(pictures, whole.report, watched=whole.pictures)
+        with our_limits():
+            pictures = [each.crop(lower_half) for each in whole.pictures]
+        used = {"subject": subject}
+        return WorkflowOutput(pictures, whole.report, watched=whole.pictures, used=used)
 
 
 def _stacked(top: Image.Image, bottom: Image.Image) -> Image.Image:

@@ -93,7 +93,8 @@ def test_all_outputs_are_saved_with_their_own_maps_and_replay(mine):
     status, printed = mine("generate", *TAKES, *stack, "--out", "out/a.png")
     assert (status, "Flatten" in printed) == (0, True)
     each = ("png", "red.png", "red.steps.gif", "maps.safetensors")
-    expected = {"a.mask.png", *(f"{stem}.{end}" for stem in ("a", "a.2") for end in each)}
+    expected = {f"{stem}.{end}" for stem in ("a", "a.2") for end in each}
+    expected |= {"a.mask.png", "a.marked.png"}
     assert {path.name for path in Path("out").iterdir()} == expected
     assert Image.open("out/a.red.steps.gif").n_frames == 2
 

@@ -29,6 +29,15 @@ class Result:
     extras: dict[str, list[Image.Image]] = field(default_factory=dict)  # its by-products' frames
     sound: Sound | None = None  # of a video whose model makes that too
 
+    def __post_init__(self) -> None:
+        stack = (x.kept() if isinstance(x, Observer) else x for x in self.recipe.processors)
+        object.__setattr__(self, "recipe", self.recipe.model_copy(update={"processors": (*stack,)}))
+
+    def _own(self, observer: Observer) -> Observer:
+        """Its copy of one that was in its recipe, and may have seen other runs since."""
+        alike = (x for x in saving.observers_of(self.recipe) if type(x) is type(observer))
+        return next((each for each in alike if vars(each) == vars(observer)), observer)
+
     @property
     def is_video(self) -> bool:
         return self.recipe.frames is not None
@@ -39,6 +48,7 @@ class Result:
 
     def place_in(self, observer: Observer) -> int | None:
         """This output's number among the observer's, if it saw it."""
+        observer = self._own(observer)
         seen = range(len(observer[observer.labels[0]]) if observer.has_maps else 0)
         return seen[self.place] if -len(seen) <= self.place < len(seen) else None
 
@@ -46,7 +56,7 @@ class Result:
         """The frames under a map. They are bare if the observer did not see this output."""
         if (place := self.place_in(observer)) is None:
             return self.frames
-        overlay = observer.overlay(label, self.backdrop, place)
+        overlay = self._own(observer).overlay(label, self.backdrop, place)
         return overlay if self.is_video else [overlay]
 
     @property

@@ -16,6 +16,7 @@ from PIL import Image, PngImagePlugin
 from diffattn.errors import SettingError
 from diffattn.jobs import files
 from diffattn.jobs.outputs.sound import Sound
+from diffattn.jobs.recipes.beside import fitted
 from diffattn.jobs.recipes.formats import (
     EXIF_KEY,
     PICTURE_FORMATS,
@@ -88,7 +89,7 @@ def write(
     if suffix in PICTURE_FORMATS:
         _write_picture(frames[0], recipe, path, replace)
         return
-    files.write_text(sidecar(path), as_text(recipe, ".json"), replace)
+    _write_sidecar(recipe, path, replace)
     with files.atomically(path, replace) as partial:
         assert recipe.fps
         if suffix != ".gif":
@@ -99,14 +100,18 @@ def write(
         write_gif(frames, recipe.fps, partial)
 
 
+def _write_sidecar(recipe: RecipeSettings, output: Path, replace: bool) -> None:
+    files.write_text(sidecar(output), fitted(as_text(recipe, ".json"), output), replace)
+
+
 def _write_picture(picture: Image.Image, recipe: RecipeSettings, path: Path, replace: bool) -> None:
     kind, text, exif = PICTURE_FORMATS[path.suffix.lower()], PngImagePlugin.PngInfo(), Image.Exif()
     if kind == "PNG":
-        text.add_text(PNG_KEY, recipe.model_dump_json())
+        text.add_text(PNG_KEY, fitted(recipe.model_dump_json(), path))
     elif len(escaped := json.dumps(recipe.model_dump(mode="json"))) <= JPEG_TEXT or kind == "WEBP":
-        exif[EXIF_KEY] = escaped
+        exif[EXIF_KEY] = fitted(escaped, path)
     else:
-        files.write_text(sidecar(path), as_text(recipe, ".json"), replace)
+        _write_sidecar(recipe, path, replace)
     options = (
         {"pnginfo": text} if kind == "PNG" else {"exif": exif, "quality": 95, "subsampling": 0}
     )

@@ -9,8 +9,9 @@ from PIL import ExifTags, Image
 
 from diffattn.core.vocabulary.settings import Settings
 from diffattn.errors import SettingError
+from diffattn.images.reading import our_limits
 from diffattn.jobs import files
-from diffattn.jobs.recipes import a1111, catalogue, documents, limits
+from diffattn.jobs.recipes import a1111, beside, catalogue, documents, limits
 from diffattn.jobs.recipes.settings import VERSION, AnyRecipe, RecipeSettings
 from diffattn.jobs.recipes.text import read_text
 
@@ -34,7 +35,7 @@ def check_recipe_path(path: Path) -> None:
 
 def save(recipe: RecipeSettings, path: Path) -> None:
     check_recipe_path(path)
-    files.write_text(path, as_text(recipe, path.suffix.lower()))
+    files.write_text(path, beside.fitted(as_text(recipe, path.suffix.lower()), path))
 
 
 def as_text(recipe: RecipeSettings, suffix: str) -> str:
@@ -84,7 +85,7 @@ def read(cls: type[AnyRecipe], path: Path) -> AnyRecipe:
         if not isinstance(settings, dict):
             raise SettingError("It should hold settings such as `prompt: a cat`.")
         check_version(settings.get("version", VERSION))
-        return cls.from_settings(settings)
+        return cls.from_settings(beside.restored(settings, path))
     except (OSError, ValueError, Image.DecompressionBombError) as error:
         reason = getattr(error, "strerror", None) or " ".join(str(error).split())
         raise SettingError(f"Cannot read the recipe {path}: {reason}") from None
@@ -96,7 +97,7 @@ def _parse(path: Path) -> Any:
         if path.suffix.lower() not in RECIPE_SUFFIXES and a1111.is_parameters(text):
             return a1111.parse_parameters(text)
         return documents.parse(text, path.suffix.lower())
-    with Image.open(path, formats=[*PICTURE_FORMATS.values()]) as picture:
+    with our_limits(), Image.open(path, formats=[*PICTURE_FORMATS.values()]) as picture:
         if PNG_KEY not in picture.info:  # a PNG is then decoded, as text may follow its pixels
             limits.check(picture.width * picture.height, 2 * limits.PIXELS, "pixels", "Shrink it")
         text = str(picture.info.get(PNG_KEY) or picture.getexif().get(EXIF_KEY))

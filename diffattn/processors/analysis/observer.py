@@ -4,13 +4,12 @@ import contextlib
 import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import torch
 from PIL import Image
 from pydantic import AfterValidator, Field, PrivateAttr
-from safetensors import SafetensorError
-from safetensors.torch import save_file
+from safetensors.torch import save
 from torch import Tensor
 
 from diffattn.core.vocabulary.processor import SelectiveProcessor
@@ -38,6 +37,7 @@ class Observer(SelectiveProcessor):
 
     _recordings: list[Recording] = PrivateAttr(default_factory=list)
     _is_collecting: bool = PrivateAttr(default=False)
+    _is_kept: bool = PrivateAttr(default=False)
 
     @property
     def labels(self) -> tuple[str, ...]:
@@ -48,6 +48,20 @@ class Observer(SelectiveProcessor):
         recording = Recording(self.branch, _in_order(self.per))
         self._recordings = [*self._recordings, recording] if self._is_collecting else [recording]
         return recording
+
+    def kept(self) -> Self:
+        """A copy for a result, whose maps stay while this one goes on to record others."""
+        copy = self.model_copy()
+        copy._recordings, copy._is_collecting, copy._is_kept = [*self._recordings], False, True
+        return copy
+
+    def for_recording(self) -> Self:
+        """Itself; or if a result keeps it, an empty copy."""
+        if not self._is_kept:
+            return self
+        copy = self.model_copy()
+        copy._recordings, copy._is_kept = [], False
+        return copy
 
     @contextlib.contextmanager
     def collecting(self) -> Iterator[None]:
@@ -123,10 +137,10 @@ class Observer(SelectiveProcessor):
             arrays = {name: _of_output(each, output)[None] for name, each in arrays.items()}
         header = {"version": FILE_VERSION, "method": type(self).__name__, "axes": self.axes}
         tensors = {name: each.contiguous() for name, each in arrays.items()}
-        try:
-            save_file(tensors, Path(path).expanduser(), {"diffattn": json.dumps(header)})
-        except SafetensorError as error:
-            raise OSError(f"Cannot write {path}: {error}") from None
+        try:  # only their owner can read the files of `save_file`
+            Path(path).expanduser().write_bytes(save(tensors, {"diffattn": json.dumps(header)}))
+        except OSError as error:
+            raise OSError(f"Cannot write {path}: {error.strerror}") from None
 
     def _names(self) -> list[tuple[str, ...]]:
         """What each map answers to."""

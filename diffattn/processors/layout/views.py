@@ -102,7 +102,7 @@ def places_of(maps: Sequence[Tensor], size: Sequence[int]) -> Tensor:
 
 
 def read_map(source: str, view: int) -> Tensor:
-    rgb = torch.from_numpy(np.array(read_picture(source))).permute(2, 0, 1) / 255
+    rgb = torch.from_numpy(np.array(read_picture(source, is_data=True))).permute(2, 0, 1) / 255
     on_object = (rgb > 0).any(0) & (rgb < 1).any(0)
     if not on_object.any():
         raise SettingError(

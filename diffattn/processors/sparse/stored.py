@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors.torch import save
 from torch import Tensor
 
 from diffattn.core.vocabulary.call import Call
@@ -48,7 +48,8 @@ class Stored:
             for name, tensor in named.items()
         }
         header = {"version": VERSION, "method": self.method, **notes}
-        save_file(tensors, path, {METADATA_KEY: json.dumps(header)})
+        # Only their owner can read the files of `save_file`.
+        Path(path).write_bytes(save(tensors, {METADATA_KEY: json.dumps(header)}))
 
     def get(self, call: Call, shapes: dict[str, tuple[int, ...]]) -> dict[str, Tensor]:
         """The layer's tensors on its device, if they have these shapes. -1 allows any length."""

@@ -12,6 +12,7 @@ from diffattn.core.vocabulary.processor import Processor
 from diffattn.core.vocabulary.settings import Fraction, Layers, OneOrMore, Word
 from diffattn.errors import ModelError, PromptError, SettingError
 from diffattn.images.pictures import read_mask, read_picture
+from diffattn.images.reading import in_words, say
 from diffattn.images.regions import Region
 from diffattn.protocols import Pipeline
 from diffattn.workflows.base import Workflow, WorkflowOutput
@@ -78,9 +79,19 @@ class PromptToPrompt(Workflow):
         if self.cross_attention or self.self_attention:
             shared = {name: value for name, value in self if name in Injection.model_fields}
             own.append(Injection(replaces=self.mode == "replace", **shared))
+        used = {}
         if image is not None:
             image = read_picture(image)
-            (arguments["width"], arguments["height"]), _ = working_size(pipe, image.size, arguments)
+            work, _ = working_size(pipe, image.size, arguments)
+            if work != image.size:
+                say(
+                    f"The picture is {in_words(image.size)}, and is edited and returned at "
+                    f"{in_words(work)}. Set `size` for another; Inpaint keeps a picture's own."
+                )
+            # Rounding may change the shape, and with that the size of a replay or a mask's fit.
+            if mask is None and working_size(pipe, work, arguments)[0] == work:
+                used["image"] = image.resize(work, Image.Resampling.LANCZOS)
+            arguments["width"], arguments["height"] = work
             own.append(self._inversion(image, arguments["prompt"]))
         elif self.null_text:
             raise SettingError(
@@ -95,9 +106,10 @@ class PromptToPrompt(Workflow):
             outputs = list(pipe(**_paired(pipe, self.target, arguments))[0])
         pairs = len(outputs) // 2
         names = ["original", *(f"original {n + 1}" for n in range(1, pairs))]
-        return WorkflowOutput(
-            outputs[pairs:], run.report(), dict(zip(names, outputs, strict=False))
-        )
+        if used and getattr(outputs[0], "size", None) != work:  # the pipeline rounded it
+            used = {}
+        originals = dict(zip(names, outputs, strict=False))
+        return WorkflowOutput(outputs[pairs:], run.report(), originals, used=used)
 
     def _inversion(self, image: Image.Image, prompt: str) -> Processor:
         return Inversion(image=image, null_text=self.null_text)
