@@ -1,3 +1,5 @@
+import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
@@ -17,6 +19,9 @@ def compare(
         str | None,
         option("[NAME:]key=a,b,...", "One run for each value, as in reweight:red=0,0.5,2."),
     ] = None,
+    seeds: Annotated[
+        str | None, option("A-B|A,B,...", "A row for each of these seeds, as in 0-3.")
+    ] = None,
     out: Annotated[
         Path | None,
         option("FILE", "A .png, .mp4 or .gif. By default a new file named after the prompt."),
@@ -24,10 +29,14 @@ def compare(
 ) -> None:
     """Put the plain output beside a recipe's or a sweep's, with PSNR, SSIM, times and memory.
 
-    Add --use maps:WORD for a row of that word's maps.
+    One seed cannot tell whether a method helps, so give several with --seeds. Add --use maps:WORD
+    for a row of that word's maps.
     """
     if prompt is None and options.recipe is None:
         raise SettingError("Give a prompt, as in: diffattn compare 'a (red:2) circle'")
+
+    if seeds is not None and options.seed is not None:
+        raise SettingError("--seed and --seeds both say which seeds to run. Keep one.")
 
     from diffattn.jobs import compare as job
     from diffattn.jobs.outputs import saving
@@ -37,15 +46,30 @@ def compare(
     if wanted.prompt is None:
         raise SettingError(f"{options.recipe} holds no prompt. Give one on the command line.")
     recipes = job.variants(wanted, sweep)
+    chosen = None if seeds is None else job.checked_seeds(_seeds_in(seeds))
     saving.check_destination(out or saving.unused_path("output", ".png"))
 
-    columns = job.compare(options.pipeline(wanted, out), recipes)
+    columns = job.compare(options.pipeline(wanted, out), recipes, chosen)
     file = job.save(columns, out)
     typer.echo(job.table(columns))
-    for column in columns:
-        for entry in column.result.report.entries:
-            for note in entry.notes:
-                typer.echo(f"{column.label}: {note}")
-        if reason := job.why_no_faster(column, columns[0]):
-            typer.echo(f"{column.label}: little is gained, since {reason}.")
-    typer.echo(f"Saved {file} (seed {columns[0].result.recipe.seed})")
+    for mean in (means := job.averaged(columns)):
+        reports = (each.result.report for each in columns if each.label == mean.label)
+        notes = (note for report in reports for entry in report.entries for note in entry.notes)
+        for note in dict.fromkeys(notes):
+            typer.echo(f"{mean.label}: {note}")
+        if reason := job.why_no_faster(mean, means[0]):
+            typer.echo(f"{mean.label}: little is gained, since {reason}.")
+    ran = [str(row[0].seed) for row in job.by_seed(columns)]
+    typer.echo(f"Saved {file} ({'seeds' if ran[1:] else 'seed'} {', '.join(ran)})")
+
+
+def _seeds_in(text: str) -> Iterator[int]:
+    if text.strip().isdecimal():
+        raise SettingError(
+            f"--seeds {text} could be a count or a seed. Give a range such as 0-3, or use --seed."
+        )
+    for item in text.split(","):
+        match = re.fullmatch(r"\s*([0-9]{1,30})\s*(?:(?:-|\.\.)\s*([0-9]{1,30})\s*)?", item)
+        if not match or not (seeds := range(int(match[1]), int(match[2] or match[1]) + 1)):
+            raise SettingError(f"Cannot read the seeds {text!r}. Write them as 0-3 or 1,5,9.")
+        yield from seeds

@@ -1,10 +1,13 @@
-"""One prompt and seed: plain, against a recipe or against a sweep of one of its settings."""
+"""One prompt, on one seed or several: plain, against a recipe or a sweep of one setting."""
 
 import contextlib
+import dataclasses
+import itertools
 import math
+import statistics
 import time
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,6 +21,7 @@ from diffattn.core.timing.speed import WORTHWHILE, Stopwatch, small_share
 from diffattn.core.vocabulary.report import aligned_text
 from diffattn.errors import SettingError, suggest
 from diffattn.families import denoisers_of
+from diffattn.images import reading
 from diffattn.images.sheet import sheet
 from diffattn.jobs.generate import generate
 from diffattn.jobs.outputs import saving
@@ -32,6 +36,8 @@ PLAIN = "plain"
 SWEEPABLE = ("steps", "guidance", "true_cfg", "strength", "scheduler", "guider")  # same noise
 WARM_UP_STEPS = 2
 SSIM_WINDOW = 7
+MOST_SEEDS = 32
+SHEET_SIDE = 8192  # pixels, at the most, that the pictures take along a side of the sheet
 
 
 @dataclass(frozen=True)
@@ -45,6 +51,10 @@ class Column:
     seconds: float
     ratio: float = 1.0  # the plain run's seconds over these
     peak_bytes: int | None = None  # on the model's device, the model included
+
+    @property
+    def seed(self) -> int | None:
+        return self.result.recipe.seed
 
     def figures(self) -> dict[str, str]:
         return {
@@ -104,6 +114,8 @@ def _swept(recipe: Recipe, sweep: str) -> dict[str, Recipe]:
             f"{name} {key}={text}": recipe.with_setting(name, key, value)
             for text, value in values.items()
         }
+    if name in ("seed", "seeds"):
+        raise SettingError("Seeds make the sheet's rows. Give them as --seeds 0-3.")
     if (key := name.replace("-", "_")) not in SWEEPABLE:
         raise SettingError(
             f"Cannot sweep {name!r}. {suggest(name, SWEEPABLE)} For a processor's setting, put its "
@@ -112,9 +124,32 @@ def _swept(recipe: Recipe, sweep: str) -> dict[str, Recipe]:
     return {f"{key}={text}": recipe.changed(**{key: value}) for text, value in values.items()}
 
 
-def compare(pipe: Pipeline, recipes: dict[str, Recipe]) -> list[Column]:
-    """Run what `variants` returned, all with the same seed."""
-    seed = _warm_up(pipe, list(recipes.values())[-1])
+def checked_seeds(seeds: Iterable[int]) -> list[int]:
+    """It needs no model either."""
+    listed = [*itertools.islice(seeds, MOST_SEEDS + 1)]
+    if not 0 < len(listed) <= MOST_SEEDS:
+        raise SettingError(f"A sheet holds from 1 to {MOST_SEEDS} seeds. For more, run a batch.")
+    if len(set(listed)) < len(listed):
+        raise SettingError("A seed is given twice, which would only repeat its row. Keep one.")
+    for seed in listed:
+        Recipe(seed=seed)
+    return listed
+
+
+def compare(
+    pipe: Pipeline, recipes: dict[str, Recipe], seeds: Iterable[int] | None = None
+) -> list[Column]:
+    """Run what `variants` returned: all of them with one seed, and then with the next.
+
+    By default there is one, the recipe's own or a new one.
+    """
+    listed: Sequence[int | None] = [] if seeds is None else checked_seeds(seeds)
+    own = _warm_up(pipe, list(recipes.values())[-1])
+    with reading.one_job():
+        return [column for seed in listed or [own] for column in _row(pipe, recipes, seed)]
+
+
+def _row(pipe: Pipeline, recipes: dict[str, Recipe], seed: int | None) -> list[Column]:
     columns: list[Column] = []
     device = compat.execution_device(pipe)
     for label, recipe in recipes.items():
@@ -131,6 +166,28 @@ def compare(pipe: Pipeline, recipes: dict[str, Recipe]) -> list[Column]:
         figures = (*similarity, in_attention, seconds, ratio, peak)
         columns.append(Column(label, result, _overlays(result), *figures))
     return columns
+
+
+def by_seed(columns: Sequence[Column]) -> list[list[Column]]:
+    """The sheet's rows, each with its plain run first."""
+    return [[*row] for _, row in itertools.groupby(columns, lambda column: column.seed)]
+
+
+def averaged(columns: Sequence[Column]) -> list[Column]:
+    """One for each run: the first seed's, with the figures of all seeds."""
+    means: list[Column] = []
+    for runs in zip(*by_seed(columns), strict=True):
+        figures: dict[str, Any] = {
+            name: statistics.fmean(getattr(each, name) for each in runs)
+            for name in ("ssim", "attention_seconds", "seconds")
+        }
+        # Of the mean error, since that of one unchanged picture is infinite.
+        error = statistics.fmean(10 ** (-each.psnr / 10) for each in runs)
+        figures["psnr"] = -10 * math.log10(error) if error else math.inf
+        figures["ratio"] = means[0].seconds / figures["seconds"] if means else 1.0
+        figures["peak_bytes"] = max(each.peak_bytes or 0 for each in runs) or None
+        means.append(dataclasses.replace(runs[0], **figures))
+    return means
 
 
 def why_no_faster(column: Column, plain: Column) -> str | None:
@@ -195,7 +252,6 @@ def _similarity(plain: Sequence[Image.Image], other: Sequence[Image.Image]) -> t
 
 
 def _overlays(result: Result) -> dict[str, list[Image.Image]]:
-    """Drawn at once, since an observer holds only its latest generation."""
     return {
         label: result.strip(observer, label)
         for observer in result.recipe.processors
@@ -205,15 +261,39 @@ def _overlays(result: Result) -> dict[str, list[Image.Image]]:
 
 
 def table(columns: Sequence[Column]) -> str:
-    rows = [["run", *columns[0].figures()], *([c.label, *c.figures().values()] for c in columns)]
+    """A line for each run, with its means where there are several seeds."""
+    seeds, columns = len(by_seed(columns)), averaged(columns)
+    title = f"run, over {seeds} seeds" if seeds > 1 else "run"
+    rows = [[title, *columns[0].figures()], *([c.label, *c.figures().values()] for c in columns)]
     rows[1][1:3] = "-", "-"
     return aligned_text(rows)
 
 
 def sheets(columns: Sequence[Column]) -> list[Image.Image]:
-    """One for each frame: the runs side by side, and below them a row for each word's map."""
+    """One for each frame: a row of runs for each seed, and below it one for each word's map."""
+    seeds = by_seed(columns)
+    rows = [row for each in seeds for row in _cells(each, names_seed=len(seeds) > 1)]
+    clip = rows[0][0][1]
+    longest = max(clip[0].width * len(rows[0]), clip[0].height * len(rows))
+    if (shrink := -(-longest // SHEET_SIDE)) > 1:
+        warnings.warn(
+            f"The sheet shows the pictures at 1/{shrink} of their size. Compare fewer at once.",
+            stacklevel=2,
+        )
+    return [
+        sheet([[(label, frames[n].reduce(shrink)) for label, frames in row] for row in rows])
+        for n in range(len(clip))
+    ]
+
+
+def _cells(
+    columns: Sequence[Column], names_seed: bool
+) -> list[list[tuple[str, list[Image.Image]]]]:
+    """One seed's rows of labels and frames."""
     blank = [Image.new("RGB", each.size, "white") for each in columns[0].result.strip()]
     captions = [_caption(column, is_plain=column is columns[0]) for column in columns]
+    if names_seed:
+        captions = [f"seed {columns[0].seed}: {caption}" for caption in captions]
     rows = [[(caption, c.result.strip()) for caption, c in zip(captions, columns, strict=True)]]
     for word in dict.fromkeys(word for column in columns for word in column.overlays):
         rows.append(
@@ -222,10 +302,7 @@ def sheets(columns: Sequence[Column]) -> list[Image.Image]:
                 for c in columns
             ]
         )
-    return [
-        sheet([[(label, frames[n]) for label, frames in row] for row in rows])
-        for n in range(len(blank))
-    ]
+    return rows
 
 
 def _caption(column: Column, is_plain: bool) -> str:
@@ -240,7 +317,8 @@ def _caption(column: Column, is_plain: bool) -> str:
 def save(columns: Sequence[Column], path: Path | None = None) -> Path:
     """Write the sheet, or the side-by-side video, with the last run's recipe."""
     plain, last = columns[0].result, columns[-1].result
-    stem = f"{saving.slug(plain.recipe.prompt or '')}-{plain.recipe.seed}-compare"
+    seeds = "-".join(map(str, dict.fromkeys((plain.recipe.seed, last.recipe.seed))))
+    stem = f"{saving.slug(plain.recipe.prompt or '')}-{seeds}-compare"
     path = path or saving.unused_path(stem, plain.suffix)
     saving.write(sheets(columns), last.recipe, path)
     return path

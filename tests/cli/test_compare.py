@@ -97,6 +97,12 @@ def test_videos_go_side_by_side(run):
         ((PROMPT, "--use", "maps:red"), "nothing to compare"),
         ((PROMPT, "--sweep", "reweight:red"), "Write it as"),
         ((PROMPT, "--sweep", "reweight:=1,2"), "Write it as"),
+        ((PROMPT, "--sweep", "seed=1,2"), "as --seeds"),
+        (("(red:2)", "--seeds", "4"), "a count or a seed"),
+        (("(red:2)", "--seeds", "3-1"), "Cannot read the seeds"),
+        (("(red:2)", "--seeds", "0-2,1"), "given twice"),
+        (("(red:2)", "--seeds", f"0-{10**20}"), "from 1 to 32 seeds"),
+        (("(red:2)", "--seeds", "0-1", "--seed", "3"), "Keep one"),
         ((PROMPT, "--sweep", "size=32,64"), "Cannot sweep 'size'"),
         ((PROMPT, "--sweep", "piecewise:densty=0.5"), "Did you mean 'density'"),
         ((PROMPT, "--sweep", "piecewise:density=0.5,2"), "cannot take '2'"),
@@ -117,3 +123,37 @@ def test_a_long_label_stays_over_its_own_picture():
     assert page[:, :212].min() == 0
     assert page[:, 213:].min() == 255
     assert page.shape[0] % 2 == 0
+
+
+def test_each_seed_has_a_row_and_is_measured_against_its_own_plain_run(pipe):
+    recipes = compare.variants(Recipe(prompt=PROMPT, steps=2, processors=["reweight:red=0"]))
+    columns = compare.compare(pipe, recipes, seeds=[7, 3])
+    assert [(each.seed, each.label) for each in columns] == [
+        (seed, label) for seed in (7, 3) for label in ("plain", "Reweight")
+    ]
+    pictures = [np.asarray(generate(pipe, each.result.recipe).frames[0], float) for each in columns]
+    errors = [np.square(pictures[n] - pictures[n + 1]).mean() for n in (0, 2)]
+    assert columns[3].psnr == pytest.approx(10 * math.log10(255**2 / errors[1]))
+    _, mean = compare.averaged(columns)
+    assert mean.psnr == pytest.approx(10 * math.log10(255**2 / np.mean(errors)))
+    (page,) = compare.sheets(columns)
+    assert np.array_equal(np.asarray(page)[-204:-12:4, 216:408:4], pictures[3])
+    assert page.height > 2 * 192
+
+
+def test_the_command_takes_ranges_of_seeds_and_says_each_note_once(run):
+    printed = run("a cross", "--use", "piecewise", "--seeds", "1-2,9")
+    assert all(text in printed for text in ("over 3 seeds", "(seeds 1, 2, 9)", "identical"))
+    assert len(lines := printed.splitlines()) == len(set(lines))
+    assert [file.name for file in Path().iterdir()] == ["a-cross-1-9-compare.png"]
+
+
+def test_a_sheet_too_large_to_open_is_scaled_down(pipe, monkeypatch):
+    monkeypatch.setattr(compare, "SHEET_SIDE", 90)
+    columns = compare.compare(pipe, compare.variants(Recipe(prompt="a (red:2) cross", steps=1)))
+    with pytest.warns(UserWarning, match="at 1/2 of their size"):
+        (page,) = compare.sheets(columns)
+    assert np.array_equal(
+        page.crop((216, page.height - 204, 408, page.height - 12)).reduce(8),
+        columns[1].result.frames[0].reduce(2),
+    )
