@@ -16,7 +16,7 @@ def batch(
     options: Options,
     file: Annotated[
         Path,
-        typer.Argument(help="One prompt per line; or CSV, TSV, JSON Lines, JSON, YAML or TOML."),
+        typer.Argument(help="One prompt per line; or CSV, TSV, XLSX, JSON (Lines), YAML or TOML."),
     ],
     out: Annotated[Path | None, option("DIR", "The folder for outputs and manifest.jsonl.")] = None,
     dry_run: Annotated[

@@ -8,61 +8,20 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import diffusers
 import pytest
 import torch
-from PIL import Image
 
 from diffattn.jobs import preparing
 from diffattn.jobs.batch.folder import Folder
 from diffattn.jobs.recipe import Recipe
 from tests import FROZEN, tiny
 from tests.command import command, largest_difference, pixels, status_of  # noqa: F401
+from tests.jobs.fake_pipeline import fake_pipeline  # noqa: F401
 
 BATCH = ("batch", "prompts.txt", "--out", "out")
 forks = pytest.mark.skipif(sys.platform != "linux", reason="kills a forked copy of the test")
-
-
-class FakePipeline:
-    """Paints each picture in a colour drawn from its generator."""
-
-    dtype, _execution_device, components, config = torch.float32, torch.device("cpu"), {}, {}
-
-    def __init__(self):
-        self.calls, self.loads = [], 0
-        self.before_call = lambda prompts: None
-
-    def __call__(self, prompt, generator, width=2, height=2, num_inference_steps=1):
-        prompts, generators = (
-            ([prompt], [generator]) if type(prompt) is str else (prompt, generator)
-        )
-        self.before_call(prompts)
-        self.calls.append(prompts)
-        colours = [torch.randint(256, (3,), generator=each).tolist() for each in generators]
-        return SimpleNamespace(images=[Image.new("RGB", (width, height), (*c,)) for c in colours])
-
-    def set_progress_bar_config(self, **_):
-        pass
-
-    def maybe_free_model_hooks(self):
-        pass
-
-    def made(self):
-        return [prompt for call in self.calls for prompt in call]
-
-
-@pytest.fixture
-def fake(monkeypatch):
-    pipe = FakePipeline()
-
-    def load(*_):
-        pipe.loads += 1
-        return pipe
-
-    monkeypatch.setattr(preparing, "load_for", load)
-    return pipe
 
 
 def write_prompts(prompts):
@@ -149,7 +108,7 @@ def test_batch_seeds_every_picture_is_the_same_alone(diffattn, monkeypatch, samp
 def test_a_truncated_word_fails_its_row_at_any_batch_size(diffattn, monkeypatch):
     monkeypatch.setattr(preparing, "load_for", lambda *_: tiny.shared_pipe("sd"))
     write_prompts(["a cow", "a cat " * 10 + "cow"])
-    assert diffattn(*BATCH, "--steps", 2, "--use", "reweight:cow=2")[0] == 1
+    assert diffattn(*BATCH, "--steps", 2, "--no-chunks", "--use", "reweight:cow=2")[0] == 1
     assert "truncated" in lines("out/failures.jsonl")[0]["error"]
     assert_finished(["a cow"])
 

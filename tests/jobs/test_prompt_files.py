@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from diffattn.jobs.recipes import limits
-from tests import ROOT
+from tests import FROZEN, ROOT
 from tests.command import command  # noqa: F401
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -65,6 +65,10 @@ SAVED = {
     "sep line": ("a.csv", "sep=;\n" + SEMICOLONS),
     "TSV": ("a.tsv", TABS),
     "Excel's Unicode text": ("a.txt", TABS.replace("\n", "\r\n").encode("utf-16")),
+    "CSV as .txt": ("a.txt", CLEAN),
+    "JSON as .txt": ("a.txt", json.dumps(ROWS, indent=2)),
+    "JSON Lines as .txt": ("a.txt", LINES),
+    "title with a comma": ("a.csv", "Prompts, final\nby me\n" + CLEAN),
     "header": ("a.csv", CLEAN.replace("prompt,seed,guidance", ' Prompt , "SEED" ,Guidance Scale')),
     "blank rows": ("a.csv", "\n,,\n" + CLEAN.replace("\n", "\n \n,,\n")),
     "title": ("a.csv", "Prompts;;\nFor Monday, final;;\n;;\n" + SEMICOLONS),
@@ -113,8 +117,73 @@ def test_text_stays_text(jobs):
     prompts = ['"Night", by a cat', "#1 mug; 16:9", "a\u2028b\x0cc", "=1+1", "text", "007"]
     assert column(jobs("a.txt", "\n\n".join(prompts)), "prompt") == prompts
     assert column(jobs("a.csv", 'Prompt\na, b, 3\n"c, d"'), "prompt") == ["a, b, 3", "c, d"]
+    bracketed = ['["a cat"] at night', "{a|b} BMW", "<b>", "a" + ".b" * 50]
+    for first in bracketed:
+        assert column(jobs("a.txt", f"{first}\nb"), "prompt") == [first, "b"]
+    assert column(jobs("a.toml", f"prompts = {json.dumps(bracketed)}"), "prompt") == bracketed
     scalars = ["no", "1984", "1.50", "16:9", "true", "2024-01-01", "010"]
     assert column(jobs("a.yaml", "\n".join(f"- {each}" for each in scalars)), "prompt") == scalars
+
+
+@pytest.mark.parametrize(
+    "prompts",
+    [
+        ['"OPEN" on a blue square', 'a sign, "SHUT"', '"A"', 'say ""hi""'],
+        ['"never closed', "a cat"],
+        ['"from here', "a cat", 'to 5"'],
+    ],
+)
+def test_quotes_in_an_unquoted_tab_separated_file_stay_as_written(jobs, prompts):
+    text = "Prompt\tCategory\n" + "".join(f"{each}\tWriting\n" for each in prompts)
+    with pytest.warns(UserWarning, match="quotes are kept as text"):
+        assert column(jobs("a.tsv", text), "prompt") == prompts
+
+
+def test_a_spreadsheets_tab_separated_file_is_unquoted(jobs):
+    text = 'prompt\tseed\n"""OPEN"" on\na square"\t1\n"a, b"\t2'
+    assert column(jobs("a.tsv", text), "prompt") == ['"OPEN" on\na square', "a, b"]
+    assert column(jobs("a.tsv", 'prompt\n"OPEN" on it, big'), "prompt") == ['"OPEN" on it, big']
+
+
+def test_the_first_usable_header_wins(jobs):
+    with pytest.warns(UserWarning, match="line 3 looks like another header"):
+        found = jobs("a.csv", "text,label\na red circle,first\nprompt,seed\na green cross,5")
+    assert column(found, "prompt") == ["a red circle", "prompt", "a green cross"]
+    assert column(jobs("a.csv", "text\na cat\nprompt\nb"), "prompt") == ["a cat", "prompt", "b"]
+
+
+def test_columns_that_sound_like_settings_act(jobs):
+    Path("a.png").touch()
+    text = (
+        "prompt,sampler_name,scheduler,denoise,clip_skip,filename,image,args\n"
+        "a,dpmpp_2m,karras,0.4,2,one,a.png,eta=1\nb,k_euler_ancestral,normal,1,,,,"
+    )
+    with pytest.warns(UserWarning, match="clip_skip counts as in diffusers"):
+        first, second = jobs("a.csv", text)
+    assert (first["scheduler"], first["strength"]) == ("dpmpp_2m karras", 0.4)
+    assert (first["args"], first["filename"]) == ({"eta": 1, "clip_skip": 2}, "one")
+    assert (second.get("strength"), first["metadata"], second["metadata"]) == (None, {}, {})
+
+
+def test_a_swept_word_replaces_its_weight_however_that_was_given(jobs):
+    uses = ("--use", "reweight:Red  Cat=2", "--use", "reweight:dog=5")
+    found = jobs("a.txt", "a red cat, a dog", *uses, "--sweep", "reweight.red cat=3,4")
+    assert [column(job["processors"], "weights") for job in found] == [
+        [{"Red  Cat": weight}, {"dog": 5}] for weight in (3, 4)
+    ]
+
+
+def test_the_texts_that_a1111_keeps_beside_its_pictures_are_jobs(jobs):
+    text = "a\nb\nNegative prompt: c\nSteps: 2, Seed: 1, Model: m\n\nd\nSteps: 3, Seed: 2\n"
+    with pytest.warns(UserWarning, match="Not carried over: Model: m"):
+        found = jobs("a.txt", text)
+    assert [(x["prompt"], x["steps"], x["seed"]) for x in found] == [("a\nb", 2, 1), ("d", 3, 2)]
+
+
+def test_a_stored_recipe_as_a_prompt_file_stays_cut(jobs):
+    stored = json.loads((FROZEN / "manifest-1.jsonl").read_text().splitlines()[0])["recipe"]
+    assert column(jobs("a.json", json.dumps(stored)), "chunks") == [False]
+    assert column(jobs("a.json", '{"prompt": "a"}'), "chunks") == [True]
 
 
 def test_rows_override_options_and_options_the_top_of_the_file(jobs):
@@ -176,7 +245,8 @@ def test_unknown_columns_are_kept_and_typos_hinted_at(jobs):
         warnings.simplefilter("always")
         found = jobs("a.csv", "prompt,stpes,author,caption\na,4,me,b")
     assert found[0]["metadata"] == {"stpes": "4", "author": "me", "caption": "b"}
-    assert ["Did you mean 'steps'" in str(each.message) for each in caught] == [True]
+    (warning,) = caught
+    assert "'stpes', 'author', 'caption'. Did you mean 'steps'" in str(warning.message)
 
 
 def test_the_printed_jobs_are_a_prompt_file(jobs):
@@ -186,6 +256,7 @@ def test_the_printed_jobs_are_a_prompt_file(jobs):
 
 
 ALIASES = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(28))
+ALIASES_IN_A_CELL = f"[&a0 [x]{''.join(f',&a{n + 1} [*a{n},*a{n}]' for n in range(28))}]"
 REFUSED = [
     ("a.csv", "prompt,negative\na,b\na cat, sitting,blurry", "line 3: It has 3 cells"),
     ("a.csv", "prompt,guidance\na cat,7,5", "line 2: It has 3 cells"),
@@ -203,6 +274,22 @@ REFUSED = [
     ("a.csv", "prompt\n", "no prompts"),
     ("a.txt", "a\nb <lora:c:1>", "line 2: '<lora:c:1>'"),
     ("a.xlsx", b"PK\3\4\0\0\0\0\xff", "save it as CSV"),
+    ("a.rtf", "{\\rtf1\\ansi\n\\f0 a cat\\\n}", "rich text (RTF)"),
+    ("a.txt", "{\\rtf1\\ansi\n\\f0 a cat\\\n}", "Make Plain Text"),
+    ("a.csv", "<!DOCTYPE html>\n<p>prompt,seed", "a web page"),
+    ("a.md", "# Ideas\n- a cat", "Markdown"),
+    ("a.docx", b"PK\3\4", "word processor"),
+    ("a.ods", b"PK\3\4", "Save it as CSV or .xlsx"),
+    ("a.tsv", 'prompt\tseed\n"two\nlines"\t1\n"a" b\t2', "line 4: A cell's quotes"),
+    ("a.csv", 'prompt,use\nred,"reweight:Red=2,red=3"', "'red' is given twice"),
+    ("a.csv", "prompt" + "," * 2000 + "\na", "2,001 columns"),
+    ("a.yaml", f"- &a {'a' * 2**21}\n" + "- *a\n" * 5000, "characters are beyond the limit"),
+    ("a.yaml", f"- {{? &a {'a' * 2**21} : 1}}\n" + "- {*a : 1}\n" * 5000, "Use fewer aliases"),
+    ("a.csv", f'prompt,maps.words\na,"{ALIASES_IN_A_CELL}"', "aliased values"),
+    ("a.toml", "a." * 100_000 + "a = 1", "nested beyond the limit"),
+    ("a.toml", "x = {" + '"a".' * 100_000 + "a = 1}", "nested beyond the limit"),
+    ("a.toml", "a = [" + "1," * 2_000_001, "values are beyond the limit"),
+    ("a.json", "[" + "[]," * 5_000_001, "values are beyond the limit"),
     ("a.jsonl", '{"prompt": "a"}\n\n{"prompt": }', "line 3 is not JSON"),
     ("a.jsonl", '{"prompt": "a", "prompt": "b"}', "line 1: 'prompt' is given twice"),
     ("a.jsonl", '{"prompt": "a", "seed": true}', "line 1: The seed"),

@@ -8,7 +8,8 @@ from typing import Any
 
 from diffattn.errors import SettingError, suggest
 from diffattn.jobs.recipe import Recipe
-from diffattn.jobs.recipes import catalogue, documents, limits
+from diffattn.jobs.recipes import catalogue, documents, features, limits
+from diffattn.jobs.recipes.formats import PICTURE_SUFFIXES, VIDEO_SUFFIXES
 
 # The values that each setting takes in turn. All but a sweep's have one.
 Choices = dict[str, Sequence[Any]]
@@ -30,17 +31,29 @@ _OTHER_NAMES = {
     "parts": "part",
     "args": "arg",
     "scheduler": "sampler samplername",
-    "strength": "denoisingstrength",
+    "strength": "denoise denoising denoisingstrength",
     "control": "controlimage",
     "reference": "ipadapterimage",
     "embeddings": "embedding",
     "processors": "processor use",
+    "args.clip_skip": "clipskip",
+    "filename": "outputfilename outputfile outputname",
+    "schedule": "scheduletype",  # such as Karras, which goes with a sampler
 }
 _BY_NAME = {
     name: setting
-    for setting in (*_SETTINGS, "sweep", "metadata")
+    for setting in (*_SETTINGS, "sweep", "metadata", "filename", "args.clip_skip", "schedule")
     for name in (setting.replace("_", ""), *_OTHER_NAMES.get(setting, "").split())
+    if name != "schedule"
 }
+_SPACINGS = ("karras", "exponential", "beta")
+_USUAL_SPACINGS = ("normal", "uniform")
+# What some system forbids in a file's name, or reads as a place or as a device.
+_NOT_IN_A_NAME = re.compile(
+    r'[\x00-\x1f\x7f<>:"/\\|?*]|^[-.]|[. ]$|^(?=(?:con|prn|aux|nul|(?:com|lpt)\d)(?:\.|$))',
+    re.IGNORECASE,
+)
+_NAME_BYTES = 150  # of 255, with room for what is added
 _PROMPT_IF_NO_OTHER = ("text", "caption", "positive")
 
 _DECIMAL_COMMA = re.compile(r"-?\d*,\d+")
@@ -62,6 +75,8 @@ def setting_of(name: str) -> str | None:
     processor, dot, key = _dotted(name).partition(".")
     if not dot:
         return _BY_NAME.get(_plain(name))
+    if _plain(processor) in ("arg", "args"):
+        return f"args.{key}"
     is_known = _plain(processor) in ("workflow", *map(str.lower, catalogue.all_classes()))
     return f"{_plain(processor)}.{key.lower()}" if is_known else None
 
@@ -78,6 +93,8 @@ def settings_of(names: Sequence[Any]) -> list[str | None]:
     plain = [_plain(str(name)) for name in names]
     if "prompt" not in settings and (others := [n for n in _PROMPT_IF_NO_OTHER if n in plain]):
         settings[plain.index(others[0])] = "prompt"
+    if "scheduler" in plain and settings.count("scheduler") > 1:  # beside a sampler, as in ComfyUI
+        settings[plain.index("scheduler")] = "schedule"
     return settings
 
 
@@ -89,6 +106,7 @@ def near_setting(name: str) -> str | None:
 
 @functools.lru_cache(maxsize=256)
 def checked_settings(names: tuple[Any, ...]) -> list[str | None]:
+    limits.check(len(names), limits.COLUMNS, "columns", "Remove some")
     settings = settings_of(names)
     seen: dict[str, Any] = {}
     for name, setting in zip(names, settings, strict=True):
@@ -104,6 +122,7 @@ def read_cells(cells: Mapping[Any, Any]) -> tuple[Choices, dict[str, Any]]:
     choices: Choices = {}
     metadata: dict[str, Any] = {}
     sweep: Choices = {}
+    schedules: dict[str, Any] = {}
     for setting, (name, value) in zip(checked_settings(tuple(cells)), cells.items(), strict=True):
         if isinstance(value, str):
             value = value.strip()
@@ -115,9 +134,16 @@ def read_cells(cells: Mapping[Any, Any]) -> tuple[Choices, dict[str, Any]]:
             metadata[str(name).strip()] = value
         elif setting == "sweep":
             sweep = read_sweep(value)
+        elif setting == "schedule":
+            schedules[str(name).strip()] = value
         else:
             listed = isinstance(value, list) and setting in NUMBERS
             choices[setting] = _each(setting, value) if listed else _values(setting, value)
+    for name, schedule in schedules.items():
+        if str(schedule).lower() in _SPACINGS and "scheduler" in choices:
+            choices["scheduler"] = [f"{choices['scheduler'][0]} {schedule}"]
+        elif str(schedule).lower() not in _USUAL_SPACINGS:
+            metadata[name] = schedule
     return _with_size(choices | sweep), metadata
 
 
@@ -137,7 +163,7 @@ def read_sweep(sweep: Any) -> Choices:
         setting = setting_of(str(name))
         if setting is None and "." in (path := _dotted(str(name))):
             catalogue.processor_class(path.partition(".")[0])
-        if setting is None or setting in ("sweep", "metadata"):
+        if setting is None or setting in ("sweep", "metadata", "schedule"):
             raise SettingError(f"Cannot sweep {name!r}. {suggest(str(name), _SETTINGS, 20)}")
         if setting in choices:
             raise SettingError(f"The {setting} is swept twice. List its values once.")
@@ -164,6 +190,8 @@ def _values(setting: str, value: Any) -> Sequence[Any]:
         if isinstance(value, list | dict) or value is None:
             raise SettingError(f"The {setting} should be text. Put it in quotes.")
         return [limits.checked_prompt(str(value).lower() if type(value) is bool else str(value))]
+    if setting == "filename":
+        return [_file_name(str(value))]
     if setting in WHOLE:
         return _whole_numbers(setting, str(value))
     if not isinstance(value, str):
@@ -178,8 +206,19 @@ def _values(setting: str, value: Any) -> Sequence[Any]:
     if setting == "workflow" and value.startswith("{"):
         return [documents.parse_json(value)]
     if _DECIMAL_COMMA.fullmatch(value):
-        return [value.replace(",", ".")]
+        value = value.replace(",", ".")
+    if setting == "args.clip_skip":
+        return _whole_numbers("clip_skip", value)
+    if setting.startswith("args."):
+        return [features.value_of(value)]
     return [catalogue.parse_value(value) if "." in setting else value]
+
+
+def _file_name(text: str) -> str:
+    """One name in the batch's folder, whatever the text holds."""
+    suffix = next((x for x in (*PICTURE_SUFFIXES, *VIDEO_SUFFIXES) if text.lower().endswith(x)), "")
+    stem = text[: len(text) - len(suffix)].encode(errors="replace")[:_NAME_BYTES]
+    return (_NOT_IN_A_NAME.sub("_", stem.decode(errors="ignore")) or "_") + suffix
 
 
 @functools.lru_cache(maxsize=256)

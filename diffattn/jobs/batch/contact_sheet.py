@@ -11,7 +11,7 @@ import jinja2
 from diffattn.errors import SettingError
 from diffattn.jobs import files
 from diffattn.jobs.batch.folder import SHEET, Entry, Folder
-from diffattn.jobs.batch.plan import Job
+from diffattn.jobs.batch.jobs import Job
 from diffattn.jobs.recipes import catalogue
 
 PER_PAGE = 500
@@ -19,9 +19,14 @@ PER_PAGE = 500
 
 def write(folder: Folder, jobs: Sequence[Job]) -> None:
     order = {job.name: index for index, job in enumerate(jobs)}
-    entries = sorted(
-        folder.entries(), key=lambda each: order.get(Path(each["file"]).stem, math.inf)
-    )
+
+    def place(entry: Entry) -> float:
+        """Outputs of earlier rows or inputs come last."""
+        name = entry.get("job") or Path(entry["file"]).stem
+        is_current = folder.outputs.get(name, entry["file"]) == entry["file"]
+        return order.get(name, math.inf) if is_current else math.inf
+
+    entries = sorted(folder.entries(), key=place)
     count = max(1, math.ceil(len(entries) / PER_PAGE))
     pages = [SHEET, *(SHEET.replace(".", f"-{number}.") for number in range(2, count + 1))]
     for index, page in enumerate(pages):

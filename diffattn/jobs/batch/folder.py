@@ -1,21 +1,23 @@
 """A batch's folder. Its files are the truth, and the manifest is brought in line with them."""
 
 import contextlib
+import functools
 import itertools
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import filelock
 
+from diffattn.core.vocabulary.settings import as_given
 from diffattn.errors import SettingError
 from diffattn.jobs import files
-from diffattn.jobs.batch.plan import Job
+from diffattn.jobs.batch.inputs import Inputs, digest
+from diffattn.jobs.batch.jobs import Job
 from diffattn.jobs.outputs import saving
-from diffattn.jobs.recipe import Recipe
-from diffattn.jobs.recipes.formats import PICTURE_SUFFIXES
+from diffattn.jobs.recipes.formats import PICTURE_SUFFIXES, VIDEO_SUFFIXES
 from diffattn.jobs.recipes.settings import RecipeSettings
 
 VERSION = 1
@@ -28,6 +30,23 @@ Entry = dict[str, Any]
 class Folder:
     def __init__(self, path: Path, picture_suffix: str = ".png") -> None:
         self.path, self.picture_suffix = path, picture_suffix
+        self.outputs: dict[str, str] = {}  # each job's file, as far as this process knows
+
+    @functools.cached_property
+    def inputs(self) -> Inputs:
+        return Inputs(self.path / ".diffattn-digests.json")
+
+    def stem(self, job: Job, is_apart: bool = False) -> str:
+        """Its output's name without the suffix. Apart, no other job or inputs have the same."""
+        stem = (job.filename or job.name).removesuffix(_suffix(job))
+        return f"{stem}-{digest([job.name, self.inputs.of(job)])[:8]}" if is_apart else stem
+
+    def destination(self, job: Job, is_apart: bool, is_video: bool) -> Path:
+        fitting, usual = (
+            (VIDEO_SUFFIXES, ".mp4") if is_video else (PICTURE_SUFFIXES, self.picture_suffix)
+        )
+        suffix = _suffix(job) if _suffix(job) in fitting else usual
+        return self.path / f"{self.stem(job, is_apart)}{suffix}"
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
@@ -43,33 +62,27 @@ class Folder:
         with lock:
             yield
 
-    def take_stock(self, jobs: Sequence[Job]) -> list[bool]:
-        """Mend whatever an interrupted run left behind, and say which jobs are still to do."""
-        manifest, present = self.path / MANIFEST, set(os.listdir(self.path))
+    def listing(self) -> set[str]:
+        present = set(os.listdir(self.path))
         if MANIFEST not in present and (theirs := present & {FAILURES, SHEET}):
             raise SettingError(
                 f"{self.path / min(theirs)} would be replaced, and no {MANIFEST} shows that a "
                 "batch made it. Move it, or choose another folder."
             )
-        entries = {each["file"]: each for each in self.entries() if each["file"] in present}
-        missing = []
-        for job in jobs:
-            names = [
-                name for end in (*PICTURE_SUFFIXES, ".mp4") if (name := job.name + end) in present
-            ]
-            if names and names[0] not in entries:
-                with contextlib.suppress(SettingError):  # a stranger's file, which fails the job
-                    recipe = Recipe.read(self.path / names[0])
-                    if (recipe.prompt, recipe.seed) == (job.prompt, job.seed):
-                        entries[names[0]] = _entry(job, recipe, self.path / names[0])
-            missing.append(not names or names[0] not in entries)
+        return present
+
+    def start_from(self, entries: Iterable[Entry]) -> None:
+        """Leave nothing of an earlier run but these outputs."""
         for partial in self.path.glob(files.PARTIAL):
             partial.unlink()
-        text = "".join(map(_line, entries.values()))
-        if MANIFEST not in present or manifest.read_bytes() != text.encode():
+        text = "".join(map(_line, entries))
+        if (
+            not (manifest := self.path / MANIFEST).exists()
+            or manifest.read_bytes() != text.encode()
+        ):
             files.write_text(manifest, text)
         (self.path / FAILURES).unlink(missing_ok=True)
-        return missing
+        self.inputs.remember()
 
     def entries(self) -> list[Entry]:
         manifest, found = self.path / MANIFEST, []
@@ -99,7 +112,25 @@ class Folder:
         return found
 
     def record(self, job: Job, recipe: RecipeSettings, file: Path) -> None:
-        self._append(MANIFEST, _entry(job, recipe, file))
+        self._append(MANIFEST, self.entry(job, recipe, file))
+        self.outputs[job.name] = file.name
+
+    def entry(self, job: Job, recipe: RecipeSettings, file: Path) -> Entry:
+        overlays = saving.overlay_paths(recipe, file)
+        numbered = (file.with_stem(f"{file.stem}.{number}") for number in itertools.count(2))
+        later = [each.name for each in itertools.takewhile(Path.exists, numbered)]
+        return {
+            "version": VERSION,
+            "file": file.name,
+            **({"later": later} if recipe.workflow and later else {}),
+            **({"job": job.name} if job.name != file.stem else {}),
+            "prompt": job.prompt,
+            "seed": job.seed,
+            "maps": {label: path.name for path, _, label in overlays if path.exists()},
+            "metadata": job.metadata,
+            **({"inputs": inputs} if (inputs := self.inputs.of(job)) else {}),
+            "recipe": recipe.model_dump(mode="json", include=set(as_given(recipe))),
+        }
 
     def record_failure(self, job: Job, reason: str) -> None:
         failure = {"version": VERSION, "place": job.place, "error": reason}
@@ -122,17 +153,7 @@ def _line(entry: Entry) -> str:
     return json.dumps(entry, default=str) + "\n"
 
 
-def _entry(job: Job, recipe: RecipeSettings, file: Path) -> Entry:
-    overlays = saving.overlay_paths(recipe, file)
-    numbered = (file.with_stem(f"{file.stem}.{number}") for number in itertools.count(2))
-    later = [each.name for each in itertools.takewhile(Path.exists, numbered)]
-    return {
-        "version": VERSION,
-        "file": file.name,
-        **({"later": later} if recipe.workflow and later else {}),
-        "prompt": job.prompt,
-        "seed": job.seed,
-        "maps": {label: path.name for path, _, label in overlays if path.exists()},
-        "metadata": job.metadata,
-        "recipe": recipe.model_dump(mode="json"),
-    }
+def _suffix(job: Job) -> str:
+    """The one that its row asks for, if any."""
+    name = job.filename or ""
+    return next((each for each in (*PICTURE_SUFFIXES, *VIDEO_SUFFIXES) if name.endswith(each)), "")

@@ -32,12 +32,6 @@ def rows_of(line: str) -> list[dict[str, Any]]:
         if not re.fullmatch("[1-9][0-9]{0,8}", text := cells.pop(name)):
             raise SettingError(f"--{name} should be a whole number of 1 or more.")
         columns.check_count(count := count * int(text))
-    if cells.keys() >= {"sampler_name", "scheduler"}:
-        schedule = cells.pop("scheduler")
-        if schedule.lower() in ("karras", "exponential", "beta"):
-            cells["sampler_name"] += f" {schedule}"
-        else:
-            cells["schedule type"] = schedule
     if "prompt" in cells:
         settings, left_out = a1111.prompts(cells["prompt"], cells.pop("negative_prompt", ""))
         for name in settings.keys() & cells.keys() - {"prompt"}:

@@ -1,81 +1,27 @@
 """From a prompt file to checked jobs, without loading a model."""
 
-import hashlib
 import itertools
-import json
 import math
+import os
 import warnings
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from diffattn.core.prompts.words import Marked, occurrences
 from diffattn.core.vocabulary.processor import Processor
-from diffattn.core.vocabulary.settings import as_given
 from diffattn.errors import DiffAttnError, PromptError, SettingError
 from diffattn.images.pictures import is_inline
 from diffattn.jobs.batch import columns
 from diffattn.jobs.batch.columns import Choices
+from diffattn.jobs.batch.jobs import FIRST_SETTINGS, Job, Names, Setup
 from diffattn.jobs.batch.prompt_file import Row, read_prompt_file
-from diffattn.jobs.outputs import saving
 from diffattn.jobs.recipe import Recipe
-from diffattn.jobs.recipes import catalogue
+from diffattn.jobs.recipes import catalogue, limits
 from diffattn.jobs.recipes.emphasis import without_markup
 
 _PROBLEMS_SHOWN = 20
-_NOT_PRINTED = {"prompt", "negative", "seed", "version"}
-_NOT_CHOSEN = {*_NOT_PRINTED, "processors", "workflow", "advised", "chunks", "tidy_pictures"}
 _ADDED = {"processors", "parts", "args"}  # to those that a row inherits
-_json = json.JSONEncoder(default=str, separators=(",", ":")).encode
-
-
-class Setup:
-    """All that a job's recipe holds but its prompts and seed. Validated once, for many rows."""
-
-    def __init__(self, recipe: Recipe) -> None:
-        self.recipe = recipe
-        self.json = recipe.model_dump_json(exclude=_NOT_PRINTED, exclude_none=True)
-        if not self.json.isascii():  # which any console can show
-            self.json = _json(json.loads(self.json))
-        # Without defaults, so that a setting added by a later version renames no output.
-        stack = ",".join(
-            type(each).__name__
-            + each.model_dump_json(include=set(as_given(each)), exclude_defaults=True)
-            for each in filter(None, (*recipe.processors, recipe.workflow))
-        )
-        chosen = recipe.model_dump_json(exclude=_NOT_CHOSEN, exclude_defaults=True)
-        self.identity = f"{chosen}[{stack}]"
-        self.words = [
-            (index, word, getattr(processor, "branch", "positive"))
-            for index, processor in enumerate(recipe.processors)
-            for word in processor.required_words()
-            # A workflow may add text of its own to the prompt.
-            if isinstance(word, str) and not recipe.workflow
-        ]
-
-
-class Job(NamedTuple):
-    name: str  # its output's, without the suffix; the same wherever its row stands
-    prompt: str
-    negative: str | None
-    seed: int
-    setup: Setup
-    metadata: dict[str, Any]
-    place: str
-
-    @property
-    def recipe(self) -> Recipe:
-        return self.setup.recipe.changed(prompt=self.prompt, negative=self.negative, seed=self.seed)
-
-    def as_json(self) -> str:
-        """Pieced together, since encoding a setup anew for each row would take the most time."""
-        negative = "" if self.negative is None else f'"negative":{_json(self.negative)},'
-        metadata = _json(self.metadata) if self.metadata else "{}"
-        return (
-            f'{{"prompt":{_json(self.prompt)},{negative}"seed":{self.seed},'
-            f'{self.setup.json[1:-1]},"name":{_json(self.name)},"metadata":{metadata}}}'
-        )
 
 
 def plan(
@@ -109,7 +55,7 @@ class _Planner:
         self, recipe: Recipe, top: Mapping[Any, Any], options: Mapping[str, Any], swept: Choices
     ) -> None:
         choices, self._metadata = columns.read_cells(top)
-        fixed = {key: values[0] for key, values in choices.items() if len(values) == 1}
+        fixed = {key: x[0] for key, x in choices.items() if len(x) == 1 and key != "filename"}
         self._base = _applied(recipe, fixed).overridden(**options)
         self._sweep = {
             key: values for key, values in choices.items() if key not in {*fixed, *options}
@@ -118,7 +64,8 @@ class _Planner:
         self._columns: dict[str, str] = dict.fromkeys(self._metadata, "the top")
         self._setups: dict[str, tuple[Setup, set[type[Processor]]]] = {}
         self._narrowed: dict[object, Setup] = {}
-        self._repeats: defaultdict[object, int] = defaultdict(int)
+        self._names = Names()
+        self._first_names: Names | None = None
         # By (processor, word), for the processors that rows inherit.
         self._found: set[tuple[str, str]] = set()
         self._missed: dict[tuple[str, str], list[str]] = {}
@@ -126,6 +73,15 @@ class _Planner:
     def jobs(self, rows: Iterator[Row]) -> list[Job]:
         entries = self._entries(rows)
         self._name_the_metadata()
+        given = {key for entry in entries for key in entry.choices}
+        if given - FIRST_SETTINGS:
+            self._first_names = Names(as_at_first=True)
+        if "args.clip_skip" in given:
+            warnings.warn(
+                "clip_skip counts as in diffusers. AUTOMATIC1111's 2 is 1 on Stable Diffusion 1, "
+                "and is what SDXL does without it.",
+                stacklevel=2,
+            )
         jobs: list[Job] = []
         for entry in entries:
             try:
@@ -147,7 +103,7 @@ class _Planner:
 
     def _entries(self, rows: Iterator[Row]) -> list[_Entry]:
         """Read every row and count its jobs, so that a huge sweep is refused before it is built."""
-        entries, count = [], 0
+        entries, count, values = [], 0, 0
         for place, cells in rows:
             if cells is None or cells == "":
                 continue
@@ -164,8 +120,10 @@ class _Planner:
                 self._columns.setdefault(name, place)
             choices = self._sweep | own
             count += math.prod(map(len, choices.values()))
+            values += len(choices) + len(self._metadata) + len(metadata)
             try:
                 columns.check_count(count)
+                limits.check(values, limits.VALUES, "values in all rows", "Split the file")
             except SettingError as error:
                 raise SettingError(f"{place}: {error}") from None
             entries.append(_Entry(place, choices, self._metadata | metadata, "processors" in own))
@@ -190,19 +148,15 @@ class _Planner:
         prompt = settings.pop("prompt", self._base.prompt)
         negative = settings.pop("negative", self._base.negative)
         seed = settings.pop("seed", self._base.seed)
+        filename = settings.pop("filename", None)
         if not prompt:
             others = f" It has {', '.join(map(repr, entry.metadata))}." if entry.metadata else ""
             raise SettingError(f"There is no prompt.{others} Give one, or remove the row.")
         setup = self._fitted(entry, settings, prompt, negative)
-        # A repeated row asks for another output: with a new seed, unless it names its seed.
-        same = f"{setup.identity}{negative!a}{prompt!a}"
-        if seed is None:
-            self._repeats[same] += 1
-            seed = int(_digest(f"{prompt}\n{self._repeats[same]}")[:8], 16)
-        self._repeats[same, seed] += 1
-        identity = _digest(f"{same}{seed} {self._repeats[same, seed]}")[:12]
-        name = f"{saving.slug(prompt)}-{seed}-{identity}"
-        return Job(name, prompt, negative, seed, setup, entry.metadata, entry.place)
+        first = self._first_names and self._first_names.take(setup, prompt, negative, seed)[0]
+        name, seed = self._names.take(setup, prompt, negative, seed)
+        where = (entry.metadata, entry.place, filename, first)
+        return Job(name, prompt, negative, seed, setup, *where)
 
     def _setup(self, settings: dict[str, Any]) -> tuple[Setup, set[type[Processor]]]:
         """With the kinds of processor that these settings list."""
@@ -211,6 +165,8 @@ class _Planner:
             if texts := settings.get("processors"):
                 settings["processors"] = listed = Recipe(processors=texts).processors
             recipe = _applied(self._base, settings)
+            if recipe.strength == 1 and not recipe.image:  # how ComfyUI says "from noise"
+                recipe = recipe.changed(strength=None)
             recipe.check_pictures()
             roles = {
                 "to start from": recipe.image,
@@ -219,7 +175,7 @@ class _Planner:
                 "to refer to": recipe.reference and recipe.reference.image,
             }
             for role, source in roles.items():
-                if source and not (is_inline(source) or Path(source).expanduser().is_file()):
+                if source and not (is_inline(source) or os.path.isfile(os.path.expanduser(source))):
                     raise SettingError(f"There is no picture {source!r} {role}.")
             self._setups[key] = Setup(recipe), set(map(type, listed))
         return self._setups[key]
@@ -230,6 +186,8 @@ class _Planner:
         """The row's setup, in which inherited processors keep only the words that it has."""
         setup, listed = self._setup(settings)
         texts = {"positive": without_markup(setup.recipe, prompt), "negative": ""}
+        for text in (x for each in setup.recipe.processors for x in each.drawn_prompts()):
+            texts["positive"] += f" | {without_markup(setup.recipe, text)}"
         if negative:
             texts["negative"] = without_markup(setup.recipe, negative)
         absent = []
@@ -273,13 +231,12 @@ def _applied(recipe: Recipe, settings: Mapping[str, Any]) -> Recipe:
         recipe = recipe.changed(processors=())
     for path in sorted(settings.keys() - plain.keys()):
         name, _, key = path.partition(".")
-        recipe = recipe.with_setting(name, key, settings[path])
+        if name == "args":
+            recipe = recipe.overridden(args={key: settings[path]})
+        else:
+            recipe = recipe.with_setting(name, key, settings[path])
     return recipe
 
 
 def _has(text: str, word: str) -> bool:
     return f" {word} " in text or bool(occurrences(word, Marked(text)))
-
-
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()

@@ -1,16 +1,24 @@
 """The rows of a prompt file, whatever its format."""
 
+import itertools
+import re
 import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from diffattn.errors import SettingError
-from diffattn.jobs.batch import job_lines, tables
-from diffattn.jobs.recipes import documents, limits
+from diffattn.jobs.batch import job_lines, strangers, tables, workbooks
+from diffattn.jobs.recipes import a1111, documents, limits
 from diffattn.jobs.recipes.formats import RECIPE_SUFFIXES, check_version
-from diffattn.jobs.recipes.settings import VERSION
+from diffattn.jobs.recipes.settings import VERSION, RecipeSettings
 from diffattn.jobs.recipes.text import read_text
+
+# No prompt starts so, though many start with a bracket.
+_JSON_START = re.compile(r'\s*(?:(?:\[\s*)?\{\s*"[^"\n]*"\s*:|\[\s*"[^\n]*?"\s*[,\]]\s*(?:"|\Z))')
+_JSON_LINES = (".jsonl", ".ndjson")
+_NAME = re.compile(r"[\w.]*")
+_LIST_MARK = re.compile(r"\s*(?:[-*•]|\d+[.)])\s")
 
 
 class Row(NamedTuple):
@@ -24,19 +32,29 @@ class PromptFile(NamedTuple):
 
 
 def read_prompt_file(path: Path, encoding: str | None = None) -> PromptFile:
-    text, suffix = read_text(path, limits.PROMPT_FILE_BYTES, encoding), path.suffix.lower()
+    strangers.check_suffix(suffix := path.suffix.lower())
+    if suffix in workbooks.SUFFIXES:
+        return PromptFile(
+            {}, (Row(f"row {x}", cells) for x, cells in workbooks.read_workbook(path))
+        )
+    text = read_text(path, limits.PROMPT_FILE_BYTES, encoding)
+    strangers.check_text(text, suffix)
+    limits.check(text.count("\n"), 4 * limits.JOBS, "lines", "Split the file")
     if not text.strip():
         return PromptFile({}, [])
-    if suffix in (".jsonl", ".ndjson") or (suffix == ".json" and _is_json_lines(text)):
+    is_table = suffix in (".csv", *tables.TAB_SUFFIXES)
+    if not is_table and suffix not in (*RECIPE_SUFFIXES, *_JSON_LINES) and _JSON_START.match(text):
+        suffix = ".json"
+    if suffix in _JSON_LINES or (suffix == ".json" and _is_json_lines(text)):
         return PromptFile({}, _json_lines(text))
     if suffix in RECIPE_SUFFIXES:
         return _from_document(documents.parse(text, suffix))
-    header = tables.find_header(text)
-    if suffix in (".csv", ".tsv", ".tab"):
-        if header is None:
-            raise tables.no_header(text)
-    elif header is None or not _is_unmistakable(header):
-        limits.check(text.count("\n"), 4 * limits.JOBS, "lines", "Split the file")
+    if not is_table and a1111.is_parameters(text):
+        return PromptFile({}, _parameters(text, path.name))
+    header = tables.find_header(text, suffix)
+    if is_table and header is None:
+        raise tables.no_header([*tables.first_lines(text)])
+    if header is None or not (is_table or _is_unmistakable(header)):
         return PromptFile({}, _prompt_lines(text))
     rows = tables.read_table(text, header)
     return PromptFile({}, (Row(f"line {number}", cells) for number, cells in rows))
@@ -45,8 +63,26 @@ def read_prompt_file(path: Path, encoding: str | None = None) -> PromptFile:
 def _is_unmistakable(header: tables.Header) -> bool:
     """Excel saves tables as .txt too."""
     has_tabs = header.delimiter == "\t" and len(header.names) > 1
-    is_heading = header.line == 1 and [*map(str.lower, header.names)] == ["prompt"]
+    names = [*map(str.lower, header.names)]
+    is_heading = header.line == 1 and "prompt" in names and all(map(_NAME.fullmatch, names))
     return has_tabs or is_heading or header.known == len(header.names) > 1
+
+
+def _parameters(text: str, name: str) -> Iterator[Row]:
+    """The texts that AUTOMATIC1111 keeps beside its pictures, one after another."""
+    start, line = 0, 1
+    left_out: dict[str, None] = {}
+    loras: dict[str, Any] = {}
+    for settings_line in a1111.SETTINGS_LINE.finditer(text):
+        block = text[start : settings_line.end()]
+        settings, unused = a1111.parse_parameters(block)
+        left_out |= dict.fromkeys(unused)
+        loras |= {each["name"]: each for each in settings.get("loras", ())}
+        start, line = settings_line.end(), line + block.count("\n")
+        yield Row(f"line {line}", settings)
+    left_out |= dict.fromkeys(each for _, each in _lines(text[start:]))
+    notice = a1111.Imported({"loras": [*loras.values()]}, [*left_out]).notice(name)
+    warnings.warn(notice, stacklevel=2)
 
 
 def _lines(text: str) -> Iterator[tuple[int, str]]:
@@ -55,6 +91,10 @@ def _lines(text: str) -> Iterator[tuple[int, str]]:
 
 
 def _prompt_lines(text: str) -> Iterator[Row]:
+    if sum(1 for _ in itertools.islice(_lines(text), 2)) > 1 and all(
+        _LIST_MARK.match(line) for _, line in _lines(text)
+    ):
+        warnings.warn("Each line starts with a bullet or number, which stays text.", stacklevel=2)
     has_warned = False
     for number, line in _lines(text):
         rows: list[Any] = [line]
@@ -84,6 +124,14 @@ def _json_lines(text: str) -> Iterator[Row]:
         yield Row(f"line {number}", documents.parse_json(line, number))
 
 
+def _as_stored(settings: dict[Any, Any]) -> dict[Any, Any]:
+    """An output's recipe, with the settings that it lacks as they were then."""
+    fields, later = RecipeSettings.model_fields, RecipeSettings._added_later
+    needed = {x for x, field in fields.items() if field.default is not None} - {*later, "version"}
+    switches = {name: before for name, before in later.items() if before is False}
+    return switches | settings if needed <= settings.keys() else settings
+
+
 def _from_document(document: Any) -> PromptFile:
     """A list of rows; or a recipe, which may have a list of them under `prompts`."""
     defaults: dict[Any, Any] = {}
@@ -92,7 +140,7 @@ def _from_document(document: Any) -> PromptFile:
         defaults = {key: value for key, value in document.items() if key != "version"}
         key = next((key for key in defaults if str(key).lower() == "prompts"), None)
         if key is None:
-            return PromptFile(defaults, [Row("the recipe", {})])
+            return PromptFile(_as_stored(defaults), [Row("the recipe", {})])
         document = defaults.pop(key)
     if not isinstance(document, list):
         raise SettingError(

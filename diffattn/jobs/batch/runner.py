@@ -2,9 +2,10 @@
 
 import contextlib
 import functools
+import hashlib
 import os
 import sys
-from collections import defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,15 +15,18 @@ from tqdm import tqdm
 from diffattn.core.steps.modular import progress_owners
 from diffattn.errors import DiffAttnError
 from diffattn.jobs import generate, preparing
-from diffattn.jobs.batch import contact_sheet
+from diffattn.jobs.batch import contact_sheet, resuming
+from diffattn.jobs.batch.checks import Checks, reason_for
 from diffattn.jobs.batch.folder import MANIFEST, Folder
-from diffattn.jobs.batch.plan import Job
+from diffattn.jobs.batch.jobs import Job
+from diffattn.jobs.batch.resuming import State
 from diffattn.jobs.batch.workers import Workers
 from diffattn.jobs.models import decoding, devices
 from diffattn.jobs.outputs.result import Result, save
 from diffattn.protocols import Pipeline
 
 PICTURES_AT_ONCE, VIDEOS_AT_ONCE = 4, 1
+_TIMES_SAID = 3  # of one reason for failing; the file of failures has them all
 
 
 class BatchSummary(NamedTuple):
@@ -44,19 +48,28 @@ def run(
     folder = Folder(out, picture_suffix)
     with contextlib.ExitStack() as finish:
         workers.check_same(jobs)
-        missing = [False] * len(jobs)
+        devices.check_offload(offload, devices.choose_device(workers.device(device)))
+        states = [State.MADE] * len(jobs)
         if workers.is_first:
             finish.enter_context(folder.held())
-            missing = folder.take_stock(jobs)
-        to_do = [job for job, lacks in zip(jobs, workers.total(missing), strict=True) if lacks]
-        _check(to_do)
+            states = resuming.take_stock(folder, jobs)
+        stock = list(zip(jobs, workers.total(states), strict=True))
+        to_do = [job for job, state in stock if state != State.MADE]
+        apart = {job.name for job, state in stock if state == State.TO_MAKE_APART}
+        checks = Checks()
+        faulty = checks.first_faults(to_do)
+        if len(faulty) == len(jobs):  # no fault of one row, so nothing is begun
+            raise DiffAttnError(f"{jobs[0].place}: {faulty[jobs[0].name]}")
         # Dealt out like cards, alike jobs first, so that all workers get as much of each kind.
-        dealt = [job for group in _grouped(to_do, lambda job: job.setup.identity) for job in group]
+        dealt = [job for group in _grouped(to_do, _identity) for job in group]
         share = dealt[workers.index :: workers.count]
-        worker = _Worker(folder, batch_size, len(share), workers)
+        worker = _Worker(folder, apart, checks, batch_size, len(share), workers)
         try:
             with worker.bar:
-                for group in _grouped(share, lambda job: preparing.pipeline_key(job.setup.recipe)):
+                for job in (job for job in share if job.name in faulty):
+                    worker.fail(job, faulty[job.name])
+                sound = (job for job in share if job.name not in faulty)
+                for group in _grouped(sound, lambda job: preparing.pipeline_key(job.setup.recipe)):
                     worker.run(group, workers.device(device), offload, compile)
             # A launcher ends all workers when one exits with a failure, so none may leave early.
             made, failed = workers.total([worker.made, worker.failed])
@@ -70,19 +83,8 @@ def run(
     return BatchSummary(made, failed, len(jobs) - len(to_do))
 
 
-def _check(jobs: Sequence[Job]) -> None:
-    """One job of each kind, so that a mistake far down the file does not wait for its turn."""
-
-    def kind(job: Job) -> Hashable:
-        recipe = job.setup.recipe
-        named = (recipe.scheduler, recipe.guider, recipe.cache, recipe.attention, *recipe.args)
-        return preparing.pipeline_key(recipe), named
-
-    for job, *_ in _grouped(jobs, kind):
-        try:
-            preparing.check(job.recipe)
-        except DiffAttnError as error:
-            raise type(error)(f"{job.place}: {error}") from error
+def _identity(job: Job) -> bytes:
+    return job.setup.identity.digest()
 
 
 def _grouped(jobs: Iterable[Job], key: Callable[[Job], Hashable]) -> Iterable[list[Job]]:
@@ -93,7 +95,17 @@ def _grouped(jobs: Iterable[Job], key: Callable[[Job], Hashable]) -> Iterable[li
 
 
 class _Worker:
-    def __init__(self, folder: Folder, batch_size: int | None, jobs: int, workers: Workers) -> None:
+    def __init__(
+        self,
+        folder: Folder,
+        apart: set[str],
+        checks: Checks,
+        batch_size: int | None,
+        jobs: int,
+        workers: Workers,
+    ) -> None:
+        self._apart, self._checks = apart, checks
+        self._reasons: Counter[str] = Counter()
         self._folder, self._batch_size, self._shows_steps = folder, batch_size, workers.count == 1
         self.made = self.failed = 0
         self._pipe: Any = None
@@ -108,10 +120,9 @@ class _Worker:
 
     def run(self, jobs: list[Job], device: str | None, offload: str | None, compile: bool) -> None:
         """Jobs that share a pipeline."""
-        if self._pipe is not None:
-            self._pipe = None
-            decoding.free_memory()
-        self._pipe = pipe = preparing.load_for(jobs[0].recipe, device, offload, compile)
+        if not (jobs := self._load_for(deque(jobs), device, offload, compile)):
+            return
+        pipe = self._pipe
         for owner in progress_owners(pipe):
             # tqdm reads None as: on a terminal only.
             owner.set_progress_bar_config(leave=False, disable=None if self._shows_steps else True)
@@ -122,6 +133,27 @@ class _Worker:
         self.bar.unpause()  # loading says nothing about the time left
         for group in groups:
             self._run_compatible(group)
+
+    def _load_for(self, jobs: deque[Job], *machine: Any) -> list[Job]:
+        """Returns the jobs that are left. One row's fault must not cost the others their model."""
+        while jobs:
+            if reason := self._checks.fault(jobs[0]):
+                self.fail(jobs.popleft(), reason)
+                continue
+            if self._pipe is not None:
+                self._pipe = None
+                decoding.free_memory()
+            try:
+                self._pipe = preparing.load_for(jobs[0].recipe, *machine)
+                break
+            except Exception as error:  # weights can be damaged in many ways
+                reason = reason_for(error)
+            decoding.free_memory()
+            alike, *others = _grouped(jobs, _further_models)
+            for job in alike:
+                self.fail(job, reason)
+            jobs = deque(job for group in others for job in group)
+        return list(jobs)
 
     def _run_compatible(self, jobs: list[Job]) -> None:
         start, size = 0, self._size
@@ -143,8 +175,7 @@ class _Worker:
         try:
             results = generate.generate_together(self._pipe, [job.recipe for job in batch])
         except Exception as error:  # whatever a row does to the pipeline, the others go on
-            kind = type(error)
-            reason = str(error) if isinstance(error, DiffAttnError) else f"{kind.__name__}: {error}"
+            kind, reason = type(error), reason_for(error)
         else:
             for job, result in zip(batch, results, strict=True):
                 self._save(job, result)
@@ -155,14 +186,13 @@ class _Worker:
             decoding.free_memory()
         if len(batch) > 1:
             return kind
-        self._fail(batch[0], " ".join(reason.split()))
+        self.fail(batch[0], reason)
         return None
 
     def _save(self, job: Job, result: Result) -> None:
-        suffix = result.suffix if result.is_video else self._folder.picture_suffix
-        path = self._folder.path / f"{job.name}{suffix}"
+        path = self._folder.destination(job, job.name in self._apart, result.is_video)
         if os.path.lexists(path):
-            self._fail(job, f"Another file has the name {path.name}. Move it away.")
+            self.fail(job, f"Another file has the name {path.name}. Move it away.")
             return
         try:
             save(result, path, replace=False)
@@ -172,12 +202,17 @@ class _Worker:
                 f"Cannot write to {self._folder.path}: {error.strerror or error}. What {MANIFEST} "
                 "lists is safe. Make room, then run the same command to finish."
             ) from error
+        except Exception as error:  # this output's own, and not the disk's
+            self.fail(job, reason_for(error))
+            return
         self.made += 1
         self.bar.update()
 
-    def _fail(self, job: Job, reason: str) -> None:
+    def fail(self, job: Job, reason: str) -> None:
         self._folder.record_failure(job, reason)
-        self._say(f"{job.place} failed: {reason}")
+        self._reasons[reason] += 1
+        if self._reasons[reason] <= _TIMES_SAID:
+            self._say(f"{job.place} failed: {reason}")
         self.failed += 1
         self.bar.update()
 
@@ -185,6 +220,13 @@ class _Worker:
         self.bar.write(text, file=sys.stderr)
 
 
+def _further_models(job: Job) -> Hashable:
+    workflow = job.setup.recipe.workflow
+    return tuple(workflow.models().values()) if workflow else ()
+
+
 def _call_key(pipe: Pipeline, job: Job) -> Hashable:
-    recipe = job.recipe
-    return job.name if generate.runs_alone(pipe, recipe) else generate.call_key(recipe)
+    with contextlib.suppress(Exception):  # run alone, the job will meet it again and record it
+        if not generate.runs_alone(pipe, recipe := job.recipe):
+            return hashlib.sha256(repr(generate.call_key(recipe)).encode()).digest()
+    return job.name

@@ -5,15 +5,18 @@ import io
 import itertools
 import re
 import warnings
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from diffattn.errors import SettingError
 from diffattn.jobs.batch import columns
 from diffattn.jobs.recipes import limits
 
 _DELIMITERS = ",;\t|"
-_LINES_SEARCHED = 30
+TAB_SUFFIXES = (".tsv", ".tab")
+LINES_SEARCHED = 30
+_OPEN_CELL = re.compile(r'(?:^|\t)"(?:[^"]|"")*+$')
 _NUMERIC = re.compile(r"[\d\s.,xX×-]*")
 
 
@@ -28,61 +31,95 @@ class Header(NamedTuple):
         return sum(map(bool, self.settings))
 
 
-def _first_lines(text: str) -> Iterator[tuple[int, str]]:
+def first_lines(text: str) -> Iterator[tuple[int, str]]:
     lines = enumerate(io.StringIO(text[: 2**16]), 1)
     filled = ((number, line) for number, line in lines if line.strip(_DELIMITERS + ' "\n'))
-    return itertools.islice(filled, _LINES_SEARCHED)
+    return itertools.islice(filled, LINES_SEARCHED)
 
 
-def find_header(text: str) -> Header | None:
-    """The early line that names a prompt column and the most other settings."""
-    found = []
-    for (number, line), delimiter in itertools.product(_first_lines(text), _DELIMITERS):
-        cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-        names = [name.strip() for name in cells]
-        if columns.names_a_prompt(names):
-            found.append(Header(number, delimiter, names, columns.settings_of(names)))
-
-    def likelihood(header: Header) -> tuple[int, bool, int]:
-        # "Prompts" may be the title above "prompt".
-        is_usual = "prompt" in map(str.lower, header.names)
-        return header.known, is_usual, len(header.names)
-
-    return max(found, key=likelihood, default=None)
+def find_header(text: str, suffix: str = "") -> Header | None:
+    # Of readings that are as good, the first is taken.
+    delimiters = sorted(_DELIMITERS, key=lambda each: each != "\t" or suffix not in TAB_SUFFIXES)
+    return choose_header(
+        {
+            number: {
+                each: next(csv.reader([line], delimiter=each, skipinitialspace=True))
+                for each in delimiters
+            }
+            for number, line in first_lines(text)
+        }
+    )
 
 
-def no_header(text: str) -> SettingError:
-    lines = list(_first_lines(text))
+def choose_header(lines: Mapping[int, Mapping[str, list[str]]]) -> Header | None:
+    """The first line that names a prompt column and is no title. Each is given by delimiter."""
+    chosen, is_next = None, False
+    for number, readings in lines.items():
+        found = [
+            Header(number, delimiter, names, columns.settings_of(names))
+            for delimiter, cells in readings.items()
+            if columns.names_a_prompt(names := [name.strip() for name in cells])
+        ]
+        best = max(found, key=_likelihood, default=None)
+        if best and (
+            chosen is None
+            or (_likelihood(best) > _likelihood(chosen) and (is_next or _may_be_title(chosen)))
+        ):
+            chosen = best
+        is_next = chosen is not None and chosen is best
+    return chosen
+
+
+def _likelihood(header: Header) -> tuple[int, bool, int]:
+    return header.known, "prompt" in map(str.lower, header.names), len(header.names)
+
+
+def _may_be_title(header: Header) -> bool:
+    """Such as "Prompts", or a word alone in a row of several cells."""
+    is_alone = len(header.names) > 1 == sum(map(bool, header.names))
+    return header.known == 1 and (is_alone or "prompts" in map(str.lower, header.names))
+
+
+def no_header(lines: Sequence[tuple[int, str]], noun: str = "line") -> SettingError:
     for number, line in lines:
         for name in re.split(f"[{_DELIMITERS}]", line):
             if len(name) < 20 and columns.near_setting(name) == "prompt":
                 return SettingError(
-                    f"line {number} has no column 'prompt'. Is {name.strip()!r} meant to be it?"
+                    f"{noun} {number} has no column 'prompt'. Is {name.strip()!r} meant to be it?"
                 )
     return SettingError(
-        f"line {lines[0][0] if lines else 1} has no column 'prompt'. Add a header such as "
-        "prompt,seed; or, for one prompt per line, end the file's name in .txt."
+        f"{noun} {lines[0][0] if lines else 1} has no column 'prompt'. Add a header such as "
+        "prompt,seed; or, for one prompt per line, use plain text whose name ends in .txt."
     )
+
+
+def warn_of_title(place: str, title: str) -> None:
+    warnings.warn(f"{place} is above the header, so skipped: {title[:60]!r}", stacklevel=2)
+
+
+def checked_names(header: Header, noun: str = "line") -> list[str]:
+    names = [name or f"column {number}" for number, name in enumerate(header.names, 1)]
+    try:
+        for name, times in Counter(names).most_common(1):
+            if times > 1:
+                raise SettingError(f"It has two columns {name!r}. Rename one.")
+        columns.checked_settings(tuple(names))
+    except SettingError as error:
+        raise SettingError(f"{noun} {header.line}: {error}") from None
+    return names
 
 
 def read_table(text: str, header: Header) -> Iterator[tuple[int, dict[str, str] | SettingError]]:
     """Each row's first line, and its cells or what is wrong with it."""
-    for number, line in _first_lines(text):
+    for number, line in first_lines(text):
         if number < header.line and not line.lower().startswith("sep="):
-            title = line.strip(_DELIMITERS + " \n")[:60]
-            warnings.warn(f"line {number} is above the header, so skipped: {title!r}", stacklevel=2)
-    names = [name or f"column {number}" for number, name in enumerate(header.names, 1)]
-    if len(set(names)) < len(names):
-        twice = next(name for name in names if names.count(name) > 1)
-        raise SettingError(f"line {header.line} has two columns {twice!r}. Rename one.")
-    try:
-        columns.checked_settings(tuple(names))
-    except SettingError as error:
-        raise SettingError(f"line {header.line}: {error}") from None
-
+            warn_of_title(f"line {number}", line.strip(_DELIMITERS + " \n"))
+    names = checked_names(header)
+    limits.check(text.count(header.delimiter), 4 * limits.VALUES, "cells", "Split the file")
     lines = re.sub(rf'(?<!")" +(?=[{header.delimiter}\n])', '"', text).split("\n")
-    rest = (f"{line}\n" for line in itertools.islice(lines, header.line, None))
-    reader = csv.reader(rest, delimiter=header.delimiter, skipinitialspace=True, strict=True)
+    if is_literal := header.delimiter == "\t" and '"' in text and _quotes_are_text(lines, header):
+        lines = text.split("\n")
+    reader, has_warned = _reader(lines, header, is_literal), False
     while True:
         number = header.line + reader.line_num + 1
         try:
@@ -93,6 +130,13 @@ def read_table(text: str, header: Header) -> Iterator[tuple[int, dict[str, str] 
             raise SettingError(f"line {number}: {_explain(error)}") from None
         if cells == header.names or not "".join(cells).strip():
             continue
+        if not has_warned and _is_like_a_header(cells):
+            has_warned = True
+            warnings.warn(
+                f"line {number} looks like another header, but is run as a row under the first, on "
+                f"line {header.line}.",
+                stacklevel=2,
+            )
         fitted = cells if len(cells) <= len(names) else _fitted(cells, lines[number - 1], header)
         if fitted is None:
             problem = (
@@ -102,6 +146,42 @@ def read_table(text: str, header: Header) -> Iterator[tuple[int, dict[str, str] 
             yield number, SettingError(problem)
         else:
             yield number, dict(zip(names, fitted, strict=False))
+
+
+def _reader(lines: list[str], header: Header, is_literal: bool = False) -> Any:
+    return csv.reader(
+        (f"{line}\n" for line in itertools.islice(lines, header.line, None)),
+        delimiter=header.delimiter,
+        quotechar=None if is_literal else '"',
+        quoting=csv.QUOTE_NONE if is_literal else csv.QUOTE_MINIMAL,
+        skipinitialspace=True,
+        strict=True,
+    )
+
+
+def _quotes_are_text(lines: list[str], header: Header) -> bool:
+    """Spreadsheets quote the cells of a tab-separated file, and most data sets do not."""
+    if '"' in lines[header.line - 1]:
+        return False
+    rows = [line for line in itertools.islice(lines, header.line, None) if line.strip()]
+    is_regular = all(line.count("\t") == len(header.names) - 1 for line in rows)
+    try:
+        quoted = sum(bool("".join(cells).strip()) for cells in _reader(lines, header))
+    except csv.Error:
+        # Else a quoted cell may run over several lines, which would become several rows.
+        if not (is_regular and len(header.names) > 1) and any(map(_OPEN_CELL.search, rows)):
+            return False
+    else:
+        # Quotes in two rows can pair up by chance, and swallow the whole rows between them.
+        swallows = quoted < sum(bool(line.strip('"\t ')) for line in rows)
+        if not (swallows and is_regular and len(header.names) > 1):
+            return False
+    warnings.warn("Its cells are not quoted as in CSV, so quotes are kept as text.", stacklevel=2)
+    return True
+
+
+def _is_like_a_header(cells: list[str]) -> bool:
+    return len(cells) > 1 and "prompt" in cells and all(map(columns.setting_of, cells))
 
 
 def _explain(error: csv.Error) -> str:

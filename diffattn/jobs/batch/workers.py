@@ -10,7 +10,7 @@ from accelerate import PartialState
 from accelerate.utils import get_cpu_distributed_information
 
 from diffattn.errors import SettingError
-from diffattn.jobs.batch.plan import Job
+from diffattn.jobs.batch.jobs import Job
 
 # The first to finish waits for the last, however long that takes.
 _PATIENCE = datetime.timedelta(days=20)

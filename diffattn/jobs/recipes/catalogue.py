@@ -7,7 +7,7 @@ import json
 import pkgutil
 import re
 from collections.abc import Callable, Container, Iterator, Mapping
-from typing import Any, TypeVar, get_args, get_origin
+from typing import Any, TypeVar, cast, get_args, get_origin
 
 import yaml
 from pydantic.fields import FieldInfo
@@ -159,8 +159,11 @@ def parse_settings(cls: type[Settings], text: str) -> dict[str, Any]:
         return documents.parse_json(text)
     main, takes_table = main_setting(cls)
     settings: dict[str, Any] = {}
+    given: dict[str, str] = {}
     for item in split(text):
         key, equals, value = (part.strip() for part in item.partition("="))
+        if equals and given.setdefault(_same_word(key.replace("-", "_")), value) != value:
+            raise SettingError(f"{key!r} is given twice in {text!r}. Keep one.")
         if equals and (key.replace("-", "_") in cls.model_fields or not takes_table):
             settings[key.replace("-", "_")] = parse_value(value)
         elif main and takes_table and equals and isinstance(settings.setdefault(main, {}), dict):
@@ -201,8 +204,24 @@ def with_setting(cls: type[S], settings: Mapping[str, Any], key: str, value: Any
     """From these settings, with one of them or one word's entry changed."""
     main, takes_table = main_setting(cls)
     if main and takes_table and key.replace("-", "_") not in cls.model_fields:
-        return cls.from_settings({**settings, main: {**settings.get(main, {}), key: value}})
+        table = dict(settings.get(main, {}))
+        same = [word for word in table if _same_word(word) == _same_word(key)]
+        return cls.from_settings({**settings, main: table | dict.fromkeys(same or [key], value)})
     return cls.from_settings({**settings, key.replace("-", "_"): value})
+
+
+def has_word(processor: Processor, word: str) -> bool:
+    """Whether its table has an entry for it."""
+    main, takes_table = main_setting(type(processor))
+    table = getattr(processor, main) if main and takes_table else ()
+    return _same_word(word) in map(_same_word, table)
+
+
+def _same_word(word: Any) -> str:
+    """Words are found in a prompt in any letter case, and with any spaces between them."""
+    parts = word if isinstance(word, tuple) else [word]
+    text = word if isinstance(word, str) else "@" + "+".join(map(str, parts))
+    return " ".join(text.lower().split())
 
 
 def without_words(processor: Processor, absent: Container[Any]) -> Processor | None:
@@ -222,13 +241,13 @@ def without_words(processor: Processor, absent: Container[Any]) -> Processor | N
 
 def split(text: str, separators: str = ",") -> list[str]:
     """Split at the separators that are outside brackets."""
-    items, depth = [""], 0
-    for character in text:
-        depth += (character in "([{") - (character in ")]}")
-        if character in separators and depth == 0:
-            items.append("")
-        else:
-            items[-1] += character
+    items, depth, start = [], 0, 0
+    for sign in re.finditer(rf"[()\[\]{{}}{re.escape(separators)}]", text):
+        depth += (sign[0] in "([{") - (sign[0] in ")]}")
+        if sign[0] in separators and depth == 0:
+            items.append(text[start : sign.start()])
+            start = sign.end()
+    items.append(text[start:])
     return [item for item in items if item.strip()]
 
 
@@ -241,7 +260,9 @@ def parse_value(text: str) -> Any:
         text = f"[{text[1:-1]}]"
     try:
         # BaseLoader leaves every scalar as text, so that the word "no" stays a word.
-        return yaml.load(re.sub(r"[:=]\s*", ": ", text), yaml.BaseLoader)
+        loader = yaml.BaseLoader(re.sub(r"[:=]\s*", ": ", text))
+        documents.Size().add(node := cast(yaml.Node, loader.get_single_node()))
+        return loader.construct_document(node)
     except (yaml.YAMLError, RecursionError):
         raise SettingError(
             f"Cannot read {text!r}. Write a list as [a,b] and a table as {{a:1,b:2}}."

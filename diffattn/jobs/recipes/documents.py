@@ -15,6 +15,14 @@ from diffattn.jobs.recipes import limits
 _TOO_DEEP = f"It is nested beyond the limit of {limits.NESTING} levels. Flatten it."
 _BaseLoader: Any = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 _CONSTANTS = {"": None, "~": None, "null": None, "true": True, "false": False}
+_JSON_TEXT = r'"(?:[^"\\]++|\\.)*+"?'
+_TOML_TEXT = re.compile(
+    r'"""(?:[^"\\]++|\\.|"(?!""))*+"{0,5}|'
+    r"'''(?:[^']++|'(?!''))*+'{0,5}|"
+    rf"{_JSON_TEXT}|'[^'\n]*+'?|#[^\n]*+",
+    re.DOTALL,
+)
+_DEEP_KEY = re.compile(rf"(?:\.[\w \t-]*+){{{limits.NESTING}}}")
 _NUMBER = re.compile(r"-?(?:0|[1-9][0-9]{0,30})(\.[0-9]+)?")
 
 
@@ -29,6 +37,10 @@ def parse(text: str, suffix: str) -> Any:
         return parse_json(text)
     if suffix != ".toml":
         return _parse_yaml(text)
+    # Before parsing, in which a key of many parts takes quadratic time and memory.
+    if _DEEP_KEY.search(bare := _TOML_TEXT.sub("", text)):
+        raise SettingError(_TOO_DEEP)
+    _check_count(sum(map(bare.count, "=,[.")), limits.YAML_VALUES)
     try:
         return _shallow(tomllib.loads(text))
     except RecursionError:
@@ -37,7 +49,14 @@ def parse(text: str, suffix: str) -> Any:
         raise SettingError(str(error)) from None
 
 
+def _check_count(values: int, most: int) -> None:
+    limits.check(values, most, "values", "Split the file, or use JSON Lines")
+
+
 def parse_json(text: str, first_line: int = 1) -> Any:
+    if len(text) > limits.VALUES and sum(map(text.count, ",[{")) > limits.VALUES:
+        bare = re.sub(_JSON_TEXT, "", text)
+        _check_count(sum(map(bare.count, ",[{")), limits.VALUES)
     try:
         value = _JSON.decode(text)
         return _shallow(value) if text.count("[") + text.count("{") > limits.NESTING else value
@@ -73,6 +92,9 @@ def _shallow(document: Any) -> Any:
 
 def _parse_yaml(text: str) -> Any:
     try:
+        if len(text) > limits.YAML_VALUES:  # counted as a stream, before any is kept
+            events = itertools.islice(yaml.parse(text, _BaseLoader), limits.YAML_VALUES + 1)
+            _check_count(sum(1 for _ in events), limits.YAML_VALUES)
         documents = list(yaml.load_all(text, _Loader))
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
@@ -92,8 +114,12 @@ def _parse_yaml(text: str) -> Any:
 class _Loader(_BaseLoader):
     """Leaves as text whatever would not be written back the same, such as `no` and `010`."""
 
+    def __init__(self, text: str) -> None:
+        super().__init__(text)
+        self._size = Size()
+
     def construct_document(self, node: yaml.Node) -> Any:
-        _check_size(node)
+        self._size.add(node)
         return super().construct_document(node)
 
     def construct_scalar(self, node: yaml.ScalarNode) -> Any:
@@ -122,23 +148,34 @@ class _Loader(_BaseLoader):
         return table
 
 
-def _check_size(root: yaml.Node) -> None:
-    """Level by level, counting how often aliases repeat each list or table."""
-    level, aliased = Counter([root]), 0
-    seen: set[yaml.Node] = set()
-    for depth in itertools.count():
-        nests = {node: n for node, n in level.items() if isinstance(node, yaml.CollectionNode)}
-        if not nests:
-            return
-        if depth == limits.NESTING:
-            raise _at(next(iter(nests)), _TOO_DEEP)
-        level = Counter()
-        for node, times in nests.items():
-            aliased += (times - (node not in seen)) * len(node.value)
-            for each in node.value:
-                level[each[1] if isinstance(each, tuple) else each] += times
-        seen.update(nests)
-        limits.check(aliased, limits.ALIASED_VALUES, "aliased values", "Use fewer aliases")
+class Size:
+    """What a file's documents come to, once their aliases are written out."""
+
+    def __init__(self) -> None:
+        self._aliased = self._characters = 0
+
+    def add(self, root: yaml.Node) -> None:
+        """Level by level, counting how often aliases repeat each value."""
+        level = Counter([root])
+        seen: set[yaml.Node] = set()
+        for depth in itertools.count():
+            nests = {node: n for node, n in level.items() if isinstance(node, yaml.CollectionNode)}
+            self._characters += sum(n * len(x.value) for x, n in level.items() if x not in nests)
+            limits.check(
+                self._characters, limits.PROMPT_FILE_BYTES, "characters", "Use fewer aliases"
+            )
+            if not nests:
+                return
+            if depth == limits.NESTING:
+                raise _at(next(iter(nests)), _TOO_DEEP)
+            level = Counter()
+            for node, times in nests.items():
+                self._aliased += (times - (node not in seen)) * len(node.value)
+                for each in node.value:
+                    for child in each if isinstance(each, tuple) else [each]:
+                        level[child] += times
+            seen.update(nests)
+            limits.check(self._aliased, limits.ALIASED_VALUES, "aliased values", "Use fewer")
 
 
 def _scalar(text: str) -> Any:

@@ -93,7 +93,9 @@ def scheduler(text: str) -> Configured:
             f"{sampler} {x}": (cls, own | {f"use_{x.lower()}_sigmas": True}) for x in _SPACINGS
         }
     known |= {each: (each, {}) for each in dir(diffusers) if each.endswith("Scheduler")}
-    cls, own = known[_named(name, known, "scheduler")]
+    # As k-diffusion and ComfyUI spell them.
+    usual = name.removeprefix("k_").replace("dpmpp", "dpm++").replace("_ancestral", " a")
+    cls, own = known[_named(usual, known, "scheduler")]
     # Whether there is a shift depends on the model, which is not known yet.
     check_settings(
         getattr(diffusers, cls), {k: x for k, x in (own | settings).items() if k != "shift"}

@@ -3,9 +3,14 @@
 from diffattn.errors import SettingError
 
 PROMPT_FILE_BYTES = 128 * 2**20
-RECIPE_BYTES = 32 * 2**20  # with room for inline pictures
+WORKBOOK_BYTES = 128 * 2**20  # unpacked, without its pictures
+WORKBOOK_CELLS = 5_000_000
+RECIPE_BYTES = 128 * 2**20  # with room for inline pictures
 NESTING = 32
 ALIASED_VALUES = 10_000_000  # that a YAML file's aliases may stand for
+VALUES = 10_000_000  # in a file
+YAML_VALUES = 2_000_000  # and in TOML, whose parsers need more room for each
+COLUMNS = 1000
 JOBS = 1_000_000
 PROMPT_CHARACTERS = 20_000
 PIXELS = 8192 * 8192

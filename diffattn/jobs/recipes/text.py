@@ -30,7 +30,7 @@ def read_text(path: Path, most_bytes: int, encoding: str | None = None) -> str:
         or chardet.detect(body, max_bytes=most_bytes, include_encodings=_LIKELY)["encoding"]
     )
     if chosen is None:
-        raise SettingError("It is not text. From a spreadsheet, save it as CSV.")
+        raise SettingError("It is not text. From a spreadsheet, save it as CSV or .xlsx.")
     try:
         text = _LINE_END.sub("\n", data.decode(name := codecs.lookup(chosen).name))
     except LookupError:

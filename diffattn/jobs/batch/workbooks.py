@@ -1,0 +1,126 @@
+"""The first sheet of an .xlsx workbook, as text cells."""
+
+import contextlib
+import datetime
+import itertools
+import warnings
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from diffattn.errors import SettingError
+from diffattn.jobs.batch import tables
+from diffattn.jobs.recipes import limits
+
+SUFFIXES = (".xlsx", ".xlsm")
+_EXACT = 10**15  # a spreadsheet keeps 15 digits
+
+
+class _Doubtful(str):
+    """A cell that will do as metadata, but not as a setting."""
+
+    reason: str
+
+
+def read_workbook(path: Path) -> Iterator[tuple[int, dict[str, str] | SettingError]]:
+    """Each row's number, and its cells or what is wrong with it."""
+    try:
+        rows = _rows(path)
+    except (SettingError, OSError):
+        raise
+    except Exception as error:  # a damaged archive fails in many ways
+        raise SettingError(
+            f"It cannot be read as a workbook ({str(error)[:100]}). If it has a password or "
+            "another format, save it as CSV."
+        ) from None
+    first = dict(itertools.islice(rows.items(), tables.LINES_SEARCHED))
+    header = tables.choose_header({number: {"": cells} for number, cells in first.items()})
+    if header is None:
+        raise tables.no_header(
+            [(number, ",".join(cells)) for number, cells in first.items()], "row"
+        )
+    for number in (number for number in first if number < header.line):
+        tables.warn_of_title(f"row {number}", " ".join(filter(None, rows[number])))
+    names = tables.checked_names(header, "row")
+    for number, cells in rows.items():
+        if number <= header.line or cells == header.names:
+            continue
+        acting = (cell for cell, setting in zip(cells, header.settings, strict=False) if setting)
+        if doubtful := next((cell for cell in acting if isinstance(cell, _Doubtful)), None):
+            yield number, SettingError(doubtful.reason)
+        else:
+            unnamed = (f"column {place}" for place in itertools.count(len(names) + 1))
+            yield number, dict(zip(itertools.chain(names, unnamed), map(str, cells), strict=False))
+
+
+def _rows(path: Path) -> dict[int, list[str]]:
+    """Those that hold anything, by number."""
+    with zipfile.ZipFile(path) as archive:
+        unpacked = sum(x.file_size for x in archive.infolist() if "/media/" not in x.filename)
+    limits.check(unpacked, limits.WORKBOOK_BYTES, "unpacked bytes", "Save it as CSV")
+    rows: dict[int, list[str]] = {}
+    formulas: dict[int, list[int]] = {}
+    characters = 0
+    for number, cells in _cells(path, computed=False):
+        rows[number] = [*map(_text, cells)]
+        if places := [place for place, cell in enumerate(cells) if cell.data_type == "f"]:
+            formulas[number] = places
+    for number, cells in _cells(path, computed=True) if formulas else ():
+        for place in formulas.pop(number, ()):
+            rows[number][place] = _result(cells[place])
+    for texts in rows.values():
+        while texts and not texts[-1]:
+            texts.pop()
+        characters += sum(map(len, texts))  # one stored text may stand in many cells
+    limits.check(characters, limits.PROMPT_FILE_BYTES, "characters", "Split the file")
+    return {number: texts for number, texts in rows.items() if texts}
+
+
+def _cells(path: Path, computed: bool) -> Iterator[tuple[int, Any]]:
+    import openpyxl
+
+    # It warns of styles and the like, which do not matter here.
+    warnings.filterwarnings("ignore", module="openpyxl")
+    options = {"read_only": True, "data_only": computed, "keep_links": False}
+    with contextlib.closing(openpyxl.load_workbook(path, **options)) as book:
+        sheet, *others = (each for each in book.worksheets if each.sheet_state == "visible")
+        if others and not computed:
+            names = ", ".join(repr(each.title) for each in others[:10])
+            warnings.warn(f"Only the sheet {sheet.title!r} is read, and not {names}.", stacklevel=2)
+        sheet.reset_dimensions()  # some programs state them wrongly
+        count = 0
+        for number, cells in enumerate(sheet.iter_rows(), 1):
+            count += len(cells) or 1
+            limits.check(count, limits.WORKBOOK_CELLS, "cells", "Clear unused ones, or save as CSV")
+            if cells:
+                yield number, cells
+
+
+def _text(cell: Any) -> str:
+    if (value := cell.value) is None:
+        return ""
+    if cell.data_type == "e":
+        return _doubtful(value, f"{cell.coordinate} holds the error {value}. Mend its formula.")
+    if isinstance(value, str):
+        return value.replace("_x000D_", "").strip() if "_x000D_" in value else value.strip()
+    if isinstance(value, datetime.date | datetime.time | datetime.timedelta):
+        reason = "has been turned into a date or time. Format it as text, and type it anew."
+        return _doubtful(str(value), f"{cell.coordinate} {reason}")
+    if isinstance(value, int | float) and abs(value) >= _EXACT:
+        reason = "has lost digits. Format it as text, and type it anew."
+        return _doubtful(str(value), f"{cell.coordinate} {reason}")
+    return f"{value:.15g}" if isinstance(value, float) else str(value)
+
+
+def _result(cell: Any) -> str:
+    if cell.value is None and cell.data_type != "str":
+        reason = "is a formula that was never computed. Open the workbook, and save it again."
+        return _doubtful("=", f"{cell.coordinate} {reason}")
+    return _text(cell)
+
+
+def _doubtful(text: str, reason: str) -> _Doubtful:
+    cell = _Doubtful(text)
+    cell.reason = reason
+    return cell
