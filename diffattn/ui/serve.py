@@ -5,12 +5,11 @@ import hmac
 import os
 import tempfile
 from collections.abc import Iterator
-from pathlib import Path
 
 import gradio as gr
 
 from diffattn.errors import SettingError
-from diffattn.ui.page import Page
+from diffattn.ui.page import Page, head
 from diffattn.ui.studio import Studio
 
 
@@ -31,7 +30,9 @@ def serving(
         if "GRADIO_TEMP_DIR" not in os.environ:
             os.environ["GRADIO_TEMP_DIR"] = undo.enter_context(tempfile.TemporaryDirectory())
             undo.callback(os.environ.pop, "GRADIO_TEMP_DIR")
-        blocks = Page(studio).blocks
+        page = Page(studio)
+        blocks = page.blocks
+        undo.callback(page.desk.runs.close)
         try:
             blocks.launch(
                 server_name=host,
@@ -41,8 +42,7 @@ def serving(
                 auth_message="Give any user name, and the password.",
                 max_file_size="64mb",
                 theme=_theme(),
-                css_paths=Path(__file__).with_name("page.css"),
-                head="".join(map(_script, ("page.js", "sketch.js"))),
+                head=head(),
                 footer_links=[],
                 enable_monitoring=False,
                 run_history=False,
@@ -57,10 +57,6 @@ def serving(
             ) from None
         undo.callback(blocks.close, verbose=False)
         yield blocks
-
-
-def _script(name: str) -> str:
-    return f"<script>{Path(__file__).with_name(name).read_text('utf-8')}</script>"
 
 
 def _theme() -> gr.Theme:

@@ -26,11 +26,16 @@ def _chosen(recipe: Recipe) -> dict[str, Any]:
     return settings
 
 
-def _with_files(text: str) -> str:
-    """Long pictures become files, for the user to put there."""
-    names: dict[str, str] = {}
-    text = _LONG_PICTURE.sub(lambda m: names.setdefault(m[0], f"upload-{len(names) + 1}.png"), text)
-    return f"# Save what you uploaded as {', '.join(names.values())}.\n{text}" if names else text
+def long_pictures(recipe: Recipe) -> dict[str, str]:
+    """The name of the file that each becomes."""
+    found = dict.fromkeys(_LONG_PICTURE.findall(recipe.model_dump_json()))
+    return {text: f"upload-{number}.png" for number, text in enumerate(found, 1)}
+
+
+def _with_files(text: str, recipe: Recipe) -> str:
+    names = long_pictures(recipe)
+    text = _LONG_PICTURE.sub(lambda match: names[match[0]], text)
+    return f"# It needs {', '.join(names.values())}.\n{text}" if names else text
 
 
 def as_python(recipe: Recipe) -> str:
@@ -46,7 +51,7 @@ def as_python(recipe: Recipe) -> str:
         calls = [f"        {_call(each)}," for each in recipe.processors]
         lines += ["    processors=[", *calls, "    ],"]
     lines += [")", "result = recipe.run()", "print(result.save())", ""]
-    return _with_files("\n".join(lines))
+    return _with_files("\n".join(lines), recipe)
 
 
 def _call(method: Settings) -> str:
@@ -59,7 +64,8 @@ def as_command(recipe: Recipe) -> str:
     """For a POSIX shell."""
     settings = _chosen(recipe)
     prompt = settings.pop("prompt")
-    options = [f"--no-{name}" for name in ("emphasis", "advised") if not settings.pop(name, True)]
+    switches = [name for name, value in settings.items() if value is False]
+    options = [f"--no-{name.replace('_', '-')}" for name in switches if not settings.pop(name)]
     for name, source in settings.pop("parts", {}).items():
         options += ["--part", f"{name}={source}"]
     for name, value in settings.pop("args", {}).items():
@@ -78,4 +84,4 @@ def as_command(recipe: Recipe) -> str:
             catalogue.to_use(method),
         ]
     words = [*options, "--", prompt] if prompt.startswith("-") else [prompt, *options]
-    return _with_files(shlex.join(["diffattn", "generate", *words]))
+    return _with_files(shlex.join(["diffattn", "generate", *words]), recipe)

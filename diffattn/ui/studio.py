@@ -29,6 +29,7 @@ from diffattn.processors.analysis.maps import Maps
 from diffattn.processors.analysis.observer import Observer
 from diffattn.protocols import Pipeline
 from diffattn.ui.pattern import PatternRecorder
+from diffattn.workflows.base import Workflow
 
 START_NAME = "start.png"  # what recipes call an uploaded picture
 MOST_WORDS = 100
@@ -100,24 +101,41 @@ class Studio:
 
     def vet(self, order: Order) -> None:
         """Refuse whatever would make the server read something that it was not given."""
-        self.vet_models(order.recipe)
+        for settings in (order.recipe, *order.recipe.methods):
+            for _, reason in self.not_offered(settings):
+                raise SettingError(reason)
         if any(Path(each) not in order.uploads for each in files_of(order.recipe)):
             raise SettingError("This page reads no files that a recipe names. Upload them.")
 
-    def vet_models(self, recipe: Recipe) -> None:
-        further = recipe.workflow.models().values() if recipe.workflow else ()
-        wanted = [("model", name, self.models) for name in (recipe.model, *further)]
-        wanted += [("LoRA", lora.name, self.loras) for lora in recipe.loras]
-        wanted += [("embedding", name, self.embeddings) for name in recipe.embeddings]
-        wanted += [("part", name, self.parts) for name in recipe.parts.values() if name != NO_PART]
-        wanted += [("base", name, self.bases) for name in [recipe.base] if name]
-        wanted += [("IP-Adapter", name, self.ip_adapters) for name in [recipe.ip_adapter] if name]
-        for kind, name, offered in wanted:
-            if name not in offered:
-                raise SettingError(
-                    f"This page does not offer the {kind} {name!r}; it would have to be named "
-                    f"with --{kind.lower()} at launch. {suggest(name, offered)}"
+    def not_offered(self, settings: Settings) -> Iterator[tuple[str, str]]:
+        """Each setting of a recipe or a method that names what was not named at launch, and why."""
+        offers = {
+            "model": self.models,
+            "LoRA": self.loras,
+            "embedding": self.embeddings,
+            "part": self.parts,
+            "base": self.bases,
+            "IP-Adapter": self.ip_adapters,
+        }
+        for setting, kind, name in _sources_in(settings):
+            if name not in offers[kind]:
+                yield (
+                    setting,
+                    (
+                        f"This page does not offer the {kind} {name!r}; it would have to be named "
+                        f"with --{kind.lower()} at launch. {suggest(name, offers[kind])}"
+                    ),
                 )
+
+    def as_offered(self, recipe: Recipe) -> Recipe:
+        """Other tools give a LoRA's bare name, which may be that of one on offer."""
+
+        def offered(name: str) -> str:
+            alike = [each for each in self.loras if Path(each).name == name]
+            return alike[0] if len(alike) == 1 and name not in self.loras else name
+
+        loras = tuple(x.model_copy(update={"name": offered(x.name)}) for x in recipe.loras)
+        return recipe.model_copy(update={"loras": loras})
 
     def pipeline(self, recipe: Recipe) -> Any:
         """One is kept, since two real models seldom fit."""
@@ -143,6 +161,19 @@ class Studio:
             except BaseException:
                 devices.release(run.pipe)
                 raise
+
+
+def _sources_in(settings: Settings) -> Iterator[tuple[str, str, str]]:
+    """What would be loaded for it: the setting, the kind and the name."""
+    if isinstance(settings, Workflow):
+        yield from ((key, "model", name) for key, name in settings.models().items())
+    if isinstance(recipe := settings, Recipe):
+        yield "model", "model", recipe.model
+        yield from (("loras", "LoRA", each.name) for each in recipe.loras)
+        yield from (("embeddings", "embedding", name) for name in recipe.embeddings)
+        yield from (("parts", "part", name) for name in recipe.parts.values() if name != NO_PART)
+        yield from (("base", "base", name) for name in [recipe.base] if name)
+        yield from (("ip_adapter", "IP-Adapter", name) for name in [recipe.ip_adapter] if name)
 
 
 def files_of(recipe: Recipe) -> list[str]:

@@ -1,21 +1,23 @@
 """The page, in a real browser."""
 
 import contextlib
-import io
-import re
+import shlex
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
-from PIL import Image
+import torch
+from PIL import Image, PngImagePlugin
+from safetensors.torch import save_file
 
 from diffattn import Piecewise, Reweight
 from diffattn.jobs import generate
-from diffattn.jobs.models.loading import set_call_defaults
+from diffattn.jobs.models import loading
 from diffattn.jobs.recipe import Recipe
 from diffattn.jobs.recipes import plugins
 from tests import tiny
+from tests.command import command  # noqa: F401
 
 pytest.importorskip("gradio", reason="the page needs the ui extra")
 playwright = pytest.importorskip("playwright.sync_api", reason="it drives the browser")
@@ -24,9 +26,11 @@ pytestmark = pytest.mark.skipif(not CHROMIUM, reason="there is no chromium on PA
 
 from diffattn.ui.serve import serving  # noqa: E402
 from diffattn.ui.studio import Studio  # noqa: E402
+from tests.ui.visitor import Visitor  # noqa: E402
 
 expect = playwright.expect
 PATIENCE = 120_000  # milliseconds, for a busy machine
+LAPTOP, PHONE = {"width": 1366, "height": 650}, {"width": 375, "height": 667}
 PLUGIN = '''
 from diffattn.extend import Processor, Scale
 
@@ -50,11 +54,23 @@ def browser():
 
 
 @pytest.fixture(scope="module")
-def studio(tmp_path_factory):
+def lora(tmp_path_factory):
+    layer, rng = "transformer.transformer_blocks.0.ff.net.2", torch.Generator().manual_seed(0)
+    outputs, inputs = (
+        loading.empty_denoiser("demo:dit").transformer_blocks[0].ff.net[2].weight.shape
+    )
+    shapes = {"A": (2, inputs), "B": (outputs, 2)}
+    weights = {f"{layer}.lora_{k}.weight": torch.randn(x, generator=rng) for k, x in shapes.items()}
+    save_file(weights, path := tmp_path_factory.mktemp("lora") / "style.safetensors")
+    return path
+
+
+@pytest.fixture(scope="module")
+def studio(tmp_path_factory, lora):
     case, folder = tiny.CASES["wan"], tmp_path_factory.mktemp("wan")
-    set_call_defaults(pipe := case.pipe(), case.arguments)
+    loading.set_call_defaults(pipe := case.pipe(), case.arguments)
     pipe.save_pretrained(folder)
-    return Studio(["demo:dit", str(folder)], device="cpu")
+    return Studio(["demo:dit", str(folder)], [str(lora)], device="cpu")
 
 
 @pytest.fixture(scope="module")
@@ -65,73 +81,16 @@ def server(studio, tmp_path_factory):
         yield blocks
 
 
-class Visitor:
-    def __init__(self, page):
-        self.page, self.status = page, page.locator("#status p[role=status]")
-
-    def click(self, name, within=None):
-        (within or self.page).get_by_role("button", name=name, exact=True).click()
-
-    def field(self, label):
-        return self.page.get_by_label(re.compile(rf"^\s*{label}")).locator("visible=true").first
-
-    def card(self, name):
-        return self.page.locator(".card").filter(has=self.page.get_by_text(name, exact=True))
-
-    def choose(self, label, name):
-        self.field(label).click()
-        self.page.get_by_role("option", name=re.compile(f"^{name}:")).click()
-
-    def add(self, name):
-        self.choose("Add a processor", name)
-        expect(self.card(name)).to_be_visible()
-
-    def drag(self, sketch, tool, *points):
-        sketch.get_by_role("button", name=tool, exact=True).click()
-        (canvas := sketch.locator("canvas")).hover()
-        box, mouse = canvas.bounding_box(), self.page.mouse
-        for n, (x, y) in enumerate(points):
-            mouse.move(box["x"] + x * box["width"], box["y"] + y * box["height"])
-            if not n:
-                mouse.down()
-        mouse.up()
-
-    def stored(self, folder):
-        """The recipe in the processed picture."""
-        (path := folder / "output.png").write_bytes(self.fetch("#result-processed img"))
-        return Recipe.read(path)
-
-    def has_cards(self, *names):
-        expect(self.page.locator(".card-head strong")).to_have_text(list(names))
-
-    def tab(self, name):
-        self.page.get_by_role("tab", name=name).click()
-
-    def more(self, name="Size, steps and more"):
-        """Gradio sets the fields back one frame after it first shows them, so wait that out."""
-        self.page.get_by_role("button", name=name).click()
-        for _ in range(3):
-            self.page.evaluate("new Promise(requestAnimationFrame)")
-
-    def generate(self, seed, until=None):
-        self.field("Seed").fill(str(seed))
-        self.click("Generate")
-        expect(self.status).to_contain_text(until or f"Seed {seed}.")
-
-    def fetch(self, selector):
-        return self.page.request.get(self.page.locator(selector).get_attribute("src")).body()
-
-    def picture(self, selector):
-        return np.asarray(Image.open(io.BytesIO(self.fetch(f"{selector} img"))), int)
-
-    def drop(self, path, until):
-        self.tab("Recipe")
-        self.page.locator("#drop input[type=file]").set_input_files(path)
-        expect(self.status).to_contain_text(until)
+@pytest.fixture(scope="module")
+def context(browser):
+    """One for all tests, since Gradio's scripts are slow to load without a cache."""
+    with browser.new_context(permissions=["clipboard-read", "clipboard-write"]) as context:
+        context.set_default_timeout(PATIENCE)
+        yield context
 
 
 @pytest.fixture
-def visit(browser, server):
+def visit(context, server):
     """Opens the page as a new visitor, who must meet no script error and no other host."""
     mishaps = []
 
@@ -139,10 +98,11 @@ def visit(browser, server):
         if request.url.startswith("http") and not request.url.startswith(server.local_url):
             mishaps.append(request.url)
 
-    def visit():
-        context = contexts.enter_context(browser.new_context(permissions=["clipboard-read"]))
-        context.set_default_timeout(PATIENCE)
-        page = context.new_page()
+    def visit(screen=LAPTOP):
+        page = pages.enter_context(context.new_page())
+        page.set_viewport_size(screen)
+        forgotten = {"origin": server.local_url.rstrip("/"), "storageTypes": "local_storage"}
+        context.new_cdp_session(page).send("Storage.clearDataForOrigin", forgotten)
         page.on("pageerror", mishaps.append)
         page.on("request", check)
         page.goto(server.local_url)
@@ -150,22 +110,21 @@ def visit(browser, server):
         visitor.has_cards("Reweight", "Piecewise")
         return visitor
 
-    with contextlib.ExitStack() as contexts:
+    with contextlib.ExitStack() as pages:
+        pages.callback(context.set_offline, False)
         yield visit
     assert not mishaps
 
 
-def test_compose_generate_inspect_save_and_reload(visit, studio, tmp_path):
+def test_compose_generate_inspect_save_and_load(visit, studio, tmp_path):
     me = visit()
     me.click("Remove", me.card("Reweight"))
-    me.has_cards("Piecewise")
-    me.card("Piecewise").get_by_role("spinbutton").first.fill("0.5")
+    me.field("density").fill("0.5")
     me.add("Reweight")
     me.field("weights").fill("blue=3")
     me.click("↑", me.card("Reweight"))
     me.has_cards("Reweight", "Piecewise")
-    me.more()
-    me.field("Steps").fill("4")
+    me.steps(4)
     me.generate(7)
 
     stack = [Reweight({"blue": 3}), Piecewise(0.5, min_tokens=0)]
@@ -177,45 +136,217 @@ def test_compose_generate_inspect_save_and_reload(visit, studio, tmp_path):
     picture = me.page.locator("#result-processed img")
     expect(picture).to_have_css("image-rendering", "pixelated")
     assert picture.bounding_box()["height"] > 300
-
-    heat = me.page.locator("#map-processed img")
-    of_red, source = me.picture("#map-processed"), heat.get_attribute("src")
-    me.page.locator("#words").get_by_text("blue").click()
-    expect(heat).not_to_have_attribute("src", source)
-    assert np.abs(me.picture("#map-processed") - of_red).max() > 20
     me.tab("Sparse pattern")
     assert len(np.unique(me.picture("#pattern").reshape(-1, 4), axis=0)) >= 4
     me.tab("Report")
     expect(me.page.locator("#report")).to_contain_text("0.500")
 
-    me.tab("Recipe")
-    me.click("Copy as command")
-    expect(me.page.locator("#code")).to_contain_text("--use reweight:blue=3.0")
-    me.page.wait_for_function("async () => (await navigator.clipboard.readText()).includes('blue')")
-    with me.page.expect_download() as download:
-        me.click("Save recipe")
-    download.value.save_as(tmp_path / "saved.yaml")
-    assert Recipe.read(tmp_path / "saved.yaml").model_dump() == recipe.model_dump()
-
+    assert "--use reweight:blue=3.0" in me.copied("command")
+    assert me.saved(tmp_path / "saved.yaml") == me.stored(tmp_path)
     for name in ("saved.yaml", "output.png"):
         me.field("weights").fill("red=9")
         me.field("Seed").fill("1")
-        me.drop(tmp_path / name, f"Loaded {name}")
+        me.load(tmp_path / name)
         expect(me.field("weights")).to_have_value("blue=3.0")
         expect(me.field("Seed")).to_have_value("7")
+    me.page.locator("#open").get_by_text("Undo").click()
+    expect(me.field("weights")).to_have_value("red=9")
+
+
+def test_what_it_offers_makes_the_picture_shown_and_not_what_was_typed_since(visit, diffattn):
+    me, photo = visit(), Path("photo.heic")
+    Image.fromarray(np.random.default_rng(0).integers(0, 256, (48, 48, 3), np.uint8)).save(photo)
+    me.steps(4)
+    me.field("Seed").fill("")
+    me.field("Record word maps").uncheck()
+    me.upload("Starting picture", photo)
+    me.click("Generate")  # while it uploads
+    expect(me.status).to_contain_text("Keep this seed")
+    me.field("weights").fill("blue=9")
+    expect(me.page.locator("#stale")).to_contain_text("have changed")
+
+    shown, recipe = me.picture("#result-processed"), me.saved(Path("saved.yaml"))
+    with me.page.expect_download() as download:
+        me.page.locator("#needs").get_by_text("start.png").click()
+    download.value.save_as("start.png")
+    exec(me.copied("Python"), names := {})
+    assert diffattn(*shlex.split(me.copied("command"))[1:], "--out", "again.png")[0] == 0
+    for again in (recipe.run().frames[0], names["result"].frames[0], Image.open("again.png")):
+        assert np.array_equal(shown, again)
+
+    me.field("What to save or copy").select_option("now")
+    assert "reweight:blue=9" in me.copied("command")
+    me.click("Go back to its settings")
+    expect(me.field("weights")).to_have_value("red=2.0")
+    expect(me.page.locator("#stale")).to_have_text("")
+
+
+def test_the_latest_word_that_was_clicked_wins(visit):
+    me, held = visit(), []
+    me.steps(2)
+    me.generate(1)
+    words, of_red = me.page.locator("#words"), me.picture("#map-processed")
+
+    def hold_blue(route):
+        is_blue = route.request.post_data_json["data"].get("word") == "blue"
+        held.append(route) if is_blue else route.continue_()
+
+    me.page.route("**/component_server/", hold_blue)
+    me.click("blue", words)
+    expect(me.page.locator("#maps img")).to_have_count(0)
+    me.click("red", words)
+    assert np.array_equal(me.picture("#map-processed"), of_red)
+    with me.page.expect_response(lambda x: "blue" in (x.request.post_data or "")[:80]):
+        held.pop().continue_()
+    me.page.wait_for_timeout(200)
+    assert np.array_equal(me.picture("#map-processed"), of_red)
+    me.page.unroute_all()
+    me.click("blue", words)
+    assert np.abs(me.picture("#map-processed") - of_red).max() > 20
+
+
+def test_nothing_is_lost_without_the_network_or_on_reloading(visit, tmp_path):
+    me = visit()
+    me.page.context.set_offline(True)
+    me.add("Regions")
+    me.field("Phrase").fill("red circle")
+    me.drag(me.card("Regions"), "Box", (0.1, 0.1), (0.6, 0.6))
+    me.click("Remove", me.card("Piecewise"))
+    me.field("weights").fill("blue=4")
+    me.steps(2)
+    me.field("Seed").fill("11")
+    me.click("Generate")
+    expect(me.page.locator("#offline")).to_be_in_viewport()
+    me.page.context.set_offline(False)
+    expect(me.status).to_contain_text("Seed 11.")
+    first = me.stored(tmp_path)
+    assert first.processors[0] == Reweight({"blue": 4})
+
+    me.field("weights").fill("blue=")
+    me.page.reload()
+    me.has_cards("Reweight", "Regions")
+    expect(me.field("weights")).to_have_value("blue=")
+    assert me.stored(tmp_path) == first
+    me.field("weights").fill("blue=4")
+    me.generate(12)
+    assert me.stored(tmp_path) == first.changed(seed=12)
+
+
+@pytest.mark.parametrize("screen", [LAPTOP, PHONE], ids=["laptop", "phone"])
+def test_a_mistake_is_in_view_beside_its_cause_in_the_controls_words(visit, screen):
+    me, odd = visit(screen), "<b>${1+1}{{x}}</b>"
+    me.field("density").fill("5")
+    me.is_refused(me.control("density"), "“density” cannot take '5': it should be less than")
+    expect(me.field("density")).to_have_value("5")
+    me.field("density").fill("0.5")
+    expect(me.alert).to_have_text("")
+
+    (more := me.card("Piecewise").locator("summary")).click()
+    me.field("min tokens").fill("many")
+    more.click()
+    me.is_refused(me.control("min tokens"), "“min tokens” cannot take 'many'")
+    me.click("Remove", me.card("Piecewise"))
+
+    me.field("weights").fill(f"{odd}=2")
+    me.is_refused(me.control("weights"), f"'{odd}' is not in the prompt")
+    me.add("Regions")
+    me.click("Remove", me.card("Reweight"))
+    me.field("Phrase").fill("red circle")
+    me.drag(me.card("Regions"), "Box", (0.1, 0.1), (0.6, 0.6))
+    me.card("Regions").get_by_text("As JSON").click()
+    me.field("As JSON").fill('{"red circle": [0, 0, 1')
+    me.is_refused(me.control("regions"), "Its JSON cannot be read")
+    assert me.page.evaluate("document.documentElement.scrollWidth") <= screen["width"]
+
+
+def test_whatever_acts_is_visible_and_whatever_would_not_says_so(visit, tmp_path):
+    me = visit()
+    (tmp_path / "a.yaml").write_text("{prompt: a red circle, frames: 8, size: 32x32, steps: 2}")
+    me.load(tmp_path / "a.yaml")
+    expect(me.drawer()).to_contain_text("Size 32x32 · Steps 2 · Frames 8")
+    me.is_refused(me.control("Frames"), "makes pictures")
+    me.click("Clear it")
+    expect(me.drawer()).not_to_contain_text("Frames")
+
+    me.add("Piecewise")
+    expect(me.card("Piecewise")).to_contain_text("demo:dit has 64 tokens")
+    me.click("Use demo:video-large")
+    expect(me.field("Model")).to_have_value("demo:video-large")
+    expect(me.card("Piecewise").locator(".note")).to_have_count(0)
+
+    me.drawer("Picture and mask").click()
+    me.drag(me.control("Mask"), "Brush", (0.2, 0.5), (0.4, 0.5))
+    me.is_refused(me.control("Mask"), "No workflow uses this “Mask”")
+    me.click("Inpaint with it")
+    me.has_cards("Inpaint", "Piecewise")
+    me.is_refused(me.control("Starting picture"), "Inpaint needs a “Starting picture”")
+
+
+def test_tokens_chunks_and_weights_show_as_one_types(visit):
+    me = visit()
+    tokens = me.control("Prompt").locator(".tokens")
+    me.field("Prompt").fill("a (blue:1.5) square BREAK a red circle")
+    expect(tokens.locator(".chunk")).to_have_text(
+        ["Chunk 1: 3ablue×1.5square", "Chunk 2: 3ared×2circle"]
+    )
+    me.field("Prompt").fill("a red circle " * 30)
+    me.drawer().click()
+    me.field("Read in chunks").uncheck()
+    expect(tokens).to_contain_text("cut off")
+    me.field("Prompt").fill("a red circle++")
+    me.click("Read it as compel does")
+    expect(tokens).to_contain_text("circle×1.21")
+
+
+def test_another_tools_picture_opens_and_says_what_was_left_out(visit, tmp_path):
+    me, text = visit(), PngImagePlugin.PngInfo()
+    settings = "Steps: 2, Sampler: Euler, CFG scale: 3, Seed: 5, Size: 48x48, Hires upscale: 2"
+    text.add_text("parameters", f"a (red) circle <lora:ink:0.5>\nNegative prompt: blue\n{settings}")
+    Image.new("RGB", (8, 8)).save(tmp_path / "theirs.png", pnginfo=text)
+    me.field("Model").select_option("demo:unet")
+    me.load(tmp_path / "theirs.png")
+    me.has_cards("Emphasis")
+    expect(me.control("Prompt")).to_contain_text("Not carried over: Hires upscale: 2")
+    expect(me.field("Model")).to_have_value("demo:unet")
+    me.is_refused(me.control("LoRAs"), "does not offer the LoRA 'ink.safetensors'")
+    me.field("LoRAs").fill("")
+    me.field("Prompt").fill("a red circle++")
+    me.generate(5)
+    expect(me.page.locator("#warnings")).to_contain_text("weight in the compel grammar")
+
+
+def test_a_prompt_and_a_lora_for_each_region_of_which_only_those_on_offer_are_read(visit, lora):
+    me = visit()
+    shutil.copy(lora, private := lora.with_name("private.safetensors"))
+    for name in ("Reweight", "Piecewise"):
+        me.click("Remove", me.card(name))
+    me.add("RegionalPrompts")
+    me.field("Phrase").fill(f"a green cross <lora:{private}>")
+    me.drag(me.card("RegionalPrompts"), "Box", (0.02, 0.02), (0.5, 0.5))
+    me.steps(1)
+    me.is_refused(me.control("regions"), "which is not loaded")
+    me.field("LoRAs").fill(str(private))
+    me.is_refused(me.control("LoRAs"), "does not offer the LoRA")
+    me.field("LoRAs").fill(str(lora))
+    pictures = []
+    for scale in (0, 1):
+        me.field("Phrase").fill(f"a green cross <lora:style:{scale}>")
+        me.generate(1)
+        expect(me.page.locator("#stale")).to_have_text("")
+        pictures.append(me.picture("#result-processed"))
+    changed = (pictures[0] != pictures[1]).any(-1)
+    assert changed[:24, :24].any()
+    assert not changed[24:].any()
 
 
 def test_a_video_with_the_processor_of_a_plugin(visit, studio):
     me = visit()
-    me.field("Model").click()
-    me.page.get_by_role("option", name=studio.models[1]).click()
+    me.field("Model").select_option(studio.models[1])
     me.field("Prompt").fill("a cow")
     me.click("Remove", me.card("Reweight"))
-    me.has_cards("Piecewise")
     me.add("Soften")
     expect(me.card("Soften")).to_contain_text("The factor on every logit.")
-    me.more()
-    me.field("Steps").fill("2")
+    me.steps(2)
     me.generate(3)
     for name in ("result-plain", "result-processed", "map-processed"):
         me.page.wait_for_function(f"document.querySelector('#{name} video')?.currentTime > 0")
@@ -224,38 +355,36 @@ def test_a_video_with_the_processor_of_a_plugin(visit, studio):
     expect(me.page.locator("#report")).to_contain_text("Soften")
     me.tab("Files")
     expect(me.page.locator("#files a[download='a-cow-3.mp4.json']")).to_be_visible()
-    me.tab("Recipe")
-    me.click("Copy as command")
-    expect(me.page.locator("#code")).to_contain_text("softening.py")
+    assert "softening.py" in me.copied("command")
 
 
 def test_drawing_regions_and_a_mask_on_an_uploaded_picture(visit, tmp_path):
     me = visit()
     (tmp_path / "a.yaml").write_text("{prompt: a red circle and a blue square, steps: 2}")
-    me.drop(tmp_path / "a.yaml", "Loaded")
+    me.load(tmp_path / "a.yaml")
     me.has_cards()
     me.add("Regions")
     regions = me.card("Regions").locator("diffattn-sketch")
     regions.get_by_label("Phrase", exact=True).fill("red circle")
     me.drag(regions, "Box", (0.5, 0.75), (0.25, -0.1))
     me.drag(regions, "Move to", (0.5, 0.5), (0.9, 0.9))
-    me.generate(1, until="needs a video model")
+    me.is_refused(me.card("Regions"), "needs a video model")
     me.click("Undo", regions)
     me.click("Another phrase", regions)
     me.page.keyboard.type("blue square")
     me.drag(regions, "Brush", (0.8, 0.1), (0.8, 0.9))
     me.drag(regions, "Eraser", (0.6, 0.5), (0.99, 0.5))
 
-    me.choose("Workflow", "Inpaint")
+    me.field("Workflow").select_option("Inpaint")
     me.has_cards("Inpaint", "Regions")
     photo = np.random.default_rng(0).integers(0, 256, (30, 60, 3), dtype=np.uint8)
     exif = Image.Exif()
     exif[0x0112] = 6
     Image.fromarray(np.rot90(photo)).save(tmp_path / "photo.png", exif=exif)
-    me.page.locator("#start input[type=file]").set_input_files(tmp_path / "photo.png")
-    mask = me.page.locator("#mask diffattn-sketch")
+    me.upload("Starting picture", tmp_path / "photo.png")
+    mask = me.control("Mask")
     expect(mask.locator("canvas")).to_have_attribute("height", "256")
-    me.generate(2, until="Inpaint needs `mask`")
+    me.is_refused(mask, "Inpaint needs a “Mask”")
     me.drag(mask, "Brush", (0.2, 0.5), (0.4, 0.5))
     me.generate(3)
 
@@ -271,62 +400,56 @@ def test_drawing_regions_and_a_mask_on_an_uploaded_picture(visit, tmp_path):
     me.click("Clear", mask)
     me.click("Remove", me.card("Regions"))
     me.has_cards("Inpaint")
-    me.drop(tmp_path / "output.png", "It needs start.png uploaded.")
+    me.load(tmp_path / "output.png")
+    expect(me.control("Prompt")).to_contain_text("the one here is kept")
     me.has_cards("Inpaint", "Regions")
     me.generate(4)
     assert me.stored(tmp_path).changed(seed=3) == stored
 
 
-def test_a_second_visitor_waits_and_is_served_when_the_first_cancels(visit):
+def test_a_run_outlives_mistakes_and_reloads_and_a_second_visitor_waits_for_it(visit):
     first, second = visit(), visit()
-    first.more()
-    first.field("Steps").fill("1000")
-    first.field("weights").fill("blue=0")
+    first.steps(1000)
     first.click("Generate")
-    expect(first.page.locator("#status")).to_contain_text("of 1000")
+    expect(first.status).to_contain_text("of 1000")
+    first.page.reload()
+    first.field("weights").fill("blue")
+    first.is_refused(first.control("weights"), "Cannot read the weights")
+    expect(first.status).to_contain_text("of 1000")
+    expect(first.status).not_to_have_text(first.status.text_content())
+    expect(first.alert).to_contain_text("Cannot read the weights")
     second.click("Cancel")
-    second.more()
-    second.field("Steps").fill("2")
+    second.steps(2)
     second.click("Generate")
-    expect(second.page.locator("#status")).to_contain_text("queue")
+    expect(second.status).to_contain_text("queue")
     first.click("Cancel")
     expect(first.status).to_have_text("Cancelled.")
     expect(second.status).to_contain_text("Plain took")
-    expect(second.field("weights")).not_to_have_value("blue=0")
+    expect(second.field("weights")).to_have_value("red=2.0")
     expect(first.page.locator("#result-processed img")).to_have_count(0)
-    first.field("Steps").fill("2")
-    first.generate(5)
 
 
-def test_errors_appear_as_text_and_leave_the_page_usable(visit, server, tmp_path):
-    me, odd = visit(), "<b>${1+1}{{x}}</b>"
-    me.generate("x", until="for seed")
-    me.field("weights").fill(f"{odd}=2")
-    me.generate(1, until=f"'{odd}' is not in the prompt")
-    (tmp_path / "a.yaml").write_text("model: someone/else")
-    me.drop(tmp_path / "a.yaml", "does not offer the model 'someone/else'")
+def test_files_that_cannot_be_used_say_so_and_leave_the_page_usable(visit, server, tmp_path):
+    me = visit()
+    (tmp_path / "a.yaml").write_text("{model: someone/else, prompt: a cow}")
+    me.load(tmp_path / "a.yaml")
+    me.is_refused(me.control("Model"), "does not offer the model 'someone/else'")
     (tmp_path / "b.png").write_text("no picture")
-    me.drop(tmp_path / "b.png", "Cannot read the recipe b.png")
+    me.open(tmp_path / "b.png")
+    expect(me.alert).to_contain_text("Cannot read the recipe b.png")
     for private in (tmp_path / "a.yaml", Path(__file__)):
         assert me.page.request.get(f"{server.local_url}gradio_api/file={private}").status == 403
-    me.click("Remove a word")
+    me.click("Inpaint")
     expect(me.status).to_contain_text("Plain took")
-    me.has_cards()
+    me.upload("Starting picture", tmp_path / "b.png")
+    expect(me.control("Starting picture")).to_contain_text("Cannot read the picture b.png")
 
-    Image.new("RGB", (64, 32), "blue").save(tmp_path / "start.png")
-    me.more()
-    me.more("Picture and mask")
-    me.page.locator("#start input[type=file]").set_input_files(tmp_path / "start.png")
-    expect(me.page.locator("#start img")).to_be_visible()
-    me.field("Record word maps").uncheck()
-    me.field("Steps").fill("3")
-    me.add("Piecewise")
-    me.has_cards("Piecewise")
-    me.generate(9, until="Piecewise did nothing")
-    expect(me.page.locator("#words label")).to_have_count(0)
-    me.tab("Recipe")
-    me.click("Copy as Python")
-    expect(me.page.locator("#code")).to_contain_text("image='start.png'")
+    sheet = Image.new("RGBA", (48, 48), "white")
+    sheet.paste((0, 0, 0, 0), (8, 8, 20, 20))
+    sheet.save(tmp_path / "sheet.png")
+    me.upload("Mask", tmp_path / "sheet.png")
+    me.click("Take its erased part")
+    expect(me.page.locator("#stale")).to_contain_text("have changed")
 
 
 def test_it_is_private_unless_asked(server):
@@ -343,3 +466,11 @@ def test_a_password_keeps_others_out(browser, studio):
         for password, status in (("wrong", 401), ("sésame", 200)):
             client.post(f"{address}login", form={"username": "me", "password": password})
             assert client.get(f"{address}config").status == status
+            asked = {
+                "session_hash": "a",
+                "component_id": next(iter(blocks.blocks)),
+                "fn_name": "answer",
+            }
+            asked["data"] = {"ask": "follow", "ticket": "a"}
+            answer = client.post(f"{address}gradio_api/component_server/", data=asked)
+            assert answer.status == status

@@ -14,12 +14,7 @@ from diffattn import (
     DeLeak,
     DiffAttnError,
     Inpaint,
-    Maps,
-    Piecewise,
-    Regions,
     Reweight,
-    SocialDirector,
-    Story,
     Views,
 )
 from diffattn.core.vocabulary.processor import Processor
@@ -33,7 +28,6 @@ from diffattn.ui.pattern import PatternRecorder
 from diffattn.ui.studio import Cancelled, Order, Studio
 from tests import replicas
 from tests.command import command, largest_difference  # noqa: F401
-from tests.reference import opened, stored_methods
 from tests.replicas import hub_fixture  # noqa: F401
 
 QUICK = Recipe(prompt="a red circle and a blue square", seed=1, steps=3)
@@ -82,7 +76,9 @@ def test_both_sides_share_a_seed_and_their_recipes_make_them_again(studio):
 
 
 def test_a_truncated_word_has_no_map_and_is_no_error(studio):
-    words = compare(studio, QUICK.changed(prompt="a red circle " * 30 + "blue")).labels()
+    words = compare(
+        studio, QUICK.changed(prompt="a red circle " * 30 + "blue", chunks=False)
+    ).labels()
     assert words == ["a", "red", "circle"]
 
 
@@ -187,62 +183,6 @@ def test_a_visitor_cannot_name_models_or_files(settings, monkeypatch):
     monkeypatch.setattr(preparing, "load_for", lambda *_: pytest.fail("it was loaded"))
     with pytest.raises(DiffAttnError, match="This page"):
         compare(Studio(), QUICK.changed(**settings))
-
-
-@pytest.mark.parametrize(
-    "method",
-    [
-        *map(opened, stored_methods()),
-        Story(["at sea, by night", "[1]"]),
-        SocialDirector({"man": {0: BOX, 1: DOT}}, [{"actor": "man", "action": "waves, smiles"}]),
-        Regions({"a, b": [BOX, DOT], 3: BOX}),
-        Views([DOT, DOT]),
-        Reweight({"a, b": 2, "x=y": 0.5, "[": 1}, layers=[3]),
-        DeLeak(["1990", "[a]"], heads=[1], smoothing=0),
-        Maps([5, (6, 7)], layers=["single*"]),
-        Piecewise(block_size=8, backend="torch"),
-        _Later(boxes={"red circle": (0, 0, 0.5, 1)}, mode="soft"),
-    ],
-)
-def test_controls_show_and_return_every_setting(method):
-    pytest.importorskip("gradio")
-    from diffattn.ui.cards import Card
-
-    without_files = {name: value for name, value in method if not isinstance(value, Path)}
-    assert Card.of(method).method().model_dump() == method.from_settings(without_files).model_dump()
-
-
-@pytest.mark.parametrize("cls", catalogue.all_classes().values())
-def test_every_method_has_a_card_which_starts_with_its_defaults(cls):
-    gr = pytest.importorskip("gradio")
-    from diffattn.ui.cards import Card, Stack
-
-    card = Card.new(cls)
-    with gr.Blocks():
-        assert len(Stack([card], gr.State()).inputs) == len(cls.model_fields)
-    if main := catalogue.main_setting(cls)[0]:
-        with pytest.raises(DiffAttnError, match=f"needs the setting '{main}'"):
-            card.method()
-    else:
-        assert card.method().model_dump() == cls().model_dump()
-
-
-@pytest.mark.parametrize(
-    ("name", "shown", "message"),
-    [
-        ("regions", {"regions": '{"red": "private.png"}'}, "reads no files"),
-        ("regions", {"regions": '{"red": null}'}, "'red' has no place yet"),
-        ("regions", {"regions": '{"": [0, 0, 1, 1]}'}, "has no phrase"),
-        ("anomaly-diffusion", {"mask": '"private.png"'}, "reads no files"),
-    ],
-)
-def test_an_unfinished_or_foreign_drawing_is_refused(name, shown, message):
-    pytest.importorskip("gradio")
-    from diffattn.ui.cards import Card
-
-    card = Card.new(catalogue.processor_class(name))
-    with pytest.raises(DiffAttnError, match=message):
-        card._replace(shown=card.shown | shown).method()
 
 
 def test_a_long_picture_is_copied_as_a_file_name():

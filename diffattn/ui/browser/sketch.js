@@ -1,4 +1,4 @@
-// A canvas for regions and masks. Its value is a setting's JSON form, as core/regions.py stores it:
+// A canvas for regions and masks. Its value is a setting's JSON form, as images/regions.py stores it:
 // a "region" is a list of boxes, masks and moving ones, "regions" a table of those by phrase, and
 // a "mask" one PNG as text.
 const SKETCH_SIDE = 512; // pixels of the longer side
@@ -6,8 +6,6 @@ const SKETCH_COLOURS = ["#f472b6", "#22d3ee", "#fb923c", "#a3e635", "#c084fc", "
 const SKETCH_HTML = `<style>
   :host { display: grid; gap: 6px; font-size: var(--text-md); color: var(--body-text-color); }
   [hidden] { display: none !important; }
-  p { margin: 0; color: var(--block-info-text-color); font-size: var(--text-sm); }
-  b { font-weight: normal; color: var(--block-title-text-color); }
   .row { display: flex; flex-wrap: wrap; align-items: center; gap: 4px; }
   button, input[type=text], textarea {
     box-sizing: border-box; padding: 4px 8px; font: inherit; color: inherit;
@@ -25,9 +23,7 @@ const SKETCH_HTML = `<style>
   }
   summary { cursor: pointer; color: var(--block-info-text-color); font-size: var(--text-sm); }
   textarea { width: 100%; font-family: var(--font-mono); font-size: var(--text-sm); }
-  textarea:invalid { border-color: var(--error-border-color); }
 </style>
-<b></b><p></p>
 <div id="phrases"></div>
 <div class="row"><button id="add">Another phrase</button></div>
 <div class="row" id="tools">
@@ -52,16 +48,13 @@ customElements.define("diffattn-sketch", class extends HTMLElement {
   history = [];
   masks = new Map(); // by their text, as canvases that are white on nothing
 
-  // `props` are those of the gr.HTML around it.
-  connect(props, watch) {
-    this.props = props;
+  connect(shape, onChange) {
+    [this.shape, this.onChange] = [shape, onChange];
     this.attachShadow({ mode: "open" }).innerHTML = SKETCH_HTML;
     const find = (this.find = selector => this.shadowRoot.querySelector(selector));
     this.canvas = find("canvas");
-    find("b").textContent = props.label;
-    find("p").textContent = props.help;
-    find("#phrases").hidden = find("#add").parentNode.hidden = props.kind !== "regions";
-    find("[value=move]").hidden = find("details").hidden = props.kind === "mask";
+    find("#phrases").hidden = find("#add").parentNode.hidden = shape !== "regions";
+    find("[value=move]").hidden = find("details").hidden = shape === "mask";
     for (const button of this.shadowRoot.querySelectorAll("#tools [value]:not(input)")) {
       button.onclick = () => this.choose(button.value);
     }
@@ -77,22 +70,35 @@ customElements.define("diffattn-sketch", class extends HTMLElement {
       this.commit();
     };
     find("textarea").oninput = ({ target }) => {
-      try {
-        this.show(target.value);
-        props.value = this.value = target.value;
-        target.setCustomValidity("");
-      } catch (error) {
-        target.setCustomValidity(error.message);
-      }
+      this.load(target.value);
+      onChange(target.value);
     };
     this.canvas.onpointerdown = event => this.drag(event);
-    this.choose(props.kind === "mask" ? "brush" : "box");
-    const follow = () => {
-      if (props.value !== this.value) this.show((find("textarea").value = this.value = props.value));
-    };
-    watch("value", follow);
-    follow();
-    const timer = setInterval(() => (this.isConnected ? this.fit() : clearInterval(timer)), 250);
+    this.choose(shape === "mask" ? "brush" : "box");
+  }
+
+  connectedCallback() {
+    this.timer = setInterval(() => this.fit(), 250);
+  }
+
+  disconnectedCallback() {
+    clearInterval(this.timer);
+  }
+
+  // Broken JSON is the value too, with nothing drawn, so that an earlier drawing never runs.
+  load(text) {
+    const field = this.find("textarea");
+    if (field.value !== text) field.value = text;
+    try {
+      this.show((this.value = text));
+    } catch {
+      this.show("");
+      this.find("details").open = true;
+    }
+  }
+
+  addMask(text) {
+    this.change([...this.layer.parts.filter(part => !isMask(part)), text]);
   }
 
   choose(tool) {
@@ -104,7 +110,7 @@ customElements.define("diffattn-sketch", class extends HTMLElement {
 
   show(text) {
     const value = JSON.parse(text || "null");
-    const entries = this.props.kind === "regions" ? Object.entries(value ?? {}) : [["", value]];
+    const entries = this.shape === "regions" ? Object.entries(value ?? {}) : [["", value]];
     this.layers = entries.map(([phrase, region]) => ({ phrase, parts: partsOf(region) }));
     if (!this.layers.length) this.layers.push({ phrase: "", parts: [] });
     [this.layer, this.history] = [this.layers[0], []];
@@ -125,9 +131,9 @@ customElements.define("diffattn-sketch", class extends HTMLElement {
     for (const { phrase, parts } of this.layers.filter(each => each.phrase || each.parts.length)) {
       table[phrase] = stored([...partsOf(table[phrase]), ...parts]);
     }
-    const value = this.props.kind === "regions" ? table : table[""];
+    const value = this.shape === "regions" ? table : table[""];
     this.value = Object.keys(table).length ? JSON.stringify(value) : "";
-    this.props.value = this.find("textarea").value = this.value;
+    this.onChange((this.find("textarea").value = this.value));
     this.paint();
   }
 
@@ -139,7 +145,7 @@ customElements.define("diffattn-sketch", class extends HTMLElement {
     const rows = this.layers.map(layer => {
       const row = Object.assign(document.createElement("div"), { className: "row" });
       row.innerHTML = `<input type="radio" name="layer" aria-label="Draw this one">
-        <input type="text" aria-label="Phrase" placeholder="Words of the prompt, as: red circle">
+        <input type="text" aria-label="Phrase" placeholder="What is there, as: red circle">
         <button aria-label="Drop the phrase">×</button>`;
       const [radio, text, drop] = row.children;
       [radio.checked, text.value] = [layer === this.layer, layer.phrase];
@@ -161,11 +167,11 @@ customElements.define("diffattn-sketch", class extends HTMLElement {
 
   // It lies over the picture that it is for, or else over the latest result.
   fit() {
-    const own = this.props.kind === "mask" && this.closest(".card")?.querySelector(".picture img");
-    const given = own || document.querySelector("#start img");
-    const result = document.querySelector("#result-processed img:not(.strip img)");
+    const own = this.shape === "mask" && this.closest(".card")?.querySelector(".pictures img");
+    const given = own || document.querySelector('[data-at="image"] img');
+    const result = document.querySelector("#result-processed:not(.strip) img");
     const backdrop = [given, result].find(each => each && each.naturalWidth);
-    const typed = document.querySelector("#size input")?.value.match(/([1-9]\d*)\D+([1-9]\d*)/);
+    const typed = document.querySelector('[data-at="size"] input')?.value.match(/([1-9]\d*)\D+([1-9]\d*)/);
     const natural = backdrop ? [backdrop.naturalWidth, backdrop.naturalHeight] : [1, 1];
     const size = typed && !given ? typed.slice(1) : natural;
     const [width, height] = size.map(side => Math.ceil((SKETCH_SIDE * side) / Math.max(...size)));
@@ -201,7 +207,7 @@ customElements.define("diffattn-sketch", class extends HTMLElement {
     const [[x0, y0], [x1, y1]] = [points[0], points.at(-1)];
     const box = [Math.min(x0, x1), Math.min(y0, y1), Math.max(x0, x1), Math.max(y0, y1)];
     if (Math.min(box[2] - box[0], box[3] - box[1]) < 0.01) return parts;
-    if (this.props.kind === "mask") {
+    if (this.shape === "mask") {
       return this.repainted(parts, pen => pen.fillRect(...this.rectangle(box)));
     }
     const last = parts.findLast(part => !isMask(part));

@@ -1,7 +1,4 @@
-"""A control for any setting of any method, chosen by the setting's type.
-
-Each converts between the setting, in its JSON form, and what the visitor sees and gives.
-"""
+"""A control for any setting of any method, chosen by the setting's type."""
 
 import contextlib
 import functools
@@ -9,7 +6,6 @@ import json
 from pathlib import Path
 from typing import Any
 
-import gradio as gr
 from pydantic import PydanticUserError, TypeAdapter
 
 from diffattn.core.vocabulary.settings import Settings
@@ -17,28 +13,29 @@ from diffattn.errors import SettingError
 from diffattn.images.pictures import PICTURE
 from diffattn.images.regions import Region
 from diffattn.jobs.recipes import catalogue, documents
-from diffattn.ui.media import File, Pictures, Sketch
+from diffattn.ui.composing.media import Control, File, Pictures, Sketch
+from diffattn.ui.shelf import Shelf
 
 AUTOMATIC = "automatic"
 
 
 @functools.cache
-def controls_of(cls: type[Settings]) -> "list[Typed | Sketch | Pictures | File]":
+def controls_of(cls: type[Settings]) -> list[Control]:
     return [_control(cls, name) for name in catalogue.setting_names(cls)]
 
 
-def _control(cls: type[Settings], name: str) -> "Typed | Sketch | Pictures | File":
-    field = cls.model_fields[name]
-    types, help = catalogue.types_in(cls, name), field.description
+def _control(cls: type[Settings], name: str) -> Control:
+    field, types = cls.model_fields[name], catalogue.types_in(cls, name)
+    texts = (name, name.replace("_", " "), field.description or "")
     if Region in types and tuple not in types:
-        return Sketch(name, help, "regions" if dict in types else "region")
+        return Sketch(*texts, "regions" if dict in types else "region")
     if PICTURE in types and dict not in types:
         are_several = tuple in types or list in types
         is_mask = name == "mask" and not are_several
-        return Sketch(name, help, "mask") if is_mask else Pictures(name, help, are_several)
+        return Sketch(*texts, "mask") if is_mask else Pictures(*texts, are_several)
     if field.annotation in (Path, Path | None):
-        return File(name, help)
-    return Typed(cls, name)
+        return File(*texts)
+    return Typed(cls, *texts)
 
 
 def default_of(cls: type[Settings], name: str) -> Any:
@@ -51,12 +48,12 @@ def default_of(cls: type[Settings], name: str) -> Any:
     return TypeAdapter(Any).dump_python(value, mode="json")
 
 
-class Typed:
+class Typed(Control):
     """Text, a number or a choice."""
 
-    def __init__(self, cls: type[Settings], name: str) -> None:
-        self.name, self._field = name, cls.model_fields[name]
-        self._is_usually_empty = default_of(cls, name) in ([], {})
+    def __init__(self, cls: type[Settings], name: str, label: str, help: str) -> None:
+        super().__init__(name, label, help)
+        self._field, self._default = cls.model_fields[name], default_of(cls, name)
         main, self._takes_table = catalogue.main_setting(cls)
         self._is_main = name == main
         try:
@@ -69,42 +66,43 @@ class Typed:
         self._schema = kinds[0] if len(kinds) == 1 else {}
         self._choices = self._schema.get("enum")
         self._kind = self._schema.get("type")
-        self._is_direct = self._kind in ("boolean", "number", "integer") and not self._is_optional
+        self._is_switch = self._kind == "boolean" and not self._is_optional
         item = self._schema.get("items", {})
         self._has_tables = "$ref" in item
         # Texts may hold commas, and tables do, so these have a line each.
         self._has_lines = self._has_tables or (item.get("type") == "string" and "enum" not in item)
 
-    def component(self, shown: Any) -> Any:
-        common: dict[str, Any] = {
-            "value": shown,
-            "label": self.name.replace("_", " "),
-            "info": self._field.description,
-            "interactive": True,
-        }
+    def describe(self) -> dict[str, Any]:
         if self._choices:
-            return gr.Dropdown([AUTOMATIC] * self._is_optional + self._choices, **common)
-        if self._has_lines:
-            return gr.Textbox(placeholder="One on each line", lines=2, max_lines=12, **common)
-        if not self._is_direct:
-            return gr.Textbox(placeholder=self._placeholder(), max_lines=1, **common)
-        if self._kind == "boolean":
-            return gr.Checkbox(**common)
+            choices = [AUTOMATIC] * self._is_optional + [*map(str, self._choices)]
+            return super().describe() | {"kind": "choice", "choices": choices}
+        if self._is_switch:
+            return super().describe() | {"kind": "switch"}
         least = self._schema.get("minimum", self._schema.get("exclusiveMinimum"))
-        if self._kind == "number" and (least, self._schema.get("maximum")) == (0, 1):
-            return gr.Slider(0, 1, step=0.005, **common)
-        return gr.Number(step=1 if self._kind == "integer" else 0.1, **common)
+        is_share = self._kind == "number" and (least, self._schema.get("maximum")) == (0, 1)
+        kind = "lines" if self._has_lines else "share" if is_share else "text"
+        return super().describe() | {"kind": kind, "placeholder": self._placeholder()}
 
     def _placeholder(self) -> str:
-        if not self._is_main or self._kind == "string":
-            return "" if self._field.is_required() else AUTOMATIC
-        return "red=2, blue square=0.5" if self._takes_table else "red circle, blue square"
+        """What an empty field means, or else how to fill it."""
+        if self._default not in (None, [], {}) and not self._is_optional:
+            return self._text(self._default)
+        if self._has_lines:
+            return "One on each line"
+        if self._is_main and self._kind != "string":
+            return "red=2, blue square=0.5" if self._takes_table else "red circle, blue square"
+        return "" if self._field.is_required() else AUTOMATIC
 
-    def shown(self, value: Any) -> Any:
-        if value is None or (self._is_usually_empty and not value):
-            return AUTOMATIC if self._choices and self._is_optional else self._blank()
-        if self._choices or self._is_direct or self._kind == "string":
-            return value
+    def shown(self, value: Any, shelf: Shelf) -> Any:
+        if self._is_switch:
+            return bool(value)
+        if value is None or (value in ([], {}) and value == self._default):
+            return AUTOMATIC if self._choices and self._is_optional else ""
+        return self._text(value)
+
+    def _text(self, value: Any) -> str:
+        if self._choices or self._kind in ("string", "number", "integer"):
+            return str(value)
         if self._has_lines:
             text = "\n".join(json.dumps(each) if self._has_tables else each for each in value)
         elif isinstance(value, dict):
@@ -112,21 +110,22 @@ class Typed:
         else:
             text = ", ".join(map(str, value)) if isinstance(value, list) else str(value)
         with contextlib.suppress(SettingError):
-            if self.value(text) == value:
+            if self._read(text) == value:
                 return text
         return json.dumps(value, ensure_ascii=False)
 
-    def _blank(self) -> str | None:
-        return None if self._choices or self._is_direct else ""
-
-    def value(self, shown: Any) -> Any:
-        if self._choices:
-            return None if self._is_optional and shown == AUTOMATIC else shown
-        if self._is_direct:
+    def value(self, shown: Any, shelf: Shelf) -> Any:
+        if self._is_switch:
             return shown
-        if not (text := (shown or "").strip()):
-            return None
-        if self._kind == "string":
+        if self._choices:
+            blank = None if shown in ("", AUTOMATIC) else shown
+            return {str(each): each for each in self._choices}.get(shown, blank)
+        if text := shown.strip():
+            return self._read(text)
+        return None if self._is_optional else self._default
+
+    def _read(self, text: str) -> Any:
+        if self._kind in ("string", "number", "integer"):
             return text
         if self._has_lines and not text.startswith(('["', "[{", "[]")):
             lines = [each.strip() for each in text.splitlines() if each.strip()]
@@ -140,7 +139,7 @@ class Typed:
             pairs = (each.partition("=") for each in items)
             return {key.strip(): _parsed(value.strip()) for key, _, value in pairs}
         if self._is_main:
-            raise SettingError(f"Cannot read the {self.name} {text!r}. Write word=2, other=0.5.")
+            raise SettingError(f"Cannot read the {self.label} {text!r}. Write word=2, other=0.5.")
         return [*map(_parsed, items)] if len(items) > 1 else _parsed(text)
 
 

@@ -1,0 +1,189 @@
+// One control, as composing/controls.py and form.py describe it. It reads and writes the state's
+// own value, and holds no other.
+class Control {
+  constructor(plan, address, values, page) {
+    Object.assign(this, { plan, address, values, page });
+    this.id = `control-${address}`;
+    const [label, body] = [make("label", { htmlFor: this.id }, plan.label), this[plan.kind]()];
+    this.element = make(
+      "div",
+      { className: `control ${plan.kind}${plan.is_short ? " short" : ""}`, "data-at": address },
+      plan.kind === "switch" ? [body, label] : label,
+      plan.help && hint(plan.help),
+      (this.remarks = make("div", { className: "remarks", id: `remarks-${address}` })),
+      plan.kind !== "switch" && body,
+    );
+    if (this.input && plan.kind !== "switch") this.element.append(this.remarks);
+    this.input?.setAttribute("aria-describedby", this.remarks.id);
+    this.refresh();
+  }
+
+  get value() {
+    return this.values[this.plan.name];
+  }
+
+  // What a closed drawer says of it.
+  get summary() {
+    const { label, kind, default: usual } = this.plan;
+    if (isSame(this.value, usual)) return "";
+    if (kind === "switch") return `${label} ${this.value ? "on" : "off"}`;
+    if (typeof this.value !== "string" || kind === "sketch") return label;
+    return `${label} ${this.value.length > 30 ? `${this.value.slice(0, 29)}…` : this.value || "empty"}`;
+  }
+
+  write(value) {
+    this.values[this.plan.name] = value;
+    this.page.changed(this.address);
+  }
+
+  set(value) {
+    this.write(value);
+    this.refresh();
+  }
+
+  refresh() {
+    this.element.hidden = this.plan.is_offered === false && !this.value;
+    this.show();
+  }
+
+  typed(tag, properties) {
+    const { placeholder = "" } = this.plan;
+    this.input = make(tag, { id: this.id, placeholder, spellcheck: false, ...properties });
+    Object.assign(this.input, { autocapitalize: "off", autocomplete: "off" });
+    this.input.oninput = () => this.write(this.input.value);
+    this.show = () => (this.input.value = this.value);
+    return this.input;
+  }
+
+  text() {
+    return this.typed("input", { type: "text" });
+  }
+
+  lines() {
+    return this.typed("textarea", { rows: 2 });
+  }
+
+  // The slider only writes to the field, which takes any text, so nothing is clamped.
+  share() {
+    const field = this.text();
+    const slider = make("input", { type: "range", min: 0, max: 1, step: 0.005, tabIndex: -1 });
+    slider.ariaHidden = true;
+    slider.oninput = () => this.write((field.value = slider.value));
+    const follow = () => (slider.value = this.value || this.plan.default);
+    field.addEventListener("input", follow);
+    this.show = () => [(field.value = this.value), follow()];
+    return make("div", { className: "row" }, slider, field);
+  }
+
+  switch() {
+    const box = (this.input = make("input", { type: "checkbox", id: this.id }));
+    box.onchange = () => this.write(box.checked);
+    this.show = () => (box.checked = this.value);
+    return box;
+  }
+
+  // A value that is not on offer is listed too, since it is what would run.
+  choice() {
+    const list = (this.input = make("select", { id: this.id }));
+    list.onchange = () => this.write(list.value);
+    this.show = () => {
+      const all = [...new Set([...this.plan.choices, this.value])];
+      list.replaceChildren(...all.map(x => new Option(x || this.plan.placeholder || "", x)));
+      list.value = this.value;
+    };
+    return list;
+  }
+
+  sketch() {
+    const sketch = make("diffattn-sketch");
+    sketch.connect(this.plan.shape, text => this.write(text));
+    this.show = () => sketch.load(this.value);
+    const take = ([file]) => this.page.take(this, file, text => sketch.addMask(text));
+    const body = make("div", { className: "stack" }, sketch, filePicker("Upload a mask", take));
+    takeDrops(body, take);
+    return body;
+  }
+
+  pictures() {
+    const list = make("div", { className: "row" });
+    const take = files => {
+      for (const file of files.slice(0, this.plan.are_several ? undefined : 1)) {
+        this.page.take(this, file, upload => this.set(this.withUpload(upload)));
+      }
+    };
+    this.show = () => list.replaceChildren(...this.value.map(each => this.uploaded(each)));
+    const picker = filePicker("Upload", take, Boolean(this.plan.are_several));
+    this.buttons = make("div", { className: "row" }, picker);
+    const body = make("div", { className: "stack" }, list, this.buttons);
+    takeDrops(body, take);
+    return body;
+  }
+
+  file() {
+    return this.pictures();
+  }
+
+  // Of several, it takes the place of one that a recipe only named.
+  withUpload(upload) {
+    if (!this.plan.are_several) return [upload];
+    const named = this.value.findIndex(each => !each.path && each.name === upload.name);
+    return named < 0 ? [...this.value, upload] : this.value.with(named, upload);
+  }
+
+  uploaded(upload) {
+    const remove = () => {
+      this.page.remember();
+      this.set(this.value.filter(each => each !== upload));
+    };
+    return make(
+      "figure",
+      { className: "upload" },
+      upload.preview && make("img", { src: urlOf(upload.preview), alt: "" }),
+      make("figcaption", {}, upload.name, button("×", remove, { ariaLabel: `Drop ${upload.name}` })),
+    );
+  }
+}
+
+// It shows in its title whatever it holds that is not the default.
+class Drawer {
+  constructor(title, controls, ...more) {
+    this.controls = controls;
+    this.held = make("span", { className: "held" });
+    const body = make("div", { className: "controls" }, controls.map(each => each.element), more);
+    const summary = make("summary", {}, title, this.held);
+    this.element = make("details", { className: "drawer" }, summary, body);
+    this.refresh();
+  }
+
+  refresh() {
+    this.held.textContent = this.controls.map(each => each.summary).filter(Boolean).join(" · ");
+  }
+}
+
+// A prompt's tokens, from tokens.py.
+function tokenView({ encoder, chunks, cut, is_scheduled }) {
+  const count = words => words.reduce((sum, word) => sum + word.tokens.length, 0);
+  const word = ({ tokens, weight }) =>
+    make(
+      "span",
+      { className: `word${weight > 1 ? " more" : weight < 1 ? " less" : ""}` },
+      tokens.map(text => make("span", { className: "token" }, text || "·")),
+      weight !== 1 && make("b", {}, `×${weight}`),
+    );
+  const group = (className, title, words) =>
+    make("div", { className }, title && make("i", {}, title), words.map(word));
+  const total = count(chunks.flat());
+  const facts = [
+    `${encoder}: ${total} token${total === 1 ? "" : "s"}`,
+    chunks.length > 1 && ` in ${chunks.length} chunks`,
+    cut.length > 0 && `, and ${count(cut)} cut off`,
+    is_scheduled && ", at the first step",
+  ];
+  return make(
+    "div",
+    { className: "encoder" },
+    hint(facts.filter(Boolean).join("")),
+    chunks.map((x, n) => group("chunk", chunks.length > 1 && `Chunk ${n + 1}: ${count(x)}`, x)),
+    cut.length > 0 && group("chunk cut", "Cut off", cut),
+  );
+}

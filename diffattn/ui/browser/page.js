@@ -1,0 +1,304 @@
+// The page: it keeps the composition, has it checked as it changes, and follows its run.
+const EVERYWHERE = ["sessionStorage", "localStorage"];
+const MOST_UNDONE = 50;
+const PAUSE = 200; // milliseconds: after a keystroke, and between questions about a run
+
+class Page {
+  history = []; // compositions, from before each change that took something away
+  remarks = {}; // by where they came from, since each source replaces only its own
+  uploads = new Set(); // those under way, for which Generate waits
+
+  constructor(root, plan, server, upload) {
+    this.line = new Line(server, upload, isReached => (this.offline.hidden = isReached));
+    this.composer = new Composer(plan, this);
+    this.results = new Results(this);
+    root.append(this.top(plan), this.bar());
+    root.append(make("main", {}, this.composer.element, this.results.element));
+    takeDrops(root, files => this.open(files));
+    this.say(plan.greeting);
+    try {
+      this.load(memory.read("composition", EVERYWHERE) ?? plan.first);
+    } catch {
+      this.load(plan.first); // what was stored is damaged
+    }
+    this.resume(memory.read("runs") ?? {});
+  }
+
+  top(plan) {
+    const examples = Object.entries(plan.examples).map(([name, composition]) =>
+      button(name, () => [this.replace(composition), this.generate()]));
+    this.undo = button("Undo", () => this.load(this.history.pop()), {
+      title: "Bring back what an example, a file or a button replaced or removed",
+    });
+    return make(
+      "header",
+      { id: "top", className: "row" },
+      make("h1", {}, "diffattn"),
+      make("div", { id: "examples", className: "row" }, hint("Examples"), examples),
+      make(
+        "div",
+        { id: "open", className: "row" },
+        filePicker("Open a recipe or picture", files => this.open(files), true),
+        button("Start again", () => this.replace(plan.first)),
+        this.undo,
+      ),
+    );
+  }
+
+  // It stays in view. A mistake has a line of its own, which no progress overwrites.
+  bar() {
+    this.status = make("p", { id: "status", role: "status" });
+    this.alert = make("div", { id: "alert", role: "alert" });
+    this.progress = make("progress", { hidden: true, ariaLabel: "Progress" });
+    this.offline = make("div", { id: "offline", className: "note", hidden: true });
+    this.offline.append("The server does not answer. Your work is kept, and the page keeps trying.");
+    const see = () => this.results.element.scrollIntoView();
+    this.glimpse = button("Result", see, { id: "glimpse", hidden: true });
+    return make(
+      "div",
+      { id: "bar" },
+      button("Generate", () => this.generate(), { className: "primary" }),
+      button("Cancel", () => this.cancel()),
+      [this.glimpse, this.status, this.progress, this.alert, this.offline],
+    );
+  }
+
+  say(text, share) {
+    this.status.textContent = text;
+    this.progress.hidden = share === undefined;
+    this.progress.value = share ?? 0;
+  }
+
+  get composition() {
+    return structuredClone(this.composer.state);
+  }
+
+  load(composition) {
+    this.composer.load(composition);
+    this.remarks = {};
+    this.changed();
+  }
+
+  remember() {
+    if (isSame(this.history.at(-1), this.composer.state)) return;
+    this.history = [...this.history, this.composition].slice(-MOST_UNDONE);
+  }
+
+  replace(composition) {
+    this.remember();
+    this.load(composition);
+  }
+
+  goBack() {
+    this.replace(this.withSeedShown(this.shown.composition));
+  }
+
+  withSeedShown(composition) {
+    return { ...composition, fields: { ...composition.fields, seed: this.results.result.seed } };
+  }
+
+  changed(address) {
+    this.undo.disabled = !this.history.length;
+    this.composer.summarise();
+    this.compareWithShown();
+    if (this.results.source.value === "now") this.results.prepare();
+    // What a run said of a control stays until that changes, or the model does.
+    const concernsAll = !address || address === "model";
+    const concerns = ({ at }) => concernsAll || !at || `${address}.`.startsWith(`${at}.`);
+    this.remarks.run = this.remarks.run?.filter(each => !concerns(each));
+    delete this.remarks[`upload ${address}`];
+    const isKept = memory.write("composition", this.composer.state, EVERYWHERE);
+    const text = "The browser cannot store these settings, so a reload would lose them. Save the recipe.";
+    this.tell("memory", { problems: isKept ? [] : [{ at: "", text }] });
+    const turn = (this.turn = {});
+    setTimeout(() => this.check(() => this.turn === turn), PAUSE);
+  }
+
+  check(isLatest) {
+    for (const ask of ["check", "tokens"]) {
+      if (!isLatest()) return;
+      this.line.ask(ask, { composition: this.composition }, isLatest).then(answer => {
+        if (!answer) return;
+        if (ask === "tokens") this.composer.showTokens(answer.tokens ?? {});
+        this.tell(ask, answer);
+      });
+    }
+  }
+
+  compareWithShown() {
+    if (!this.results.result) return;
+    const alike = [this.shown.composition, this.withSeedShown(this.shown.composition)];
+    this.results.showStale(!alike.some(each => isSame(each, this.composer.state)));
+  }
+
+  tell(source, { problems = [], notes = [] }) {
+    const as = kind => each => ({ ...each, kind });
+    this.remarks[source] = [...problems.map(as("problem")), ...notes.map(as("note"))];
+    const all = Object.values(this.remarks).flat().filter(Boolean);
+    this.composer.showRemarks(all);
+    // While one types, a problem shows at its control alone. After a click, in the bar too.
+    const open = all.filter(each => each.kind === "problem");
+    if (!open.length) this.insists = false;
+    const first =
+      open.find(each => !each.at) ??
+      (this.insists && (open.find(each => each.at === this.insists) ?? open[0]));
+    const title = first && this.composer.titleOf(first);
+    const text = first ? `${title ? `${title}: ` : ""}${first.text}` : "";
+    if (text === this.alerted) return;
+    this.alerted = text;
+    const show = first?.at && button("Show", () => this.composer.reveal(first.at));
+    const line = make("div", { className: "problem" }, make("span", {}, text), show);
+    this.alert.replaceChildren(text && line);
+  }
+
+  // The next check takes its own problems back once they are mended.
+  refuse(answer, source = answer.is_checked ? "check" : "run") {
+    this.insists = answer.problems[0].at || true;
+    this.tell(source, answer);
+    this.composer.reveal(answer.problems[0].at);
+  }
+
+  async generate() {
+    const turn = (this.placing = {});
+    if (!this.run) this.say(this.uploads.size ? "Waiting for the upload" : "Starting", 0);
+    const haveArrived = (await Promise.all(this.uploads)).every(Boolean);
+    if (this.placing !== turn) return;
+    if (!haveArrived) return this.giveUp();
+    const run = { ticket: newId(), composition: this.composition };
+    const answer = await this.line.ask("generate", run, () => this.placing === turn);
+    if (!answer) return this.drop(run);
+    this.tell("run", {});
+    if (answer.problems) {
+      this.giveUp();
+      return this.refuse(answer);
+    }
+    this.placing = null;
+    this.insists = false;
+    this.drop(this.run); // a new run replaces one's last
+    this.follow(run);
+  }
+
+  giveUp() {
+    this.placing = null;
+    if (!this.run) this.say("Nothing ran.");
+  }
+
+  drop(run) {
+    if (run) this.line.ask("drop", { ticket: run.ticket });
+  }
+
+  cancel() {
+    if (this.run || this.placing) this.say("Cancelled.");
+    this.drop(this.run);
+    this.placing = null;
+    this.setRun(null);
+  }
+
+  setRun(run) {
+    this.run = run;
+    memory.write("runs", { run, shown: this.shown });
+  }
+
+  async follow(run) {
+    this.setRun(run);
+    let answer;
+    while ((answer = await this.line.ask("follow", { ticket: run.ticket }, () => this.run === run))) {
+      if (!answer.progress) break;
+      this.say(answer.progress, answer.share);
+      await sleep(PAUSE);
+    }
+    if (!answer) return;
+    if (answer.result) {
+      this.drop(this.shown);
+      this.showResult(run, answer);
+    } else if (answer.problems) {
+      this.say("It did not finish.");
+      this.refuse(answer);
+      this.drop(run);
+    } else {
+      const why = answer.is_abandoned ? "this page was away for minutes" : "the server restarted";
+      this.say(`The run was dropped, since ${why}. Generate again.`);
+    }
+    this.setRun(null);
+  }
+
+  showResult(run, answer) {
+    this.shown = run;
+    this.results.show(answer.result, run.ticket);
+    this.compareWithShown();
+    this.glimpse.hidden = false;
+    this.say(answer.result.summary);
+    if (!run.composition.fields.seed.trim()) {
+      const keep = () => this.composer.apply({ seed: answer.result.seed });
+      this.status.append(" ", button("Keep this seed", keep));
+    }
+    // A card's own note, which came before the run, says more.
+    const isNew = ({ at }) => !this.remarks.check?.some(each => each.at === at);
+    this.tell("run", { notes: answer.notes.filter(isNew) });
+  }
+
+  async resume({ run, shown }) {
+    this.shown = shown;
+    if (run) this.follow(run);
+    if (!shown) return;
+    const answer = await this.line.ask("follow", { ticket: shown.ticket }, () => this.shown === shown);
+    if (answer?.result) this.showResult(shown, answer);
+  }
+
+  async exports() {
+    await Promise.all(this.uploads);
+    const answer = await this.line.ask("export", { composition: this.composition });
+    if (answer.problems) this.refuse(answer);
+    return answer.exports;
+  }
+
+  reuse() {
+    const latest = this.results.result?.latest;
+    if (latest) return this.composer.apply({ image: [latest] });
+    this.tell("upload image", { notes: [{ at: "image", text: "There is no result yet. Generate one." }] });
+  }
+
+  // One after the other, so that several pictures keep their order. Each tells if it arrived.
+  uploading(source, at, work) {
+    const task = Promise.all(this.uploads).then(work).then(
+      () => true,
+      ({ message, offers }) => this.refuse({ problems: [{ at, text: message, offers }] }, source),
+    );
+    this.uploads.add(task);
+    task.then(() => this.uploads.delete(task));
+  }
+
+  take(control, file, use) {
+    const [at, source] = [control.address, `upload ${control.address}`];
+    const read = async (path, part) => {
+      const answer = await this.line.ask("take", { path, kind: control.plan.kind, part });
+      if (answer.problems) throw new Error(answer.problems[0].text);
+      const remarks = answer.warnings.map(text => ({ at, text }));
+      if (answer.parts) {
+        const offer = x => [`Take its ${x} part`, () => this.uploading(source, at, () => read(path, x))];
+        const offers = Object.fromEntries(answer.parts.map(offer));
+        throw Object.assign(new Error(answer.warnings[0]), { offers });
+      }
+      use(answer.value);
+      this.tell(source, { notes: remarks });
+    };
+    this.tell(source, { notes: [{ at, text: `Uploading ${file.name}…` }] });
+    this.uploading(source, at, async () => read(await this.line.upload(file)));
+  }
+
+  open(files) {
+    this.uploading("run", "", async () => {
+      const paths = await Promise.all(files.map(file => this.line.upload(file)));
+      const answer = await this.line.ask("open", { paths, composition: this.composition });
+      if (answer.problems) throw new Error(answer.problems[0].text);
+      this.replace(answer.composition);
+      if (!this.run) this.say(`Loaded ${answer.name}.`);
+      const notes = answer.warnings.map(text => ({ at: "prompt", text }));
+      this.tell("open", { notes });
+      if (answer.left.length) this.refuse({ problems: answer.left }, "check");
+      else if (notes.length) this.composer.reveal("prompt");
+    });
+  }
+}
+
+window.diffattnPage = (root, plan, server, upload) => new Page(root, JSON.parse(plan), server, upload);

@@ -1,0 +1,111 @@
+"""A prompt as the model will read it: tokens, chunks and weights. It loads tokenizers alone."""
+
+import functools
+import json
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from diffattn.core.call_defaults import CALL_DEFAULTS
+from diffattn.core.prompts import chunks, markup
+from diffattn.core.prompts.chunks import Token
+from diffattn.core.prompts.words import Marked, occurrences
+from diffattn.jobs.arguments import parameters_of
+from diffattn.jobs.models import parts
+from diffattn.jobs.models.blueprint import Blueprint
+from diffattn.jobs.models.sources import explained
+from diffattn.jobs.recipe import Recipe
+from diffattn.jobs.recipes.emphasis import grammar_of
+from diffattn.processors.words.reweight import Reweight
+
+SETTINGS = ("model", "base", "parts", "args", "emphasis", "chunks")  # those that it depends on
+_LENGTH = "max_sequence_length"
+_TOKENIZING = threading.Lock()  # a tokenizer sets its own padding and truncation in each call
+
+
+class _Reader(NamedTuple):
+    name: str
+    tokenizer: Any
+    length: int | None  # of T5, where the call's default is known
+
+
+@functools.lru_cache(maxsize=8)
+def _readers(model: str, base: str | None, replaced: tuple[tuple[str, str], ...]) -> list[_Reader]:
+    blueprint, readers = Blueprint.of(model, base, dict(replaced)), []
+    with explained(model):
+        usual = {k: x.default for k, x in parameters_of(blueprint.pipeline).items()}
+        if (path := Path(blueprint.home.place, CALL_DEFAULTS)).is_file():
+            usual |= json.loads(path.read_text())
+        for stream in (each for segment in blueprint.family.text for each in segment):
+            if {stream.encoder, stream.tokenizer} <= {*blueprint.present, *blueprint.parts}:
+                kind = blueprint.class_of(stream.encoder).__name__
+                name = next((x for x in ("CLIP", "T5") if x in kind), "The text encoder")
+                loaded = parts.load(blueprint.part(stream.tokenizer), torch.float32)
+                length = usual.get(_LENGTH) if isinstance(usual.get(_LENGTH), int) else None
+                readers.append(_Reader(name, getattr(loaded, "tokenizer", loaded), length))
+    return readers
+
+
+def describe(recipe: Recipe, text: str, branch: str = "positive") -> list[dict[str, Any]]:
+    """For each text encoder that reads it otherwise than those before."""
+    prompt = markup.parse(text, grammar_of(recipe)) if recipe.emphasis else Marked(text)
+    weights, described = _weights(recipe, prompt, branch), []
+    with _TOKENIZING:
+        readers = _readers(recipe.model, recipe.base, tuple(recipe.parts.items()))
+        has_clip = any(each.name == "CLIP" for each in readers)
+        read = (chunks.with_breaks(prompt) if recipe.chunks and has_clip else prompt).text
+        for reader in readers:
+            kept, cut = _split(reader, recipe, read)
+            view = {
+                "encoder": reader.name,
+                "chunks": [_words(each, read, weights) for each in kept],
+                "cut": _words(cut, read, weights),
+                "is_scheduled": prompt.at is not None,
+            }
+            described += [view] * (view not in described)
+    return described
+
+
+def _split(reader: _Reader, recipe: Recipe, text: str) -> tuple[list[list[Token]], list[Token]]:
+    """The chunks, and what is cut off."""
+    tokenizer, length = reader.tokenizer, recipe.args.get(_LENGTH, reader.length)
+    if reader.name == "CLIP" and recipe.chunks:
+        return chunks.chunked(tokenizer, text), []
+    read = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+    found = [Token(n, *x) for n, x in zip(read["input_ids"], read["offset_mapping"], strict=True)]
+    if reader.name == "CLIP":
+        room = tokenizer.model_max_length - 2
+    elif reader.name == "T5" and isinstance(length, int):
+        room = max(0, length - 1)
+    else:  # a language model's template takes a share that only its pipeline knows
+        room = len(found)
+    return [found[:room]], found[room:]
+
+
+def _weights(recipe: Recipe, prompt: Marked, branch: str) -> list[float]:
+    """Of each character."""
+    weights, spans = [1.0] * len(prompt.text), list(prompt.spans)
+    for each in recipe.processors:
+        if isinstance(each, Reweight) and each.branch in (branch, "both"):
+            named = ((word, x) for word, x in each.weights.items() if isinstance(word, str))
+            spans += [s._replace(weight=x) for word, x in named for s in occurrences(word, prompt)]
+    for start, stop, factor in spans:
+        weights[start:stop] = [weight * factor for weight in weights[start:stop]]
+    return weights
+
+
+def _words(tokens: Sequence[Token], text: str, weights: Sequence[float]) -> list[dict[str, Any]]:
+    """Each with its weight, and its tokens' texts. A character of several tokens shows once."""
+    words: list[dict[str, Any]] = []
+    end = 0
+    for _, start, stop in tokens:
+        piece, weight = text[max(start, end) : stop], float(f"{weights[max(stop, 1) - 1]:.3g}")
+        is_new = not words or start > end or piece[:1].isspace() or weight != words[-1]["weight"]
+        if is_new and not (words and words[-1]["tokens"] == [""]):  # T5's lone space
+            words.append({"tokens": []})
+        words[-1]["tokens"].append(piece.strip())
+        words[-1]["weight"], end = weight, stop
+    return words

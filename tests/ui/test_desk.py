@@ -1,0 +1,252 @@
+"""What the browser asks of the server, asked without one."""
+
+import itertools
+import re
+import threading
+import time
+import warnings
+from pathlib import Path
+
+import pytest
+
+from diffattn import (
+    DeLeak,
+    DiffAttnError,
+    Maps,
+    Piecewise,
+    Regions,
+    Reweight,
+    SocialDirector,
+    Story,
+    Views,
+)
+from diffattn.jobs import preparing
+from diffattn.jobs.models import loading
+from diffattn.jobs.recipe import Recipe
+from diffattn.jobs.recipes import catalogue
+from diffattn.ui import runs, tokens
+from diffattn.ui.composing import advice
+from diffattn.ui.composing.cards import describe_kinds
+from diffattn.ui.composing.composition import Composition, Reading
+from diffattn.ui.composing.wording import worded
+from diffattn.ui.desk import Desk
+from diffattn.ui.noticing import noticing
+from diffattn.ui.shelf import Shelf
+from diffattn.ui.studio import Order, Studio
+from tests.reference import opened, stored_methods
+from tests.ui.test_studio import BOX, DOT, QUICK, _Later
+
+
+class Client:
+    """It holds a composition, as a browser does."""
+
+    def __init__(self, folder, studio):
+        self.shelf, self.studio = Shelf(folder), studio
+        self.desk, self._tickets = Desk(studio, self.shelf), map(str, itertools.count())
+        self.kinds = describe_kinds(self.shelf)
+
+    def compose(self, recipe=QUICK, cards=None, **fields):
+        composition = Composition.of(recipe, self.desk.form, self.shelf).model_dump()
+        composition["fields"] |= fields
+        for kind, values in (cards or {}).items():
+            usual = {each["name"]: each["default"] for each in self.kinds[kind]["controls"]}
+            composition["cards"].append({"id": kind, "kind": kind, "values": usual | values})
+        return composition
+
+    def read(self, composition):
+        return Reading(Composition(**composition), self.desk.form, self.studio, self.shelf)
+
+    def ask(self, ask, **request):
+        return self.desk.answer({"ask": ask, **request})
+
+    def generate(self, composition):
+        answer = self.ask(
+            "generate", ticket=(ticket := next(self._tickets)), composition=composition
+        )
+        while "progress" in answer:
+            time.sleep(0.01)
+            answer = self.ask("follow", ticket=ticket)
+        return answer
+
+
+@pytest.fixture(scope="module")
+def client(tmp_path_factory):
+    return Client(tmp_path_factory.mktemp("shelf"), Studio(device="cpu"))
+
+
+def test_every_setting_of_a_recipe_has_a_control(client):
+    # A mask is shown as the part that is meant.
+    apart = {"version", "processors", "workflow", "mask_part"}
+    assert Recipe.model_fields.keys() - client.desk.form.controls.keys() == apart
+
+
+@pytest.mark.parametrize(
+    "method",
+    [
+        *map(opened, stored_methods()),
+        Story(["at sea, by night", "[1]"]),
+        SocialDirector({"man": {0: BOX, 1: DOT}}, [{"actor": "man", "action": "waves, smiles"}]),
+        Regions({"a, b": [BOX, DOT], 3: BOX}),
+        Views([DOT, DOT]),
+        Reweight({"a, b": 2, "x=y": 0.5, "[": 1}, layers=[3]),
+        DeLeak(["1990", "[a]"], heads=[1], smoothing=0),
+        Maps([5, (6, 7)], layers=["single*"]),
+        Piecewise(block_size=8, backend="torch"),
+        _Later(boxes={"red circle": (0, 0, 0.5, 1)}, mode="soft"),
+    ],
+)
+def test_controls_show_and_return_every_setting(client, method, monkeypatch):
+    monkeypatch.setattr(catalogue, "all_classes", lambda: {type(method).__name__: type(method)})
+    monkeypatch.setattr(client.studio, "not_offered", lambda _: ())
+    method = method.from_settings({k: x for k, x in method if not isinstance(x, Path)})
+    recipe = QUICK.changed(**{"workflow" if hasattr(method, "baseline") else "processors": method})
+    assert client.read(client.compose(recipe)).methods["card0"].model_dump() == method.model_dump()
+
+
+@pytest.mark.parametrize(("name", "cls"), catalogue.all_classes().items())
+def test_every_method_has_a_card_which_starts_with_its_defaults(client, name, cls):
+    reading = client.read(client.compose(cards={name: {}}))
+    assert len(client.kinds[name]["controls"]) == len(cls.model_fields)
+    if main := catalogue.main_setting(cls)[0]:
+        assert (f"{name}.{main}", "Fill") in [(x.at, x.text[:4]) for x in reading.problems]
+    else:
+        assert reading.methods[name].model_dump() == cls().model_dump()
+
+
+def test_an_emptied_field_means_what_its_placeholder_says(client):
+    cards = {"Piecewise": {"density": ""}, "DeLeak": {"subjects": "red, blue", "smoothing": ""}}
+    methods = client.read(client.compose(cards=cards)).methods
+    assert client.kinds["Piecewise"]["controls"][0]["placeholder"] == str(
+        methods["Piecewise"].density
+    )
+    assert methods["DeLeak"].smoothing is None
+
+
+@pytest.mark.parametrize(
+    ("given", "at", "text"),
+    [
+        ({"seed": "x"}, "seed", "“Seed” cannot take 'x'"),
+        ({"size": "big"}, "size", "WIDTHxHEIGHT"),
+        ({"size": "50x50"}, "size", "This model refused"),
+        ({"fps": "8"}, "fps", "“Frame rate”"),
+        ({"true_cfg": "2"}, "true_cfg", "This model takes no “True CFG”"),
+        ({"strength": "0.5"}, "strength", "“Share to redraw” is for"),
+        ({"args": "nothing=1"}, "args", "an argument 'nothing'"),
+        ({"negative": "blue", "guidance": "1"}, "negative", "no effect"),
+        ({"control_scale": "2"}, "control_scale", "no “Control picture”"),
+        ({"prompt": "a [red|blue] circle"}, "prompt", "an Emphasis card"),
+        ({"cards": {"Reweight": {"weights": "cow=2"}}}, "Reweight.weights", "'cow'"),
+        ({"cards": {"Piecewise": {"during": "1, 0"}}}, "Piecewise.during", "the start"),
+        ({"cards": {"Piecewise": {"layers": "nowhere"}}}, "Piecewise.layers", "'nowhere'"),
+        ({"cards": {"Regions": {"regions": '{"red": null}'}}}, "Regions.regions", "no place yet"),
+        ({"cards": {"Regions": {"regions": '{"": [0, 0, 1, 1]}'}}}, "Regions.regions", "no phrase"),
+    ],
+)
+def test_a_problem_is_addressed_to_its_control_and_has_no_python_names(client, given, at, text):
+    (problem,) = client.generate(client.compose(**given))["problems"]
+    assert (problem["at"], text in problem["text"]) == (at, True), problem
+    assert not re.search(r"`|Pipeline|Recipe|[a-z]_[a-z]", re.sub("'.*?'", "", problem["text"]))
+
+
+def test_what_a_message_quotes_is_not_reworded():
+    text = "'min_tokens' and a/min_tokens.png, but min_tokens"
+    assert worded(text, {"min_tokens": "least"}) == f"{text[:-10]}“least”"
+
+
+def test_a_visitor_can_point_at_no_file_off_the_shelf(tmp_path, monkeypatch):
+    monkeypatch.setattr(preparing, "load_for", lambda *_: pytest.fail("it was loaded"))
+    client = Client(shelf := tmp_path / "shelf", Studio())
+    shelf.mkdir()
+    DOT.save(private := tmp_path / "private.png")
+    for path in map(str, (private, shelf / ".." / private.name)):
+        upload = [{"name": "a.png", "path": path}]
+        for answer in (
+            client.ask("take", path=path, kind="pictures"),
+            client.ask("open", paths=[path], composition=client.compose()),
+            client.generate(client.compose(image=upload)),
+            client.generate(client.compose(cards={"SLA": {"checkpoint": upload}})),
+        ):
+            assert "does not have 'private.png'" in answer["problems"][0]["text"]
+    for cards in (
+        {"Regions": {"regions": f'{{"red": "{private}"}}'}},
+        {"RegionalPrompts": {"regions": f'{{"a red circle": "{private}"}}'}},
+        {"PAIntA": {"mask": f'"{private}"'}},
+    ):
+        assert (
+            "reads no files" in client.generate(client.compose(cards=cards))["problems"][0]["text"]
+        )
+    assert "tokens" not in client.ask("_work")
+    assert not client.ask("tokens", composition=client.compose(model=str(tmp_path)))["tokens"]
+
+
+def test_a_file_that_a_recipe_names_is_asked_for_and_not_dropped(client):
+    (problem,) = client.read(client.compose(QUICK.changed(image="a/photo.png"))).problems
+    assert (problem.at, "'photo.png'" in problem.text) == ("image", True)
+
+
+def test_another_tools_lora_is_found_among_those_on_offer():
+    studio = Studio(loras=["styles/ink.safetensors"])
+    (lora,) = studio.as_offered(Recipe(loras=["ink.safetensors:0.5"])).loras
+    assert (lora.name, lora.scale) == ("styles/ink.safetensors", 0.5)
+
+
+@pytest.mark.parametrize("model", Studio().models)
+def test_a_sparse_card_counts_the_tokens_that_the_run_does(client, model):
+    cards = {"Piecewise": {"min_tokens": "99999"}}
+    composition = client.compose(QUICK.changed(model=model, steps=1), cards, maps=False)
+    count = advice.tokens_of(Recipe(model=model))
+    assert f"has {count} tokens" in client.ask("check", composition=composition)["notes"][0]["text"]
+    if model != advice.LARGE:  # which is slow
+        assert f"of {count} tokens" in client.generate(composition)["notes"][0]["text"]
+
+
+def test_tokens_are_the_tokenizers_own_and_need_no_weights(client, monkeypatch):
+    recipe = QUICK.changed(model="demo:flux", prompt="a (red:1.5) circle, " * 30)
+    tokenizer = client.studio.pipeline(recipe).tokenizer_2
+    monkeypatch.setattr(loading, "build", lambda *_: pytest.fail("it was loaded"))
+    (t5,) = tokens.describe(recipe, recipe.prompt)
+    kept, cut = (sum(len(word["tokens"]) for word in x) for x in (*t5["chunks"], t5["cut"]))
+    assert (kept, kept + cut) == (15, len(tokenizer.tokenize("a red circle, " * 30)))
+    (clip,) = tokens.describe(QUICK, recipe.prompt)
+    assert (len(clip["chunks"]) > 1, clip["cut"]) == (True, [])
+    assert [word["weight"] for word in clip["chunks"][1][:3]] == [1, 1.5, 1]
+
+
+def test_each_visitor_gets_their_own_warnings_every_time():
+    noticed, both = {}, threading.Barrier(2)
+
+    def visit(name):
+        with noticing() as noticed[name]:
+            both.wait()
+            for text in ("shared", name, name):
+                warnings.warn(text, stacklevel=1)
+            both.wait()
+
+    threads = [threading.Thread(target=visit, args=(name,)) for name in "ab"]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert noticed == {"a": ["shared", "a"], "b": ["shared", "b"]}
+
+
+def test_a_ticket_runs_once_the_queue_is_bounded_and_a_deserted_run_stops(monkeypatch):
+    monkeypatch.setattr(runs, "MOST_WAITING", 1)
+    queue, gate, done = runs.Runs(), threading.Event(), []
+
+    def work(run, progress):
+        gate.wait()
+        progress(0, "")
+        done.append(run)
+        return {"result": 1}
+
+    for ticket in "aab":
+        queue.place(ticket, Order(QUICK), work)
+    with pytest.raises(DiffAttnError, match="waiting already"):
+        queue.place("c", Order(QUICK), work)
+    assert queue.follow("b")["progress"] == "In the queue, behind 1"
+    (last := queue.get("b")).asked_at -= runs.PATIENCE + 1
+    gate.set()
+    while not last.outcome:
+        time.sleep(0.01)
+    assert (done, last.outcome) == ([queue.get("a")], {"is_abandoned": True})
