@@ -16,10 +16,9 @@ from diffattn.core.executor.execute import execute
 from diffattn.core.executor.masks import with_mask_of_keys
 from diffattn.core.executor.reorder import as_given, in_order
 from diffattn.core.executor.ulysses import Ulysses
-from diffattn.core.generation.layouts import Layout, described, inferred, on_device, unestablished
+from diffattn.core.generation.layouts import Layout, Layouts
 from diffattn.core.generation.scope import scoped
 from diffattn.core.generation.stack import Placement, Stack, kernel_clash
-from diffattn.core.probe.infer import probe
 from diffattn.core.probe.inputs import text_name
 from diffattn.core.prompts.encoding import Prompts
 from diffattn.core.prompts.words import Mark, occurrences
@@ -51,6 +50,7 @@ class Generation:
         self._aside: Generation | None = None
         self._batches: dict[object, Batch] = {}
         self._turns: Counter[object] = Counter()
+        self._layouts = Layouts(stack)
         self._given_up: set[Layer] = set()
         self._awaited: list[Layer] = []  # of the first evaluation, until one of them runs
         self._checked: dict[Layer, set[object]] = defaultdict(set)
@@ -154,24 +154,22 @@ class Generation:
     ) -> None:
         """Take note of the arguments of one forward pass. `parts` is None if nobody knows them."""
         model, family = uncompiled(model), self.stack.family
-        own = set(model.modules()) if family.is_guess or not self._batches else set()
         if not self._batches:
+            own = set(model.modules())
             ours = [each for each in self.stack.edited_layers() if each not in self._given_up]
             self._awaited = [layer for layer in ours if layer.module in own]
         if getattr(model, "is_cache_enabled", False):
             self.note("a cache is on, and what it skips is neither edited nor recorded")
         request = self.prompts.request if self.prompts else None
         config, rows = getattr(model, "config", {}), None
-        tokens = family.tokens(inputs, config, request)
         text = inputs.get((text_name(inputs) or "") if family.is_guess else family.text_input)
         if self.prompts and self.prompts.tracer and text is not None:
             self.prompts.tracer.follow(text)
             if parts is None and (sources := self.prompts.tracer.sources()):
                 parts, rows = rows_of(sources)
-        if family.is_guess:
-            tokens = tokens._replace(text_length=self._probe(model, own, inputs, parts))
-        if tokens.order:
-            tokens = tokens._replace(order=on_device(tokens.order, inputs["latents"].device))
+        tokens = self._layouts.read(model, inputs, request, parts)
+        if self._layouts.probed:
+            self.note(str(self._layouts.probed))
         self.tokens = tokens._replace(is_tile=is_tile or tokens.is_tile)
         stride = family.vae_stride(request and request.pipe)
         self.geometry = Geometry(family, config, tokens.latent_size, stride)
@@ -180,20 +178,6 @@ class Generation:
             self.stack.refuse_tiles()
         if self.sparse_layers:
             self.timing.begin_evaluation(tensors_in(inputs)[0].device)
-
-    def _probe(
-        self, model: Denoiser, own: set[Any], inputs: dict[str, Any], parts: Sequence[Part] | None
-    ) -> int:
-        """Refuse what an unknown model does not show. Returns the length of its text."""
-        layers = [layer for layer in self.stack.layers if layer.module in own]
-        self._probed = probed = probe(model, layers, inputs)
-        self.note(str(probed))
-        is_empty_negative = parts == ("negative",) and not probed.has_words
-        for each in () if is_empty_negative else self.stack.placements:
-            chosen = [layer for layer in layers if layer in each.heads]
-            if chosen and (lack := unestablished(each, probed, chosen, parts is not None)):
-                raise ModelError(f"{lack}. {self.stack.family.limits}")
-        return min((len(x.text) for x in probed.calls.values() if x and x.text), default=0)
 
     def _batch(self, size: int, parts: tuple[Part, ...], rows: tuple[Row, ...] | None) -> Batch:
         """The same one in every step, since processors keep things by it."""
@@ -218,7 +202,7 @@ class Generation:
 
     def may_skip(self, layer: Layer) -> bool:
         """Whether the layer may do without attention, being perturbed or none of the picture's."""
-        if self.stack.family.is_guess and not self._probed.failure:
+        if self._layouts.probed and not self._layouts.probed.failure:
             self.note("left alone the layers that make no attention call", layer)
             return True
         return "perturbed" in self.batch.parts
@@ -242,19 +226,13 @@ class Generation:
         )
         return ulysses.scatter(self._attend(layer, ulysses.whole()))
 
-    def _layout(self, layer: Layer, a: AttentionInputs) -> Layout | None:
-        if not self.stack.family.is_guess:
-            tokens = self.tokens._replace(text_length=self.batch.text_length)
-            return described(layer, a, self.geometry, tokens)
-        layout = inferred(layer, a, self.geometry, self._probed)
-        if layout and layout.spans.geometry.flat:
-            self.note("found no grid, so the picture's tokens count as one row", layer)
-        return layout
-
     def _attend(self, layer: Layer, given: AttentionInputs) -> Tensor:
         stopwatch, given = Stopwatch(given.q.device), replace(given, checked=self._checked[layer])
-        if (layout := self._layout(layer, given)) is None:
+        tokens = self.tokens._replace(text_length=self.batch.text_length)
+        if (layout := self._layouts.of(layer, given, self.geometry, tokens)) is None:
             return given.stock()
+        if layout.spans.geometry.flat:
+            self.note("found no grid, so the picture's tokens count as one row", layer)
         a, aside = with_mask_of_keys(given), list[ExtraKeys]()
         if layout.order:
             a, aside = in_order(a, layout.order)

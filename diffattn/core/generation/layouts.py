@@ -1,20 +1,22 @@
 """What each attention call holds, by the family's description or by a probe."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 
 from diffattn.core.generation.spans import TokenSpans, at_level_of, spans_of
-from diffattn.core.generation.stack import Placement, lacks_kind
-from diffattn.core.probe.infer import Probed, Seen
+from diffattn.core.generation.stack import Placement, Stack, lacks_kind
+from diffattn.core.probe.infer import Probed, Seen, probe
 from diffattn.core.vocabulary.attention import AttentionInputs
 from diffattn.core.vocabulary.geometry import Geometry
 from diffattn.core.vocabulary.layers import Layer
 from diffattn.errors import ModelError
-from diffattn.families.base import Family, Kind
+from diffattn.families.base import Family, Kind, Part
+from diffattn.families.streams import Arguments, Request
 from diffattn.families.tokens import Order, Tokens
+from diffattn.protocols import Denoiser
 
 
 class Layout(NamedTuple):
@@ -23,11 +25,52 @@ class Layout(NamedTuple):
     order: Order | None = None
 
 
-def on_device(order: Order, device: torch.device) -> Order:
+class Layouts:
+    """Of the attention calls in the latest evaluation."""
+
+    def __init__(self, stack: Stack) -> None:
+        self._stack = stack
+        self.probed: Probed | None = None  # where the model has no description
+
+    def read(
+        self,
+        model: Denoiser,
+        inputs: Arguments,
+        request: Request | None,
+        parts: Sequence[Part] | None,
+    ) -> Tokens:
+        family = self._stack.family
+        tokens = family.tokens(inputs, getattr(model, "config", {}), request)
+        if family.is_guess:
+            return tokens._replace(text_length=self._probe(model, inputs, parts))
+        order = tokens.order and _on_device(tokens.order, inputs["latents"].device)
+        return tokens._replace(order=order)
+
+    def of(
+        self, layer: Layer, a: AttentionInputs, geometry: Geometry, tokens: Tokens
+    ) -> Layout | None:
+        if self.probed:
+            return _inferred(layer, a, geometry, self.probed)
+        return _described(layer, a, geometry, tokens)
+
+    def _probe(self, model: Denoiser, inputs: Arguments, parts: Sequence[Part] | None) -> int:
+        """Refuse what an unknown model does not show. Returns the length of its text."""
+        own = set(model.modules())
+        layers = [layer for layer in self._stack.layers if layer.module in own]
+        self.probed = probed = probe(model, layers, inputs)
+        is_empty_negative = parts == ("negative",) and not probed.has_words
+        for each in () if is_empty_negative else self._stack.placements:
+            chosen = [layer for layer in layers if layer in each.heads]
+            if chosen and (lack := _unestablished(each, probed, chosen, parts is not None)):
+                raise ModelError(f"{lack}. {self._stack.family.limits}")
+        return min((len(x.text) for x in probed.calls.values() if x and x.text), default=0)
+
+
+def _on_device(order: Order, device: torch.device) -> Order:
     return Order(*(places.to(device) for places in order))
 
 
-def described(
+def _described(
     layer: Layer, a: AttentionInputs, geometry: Geometry, tokens: Tokens
 ) -> Layout | None:
     """None for a call that is not the layer's main one."""
@@ -39,7 +82,9 @@ def described(
     return Layout(layer.kind, spans_of(layer, counts, a.row, geometry, tokens), order)
 
 
-def inferred(layer: Layer, a: AttentionInputs, geometry: Geometry, probed: Probed) -> Layout | None:
+def _inferred(
+    layer: Layer, a: AttentionInputs, geometry: Geometry, probed: Probed
+) -> Layout | None:
     """None for a call that is not the picture's."""
     queries, keys = a.q.shape[2], a.k.shape[2]
     if probed.failure:
@@ -56,7 +101,7 @@ def inferred(layer: Layer, a: AttentionInputs, geometry: Geometry, probed: Probe
         return None
     picture, order = seen.keys or seen.queries, None
     if seen.keys and queries != keys:
-        order = on_device(Order.of_keys(range(keys), keys, picture), a.q.device)
+        order = _on_device(Order.of_keys(range(keys), keys, picture), a.q.device)
     places = (picture.start, picture.stop), (picture.stop,) * 2, (seen.text.start, seen.text.stop)
     spans = TokenSpans(_geometry_of(seen, geometry), *(slice(*each) for each in places))
     return Layout(seen.kind, spans, order)
@@ -71,7 +116,7 @@ def _geometry_of(seen: Seen, geometry: Geometry) -> Geometry:
     return replace(geometry, probed=seen.grid, flat=None if seen.grid else len(seen.queries))
 
 
-def unestablished(
+def _unestablished(
     each: Placement, probed: Probed, layers: Iterable[Layer], knows_rows: bool
 ) -> str | None:
     """What the processor needs in these layers of an unknown model, and the probe did not find."""

@@ -89,6 +89,10 @@ class ChunkingTokenizer:
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self).get("stock"), name)
 
+    def tokenize(self, text: str, **options: Any) -> list[str]:
+        """Without the warning that a long text will fail."""
+        return self.stock.tokenize(text, **{"verbose": False} | options)
+
     def __len__(self) -> int:
         return len(self.stock)
 
