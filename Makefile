@@ -11,8 +11,9 @@ demo: .venv/installed
 ui: .venv/installed-ui
 	$(BIN)/diffattn ui --browser
 
+# The tiny models gain little from threads, and much from processes.
 test: .venv/installed-dev
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check
@@ -48,5 +49,5 @@ $(BIN)/pip:
 # a peer that a test compares embeddings with.
 .venv/installed-dev: .venv/installed
 	$(PIP) --editable '.[dev,ui]'
-	$(PIP) --no-deps open_clip_torch compel==2.5.1 pyparsing
+	$(PIP) --no-deps open_clip_torch compel pyparsing
 	touch $@
