@@ -65,6 +65,8 @@ SAVED = {
     "sep line": ("a.csv", "sep=;\n" + SEMICOLONS),
     "TSV": ("a.tsv", TABS),
     "Excel's Unicode text": ("a.txt", TABS.replace("\n", "\r\n").encode("utf-16")),
+    "code fence": ("a.csv", f"```csv\n{CLEAN}```\n"),
+    "exponent": ("a.csv", CLEAN.replace(",1,", ",1E+00,")),
     "CSV as .txt": ("a.txt", CLEAN),
     "JSON as .txt": ("a.txt", json.dumps(ROWS, indent=2)),
     "JSON Lines as .txt": ("a.txt", LINES),
@@ -150,6 +152,15 @@ def test_the_first_usable_header_wins(jobs):
         found = jobs("a.csv", "text,label\na red circle,first\nprompt,seed\na green cross,5")
     assert column(found, "prompt") == ["a red circle", "prompt", "a green cross"]
     assert column(jobs("a.csv", "text\na cat\nprompt\nb"), "prompt") == ["a cat", "prompt", "b"]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [("a.csv", "prompt,steps\na,2\nTotal,2", "total"), ("a.txt", "1. a\n2. b", "bullet or number")],
+)
+def test_what_may_be_no_part_of_a_prompt_is_pointed_out(jobs, name, text, message):
+    with pytest.warns(UserWarning, match=message):
+        assert len(jobs(name, text)) == 2
 
 
 def test_columns_that_sound_like_settings_act(jobs):
@@ -308,6 +319,7 @@ REFUSED = [
     ("a.csv", "prompt\n" + "a" * 200_000, "line 2: A cell is far beyond"),
     ("a.csv", "prompt,seed\na,0-99999999999999999999999", "jobs are beyond the limit"),
     ("a.csv", "prompt,seed,steps\na,1-1000,1-600\nb,1-1000,1-600", "line 3: 1,200,000 jobs"),
+    ("a.csv", "prompt,steps,fps\na,1-1000,1-600", "600,000 combinations of settings"),
     ("a.csv", "prompt,size\na,100000x100000", "pixels in a picture are beyond"),
     ("a.csv", "prompt,frames\na,5000", "4096"),
 ]

@@ -13,8 +13,8 @@ from diffattn.jobs import files
 from diffattn.jobs.batch.jobs import Job, Setup
 
 _INDEXES = ("model_index.json", "modular_model_index.json")
-_OF_A_MODEL = (".safetensors", ".gguf", "config.json", "tokenizer.json", "vocab.json")
-_OF_A_MODEL += ("merges.txt", ".model", ".jinja", *_INDEXES, CALL_DEFAULTS)
+_OF_A_TOKENIZER = ("tokenizer.json", "vocab.json", "merges.txt", ".model", ".jinja")
+_OF_A_MODEL = (".safetensors", ".gguf", "config.json", CALL_DEFAULTS, *_INDEXES, *_OF_A_TOKENIZER)
 # A smaller file is read in every run, so that not even a change within a clock's tick is missed.
 REMEMBERED_BYTES = 2**20
 

@@ -12,15 +12,17 @@ from diffattn.core.prompts.words import Marked, occurrences
 from diffattn.core.vocabulary.processor import Processor
 from diffattn.errors import DiffAttnError, PromptError, SettingError
 from diffattn.images.pictures import is_inline
-from diffattn.jobs.batch import columns
-from diffattn.jobs.batch.columns import Choices
 from diffattn.jobs.batch.jobs import FIRST_SETTINGS, Job, Names, Setup
-from diffattn.jobs.batch.prompt_file import Row, read_prompt_file
+from diffattn.jobs.batch.rows import columns
+from diffattn.jobs.batch.rows.columns import Choices
+from diffattn.jobs.batch.rows.prompt_file import Row, read_prompt_file
 from diffattn.jobs.recipe import Recipe
 from diffattn.jobs.recipes import catalogue, limits
 from diffattn.jobs.recipes.emphasis import without_markup
 
 _PROBLEMS_SHOWN = 20
+_TOTALS = ("total", "totals", "grand total", "sum")
+_OF_A_JOB = {"prompt", "negative", "seed", "filename"}  # and not of its setup
 _ADDED = {"processors", "parts", "args"}  # to those that a row inherits
 
 
@@ -94,6 +96,11 @@ class _Planner:
         if not jobs:
             raise SettingError("It holds no prompts.")
         self._account_for_words(len(jobs))
+        if jobs[-1].prompt.lower().rstrip(":") in _TOTALS:
+            warnings.warn(
+                f"{jobs[-1].place} looks like a table's total, but is run as a prompt.",
+                stacklevel=2,
+            )
         return jobs
 
     def _complain(self, place: str, error: DiffAttnError) -> None:
@@ -103,7 +110,7 @@ class _Planner:
 
     def _entries(self, rows: Iterator[Row]) -> list[_Entry]:
         """Read every row and count its jobs, so that a huge sweep is refused before it is built."""
-        entries, count, values = [], 0, 0
+        entries, count, values, setups, seen = [], 0, 0, 0, set()
         for place, cells in rows:
             if cells is None or cells == "":
                 continue
@@ -121,8 +128,13 @@ class _Planner:
             choices = self._sweep | own
             count += math.prod(map(len, choices.values()))
             values += len(choices) + len(self._metadata) + len(metadata)
+            shared = {key: each for key, each in own.items() if key not in _OF_A_JOB}
+            if (key := hash(repr(shared))) not in seen:
+                seen.add(key)
+                setups += math.prod(len(x) for name, x in choices.items() if name not in _OF_A_JOB)
             try:
                 columns.check_count(count)
+                limits.check(setups, limits.SETUPS, "combinations of settings", "Split the file")
                 limits.check(values, limits.VALUES, "values in all rows", "Split the file")
             except SettingError as error:
                 raise SettingError(f"{place}: {error}") from None
@@ -153,9 +165,10 @@ class _Planner:
             others = f" It has {', '.join(map(repr, entry.metadata))}." if entry.metadata else ""
             raise SettingError(f"There is no prompt.{others} Give one, or remove the row.")
         setup = self._fitted(entry, settings, prompt, negative)
-        first = self._first_names and self._first_names.take(setup, prompt, negative, seed)[0]
+        then = self._first_names
+        first_name = then.take(setup, prompt, negative, seed)[0] if then else None
         name, seed = self._names.take(setup, prompt, negative, seed)
-        where = (entry.metadata, entry.place, filename, first)
+        where = (entry.metadata, entry.place, filename, first_name)
         return Job(name, prompt, negative, seed, setup, *where)
 
     def _setup(self, settings: dict[str, Any]) -> tuple[Setup, set[type[Processor]]]:

@@ -9,9 +9,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from diffattn.errors import SettingError
-from diffattn.jobs.batch import columns
 from diffattn.jobs.batch.folder import Entry, Folder
 from diffattn.jobs.batch.jobs import FIRST_SETTINGS, SWITCHES, Job
+from diffattn.jobs.batch.rows import columns
 from diffattn.jobs.recipe import Recipe
 from diffattn.jobs.recipes.formats import PICTURE_SUFFIXES, VIDEO_SUFFIXES
 

@@ -12,6 +12,7 @@ VALUES = 10_000_000  # in a file
 YAML_VALUES = 2_000_000  # and in TOML, whose parsers need more room for each
 COLUMNS = 1000
 JOBS = 1_000_000
+SETUPS = 500_000  # jobs that differ in more than prompts, seed and file name
 PROMPT_CHARACTERS = 20_000
 PIXELS = 8192 * 8192
 FRAMES = 4096

@@ -15,6 +15,7 @@ _LIKELY = [
     *("cp1252", "cp1251", "cp1253", "cp1255", "cp1256", "cp874"),
     *("cp932", "cp949", "gb18030", "big5hkscs"),
 ]
+_FENCE = re.compile(r"(\s*+)```\w*+(?=\n)")
 _LINE_END = re.compile(r"\r\n?")
 
 
@@ -45,4 +46,11 @@ def read_text(path: Path, most_bytes: int, encoding: str | None = None) -> str:
             "If that is wrong, save it as UTF-8 or name its encoding.",
             stacklevel=2,
         )
-    return text.replace("\ufeff", "").removesuffix("\x1a")
+    return _unfenced(text.replace("\ufeff", "").removesuffix("\x1a"))
+
+
+def _unfenced(text: str) -> str:
+    """Without the code fence in which it was copied from a chat. Its lines keep their numbers."""
+    if (fence := _FENCE.match(text)) and (rest := text[fence.end() :].rstrip()).endswith("\n```"):
+        return fence[1] + rest.removesuffix("```")
+    return text

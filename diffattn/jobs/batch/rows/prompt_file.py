@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from diffattn.errors import SettingError
-from diffattn.jobs.batch import job_lines, strangers, tables, workbooks
+from diffattn.jobs.batch.rows import job_lines, strangers, tables, workbooks
 from diffattn.jobs.recipes import a1111, documents, limits
 from diffattn.jobs.recipes.formats import RECIPE_SUFFIXES, check_version
 from diffattn.jobs.recipes.settings import VERSION, RecipeSettings

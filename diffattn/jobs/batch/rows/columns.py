@@ -58,6 +58,7 @@ _PROMPT_IF_NO_OTHER = ("text", "caption", "positive")
 
 _DECIMAL_COMMA = re.compile(r"-?\d*,\d+")
 _WHOLE_NUMBER = re.compile(r"\+?([0-9]{1,30})(?:[.,]00?)?")
+_SCIENTIFIC = re.compile(r"([0-9])[.,]?([0-9]{0,30})[eE]\+([0-9]{1,2})")
 _RANGE = re.compile(r"([0-9]{1,30})\s*(?:-|–|\.\.)\s*([0-9]{1,30})")
 
 
@@ -228,6 +229,8 @@ def _whole_numbers(setting: str, text: str) -> Sequence[int]:
     elif (match := _RANGE.fullmatch(text)) and int(match[1]) <= int(match[2]):
         first, last = int(match[1]), int(match[2])
         check_count(last - first + 1)
+    elif (match := _SCIENTIFIC.fullmatch(text)) and len(match[2]) == int(match[3]):
+        first = last = int(match[1] + match[2])
     elif re.fullmatch(r"[\d.,]+e\+\d+", text, re.IGNORECASE):
         raise SettingError(f"The {setting} {text} has lost digits. Format its column as text.")
     else:

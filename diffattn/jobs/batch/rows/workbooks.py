@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from diffattn.errors import SettingError
-from diffattn.jobs.batch import tables
+from diffattn.jobs.batch.rows import tables
 from diffattn.jobs.recipes import limits
 
 SUFFIXES = (".xlsx", ".xlsm")

@@ -5,7 +5,7 @@ import shlex
 from typing import Any
 
 from diffattn.errors import SettingError
-from diffattn.jobs.batch import columns
+from diffattn.jobs.batch.rows import columns
 from diffattn.jobs.recipes import a1111, limits
 
 _OPTION = re.compile(r"--([A-Za-z][\w-]*)(?:=(.*))?", re.DOTALL)

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from diffattn.errors import SettingError
-from diffattn.jobs.batch import columns
+from diffattn.jobs.batch.rows import columns
 from diffattn.jobs.recipes import limits
 
 _DELIMITERS = ",;\t|"
