@@ -1,5 +1,7 @@
 """Setting a repainted part into a picture, without a seam."""
 
+import math
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -7,9 +9,10 @@ from PIL import Image
 from scipy import ndimage
 from torch import Tensor
 
-from diffattn.images.reading import our_limits
+from diffattn.images.reading import is_tidy, our_limits
 
 ITERATIONS = 30  # on each grid, from the coarsest to the finest
+MOST_CELLS = 2**20  # of the finest. The function is smooth, so a larger part takes it enlarged
 
 
 def dilated(mask: Tensor, margin: int) -> Tensor:
@@ -29,16 +32,37 @@ def blended(old: Image.Image, new: Image.Image, mask: Image.Image, margin: int) 
     x0, y0 = max(0, x0 - reach), max(0, y0 - reach)
     box = (x0, y0, min(old.width, x1 + reach), min(old.height, y1 + reach))
     with our_limits():
-        before, after = (torch.tensor(np.asarray(each.crop(box))) for each in (old, new))
-        hole = np.asarray(mask.crop(box)) > 0
-    before, after = (each.float().permute(2, 0, 1) for each in (before, after))
+        before, after, hole = (np.array(each.crop(box)) for each in (old, new, mask))
     # Not `dilated`, whose time grows with the margin, which grows with the picture.
-    inside = torch.from_numpy(ndimage.maximum_filter(hole, 2 * margin + 1)).float()
-    edge = dilated(inside, 1) - inside
-    part = torch.where(inside > 0, after + _membrane(before - after, edge), before)
+    inside = ndimage.maximum_filter(hole > 0, 2 * margin + 1)
+    edge = ndimage.maximum_filter(inside, 3) & ~inside
+    step = math.ceil(math.sqrt(inside.size / MOST_CELLS)) if is_tidy() else 1
+    height, width = hole.shape
+    for channel, offsets in enumerate(_offsets(before, after, edge, step)):
+        fine = Image.fromarray(offsets.numpy()).resize(
+            (width, height), Image.Resampling.BILINEAR, (0, 0, width / step, height / step)
+        )
+        values = after[..., channel] + np.asarray(fine)
+        values.round(out=values).clip(0, 255, out=values)
+        np.copyto(before[..., channel], values, "unsafe", inside)
     result = old.copy()
-    result.paste(Image.fromarray(part.round().clamp(0, 255).byte().permute(1, 2, 0).numpy()), box)
+    result.paste(Image.fromarray(before), box)
     return result
+
+
+def _offsets(before: np.ndarray, after: np.ndarray, edge: np.ndarray, step: int) -> Tensor:
+    """The harmonic function that is `before` − `after` on the edge, in cells of `step` pixels.
+
+    Returns (3, rows, columns).
+    """
+    rows, columns = edge.nonzero()
+    shape = tuple(-(-side // step) for side in edge.shape)
+    counts, sums = np.zeros(shape, np.float32), np.zeros((*shape, 3), np.float32)
+    cells = rows // step, columns // step
+    np.add.at(counts, cells, 1)
+    np.add.at(sums, cells, before[rows, columns].astype(np.float32) - after[rows, columns])
+    means = torch.from_numpy(sums / counts.clip(min=1)[..., None]).permute(2, 0, 1)
+    return _membrane(means, torch.from_numpy(counts))
 
 
 def _membrane(values: Tensor, fixed: Tensor) -> Tensor:

@@ -29,7 +29,7 @@ def one_job(tidy: bool = True, quiet: bool = False) -> Iterator[None]:
     """A block, on this thread, in which nothing is said twice; or with `quiet`, at all.
 
     Without `tidy`, pictures are taken as the first release took them: colour profiles are ignored,
-    and the meaning of every mask is guessed.
+    the meaning of every mask is guessed, and large ones are worked on at their full size.
     """
     outer = _JOB.get() or _Job(tidy, quiet, set())
     token = _JOB.set(_Job(tidy, quiet or outer.is_quiet, outer.said))

@@ -108,6 +108,7 @@ class Inpaint(Workflow):
             with attach(upscaler, KeepKnownSharp(picture=image, hole=mask)) as run:
                 pictures = upscaler(image=pictures, **shared, **UPSCALING).images
             report = Report(report.entries + run.report().entries, report.speed)
+            warn_of_coarser_work(pictures[0].size, image.size, "crop it or set `size`")
         margin = (
             math.ceil(max(image.size) / MARGINS_PER_SIDE) if self.margin is None else self.margin
         )

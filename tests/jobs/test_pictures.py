@@ -16,6 +16,7 @@ from diffattn.images.pictures import read_picture
 from diffattn.jobs.outputs import saving
 from diffattn.jobs.recipes import beside
 from diffattn.processors.sparse.stored import Stored
+from tests import FROZEN
 from tests.command import command, pixels  # noqa: F401
 from tests.images.profiles import DISPLAY_P3, p3_to_srgb
 from tests.images.test_files_as_saved import LINES, NOISE, SQUARE
@@ -80,9 +81,10 @@ def test_a_doubtful_mask_names_the_setting_that_decides(diffattn):
     [
         ({"workflow": "prompttoprompt:a cross"}, "200x150, and is edited and returned at 56x40"),
         ({"size": "48x48", "strength": 1}, "stretched from 200x150 to the `size` 48x48"),
+        ({"strength": 1}, "output is 48x48, and the picture was 200x150. Set `size`"),
         ({"workflow": diffattn.Insert(PHOTO), "image": NOISE, "mask": SQUARE}, "FLUX.1 Fill"),
     ],
-    ids=["edit", "image to image", "insert"],
+    ids=["edit", "image to image", "the pipeline's own size", "insert"],
 )
 def test_pictures_are_stored_at_the_size_used_and_replay_exactly(pipe, settings, message):
     result, said = said_by(lambda: QUICK.changed(**{"image": PHOTO, **settings}).run(pipe=pipe))
@@ -92,10 +94,9 @@ def test_pictures_are_stored_at_the_size_used_and_replay_exactly(pipe, settings,
     assert said_by(lambda: stored.run(pipe=pipe))[0].frames == result.frames
 
 
-def test_a_size_that_the_pipeline_changes_is_said(pipe):
-    recipe = QUICK.changed(image=PHOTO[:49, :49], strength=1)
-    with pytest.warns(UserWarning, match="output is 48x48, and the picture was 49x49. Set `size`"):
-        recipe.run(pipe=pipe)
+def test_a_stored_recipe_finds_the_picture_beside_it():
+    recipe = Recipe.read(FROZEN / "beside-1" / "recipe.json")
+    assert np.array_equal(read_picture(recipe.image), np.dstack([SQUARE * 255] * 3))
 
 
 @pytest.mark.parametrize(

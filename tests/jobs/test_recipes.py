@@ -82,7 +82,7 @@ def test_every_method_has_a_frozen_sample():
 
 
 def test_every_setting_has_a_frozen_sample_that_opens_whole():
-    for sample in (FROZEN / "recipe-1-parts.json", FROZEN / "recipe-1-guider.json"):
+    for sample in (FROZEN / f"recipe-1-{name}.json" for name in ("parts", "guider", "pictures")):
         stored = json.loads(sample.read_text())
         assert Recipe.read(sample).model_dump(mode="json").items() >= stored.items()
     assert stored.keys() == Recipe.model_fields.keys()

@@ -112,8 +112,10 @@ def test_the_upscaler_blends_the_clean_estimate_and_keeps_its_noise():
         torch.testing.assert_close(following, expected, atol=2e-5, rtol=1e-4)
 
 
-def test_blending_solves_poissons_equation():
+@pytest.mark.parametrize("cells", [2**20, 2000], ids=["every pixel", "a coarser grid"])
+def test_blending_solves_poissons_equation(monkeypatch, cells):
     """A linear ramp is harmonic, so a patch that is off by one is set back exactly."""
+    monkeypatch.setattr("diffattn.images.blend.MOST_CELLS", cells)
     y, x = np.indices((150, 210))
     old = np.random.default_rng(0).integers(0, 120, (150, 210, 3))
     new = old + (20 + 0.3 * x + 0.3 * y).round()[..., None]

@@ -17,6 +17,7 @@ from diffattn.core.vocabulary.settings import Fraction, OneOrMore, Word
 from diffattn.errors import SettingError
 from diffattn.families.base import Family, Kind
 from diffattn.images.pictures import Picture, read_mask, read_picture
+from diffattn.images.reading import in_words, say
 
 TINY = 1e-8  # keeps 1 / difference finite
 STRETCH = 0.1  # how far the picture's shape may be from the output's
@@ -103,6 +104,11 @@ class AnomalyDiffusion(SelectiveProcessor):
             raise SettingError(
                 f"The picture is {picture.width}x{picture.height}, and cannot be scaled to the "
                 f"output's {size[0]}x{size[1]}. Generate at a size of the same shape."
+            )
+        if picture.size != size:
+            say(
+                f"The picture is scaled from {in_words(picture.size)} to the output's "
+                f"{in_words(size)}. Set `size` for another."
             )
         original = now.encode_picture(picture)
         mask = now.encode_mask(read_mask(self.mask, picture.size))[None, None, None]
