@@ -146,7 +146,7 @@ def test_the_command_and_a_batch_row_make_the_recipes_picture(diffattn, hub):
 @pytest.mark.parametrize("suffix", [".jpg", ".JPEG", ".webp"])
 @pytest.mark.parametrize("negative", ["größe 猫", "猫 " * 9000], ids=["short", "long"])
 def test_other_picture_formats_hold_the_recipe(suffix, negative, tmp_path):
-    result = Recipe(prompt="a red circle", negative=negative, steps=2).run("cpu")
+    result = Recipe(prompt="a red circle", negative=negative, steps=2, chunks=False).run("cpu")
     (file,) = result.save(tmp_path / f"made{suffix}")[:1]
     assert Image.open(file).format == Image.registered_extensions()[suffix.lower()]
     assert Recipe.read(file) == result.recipe

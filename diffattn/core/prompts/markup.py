@@ -131,7 +131,7 @@ def parse(prompt: str, grammar: Grammar = "explicit") -> Marked:
         for (start, *_, end), when in changes:
             if when is None or letters[end] > letters[start]:  # and not [4:3]
                 what = f"prompt {'alternation' if when is None else 'scheduling'}"
-                raise _unsupported(prompt[start : end + 1], what, 'Use Emphasis(grammar="a1111")')
+                raise _unsupported(prompt[start : end + 1], what, 'Give emphasis grammar="a1111"')
         return weigh(prompt)
 
     def at(step: int, steps: int) -> Marked:
@@ -148,7 +148,7 @@ def foreign_markup(prompt: str, grammar: Grammar) -> Iterator[str]:
         if grammar in others and (found := re.search(pattern, prompt)):
             yield (
                 f"{found[0][-40:]!r} is a weight in the {owner} grammar, and only text here. To "
-                f'read it, use Emphasis(grammar="{owner}"), or --use emphasis:grammar={owner}.'
+                f'read it, give emphasis grammar="{owner}", as in --use emphasis:grammar={owner}.'
             )
 
 
