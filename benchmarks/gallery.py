@@ -73,6 +73,10 @@ def recipes() -> dict[str, Recipe]:
         "secondpass": job(TWO, workflow="secondpass"),
         "headscale": job(TWO, "headscale:strength=0,heads=0"),
         "regions": job(TWO, "regions:red circle=[0,0,0.5,1],blue square=[0.5,0,1,1]"),
+        "regionalprompts": job(
+            "a green cross",
+            "regionalprompts:a red circle=[0,0,0.5,0.5],a blue square=[0.5,0,1,0.5]",
+        ),
         "socialdirector": job(moving, diffattn.SocialDirector(actors, events), model="demo:video"),
         "multiview": job(TWO, workflow=diffattn.Multiview([front, front[:, ::-1]])),
         "nag": job("a circle and a square", "nag:yellow", guidance=1),

@@ -17,6 +17,7 @@ from .processors.guidance.optiprune import OptiPrune as OptiPrune
 from .processors.inpainting.anomaly import AnomalyDiffusion as AnomalyDiffusion
 from .processors.inpainting.painta import PAIntA as PAIntA
 from .processors.inpainting.rasg import RASG as RASG
+from .processors.layout.regional_prompts import RegionalPrompts as RegionalPrompts
 from .processors.layout.regions import Regions as Regions
 from .processors.layout.social_director import SocialDirector as SocialDirector
 from .processors.layout.views import Views as Views

@@ -1,8 +1,10 @@
 """Do objects land in their regions, and do the right actors do the actions?"""
 
 import random
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,7 +12,9 @@ from benchmarks.effects import intervals, trials
 from benchmarks.effects.trials import Options, Prompt, Run
 from benchmarks.measure import table
 from diffattn.demo.judge import Found
-from diffattn.demo.scenes import VIDEOS, apart, tracks
+from diffattn.demo.scenes import VIDEOS, apart, describe, tracks
+from diffattn.images.regions import Region
+from diffattn.processors.layout.regional_prompts import RegionalPrompts
 from diffattn.processors.layout.regions import Regions
 from diffattn.processors.layout.social_director import Event, SocialDirector
 
@@ -21,6 +25,8 @@ DIRECTING: dict[str, dict[str, Any]] = {
     "default": {},
     "strength=1": {"strength": 1},
     "outside=1": {"outside": 1},
+    "no events": {"told": "nowhere"},
+    "no events, actions in the descriptions": {"told": "in descriptions"},
 }
 MARGIN = 1  # pixels between an actor and its box
 
@@ -91,19 +97,52 @@ def has_both_actions(prompt: Prompt, found: list[Found]) -> bool:
     )
 
 
-def directed(plain: Run, **settings: Any) -> Run:
+def moving_boxes(prompt: Prompt) -> list[dict[int, list[float]]]:
     def box(centre: Tensor) -> list[float]:
         reach = VIDEOS.radius + MARGIN
         corners = torch.cat([centre - reach, centre + reach])
         return (corners / VIDEOS.size).clamp(0, 1).tolist()
 
+    return [{0: box(path[0]), 1: box(path[-1])} for path in paths(prompt)]
+
+
+def places(prompt: Prompt) -> Sequence[Any]:
+    """A moving object cannot stay in a half, so it gets a box that moves."""
+    return moving_boxes(prompt) if prompt[0].direction else halves(prompt)
+
+
+def share_in_place(prompt: Prompt, found: list[Found]) -> float:
+    """Of the objects, those whose colour appears, and in no frame with a centre elsewhere."""
+
+    def is_inside(each: Found, place: Any) -> bool:
+        inside = Region.of(place).cover(each.mask.shape) > 0
+        seen = ((t, xy) for t, xy in enumerate(each.centres) if not np.isnan(xy).any())
+        return all(inside[t, int(y), int(x)] for t, (x, y) in seen)
+
+    verdicts = [
+        [is_inside(each, place) for each in found if item.colour in each.colours]
+        for item, place in zip(prompt, places(prompt), strict=True)
+    ]
+    return sum(bool(own) and all(own) for own in verdicts) / len(prompt)
+
+
+def prompted(plain: Run, **settings: Any) -> Run:
+    """Each object is its region's prompt, and the base prompt is the plain one."""
+
+    def stack(prompt: Prompt) -> list[RegionalPrompts]:
+        texts = (describe([item]) for item in prompt)
+        return [RegionalPrompts(dict(zip(texts, places(prompt), strict=True)), **settings)]
+
+    return trials.run(plain.model, plain.trials, stack)
+
+
+def directed(plain: Run, told: str = "in events", **settings: Any) -> Run:
     def stack(prompt: Prompt) -> list[SocialDirector]:
-        actors = {
-            item.name: {0: box(path[0]), 1: box(path[-1])}
-            for item, path in zip(prompt, paths(prompt), strict=True)
-        }
+        is_whole = told == "in descriptions"
+        names = [f"{x.name} moving {x.direction}" if is_whole else x.name for x in prompt]
+        actors = dict(zip(names, moving_boxes(prompt), strict=True))
         events = [Event(actor=item.name, action=f"moving {item.direction}") for item in prompt]
-        return [SocialDirector(actors, events, **settings)]
+        return [SocialDirector(actors, events if told == "in events" else (), **settings)]
 
     return trials.run(plain.model, plain.trials, stack)
 

@@ -133,6 +133,13 @@ def _placed(cls: Any, model: str, options: Options, **settings: Any) -> Scores:
     return 100 * plain.score(layout.is_placed), 100 * own.score(layout.is_placed)
 
 
+@measure("% of objects in their own region", (*PICTURES, "video"), "RegionalPrompts", cost=3)
+def _prompted(cls: Any, model: str, options: Options, **settings: Any) -> Scores:
+    plain = _plain(model, trials.usual_trials(model, 2, options), "Trial")
+    own = layout.prompted(plain, **settings)
+    return 100 * plain.score(layout.share_in_place), 100 * own.score(layout.share_in_place)
+
+
 @measure("% in which both actors do their own action", ("video",), "SocialDirector", cost=3)
 def _directed(cls: Any, model: str, options: Options, **settings: Any) -> Scores:
     plain = _plain(model, trials.usual_trials(model, 2, options), "Trial")

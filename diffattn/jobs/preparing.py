@@ -59,6 +59,7 @@ def check(recipe: RecipeSettings) -> Checked:
             blueprint.leave_out(name)  # MiniMax H3 has a second one, for other tasks
     kind = type(cls) if blueprint.modular else cls
     loras.check(recipe.loras, kind, blueprint.denoisers)
+    loras.check_regions(recipe.loras, recipe.processors)
     embeddings.check(recipe.embeddings, kind)
     guiders.made(recipe, own_guiders := loading.guiders_of(blueprint))
     if recipe.ip_adapter:

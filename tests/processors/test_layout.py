@@ -99,6 +99,14 @@ def test_other_mistakes_are_explained(build, message):
         tiny.CASES["flux"].run(pipe, **QUICK)
 
 
+def test_actors_without_events_are_told_what_they_lack():
+    case, pipe = tiny.CASES["cogvideox"], tiny.shared_pipe("cogvideox")
+    with diffattn.attach(pipe, SocialDirector({"cow": LEFT})) as run:
+        case.run(pipe, num_inference_steps=1)
+    assert "without events" in str(run.report())
+    assert "with its action" in SocialDirector.__doc__.splitlines()[0]  # which the page shows
+
+
 def test_profiling_scores_each_head_alone():
     case, pipe = tiny.CASES["sd3"], tiny.shared_pipe("sd3")
 

@@ -152,6 +152,12 @@ def _check_compatible(a: Placement, b: Placement) -> None:
         raise SettingError(
             f"{a.name} and {b.name} both read the prompt's markup. Keep one of them."
         )
+    for one, other in ((a, b), (b, a)):
+        if one.processor.drawn_prompts() and (workflow := other.processor.on_prompts_of):
+            raise SettingError(
+                f"{workflow} follows the words of its own prompts, which {one.name} replaces with "
+                "others. Leave one of them out, or place the words with Regions."
+            )
     kernels = (a.processor.required_kernel(), b.processor.required_kernel())
     if set(kernels) in ({"own"}, {"own", "dense"}) and _overlap(a, b):
         raise kernel_clash(a, b, _overlap(a, b)[0])

@@ -52,6 +52,7 @@ class Processor(Settings):
     needs_grid: ClassVar[bool] = False  # of the whole picture, so that a tile will not do
     usual_depth: ClassVar[tuple[float, float]] = (0, 1)  # of the blocks, where `layers` is None
     runs_side_passes: ClassVar[bool] = False  # so that a clash with a cache is found early
+    on_prompts_of: ClassVar[str] = ""  # a workflow, if it has a meaning only with that one's text
     joins_side_passes: ClassVar[bool] = False  # of all others, as if it were part of the model
 
     def edits(self, call: "Call") -> "Iterable[Edit]":

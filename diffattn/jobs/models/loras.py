@@ -5,11 +5,14 @@ import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from diffattn.core.vocabulary.processor import Processor
 from diffattn.errors import ModelError, SettingError, suggest
 from diffattn.families import denoisers_of
 from diffattn.jobs.models import sources
 from diffattn.jobs.models.loading import BUILDING
 from diffattn.jobs.recipes.settings import Lora
+from diffattn.processors.layout.lora_tags import adapter_for, lora_layers, sources_in
+from diffattn.processors.layout.regional_prompts import RegionalPrompts
 from diffattn.protocols import Pipeline
 
 
@@ -34,18 +37,24 @@ def check(loras: Sequence[Lora], cls: Any, denoisers: Sequence[str]) -> None:
                 sources.header(file)
 
 
+def check_regions(loras: Sequence[Lora], processors: Sequence[Processor]) -> None:
+    """A region's LoRA must be one of the recipe's, so that only those are ever read."""
+    sources = _sources(loras)
+    for each in processors:
+        for tag in each.loras if isinstance(each, RegionalPrompts) else ():
+            adapter_for(tag.name, sources)
+
+
 def set_scales(pipe: Pipeline, loras: Sequence[Lora]) -> None:
     """The pipeline's other adapters stay as they are."""
     names = _adapter_names(loras)
-    for model in pipe.components.values():
-        for layer in _layers_of(model):
-            for name, lora in zip(names, loras, strict=True):
-                layer.set_scale(name, lora.scale)
+    for layer in lora_layers(pipe):
+        for name, lora in zip(names, loras, strict=True):
+            layer.set_scale(name, lora.scale)
 
 
-def _layers_of(model: Any) -> list[Any]:
-    modules = model.modules() if hasattr(model, "peft_config") else ()
-    return [each for each in modules if hasattr(each, "set_scale")]
+def _sources(loras: Sequence[Lora]) -> dict[str, str]:
+    return {name: lora.name for name, lora in zip(_adapter_names(loras), loras, strict=True)}
 
 
 def _adapter_names(loras: Sequence[Lora]) -> list[str]:
@@ -54,7 +63,7 @@ def _adapter_names(loras: Sequence[Lora]) -> list[str]:
 
 def load(pipe: Pipeline, loras: Sequence[Lora]) -> None:
     """They become active beside those that are so already."""
-    before = {x: x.active_adapters for part in pipe.components.values() for x in _layers_of(part)}
+    before = {layer: layer.active_adapters for layer in lora_layers(pipe)}
     for name, lora in zip(_adapter_names(loras), loras, strict=True):
         place, subfolder, file = sources.locate(lora.name, "LoRA")
         options: dict[str, Any] = (
@@ -78,14 +87,15 @@ def load(pipe: Pipeline, loras: Sequence[Lora]) -> None:
             raise ModelError(
                 f"The LoRA {lora.name!r} has no weights for this model. Is it for another family?"
             )
-    for layer in (x for part in pipe.components.values() for x in _layers_of(part)):
+    sources_in(pipe).update(_sources(loras))
+    for layer in lora_layers(pipe):
         layer.set_adapter([*before.get(layer, ()), *_adapter_names(loras)])
 
 
 @contextlib.contextmanager
 def borrowed(pipe: Pipeline, loras: Sequence[Lora]) -> Iterator[None]:
     """Loaded for a while, into a pipeline that is the user's."""
-    before = {x: x.active_adapters for part in pipe.components.values() for x in _layers_of(part)}
+    before = {layer: layer.active_adapters for layer in lora_layers(pipe)}
     try:
         if loras:
             load(pipe, loras)

@@ -1,4 +1,4 @@
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Annotated, Any, ClassVar
 
 import torch
@@ -46,6 +46,11 @@ def by_key(of_words: Tensor, members: Tensor) -> Tensor:
     return (of_words.T.to(members.device)[None, :, None] * members[:, None]).amax(-1)
 
 
+def lack_of_frames(regions: Iterable[Region], family: Family) -> str | None:
+    moves = any(region.moves for region in regions)
+    return "needs a video model for regions that move" if moves and not family.is_video else None
+
+
 class Regions(WeightsByPlace):
     """Bind phrases to parts of the picture: boxes or masks, which may overlap, and move in video.
 
@@ -68,10 +73,7 @@ class Regions(WeightsByPlace):
         return list(self.regions)
 
     def unmet_requirement(self, family: Family) -> str | None:
-        moves = any(region.moves for region in getattr(self, "regions", {}).values())
-        return (
-            "needs a video model for regions that move" if moves and not family.is_video else None
-        )
+        return lack_of_frames(getattr(self, "regions", {}).values(), family)
 
     def edits(self, call: Call) -> Iterator[Edit]:
         if self.strength == self.outside == 1:

@@ -37,15 +37,16 @@ class Event(Settings):
 
 
 class SocialDirector(WeightsByPlace):
-    """Say who does what, where and when in a video.
+    """Say who does what in a video. Name each actor with its action, or list the events.
 
+    A description alone, such as "man", leaves it to the model who does what; "man waves" does not.
     An actor's tokens see their own description, and their own actions while these last, and those
     of no other actor. Direction words within an action are strengthened. Built from the abstract
     of SocialDirector (arXiv 2605.10079), which gives no equations.
     """
 
     actors: PlacedWords
-    """For each actor's description a box or mask, or a table of them by time: {0: box, 1: box}."""
+    """For words of the prompt, such as "red circle moving left", a box that goes along."""
     events: tuple[Event, ...] = ()
     """Each an actor, an action, and when: {actor: man, action: waves, when: [0, 0.5]}."""
     strength: Strength = 1.5
@@ -76,6 +77,8 @@ class SocialDirector(WeightsByPlace):
         return None if family.is_video else "needs the frames of a video model"
 
     def edits(self, call: Call) -> Iterator[Edit]:
+        if not self.events:
+            call.log.note("without events, it directs only the actions that descriptions hold")
         return self.bias(call)
 
     def weights(self, call: Call) -> tuple[Keys, Tensor]:

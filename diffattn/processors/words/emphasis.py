@@ -11,6 +11,7 @@ from diffattn.core.vocabulary.edits import Edit
 from diffattn.core.vocabulary.settings import Branches
 from diffattn.processors.words.reweight import WordWeights
 
+_NO_WEIGHTS = "the prompt gives no weights"
 _OF_ATTENTION = ("during", "layers", "heads", "branch", "renormalize")
 
 
@@ -54,10 +55,17 @@ class Emphasis(WordWeights):
             prompt = prompt._replace(at=lambda step, steps: self._with_weighting(at(step, steps)))
         return prompt._replace(weighting=self.weighting)
 
+    def start(self) -> dict[str, bool]:
+        return {"has_seen_weights": False}
+
     def edits(self, call: Call) -> Iterator[Edit]:
         if not call.marks:
-            call.log.note("the prompt gives no weights")
-        elif self.weighting != "attention":
+            if not call.state["has_seen_weights"]:
+                call.log.note(_NO_WEIGHTS)
+            return
+        call.state["has_seen_weights"] = True  # if only in the prompt of a region
+        call.log.notes.pop(_NO_WEIGHTS, None)
+        if self.weighting != "attention":
             call.log.note(f"weighted the embeddings as {self.weighting} does")
         else:
             yield from self.multiply(call, {mark: mark.weight for mark in call.marks})

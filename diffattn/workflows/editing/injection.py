@@ -44,6 +44,8 @@ class Injection(Processor):
     cross_attention: float
     self_attention: float
 
+    on_prompts_of = "PromptToPrompt"
+
     def layer_kinds(self) -> Sequence[Kind]:
         shares: dict[Kind, float] = {"cross": self.cross_attention, "self": self.self_attention}
         return [*filter(shares.get, shares), "joint"]

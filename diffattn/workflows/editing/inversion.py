@@ -37,6 +37,8 @@ class Inversion(Processor):
     image: InstanceOf[Image.Image]
     null_text: int = 0
 
+    on_prompts_of = "PromptToPrompt"
+
     def unmet_requirement(self, family: Family) -> str | None:
         return "needs a model of pictures" if family.is_video or family.is_audio else None
 

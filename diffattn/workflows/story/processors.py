@@ -53,6 +53,8 @@ class SubjectKeys:
 class _OnText(SelectiveProcessor):
     keys: InstanceOf[SubjectKeys]
 
+    on_prompts_of = "Story"
+
     def layer_kinds(self) -> Sequence[Kind]:
         return ("cross", "joint")
 

@@ -1,0 +1,181 @@
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Annotated, Any, ClassVar
+
+import torch
+import torch.nn.functional as F
+from pydantic import AfterValidator, Field
+from torch import Tensor
+
+from diffattn.core.prompts.words import EVERY_WORD
+from diffattn.core.vocabulary.batch import Batch
+from diffattn.core.vocabulary.call import Call
+from diffattn.core.vocabulary.constants import index_of
+from diffattn.core.vocabulary.edits import Bias, Edit
+from diffattn.core.vocabulary.evaluation import Evaluation
+from diffattn.core.vocabulary.passes import EncodedText, Pass
+from diffattn.core.vocabulary.processor import Processor
+from diffattn.core.vocabulary.settings import Fraction
+from diffattn.families.base import Family, Kind, Part
+from diffattn.images.regions import Region
+from diffattn.processors.layout.lora_tags import Switchboard, Tag, tags_in, without_tags
+from diffattn.processors.layout.regions import lack_of_frames
+from diffattn.protocols import Pipeline
+
+FINE = 5  # latent cells
+MOST_REGIONS = 64  # each costs a pass of the denoiser
+
+
+def _says_something(prompt: str) -> str:
+    if not (tags_in(prompt) or prompt.strip()):
+        raise ValueError("a region needs a prompt or a LoRA")
+    return prompt
+
+
+@dataclass
+class _State:
+    loras: Switchboard | None = None
+    texts: dict[str, EncodedText] = field(default_factory=dict)
+    batches: dict[Hashable, Batch] = field(default_factory=dict)
+    # On the device, and as large as the latents.
+    covers: Tensor | None = None
+    noise: Tensor | None = None
+    ground: tuple[int, Tensor] | None = None  # with the index of its timestep
+
+
+class RegionalPrompts(Processor):
+    """A prompt, and LoRAs, for each region. The pipeline's own prompt draws the rest.
+
+    Each region costs a pass of the denoiser, with its own text and LoRAs, in which only the region
+    attends to the words. The predictions are blended by place, and at first each region is shown
+    on a plain ground, as in MultiDiffusion (Bar-Tal et al., 2023, arXiv 2302.08113).
+    """
+
+    regions: Annotated[
+        dict[Annotated[str, AfterValidator(_says_something)], Region],
+        Field(min_length=1, max_length=MOST_REGIONS),
+    ]
+    """For each prompt a box (x0, y0, x1, y1) or a mask. <lora:name:0.8> keeps a LoRA to it."""
+    strength: Fraction = 1.0
+    """The share of a region's prompt inside it. The base prompt has the rest."""
+    alone: Fraction = 0.7
+    """The share of the schedule in which a region sees only itself. Less joins them better."""
+
+    prompts: ClassVar[tuple[str, ...]] = ("texts",)
+    needs_grid: ClassVar[bool] = True
+    runs_side_passes: ClassVar[bool] = True
+
+    def __init__(self, regions: Mapping[str, Any], **settings: Any) -> None:
+        settings["regions"] = regions
+        super().__init__(**settings)
+
+    @property
+    def texts(self) -> list[str]:
+        """The regions' prompts, without their LoRAs."""
+        return [*map(without_tags, self.regions)]
+
+    @property
+    def loras(self) -> list[Tag]:
+        return [tag for prompt in self.regions for tag in tags_in(prompt)]
+
+    def drawn_prompts(self) -> Sequence[str]:
+        return self.texts
+
+    def layer_kinds(self) -> Sequence[Kind]:
+        return ("cross", "joint")
+
+    def unmet_requirement(self, family: Family) -> str | None:
+        return lack_of_frames(getattr(self, "regions", {}).values(), family)
+
+    def start(self) -> _State:
+        return _State()
+
+    def holding(self, pipe: Pipeline) -> contextlib.AbstractContextManager[None]:
+        return Switchboard(pipe, self.loras).off()
+
+    def change_prediction(self, now: Evaluation, prediction: Tensor) -> Tensor:
+        if not self.strength:
+            now.log.note("its strength is 0")
+            return prediction
+        state: _State = now.state
+        state.loras = state.loras or Switchboard(now.pipe, self.loras)
+        covers = self._covers(state, prediction)
+        shares = self.strength * covers / covers.sum(0).clamp(min=1)
+        # Of the whole schedule, since image-to-image begins where things have their places.
+        is_alone = now.inputs.index / len(now.schedule) < self.alone
+        ground = _ground(now, prediction) if is_alone else None
+        blend = (1 - shares.sum(0)) * prediction
+        for prompt, cover, share in zip(self.regions, covers, shares, strict=True):
+            inputs = now.inputs
+            if ground is not None:
+                inputs = inputs.with_latents(now.latents.where(cover > 0, ground))
+            own = prediction.clone()
+            with state.loras.on(tags := tags_in(prompt)):
+                for part in inputs.batch.parts:
+                    if part != "negative" or tags or ground is not None:  # or nothing differs
+                        rows = [n for n, row in enumerate(inputs.rows) if row.part == part]
+                        own[index_of(rows, own.device)] = self._draw(now, inputs, part, prompt)
+            blend += share * own
+        return blend
+
+    def _covers(self, state: _State, like: Tensor) -> Tensor:
+        """(regions, frames, height, width)"""
+        if state.covers is None or state.covers.shape[1:] != like.shape[2:]:
+            frames, height, width = like.shape[2:]
+            covers = [each.cover((frames, height, width)) for each in self.regions.values()]
+            state.covers = torch.stack(covers).to(like.device)
+        return state.covers
+
+    def _draw(self, now: Evaluation, inputs: Pass, part: Part, prompt: str) -> Tensor:
+        inputs, edits = inputs.only(part), None
+        if part != "negative" and without_tags(prompt):
+            inputs = inputs.with_text(_encoded(now, prompt))
+            edits = functools.partial(self._confine, self.regions[prompt])
+        # The same one in every step, since processors keep things by it.
+        batch = now.state.batches.setdefault((now.batch, part, prompt), inputs.batch)
+        return now.run(dataclasses.replace(inputs, batch=batch), edits)
+
+    def _confine(self, region: Region, call: Call) -> Iterator[Edit]:
+        if (bias := call.once(_only_inside, region)).keys:
+            yield bias
+
+
+def _only_inside(call: Call, region: Region) -> Bias:
+    keys, cover = call.find([EVERY_WORD]), region.cover(call.geometry.grid).flatten()
+    others = (call.picture.start, call.attention.q.shape[2] - call.picture.stop)
+    return Bias(keys.positions, F.pad(cover.log(), others)[:, None].to(keys.members.device))
+
+
+def _encoded(now: Evaluation, prompt: str) -> EncodedText:
+    """Its LoRAs are on, so those of the text encoders count too."""
+    if prompt not in now.state.texts:
+        text = now.state.texts[prompt] = now.encode(without_tags(prompt))
+        for mark in text.prompts.marks(["positive"]):
+            text.prompts.require(mark, ["positive"])
+        if limits := [x.limit for x in text.prompts.tokenized("positive", 0) if x.is_cut]:
+            now.log.warn(f"a text encoder reads only {min(limits)} tokens of {prompt!r:.60}")
+    return now.state.texts[prompt]
+
+
+def _fine_noise(shape: torch.Size) -> Tensor:
+    """Without the coarse part, in which a model would find objects. It is the same in any batch."""
+    noise = torch.randn(shape, generator=torch.Generator().manual_seed(0x9E3779B9))
+    fine = noise - F.avg_pool2d(noise, FINE, 1, FINE // 2)
+    return fine / fine.std()
+
+
+def _ground(now: Evaluation, prediction: Tensor) -> Tensor:
+    """A plain picture of the base prompt's median colour, with this step's amount of noise."""
+    state, index, latents = now.state, now.inputs.index, now.latents
+    if state.noise is None or state.noise.shape != latents.shape[1:]:
+        state.noise, state.ground = _fine_noise(latents.shape[1:]).to(latents.device), None
+    if state.ground is None or state.ground[0] != index:  # both branches must see the same
+        parts, outputs = now.batch.parts, now.batch.outputs
+        own = prediction.split(outputs)[parts.index("positive") if "positive" in parts else 0]
+        values = now.schedule.clean(latents, own, index).flatten(2).sort().values
+        colour = values[..., values.shape[2] // 2, None, None, None]
+        state.ground = (index, now.schedule.noised(colour, state.noise, index))
+    return state.ground[1]
