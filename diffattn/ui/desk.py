@@ -138,6 +138,8 @@ class Desk:
         ]
         opened.fields |= {name: before[name] for name in (*kept, "maps")}
         warnings += [f"It only names its `{name}`, so the one here is kept." for name in kept]
+        if recipe.mask in files_of(recipe) and "mask" not in kept:
+            warnings.append(f"It only names its `mask`. Upload {Path(str(recipe.mask)).name!r}.")
         after = Reading(opened, self.form, self._studio, self._shelf)
         return {
             "composition": opened.model_dump(),

@@ -53,10 +53,10 @@ def describe(recipe: Recipe, text: str, branch: str = "positive") -> list[dict[s
     """For each text encoder that reads it otherwise than those before."""
     prompt = markup.parse(text, grammar_of(recipe)) if recipe.emphasis else Marked(text)
     weights, described = _weights(recipe, prompt, branch), []
+    readers = _readers(recipe.model, recipe.base, tuple(recipe.parts.items()))
+    has_clip = any(each.name == "CLIP" for each in readers)
+    read = (chunks.with_breaks(prompt) if recipe.chunks and has_clip else prompt).text
     with _TOKENIZING:
-        readers = _readers(recipe.model, recipe.base, tuple(recipe.parts.items()))
-        has_clip = any(each.name == "CLIP" for each in readers)
-        read = (chunks.with_breaks(prompt) if recipe.chunks and has_clip else prompt).text
         for reader in readers:
             kept, cut = _split(reader, recipe, read)
             view = {

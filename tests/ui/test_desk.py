@@ -33,7 +33,9 @@ from diffattn.ui.desk import Desk
 from diffattn.ui.noticing import noticing
 from diffattn.ui.shelf import Shelf
 from diffattn.ui.studio import Order, Studio
+from tests import replicas
 from tests.reference import opened, stored_methods
+from tests.replicas import hub_fixture  # noqa: F401
 from tests.ui.test_studio import BOX, DOT, QUICK, _Later
 
 
@@ -87,6 +89,7 @@ def test_every_setting_of_a_recipe_has_a_control(client):
         Story(["at sea, by night", "[1]"]),
         SocialDirector({"man": {0: BOX, 1: DOT}}, [{"actor": "man", "action": "waves, smiles"}]),
         Regions({"a, b": [BOX, DOT], 3: BOX}),
+        catalogue.parse_use("regionalprompts:a (red:2) cat <lora:a:0.5>=[0,0,1,1]"),
         Views([DOT, DOT]),
         Reweight({"a, b": 2, "x=y": 0.5, "[": 1}, layers=[3]),
         DeLeak(["1990", "[a]"], heads=[1], smoothing=0),
@@ -184,6 +187,12 @@ def test_a_file_that_a_recipe_names_is_asked_for_and_not_dropped(client):
     assert (problem.at, "'photo.png'" in problem.text) == ("image", True)
 
 
+def test_a_mask_that_an_opened_recipe_only_names_is_asked_for(client):
+    QUICK.changed(mask="a/part.png").save(path := client.shelf.new_path("a.yaml"))
+    answer = client.ask("open", paths=[str(path)], composition=client.compose())
+    assert answer["warnings"] == ["It only names its “Mask”. Upload 'part.png'."]
+
+
 def test_another_tools_lora_is_found_among_those_on_offer():
     studio = Studio(loras=["styles/ink.safetensors"])
     (lora,) = studio.as_offered(Recipe(loras=["ink.safetensors:0.5"])).loras
@@ -210,6 +219,12 @@ def test_tokens_are_the_tokenizers_own_and_need_no_weights(client, monkeypatch):
     (clip,) = tokens.describe(QUICK, recipe.prompt)
     assert (len(clip["chunks"]) > 1, clip["cut"]) == (True, [])
     assert [word["weight"] for word in clip["chunks"][1][:3]] == [1, 1.5, 1]
+
+
+@pytest.mark.parametrize(("model", "encoder"), [(replicas.SDXL, "CLIP"), (replicas.WAN_5B, "T5")])
+def test_tokens_of_a_published_checkpoint(hub, model, encoder):
+    (view,) = tokens.describe(Recipe(model=model), "a (cow:2)")
+    assert (view["encoder"], [word["weight"] for word in view["chunks"][0]]) == (encoder, [1, 2])
 
 
 def test_each_visitor_gets_their_own_warnings_every_time():

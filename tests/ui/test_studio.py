@@ -205,9 +205,12 @@ def test_copied_python_and_command_make_the_same_picture(diffattn):
     )
     names = {}
     exec(snippets.as_python(recipe), names)
-    (by_python,) = Path().iterdir()
-    assert diffattn(*shlex.split(snippets.as_command(recipe))[1:])[0] == 0
-    (by_command,) = set(Path().iterdir()) - {by_python}
+    (by_python,) = Path().glob("*-1.png")
+    by_command = Path("again.png")
+    assert (
+        diffattn("generate", "--out", by_command, *shlex.split(snippets.as_command(recipe))[2:])[0]
+        == 0
+    )
     assert largest_difference(by_python, by_command) == 0
     for stored in map(Recipe.read, (by_python, by_command)):
         assert [*map(catalogue.to_use, stored.methods)] == [*map(catalogue.to_use, recipe.methods)]

@@ -16,7 +16,8 @@ const button = (label, onclick, more = {}) =>
 const hint = text => make("p", { className: "hint" }, text);
 const sleep = milliseconds => new Promise(resolve => setTimeout(resolve, milliseconds));
 const isSame = (one, other) => JSON.stringify(one) === JSON.stringify(other);
-const newId = () => [...crypto.getRandomValues(new Uint32Array(4))].map(n => n.toString(36)).join("");
+const newId = () =>
+  [...crypto.getRandomValues(new Uint32Array(4))].map(n => n.toString(36)).join("");
 const nameOf = path => path.split(/[/\\]/).at(-1);
 const urlOf = path => `${window.gradio_config.root}/gradio_api/file=${encodeURIComponent(path)}`;
 const fileLink = (path, label = nameOf(path)) =>
@@ -29,11 +30,17 @@ function filePicker(label, onFiles, multiple = false) {
     onFiles([...input.files]);
     input.value = ""; // so that the same file can be chosen again
   };
-  return make("span", {}, button(label, () => input.click()), input);
+  return make(
+    "span",
+    {},
+    button(label, () => input.click()),
+    input,
+  );
 }
 
 function takeDrops(element, onFiles) {
-  element.ondragover = event => event.dataTransfer.types.includes("Files") && event.preventDefault();
+  element.ondragover = event =>
+    event.dataTransfer.types.includes("Files") && event.preventDefault();
   element.ondrop = event => {
     if (!event.dataTransfer.files.length) return;
     event.preventDefault();
@@ -44,18 +51,22 @@ function takeDrops(element, onFiles) {
 
 // An answer may move things about. Under a finger or a pressed button, that would lose the click.
 let handsOff = Promise.resolve();
-addEventListener("pointerdown", () => {
-  handsOff = new Promise(resolve => {
-    for (const end of ["pointerup", "pointercancel", "pointermove", "keydown", "change"]) {
-      const waiting = event => {
-        if (event.buttons) return; // a drag goes on
-        removeEventListener(end, waiting, true);
-        setTimeout(resolve, 50);
-      };
-      addEventListener(end, waiting, true);
-    }
-  });
-}, true);
+addEventListener(
+  "pointerdown",
+  () => {
+    handsOff = new Promise(resolve => {
+      for (const end of ["pointerup", "pointercancel", "pointermove", "keydown", "change"]) {
+        const waiting = event => {
+          if (event.buttons) return; // a drag goes on
+          removeEventListener(end, waiting, true);
+          setTimeout(resolve, 50);
+        };
+        addEventListener(end, waiting, true);
+      }
+    });
+  },
+  true,
+);
 
 // The server. A request is repeated until it is answered, so losing the network loses nothing.
 class Line {

@@ -14,7 +14,10 @@ class Composer {
     const filled = (plans, values) =>
       Object.fromEntries(plans.map(x => [x.name, values[x.name] ?? structuredClone(x.default)]));
     return {
-      fields: filled(this.plan.drawers.flatMap(each => each.controls), fields),
+      fields: filled(
+        this.plan.drawers.flatMap(each => each.controls),
+        fields,
+      ),
       cards: cards.map(card => {
         const plans = this.plan.kinds[card.kind]?.controls;
         return { ...card, values: plans ? filled(plans, card.values) : card.values };
@@ -37,7 +40,9 @@ class Composer {
     });
     this.tokens = {};
     for (const name of ["prompt", "negative"]) {
-      this.controls.get(name).element.append((this.tokens[name] = make("div", { className: "tokens" })));
+      this.controls
+        .get(name)
+        .element.append((this.tokens[name] = make("div", { className: "tokens" })));
     }
     this.controls.get("prompt").input.onkeydown = event => {
       if (event.key !== "Enter" || !event.shiftKey) return;
@@ -55,7 +60,11 @@ class Composer {
       adder.value = "";
     };
     this.element.replaceChildren(
-      make("div", { className: "panel controls" }, main[1].map(each => each.element)),
+      make(
+        "div",
+        { className: "panel controls" },
+        main[1].map(each => each.element),
+      ),
       ...this.drawers.map(each => each.element),
       this.workflow.parentNode,
       this.ofWorkflow,
@@ -132,9 +141,13 @@ class Composer {
       if (cards.some(card => card.id === id)) continue;
       view.element.remove();
       this.cards.delete(id);
-      for (const key of this.controls.keys()) if (key.startsWith(`${id}.`)) this.controls.delete(key);
+      for (const key of this.controls.keys())
+        if (key.startsWith(`${id}.`)) this.controls.delete(key);
     }
-    for (const [list, isWorkflow] of [[this.ofWorkflow, true], [this.ofProcessors, false]]) {
+    for (const [list, isWorkflow] of [
+      [this.ofWorkflow, true],
+      [this.ofProcessors, false],
+    ]) {
       const some = cards.filter(card => this.isWorkflow(card) === isWorkflow);
       some.forEach((card, n) => {
         if (!this.cards.has(card.id)) this.cards.set(card.id, this.card(card));
@@ -167,7 +180,11 @@ class Composer {
       ),
       hint(`${kind.summary} ${kind.verdict}`),
       remarks,
-      make("div", { className: "controls" }, controls.slice(0, kind.main).map(x => x.element)),
+      make(
+        "div",
+        { className: "controls" },
+        controls.slice(0, kind.main).map(x => x.element),
+      ),
       drawer.element,
     );
     return { element, remarks, drawer, up, down };
@@ -216,7 +233,8 @@ class Composer {
 
   remark({ kind, text, offers = {} }) {
     const buttons = Object.entries(offers).map(([label, offer]) =>
-      button(label, typeof offer === "function" ? offer : () => this.apply(offer)));
+      button(label, typeof offer === "function" ? offer : () => this.apply(offer)),
+    );
     return make("div", { className: kind }, make("span", {}, text), buttons);
   }
 

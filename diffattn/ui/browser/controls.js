@@ -10,10 +10,10 @@ class Control {
       { className: `control ${plan.kind}${plan.is_short ? " short" : ""}`, "data-at": address },
       plan.kind === "switch" ? [body, label] : label,
       plan.help && hint(plan.help),
-      (this.remarks = make("div", { className: "remarks", id: `remarks-${address}` })),
       plan.kind !== "switch" && body,
+      // Below it, so that a remark does not move what is being typed in or drawn on.
+      (this.remarks = make("div", { className: "remarks", id: `remarks-${address}` })),
     );
-    if (this.input && plan.kind !== "switch") this.element.append(this.remarks);
     this.input?.setAttribute("aria-describedby", this.remarks.id);
     this.refresh();
   }
@@ -139,7 +139,12 @@ class Control {
       "figure",
       { className: "upload" },
       upload.preview && make("img", { src: urlOf(upload.preview), alt: "" }),
-      make("figcaption", {}, upload.name, button("×", remove, { ariaLabel: `Drop ${upload.name}` })),
+      make(
+        "figcaption",
+        {},
+        upload.name,
+        button("×", remove, { ariaLabel: `Drop ${upload.name}` }),
+      ),
     );
   }
 }
@@ -149,14 +154,22 @@ class Drawer {
   constructor(title, controls, ...more) {
     this.controls = controls;
     this.held = make("span", { className: "held" });
-    const body = make("div", { className: "controls" }, controls.map(each => each.element), more);
+    const body = make(
+      "div",
+      { className: "controls" },
+      controls.map(each => each.element),
+      more,
+    );
     const summary = make("summary", {}, title, this.held);
     this.element = make("details", { className: "drawer" }, summary, body);
     this.refresh();
   }
 
   refresh() {
-    this.held.textContent = this.controls.map(each => each.summary).filter(Boolean).join(" · ");
+    this.held.textContent = this.controls
+      .map(each => each.summary)
+      .filter(Boolean)
+      .join(" · ");
   }
 }
 

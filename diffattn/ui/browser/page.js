@@ -6,6 +6,8 @@ const PAUSE = 200; // milliseconds: after a keystroke, and between questions abo
 class Page {
   history = []; // compositions, from before each change that took something away
   remarks = {}; // by where they came from, since each source replaces only its own
+  revision = 0; // of the composition
+  checking = new Set();
   uploads = new Set(); // those under way, for which Generate waits
 
   constructor(root, plan, server, upload) {
@@ -26,7 +28,8 @@ class Page {
 
   top(plan) {
     const examples = Object.entries(plan.examples).map(([name, composition]) =>
-      button(name, () => [this.replace(composition), this.generate()]));
+      button(name, () => [this.replace(composition), this.generate()]),
+    );
     this.undo = button("Undo", () => this.load(this.history.pop()), {
       title: "Bring back what an example, a file or a button replaced or removed",
     });
@@ -51,7 +54,9 @@ class Page {
     this.alert = make("div", { id: "alert", role: "alert" });
     this.progress = make("progress", { hidden: true, ariaLabel: "Progress" });
     this.offline = make("div", { id: "offline", className: "note", hidden: true });
-    this.offline.append("The server does not answer. Your work is kept, and the page keeps trying.");
+    this.offline.append(
+      "The server does not answer. The page keeps trying, and a reload loses nothing.",
+    );
     const see = () => this.results.element.scrollIntoView();
     this.glimpse = button("Result", see, { id: "glimpse", hidden: true });
     return make(
@@ -108,21 +113,26 @@ class Page {
     this.remarks.run = this.remarks.run?.filter(each => !concerns(each));
     delete this.remarks[`upload ${address}`];
     const isKept = memory.write("composition", this.composer.state, EVERYWHERE);
-    const text = "The browser cannot store these settings, so a reload would lose them. Save the recipe.";
+    const text =
+      "The browser cannot store these settings, so a reload would lose them. Save the recipe.";
     this.tell("memory", { problems: isKept ? [] : [{ at: "", text }] });
-    const turn = (this.turn = {});
-    setTimeout(() => this.check(() => this.turn === turn), PAUSE);
+    this.revision++;
+    clearTimeout(this.timer);
+    this.timer = setTimeout(() => ["check", "tokens"].forEach(ask => this.check(ask)), PAUSE);
   }
 
-  check(isLatest) {
-    for (const ask of ["check", "tokens"]) {
-      if (!isLatest()) return;
-      this.line.ask(ask, { composition: this.composition }, isLatest).then(answer => {
-        if (!answer) return;
-        if (ask === "tokens") this.composer.showTokens(answer.tokens ?? {});
-        this.tell(ask, answer);
-      });
+  // One request of each kind at a time, since a tokenizer may take long to fetch.
+  async check(ask) {
+    if (this.checking.has(ask)) return;
+    this.checking.add(ask);
+    let answer;
+    while (!answer) {
+      const { revision, composition } = this;
+      answer = await this.line.ask(ask, { composition }, () => this.revision === revision);
     }
+    this.checking.delete(ask);
+    if (ask === "tokens") this.composer.showTokens(answer.tokens ?? {});
+    this.tell(ask, answer);
   }
 
   compareWithShown() {
@@ -202,7 +212,9 @@ class Page {
   async follow(run) {
     this.setRun(run);
     let answer;
-    while ((answer = await this.line.ask("follow", { ticket: run.ticket }, () => this.run === run))) {
+    while (
+      (answer = await this.line.ask("follow", { ticket: run.ticket }, () => this.run === run))
+    ) {
       if (!answer.progress) break;
       this.say(answer.progress, answer.share);
       await sleep(PAUSE);
@@ -241,7 +253,11 @@ class Page {
     this.shown = shown;
     if (run) this.follow(run);
     if (!shown) return;
-    const answer = await this.line.ask("follow", { ticket: shown.ticket }, () => this.shown === shown);
+    const answer = await this.line.ask(
+      "follow",
+      { ticket: shown.ticket },
+      () => this.shown === shown,
+    );
     if (answer?.result) this.showResult(shown, answer);
   }
 
@@ -255,15 +271,19 @@ class Page {
   reuse() {
     const latest = this.results.result?.latest;
     if (latest) return this.composer.apply({ image: [latest] });
-    this.tell("upload image", { notes: [{ at: "image", text: "There is no result yet. Generate one." }] });
+    this.tell("upload image", {
+      notes: [{ at: "image", text: "There is no result yet. Generate one." }],
+    });
   }
 
   // One after the other, so that several pictures keep their order. Each tells if it arrived.
   uploading(source, at, work) {
-    const task = Promise.all(this.uploads).then(work).then(
-      () => true,
-      ({ message, offers }) => this.refuse({ problems: [{ at, text: message, offers }] }, source),
-    );
+    const task = Promise.all(this.uploads)
+      .then(work)
+      .then(
+        () => true,
+        ({ message, offers }) => this.refuse({ problems: [{ at, text: message, offers }] }, source),
+      );
     this.uploads.add(task);
     task.then(() => this.uploads.delete(task));
   }
@@ -275,7 +295,10 @@ class Page {
       if (answer.problems) throw new Error(answer.problems[0].text);
       const remarks = answer.warnings.map(text => ({ at, text }));
       if (answer.parts) {
-        const offer = x => [`Take its ${x} part`, () => this.uploading(source, at, () => read(path, x))];
+        const offer = x => [
+          `Take its ${x} part`,
+          () => this.uploading(source, at, () => read(path, x)),
+        ];
         const offers = Object.fromEntries(answer.parts.map(offer));
         throw Object.assign(new Error(answer.warnings[0]), { offers });
       }
@@ -296,9 +319,10 @@ class Page {
       const notes = answer.warnings.map(text => ({ at: "prompt", text }));
       this.tell("open", { notes });
       if (answer.left.length) this.refuse({ problems: answer.left }, "check");
-      else if (notes.length) this.composer.reveal("prompt");
+      if (notes.length) this.composer.reveal("prompt");
     });
   }
 }
 
-window.diffattnPage = (root, plan, server, upload) => new Page(root, JSON.parse(plan), server, upload);
+window.diffattnPage = (root, plan, server, upload) =>
+  new Page(root, JSON.parse(plan), server, upload);

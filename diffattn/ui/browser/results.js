@@ -1,5 +1,6 @@
 // The half of the page that shows a comparison, as results.py describes it.
-const NO_PATTERN = "Add a sparse processor such as Piecewise. If it stays dense, its card says why.";
+const NO_PATTERN =
+  "Add a sparse processor such as Piecewise. If it stays dense, its card says why.";
 const PATTERN =
   "The last sparse call, one square per head: blocks of queries down, blocks of keys across. " +
   "Indigo pairs were exact and grey ones approximated. Amber is text, which is always exact.";
@@ -8,30 +9,45 @@ const MOST_CODE_SHOWN = 20_000; // characters
 
 function figure(id, title, view) {
   const src = view && urlOf(view.path);
-  const playing = { src, autoplay: true, loop: true, muted: true, controls: true, playsInline: true };
+  const playing = {
+    src,
+    autoplay: true,
+    loop: true,
+    muted: true,
+    controls: true,
+    playsInline: true,
+  };
   const media = view && (view.is_video ? make("video", playing) : make("img", { src, alt: title }));
   const classes = ["side", view?.is_small && "crisp", view?.is_strip && "strip"];
-  const enlarge = () => (document.fullscreenElement ? document.exitFullscreen() : media.requestFullscreen?.());
+  const enlarge = () =>
+    document.fullscreenElement ? document.exitFullscreen() : media.requestFullscreen?.();
   if (view && !view.is_video) Object.assign(media, { onclick: enlarge, title: "Click to enlarge" });
   return make(
     "figure",
     { id, className: classes.filter(Boolean).join(" ") },
-    make("figcaption", {}, make("b", {}, title), view && fileLink(view.path, "Download")),
+    make("figcaption", {}, make("b", {}, title), view && fileLink(view.path, "Save")),
     make("div", { className: "frame" }, media),
   );
 }
 
 const pair = (name, views = []) =>
-  ["Plain", "Processed"].map((title, n) => figure(`${name}-${title.toLowerCase()}`, title, views[n]));
+  ["Plain", "Processed"].map((title, n) =>
+    figure(`${name}-${title.toLowerCase()}`, title, views[n]),
+  );
 
 class Results {
   constructor(page) {
     this.page = page;
     const part = (tag, id, className = "") => (this[id] = make(tag, { id, className }));
     const source = (this.source = make("select", { ariaLabel: "What to save or copy" }));
-    source.append(new Option("The picture shown", "shown"), new Option("The settings as they are now", "now"));
+    source.append(
+      new Option("The picture shown", "shown"),
+      new Option("The settings as they are now", "now"),
+    );
     source.onchange = () => this.prepare();
-    const exporters = Object.entries(EXPORTS).map(([x, label]) => button(label, () => this.export(x)));
+    const exporters = Object.entries(EXPORTS).map(([x, label]) =>
+      button(label, () => this.export(x)),
+    );
     const panels = {
       "Word maps": [
         hint("Click a word to see where it is attended to."),
@@ -52,7 +68,8 @@ class Results {
       panel: make("div", { role: "tabpanel", className: "stack" }, children),
     }));
     const choose = name => {
-      for (const { tab, panel } of tabs) tab.ariaSelected = !(panel.hidden = tab.textContent !== name);
+      for (const { tab, panel } of tabs)
+        tab.ariaSelected = !(panel.hidden = tab.textContent !== name);
     };
     choose("Word maps");
     this.element = make(
@@ -61,7 +78,11 @@ class Results {
       part("div", "stale", "remarks"),
       part("div", "warnings", "remarks"),
       part("div", "pictures", "sides"),
-      make("div", { role: "tablist" }, tabs.map(each => each.tab)),
+      make(
+        "div",
+        { role: "tablist" },
+        tabs.map(each => each.tab),
+      ),
       tabs.map(each => each.panel),
     );
     this.show(null);
@@ -122,7 +143,8 @@ class Results {
     const exports = this.source.value === "shown" ? this.result.exports : await this.page.exports();
     if (!exports) return;
     const text = exports[form];
-    this.code.textContent = text.length > MOST_CODE_SHOWN ? `${text.slice(0, MOST_CODE_SHOWN)}…` : text;
+    this.code.textContent =
+      text.length > MOST_CODE_SHOWN ? `${text.slice(0, MOST_CODE_SHOWN)}…` : text;
     this.showNeeds(exports.files);
     if (form === "recipe") {
       make("a", { href: URL.createObjectURL(new Blob([text])), download: "recipe.yaml" }).click();
