@@ -16,14 +16,17 @@ import numpy as np
 from PIL import Image
 
 from diffattn import compat
+from diffattn.core.prompts.words import Marked, occurrences
 from diffattn.core.timing import memory
 from diffattn.core.timing.speed import WORTHWHILE, Stopwatch, small_share
+from diffattn.core.vocabulary.processor import Processor
 from diffattn.core.vocabulary.report import aligned_text
 from diffattn.errors import SettingError, suggest
 from diffattn.families import denoisers_of
 from diffattn.images import reading
 from diffattn.images.sheet import sheet
 from diffattn.jobs.generate import generate
+from diffattn.jobs.models.loras import without_regional
 from diffattn.jobs.outputs import saving
 from diffattn.jobs.outputs.result import Result
 from diffattn.jobs.recipe import Recipe
@@ -92,9 +95,18 @@ def acting_in(recipe: Recipe) -> list[str]:
 def plain_of(recipe: Recipe) -> Recipe:
     """Without processors, cache, the prompt's weights or the workflow's method. Observers stay."""
     bare = unweighted(recipe)
-    watching = [each for each in recipe.processors if isinstance(each, Observer)]
+    watching: list[Processor] = [each for each in recipe.processors if isinstance(each, Observer)]
+    if any(each.drawn_prompts() for each in recipe.processors):  # their words go with them
+        watching = [*filter(None, (_within(bare.prompt or "", each) for each in watching))]
     workflow = bare.workflow and bare.workflow.baseline()
-    return bare.changed(processors=watching, workflow=workflow, cache=None)
+    loras = without_regional(recipe.loras, recipe.processors)
+    return bare.changed(processors=watching, workflow=workflow, cache=None, loras=loras)
+
+
+def _within(prompt: str, observer: Processor) -> Processor | None:
+    words = (each for each in observer.required_words() if isinstance(each, str))
+    absent = [word for word in words if not occurrences(word, Marked(prompt))]
+    return catalogue.without_words(observer, absent) if absent else observer
 
 
 def _swept(recipe: Recipe, sweep: str) -> dict[str, Recipe]:

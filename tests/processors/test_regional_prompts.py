@@ -19,6 +19,7 @@ from diffattn import (
     Story,
 )
 from diffattn.extend import Evaluation
+from diffattn.jobs.compare import plain_of
 from diffattn.jobs.recipes import catalogue
 from tests import tiny
 from tests.checks import distance, snapshot
@@ -221,6 +222,13 @@ def test_a_batch_finds_words_in_the_regions(diffattn, tmp_path):
     status, printed = diffattn("batch", "jobs.txt", *uses, "--dry-run")
     assert status == 0
     assert "Reweight" in printed
+
+
+def test_the_plain_run_of_a_comparison_lacks_the_regions_loras_and_words():
+    stack = [RegionalPrompts({"a cat <lora:own>": LEFT}), Maps(["cat", "cow"]), Maps(["cat"])]
+    plain = plain_of(Recipe(prompt="a cow", processors=stack, loras=["all:0.5", "me/own"]))
+    assert [each.scale for each in plain.loras] == [0.5, 0]
+    assert [each.words for each in plain.processors] == [("cow",)]
 
 
 def test_prompts_with_commas_and_masks_are_stored_and_written_as_use():

@@ -6,12 +6,13 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from diffattn.core.vocabulary.processor import Processor
+from diffattn.core.vocabulary.settings import changed
 from diffattn.errors import ModelError, SettingError, suggest
 from diffattn.families import denoisers_of
 from diffattn.jobs.models import sources
 from diffattn.jobs.models.loading import BUILDING
 from diffattn.jobs.recipes.settings import Lora
-from diffattn.processors.layout.lora_tags import adapter_for, lora_layers, sources_in
+from diffattn.processors.layout.lora_tags import Tag, adapter_for, lora_layers, sources_in
 from diffattn.processors.layout.regional_prompts import RegionalPrompts
 from diffattn.protocols import Pipeline
 
@@ -39,10 +40,22 @@ def check(loras: Sequence[Lora], cls: Any, denoisers: Sequence[str]) -> None:
 
 def check_regions(loras: Sequence[Lora], processors: Sequence[Processor]) -> None:
     """A region's LoRA must be one of the recipe's, so that only those are ever read."""
-    sources = _sources(loras)
-    for each in processors:
-        for tag in each.loras if isinstance(each, RegionalPrompts) else ():
-            adapter_for(tag.name, sources)
+    for tag in _tags(processors):
+        adapter_for(tag.name, _sources(loras))
+
+
+def without_regional(loras: Sequence[Lora], processors: Sequence[Processor]) -> list[Lora]:
+    """Those that regions name get a scale of 0, so that the same pipeline serves."""
+    sources, named = _sources(loras), set()
+    for tag in _tags(processors):
+        with contextlib.suppress(SettingError):  # it may be one that a user's pipeline came with
+            named.add(adapter_for(tag.name, sources))
+    pairs = zip(sources, loras, strict=True)
+    return [changed(lora, scale=0) if name in named else lora for name, lora in pairs]
+
+
+def _tags(processors: Sequence[Processor]) -> list[Tag]:
+    return [tag for each in processors if isinstance(each, RegionalPrompts) for tag in each.loras]
 
 
 def set_scales(pipe: Pipeline, loras: Sequence[Lora]) -> None:
