@@ -192,7 +192,8 @@ def test_the_texts_that_a1111_keeps_beside_its_pictures_are_jobs(jobs):
 
 
 def test_a_stored_recipe_as_a_prompt_file_stays_cut(jobs):
-    stored = json.loads((FROZEN / "manifest-1.jsonl").read_text().splitlines()[0])["recipe"]
+    manifest = (FROZEN / "batch-1/out/manifest.jsonl").read_text()
+    stored = json.loads(manifest.splitlines()[0])["recipe"]
     assert column(jobs("a.json", json.dumps(stored)), "chunks") == [False]
     assert column(jobs("a.json", '{"prompt": "a"}'), "chunks") == [True]
 
@@ -309,6 +310,7 @@ REFUSED = [
     ("a.yaml", "- a\n- prompt: b\n  steps: 0", "line 2: Recipe cannot take 0 for steps"),
     ("a.yaml", "- a\n- portrait: a cat", "line 2: There is no prompt. It has 'portrait'"),
     ("a.yaml", "- a\n- [b] c", "line 2 is not YAML"),
+    ("a.yaml", "prompts:\n\t- a", "Replace its tabs"),
     ("a.yaml", "version: 2\nprompt: a", "Upgrade diffattn"),
     ("a.yaml", ALIASES, "aliased values are beyond the limit"),
     ("a.yaml", "[" * 100_000, "nested beyond the limit"),

@@ -133,7 +133,7 @@ def test_a_processor_as_an_option(processor, text):
     ("text", "message"),
     [
         ("prompt: a\nprompt: b", "line 2: 'prompt' is given twice"),
-        ("prompt: " + "a" * 2**25, "limit of 32 MiB"),
+        ("prompt: " + "a" * 2**27, "limit of 128 MiB"),
         ("size: 8192\nframes: 4096", "pixels in a video"),
         ("just words", "should hold settings"),
     ],

@@ -100,9 +100,10 @@ def _parse_yaml(text: str) -> Any:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         if "nesting" in str(error.problem):  # libyaml has a limit of its own
             raise SettingError(f"line {line}: {_TOO_DEEP}") from None
-        raise SettingError(
-            f"line {line} is not YAML: {error.problem}. Put text with : # * [ or {{ in quotes."
-        ) from None
+        remedy = "Put text with : # * [ or { in quotes"
+        if re.search(r"^ *[\t\xa0]|[:-]\xa0", text, re.MULTILINE):
+            remedy = "Replace its tabs and no-break spaces with plain spaces"
+        raise SettingError(f"line {line} is not YAML: {error.problem}. {remedy}.") from None
     except RecursionError:
         raise SettingError(_TOO_DEEP) from None
     except yaml.YAMLError as error:
