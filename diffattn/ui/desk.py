@@ -1,6 +1,8 @@
 """What the browser can ask of the server. Each request brings all that it is about."""
 
 import functools
+import re
+import shutil
 import traceback
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -25,6 +27,7 @@ from diffattn.ui.shelf import Shelf
 from diffattn.ui.studio import Cancelled, Comparison, Progress, Studio, files_of
 
 REQUESTS = ("check", "tokens", "export", "generate", "follow", "drop", "maps", "take", "open")
+_BESIDE = re.compile(r"picture-[0-9a-f]{16}\.png")
 
 
 class Desk:
@@ -123,10 +126,7 @@ class Desk:
 
     def open(self, paths: list[str], reading: Reading) -> Answer:
         """A recipe, an earlier output or another tool's picture, as a composition."""
-        found = [x for x in map(self._shelf.find, paths) if x.suffix.lower() not in VIDEO_SUFFIXES]
-        if len(found) != 1:
-            raise SettingError("Open one recipe or picture, or the .json beside a video.")
-        (path,), before = found, reading.composition.fields
+        path, before = self._recipe_among(paths), reading.composition.fields
         with noticing() as warnings, media.by_bare_name(path), only_inline():
             recipe = Recipe.read(path)
             opened = Composition.of(self._studio.as_offered(recipe), self.form, self._shelf)
@@ -147,6 +147,18 @@ class Desk:
             "name": path.name,
             "warnings": self._tidied(warnings, path),
         }
+
+    def _recipe_among(self, uploads: list[str]) -> Path:
+        """Each upload has a folder of its own, and a recipe needs its large pictures beside it."""
+        found = [
+            x for x in map(self._shelf.find, uploads) if x.suffix.lower() not in VIDEO_SUFFIXES
+        ]
+        pictures = [each for each in found if _BESIDE.fullmatch(each.name)]
+        if len(recipes := [each for each in found if each not in pictures]) != 1:
+            raise SettingError("Open one recipe or picture, or the .json beside a video.")
+        path = self._shelf.new_path(recipes[0].name)
+        self._shelf.expire(*(Path(shutil.copy(each, path.parent)) for each in found))
+        return path
 
     def _tidied(self, warnings: list[str], path: Path) -> list[str]:
         labels = {name: each.label for name, each in self.form.controls.items()}
@@ -175,7 +187,7 @@ def _idle(comparison: Comparison, reading: Reading) -> Iterator[Remark]:
     for kind in dict.fromkeys(each.processor for each in entries):
         cards = [each for each in reading.composition.cards if each.kind == kind]
         for card, entry in zip(cards, (x for x in entries if x.processor == kind), strict=False):
-            if not entry.steps:
+            if comparison.did_nothing(entry):
                 why = f": {'; '.join(entry.notes)}" if entry.notes else ""
                 yield Remark(card.id, f"It did nothing in the last run{why}.")
 

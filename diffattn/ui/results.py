@@ -11,6 +11,7 @@ from diffattn.images.sheet import side_by_side
 from diffattn.jobs.outputs import saving
 from diffattn.jobs.outputs.result import Result
 from diffattn.jobs.recipe import Recipe
+from diffattn.jobs.recipes import beside
 from diffattn.jobs.recipes.formats import as_text
 from diffattn.ui import snippets
 from diffattn.ui.composing.media import shelved
@@ -26,14 +27,14 @@ def describe(
     plain, processed = comparison.plain, comparison.processed
     result, pattern = processed.result, comparison.pattern.picture()
     files = result.save(_new_path(result, shelf))
-    files += sorted(set(files[0].parent.glob("*.json")) - set(files))
+    files += sorted(set(files[0].parent.iterdir()) - set(files))
     shelf.expire(*files)
     times = (
         "Nothing acts on the picture, so both sides are the same."
         if plain is processed
         else f"Plain took {plain.seconds:.1f} s and processed {processed.seconds:.1f} s."
     )
-    if idle := [each.processor for each in result.report.entries if not each.steps]:
+    if idle := [each.processor for each in result.report.entries if comparison.did_nothing(each)]:
         times += f" {' and '.join(idle)} did nothing."
     extras = result.extras and _view(side_by_side([*result.extras.values()]), result, shelf)
     return {
@@ -62,11 +63,13 @@ def exports(recipe: Any, order: Order, shelf: Shelf) -> dict[str, Any]:
     if order.recipe.image:
         pictures[START_NAME] = order.recipe.image
     files = [shelf.put(read_rgba(text), name) for name, text in pictures.items()]
+    text = beside.fitted(as_text(kept, ".yaml"), path := shelf.new_path("recipe.yaml"))
+    shelf.expire(*(too_large := sorted(path.parent.iterdir())))
     return {
-        "recipe": as_text(kept, ".yaml"),
+        "recipe": text,
         "python": snippets.as_python(kept),
         "command": snippets.as_command(kept),
-        "files": [*files, *sorted(map(str, order.uploads))],
+        "files": [*files, *map(str, [*too_large, *sorted(order.uploads)])],
     }
 
 

@@ -13,6 +13,7 @@ from tqdm import tqdm
 
 from diffattn.core.prompts.words import Word
 from diffattn.core.steps.modular import progress_owners
+from diffattn.core.vocabulary.report import Entry
 from diffattn.core.vocabulary.settings import Settings
 from diffattn.errors import DiffAttnError, ModelError, SettingError, suggest
 from diffattn.images.pictures import is_inline, only_inline
@@ -23,10 +24,11 @@ from diffattn.jobs.models.blueprint import NO_PART
 from diffattn.jobs.outputs.result import Result
 from diffattn.jobs.recipe import Recipe
 from diffattn.jobs.recipes import catalogue
-from diffattn.jobs.recipes.emphasis import prompts_of, unweighted
+from diffattn.jobs.recipes.emphasis import prompts_of, texts_of, unweighted, without_markup
 from diffattn.jobs.recipes.settings import AnyRecipe
 from diffattn.processors.analysis.maps import Maps
 from diffattn.processors.analysis.observer import Observer
+from diffattn.processors.words.emphasis import Emphasis
 from diffattn.protocols import Pipeline
 from diffattn.ui.pattern import PatternRecorder
 from diffattn.workflows.base import Workflow
@@ -65,6 +67,12 @@ class Comparison(NamedTuple):
     def labels(self) -> list[str]:
         """Of the maps that both sides have."""
         return [label for label in self.processed.maps if label in self.plain.maps]
+
+    def did_nothing(self, entry: Entry) -> bool:
+        """Emphasis may act on the text or its embeddings, and then edits no step."""
+        recipe = self.processed.result.recipe
+        has_markup = any(without_markup(recipe, text) != text for text in texts_of(recipe))
+        return not (entry.steps or (entry.processor == Emphasis.__name__ and has_markup))
 
 
 class _PromptMaps(Maps):

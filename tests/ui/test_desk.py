@@ -7,6 +7,7 @@ import time
 import warnings
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from diffattn import (
@@ -23,7 +24,7 @@ from diffattn import (
 from diffattn.jobs import preparing
 from diffattn.jobs.models import loading
 from diffattn.jobs.recipe import Recipe
-from diffattn.jobs.recipes import catalogue
+from diffattn.jobs.recipes import beside, catalogue
 from diffattn.ui import runs, tokens
 from diffattn.ui.composing import advice
 from diffattn.ui.composing.cards import describe_kinds
@@ -131,6 +132,8 @@ def test_an_emptied_field_means_what_its_placeholder_says(client):
         ({"seed": "x"}, "seed", "“Seed” cannot take 'x'"),
         ({"size": "big"}, "size", "WIDTHxHEIGHT"),
         ({"size": "50x50"}, "size", "This model refused"),
+        ({"scheduler": "Euler a"}, "scheduler", "does not fit"),
+        ({"cards": {"SLA": {}}}, "SLA.checkpoint", "untrained"),
         ({"fps": "8"}, "fps", "“Frame rate”"),
         ({"true_cfg": "2"}, "true_cfg", "This model takes no “True CFG”"),
         ({"strength": "0.5"}, "strength", "“Share to redraw” is for"),
@@ -148,11 +151,13 @@ def test_an_emptied_field_means_what_its_placeholder_says(client):
 def test_a_problem_is_addressed_to_its_control_and_has_no_python_names(client, given, at, text):
     (problem,) = client.generate(client.compose(**given))["problems"]
     assert (problem["at"], text in problem["text"]) == (at, True), problem
-    assert not re.search(r"`|Pipeline|Recipe|[a-z]_[a-z]", re.sub("'.*?'", "", problem["text"]))
+    assert not re.search(
+        r"`|Pipeline|Recipe|[a-z]_[a-z]", re.sub("'.*?'|`diffattn .*?`", "", problem["text"])
+    )
 
 
 def test_what_a_message_quotes_is_not_reworded():
-    text = "'min_tokens' and a/min_tokens.png, but min_tokens"
+    text = "'min_tokens' and a/min_tokens.png, `diffattn x --min-tokens`, but min_tokens"
     assert worded(text, {"min_tokens": "least"}) == f"{text[:-10]}“least”"
 
 
@@ -191,6 +196,25 @@ def test_a_mask_that_an_opened_recipe_only_names_is_asked_for(client):
     QUICK.changed(mask="a/part.png").save(path := client.shelf.new_path("a.yaml"))
     answer = client.ask("open", paths=[str(path)], composition=client.compose())
     assert answer["warnings"] == ["It only names its “Mask”. Upload 'part.png'."]
+
+
+def test_a_recipe_that_is_too_large_is_offered_and_opened_with_its_picture(client, monkeypatch):
+    monkeypatch.setattr(beside, "ROOM", 10_000)
+    noise = np.random.default_rng(0).random((200, 200, 3))
+    composition = client.compose(recipe := QUICK.changed(processors=[Views([noise, DOT])]))
+    with pytest.warns(UserWarning, match="too large"):
+        exports = client.ask("export", composition=composition)["exports"]
+    (path := client.shelf.new_path("a.yaml")).write_text(exports["recipe"])
+    paths = [str(path), exports["files"][-1]]
+    answer = client.ask("open", paths=paths, composition=client.compose())
+    assert client.read(answer["composition"]).order().recipe == recipe
+
+
+@pytest.mark.parametrize(("prompt", "is_idle"), [("a (red) circle", False), ("a circle", True)])
+def test_weighting_the_embeddings_is_not_called_doing_nothing(client, prompt, is_idle):
+    cards = {"Emphasis": {"grammar": "a1111", "weighting": "a1111"}}
+    answer = client.generate(client.compose(cards=cards, prompt=prompt, steps="1"))
+    assert ("did nothing" in answer["result"]["summary"]) == bool(answer["notes"]) == is_idle
 
 
 def test_another_tools_lora_is_found_among_those_on_offer():

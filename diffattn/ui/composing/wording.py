@@ -8,14 +8,16 @@ from diffattn.jobs.recipes import catalogue
 from diffattn.ui.composing.composition import Reading, Remark
 from diffattn.ui.composing.controls import controls_of
 
-# Messages quote what the user wrote, and that stays as it is.
-_QUOTED = re.compile(r"""((?<!\w)(?:'[^'\n]*'|"[^"\n]*")(?!\w))""")
+# Messages quote what the user wrote, or a command to run, and those stay as they are.
+_QUOTED = re.compile(r"""((?<!\w)(?:'[^'\n]*'|"[^"\n]*"|`diffattn [^`]*`)(?!\w))""")
 _NAME = re.compile(
     r"`(?P<ticked>\w+)=?`|(?<![\w-])--(?P<flag>[a-z-]+)(?![\w-]| at launch)"
     r"|(?<![\w./-])(?P<bare>[a-z]+(?:_[a-z]+)+|fps)(?![\w/]|\.\w)"
 )
 _MODEL_CLASS = re.compile(r"\b(?:[Tt]h(?:e|is) )?[A-Z]\w+(?:Pipeline|Model)\b")
-_GRAMMAR = re.compile(r'Emphasis\(grammar="(\w+)"\)(?:, or --use emphasis:grammar=\w+)?')
+_GRAMMAR = re.compile(
+    r'(?<=[Gg]ive )emphasis grammar="(\w+)"(?:, as in --use emphasis:grammar=\w+)?'
+)
 # Advice that a visitor cannot follow.
 _ELSEWHERE = re.compile(r" It looks for .* in the working folder.*|, or in Python with \S+\(.*?\)")
 # What pipelines and flags call some settings.
@@ -30,7 +32,7 @@ _OTHER_NAMES = {
     "arg": "args",
     "embedding": "embeddings",
 }
-_SIDES = {"width": "size", "height": "size"}
+_SIGNS = {"quantise": "quantize", **dict.fromkeys(("width", "height", "resolution"), "size")}
 
 
 def worded(text: str, labels: Mapping[str, str]) -> str:
@@ -45,7 +47,7 @@ def worded(text: str, labels: Mapping[str, str]) -> str:
         is_first = not match.start() or match.string[: match.start()].endswith(". ")
         return "This model" if is_first else "this model"
 
-    text = _GRAMMAR.sub(r"an Emphasis card with the grammar \1", _ELSEWHERE.sub("", text))
+    text = _GRAMMAR.sub(r"an Emphasis card the grammar \1", _ELSEWHERE.sub("", text))
     parts = _QUOTED.split(text)
     parts[::2] = [_MODEL_CLASS.sub(model, _NAME.sub(label, each)) for each in parts[::2]]
     return "".join(parts)
@@ -86,13 +88,16 @@ def _places(text: str, reading: Reading) -> Iterator[str]:
         x for word in dict.fromkeys(words) for x in reading.composition.cards if x.kind == word
     ]
     for card in named:
-        yield from (card.address(name) for name in names if name in card.values)
+        if len(named) == 1:  # a clash of two is no one setting's fault
+            given = (*names, *re.findall(r"(\w+)=", own))
+            yield from (card.address(name) for name in given if name in card.values)
     for card in named or reading.composition.cards:
         for name, shown in card.values.items():
             if quoted and quoted[0] and isinstance(shown, str) and quoted[0] in shown:
                 yield card.address(name)
-    aliases = _OTHER_NAMES | _SIDES
-    mentioned = [aliases.get(word.lower(), word.lower()) for word in words]
+    aliases = _OTHER_NAMES | _SIGNS
+    lower = ("scheduler" if word.endswith("Scheduler") else word.lower() for word in words)
+    mentioned = [aliases.get(word, word) for word in lower]
     filled = [
         name
         for name in mentioned
