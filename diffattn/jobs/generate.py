@@ -17,7 +17,7 @@ from diffattn.core.prompts import chunking, chunks
 from diffattn.core.vocabulary.processor import Processor
 from diffattn.core.vocabulary.report import Report
 from diffattn.errors import DiffAttnError, ModelError, SettingError
-from diffattn.families import family_in
+from diffattn.families import DENOISER_NAMES, family_in
 from diffattn.images import reading
 from diffattn.images.heat import as_image
 from diffattn.jobs import modular_calls, pictures, preparing
@@ -68,7 +68,8 @@ def call_key(recipe: RecipeSettings) -> Hashable:
 def needs_chunks(pipe: Pipeline, recipe: RecipeSettings) -> bool:
     """Whether a text of the recipe has a BREAK, or may be more than a CLIP encoder's window."""
     texts = texts_of(recipe) if recipe.chunks else []
-    streams = chunking.clip_streams(pipe, family_in(pipe))
+    has_denoiser = any(hasattr(pipe, name) for name in DENOISER_NAMES)
+    streams = chunking.clip_streams(pipe, family_in(pipe)) if has_denoiser else []
     tokenizers = [getattr(pipe, each.tokenizer) for each in streams]
     convert = getattr(pipe, "maybe_convert_prompt", lambda text, _: text)  # textual inversion
     return any(map(chunks.BREAK.search, texts)) or any(
@@ -149,9 +150,12 @@ def _generated(
         # The processors that ran are those that hold the maps.
         recipe = recipes[place].changed(processors=first.processors)
         sound, image = _sound(pipe, output, place), arguments["image"] if recipe.image else None
-        stored = pictures.as_used(recipe, {"image": image} if image and recipe.size else {})
-        results.append(Result(*_resolved(pipe, stored, made), report, place, sound=sound))
-        pictures.warn_of_other_size(recipe, image, results[-1].frames[0].size)
+        frames, stored = _resolved(pipe, recipe, made)
+        pictures.warn_of_other_size(recipe, image, frames[0].size)
+        if image and stored.size:  # to which a replay scales it
+            used = image.resize(stored.size, Image.Resampling.LANCZOS)
+            stored = pictures.as_used(stored, {"image": used})
+        results.append(Result(frames, stored, report, place, sound=sound))
     return results
 
 

@@ -184,7 +184,7 @@ def test_lora_and_its_scale(diffattn):
         (["--size", "50x50"], "divisible"),
         (["--frames", "9"], "makes pictures"),
         (["--negative", "blue", "--guidance", "1"], "no effect"),
-        (["--negative", "a BREAK b"], "not supported"),
+        (["--negative", "a [b|c]"], "alternation"),
         (["--out", "a.bmp"], ".png"),
         (["--image", "absent.png"], "absent.png"),
         (["--recipe", "absent.yaml"], "absent.yaml"),

@@ -185,7 +185,7 @@ def test_nested_weights_multiply(grammar):
 
     for _ in range(200):
         prompt, expected = tree(4, 1.0)
-        text, spans, *_ = markup.parse(prompt, grammar)
+        text, spans = markup.parse(prompt, grammar)
         assert expected == [
             (word[0], math.prod(x.weight for x in spans if x.start <= word.start() < x.stop))
             for word in re.finditer(r"\S+", text)

@@ -58,7 +58,7 @@ def assert_survives(recipe, folder, dice):
 
 def try_markup(dice, folder):
     prompt = "".join(dice.choices(MARKUP, k=dice.randint(1, 12)))
-    processor = Emphasis(grammar=dice.choice(["explicit", "a1111"]))
+    processor = Emphasis(grammar=dice.choice(["explicit", "a1111", "compel"]))
     with contextlib.suppress(DiffAttnError):
         text, spans = processor.rewrite(prompt)
         assert text.count("é") == prompt.count("é")

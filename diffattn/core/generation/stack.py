@@ -156,7 +156,7 @@ def _check_compatible(a: Placement, b: Placement) -> None:
         if one.processor.drawn_prompts() and (workflow := other.processor.on_prompts_of):
             raise SettingError(
                 f"{workflow} follows the words of its own prompts, which {one.name} replaces with "
-                "others. Leave one of them out, or place the words with Regions."
+                "others. Leave one of them out."
             )
     kernels = (a.processor.required_kernel(), b.processor.required_kernel())
     if set(kernels) in ({"own"}, {"own", "dense"}) and _overlap(a, b):

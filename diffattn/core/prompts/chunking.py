@@ -52,13 +52,13 @@ class Chunking:
 
     def read(self, prompt: Marked) -> Marked:
         if at := prompt.at:
-            prompt = prompt._replace(at=lambda step, steps: self.read(at(step, steps)))
+            prompt = prompt.changed(at=lambda step, steps: self.read(at(step, steps)))
         if not (self._is_on and chunks.BREAK.search(prompt.text)):
             return prompt
         if self.streams:
             return chunks.with_breaks(prompt)
         if any(map(_is_clip, vars(self._pipe).values())):  # it gives only a pooled vector
-            return prompt._replace(text=chunks.BREAK.sub(" " * len("BREAK"), prompt.text))
+            return prompt.changed(text=chunks.BREAK.sub(" " * len("BREAK"), prompt.text))
         warnings.warn(
             "BREAK starts a new chunk for CLIP, and this model has none, so it reads it as a word.",
             stacklevel=2,

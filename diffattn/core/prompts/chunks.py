@@ -22,7 +22,7 @@ class Token(NamedTuple):
 
 def with_breaks(prompt: Marked) -> Marked:
     """With each BREAK turned into white space at which `chunked` starts a new chunk."""
-    return prompt._replace(text=BREAK.sub(PARTING, prompt.text))
+    return prompt.changed(text=BREAK.sub(PARTING, prompt.text))
 
 
 def chunked(tokenizer: Any, text: str) -> list[list[Token]]:

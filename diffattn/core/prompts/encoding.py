@@ -98,7 +98,7 @@ class Prompts:
 
     def texts(self) -> Hashable:
         """Equal for prompts that have the same words and weights."""
-        return tuple(sorted((k, tuple(x[:2] for x in v)) for k, v in self.given.items()))
+        return tuple(sorted((k, tuple(v)) for k, v in self.given.items()))
 
     def prompt(self, branch: Branch, index: int) -> Marked:
         return self._prompt(Stream(), branch, index)

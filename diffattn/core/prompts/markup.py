@@ -137,7 +137,7 @@ def parse(prompt: str, grammar: Grammar = "explicit") -> Marked:
     def at(step: int, steps: int) -> Marked:
         return weigh(schedules.text_at(prompt, changes, step, steps))
 
-    return at(0, schedules.MANY_STEPS)._replace(at=at)
+    return at(0, schedules.MANY_STEPS).changed(at=at)
 
 
 def foreign_markup(prompt: str, grammar: Grammar) -> Iterator[str]:

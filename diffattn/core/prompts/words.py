@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 # Text ("cat", "green apples", "cat#2" for the second one), or token positions.
 Word = str | int | tuple[int, ...]
@@ -26,13 +26,22 @@ class Span(NamedTuple):
     weight: float = 1.0
 
 
-class Marked(NamedTuple):
-    """A prompt without its markup, and the places that the markup pointed at."""
-
+class _Pair(NamedTuple):
     text: str
     spans: tuple[Span, ...] = ()
+
+
+class Marked(_Pair):
+    """A prompt without its markup, and the places that the markup pointed at."""
+
+    # These are no items, so that it unpacks as a pair.
     weighting: Weighting = "attention"
     at: Callable[[int, int], "Marked"] | None = None  # by step and steps, where it changes
+
+    def changed(self, **changes: Any) -> "Marked":
+        new = Marked(changes.pop("text", self.text), changes.pop("spans", self.spans))
+        vars(new).update(vars(self) | changes)
+        return new
 
     def marks(self) -> list[Mark]:
         return [Mark(self.text[span.start : span.stop].strip(), span.weight) for span in self.spans]

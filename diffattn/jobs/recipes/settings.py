@@ -21,6 +21,7 @@ from pydantic import (
 from diffattn.core.vocabulary.processor import Processor
 from diffattn.core.vocabulary.settings import OneOrMore, Settings, Size, as_given, changed
 from diffattn.errors import SettingError
+from diffattn.images.masks import Part
 from diffattn.images.pictures import Picture
 from diffattn.jobs.recipes import catalogue, features, limits
 from diffattn.jobs.recipes.dtypes import dtype_name
@@ -139,6 +140,8 @@ class RecipeSettings(Settings):
     image: Picture | None = None
     strength: Annotated[float, Field(gt=0, le=1)] | None = None
     mask: Picture | None = None
+    mask_part: Part | None = None  # by default the one that it plainly means
+    tidy_pictures: bool = True  # whether colour profiles count, and doubtful masks are refused
     seed: Annotated[int, Field(ge=0, lt=limits.SEEDS)] | None = None
     steps: Annotated[int, Field(gt=0, le=limits.STEPS)] | None = None
     size: Size | None = None
@@ -172,6 +175,7 @@ class RecipeSettings(Settings):
     _added_later: ClassVar[Mapping[str, Any]] = {
         "advised": False,
         "chunks": False,
+        "tidy_pictures": False,
         "parts": {},
         "args": {},
     }
@@ -215,9 +219,12 @@ class RecipeSettings(Settings):
         if cls not in map(type, self.processors):
             stack = [*self.processors, catalogue.with_setting(cls, {}, key, value)]
         else:
+            alike = [each for each in self.processors if type(each) is cls]
+            # Of two that weigh different words, the other must not weigh this one too.
+            chosen = [each for each in alike if catalogue.has_word(each, key)] or alike
             stack = [
                 catalogue.with_setting(cls, as_given(each), key, value)
-                if type(each) is cls
+                if any(each is other for other in chosen)
                 else each
                 for each in self.processors
             ]
@@ -225,6 +232,8 @@ class RecipeSettings(Settings):
 
     def check_pictures(self) -> None:
         """Not part of validation, since a batch's rows may bring what its top lacks."""
+        if self.mask_part and not self.mask:
+            raise SettingError("`mask_part` says which part of a mask to change. Give a `mask`.")
         if self.workflow:
             self.workflow.check_pictures(self.image, self.mask)
         elif self.mask:

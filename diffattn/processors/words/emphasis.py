@@ -52,8 +52,8 @@ class Emphasis(WordWeights):
                 stacklevel=2,
             )
         if at := prompt.at:
-            prompt = prompt._replace(at=lambda step, steps: self._with_weighting(at(step, steps)))
-        return prompt._replace(weighting=self.weighting)
+            prompt = prompt.changed(at=lambda step, steps: self._with_weighting(at(step, steps)))
+        return prompt.changed(weighting=self.weighting)
 
     def start(self) -> dict[str, bool]:
         return {"has_seen_weights": False}

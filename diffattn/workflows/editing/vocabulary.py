@@ -25,7 +25,7 @@ class Vocabulary:
     def __init__(self, now: Evaluation, words: Sequence[str]) -> None:
         prompts = now.batch.prompts
         assert prompts is not None
-        self._texts = [prompts.given["prompt"][n]._replace(spans=()) for n in (0, -1)]
+        self._texts = [prompts.given["prompt"][n].changed(spans=()) for n in (0, -1)]
         self._entries = []
         for stream in (each for segment in prompts.segments for each in segment):
             if stream.encoder in prompts.encoders():
