@@ -23,6 +23,7 @@ from diffattn.images.heat import as_image
 from diffattn.jobs import modular_calls, pictures, preparing
 from diffattn.jobs.arguments import (
     arguments_of,
+    control_argument,
     makes_video,
     parameters_of,
     with_defaults,
@@ -152,6 +153,9 @@ def _generated(
         sound, image = _sound(pipe, output, place), arguments["image"] if recipe.image else None
         frames, stored = _resolved(pipe, recipe, made)
         pictures.warn_of_other_size(recipe, image, frames[0].size)
+        if recipe.control:
+            control = arguments[control_argument(pipe) or ""]
+            pictures.warn_of_scaled_control(control.size, frames[0].size)
         if image and stored.size:  # to which a replay scales it
             used = image.resize(stored.size, Image.Resampling.LANCZOS)
             stored = pictures.as_used(stored, {"image": used})

@@ -74,3 +74,9 @@ def warn_of_other_size(
     else:
         return
     say(f"The output is {in_words(made)}, {reason}.")
+
+
+def warn_of_scaled_control(given: tuple[int, int], made: tuple[int, int]) -> None:
+    if given != made:
+        verb = "scaled" if has_shape(made, given) else "stretched"
+        say(f"The `control` picture is {verb} from {in_words(given)} to {in_words(made)}.")

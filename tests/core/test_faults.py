@@ -31,11 +31,11 @@ def test_a_long_prompt_beside_an_empty_one(branch):
     case, pipe = tiny.CASES["sdxl"], tiny.shared_pipe("sdxl")
     prompts = ["a cow " + "and a " * 50 + "cat", ""][:: 1 if branch == "positive" else -1]
     arguments = {"prompt": prompts[0], "negative_prompt": prompts[1], **QUICK}
-    with diffattn.attach(pipe, Reweight({"cow": 9}, branch=branch)):
+    with diffattn.attach(pipe, Reweight({"cow": 9}, branch=branch), chunks=False):
         edited = case.run(pipe, **arguments)
     assert not torch.allclose(edited, case.run(pipe, **arguments))
     with (
-        diffattn.attach(pipe, Maps("cat", branch=branch)),
+        diffattn.attach(pipe, Maps("cat", branch=branch), chunks=False),
         pytest.raises(DiffAttnError, match="14 tokens"),
     ):
         case.run(pipe, **arguments)

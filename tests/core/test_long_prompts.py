@@ -173,3 +173,15 @@ def test_a_weight_that_attention_never_sees_is_refused():
 def test_a_recipe_names_another_grammars_markup():
     with pytest.warns(UserWarning, match='grammar="compel"'):
         Recipe(prompt="a red circle++", steps=1).run("cpu")
+
+
+def test_embeddings_whose_mean_is_zero_are_not_scaled_by_its_rounding():
+    pipe, seen = diffattn.load("demo:unet", "cpu"), []
+    hook = lambda _, args, kwargs, out: seen.append(kwargs["encoder_hidden_states"][-1])  # noqa: E731
+    with pipe.unet.register_forward_hook(hook, with_kwargs=True):
+        for weight in (1, 1.5):
+            with diffattn.attach(pipe, Emphasis(weighting="a1111")):
+                pipe(f"a (red:{weight}) circle BREAK a blue square", num_inference_steps=1)
+    plain, weighted = seen
+    plain[2] *= 1.5
+    torch.testing.assert_close(weighted, plain)

@@ -70,6 +70,7 @@ def test_a_scheduler_starts_from_the_models_own(own, text, cls, settings):
         ({"scheduler": "Euler:timestep_spacing=tailing"}, "tailing"),
         ({"scheduler": "FlowMatchEulerDiscreteScheduler"}, "no flow"),
         ({"model": r.FLUX, "scheduler": "DDIM"}, "a flow"),
+        ({"model": "demo:unet", "scheduler": "Euler a"}, "prediction is 'sample'"),
         ({"model": r.FLUX, "scheduler": ":shift=5"}, "use_dynamic_shifting=false"),
         ({"args": "clipskip=2"}, "clip_skip"),
         ({"args": "clip_skip=two"}, "cannot take 'two'"),
@@ -251,3 +252,9 @@ def test_a_users_own_lora_stays_active(hub):
     assert difference(twice, QUICK.changed(model=r.SDXL, loras=f"{r.LORA}:2").run("cpu")) <= 1
     assert QUICK.run(pipe=pipe).frames == before.frames
     assert pipe.get_list_adapters() == {"unet": ["own"]}
+
+
+def test_a_control_picture_of_another_shape_is_said_to_be_stretched(hub):
+    tiny.picture(64, 32).save("wide.png")
+    with pytest.warns(UserWarning, match="`control` picture is stretched from 64"):
+        QUICK.changed(**GUIDED | {"control": "wide.png", "steps": 1}).run("cpu")

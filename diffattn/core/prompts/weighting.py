@@ -9,6 +9,8 @@ from torch import Tensor
 from diffattn.core.prompts.tokens import TokenizedPrompt
 from diffattn.errors import PromptError
 
+ROUNDING = 1e-3  # relative
+
 
 def weighted(z: Tensor, prompts: Sequence[TokenizedPrompt], empty: Callable[[], Tensor]) -> Tensor:
     """One row's (tokens, channels). `empty()` gives those of the empty prompt."""
@@ -22,9 +24,7 @@ def weighted(z: Tensor, prompts: Sequence[TokenizedPrompt], empty: Callable[[], 
         given, w = z[own].float(), _column(tuple(table), z.device)[own[0], None]
         if each.prompt.weighting == "a1111":
             parts = zip(*(x.split(each.window or len(x)) for x in (given, w * given)), strict=True)
-            z[own] = torch.cat(
-                [new * (old.mean() / new.mean()).nan_to_num(1, 1, 1) for old, new in parts]
-            )
+            z[own] = torch.cat([_with_mean_of(old, new) for old, new in parts])
         elif empty().shape == z.shape:
             z[own] = torch.lerp(empty()[own].to(given), given, w)
         else:
@@ -33,6 +33,11 @@ def weighted(z: Tensor, prompts: Sequence[TokenizedPrompt], empty: Callable[[], 
                 'which this model does not give. Use "attention" or "a1111".'
             )
     return z
+
+
+def _with_mean_of(old: Tensor, new: Tensor) -> Tensor:
+    has_mean = new.mean().abs() > ROUNDING * new.std()  # after a bare layer norm it has none
+    return new * torch.where(has_mean, old.mean() / new.mean(), 1)
 
 
 @functools.lru_cache(maxsize=64)

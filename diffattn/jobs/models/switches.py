@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, cast
 
 import diffusers
+import torch
 
 from diffattn import compat
 from diffattn.errors import ModelError, SettingError
@@ -21,6 +22,26 @@ _FOR_FLOW = {
     diffusers.HeunDiscreteScheduler: diffusers.FlowMatchHeunDiscreteScheduler,
     diffusers.LCMScheduler: diffusers.FlowMatchLCMScheduler,
 }
+
+
+def _require_prediction(scheduler: Any, kind: str) -> None:
+    """Schedulers say only in a step which kinds of prediction they take."""
+    takes_it = scheduler.config.get("prediction_type", "epsilon") == kind
+    if takes_it and kind != "epsilon":
+        trial, x = scheduler.from_config(scheduler.config), torch.ones(1, 1, 2, 2)
+        trial.set_timesteps(2)
+        try:
+            with torch.random.fork_rng(devices=[]):
+                if hasattr(trial, "scale_model_input"):
+                    trial.scale_model_input(x, trial.timesteps[0])
+                trial.step(x, trial.timesteps[0], x)
+        except (TypeError, ValueError, NotImplementedError) as error:
+            takes_it = "prediction_type" not in str(error)
+    if not takes_it:
+        raise SettingError(
+            f"{type(scheduler).__name__} does not fit this model, whose prediction is {kind!r}. "
+            'Choose Euler, DDIM or "DPM++ 2M".'
+        )
 
 
 def scheduler_for(text: str, own: Scheduler | None) -> Any:
@@ -55,6 +76,8 @@ def scheduler_for(text: str, own: Scheduler | None) -> Any:
             made.from_config(made.config).set_timesteps(2)  # some values are read only here
     except (TypeError, ValueError, NotImplementedError, ImportError) as error:
         raise SettingError(f"Cannot make the scheduler {text!r}: {error}") from None
+    if not is_flow:
+        _require_prediction(made, (config | settings).get("prediction_type", "epsilon"))
     if settings.keys() & {"shift", "flow_shift"} and made.config.get("use_dynamic_shifting"):
         raise SettingError(
             "This model shifts its timesteps by the picture's size, so `shift` would do nothing. "
