@@ -117,7 +117,10 @@ def test_a_new_recipe_reads_it_all_and_a_stored_one_is_cut():
 
 @pytest.mark.parametrize("name", ["sd", "sdxl"])
 @pytest.mark.parametrize("weighting", ["a1111", "comfyui"])
-def test_weights_on_embeddings(name, weighting):
+def test_weights_on_embeddings(name, weighting, monkeypatch):
+    encoder = tiny.shared_pipe("sd").text_encoder
+    norm = next(x for path, x in encoder.named_modules() if path.endswith("final_layer_norm"))
+    monkeypatch.setattr(norm.bias, "data", norm.bias - 0.1)  # a mean, as the trained one gives
     positive, empty = by_hand(name, "a cat", "a cow"), by_hand(name, "", "")["prompt_embeds"]
     z, cow = positive["prompt_embeds"], tiny.CLIP_LENGTH + 2
     if weighting == "comfyui":
