@@ -95,11 +95,15 @@ def after_forward(module: Any, hook: ForwardHook) -> contextlib.AbstractContextM
     It returns None, or another output.
     """
 
-    @torch.compiler.disable
-    def seen(module: Any, args: Any, kwargs: Any, output: Any) -> Any:
-        return hook(args, kwargs, output)
+    if getattr(module, compat.COMPILED_CALL, None) is None:
+        seen = torch.compiler.disable(lambda _, *call: hook(*call))
+        return module.register_forward_hook(seen, with_kwargs=True)
 
-    return module.register_forward_hook(seen, with_kwargs=True)
+    def call(compiled: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        output = compiled(*args, **kwargs)
+        return output if (changed := hook(args, kwargs, output)) is None else changed
+
+    return around(module, compat.COMPILED_CALL, call)  # module.compile() compiles hooks too
 
 
 def inputs_of(model: Denoiser, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 from typing import Any
 
-from diffattn.families.base import Family, Grid, Kind, Part, TrainedSize
-from diffattn.families.streams import Arguments, Request, TracedStream
+from diffattn.families.base import Family, Grid, Kind, TrainedSize
+from diffattn.families.streams import Arguments, TracedStream
 from diffattn.protocols import Denoiser
 
 
@@ -36,9 +36,3 @@ class Unknown(Family):
     def trained_latent_size(self, config: Any) -> TrainedSize | None:
         is_square = isinstance(config.get("sample_size"), int)
         return super().trained_latent_size(config) if is_square else None
-
-    def is_guided(self, request: Request) -> bool:
-        return False
-
-    def parts(self, request: Request, evaluation: int, rows_per_output: float) -> tuple[Part, ...]:
-        return ("positive",)

@@ -1,7 +1,6 @@
 """What the browser can ask of the server. Each request brings all that it is about."""
 
 import functools
-import re
 import shutil
 import traceback
 from collections.abc import Iterable, Iterator
@@ -13,6 +12,7 @@ from diffattn.errors import DiffAttnError, PromptError, SettingError
 from diffattn.images.masks import DoubtfulMask, Part
 from diffattn.images.pictures import only_inline
 from diffattn.jobs.recipe import Recipe
+from diffattn.jobs.recipes import beside
 from diffattn.jobs.recipes.emphasis import grammar_of
 from diffattn.jobs.recipes.formats import VIDEO_SUFFIXES
 from diffattn.ui import results, tokens
@@ -27,7 +27,6 @@ from diffattn.ui.shelf import Shelf
 from diffattn.ui.studio import Cancelled, Comparison, Progress, Studio, files_of
 
 REQUESTS = ("check", "tokens", "export", "generate", "follow", "drop", "maps", "take", "open")
-_BESIDE = re.compile(r"picture-[0-9a-f]{16}\.png")
 
 
 class Desk:
@@ -153,7 +152,7 @@ class Desk:
         found = [
             x for x in map(self._shelf.find, uploads) if x.suffix.lower() not in VIDEO_SUFFIXES
         ]
-        pictures = [each for each in found if _BESIDE.fullmatch(each.name)]
+        pictures = [each for each in found if beside.FILE_NAME.fullmatch(each.name)]
         if len(recipes := [each for each in found if each not in pictures]) != 1:
             raise SettingError("Open one recipe or picture, or the .json beside a video.")
         path = self._shelf.new_path(recipes[0].name)

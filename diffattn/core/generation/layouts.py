@@ -1,5 +1,6 @@
 """What each attention call holds, by the family's description or by a probe."""
 
+import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -101,10 +102,16 @@ def _inferred(
         return None
     picture, order = seen.keys or seen.queries, None
     if seen.keys and queries != keys:
-        order = _on_device(Order.of_keys(range(keys), keys, picture), a.q.device)
+        order = _picture_asks(picture, keys, a.q.device)
     places = (picture.start, picture.stop), (picture.stop,) * 2, (seen.text.start, seen.text.stop)
     spans = TokenSpans(_geometry_of(seen, geometry), *(slice(*each) for each in places))
     return Layout(seen.kind, spans, order)
+
+
+@functools.lru_cache(maxsize=16)
+@torch.inference_mode(False)
+def _picture_asks(picture: range, keys: int, device: torch.device) -> Order:
+    return _on_device(Order.of_keys(range(keys), keys, picture), device)
 
 
 def _geometry_of(seen: Seen, geometry: Geometry) -> Geometry:

@@ -28,6 +28,7 @@ from diffattn.families.streams import Arguments, Branch, Request, Stream
 from diffattn.protocols import Pipeline
 
 LONGEST_WINDOW = 4096  # for tokenizers that state no limit
+PROMPT_ARGUMENT = re.compile(r"(negative_)?prompt(_\d)?")
 _PREFIX: dict[Branch, str] = {"positive": "", "negative": "negative_"}
 
 
@@ -55,7 +56,7 @@ class Prompts:
         self._tokenized: dict[tuple[Branch, int], list[TokenizedPrompt]] = {}
         self.given: dict[str, list[Marked]] = {}
         for name, value in arguments.items():
-            match = re.fullmatch(r"(negative_)?prompt(_\d)?", name)
+            match = PROMPT_ARGUMENT.fullmatch(name)
             if match and isinstance(value, str | list):
                 texts = [value] if isinstance(value, str) else value
                 self.given[name] = [x if isinstance(x, Marked) else rewrite(x) for x in texts]

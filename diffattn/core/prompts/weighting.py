@@ -15,7 +15,7 @@ ROUNDING = 1e-3  # relative
 def weighted(z: Tensor, prompts: Sequence[TokenizedPrompt], empty: Callable[[], Tensor]) -> Tensor:
     """One row's (tokens, channels). `empty()` gives those of the empty prompt."""
     z = z.clone()
-    for each in (x for x in prompts if x.prompt.spans and x.prompt.weighting != "attention"):
+    for each in (x for x in prompts if x.prompt.weights_embeddings):
         table = [1.0] * len(z)
         for mark in set(each.prompt.marks()):
             for position in each.positions(mark):

@@ -38,6 +38,10 @@ class Marked(_Pair):
     weighting: Weighting = "attention"
     at: Callable[[int, int], "Marked"] | None = None  # by step and steps, where it changes
 
+    @property
+    def weights_embeddings(self) -> bool:
+        return bool(self.spans) and self.weighting != "attention"
+
     def changed(self, **changes: Any) -> "Marked":
         new = Marked(changes.pop("text", self.text), changes.pop("spans", self.spans))
         vars(new).update(vars(self) | changes)

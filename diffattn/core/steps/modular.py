@@ -2,17 +2,15 @@
 
 import contextlib
 import inspect
-import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from diffattn import compat
 from diffattn.core.hooks import around
+from diffattn.core.prompts.encoding import PROMPT_ARGUMENT
 from diffattn.errors import ModelError
 from diffattn.families.base import Part
 from diffattn.protocols import Pipeline
-
-_PROMPT = re.compile(r"(negative_)?prompt(_\d)?")
 
 
 def progress_owners(pipe: Pipeline) -> list[Any]:
@@ -26,7 +24,7 @@ def modular_arguments(pipe: Pipeline, given: Mapping[str, Any]) -> dict[str, Any
     defaults = {name: x for name, x in pipe.default_call_parameters.items() if name}
     state = given["state"].values if given["state"] else {}
     # An earlier pipeline's prompt tells where the words lie in its embeddings.
-    inherited = {k: x for k, x in state.items() if k in defaults or _PROMPT.fullmatch(k)}
+    inherited = {k: x for k, x in state.items() if k in defaults or PROMPT_ARGUMENT.fullmatch(k)}
     return defaults | inherited | given["kwargs"]
 
 
@@ -35,8 +33,8 @@ def modular_keywords(
 ) -> dict[str, Any]:
     """The call's keywords, with the prompts as they now stand in `arguments`."""
     known = pipe.default_call_parameters
-    prompts = {k: x for k, x in arguments.items() if _PROMPT.fullmatch(k) and k in known}
-    return {k: x for k, x in given["kwargs"].items() if not _PROMPT.fullmatch(k)} | {
+    prompts = {k: x for k, x in arguments.items() if PROMPT_ARGUMENT.fullmatch(k) and k in known}
+    return {k: x for k, x in given["kwargs"].items() if not PROMPT_ARGUMENT.fullmatch(k)} | {
         k: x for k, x in prompts.items() if x is not None or k in given["kwargs"]
     }
 

@@ -24,15 +24,6 @@ from diffattn.protocols import Denoiser
 ROUNDING = 0.02  # relative, and ample for bfloat16
 
 
-def _changing_output(
-    model: Denoiser, change: Callable[[Any], Any]
-) -> contextlib.AbstractContextManager[Any]:
-    if getattr(model, compat.COMPILED_CALL, None) is None:
-        return after_forward(model, lambda args, kwargs, output: change(output))
-    # module.compile() would keep the first generation's hook.
-    return around(model, compat.COMPILED_CALL, lambda call, *a, **k: change(call(*a, **k)))
-
-
 class StepHooks:
     def __init__(self, generation: Generation, prompts: Prompts) -> None:
         self._generation, self._prompts = generation, prompts
@@ -58,7 +49,7 @@ class StepHooks:
             undo.enter_context(each.processor.holding(self._prompts.request.pipe))
         if any(each.processor.defines("change_prediction") for each in stack.placements):
             for model in stack.denoisers.values():
-                undo.enter_context(_changing_output(model, self._predict))
+                undo.enter_context(after_forward(model, self._predict))
 
     def evaluate(self, model: Denoiser, arguments: Arguments) -> Arguments:
         """The arguments with which the denoiser is to run."""
@@ -91,7 +82,7 @@ class StepHooks:
         generation.batch = self._inputs.batch
         return self._inputs.arguments
 
-    def _predict(self, output: Any) -> Any:
+    def _predict(self, args: Any, kwargs: Any, output: Any) -> Any:
         """The denoiser's output, as the processors change it."""
         if not (self._generation.is_mine() and any(self._turns("change_prediction"))):
             return output

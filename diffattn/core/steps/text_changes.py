@@ -30,7 +30,7 @@ class TextChanges:
     @staticmethod
     def are_in(prompts: Prompts) -> bool:
         given = [each for texts in prompts.given.values() for each in texts]
-        return any(x.at or (x.spans and x.weighting != "attention") for x in given)
+        return any(x.at or x.weights_embeddings for x in given)
 
     def apply(
         self, inputs: Arguments, batch: Batch, step: int, steps: int

@@ -114,7 +114,7 @@ class Evaluation:
             )
         arguments = prompts.encoded()
         z = self.family.embeddings(arguments)
-        if any(each.spans and each.weighting != "attention" for each in prompts.given["prompt"]):
+        if any(each.weights_embeddings for each in prompts.given["prompt"]):
             empty = functools.cache(lambda: self.encode("").embeddings[0])
             rows = [weighted(x, prompts.tokenized("positive", n), empty) for n, x in enumerate(z)]
             z = torch.stack(rows)

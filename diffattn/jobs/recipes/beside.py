@@ -17,7 +17,8 @@ ROOM = 32 * 2**20  # bytes of a recipe. Other programs refuse a PNG with twice a
 MOST_BYTES = 2**30  # of all such files of one recipe
 # Longer than any prompt, so that it is no user's text.
 _PICTURE = re.compile(rf"{INLINE}[A-Za-z0-9+/=]{{{limits.PROMPT_CHARACTERS},}}")
-_STAND_IN = re.compile(r"beside:(picture-[0-9a-f]{16}\.png)")
+FILE_NAME = re.compile(r"picture-[0-9a-f]{16}\.png")
+_STAND_IN = re.compile(rf"beside:({FILE_NAME.pattern})")
 
 
 def fitted(text: str, path: Path) -> str:

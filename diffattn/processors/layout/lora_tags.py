@@ -8,9 +8,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import PureWindowsPath
 from typing import Any, NamedTuple
 
-from diffattn.compat import uncompiled
 from diffattn.errors import ModelError, SettingError, suggest
-from diffattn.families import denoisers_of
+from diffattn.families import denoiser_in
 from diffattn.protocols import Pipeline
 
 _TAG = re.compile(r"<lora:([^<>]*+)>")
@@ -44,7 +43,7 @@ def _tag(text: str) -> Tag:
 
 def sources_in(pipe: Pipeline) -> dict[str, str]:
     """The file or hub id of each adapter. Whoever loads one may add it, for tags to name."""
-    return _SOURCES.setdefault(uncompiled(next(iter(denoisers_of(pipe).values()))), {})
+    return _SOURCES.setdefault(denoiser_in(pipe), {})
 
 
 def adapter_for(name: str, sources: Mapping[str, str]) -> str:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from diffattn.errors import SettingError
+from diffattn.jobs.batch.jobs import SWITCHES
 from diffattn.jobs.batch.rows import job_lines, strangers, tables, workbooks
 from diffattn.jobs.recipes import a1111, documents, limits
 from diffattn.jobs.recipes.formats import RECIPE_SUFFIXES, check_version
@@ -128,8 +129,7 @@ def _as_stored(settings: dict[Any, Any]) -> dict[Any, Any]:
     """An output's recipe, with the settings that it lacks as they were then."""
     fields, later = RecipeSettings.model_fields, RecipeSettings._added_later
     needed = {x for x, field in fields.items() if field.default is not None} - {*later, "version"}
-    switches = {name: before for name, before in later.items() if before is False}
-    return switches | settings if needed <= settings.keys() else settings
+    return dict.fromkeys(SWITCHES, False) | settings if needed <= settings.keys() else settings
 
 
 def _from_document(document: Any) -> PromptFile:
