@@ -41,8 +41,15 @@ def test_each_tile_has_a_cache_of_its_own():
     pipe, run = panorama()
     with diffattn.attach(pipe, Rettention(min_tokens=0, warmup_steps=0)) as attachment:
         run()
-    # A dense step counts as over 1. With one cache, only each step's first tile would reuse it.
+    # A dense step counts as over 1, so the caches were used.
     assert attachment.report().entries[0].density < 1
+
+    left_halves = []
+    for starts in ([0], [0, 8]):  # these tiles do not overlap, so neither may affect the other
+        pipe.get_views = lambda *_, starts=starts, **__: [(0, 8, n, n + 8) for n in starts]
+        with diffattn.attach(pipe, Rettention(min_tokens=0, warmup_steps=0)):
+            left_halves.append(run()[..., :8])
+    torch.testing.assert_close(*left_halves)
 
 
 def test_each_segment_has_blocks_of_its_own():
