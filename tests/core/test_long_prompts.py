@@ -188,3 +188,13 @@ def test_embeddings_whose_mean_is_zero_are_not_scaled_by_its_rounding():
     plain, weighted = seen
     plain[2] *= 1.5
     torch.testing.assert_close(weighted, plain)
+
+
+def test_a_processor_of_ones_own_may_have_a_setting_named_prompts():
+    class _Own(Reweight):
+        prompts: tuple[str, ...] = ()
+
+    own = _Own({"red": 2}, prompts=["a cat"])
+    assert (
+        Recipe(prompt="a red circle", steps=1, processors=[own]).run("cpu").report.entries[0].steps
+    )

@@ -47,7 +47,7 @@ class Processor(Settings):
     layers: Layers | None = None
     """Block numbers, module names or globs. All layers by default."""
 
-    prompts: ClassVar[tuple[str, ...]] = ()  # the settings that hold text for the encoder
+    prompt_settings: ClassVar[tuple[str, ...]] = ()  # those that hold text for the encoder
     is_positive_only: ClassVar[bool] = False  # for methods that have no meaning in another branch
     needs_grid: ClassVar[bool] = False  # of the whole picture, so that a tile will not do
     usual_depth: ClassVar[tuple[float, float]] = (0, 1)  # of the blocks, where `layers` is None

@@ -33,7 +33,7 @@ def grammar_of(recipe: RecipeSettings) -> markup.Grammar:
 
 def texts_of(recipe: RecipeSettings) -> list[str]:
     """All that a text encoder will be given: every prompt, and the processors' own."""
-    own = [getattr(each, name) for each in recipe.processors for name in each.prompts]
+    own = [getattr(each, name) for each in recipe.processors for name in each.prompt_settings]
     further = [x for name, x in recipe.args.items() if re.fullmatch(r"\w*prompt_\d", name)]
     return _strings([*prompts_of(recipe), recipe.negative, *further, *own])
 

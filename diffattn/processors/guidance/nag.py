@@ -52,7 +52,7 @@ class NAG(Processor):
     blend: Fraction = 0.25
     """The share of the extrapolated output in the result. Its authors use 0.5 on SDXL."""
 
-    prompts: ClassVar[tuple[str, ...]] = ("negative",)
+    prompt_settings: ClassVar[tuple[str, ...]] = ("negative",)
     is_positive_only: ClassVar[bool] = True
     runs_side_passes: ClassVar[bool] = True
 

@@ -64,7 +64,7 @@ class RegionalPrompts(Processor):
     alone: Fraction = 0.7
     """The share of the schedule in which a region sees only itself. Less joins them better."""
 
-    prompts: ClassVar[tuple[str, ...]] = ("texts",)
+    prompt_settings: ClassVar[tuple[str, ...]] = ("texts",)
     needs_grid: ClassVar[bool] = True
     runs_side_passes: ClassVar[bool] = True
 
