@@ -10,6 +10,7 @@ import transformers as t
 from PIL import Image
 
 from diffattn import NAG, Piecewise, Recipe, Regions, attach
+from diffattn.jobs.models.parts import keep_odd_layers_unpacked
 from tests import ROOT
 from tests import replicas as r
 from tests.replicas import hub_fixture  # noqa: F401
@@ -69,6 +70,7 @@ def flux_gguf():
     t5 = t.T5EncoderModel.from_pretrained(
         r.FLUX, subfolder="text_encoder_2", quantization_config=four_bits
     )
+    keep_odd_layers_unpacked(t5)
     pipe = d.FluxPipeline.from_pretrained(r.FLUX, transformer=model, text_encoder_2=t5)
     with attach(pipe, NAG("blurry")):
         return pipe(PROMPT, **small()).images

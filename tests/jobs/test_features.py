@@ -181,6 +181,16 @@ def test_processors_act_on_quantised_weights(method, hub, bitsandbytes_anywhere)
     assert made.frames != generate.generate(pipe, quantised.changed(processors=())).frames
 
 
+def test_4_bit_layers_of_any_shape_run_where_bitsandbytes_repacks(
+    hub, bitsandbytes_anywhere, monkeypatch
+):
+    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: True)
+    pipe = preparing.load_for(QUICK.changed(model=r.FLUX, quantize="nf4"), "cpu")
+    layer = pipe.transformer.transformer_blocks[0].attn.to_q
+    assert layer.in_features % 64
+    assert layer(torch.ones(2, layer.in_features)).isfinite().all()
+
+
 def test_a_backend_and_group_offloading_leave_the_picture(hub):
     recipe = QUICK.changed(model=r.FLUX, processors=["reweight:cow=30", "nag:dark"])
     pipe = preparing.load_for(recipe, "cpu")

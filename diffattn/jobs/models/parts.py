@@ -53,6 +53,8 @@ def load(part: Part, dtype: torch.dtype, quantisation: str | None = None) -> Any
         model = (_own_file if library is diffusers else _encoder_file)(part, options)
     if quantisation == "fp8":
         model.enable_layerwise_casting(torch.float8_e4m3fn, dtype)
+    elif quantisation in ("nf4", "fp4"):
+        keep_odd_layers_unpacked(model)
     return model
 
 
@@ -85,3 +87,15 @@ def _encoder_file(part: Part, options: dict[str, Any]) -> Any:
     if found["missing_keys"]:
         raise ValueError(f"it lacks some weights of {cls.__name__}")
     return model
+
+
+def keep_odd_layers_unpacked(model: torch.nn.Module) -> None:
+    """Stop bitsandbytes from repacking the 4-bit layers that do not fit its blocks.
+
+    On a CPU with AVX-512's bfloat16 instructions it repacks every layer, and fails on those.
+    """
+    from bitsandbytes.nn import Linear4bit
+
+    for layer in model.modules():
+        if isinstance(layer, Linear4bit) and (layer.out_features % 32 or layer.in_features % 64):
+            layer.support_avx512bf16_for_cpu = False
