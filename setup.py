@@ -17,6 +17,7 @@ native = Extension(
         "-g0",
         "-ffp-contract=fast",
         "-fvisibility=hidden",
+        "-Wno-psabi",  # no vector crosses the library's boundary
     ],
     extra_link_args=["-pthread", "-ldl"] if sys.platform == "linux" else [],
     optional=True,

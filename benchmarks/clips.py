@@ -1,4 +1,4 @@
-"""Whole clips of demo:video-large: dense, and with `Piecewise()` against PISA or beside a cache."""
+"""Whole clips of demo:video-large: dense, and with `Piecewise` alone or beside a cache."""
 
 import functools
 import itertools
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from benchmarks.measure import DEVICE, table
+from benchmarks.measure import DEVICE, DTYPE, table
 
 
 class Setting(NamedTuple):
@@ -24,35 +24,20 @@ class Setting(NamedTuple):
 def _pipeline() -> Any:
     import diffattn
 
-    pipe = diffattn.load("demo:video-large", DEVICE)
+    pipe = diffattn.load("demo:video-large", DEVICE, dtype=DTYPE)
     pipe.set_progress_bar_config(disable=True)
     return pipe
 
 
 def run(split: str, count: int) -> None:
-    import diffattn
     from diffattn import Piecewise
 
-    pipe = _pipeline()
-
-    @functools.cache
-    def seconds(density: float, variant: str) -> float:
-        """In attention alone, over one cycle of regrouping."""
-        method, times = Piecewise(density, variant=variant, warmup_steps=0), []
-        for _ in range(3):
-            with diffattn.attach(pipe, method) as run:
-                pipe("a red circle moving left", num_inference_steps=method.regroup_every)
-            times.append(run.report().entries[0].seconds)
-        return statistics.median(times)
-
-    # PISA gets the first of these densities that takes it no less time.
-    densities = (n / 128 for n in range(16, 129))
-    equal = next(n for n in densities if seconds(n, "pisa") >= seconds(1 / 8, "grouped"))
     settings = {
         "Piecewise()": Setting([Piecewise()]),
-        f"pisa at {equal:.3f}": Setting([Piecewise(equal, variant="pisa")]),
+        "Piecewise(tolerance=0.05)": Setting([Piecewise(tolerance=0.05)]),
     }
-    _against_dense(settings, split, count)
+    for objects in (1, 2):
+        _against_dense(settings, split, count, objects=objects)
 
 
 def with_caches(split: str, count: int) -> None:
@@ -68,7 +53,11 @@ def with_caches(split: str, count: int) -> None:
 
 
 def _against_dense(
-    settings: Mapping[str, Setting], split: str, count: int, scheduler: str | None = None
+    settings: Mapping[str, Setting],
+    split: str,
+    count: int,
+    scheduler: str | None = None,
+    objects: int = 1,
 ) -> None:
     import diffattn
     from benchmarks.effects.trials import FIRST_SEEDS
@@ -78,26 +67,32 @@ def _against_dense(
 
     pipe, items = _pipeline(), [Item(*x) for x in itertools.product(COLOURS, SHAPES, DIRECTIONS)]
     random.Random(0).shuffle(items)
+    scenes = [[item] for item in items[:count]]
+    for number, scene in enumerate(scenes if objects == 2 else ()):
+        first, later = scene[0], items[count + number :] + items
+        scene.append(next(x for x in later if x.colour != first.colour and x.shape != first.shape))
 
-    def draw(item: Item, seed: int, setting: Setting) -> tuple[Tensor, float]:
+    def draw(scene: list[Item], seed: int, setting: Setting) -> tuple[Tensor, float]:
         generator, start = torch.Generator().manual_seed(seed), time.perf_counter()
         recipe = diffattn.Recipe(scheduler=scheduler, cache=setting.cache)
         with switched(pipe, recipe), diffattn.attach(pipe, *setting.stack):
-            clip = pipe(describe([item]), generator=generator, output_type="pt").frames[0].cpu()
-        return clip, time.perf_counter() - start
+            clip = pipe(describe(scene), generator=generator, output_type="pt").frames[0]
+        return clip.float().cpu(), time.perf_counter() - start
 
     settings = {"dense": Setting(), **settings}
     results: dict[str, list[tuple[float, float, bool]]] = {name: [] for name in settings}
-    for seed, item in enumerate(items[:count], FIRST_SEEDS[split]):
-        drawn = {name: draw(item, seed, setting) for name, setting in settings.items()}
+    for seed, scene in enumerate(scenes, FIRST_SEEDS[split]):
+        drawn = {name: draw(scene, seed, setting) for name, setting in settings.items()}
         for name, (clip, took) in drawn.items():
             psnr = -10 * (clip - drawn["dense"][0]).square().mean().log10().item()
-            verdict = judge.judge([item], judge.find_objects(LARGE_VIDEOS, clip))
+            verdict = judge.judge(scene, judge.find_objects(LARGE_VIDEOS, clip))
             results[name].append((took, psnr, verdict.correct))
 
     dense = statistics.mean(took for took, _, _ in results["dense"])
     rows = [_row(name, dense, *zip(*each, strict=True)) for name, each in results.items()]
-    about = f"{scheduler or 'its own sampler'}, {len(results['dense'])} prompts of one object"
+    about = (
+        f"{scheduler or 'its own sampler'}, {len(results['dense'])} prompts of {objects} objects"
+    )
     table(f"demo:video-large, {about}, seeds of the {split} split", rows)
 
 
@@ -111,5 +106,5 @@ def _row(
         "correct": f"{sum(right)} of {len(right)}",
     }
     if math.isinf(min(psnrs)):
-        return row
+        return row | dict.fromkeys(("mean PSNR", "worst"), "-")
     return row | {"mean PSNR": f"{statistics.mean(psnrs):.1f} dB", "worst": f"{min(psnrs):.1f} dB"}

@@ -1,13 +1,13 @@
 """Check and time the kernels: `python -m benchmarks.kernels [SECTION ...]`.
 
-It runs on a GPU if there is one. `targets`, `profile`, `sweep` and `tiles` need only torch, and
-Triton on a GPU. A section whose other packages or downloads are missing is skipped, with the
+It runs on a GPU if there is one, and in the dtype that the variable DTYPE names: by default
+bfloat16 on a GPU and float32 on a CPU. `targets`, `profile`, `sweep` and `tiles` need only torch,
+and Triton on a GPU. A section whose other packages or downloads are missing is skipped, with the
 reason.
 """
 
 import argparse
 from collections.abc import Callable
-from pathlib import Path
 
 import torch
 
@@ -21,9 +21,11 @@ def main() -> None:
         "targets": lambda: speed.run("Speed as a multiple of dense", speed.targets()),
         "profile": speed.profile,
         "sweep": lambda: speed.run("Lengths and densities", speed.sweep()),
-        "error": lambda: fidelity.on_dinov2(options.split),
-        "demo": lambda: fidelity.on_demo(options.split),
-        "chart": lambda: fidelity.chart(options.split, options.chart),
+        "longest": lambda: speed.run("The longest video", speed.longest()),
+        "calls": lambda: fidelity.on_vjepa(options.split),
+        "encoder": lambda: fidelity.whole_encoder(options.split),
+        "tolerance": lambda: fidelity.tolerance(options.split),
+        "dinov2": lambda: fidelity.on_dinov2(options.split),
         "clip": lambda: clips.run(options.split, options.clips),
         "cache": lambda: clips.with_caches(options.split, options.clips),
         "wan": models.wan_block,
@@ -36,8 +38,7 @@ def main() -> None:
         "sections", nargs="*", metavar="SECTION", help=f"of {', '.join(sections)}; all by default"
     )
     parser.add_argument("--split", choices=("report", "tune"), default="report")
-    parser.add_argument("--clips", type=int, default=32, help="the prompts of `clip` and `cache`")
-    parser.add_argument("--chart", type=Path, default=Path("outputs/speed-error.png"))
+    parser.add_argument("--clips", type=int, default=16, help="prompts for `clip` and `cache`")
     parser.parse_args(namespace=options)
     if unknown := set(options.sections) - set(sections):
         parser.error(f"no section {', '.join(unknown)}; choose from {', '.join(sections)}")

@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import os
 import platform
 import re
 import statistics
@@ -12,10 +13,11 @@ from pathlib import Path
 import torch
 
 from diffattn.core.timing import memory
+from diffattn.kernels.backends.cpu import native
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 ON_GPU = DEVICE.type == "cuda"
-DTYPE = torch.bfloat16 if ON_GPU else torch.float32
+DTYPE = getattr(torch, os.environ.get("DTYPE") or ("bfloat16" if ON_GPU else "float32"))
 
 Work = Callable[[], object]
 
@@ -27,7 +29,7 @@ def machine() -> str:
         info = Path("/proc/cpuinfo")
         model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
         name = f"{model[1] if model else platform.machine()}, {torch.get_num_threads()} threads"
-        name += f", {torch.backends.cpu.get_cpu_capability()}"
+        name += f", {native.instructions_for(DTYPE)}"
     return f"{name}; torch {torch.__version__}; {str(DTYPE).removeprefix('torch.')}"
 
 

@@ -40,6 +40,11 @@ def flex(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor, block_size: tuple[int, int]
 ) -> dict[str, Peer]:
     """Compiled FlexAttention on the same blocks. Building its mask is not timed."""
+    torch.compiler.reset()  # each shape compiles anew, and would soon reach the limit on that
+    return working({"flex": flex_call(q, k, v, mask, block_size)})
+
+
+def flex_call(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, block_size: tuple[int, int]) -> Peer:
     counts = mask.sum(-1, dtype=torch.int32)
     lists = mask.byte().argsort(dim=-1, descending=True, stable=True).int()
     # Whole blocks skip its mask function, which is its faster route.
@@ -52,9 +57,8 @@ def flex(
         seq_lengths=(q.shape[2], k.shape[2]),
     )
     options: Any = {"BLOCK_M": block_size[0], "BLOCK_N": block_size[1]} if ON_GPU else None
-    torch.compiler.reset()  # each shape compiles anew, and would soon reach the limit on that
     compiled = torch.compile(flex_attention, dynamic=False)
-    return working({"flex": lambda: compiled(q, k, v, block_mask=blocks, kernel_options=options)})
+    return lambda: compiled(q, k, v, block_mask=blocks, kernel_options=options)
 
 
 def working(peers: dict[str, Peer]) -> dict[str, Peer]:

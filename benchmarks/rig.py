@@ -1,4 +1,4 @@
-"""A denoiser that is one attention call, so that processors can run on any q, k and v."""
+"""A denoiser that is only attention calls, so that processors can run on any q, k and v."""
 
 import math
 import tempfile
@@ -35,13 +35,15 @@ class _Layer(torch.nn.Module):
 
 
 class Rig(torch.nn.Module):
-    def __init__(self, has_text: bool) -> None:
+    def __init__(self, has_text: bool, more_layers: int) -> None:
         super().__init__()
         self.has_text = has_text
         self.attn = _Layer()
+        self.more = torch.nn.ModuleList(_Layer() for _ in range(more_layers))
 
-    def forward(self, latents: Tensor, sample: Sample) -> Tensor:
-        return self.attn.processor(sample.q, sample.k, sample.v)
+    def forward(self, latents: Tensor, sample: Sample, more: Sequence[Sample]) -> list[Tensor]:
+        layers: list[Any] = [self.attn, *self.more]
+        return [each.processor(*s[1:4]) for each, s in zip(layers, [sample, *more], strict=True)]
 
 
 @families.register
@@ -66,12 +68,21 @@ def random_sample(grid: tuple[int, int, int], heads: int, dim: int, text: int = 
 
 
 def run(sample: Sample, processors: Sequence[Processor], steps: int = 1) -> tuple[Tensor, Report]:
-    rig = Rig(sample.text is not None)
+    (out,), report = run_layers([sample], processors, steps)
+    return out, report
+
+
+def run_layers(
+    samples: Sequence[Sample], processors: Sequence[Processor], steps: int
+) -> tuple[list[Tensor], Report]:
+    """Run one layer for each sample, and return the outputs of the last step."""
+    first, *more = samples
+    rig = Rig(first.text is not None, len(more))
     with diffattn.attach(rig, *processors) as attached:
         for step in range(steps):
             attached.set_step(step, steps)
-            out = rig(torch.empty(1, 0, *sample.grid), sample)
-    return out, attached.report()
+            outs = rig(torch.empty(1, 0, *first.grid), first, more)
+    return outs, attached.report()
 
 
 def saved(stored: Stored) -> Path:

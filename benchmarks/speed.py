@@ -12,13 +12,13 @@ from benchmarks.measure import DEVICE, DTYPE, ON_GPU, Work, extra_bytes, peak_fl
 from diffattn.kernels import backends, block_sparse_attention, piecewise_attention
 from diffattn.kernels.backends import reference
 from diffattn.kernels.planning.blocks import into_blocks
-from diffattn.kernels.planning.plan import Blocked
-from diffattn.kernels.planning.selection import Sparsity, exact_block_count, plan_piecewise
+from diffattn.kernels.planning.plan import Blocked, Sparsity
+from diffattn.kernels.planning.selection import exact_block_count, plan_piecewise
 
-TOLERANCE = 2e-2 if ON_GPU else 1e-4  # of a block's output, relative to its norm
+TOLERANCE = 1e-4 if torch.float32 == DTYPE else 2e-2  # of a block's output, relative to its norm
 
 # What `Piecewise()` passes on a GPU, and on a CPU from 16,384 tokens on.
-DEFAULT: dict[str, Any] = {"block_size": (128, 64), "refine": True}
+DEFAULT: dict[str, Any] = {"block_size": (128, 64)}
 
 
 class Problem(NamedTuple):
@@ -31,13 +31,17 @@ class Problem(NamedTuple):
 
 def targets() -> list[Problem]:
     if not ON_GPU:
-        return [Problem(16_384, 2, dim) for dim in (64, 128)]
+        return [Problem(tokens, 2, dim) for tokens in (16_384, 32_760) for dim in (64, 128)]
     return [Problem(32_760, 12, 128), Problem(75_600, 40, 128)]
+
+
+def longest() -> list[Problem]:
+    return [Problem(118_800, *((12, 128) if ON_GPU else (1, 64)))]
 
 
 def sweep() -> list[Problem]:
     heads, dim = (12, 128) if ON_GPU else (1, 64)
-    lengths = [Problem(tokens, heads, dim) for tokens in (4_096, 32_760, 75_600, 118_800)]
+    lengths = [Problem(tokens, heads, dim) for tokens in (4_096, 32_760, 75_600)]
     return lengths + [Problem(16_384, heads, dim, 1 / n) for n in (32, 16, 8, 4, 2)]
 
 
@@ -73,7 +77,7 @@ def _row(problem: Problem, peak: float) -> dict[str, str]:
     mask = torch.zeros_like(scores, dtype=torch.bool).scatter_(-1, best, True)
 
     piecewise = functools.partial(piecewise_attention, q, k, v, density, **DEFAULT)
-    pisa = functools.partial(piecewise, variant="pisa", block_size=size, refine=False)
+    pisa = functools.partial(piecewise, variant="pisa", block_size=size)
     block_sparse = functools.partial(block_sparse_attention, q, k, v, mask, size)
     groups: dict[object, list[Tensor]] = {}
     ours: dict[str, Work] = {
@@ -90,7 +94,7 @@ def _row(problem: Problem, peak: float) -> dict[str, str]:
     deviation = max(
         *(_masked_deviation(each(), q, k, v, mask, size) for each in masked),
         _piecewise_deviation(
-            piecewise(groups=groups), q, k, v, refined, "refined", *groups.values()
+            piecewise(groups=groups), q, k, v, refined, "adaptive", *groups.values()
         ),
         _piecewise_deviation(pisa(), q, k, v, problem, "pisa"),
     )

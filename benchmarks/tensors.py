@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from benchmarks.measure import DEVICE, DTYPE
+
 
 class Sample(NamedTuple):
     name: str
@@ -15,6 +17,11 @@ class Sample(NamedTuple):
     v: Tensor
     grid: tuple[int, ...]
     text: slice | None = None
+
+    def on_device(self) -> "Sample":
+        """Return it on the benchmark's device and in its dtype."""
+        q, k, v = (x.to(DEVICE, DTYPE) for x in self[1:4])
+        return self._replace(q=q, k=k, v=v)
 
 
 # Photographs that ship with scikit-image, and layers of DINOv2. Settings are tuned on the first
@@ -52,8 +59,8 @@ def dinov2(split: str) -> Iterator[Sample]:
             yield Sample(f"{name}, layer {number}", q, k, v, (64, 64))
 
 
-def demo(split: str) -> list[Sample]:
-    """From every block of demo:dit, at three steps of one generation."""
+def demo(model: str, split: str) -> list[Sample]:
+    """From the longest self-attention layers of a bundled model, at three steps of a generation."""
     import diffattn
     from diffattn.core.vocabulary.processor import Processor
 
@@ -61,17 +68,19 @@ def demo(split: str) -> list[Sample]:
 
     class Capture(Processor):
         def edits(self, call: Any) -> tuple[()]:
-            if call.step % 8 == 2:
-                a, name = call.attention, f"step {call.step}, block {call.layer.block}"
-                samples.append(Sample(name, a.q, a.k, a.v, call.geometry.grid, call.text))
+            if call.layer.kind != "cross" and call.step in [call.steps * n // 5 for n in (1, 3, 4)]:
+                a, name = call.attention, f"step {call.step}, {call.layer.name}"
+                text = call.text if call.layer.kind == "joint" else None
+                samples.append(Sample(name, a.q[-1:], a.k[-1:], a.v[-1:], call.geometry.grid, text))
             return ()
 
     prompt, seed = {
-        "tune": ("a green cross and a red square", 1),
-        "report": ("a yellow circle and a blue cross", 2),
+        "tune": ("a green cross{} and a red square{}", 1),
+        "report": ("a yellow circle{} and a blue cross{}", 2),
     }[split]
-    pipe = diffattn.load("demo:dit", "cpu")
+    motions = (" moving up", " moving left") if "video" in model else ("", "")
+    pipe = diffattn.load(f"demo:{model}", "cpu")
     pipe.set_progress_bar_config(disable=True)
     with diffattn.attach(pipe, Capture()):
-        pipe(prompt, generator=torch.Generator().manual_seed(seed))
-    return samples
+        pipe(prompt.format(*motions), generator=torch.Generator().manual_seed(seed))
+    return [s for s in samples if s.q.shape[2] == max(each.q.shape[2] for each in samples)]

@@ -18,7 +18,7 @@ def run(tokens: int = 32_760, heads: int = 12) -> None:
     for dim, query_block in itertools.product((64, 128), (64, 128)):
         q, k, v = speed.inputs(speed.Problem(tokens, heads, dim))
         call = functools.partial(
-            piecewise_attention, q, k, v, block_size=(query_block, 64), groups={}, refine=True
+            piecewise_attention, q, k, v, block_size=(query_block, 64), groups={}
         )
         shipped = tiling.for_attention(q, dim, query_block)
         probes = tiling.for_probes(q, dim, 64)

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from benchmarks import rig, tensors
-from benchmarks.measure import DEVICE, DTYPE, Work, extra_bytes, machine, race, table
+from benchmarks.measure import DEVICE, Work, extra_bytes, machine, race, table
 from benchmarks.rig import EVERYWHERE
 from benchmarks.tensors import Sample
 from diffattn import (
@@ -52,16 +52,12 @@ STACKS: dict[str, Callable[[float, Sequence[Sample]], list[Processor]]] = {
 }
 
 
-def _on_device(s: Sample) -> Sample:
-    return s._replace(q=s.q.to(DEVICE, DTYPE), k=s.k.to(DEVICE, DTYPE), v=s.v.to(DEVICE, DTYPE))
-
-
 @torch.no_grad()
 def chart(split: str, path: Path) -> None:
     """The first photograph calibrates the thresholds, and the others are measured."""
     by_layer: dict[str, list[Sample]] = {}
     for sample in tensors.dinov2(split):
-        by_layer.setdefault(sample.name.split(", ")[1], []).append(_on_device(sample))
+        by_layer.setdefault(sample.name.split(", ")[1], []).append(sample.on_device())
     cases = [(name, density) for name in STACKS for density in DENSITIES]
     found: dict[tuple[str, float], list[list[float]]] = {case: [] for case in cases}
     for first, *others in by_layer.values():

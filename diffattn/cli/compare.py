@@ -54,7 +54,8 @@ def compare(
     typer.echo(job.table(columns))
     for mean in (means := job.averaged(columns)):
         reports = (each.result.report for each in columns if each.label == mean.label)
-        notes = (note for report in reports for entry in report.entries for note in entry.notes)
+        entries = [entry for report in reports for entry in report.entries]
+        notes = (note for entry in entries for note in (entry.fidelity, *entry.notes) if note)
         for note in dict.fromkeys(notes):
             typer.echo(f"{mean.label}: {note}")
         if reason := job.why_no_faster(mean, means[0]):

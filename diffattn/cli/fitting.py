@@ -27,7 +27,8 @@ def tune(
     prompts: Prompts,
     out: Annotated[Path, option("FILE", "The recipe to write: .yaml, .toml or .json.")],
     psnr: Annotated[
-        float | None, option("DB", "As fast as possible with this PSNR against dense.", min=0)
+        float | None,
+        option("DB", "As fast as possible with at least this PSNR on every seed.", min=0),
     ] = None,
     speedup: Annotated[
         float | None,
@@ -36,6 +37,9 @@ def tune(
     density: Annotated[
         float | None, option("X", "As faithful as possible at this mean density.", min=0, max=1)
     ] = None,
+    checks: Annotated[
+        int, option("N", "Seeds on which to check each prompt; 4 by default.", min=1, max=1000)
+    ] = 4,
 ) -> None:
     """Choose a sparse method and density for each layer and range of steps, and write a recipe."""
     given = {"psnr": psnr, "speedup": speedup, "density": density}
@@ -55,11 +59,17 @@ def tune(
     pipe = pipeline_for(options, recipe, options.device)
     tuner = Tuner(samples_of(pipe, recipe, prompts), functools.partial(typer.echo, err=True))
     ((goal, value),) = goals
-    tuned = tuner.meet(goal, value, samples_of(pipe, recipe, prompts, first=len(prompts)))
-    recipe.changed(processors=[*recipe.processors, *tuned.processors]).save(out)
+    tuned = tuner.meet(goal, value, samples_of(pipe, recipe, [*prompts] * checks, len(prompts)))
+    outputs = len(prompts) * checks
+    figures = {name: round(x, 3) for name, x in tuned._asdict().items() if name != "processors"}
+    record = {"goal": goal, "target": value, "outputs": outputs, **figures}
+    recipe.changed(processors=[*recipe.processors, *tuned.processors], tuned=record).save(out)
     if tuned.processors:
-        found = f"{tuned.psnr:.1f} dB against dense and {tuned.speedup:.2f}× as fast on other seeds"
-        typer.echo(f"Saved {out}: mean density {tuned.density:.3f}, {found}.")
+        typer.echo(
+            f"Saved {out}: mean density {tuned.density:.3f}, and {tuned.speedup:.2f}× as fast. On "
+            f"{outputs} other seeds the worst PSNR against dense was {tuned.worst_psnr:.1f} dB, "
+            f"and the mean {tuned.mean_psnr:.1f} dB."
+        )
     else:
         typer.echo(
             f"Saved {out}, which is dense: here no sparse method is both faster and good enough."

@@ -12,7 +12,12 @@ Sample = Callable[[Sequence[Processor]], Tensor]
 PERFECT_PSNR = 80.0  # so that outputs which happen to be equal do not decide a mean
 
 
-def psnr(outputs: Sequence[Tensor], dense: Sequence[Tensor]) -> float:
-    """The mean over all outputs, in decibels."""
+def psnrs(outputs: Sequence[Tensor], dense: Sequence[Tensor]) -> Tensor:
+    """Return each output's PSNR against its dense twin, in decibels."""
     errors = [(a - b).flatten(1).square().mean(1) for a, b in zip(outputs, dense, strict=True)]
-    return (-10 * torch.cat(errors).log10()).clamp(max=PERFECT_PSNR).mean().item()
+    return (-10 * torch.cat(errors).log10()).clamp(max=PERFECT_PSNR)
+
+
+def psnr(outputs: Sequence[Tensor], dense: Sequence[Tensor]) -> float:
+    """Return the mean PSNR of all outputs."""
+    return psnrs(outputs, dense).mean().item()

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+import torch
 from pydantic import PrivateAttr
 from torch import Tensor
 
@@ -85,7 +86,7 @@ class _Surveyor(Processor):
             own = replace(call, state=state, log=Log(type(each).__name__))
             (out, _, density), seconds = _timed(functools.partial(_run, each, own), a.q, is_new)
             error = (out - dense).float().square().sum() / dense.float().square().sum()
-            share = 1.0 if density is None else float(density)
+            share = 1.0 if density is None else torch.as_tensor(density).mean().item()
             findings.outcomes[number].append(Measurement(error.item(), seconds, work * share))
 
 

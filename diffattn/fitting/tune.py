@@ -20,7 +20,7 @@ from torch import Tensor
 from diffattn.core.vocabulary.processor import Processor
 from diffattn.core.vocabulary.settings import changed
 from diffattn.errors import ModelError, SettingError
-from diffattn.fitting.samples import Sample, psnr
+from diffattn.fitting.samples import Sample, psnr, psnrs
 from diffattn.fitting.survey import SMALLEST_LAYER, Cell, Measurement, survey
 from diffattn.processors.sparse.base import Sparse
 from diffattn.processors.sparse.block_sparse import BlockSparse
@@ -40,8 +40,9 @@ Choices = dict[Cell, int]  # the candidate of each cell that is not dense
 class Tuned(NamedTuple):
     processors: list[Processor]
     density: float  # of all the attention that could be sparse
-    # Both from the checking samples, against dense attention.
-    psnr: float
+    # These are from the checking samples, against dense attention.
+    worst_psnr: float
+    mean_psnr: float
     speedup: float
 
 
@@ -68,7 +69,10 @@ class Tuner:
         self.weights = self._sensitivities()
 
     def meet(self, goal: Goal, value: float, checks: Sequence[Sample]) -> Tuned:
-        """The cheapest choice within a PSNR, or the most faithful for a speed-up or a density."""
+        """Find the most faithful choice for a speed-up or a density.
+
+        For a PSNR, find the cheapest choice with which every one of the checks reaches it.
+        """
         if goal == "density":
             path = [self.at_density(value)]
         else:
@@ -83,11 +87,11 @@ class Tuner:
         def check(stop: int) -> Tuned:
             processors = self.processors(path[stop])
             outputs, took = _run(checks, processors) if processors else (dense, seconds)
-            found = Tuned(
-                processors, self.density(path[stop]), psnr(outputs, dense), seconds / took
-            )
+            scores, density = psnrs(outputs, dense), self.density(path[stop])
+            worst, mean = scores.min().item(), scores.mean().item()
+            found = Tuned(processors, density, worst, mean, seconds / took)
             self.say(
-                f"Density {found.density:.3f}: {found.psnr:.1f} dB, {found.speedup:.2f}× as fast"
+                f"Density {density:.3f}: {worst:.1f} dB at worst, {found.speedup:.2f}× as fast"
             )
             return found
 
@@ -99,7 +103,7 @@ class Tuner:
                     f"gave is {check(stop - 1).speedup:.2f}×. Ask for less."
                 )
             return check(stop)
-        return check(bisect.bisect(stops, False, 1, key=lambda n: check(n).psnr < value) - 1)
+        return check(bisect.bisect(stops, False, 1, key=lambda n: check(n).worst_psnr < value) - 1)
 
     def at_density(self, density: float) -> Choices:
         path = self._path("work")

@@ -84,7 +84,7 @@ def _fault(backend: str, device: torch.device, dtype: torch.dtype) -> str | None
     deviation = (actual - expected).norm() / expected.norm()
     if not deviation < selfcheck.TOLERANCE[dtype]:
         return f"{dtype} is off the reference by {deviation:.2g}"
-    return selfcheck.failure(backend, q, v, (128, 64), "refined")
+    return selfcheck.failure(backend, q, v, (128, 64), "tolerance")
 
 
 def fit(name: str) -> list[Finding]:

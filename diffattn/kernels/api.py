@@ -13,7 +13,7 @@ from diffattn.kernels.backends import selfcheck
 from diffattn.kernels.planning.blocks import into_blocks, without_masked
 from diffattn.kernels.planning.int8 import PRECISIONS
 from diffattn.kernels.planning.plan import Plan
-from diffattn.kernels.planning.selection import VARIANTS
+from diffattn.kernels.planning.selection import VARIANTS, method_of
 
 
 def block_sparse_attention(
@@ -61,11 +61,12 @@ def piecewise_attention(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    density: float = 0.125,
+    density: float | Tensor = 0.125,
     *,
+    tolerance: float | None = None,
     grid: Sequence[int] | None = None,
     variant: str = "grouped",
-    block_size: int | tuple[int, int] = 64,
+    block_size: int | tuple[int, int] | None = None,
     exact_keys: checks.Positions | None = None,
     exact_queries: checks.Positions | None = None,
     groups: dict[Any, Any] | None = None,
@@ -74,48 +75,61 @@ def piecewise_attention(
     return_lse: bool = False,
     backend: str | None = None,
     precision: str = "full",
-    refine: bool = False,
+    refine: bool = True,
+    adaptive: bool = True,
+    return_density: bool = False,
 ) -> Any:
     """Exact attention to the most important key blocks, and an approximation of all the others.
 
     Args:
-        density: the share of block pairs that is exact. 1 gives dense attention.
+        density: the share of block pairs that is exact, as a mean over the heads. 1 gives dense
+            attention. A tensor of shape (batch,) gives each row of the batch its own.
+        tolerance: the relative error to hold in each row of the batch, over all its heads, at the
+            lowest density that does. It replaces `density`, and is checked on sampled queries.
         grid: (frames, height, width) or (height, width) of the picture's tokens, which then start
             out in tiles. It covers all tokens, or all but the exact ones.
         variant: "grouped" forms blocks by content, spends the budget where the error would be
             largest, and fits the approximation to one exact row per block. "pisa" is PISA as
             published, and "pisa-bias" adds its covariance term to the ranking.
+        block_size: tokens per block, or a (query, key) pair. By default it follows the length.
         exact_keys, exact_queries: tokens that are never approximated, such as text: a slice, a
             list of positions or a boolean mask. They do not count towards the density.
         groups: a dict in which "grouped" keeps its blocks. Passing it again, for the same layer at
             a nearby step and with the same exact tokens, saves forming them anew.
         refine: for "grouped", weigh each block's summary by the head's mean query, and let its
-            value follow the query to first order. `Piecewise` does so, in blocks of (128, 64).
+            value follow the query to first order.
+        adaptive: with `refine`, let heads share one budget, and choose between tiles and blocks by
+            content by measuring both. Without it every head has the same density.
+        return_density: also return, last, each head's density as float32 (batch, heads).
 
     The other arguments are those of `block_sparse_attention`.
     """
     scale, key_mask = _checked(q, k, v, scale, key_mask, precision)
-    if not 0 < density <= 1:
-        raise SettingError(f"density must be above 0 and at most 1, not {density}.")
     if variant not in VARIANTS:
         raise SettingError(f"There is no variant {variant!r}. {suggest(str(variant), VARIANTS)}")
-    if refine and variant != "grouped":
-        raise SettingError(f"Only the grouped variant can be refined, not {variant!r}.")
-    method = "refined" if refine else variant
-    query_size, key_size = checks.checked_block_size(block_size)
-    backend = _working_backend(backend, q, v, (query_size, key_size), method, precision)
+    method = method_of(variant, refine, adaptive)
+    checks.check_budget(density, tolerance, method, q)
     text_queries = checks.checked_positions("exact_queries", exact_queries, q.shape[2])
     text_keys = checks.checked_positions("exact_keys", exact_keys, k.shape[2])
+    if block_size is None:
+        block_size = ordering.piecewise_block_size(k.shape[2] - len(text_keys), q.device, method)
+    query_size, key_size = checks.checked_block_size(block_size)
+    feature = method if tolerance is None else "tolerance"
+    backend = _working_backend(backend, q, v, (query_size, key_size), feature, precision)
     queries = ordering.by_position(q, text_queries, text_queries or text_keys, grid, query_size)
     keys = ordering.by_position(k, text_keys, text_keys or text_queries, grid, key_size)
     if variant == "grouped":
-        queries, keys = ordering.by_content(q, k, queries, keys, key_mask, scale, backend, groups)
+        queries, keys = ordering.by_content(
+            q, k, queries, keys, key_mask, scale, backend, groups, method == "adaptive"
+        )
     slots = operators.blocks(queries, keys, key_mask, backend)
     text_blocks = (queries.exact_blocks(), keys.exact_blocks())
-    out, lse = operators.piecewise_attention(
-        q, k, v, *slots, text_blocks, density, scale, method, backend, precision
+    densities, mean = (density.float(), 1.0) if isinstance(density, Tensor) else (None, density)
+    out, lse, found = operators.piecewise_attention(
+        q, k, v, *slots, densities, text_blocks, mean, tolerance, scale, method, backend, precision
     )
-    return (out, lse) if return_lse else out
+    extras = [lse] * return_lse + [found] * return_density
+    return (out, *extras) if extras else out
 
 
 def _checked(

@@ -11,6 +11,10 @@ from diffattn.errors import SettingError
 MAX_HEAD_SIZE = 256
 MAX_BLOCK_SIZE = 1024
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+NEEDS_ADAPTIVE = (
+    "A tolerance, or a density for each row, needs the default method. Set variant to 'grouped', "
+    "and refine and adaptive to true."
+)
 
 Positions = slice | Sequence[int] | Tensor
 
@@ -38,6 +42,21 @@ def checked_scale(scale: float | None, q: Tensor) -> float:
     if scale is not None and not -math.inf < scale < math.inf:
         raise SettingError(f"scale must be a finite number, not {scale}.")
     return q.shape[3] ** -0.5 if scale is None else scale
+
+
+def check_budget(density: float | Tensor, tolerance: float | None, method: str, q: Tensor) -> None:
+    if isinstance(density, Tensor):
+        if density.shape != q.shape[:1] or density.device != q.device:
+            raise SettingError(
+                f"A tensor of densities must have shape ({len(q)},) and be on {q.device}; "
+                f"got {tuple(density.shape)} on {density.device}."
+            )
+    elif not 0 < density <= 1:
+        raise SettingError(f"density must be above 0 and at most 1, not {density}.")
+    if tolerance is not None and not 0 < tolerance < 1:
+        raise SettingError(f"tolerance must be above 0 and below 1, as in 0.05, not {tolerance}.")
+    if method != "adaptive" and (tolerance is not None or isinstance(density, Tensor)):
+        raise SettingError(NEEDS_ADAPTIVE)
 
 
 def checked_block_size(block_size: int | Sequence[int]) -> tuple[int, int]:

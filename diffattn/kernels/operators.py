@@ -11,8 +11,8 @@ from diffattn.kernels import backends
 from diffattn.kernels.backends import portable
 from diffattn.kernels.planning import grouping, int8
 from diffattn.kernels.planning.blocks import Order, empty_results, tile_order, without_masked
-from diffattn.kernels.planning.plan import Blocked, Probing
-from diffattn.kernels.planning.selection import Sparsity, plan_piecewise
+from diffattn.kernels.planning.plan import Blocked, Plan, Probing, Sparsity
+from diffattn.kernels.planning.selection import plan_piecewise
 
 
 @torch.library.custom_op("diffattn::token_order", mutates_args=())
@@ -75,16 +75,15 @@ def group(
     block_size: Sequence[int],
     scale: float,
     backend: str,
+    measure: bool = False,
 ) -> tuple[Tensor, Tensor]:
     chosen, problem = backends.named(backend), (q, k, queries, keys, (block_size[0], block_size[1]))
     with torch.autocast(q.device.type, enabled=False):
         if hasattr(chosen, "by_content"):
-            queries, keys = chosen.by_content(*problem, scale)
+            queries, keys = chosen.by_content(*problem, scale, measure)
         else:
-            queries, keys = grouping.by_content(*problem, scale, cast(Probing, chosen))
-    # An operator's results may not share memory.
-    copy = functools.partial(torch.clone, memory_format=torch.contiguous_format)
-    return copy(queries), copy(keys)
+            queries, keys = grouping.by_content(*problem, scale, cast(Probing, chosen), measure)
+    return queries.contiguous(), keys.contiguous()
 
 
 @group.register_fake
@@ -123,6 +122,27 @@ def blocks(
     return _blocks(queries.exact, queries.rest, keys.exact, keys.rest, sizes, key_mask, backend)
 
 
+def planned(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    queries: Tensor,
+    keys: Tensor,
+    densities: Tensor | None,
+    text_blocks: Sequence[int],
+    density: float,
+    tolerance: float | None,
+    scale: float,
+    variant: str,
+    backend: str,
+) -> Plan:
+    """Make the Plan that `piecewise_attention` executes for the same arguments."""
+    sparsity = Sparsity(
+        variant, density if densities is None else densities, text_blocks, tolerance
+    )
+    return plan_piecewise(Blocked(q, k, v, queries, keys, scale), sparsity, backends.named(backend))
+
+
 @torch.library.custom_op("diffattn::piecewise_attention", mutates_args=())
 def piecewise_attention(
     q: Tensor,
@@ -130,24 +150,29 @@ def piecewise_attention(
     v: Tensor,
     queries: Tensor,
     keys: Tensor,
+    densities: Tensor | None,
     text_blocks: Sequence[int],
     density: float,
+    tolerance: float | None,
     scale: float,
     variant: str,
     backend: str,
     precision: str,
-) -> tuple[Tensor, Tensor]:
-    chosen = backends.named(backend)
-    inputs = Blocked(q, k, v, queries, keys, scale)
-    sparsity = Sparsity(variant, density, text_blocks)
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the output, the log-sum-exp and each head's density.
+
+    `densities` gives each row of the batch its own, in place of `density`.
+    """
+    chosen, settings = backends.named(backend), (text_blocks, density, tolerance, scale, variant)
     with torch.autocast(q.device.type, enabled=False):
-        plan = plan_piecewise(inputs, sparsity, chosen)
-        return chosen.attend(q, k, v, int8.in_precision(plan, precision, k, chosen), scale)
+        plan = planned(q, k, v, queries, keys, densities, *settings, backend)
+        out, lse = chosen.attend(q, k, v, int8.in_precision(plan, precision, k, chosen), scale)
+    return out, lse, lse.new_ones(q.shape[:2]) if plan.densities is None else plan.densities
 
 
 @piecewise_attention.register_fake
-def _(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    return empty_results(q, v)
+def _(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
+    return *empty_results(q, v), q.new_empty(q.shape[:2], dtype=torch.float32)
 
 
 @torch.library.custom_op("diffattn::piecewise_attention_backward", mutates_args=())
@@ -159,22 +184,24 @@ def _gradients(
     v: Tensor,
     queries: Tensor,
     keys: Tensor,
+    densities: Tensor | None,
     text_blocks: Sequence[int],
     density: float,
+    tolerance: float | None,
     scale: float,
     variant: str,
     backend: str,
 ) -> list[Tensor]:
     """Differentiate the torch backend, on the blocks that the forward pass chose."""
-    inputs = Blocked(q, k, v, queries, keys, scale)
-    sparsity = Sparsity(variant, density, text_blocks)
 
     def forward(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        plan = plan_piecewise(inputs._replace(q=q, k=k, v=v), sparsity, portable, exact)
+        inputs = Blocked(q, k, v, queries, keys, scale)
+        plan = plan_piecewise(inputs, Sparsity(variant, density, text_blocks), portable, exact)
         return portable.attend(q, k, v, plan, scale)
 
     with torch.autocast(q.device.type, enabled=False):
-        exact = plan_piecewise(inputs, sparsity, backends.named(backend)).exact
+        settings = (text_blocks, density, tolerance, scale, variant, backend)
+        exact = planned(q, k, v, queries, keys, densities, *settings).exact
         pull_back = torch.func.vjp(forward, q.float(), k.float(), v.float())[1]
         gradients = pull_back((out_gradient.float(), lse_gradient))
     return [each.to(q.dtype).contiguous() for each in gradients]
@@ -188,12 +215,13 @@ def _(
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-    ctx.save_for_backward(*inputs[:5])
-    ctx.settings = inputs[5:-1]  # gradients pass straight through any rounding
+    ctx.save_for_backward(*inputs[:6])
+    ctx.mark_non_differentiable(output[2])
+    ctx.settings = inputs[6:-1]  # gradients pass straight through any rounding
 
 
-def _backward(ctx: Any, out_gradient: Tensor, lse_gradient: Tensor) -> tuple[Tensor | None, ...]:
-    return *_gradients(out_gradient, lse_gradient, *ctx.saved_tensors, *ctx.settings), *[None] * 8
+def _backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+    return *_gradients(*upstream[:2], *ctx.saved_tensors, *ctx.settings), *[None] * 10
 
 
 piecewise_attention.register_autograd(_backward, setup_context=_remember)

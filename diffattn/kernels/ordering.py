@@ -11,6 +11,23 @@ from diffattn.errors import SettingError
 from diffattn.kernels import operators
 from diffattn.kernels.planning.blocks import Order, hide_masked
 
+LONG = 16_384  # tokens, from which a CPU takes a GPU's blocks
+
+
+def block_size_for(tokens: int) -> int:
+    """Return the largest size that leaves at least 32 blocks to choose from."""
+    return next((size for size in (64, 32, 16, 8) if tokens >= 32 * size), 4)
+
+
+def piecewise_block_size(tokens: int, device: torch.device, method: str) -> tuple[int, int]:
+    """Return the default sizes of query blocks and of key blocks.
+
+    A GPU is fastest on 128 queries. A CPU gains less from that, so there it waits for LONG tokens.
+    """
+    size = block_size_for(tokens)
+    is_wide = method in ("refined", "adaptive") and (device.type == "cuda" or tokens >= LONG)
+    return (128, 64) if size == 64 and is_wide else (size, size)
+
 
 def by_position(
     x: Tensor, exact: list[int], text: list[int], grid: Sequence[int] | None, block_size: int
@@ -37,6 +54,7 @@ def by_content(
     scale: float,
     backend: str,
     groups: dict[Any, Any] | None,
+    measure: bool,
 ) -> tuple[Order, Order]:
     if not (queries.rest.shape[2] and keys.rest.shape[2]):
         return queries, keys
@@ -47,7 +65,7 @@ def by_content(
     else:
         visible = hide_masked(keys.rest, key_mask)
         new_queries, new_keys = operators.group(
-            q.detach(), k.detach(), queries.rest, visible, sizes, scale, backend
+            q.detach(), k.detach(), queries.rest, visible, sizes, scale, backend, measure
         )
         if key_mask is not None:
             new_keys = new_keys.where(new_keys >= 0, ~new_keys)

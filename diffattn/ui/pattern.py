@@ -8,9 +8,7 @@ from PIL import Image
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from diffattn.kernels import backends
-from diffattn.kernels.planning.plan import Blocked
-from diffattn.kernels.planning.selection import Sparsity, plan_piecewise
+from diffattn.kernels import operators
 
 HEADS_SHOWN = 4
 _SIDE = 360
@@ -28,8 +26,8 @@ class PatternRecorder(TorchFunctionMode):
         self.text_blocks = (0, 0)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        operators = torch.ops.diffattn
-        if func in (operators.piecewise_attention.default, operators.masked_attention.default):
+        ours = torch.ops.diffattn
+        if func in (ours.piecewise_attention.default, ours.masked_attention.default):
             self._operator, self._arguments = func, args
         return func(*args, **(kwargs or {}))
 
@@ -41,14 +39,9 @@ class PatternRecorder(TorchFunctionMode):
         if self._operator is torch.ops.diffattn.masked_attention.default:
             mask = arguments[5]  # of the picture alone
         else:  # this operator does not return its choice, so make it again
-            q, k, v, queries, keys = (x[-1:, :HEADS_SHOWN] for x in arguments[:5])
-            text, density, scale, variant, backend, _ = arguments[5:]
-            inputs, sparsity = (
-                Blocked(q, k, v, queries, keys, scale),
-                Sparsity(variant, density, text),
-            )
-            mask = plan_piecewise(inputs, sparsity, backends.named(backend)).exact
-            self.text_blocks = tuple(text)
+            last_row = (None if x is None else x[-1:] for x in arguments[:6])
+            mask = operators.planned(*last_row, *arguments[6:-1]).exact  # type: ignore[arg-type]
+            self.text_blocks = tuple(arguments[6])
         self.exact = mask[-1, :HEADS_SHOWN].cpu()
 
     def picture(self) -> Image.Image | None:

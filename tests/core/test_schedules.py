@@ -138,14 +138,17 @@ def test_piecewise_reports_its_warm_up_and_real_density():
         (2, 3),
         {"torch": 4},
     )
-    assert entry.density == 3 / 12
+    assert entry.density == pytest.approx(0.3, abs=0.5 / 12**2)
     assert entry.seconds > 0
     assert entry.notes == ("dense for the first 2 of 4 steps", "dense in the first 1 of 2 blocks")
 
 
 def test_piecewise_says_when_a_sequence_is_too_short():
     pipe = tiny.shared_pipe("sd")
-    with diffattn.attach(pipe, Piecewise()) as run:
+    with (
+        diffattn.attach(pipe, Piecewise()) as run,
+        pytest.warns(match="no attention call was sparse"),
+    ):
         SD.run(pipe)
     assert "dense on layers of 96 tokens, too short to gain" in str(run.report())
 
@@ -168,13 +171,17 @@ def test_a_users_own_processor_stacks_with_ours():
         assert torch.equal(SD.run(pipe), theirs)
 
 
-@pytest.mark.parametrize(("every", "times"), [(1, 4), (3, 2), (4, 1)])
-def test_piecewise_regroups_each_layer_and_branch_on_schedule(every, times, monkeypatch):
+@pytest.mark.parametrize(
+    ("every", "steps", "times"),
+    # By default blocks that were formed on pure noise, or in a short run, serve for one step.
+    [(1, 4, 4), (3, 4, 2), (4, 4, 1), (None, 4, 4), (None, 13, 4)],
+)
+def test_piecewise_regroups_each_layer_and_branch_on_schedule(every, steps, times, monkeypatch):
     from diffattn.kernels.planning import grouping
 
     calls, by_content = [], grouping.by_content
     monkeypatch.setattr(grouping, "by_content", lambda *args: calls.append(1) or by_content(*args))
     pipe = tiny.shared_pipe("wan")
-    with diffattn.attach(pipe, Piecewise(min_tokens=0, regroup_every=every)):
-        tiny.CASES["wan"].run(pipe)
+    with diffattn.attach(pipe, Piecewise(min_tokens=0, regroup_every=every, warmup_steps=0)):
+        tiny.CASES["wan"].run(pipe, num_inference_steps=steps)
     assert len(calls) == 2 * 2 * times

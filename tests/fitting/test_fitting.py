@@ -87,7 +87,7 @@ def test_tuning_to_a_density_does_that_much_work(tuner):
     work = dense_calls + sum(n * entry.density for n, entry in zip(calls, entries, strict=True))
     assert 0.25 < work / 15 == pytest.approx(tuned.density)
     assert tuned.density <= 0.3
-    assert tuned.psnr > psnr([check([tuner.candidates[5]])], [check([])])
+    assert tuned.mean_psnr > psnr([check([tuner.candidates[5]])], [check([])])
     with pytest.raises(DiffAttnError, match="out of reach"):
         tuner.meet("density", 0.001, [check])
 
@@ -119,9 +119,26 @@ def test_where_time_follows_work_it_meets_a_psnr_or_a_speedup(tuner, monkeypatch
     monkeypatch.setattr(tune, "_run", on_a_clock_of_work)
     fast = tuner.meet("speedup", 3, CHECKS())
     assert 3 <= fast.speedup < 4
-    faithful = tuner.meet("psnr", fast.psnr + 5, CHECKS())
-    assert faithful.psnr >= fast.psnr + 5
+    faithful = tuner.meet("psnr", fast.worst_psnr + 5, CHECKS())
+    assert faithful.worst_psnr >= fast.worst_psnr + 5
     assert 1 < faithful.speedup < fast.speedup
+
+
+def test_a_psnr_is_a_floor_for_the_worst_output_and_not_a_mean(tuner, monkeypatch):
+    total = survey.Findings.total
+    monkeypatch.setattr(
+        survey.Findings, "total", lambda *args: total(*args)._replace(seconds=total(*args).work)
+    )
+    (usual,) = CHECKS()
+    dense = usual([])
+
+    def fragile(processors):  # 20 dB worse
+        return dense + 10 * (usual(processors) - dense)
+
+    floor = tuner.meet("density", 0.3, [usual]).mean_psnr - 10
+    tuned = tuner.meet("psnr", floor, [usual, fragile])
+    assert tuned.processors
+    assert floor <= tuned.worst_psnr == pytest.approx(psnr([fragile(tuned.processors)], [dense]))
 
 
 DEMO = ["--steps", "2", "--size", "32x32"]
@@ -152,8 +169,19 @@ def test_the_commands_write_what_generate_takes(diffattn):
             )[0]
             == 0
         )
-    assert diffattn("tune", "a red circle", "--density", "0.5", "--out", "fast.yaml", *DEMO)[0] == 0
-    assert Recipe.read(Path("fast.yaml")).processors
+    status, said = diffattn("tune", "a red circle", "--density", "0.5", "--out", "fast.yaml", *DEMO)
+    tuned = Recipe.read(Path("fast.yaml"))
+    assert (status, tuned.tuned.goal, tuned.tuned.target, tuned.tuned.outputs) == (
+        0,
+        "density",
+        0.5,
+        4,
+    )
+    assert tuned.processors
+    assert tuned.tuned.worst_psnr < tuned.tuned.mean_psnr
+    assert float(said.split("against dense was ")[1].split()[0]) == pytest.approx(
+        tuned.tuned.worst_psnr, abs=0.06
+    )
     assert diffattn("generate", "a cross", "--recipe", "fast.yaml")[0] == 0
 
 

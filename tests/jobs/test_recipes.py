@@ -52,7 +52,9 @@ def test_a_stored_output_replays_without_the_defaults_that_came_later():
 def test_a_stored_recipe_keeps_its_meaning_when_changed_or_saved_and_its_name_in_a_batch(diffattn):
     file = FROZEN / "output-1.toml"
     Recipe.read(file).with_setting("piecewise", "density", 0.25).save("again.toml")
-    assert Recipe.read("again.toml").processors[1] == Piecewise(0.25, min_tokens=0, refine=False)
+    assert Recipe.read("again.toml").processors[1] == Piecewise(
+        0.25, min_tokens=0, check_rows=0, regroup_every=4, refine=False, adaptive=False
+    )
     assert "-square-3-53472ee25126" in diffattn("batch", file, "--dry-run")[1]
 
 
@@ -68,12 +70,17 @@ def test_a_new_recipe_takes_the_new_default_and_stores_its_precision(diffattn):
 
 @pytest.mark.parametrize(
     ("device", "tokens", "size"),
-    [("cuda", 4096, (128, 64)), ("cpu", 16_384, (128, 64)), ("cpu", 8192, 64), ("cuda", 512, 16)],
+    [
+        ("cuda", 4096, (128, 64)),
+        ("cpu", 16_384, (128, 64)),
+        ("cpu", 8192, (64, 64)),
+        ("cuda", 512, (16, 16)),
+    ],
 )
 def test_only_a_new_recipe_takes_larger_blocks_where_they_pay(device, tokens, size):
     stored = Recipe.read(FROZEN / "output-1.toml").processors[1]
     assert Piecewise()._usual_block_size(tokens, torch.device(device)) == size
-    assert stored._usual_block_size(tokens, torch.device(device)) == min(64, tokens // 32)
+    assert stored._usual_block_size(tokens, torch.device(device)) == (min(64, tokens // 32),) * 2
 
 
 def test_every_method_has_a_frozen_sample():

@@ -24,7 +24,7 @@ from diffattn.kernels.backends import cuda
 from diffattn.kernels.backends.cuda import programs, tiling
 from diffattn.kernels.explicit import Explicit
 from diffattn.kernels.planning.blocks import Order, into_blocks
-from diffattn.kernels.planning.plan import Blocked, Filter, Plan, Tail, Upstream
+from diffattn.kernels.planning.plan import Blocked, Filter, Plan, Sparsity, Tail, Upstream
 
 SHARED_KIB = {80: 163, 89: 99, 90: 227, 100: 227, 120: 99}  # per block, by compute capability
 
@@ -55,7 +55,7 @@ def launch_everything(dtype, dim):
         tail = Tail(per_block, per_block, table)
         pisa = tail._replace(slope=torch.zeros(1, 2, dim, dim))
         grouped = tail._replace(offsets=per_block[:, :, : 256 // size])
-        refined = grouped._replace(slope=pisa.slope)
+        refined = grouped._replace(slope=pisa.slope, bounds=per_block[:, :, :1])
         plan = Plan(into_blocks(order, size), keys, table.bool())
         for each in (None, pisa, grouped, refined):
             cuda.attend(x, x, x, plan._replace(tail=each), 0.1)
@@ -68,11 +68,15 @@ def launch_everything(dtype, dim):
     cuda.moments(x, keys)
     cuda.probe_mass(per_block, x, keys)
     cuda.covariance(x, x, keys, per_block)
-    for refine in (False, True):
-        cuda.plan_grouped(Blocked(x, x, x, keys, keys, 0.1), (0, 0), 4, refine)
+    budgets = [Sparsity("adaptive", each) for each in (0.5, torch.ones(1))]
+    budgets += [Sparsity("grouped", 0.5), Sparsity("adaptive", 0.5, tolerance=0.1)]
+    for blocks in (keys, *(into_blocks(order.new_zeros(1, 2, n * 64), 64) for n in (40, 128))):
+        for sparsity in budgets:
+            cuda.plan_grouped(Blocked(x, x, x, blocks, blocks, 0.1), sparsity)
     long = torch.zeros(1, 1, 2**14, dim, dtype=dtype)
     order = torch.arange(2**14).int().view(1, 1, -1)
-    cuda.by_content(long, long, order, order, (256, 256), 0.1)
+    for measure in (False, True):
+        cuda.by_content(long, long, order, order, (256, 256), 0.1, measure)
     for rest in (order, order.to(torch.uint16)):
         side = Order(order[..., :3], rest, 64)
         for key_mask in (None, torch.ones(1, 2**14).bool()):

@@ -20,9 +20,9 @@ class Backend:
         if self.name == "cuda" and self.device.type == "cpu" and q.dtype == torch.bfloat16:
             pytest.skip("needs a GPU: Triton's interpreter cannot multiply bfloat16")
         q, k, v = (x.to(self.device) for x in (q, k, v))
-        out, lse = kernel(q, k, v, *args, **kwargs, backend=self.name, return_lse=True)
+        out, lse, *more = kernel(q, k, v, *args, **kwargs, backend=self.name, return_lse=True)
         assert (out.dtype, lse.dtype) == (q.dtype, torch.float32)
-        return out.cpu(), lse.cpu()
+        return tuple(x.cpu() for x in (out, lse, *more))
 
 
 @pytest.fixture(params=backends.BACKENDS)
@@ -31,6 +31,11 @@ def backend(request):
     if reason := backends.obstacle(backend.name, backend.device):
         pytest.skip(reason)
     return backend
+
+
+def settings_of(method):
+    """The public settings that select one of GROUPED."""
+    return {"refine": method != "grouped", "adaptive": method == "adaptive"}
 
 
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}

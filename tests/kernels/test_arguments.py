@@ -30,7 +30,6 @@ X = torch.zeros(1, 2, 10, 8)
         ({"grid": (3, 3)}, "grid"),
         ({"variant": "piza"}, "Did you mean 'pisa'"),
         ({"precision": "int4"}, "Did you mean 'int8'"),
-        ({"variant": "pisa", "refine": True}, "Only the grouped"),
         ({"backend": "cpp"}, "Did you mean 'cpu'"),
         ({"key_mask": torch.ones(1, 10)}, "boolean"),
         ({"key_mask": torch.ones(1, 9, dtype=torch.bool)}, r"\(1, 10\)"),

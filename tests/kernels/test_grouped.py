@@ -10,7 +10,7 @@ from diffattn.kernels import backends, operators, piecewise_attention
 from diffattn.kernels.backends import reference
 from diffattn.kernels.checks import DTYPES
 from diffattn.kernels.planning.selection import GROUPED
-from tests.kernels.conftest import assert_matches, random_qkv
+from tests.kernels.conftest import assert_matches, random_qkv, settings_of
 from tests.kernels.test_piecewise import expected
 
 
@@ -28,6 +28,17 @@ def run(backend, q, k, v, density, sizes, **settings):
     return result, blocks(query_order, sizes[0]), blocks(key_order, sizes[1])
 
 
+def check_formula(backend, q, k, v, density, sizes, variant, given=None, **settings):
+    """`given` is what the kernel gets in place of k and v. Returns the result and the formula's."""
+    settings |= settings_of(variant) | {"return_density": True}
+    (*actual, densities), *blocks = run(backend, q, *(given or (k, v)), density, sizes, **settings)
+    # test_adaptive.py checks how heads share the budget.
+    density = densities if variant == "adaptive" else density
+    want = expected(q, k, v, *blocks, density, variant, settings.get("key_mask"))
+    assert_matches(actual, want)
+    return actual, want
+
+
 def clustered(clusters=8, size=16, dim=16):
     """Tokens in tight clusters along one line, in random order, and each one's cluster."""
     labels = torch.randperm(clusters * size) // size
@@ -36,28 +47,25 @@ def clustered(clusters=8, size=16, dim=16):
     return line + 0.02 * q, 0.5 * line + 0.02 * k, v, labels
 
 
-both_forms = pytest.mark.parametrize("variant", GROUPED)
+every_form = pytest.mark.parametrize("variant", GROUPED)
 
 
-@both_forms
+@every_form
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_equals_the_formula(backend, dtype, variant):
     q, k, v = random_qkv(70, 40, keys=131, value_dim=24, dtype=dtype)
     q += 0.5  # a mean query, which refining weighs the keys by
-    actual, *blocks = run(backend, q, k, v, 0.3, (32, 24), refine=variant == "refined")
-    assert_matches(actual, expected(q, k, v, *blocks, 0.3, variant))
+    check_formula(backend, q, k, v, 0.3, (32, 24), variant)
 
 
-@both_forms
+@every_form
 def test_padding_and_text(backend, variant):
     q, k, v = random_qkv(9 + 60, 16, batch=2, heads=1)
     key_mask = torch.ones(2, 69, dtype=torch.bool)
     key_mask[1, 5:9] = key_mask[0, 30:55] = False
     poisoned = [x.masked_fill(~key_mask[:, None, :, None], math.nan) for x in (k, v)]
     text = {"exact_keys": slice(0, 9), "exact_queries": slice(0, 9), "grid": (6, 10)}
-    text["refine"] = variant == "refined"
-    actual, *blocks = run(backend, q, *poisoned, 0.3, (8, 8), key_mask=key_mask, **text)
-    assert_matches(actual, expected(q, k, v, *blocks, 0.3, variant, key_mask))
+    check_formula(backend, q, k, v, 0.3, (8, 8), variant, poisoned, key_mask=key_mask, **text)
 
 
 def test_blocks_are_the_clusters(backend):
@@ -69,10 +77,11 @@ def test_blocks_are_the_clusters(backend):
         ]
 
 
-def test_every_backend_forms_the_same_blocks(backend):
+@pytest.mark.parametrize("adaptive", [False, True])
+def test_every_backend_forms_the_same_blocks(backend, adaptive):
     q, k, v = random_qkv(203, 24, keys=150)
-    _, *ours = run(backend, q, k, v, 0.25, (16, 32))
-    _, *theirs = run(type(backend)("torch"), q, k, v, 0.25, (16, 32))
+    _, *ours = run(backend, q, k, v, 0.25, (16, 32), adaptive=adaptive)
+    _, *theirs = run(type(backend)("torch"), q, k, v, 0.25, (16, 32), adaptive=adaptive)
     assert [side(0, h) for side in ours for h in range(2)] == [
         side(0, h) for side in theirs for h in range(2)
     ]
@@ -97,17 +106,17 @@ def test_long_parts_and_ties_are_split_as_in_torch(backend):
 def test_a_local_head_keeps_its_order(backend):
     q, k, v = random_qkv(128, 32)
     q[0, 0] = k[0, 0] = 3 * torch.randn(8, 32).repeat_interleave(16, 0)
-    _, queries, keys = run(backend, q, k, v, 0.25, (16, 16))
+    _, queries, keys = run(backend, q, k, v, 0.25, (16, 16), adaptive=False)
     in_order = reference.runs(range(128), 16)
     assert queries(0, 0) == keys(0, 0) == in_order
     assert in_order not in (queries(0, 1), keys(0, 1))
 
 
-@pytest.mark.parametrize("refine", [False, True])
-def test_it_is_exact_where_a_blocks_queries_are_equal(backend, refine):
+@every_form
+def test_it_is_exact_where_a_blocks_queries_are_equal(backend, variant):
     q, k, v = random_qkv(1, 16, keys=200)
     q = q.expand(1, 2, 32, 16)
-    actual, *_ = run(backend, q, k, v, 0.1, (16, 16), refine=refine)
+    actual, *_ = run(backend, q, k, v, 0.1, (16, 16), **settings_of(variant))
     assert_matches(actual, reference.attention(q, k, v, torch.tensor(True), 0.25))
 
 
@@ -139,7 +148,7 @@ def test_the_best_scores_are_marked_even_among_ties(backend, size, count):
 
 
 def test_kept_blocks_serve_new_inputs_and_masks(backend):
-    groups, settings = {}, {"density": 0.3, "block_size": 8}
+    groups, settings = {}, {"density": 0.3, "block_size": 8, "refine": False}
     backend(
         piecewise_attention,
         *random_qkv(40, 8),

@@ -20,7 +20,7 @@ def call(monkeypatch):
 
     def call(text=0, **settings):
         q = torch.empty(1, text + 32_760, 2, 128, dtype=torch.float16, device=device)
-        settings |= {"exact_keys": slice(text), "exact_queries": slice(text), "refine": True}
+        settings |= {"exact_keys": slice(text), "exact_queries": slice(text)}
         settings |= {"grid": (21, 30, 52), "block_size": (128, 64), "backend": "cuda"}
         with counting():
             piecewise_attention(*[q.transpose(1, 2)] * 3, **settings | {"groups": None})
@@ -31,15 +31,22 @@ def call(monkeypatch):
     return call
 
 
+@pytest.mark.parametrize("adaptive", [False, True])
 @pytest.mark.parametrize("text", [0, 226])
-def test_forming_blocks_takes_40_launches_at_most_and_keeping_them_12(call, text):
-    groups = {}
-    forming, keeping = call(text, groups=groups), call(text, groups=groups)
+def test_forming_blocks_takes_40_launches_at_most_and_keeping_them_12(call, text, adaptive):
+    settings = {"groups": {}, "adaptive": adaptive}
+    forming, keeping = call(text, **settings), call(text, **settings)
     assert {"cat", "project"} <= {*forming}  # so both kinds of launch are seen
     assert {"mean", "attend"} <= {*keeping}
     assert len(forming) <= 40
     assert len(keeping) <= 12
     assert not {"topk", "sort", "_local_scalar_dense", "nonzero", "lift_fresh"} & {*forming}
+
+
+def test_a_tolerance_adds_4_launches_at_most_and_no_wait(call):
+    plain, held = call(), call(tolerance=0.05)
+    assert len(plain) < len(held) <= len(plain) + 4
+    assert {*held} - {*plain} == {"sample_blocks", "sample_errors", "mark_for_tolerance"}
 
 
 def test_masked_keys_cost_no_launch_once_blocks_are_kept(call):

@@ -16,7 +16,7 @@ from diffattn.kernels.backends import reference, selfcheck
 from diffattn.kernels.planning.blocks import into_blocks
 from tests.kernels.conftest import Backend, random_qkv
 from tests.kernels.test_block_sparse import check
-from tests.kernels.test_grouped import run
+from tests.kernels.test_grouped import check_formula
 from tests.kernels.test_piecewise import expected
 
 
@@ -25,19 +25,18 @@ def gradients(result, inputs):
     return torch.autograd.grad(out.sin().sum() + lse.nan_to_num(neginf=0).cos().sum(), inputs)
 
 
-@pytest.mark.parametrize("variant", ["grouped", "refined", "pisa"])
+@pytest.mark.parametrize("variant", ["grouped", "refined", "adaptive", "pisa"])
 def test_piecewise_gradients_equal_the_formulas(backend, variant):
     q, k, v = inputs = [x.requires_grad_() for x in random_qkv(43, 8)]
     key_mask = torch.rand(1, 43) < 0.8
     if variant != "pisa":
-        refine = variant == "refined"
-        actual, *blocks = run(backend, q, k, v, 0.4, (8, 8), key_mask=key_mask, refine=refine)
+        actual, want = check_formula(backend, q, k, v, 0.4, (8, 8), variant, key_mask=key_mask)
     else:
         actual = backend(
             piecewise_attention, q, k, v, 0.4, variant=variant, block_size=8, key_mask=key_mask
         )
-        blocks = [reference.runs(range(43), 8)] * 2
-    want = gradients(expected(q, k, v, *blocks, 0.4, variant, key_mask), inputs)
+        want = expected(q, k, v, *[reference.runs(range(43), 8)] * 2, 0.4, variant, key_mask)
+    want = gradients(want, inputs)
     torch.testing.assert_close(gradients(actual, inputs), want, atol=1e-4, rtol=1e-4)
 
 
@@ -56,7 +55,7 @@ def both_kernels(q, k, v, block_mask, key_mask):
     text = {"exact_keys": slice(0, 4), "exact_queries": slice(0, 4)}
     out = piecewise_attention(q, k, v, 0.3, grid=(6, 6), block_size=4, key_mask=key_mask, **text)
     out = out + piecewise_attention(q, k, v, variant="pisa", block_size=8)
-    out = out + piecewise_attention(q, k, v, block_size=8, refine=True, precision="int8")
+    out = out + piecewise_attention(q, k, v, block_size=8, tolerance=0.3, precision="int8")
     sparse, lse = block_sparse_attention(q, k, v, block_mask, 8, return_lse=True)
     return out + sparse, lse
 
@@ -77,7 +76,21 @@ def test_the_operators_describe_their_outputs_truly(backend):
     torch.library.opcheck(
         operators.group, (q, k, order, order, (8, 8), 0.3, backend.name), test_utils=tests
     )
-    arguments = (q, k, v, blocks, blocks, (0, 0), 0.4, 0.3, "refined", backend.name, "int8")
+    arguments = (
+        q,
+        k,
+        v,
+        blocks,
+        blocks,
+        None,
+        (0, 0),
+        0.4,
+        None,
+        0.3,
+        "adaptive",
+        backend.name,
+        "int8",
+    )
     torch.library.opcheck(operators.piecewise_attention, arguments, test_utils=tests)
     arguments = (order[..., :3], order[..., 3:], order[..., :0], order, (8, 4), None, backend.name)
     torch.library.opcheck(operators._blocks, arguments, test_utils=tests)
@@ -99,6 +112,7 @@ def triton(request, monkeypatch):
 
 
 FEATURES = ["", "pisa", "grouped", "refined", "band", "floors", "peaks", "gradients", "explicit"]
+FEATURES += ["adaptive", "tolerance"]
 
 
 @pytest.mark.parametrize(

@@ -15,12 +15,13 @@ from tests.kernels.conftest import assert_matches, random_qkv
 
 
 def expected(q, k, v, query_blocks, key_blocks, density, variant="pisa", key_mask=None):
-    """Blocks are lists of tokens, or a function from (row, head) to them."""
+    """Blocks are lists of tokens, or a function from (row, head) to them. Density can vary too."""
     results = []
     for b, h in itertools.product(*map(range, q.shape[:2])):
         hidden = [] if key_mask is None else (~key_mask[b]).nonzero().flatten().tolist()
         blocks = (each(b, h) if callable(each) else each for each in (query_blocks, key_blocks))
-        settings = (density, q.shape[3] ** -0.5, variant, hidden)
+        own = float(density[b, h]) if isinstance(density, torch.Tensor) else density
+        settings = (own, q.shape[3] ** -0.5, variant, hidden)
         results.append(reference.piecewise(q[b, h], k[b, h], v[b, h], *blocks, *settings))
     return [torch.stack(part).unflatten(0, q.shape[:2]) for part in zip(*results, strict=True)]
 

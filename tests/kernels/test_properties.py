@@ -1,23 +1,25 @@
 """Seeded random problems: lengths, strides, masks, empty rows and huge logits."""
 
+import math
 import random
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from diffattn.kernels import piecewise_attention
 from diffattn.kernels.backends import reference
 from tests.kernels.conftest import assert_matches
 from tests.kernels.test_block_sparse import check
-from tests.kernels.test_grouped import both_forms, run
+from tests.kernels.test_grouped import check_formula, clustered, every_form
 from tests.kernels.test_piecewise import expected
 
 
-def strided(rng, *shape):
+def strided(rng, *shape, dtype=torch.float32):
     """Random numbers in a random layout: axes in any order, with gaps and an offset."""
     order = rng.sample(range(4), 4)
     gaps = [rng.choice((1, 1, 2)) for _ in shape]
-    storage = torch.randn([shape[axis] * gaps[axis] + 1 for axis in order])
+    storage = torch.randn([shape[axis] * gaps[axis] + 1 for axis in order]).to(dtype)
     return storage.permute([order.index(axis) for axis in range(4)])[
         tuple(slice(1, None, gap) for gap in gaps)
     ]
@@ -59,15 +61,14 @@ def test_pisa(backend, problem):
     assert_matches(actual, expected(q, k, v, *blocks, density, key_mask=key_mask))
 
 
-@both_forms
+@every_form
 def test_grouped(backend, problem, variant):
     rng, q, k, v, sizes, key_mask = problem
-    density, refine = rng.uniform(0.01, 1), variant == "refined"
-    actual, *blocks = run(backend, q, k, v, density, sizes, key_mask=key_mask, refine=refine)
-    assert_matches(actual, expected(q, k, v, *blocks, density, variant, key_mask))
+    check_formula(backend, q, k, v, rng.uniform(0.01, 1), sizes, variant, key_mask=key_mask)
 
 
-METHODS = [{}, {"variant": "pisa"}, {"refine": True}, {"refine": True, "precision": "int8"}]
+METHODS = [{}, {"variant": "pisa"}, {"refine": False}, {"adaptive": False}]
+METHODS += [{"precision": "int8"}, {"tolerance": 0.3}]
 
 
 @pytest.mark.parametrize("method", METHODS, ids=str)
@@ -90,3 +91,24 @@ def test_the_number_of_threads_does_not_change_the_result(method):
     finally:
         torch.set_num_threads(before)
     torch.testing.assert_close(results[1:], [results[0]] * 2, atol=1e-6, rtol=0)
+
+
+@pytest.mark.parametrize("method", METHODS, ids=str)
+@pytest.mark.parametrize("bad", [math.nan, math.inf])
+def test_a_bad_query_spoils_its_own_row_alone(backend, method, bad):
+    q, k, v, _ = clustered(4)
+    dense = F.scaled_dot_product_attention(q, k, v)
+    q[..., 0, 3] = bad  # the first token is among every sample
+    out, _ = backend(piecewise_attention, q, k, v, 0.5, block_size=16, **method)
+    assert out[..., 0, :].isnan().all()
+    assert out[..., 1:, :].isfinite().all()
+    if "variant" not in method:
+        assert (out - dense)[..., 1:, :].norm() < 0.2 * dense.norm()
+
+
+@pytest.mark.parametrize("adaptive", [False, True])
+def test_sharp_logits_give_no_output_outside_the_range_of_values(backend, adaptive):
+    q, k, v = torch.randn(3, 1, 1, 96, 16)
+    q = 300 * (q - q.mean(2, keepdim=True))
+    out, _ = backend(piecewise_attention, q, k, v, block_size=16, adaptive=adaptive)
+    assert (out.abs() <= v.abs().amax(2, keepdim=True)).all()

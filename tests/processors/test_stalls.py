@@ -128,6 +128,7 @@ STACKS = {
         diffattn.EntropyScale(trained_tokens=9, heads=0, branch="positive"),
         diffattn.Maps(["cow", "horse"], per=("step", "layer", "head")),
     ],
+    "tolerance": lambda: [conformance.sparse("grouped", tolerance=0.05)],
     "grouped": lambda: [
         conformance.sparse("grouped", regroup_every=2, precision="int8"),
         diffattn.Delta(),

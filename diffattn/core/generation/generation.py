@@ -298,6 +298,9 @@ class Generation:
                 missed = f"during={each.processor.during} covers none of the {self.steps} steps"
                 reason = "its layers did not run" if in_time else missed
                 log.warn(f"never active: {reason}")
+            elif each.processor.required_kernel() == "own" and not log.steps:
+                reasons = "; ".join(note for note in log.notes if note.startswith("dense "))
+                log.warn(f"no attention call was sparse ({reasons or 'it asked for no kernel'})")
 
     def report(self) -> Report:
         return Report(tuple(log.entry() for log in self.logs.values()), self.timing.speed())

@@ -1,5 +1,6 @@
 """What each processor did in a generation."""
 
+import statistics
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -22,7 +23,15 @@ class Entry:
     density: float | None  # the mean share of key blocks that was exact, where it ran a kernel
     seconds: float  # of those calls, whole: stacked processors share them
     notes: tuple[str, ...]
-    error: float | None = None  # relative, on the rows that `check_rows` computed exactly
+    error: float | None = None  # relative, on the rows that were also computed exactly
+
+    @property
+    def fidelity(self) -> str | None:
+        """Say what a sparse method computed exactly and what it lost, if that was measured."""
+        if self.error is None or self.density is None:
+            return None
+        error, density = f"{self.error:.1%}", f"{self.density:.3f}"
+        return f"off dense attention by {error} on the checked rows, at a density of {density}"
 
 
 @dataclass(frozen=True)
@@ -40,11 +49,7 @@ class Report:
             *map(_cells, self.entries),
         ]
         notes = [f"{entry.processor}: {note}" for entry in self.entries for note in entry.notes]
-        errors = [
-            f"{entry.processor}: off dense attention by {entry.error:.1%} on the checked rows"
-            for entry in self.entries
-            if entry.error is not None
-        ]
+        errors = [f"{each.processor}: {each.fidelity}" for each in self.entries if each.fidelity]
         return "\n".join(
             [aligned_text(table), *errors, *notes, *([str(self.speed)] if self.speed else [])]
         )
@@ -138,4 +143,8 @@ class Log:
 
 
 def _mean(numbers: list[float | Tensor]) -> float | None:
-    return sum(map(float, numbers)) / len(numbers) if numbers else None
+    return (
+        statistics.fmean(float(x.mean()) if isinstance(x, Tensor) else x for x in numbers)
+        if numbers
+        else None
+    )

@@ -89,6 +89,8 @@ class Settings(BaseModel):
 
     # Each setting that was added after the first release, with the value that does as before.
     _added_later: ClassVar[Mapping[str, Any]] = {}
+    # The defaults that a release had, which its batches left out of their outputs' names.
+    _earlier_defaults: ClassVar[Mapping[str, Any]] = {}
 
     def __init__(self, /, **settings: Any) -> None:
         try:

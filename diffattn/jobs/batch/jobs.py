@@ -6,11 +6,11 @@ import json
 from collections import defaultdict
 from typing import Any, NamedTuple
 
-from diffattn.core.vocabulary.settings import as_given
+from diffattn.core.vocabulary.settings import Settings, as_given
 from diffattn.jobs.outputs import saving
 from diffattn.jobs.recipe import Recipe
 
-_NOT_PRINTED = {"prompt", "negative", "seed", "version"}
+_NOT_PRINTED = {"prompt", "negative", "seed", "version", "tuned"}
 # On for new recipes and off for stored ones. A name must not tell those apart; `inputs` do.
 SWITCHES = [name for name, before in Recipe._added_later.items() if before is False]
 _CHOSEN = Recipe.model_fields.keys() - {*_NOT_PRINTED, *SWITCHES, "processors", "workflow"}
@@ -51,11 +51,16 @@ class Setup:
         # Without defaults, so that a setting added by a later version renames no output.
         stack = ",".join(
             type(each).__name__
-            + each.model_dump_json(include=set(as_given(each)), exclude_defaults=True)
+            + each.model_dump_json(include=_named_settings(each), exclude_defaults=True)
             for each in filter(None, (*self.recipe.processors, self.recipe.workflow))
         )
         chosen = self.recipe.model_dump_json(include=settings, exclude_defaults=True)
         return hashlib.sha256(f"{chosen}[{stack}]".encode())
+
+
+def _named_settings(method: Settings) -> set[str]:
+    earlier = method._earlier_defaults
+    return {key for key, x in as_given(method).items() if key not in earlier or x != earlier[key]}
 
 
 @functools.lru_cache(maxsize=64)

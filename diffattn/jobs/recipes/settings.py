@@ -69,6 +69,19 @@ class Guide(Settings):
         return f"{self.image}:{self.scale}"
 
 
+class Tuning(Settings):
+    """What `diffattn tune` was asked for, and what it measured. It does not affect a generation."""
+
+    goal: Literal["psnr", "speedup", "density"]
+    target: float
+    outputs: int
+    """The number of outputs that the figures come from."""
+    density: float
+    worst_psnr: float
+    mean_psnr: float
+    speedup: float
+
+
 def _scaled(text: str, key: str) -> dict[str, Any]:
     """TEXT[:SCALE]. A colon that no number follows is part of the text, as on Windows."""
     name, _, scale = text.rpartition(":")
@@ -171,6 +184,7 @@ class RecipeSettings(Settings):
         PlainValidator(_workflow),
         PlainSerializer(catalogue.to_settings, when_used="unless-none"),
     ] = None
+    tuned: Tuning | None = None
 
     _added_later: ClassVar[Mapping[str, Any]] = {
         "advised": False,

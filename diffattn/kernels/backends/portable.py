@@ -8,9 +8,24 @@ from torch import Tensor
 
 from diffattn.kernels.dense import CHUNK_ELEMENTS, dense_attention, merged, softmax_with_lse, widen
 from diffattn.kernels.planning import int8
-from diffattn.kernels.planning.blocks import empty_results, gather, in_chunks, scatter
+from diffattn.kernels.planning.blocks import (
+    block_of_each_token,
+    empty_results,
+    gather,
+    in_chunks,
+    scatter,
+)
 from diffattn.kernels.planning.grouping import group as group
-from diffattn.kernels.planning.plan import EMPTY, Filter, Plan, Summaries, Tail, Upstream
+from diffattn.kernels.planning.plan import (
+    EMPTY,
+    Blocked,
+    Filter,
+    Plan,
+    Sampled,
+    Summaries,
+    Tail,
+    Upstream,
+)
 
 
 @int8.simulating
@@ -107,13 +122,22 @@ def _with_tail(
         tail_out = tail_out + q @ pick(tail.slope, head, 2)
     if tail.offsets is not None:
         tail_out = tail_out + pick(tail.offsets, rows, 3)[:, None]
-    return merged((out, lse), (tail_out, tail_lse))
+    out, lse = merged((out, lse), (tail_out, tail_lse))
+    if tail.bounds is not None:
+        bounds = pick(tail.bounds, head, 2)
+        out = out.clamp(-bounds, bounds)
+    return out, lse
+
+
+def as_multiplied(x: Tensor, k: Tensor) -> Tensor:
+    return x
 
 
 def moments(x: Tensor, blocks: Tensor) -> tuple[Tensor, Tensor]:
     means, variances = [], []
     for chunk in in_chunks(blocks, x.shape[3]):
-        rows, filled = gather(x, blocks[:, :, chunk]).float(), blocks[:, :, chunk, :, None] != EMPTY
+        rows = gather(x, blocks[:, :, chunk]).float().nan_to_num(0, 0, 0)
+        filled = blocks[:, :, chunk, :, None] != EMPTY
         count = filled.sum(3).clamp(min=1)
         means.append(rows.sum(3) / count)
         variances.append(((rows - means[-1][..., None, :]) * filled).square().sum(3) / count)
@@ -140,17 +164,24 @@ def tilted(probe: Tensor, k: Tensor, v: Tensor, blocks: Tensor) -> Summaries:
         weights = softmax_with_lse(logits)[0][..., None]
         k_mean, v_mean = (weights * keys).sum(3), (weights * values).sum(3)
         deviations = keys - k_mean[..., None, :]
-        parts.append((k_mean, (weights * deviations.square()).sum(3), v_mean))
+        k_variance = (weights * deviations.square()).sum(3)
+        v_variance = (weights * (values - v_mean[..., None, :]).square()).sum((3, 4))
+        parts.append((k_mean, k_variance, v_mean, v_variance, values.abs().amax(3)))
         weighted = filled.sum(3)[..., None, None] * weights * deviations
         total = total + weighted.flatten(2, 3).mT @ values.flatten(2, 3)
-    k_means, k_variances, v_means = (torch.cat(each, dim=2) for each in zip(*parts, strict=True))
-    tokens = (blocks != EMPTY).sum((2, 3), keepdim=True).clamp(min=1)
-    return Summaries(k_means, k_variances, v_means, total / tokens)
+    k_means, k_variances, v_means, v_variances, bounds = (
+        torch.cat(each, dim=2) for each in zip(*parts, strict=True)
+    )
+    slope = total / (blocks != EMPTY).sum((2, 3), keepdim=True).clamp(min=1)
+    return Summaries(k_means, k_variances, v_means, slope, v_variances, bounds.amax(2, True))
 
 
-def best(scores: Tensor, count: int) -> Tensor:
-    best = scores.topk(count, sorted=False).indices
-    return torch.zeros_like(scores, dtype=torch.bool).scatter_(-1, best, True)
+def best(scores: Tensor, count: int | Tensor) -> Tensor:
+    chosen = torch.zeros_like(scores, dtype=torch.bool)
+    if not isinstance(count, Tensor):
+        return chosen.scatter_(-1, scores.topk(count, sorted=False).indices, True)
+    is_kept = torch.arange(scores.shape[-1], device=scores.device) < count[..., None]
+    return chosen.scatter_(-1, scores.argsort(dim=-1, descending=True, stable=True), is_kept)
 
 
 def _probe_logits(probes: Tensor, k: Tensor, blocks: Tensor) -> Tensor:
@@ -176,3 +207,54 @@ def probe_values(probes: Tensor, k: Tensor, v: Tensor, blocks: Tensor, shifts: T
         weights = (_probe_logits(probes, k, blocks[:, :, chunk]) + shifts[..., chunk, None]).exp()
         total = total + weights.flatten(3) @ gather(v, blocks[:, :, chunk]).float().flatten(2, 3)
     return total
+
+
+def own_logits(inputs: Blocked, centres: Tensor) -> Tensor:
+    q, k, _, queries, keys, scale = inputs
+    columns = block_of_each_token(keys, k.shape[2])
+    columns = columns.gather(2, queries.clamp(min=0).flatten(2).long()).view(queries.shape).long()
+    table = centres.new_full((*queries.shape[:3], keys.shape[2]), -math.inf)
+    for chunk in in_chunks(queries, q.shape[3]):
+        own_q, own_k = (gather(x, queries[:, :, chunk]).float() for x in (q, k))
+        logits = scale * (own_q * (own_k - centres[:, :, chunk, None])).sum(-1)
+        is_absent = (queries[:, :, chunk] == EMPTY) | (columns[:, :, chunk] == EMPTY)
+        logits.masked_fill_(is_absent | logits.isnan(), -math.inf)
+        table[:, :, chunk].scatter_reduce_(3, columns[:, :, chunk].clamp(min=0), logits, "amax")
+    return table
+
+
+def sampled_errors(
+    sampled: Sampled, k: Tensor, v: Tensor, blocks: Tensor, summaries: Summaries, levels: int
+) -> tuple[Tensor, Tensor]:
+    """Compute each sampled query's output at every level as `attend` would, and compare."""
+    k_means, _, v_means, slope, _, bounds = summaries
+    assert slope is not None
+    assert bounds is not None
+    samples = sampled.queries.shape[2] // sampled.probes.shape[2]
+    own = torch.arange(sampled.queries.shape[2], device=k.device) // samples
+    is_exact = sampled.levels[..., None, :] <= torch.arange(levels, device=k.device)[:, None]
+
+    def mean(mass: Tensor, values: Tensor, is_included: Tensor) -> tuple[Tensor, Tensor]:
+        shares, lse = softmax_with_lse(mass[..., None, :].masked_fill(~is_included, -math.inf))
+        return shares @ values, lse
+
+    probe_mass, probe_values = _by_block(sampled.probes, k, v, blocks)
+    offsets, _ = mean(probe_mass, probe_values - v_means[:, :, None], ~is_exact)
+    steps = sampled.queries - sampled.probes[:, :, own]
+    tail_mass = probe_mass[:, :, own] + steps @ k_means.mT
+    tail, tail_lse = mean(tail_mass, v_means[:, :, None], ~is_exact[:, :, own])
+    tail = tail + offsets[:, :, own] + (steps @ slope)[..., None, :]
+    exact = mean(*_by_block(sampled.queries, k, v, blocks), is_exact[:, :, own])
+    out = merged(exact, (tail, tail_lse))[0].clamp(-bounds[:, :, None], bounds[:, :, None])
+    truth = exact[0][..., -1:, :]
+    return (out - truth).square().sum(-1), truth.square().sum((-2, -1))
+
+
+def _by_block(rows: Tensor, k: Tensor, v: Tensor, blocks: Tensor) -> tuple[Tensor, Tensor]:
+    """Return each row's log mass in each block, and its mean value there."""
+    masses, values = [], []
+    for chunk in in_chunks(blocks, max(rows.shape[2:])):
+        shares, mass = softmax_with_lse(_probe_logits(rows, k, blocks[:, :, chunk]))
+        masses.append(mass)
+        values.append(shares.transpose(2, 3) @ gather(v, blocks[:, :, chunk]).float())
+    return torch.cat(masses, dim=3), torch.cat(values, dim=2).transpose(2, 3)

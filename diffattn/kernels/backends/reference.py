@@ -144,6 +144,56 @@ def grouped_selection(
     return [[j for row, j in chosen if row == i] for i in range(len(query_blocks))]
 
 
+def adaptive_scores(
+    q: Tensor, k: Tensor, v: Tensor, query_blocks: Blocks, key_blocks: Blocks, scale: float
+) -> Tensor:
+    """Return the log of the squared error that "adaptive" expects of each pair of one head."""
+    q, k, v = q.double(), k.double(), v.double()
+    weights = _weights(q, k, query_blocks, key_blocks, scale)
+
+    def moments(x: Tensor) -> tuple[Tensor, Tensor]:
+        blocks = [(w, x[keys]) for w, keys in zip(weights, key_blocks, strict=True)]
+        means = [w @ rows for w, rows in blocks]
+        return torch.stack(means), torch.stack([w @ (rows - w @ rows) ** 2 for w, rows in blocks])
+
+    (k_means, k_variances), (v_means, v_variances) = moments(k), moments(v)
+    sizes = q.new_tensor([len(keys) for keys in key_blocks])
+    sizes = sizes / sizes.sum().clamp(min=1)
+    variance_of_keys = sizes @ (k_variances + (k_means - sizes @ k_means) ** 2)
+    scores = []
+    for rows in query_blocks:
+        probe, variance = scale * q[rows].mean(0), scale**2 * q[rows].var(0, correction=0)
+        mass = torch.stack([(k[keys] @ probe).logsumexp(0) for keys in key_blocks])
+        shares = (mass / (1 + 0.2 * variance @ variance_of_keys).sqrt()).softmax(0).nan_to_num()
+        centre, distances = shares @ k_means, (v_means - shares @ v_means).square().sum(1)
+        for j, keys in enumerate(key_blocks):
+            for n in set(rows) & set(keys) if len(q) == len(k) else ():
+                total = mass.logsumexp(0) + (scale * q[n] - probe) @ centre
+                shares[j] = max(shares[j], (scale * q[n] @ k[n] - total).clamp(max=0).exp())
+        spread = (k_variances @ variance) * (distances + v_variances.sum(1))
+        scores.append(2 * shares.log() + (spread + 1e-30).log())
+    table = torch.stack(scores)
+    return table.scatter(1, table.argmax(1, keepdim=True), math.inf)
+
+
+def adaptive_selection(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    query_blocks: Blocks,
+    key_blocks: Blocks,
+    density: float,
+    scale: float,
+) -> Blocks:
+    """For each query block of a head that was given this density, the exact key blocks."""
+    scores = adaptive_scores(q, k, v, query_blocks, key_blocks, scale)
+    chosen = scores.flatten().argsort(descending=True, stable=True)[
+        : round(density * scores.numel())
+    ]
+    pairs = [divmod(n, len(key_blocks)) for n in chosen.tolist()]
+    return [[j for row, j in pairs if row == i] for i in range(len(query_blocks))]
+
+
 def grouped_terms(
     q: Tensor,
     k: Tensor,
@@ -209,6 +259,7 @@ VARIANTS: dict[str, tuple[Callable[..., Blocks], Callable[..., tuple[Tensor, Ten
         functools.partial(grouped_selection, refine=True),
         functools.partial(grouped_terms, refine=True),
     ),
+    "adaptive": (adaptive_selection, functools.partial(grouped_terms, refine=True)),
     "pisa": (pisa_selection, pisa_terms),
     "pisa-bias": (functools.partial(pisa_selection, bias=True), pisa_terms),
 }
@@ -230,4 +281,8 @@ def piecewise(
     head = (q, k, v, query_blocks, [[n for n in block if n not in hidden] for block in key_blocks])
     logits, approximate, correction = terms(*head, select(*head, density, scale), scale)
     logits[:, list(hidden)] = -math.inf
-    return output(logits, approximate, correction, v)
+    out, lse = output(logits, approximate, correction, v)
+    if variant in ("refined", "adaptive"):
+        bound = v.double().index_fill(0, torch.tensor(hidden, dtype=torch.int64), 0).abs().amax(0)
+        out = out.clamp(-bound, bound)
+    return out, lse

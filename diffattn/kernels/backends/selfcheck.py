@@ -14,8 +14,8 @@ from diffattn.kernels import backends, explicit
 from diffattn.kernels.backends import portable
 from diffattn.kernels.planning import grouping, int8
 from diffattn.kernels.planning.blocks import Order, into_blocks, without_masked
-from diffattn.kernels.planning.plan import Blocked, Filter, Upstream
-from diffattn.kernels.planning.selection import GROUPED, VARIANTS, Sparsity, plan_piecewise
+from diffattn.kernels.planning.plan import Blocked, Filter, Sparsity, Upstream
+from diffattn.kernels.planning.selection import GROUPED, VARIANTS, plan_piecewise
 
 CHECKED_DEVICES = ("cuda",)
 # Relative to the result's norm. Rounding stays several times below; a wrong kernel is near 1.
@@ -34,7 +34,7 @@ def failure(
     """What is wrong with the backend for such inputs, or None.
 
     `variant` is one of piecewise attention, "" for block-sparse, or another feature of a backend:
-    "band", "floors", "peaks", "gradients" or "explicit".
+    "tolerance", "band", "floors", "peaks", "gradients" or "explicit".
     """
     if backend != "cuda" or q.device.type not in CHECKED_DEVICES:
         return None
@@ -96,9 +96,10 @@ def _results(
     key_mask = torch.arange(k.shape[2], device=k.device)[None] != (1 if sizes[1] > 1 else -1)
     queries, keys = map(into_blocks, orders, sizes)
     keys = without_masked(keys, key_mask)
+    tolerance, variant = (0.5, "adaptive") if variant == "tolerance" else (None, variant)
     is_piecewise = variant in (*VARIANTS, *GROUPED)
     inputs = Blocked(q, k, v, queries, keys, scale)
-    sparsity = Sparsity(variant if is_piecewise else "pisa", density=0.4)
+    sparsity = Sparsity(variant if is_piecewise else "pisa", 0.4, tolerance=tolerance)
     plan = plan_piecewise(inputs, sparsity, portable)
     plan = plan if is_piecewise else plan._replace(tail=None, filter=_filter(variant, q, k, v))
     plan = int8.in_precision(plan, precision, k, portable)
@@ -127,7 +128,8 @@ def _results(
         yield "the covariance", cuda.covariance(*blocks), portable.covariance(*blocks)
     if variant in GROUPED:
         own = plan_piecewise(inputs, sparsity, cuda)
-        yield "the exact pairs' number", own.exact.sum(), plan.exact.sum()
+        if tolerance is None:
+            yield "the exact pairs' number", own.exact.sum(), plan.exact.sum()
         twin = plan_piecewise(inputs, sparsity, portable, own.exact)
         found, expected = (cast(Any, each.tail).offsets for each in (own, twin))
         yield "the fitted values", found.sum(0)[..., : v.shape[3]], expected[0]
@@ -136,18 +138,31 @@ def _results(
             cuda.attend(q, k, v, own, scale)[0],
             portable.attend(q, k, v, twin, scale)[0],
         )
-        yield from _grouping_results(cuda, q, k, orders, sizes)
+        yield from _grouping_results(cuda, q, k, orders, sizes, variant == "adaptive")
+    if variant == "adaptive":
+        yield from _budget_results(inputs, tolerance)
+
+
+def _budget_results(inputs: Blocked, tolerance: float | None) -> Results:
+    """With one head so sharp and one so flat that no rounding changes which gets the budget."""
+    q = inputs.q * torch.tensor([3.0, 0.01]).to(inputs.q)[:, None, None]
+    rows, columns = inputs.queries.shape[2], inputs.keys.shape[2]
+    sparsity = Sparsity("adaptive", 0.5, tolerance=tolerance and 0.01)
+    plan = plan_piecewise(inputs._replace(q=q), sparsity, backends.named("cuda"))
+    sharp, flat = plan.exact[0].sum((1, 2))
+    is_right = (sharp > rows * columns / 2) & (flat == rows)
+    yield "the heads' budgets", is_right, torch.ones_like(is_right)
 
 
 def _grouping_results(
-    cuda: Any, q: Tensor, k: Tensor, orders: list[Tensor], sizes: tuple[int, int]
+    cuda: Any, q: Tensor, k: Tensor, orders: list[Tensor], sizes: tuple[int, int], measure: bool
 ) -> Results:
-    """On tokens along one line, whose order no rounding changes, and which attend evenly."""
+    """On tokens along one line, whose order no rounding changes, and which groups serve best."""
     line = [x.new_zeros(x.shape) for x in (q, k)]
     for x in line:
         x[..., 0] = (torch.arange(x.shape[2], device=x.device) * 7 % 32 - 16) / 16
-    problem = (line[0], line[1], orders[0], orders[1], sizes, 1e-3)
-    both = cuda.by_content(*problem), grouping.by_content(*problem, portable)
+    problem = (line[0], line[1], orders[0], orders[1], sizes, 1.0 if measure else 1e-3)
+    both = cuda.by_content(*problem, measure), grouping.by_content(*problem, portable, measure)
     for found, expected in zip(*both, strict=True):
         yield "the grouped tokens", found == expected, torch.ones_like(found)
 

@@ -59,6 +59,14 @@ def without_empty(blocks: Tensor) -> Tensor:
     return blocks.gather(-1, (blocks == EMPTY).byte().argsort(dim=-1, stable=True))
 
 
+def block_of_each_token(blocks: Tensor, tokens: int) -> Tensor:
+    """Return the number of the block that holds each token, or EMPTY: (batch, heads, tokens)."""
+    numbers = torch.arange(blocks.shape[2], dtype=torch.int32, device=blocks.device)
+    slots = blocks.where(blocks >= 0, tokens).flatten(2).long()
+    spare = numbers.new_full((*blocks.shape[:2], tokens + 1), EMPTY)  # the last takes empty slots
+    return spare.scatter_(2, slots, numbers[:, None].expand_as(blocks).flatten(2))[..., :tokens]
+
+
 def gather(x: Tensor, blocks: Tensor) -> Tensor:
     """The rows of x (batch, heads, tokens, dim) in each slot of `blocks`; zeros if negative."""
     _, heads, tokens, dim = x.shape

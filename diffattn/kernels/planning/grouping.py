@@ -4,7 +4,8 @@ Two keys are alike when the queries cannot tell them apart, so keys are compared
 the queries' covariance, and the other way round. Axes come from a few evenly spread samples.
 group.inc is the same algorithm in C++.
 
-Heads that attend locally are better served by tiles, and keep the order that they came in.
+Some heads are better served by tiles, and keep the order that they came in. They are found either
+by measuring both orders on a few queries, or by how locally those queries attend.
 """
 
 import functools
@@ -15,7 +16,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from diffattn.kernels.planning.blocks import gather, into_blocks, without_empty
+from diffattn.kernels.planning.blocks import block_of_each_token, gather, into_blocks, without_empty
 from diffattn.kernels.planning.plan import Probing
 
 METRIC_SAMPLES = 256
@@ -23,6 +24,8 @@ AXIS_SAMPLES = 32
 POWER_ITERATIONS = 2
 # A head is local if sampled queries put this share of their attention on this share of the tiles.
 LOCALITY_SAMPLES, LOCAL_MASS, LOCAL_TILES = 16, 0.7, 1 / 16
+# Two orders are compared on this many queries, with this share of their key blocks exact.
+COMPARED_SAMPLES, COMPARED_DENSITY = 16, 1 / 8
 
 
 def by_content(
@@ -33,17 +36,58 @@ def by_content(
     block_size: tuple[int, int],
     scale: float,
     backend: Probing,
+    measure: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """New orders for the token numbers (batch, heads, n). Negative ones count as zero vectors."""
-    tiles = without_empty(into_blocks(keys, block_size[1])[..., :: tile_stride(block_size[1])])
-    probes = scale * _samples(q, queries, LOCALITY_SAMPLES)
-    shares = backend.probe_mass(probes, k, tiles).softmax(-1)
-    nearby = shares.topk(math.ceil(LOCAL_TILES * tiles.shape[2]), sorted=False).values.sum(-1)
-    wanted = nearby.mean(-1) < LOCAL_MASS
-    return (
+    if measure:
+        wanted = q.new_ones(q.shape[:2], dtype=torch.bool)
+    else:
+        wanted = _local_mass(q, k, queries, keys, block_size[1], scale, backend) < LOCAL_MASS
+    grouped = (
         backend.group(q, _covariance(k, keys), queries, wanted, block_size[0]),
         backend.group(k, _covariance(q, queries), keys, wanted, block_size[1]),
     )
+    if not measure:
+        return grouped
+    tokens = queries.index_select(2, scattered_places(COMPARED_SAMPLES, queries.shape[2], q.device))
+    by_tiles, by_groups = (
+        _misplaced(q, k, tokens.long(), orders, block_size, scale, backend)
+        for orders in ((queries, keys), grouped)
+    )
+    is_better = (by_groups <= by_tiles)[..., None]
+    return grouped[0].where(is_better, queries), grouped[1].where(is_better, keys)
+
+
+def _local_mass(
+    q: Tensor, k: Tensor, queries: Tensor, keys: Tensor, size: int, scale: float, backend: Probing
+) -> Tensor:
+    """Return the share of a head's attention that its sampled queries put on their best tiles."""
+    tiles = without_empty(into_blocks(keys, size)[..., :: tile_stride(size)])
+    probes = scale * _samples(q, queries, LOCALITY_SAMPLES)
+    shares = backend.probe_mass(probes, k, tiles).softmax(-1)
+    nearby = shares.topk(math.ceil(LOCAL_TILES * tiles.shape[2]), sorted=False).values.sum(-1)
+    return nearby.mean(-1)
+
+
+def _misplaced(
+    q: Tensor,
+    k: Tensor,
+    tokens: Tensor,
+    orders: tuple[Tensor, Tensor],
+    block_size: tuple[int, int],
+    scale: float,
+    backend: Probing,
+) -> Tensor:
+    """Sum, over these tokens and their approximated key blocks, |exact − approximate share|."""
+    queries, keys = map(into_blocks, orders, block_size)
+    keys = without_empty(keys)
+    own = block_of_each_token(queries, q.shape[2]).gather(2, tokens).long()
+    probes = scale * backend.moments(q, queries.take_along_dim(own[..., None], 2))[0]
+    rows = scale * q.take_along_dim(tokens[..., None], 2).float()
+    exact, probed = backend.probe_mass(torch.cat([rows, probes], dim=2), k, keys).chunk(2, dim=2)
+    approximate = probed + (rows - probes) @ backend.moments(k, keys)[0].mT
+    is_tail = ~backend.best(probed, math.ceil(COMPARED_DENSITY * keys.shape[2]))
+    return ((exact.softmax(-1) - approximate.softmax(-1)).abs() * is_tail).nansum((2, 3))
 
 
 def tile_stride(block_size: int) -> int:
@@ -67,10 +111,18 @@ def sample_places(samples: int, count: int, device: torch.device) -> Tensor:
     return spread_out(samples, count, device)
 
 
+@functools.lru_cache(maxsize=32)
+@torch.inference_mode(False)
+def scattered_places(samples: int, count: int, device: torch.device) -> Tensor:
+    """Return positions as `spread_out` does, on a finer scale that reaches all parts of a tile."""
+    stretch = torch.arange(samples, device=device)
+    return (1021 * stretch + stretch * jitter(1021) % 1021) * count // (1021 * samples)
+
+
 def _samples(x: Tensor, order: Tensor, count: int) -> Tensor:
     tokens = order.index_select(2, sample_places(count, order.shape[2], x.device))[..., None]
     rows = x.gather(2, tokens.clamp(min=0).long().expand(-1, -1, -1, x.shape[3]))
-    return rows.float().masked_fill_(tokens < 0, 0)
+    return rows.float().nan_to_num_(0, 0, 0).masked_fill_(tokens < 0, 0)
 
 
 def _covariance(x: Tensor, order: Tensor) -> Tensor:

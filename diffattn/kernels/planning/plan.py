@@ -1,5 +1,6 @@
 """The one description of sparse attention that every backend executes."""
 
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
@@ -13,7 +14,8 @@ class Tail(NamedTuple):
     They are float32, unless the backend that executes them made them in a layout of its own.
 
     To a query q of block i, key block j is one key with the logit s q·keys[j] + log_weights[i, j]
-    and the value values[j] + s q @ slope + offsets[i].
+    and the value values[j] + s q @ slope + offsets[i]. The slope has no bound, so the output is
+    then clamped to ±bounds, which exact attention never exceeds.
     """
 
     keys: Tensor  # (batch, heads, key blocks, dim)
@@ -21,6 +23,7 @@ class Tail(NamedTuple):
     log_weights: Tensor  # (batch, heads, query blocks, key blocks); -inf where exact or empty
     slope: Tensor | None = None  # (batch, heads, dim, value dim)
     offsets: Tensor | None = None  # (batch, heads, query blocks, value dim)
+    bounds: Tensor | None = None  # (batch, heads, 1, value dim)
 
 
 class Summaries(NamedTuple):
@@ -30,6 +33,16 @@ class Summaries(NamedTuple):
     k_variances: Tensor
     v_means: Tensor
     slope: Tensor | None = None  # of all blocks together, as in a Tail
+    v_variances: Tensor | None = None  # (batch, heads, blocks), summed over the channels
+    v_bounds: Tensor | None = None  # the largest |v| of all blocks together, as in a Tail
+
+
+class Sampled(NamedTuple):
+    """A few queries of each head, scaled, at which the error of approximating is measured."""
+
+    probes: Tensor  # (batch, heads, probes, dim): the means of the sampled query blocks
+    queries: Tensor  # (batch, heads, samples, dim): equally many from each of those blocks, in turn
+    levels: Tensor  # (batch, heads, probes, key blocks): the level from which each pair is exact
 
 
 class Filter(NamedTuple):
@@ -40,6 +53,15 @@ class Filter(NamedTuple):
     # A threshold: keys with a logit below the query's floor keep their weight, and not their value.
     floors: Tensor | None = None  # (batch, heads, queries)
     substitute: Tensor | None = None  # (batch, heads, 1, value dim): their value instead
+
+
+class Sparsity(NamedTuple):
+    """Which method chooses the exact pairs, and how many it may choose."""
+
+    variant: str
+    density: float | Tensor  # a tensor has one for each row of the batch, and needs "adaptive"
+    text_blocks: Sequence[int] = (0, 0)  # the first blocks of queries, and of keys: always exact
+    tolerance: float | None = None  # for "adaptive", in place of the density
 
 
 class Plan(NamedTuple):
@@ -56,6 +78,9 @@ class Plan(NamedTuple):
     filter: Filter | None = None
     packed: tuple[Tensor, ...] = ()  # k and v in the backend's own layout, if planning made that
     mean_key: Tensor | None = None  # (batch, heads, 1, dim). With it, q·k is in 8 bits; see int8
+    densities: Tensor | None = (
+        None  # (batch, heads), the share of the picture's pairs that is exact
+    )
 
 
 class Blocked(NamedTuple):
@@ -95,7 +120,10 @@ class Backend(Protocol):
         """
 
     def moments(self, x: Tensor, blocks: Tensor) -> tuple[Tensor, Tensor]:
-        """Each block's mean and variance by channel: (batch, heads, blocks, dim). 0 if empty."""
+        """Each block's mean and variance by channel: (batch, heads, blocks, dim). 0 if empty.
+
+        Numbers that are not finite count as 0, so that one bad token cannot spoil the others.
+        """
 
     def covariance(self, k: Tensor, v: Tensor, blocks: Tensor, k_means: Tensor) -> Tensor:
         """Σ_j Σ_{n∈j} (k_n − k_means_j)ᵀ v_n: (batch, heads, dim, value dim)."""
@@ -116,6 +144,12 @@ class Probing(Backend, Protocol):
     One that does not has `by_content`, `into_blocks` and `plan_grouped` of its own.
     """
 
+    def best(self, scores: Tensor, count: int | Tensor) -> Tensor:
+        """Mark the `count` highest along the last axis. A tensor gives each row its own count."""
+
+    def as_multiplied(self, x: Tensor, k: Tensor) -> Tensor:
+        """Round float32 statistics as the products with keys of k's dtype will round them."""
+
     def group(
         self, x: Tensor, metric: Tensor, order: Tensor, wanted: Tensor, block_size: int
     ) -> Tensor:
@@ -131,3 +165,22 @@ class Probing(Backend, Protocol):
         self, probes: Tensor, k: Tensor, v: Tensor, blocks: Tensor, shifts: Tensor
     ) -> Tensor:
         """Σ_j Σ_{n∈j} exp(probe_i·k_n + shifts_ij) v_n, for shifts that keep each term below 1."""
+
+    def own_logits(self, inputs: Blocked, centres: Tensor) -> Tensor:
+        """max s q_n·(k_n − centres_i) over the tokens n that lie in both query block i and key
+        block j, or -inf if there are none: (batch, heads, query blocks, key blocks).
+        """
+
+    def sampled_errors(
+        self,
+        sampled: Sampled,
+        k: Tensor,
+        v: Tensor,
+        blocks: Tensor,
+        summaries: Summaries,
+        levels: int,
+    ) -> tuple[Tensor, Tensor]:
+        """Return the sampled queries' squared errors at each level, and their squared outputs.
+
+        The shapes are (batch, heads, samples, levels) and (batch, heads, samples).
+        """

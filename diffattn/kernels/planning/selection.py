@@ -5,61 +5,68 @@ the Tail alone anew, which is how gradients are computed.
 """
 
 import math
-from collections.abc import Sequence
-from typing import Literal, NamedTuple, cast, get_args
+from typing import Literal, cast, get_args
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from diffattn.kernels.dense import softmax_with_lse
+from diffattn.kernels.planning import budget, ranking
 from diffattn.kernels.planning.blocks import gather, in_chunks
-from diffattn.kernels.planning.plan import EMPTY, Backend, Blocked, Plan, Probing, Summaries, Tail
+from diffattn.kernels.planning.plan import (
+    EMPTY,
+    Backend,
+    Blocked,
+    Plan,
+    Probing,
+    Sparsity,
+    Summaries,
+    Tail,
+)
 
 Variant = Literal["grouped", "pisa", "pisa-bias"]
 VARIANTS = get_args(Variant)
-GROUPED = ("grouped", "refined")  # below the public functions, refining makes a variant
+GROUPED = ("grouped", "refined", "adaptive")
 ROWS_AT_ONCE = 512
 
 
-def exact_block_count(density: float, blocks: int) -> int:
+def method_of(variant: str, refine: bool, adaptive: bool) -> str:
+    """Name the method that the public settings select: one of GROUPED, or one of PISA's."""
+    if variant != "grouped" or not refine:
+        return variant
+    return "adaptive" if adaptive else "refined"
+
+
+def exact_block_count(density: float | Tensor, blocks: int) -> int:
     # The epsilon keeps 0.29 * 100 from rounding down to 28.
     return min(blocks, max(1, math.floor(density * blocks + 1e-9)))
-
-
-class Sparsity(NamedTuple):
-    variant: str
-    density: float
-    text_blocks: Sequence[int] = (0, 0)  # the first blocks of queries, and of keys: always exact
 
 
 def plan_piecewise(
     inputs: Blocked, sparsity: Sparsity, backend: Backend, exact: Tensor | None = None
 ) -> Plan:
-    (q, _, _, queries, keys, _), (variant, density, (rows, columns)) = inputs, sparsity
+    (q, _, _, queries, keys, _), (rows, columns) = inputs, sparsity.text_blocks
     if rows == queries.shape[2] or columns == keys.shape[2]:
         return Plan(queries, keys, q.new_ones(*queries.shape[:3], keys.shape[2], dtype=torch.bool))
-    if variant in GROUPED and hasattr(backend, "plan_grouped"):
-        own_rows, own_columns = queries.shape[2] - rows, keys.shape[2] - columns
-        left_out = own_rows * (own_columns - exact_block_count(density, own_columns))
-        budget = queries.shape[2] * keys.shape[2] - left_out
-        return backend.plan_grouped(inputs, (rows, columns), budget, variant == "refined")
+    if sparsity.variant in GROUPED and hasattr(backend, "plan_grouped"):
+        return backend.plan_grouped(inputs, sparsity)
     given = None if exact is None else exact[:, :, rows:, columns:]
     picture = inputs._replace(queries=queries[:, :, rows:], keys=keys[:, :, columns:])
-    if variant in GROUPED:
-        exact, tail = _probed(picture, sparsity, cast(Probing, backend), given)
+    if sparsity.variant in GROUPED:
+        exact, tail = _probed(picture, keys, sparsity, cast(Probing, backend), given)
     else:
         exact, tail = _pisa(picture, sparsity, backend, given)
+    densities = exact.sum((2, 3)) / exact.shape[2:].numel()
     if rows or columns:
         exact = F.pad(exact, (columns, 0, rows, 0), value=True)
-        tail = Tail(
-            F.pad(tail.keys, (0, 0, columns, 0)),
-            F.pad(tail.values, (0, 0, columns, 0)),
-            F.pad(tail.log_weights, (columns, 0, rows, 0), value=-math.inf),
-            tail.slope,
-            None if tail.offsets is None else F.pad(tail.offsets, (0, 0, rows, 0)),
+        tail = tail._replace(
+            keys=F.pad(tail.keys, (0, 0, columns, 0)),
+            values=F.pad(tail.values, (0, 0, columns, 0)),
+            log_weights=F.pad(tail.log_weights, (columns, 0, rows, 0), value=-math.inf),
+            offsets=None if tail.offsets is None else F.pad(tail.offsets, (0, 0, rows, 0)),
         )
-    return Plan(queries, keys, exact, tail)
+    return Plan(queries, keys, exact, tail, densities=densities)
 
 
 def _pisa(
@@ -69,7 +76,7 @@ def _pisa(
 
     o = (Σ e_n v_n + Σ_j n_j a_j (v̄_j + s qC/T)) / (Σ e_n + Σ_j n_j a_j),   a_j = exp(s q·k̄_j)
     """
-    (q, k, v, queries, keys, scale), (variant, density, _) = inputs, sparsity
+    (q, k, v, queries, keys, scale), (variant, density, *_) = inputs, sparsity
     k_mean, v_mean = backend.moments(k, keys)[0], backend.moments(v, keys)[0]
     counts = (keys != EMPTY).sum(-1).float()[..., None, :]
     if exact is None:
@@ -94,7 +101,7 @@ def _covariance_norms(k: Tensor, v: Tensor, keys: Tensor, k_mean: Tensor) -> Ten
 
 
 def _probed(
-    inputs: Blocked, sparsity: Sparsity, backend: Probing, exact: Tensor | None
+    inputs: Blocked, all_keys: Tensor, sparsity: Sparsity, backend: Probing, exact: Tensor | None
 ) -> tuple[Tensor, Tail]:
     """Attend exactly with each block's mean query q̄, and fit the tail so that it is right for q̄.
 
@@ -104,17 +111,22 @@ def _probed(
     To refine is to expand around the head's mean query and not around 0: it weighs the tokens in
     k̄_j and v̄_j, and the value gains s (q − q̄_i) C, where C is the covariance of k and v in blocks.
     """
-    (q, k, v, queries, keys, scale), (variant, density, _) = inputs, sparsity
+    q, k, v, queries, keys, scale = inputs
     q_mean, q_variance = backend.moments(q, queries)
-    probes = scale * q_mean
-    if variant == "refined":
-        summaries = backend.tilted(probes.mean(2, keepdim=True), k, v, keys)
-    else:
-        summaries = Summaries(*backend.moments(k, keys), backend.moments(v, keys)[0])
-    k_mean, k_variance, v_mean, slope = summaries
+    probes = backend.as_multiplied(scale * q_mean, k)
+    summaries = _summaries(inputs, all_keys, probes, sparsity.variant, backend)
+    k_mean, k_variance, v_mean, slope, _, bounds = summaries
     mass = backend.probe_mass(probes, k, keys)
     if exact is None:
-        exact = _most_in_error(mass, q_variance @ k_variance.mT, density, backend)
+        if sparsity.variant == "adaptive":
+            scores = ranking.across_heads(inputs, probes, q_variance, summaries, mass, backend)
+        else:
+            scores = ranking.within_heads(mass, q_variance, k_variance)
+        counts = _exact_pairs(
+            inputs._replace(keys=all_keys), probes, summaries, scores, sparsity, backend
+        )
+        exact = backend.best(scores.flatten(2), counts).view(scores.shape)
+        del scores
 
     mass = mass.masked_fill(exact, -math.inf)
     means_only, total = _averaged(v_mean, mass)
@@ -123,7 +135,44 @@ def _probed(
     del shifts  # tables of block pairs are the largest things here
     if slope is not None:
         offsets = offsets - probes @ slope
-    return exact, Tail(k_mean, v_mean, (-probes @ k_mean.mT).add_(mass), slope, offsets)
+    return exact, Tail(k_mean, v_mean, (-probes @ k_mean.mT).add_(mass), slope, offsets, bounds)
+
+
+def _summaries(
+    inputs: Blocked, all_keys: Tensor, probes: Tensor, variant: str, backend: Probing
+) -> Summaries:
+    """Summarise the picture's key blocks. The bounds on values cover those of the text too."""
+    _, k, v, _, keys, _ = inputs
+    if variant == "grouped":
+        found = Summaries(*backend.moments(k, keys), backend.moments(v, keys)[0])
+    else:
+        found = backend.tilted(probes.mean(2, keepdim=True), k, v, keys)
+        assert found.slope is not None
+        assert found.v_bounds is not None
+        text = gather(v, all_keys[:, :, : -keys.shape[2]]).flatten(2, 3).abs()
+        bounds = torch.cat([found.v_bounds, text], dim=2).amax(2, keepdim=True)
+        found = found._replace(slope=backend.as_multiplied(found.slope, k), v_bounds=bounds)
+    k_means, v_means = (backend.as_multiplied(x, k) for x in (found.k_means, found.v_means))
+    return found._replace(k_means=k_means, v_means=v_means)
+
+
+def _exact_pairs(
+    inputs: Blocked,
+    probes: Tensor,
+    summaries: Summaries,
+    scores: Tensor,
+    sparsity: Sparsity,
+    backend: Probing,
+) -> int | Tensor:
+    """Count the pairs that each head may compute exactly. `inputs` has the text's keys too."""
+    if sparsity.variant != "adaptive":
+        return scores.shape[2] * exact_block_count(sparsity.density, scores.shape[3])
+    if sparsity.tolerance is None:
+        return budget.for_density(scores, sparsity.density)
+    text = (0, 0, sparsity.text_blocks[1], 0)
+    k_means, v_means = F.pad(summaries.k_means, text), F.pad(summaries.v_means, text)
+    summaries = summaries._replace(k_means=k_means, v_means=v_means)
+    return budget.for_tolerance(inputs, probes, summaries, scores, sparsity.tolerance, backend)
 
 
 def _averaged(values: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
@@ -131,16 +180,3 @@ def _averaged(values: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
     parts = (softmax_with_lse(rows) for rows in logits.split(ROWS_AT_ONCE, dim=2))
     means, totals = zip(*((shares @ values, total) for shares, total in parts), strict=True)
     return torch.cat(means, dim=2), torch.cat(totals, dim=2)
-
-
-def _most_in_error(
-    mass: Tensor, logit_variance: Tensor, density: float, backend: Backend
-) -> Tensor:
-    """Spend each head's budget on the pairs with the largest second-order term: share × variance.
-
-    Every query block gets its best key block, and hard ones get more than easy ones.
-    """
-    scores = logit_variance.add_(1e-30).log_().add_(mass).sub_(mass.logsumexp(-1, keepdim=True))
-    scores.nan_to_num_(-math.inf).scatter_(-1, scores.argmax(-1, keepdim=True), math.inf)
-    budget = mass.shape[2] * exact_block_count(density, mass.shape[3])
-    return backend.best(scores.flatten(2), budget).view(scores.shape)

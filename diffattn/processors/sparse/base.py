@@ -15,11 +15,13 @@ from diffattn.families.base import Kind
 from diffattn.kernels import backends
 from diffattn.kernels.backends import selfcheck
 from diffattn.kernels.checks import MAX_BLOCK_SIZE, checked_block_size
+from diffattn.kernels.ordering import block_size_for
 from diffattn.kernels.planning.int8 import Precision
-from diffattn.processors.sparse.sparse_call import SparseCall, block_size_for, picture_of
+from diffattn.processors.sparse.sparse_call import SparseCall, picture_of
 
 BlockSize = Annotated[int, Field(ge=1, le=MAX_BLOCK_SIZE)]
 Density = Annotated[float, Field(gt=0, le=1)]
+CHECKED_ROWS, CHECK_EVERY = 32, 4
 
 
 @dataclass
@@ -40,14 +42,16 @@ class Sparse(Processor):
     """The share of the run's first steps that stays dense, rounded down."""
     warmup_layers: Fraction = 0.07
     """The share of the model's first blocks that stays dense, to the nearest block."""
-    min_tokens: NonNegativeInt = 4096
+    min_tokens: NonNegativeInt = 3600
     """Layers with fewer picture tokens stay dense, since they would gain little. 0 forces it."""
     block_size: BlockSize | None = None
     """Tokens per block. By default 64, and less on a small grid."""
     backend: Literal["cuda", "cpu", "torch"] | None = None
     """The kernel. By default the fastest that works."""
-    check_rows: Annotated[int, Field(ge=0, le=4096)] = 0
-    """Compute this many queries exactly in each call, and report the error found there."""
+    check_rows: Annotated[int, Field(ge=0, le=4096)] | None = None
+    """Queries computed exactly in each call, to report the error. By default 32, every 4th step."""
+
+    _earlier_defaults: ClassVar[Mapping[str, Any]] = {"min_tokens": 4096, "check_rows": 0}
 
     def layer_kinds(self) -> Sequence[Kind]:
         return ("self", "joint")
@@ -70,8 +74,21 @@ class Sparse(Processor):
         failure = selfcheck.failure(backend, a.q, a.v, sizes, feature, self._precision())
         backend = "torch" if failure else backend
         return SparseCall(
-            call, grid, picture, sizes, backend, failure, self.check_rows, self._precision()
+            call,
+            grid,
+            picture,
+            sizes,
+            backend,
+            failure,
+            self._rows_to_check(call),
+            self._precision(),
         )
+
+    def _rows_to_check(self, call: Call) -> int:
+        if self.check_rows is not None:
+            return self.check_rows
+        first = call.state.once(("first step", call.layer), lambda: call.step)
+        return 0 if (call.step - first) % CHECK_EVERY else CHECKED_ROWS
 
     def _usual_block_size(self, tokens: int, device: torch.device) -> int | tuple[int, int]:
         return block_size_for(tokens)

@@ -9,7 +9,8 @@ from diffattn.core.vocabulary.edits import Approximation, Correct, Correction, E
 from diffattn.core.vocabulary.processor import Processor
 from diffattn.families.base import Kind
 from diffattn.kernels.dense import dense_attention
-from diffattn.processors.sparse.sparse_call import block_size_for, picture_of, tile_order
+from diffattn.kernels.ordering import block_size_for
+from diffattn.processors.sparse.sparse_call import picture_of, tile_order
 
 
 class Delta(Processor):

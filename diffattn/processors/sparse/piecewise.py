@@ -1,25 +1,21 @@
+import functools
 import math
 from collections.abc import Iterator, Mapping
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import torch
-from pydantic import PositiveInt
+from pydantic import Field, PositiveInt, model_validator
 from torch import Tensor
 
 from diffattn.core.vocabulary.call import Call
 from diffattn.core.vocabulary.edits import Attended, Edit
+from diffattn.errors import SettingError
 from diffattn.kernels import piecewise_attention
-from diffattn.kernels.planning.selection import Variant, exact_block_count
+from diffattn.kernels.checks import NEEDS_ADAPTIVE
+from diffattn.kernels.ordering import piecewise_block_size
+from diffattn.kernels.planning.selection import Variant, method_of
 from diffattn.processors.sparse.base import BlockSize, Blockwise, Density
-from diffattn.processors.sparse.sparse_call import block_size_for
-
-LONG = 16_384  # tokens, from which a CPU takes a GPU's blocks
-
-
-def refined_block_size(tokens: int, device: torch.device) -> int | tuple[int, int]:
-    """A GPU is fastest on 128 queries. A CPU gains less from that, so there it waits for LONG."""
-    size = block_size_for(tokens)
-    return (128, 64) if size == 64 and (device.type == "cuda" or tokens >= LONG) else size
+from diffattn.processors.sparse.layer_budget import LayerBudget
 
 
 class Piecewise(Blockwise):
@@ -27,43 +23,62 @@ class Piecewise(Blockwise):
 
     The picture's tokens are grouped into blocks, and each block that is not chosen is replaced by
     its centroid. Text is always exact. It builds on PISA (arXiv 2602.01077), and variant="pisa" is
-    that method as published. Spark-Attn (arXiv 2611.24256) published the idea of the default:
-    blocks formed by content, with reweighted summaries.
+    that method as published. The default forms blocks by content, as Spark-Attn (arXiv 2611.24256)
+    does, and computes exactly where it expects the most error, as SVG-EAR (arXiv 2603.08982) does.
     """
 
     density: Density = 0.125
-    """The share of key blocks that is exact. Lower is faster and less faithful."""
+    """The share of block pairs that is exact, as a mean over heads and layers. Lower is faster."""
+    tolerance: Annotated[float, Field(gt=0, lt=1)] | None = None
+    """The relative error to hold in each call, such as 0.05. It replaces density."""
     block_size: BlockSize | tuple[BlockSize, BlockSize] | None = None  # type: ignore[assignment]
     """Tokens per block, or a (query, key) pair. By default 64, or (128, 64) where that pays."""
     variant: Variant = "grouped"
     """grouped forms blocks by content; pisa and pisa-bias are the published ones, in tiles."""
-    regroup_every: PositiveInt = 4
-    """Steps for which grouped keeps a layer's blocks. They are ranked anew at every step."""
+    regroup_every: PositiveInt | None = None
+    """Steps for which grouped keeps a layer's blocks. By default 4, and fewer in a short run."""
     refine: bool = True
     """For grouped: fit the summaries to the mean query, which leaves room for larger blocks."""
+    adaptive: bool = True
+    """With refine: give more exact pairs to the heads and layers that need them."""
 
-    _added_later: ClassVar[Mapping[str, Any]] = {"precision": "full", "refine": False}
+    _added_later: ClassVar[Mapping[str, Any]] = {
+        **Blockwise._added_later,
+        "refine": False,
+        "adaptive": False,
+    }
+    _earlier_defaults: ClassVar[Mapping[str, Any]] = {
+        **Blockwise._earlier_defaults,
+        "regroup_every": 4,
+    }
 
     def __init__(self, density: float = 0.125, **settings: Any) -> None:
         settings["density"] = density
         super().__init__(**settings)
 
+    @model_validator(mode="after")
+    def _can_hold_its_tolerance(self) -> Self:
+        if self.tolerance is not None and self._method != "adaptive":
+            raise SettingError(NEEDS_ADAPTIVE)
+        return self
+
     def required_kernel(self) -> Literal["own"] | None:
-        return "own" if self.density < 1 else None
+        return "own" if self.tolerance or self.density < 1 else None
 
     def edits(self, call: Call) -> Iterator[Edit]:
-        if (
-            sparse := self.sparse_call(call, "refined" if self._is_refined else self.variant)
-        ) is None:
+        sparse = self.sparse_call(call, "tolerance" if self.tolerance else self._method)
+        if sparse is None:
             return
-        groups, blocks = self._groups(call), math.ceil(math.prod(sparse.grid) / sparse.block_size)
+        groups, budget = self._groups(call), self._budget(call)
+        density = budget.density(call.layer, call.step) if budget else self.density
 
         def run(q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None, scale: float) -> Attended:
-            out, lse = piecewise_attention(
+            out, lse, densities = piecewise_attention(
                 q,
                 k,
                 v,
-                self.density,
+                density,
+                tolerance=self.tolerance,
                 grid=sparse.grid,
                 variant=self.variant,
                 block_size=sparse.block_sizes,
@@ -75,25 +90,37 @@ class Piecewise(Blockwise):
                 return_lse=True,
                 backend=sparse.backend,
                 precision=sparse.precision,
-                refine=self._is_refined,
+                refine=self.refine,
+                adaptive=self.adaptive,
+                return_density=True,
             )
             order = next((queries for queries, _ in groups.values()), None)
-            return Attended(out, lse, exact_block_count(self.density, blocks) / blocks, order)
+            return Attended(out, lse, densities, order)
 
-        yield from sparse.kernel(run)
+        record = functools.partial(budget.record, call.layer, call.step) if budget else None
+        yield from sparse.kernel(run, on_check=record)
 
     @property
-    def _is_refined(self) -> bool:
-        return self.refine and self.variant == "grouped"
+    def _method(self) -> str:
+        return method_of(self.variant, self.refine, self.adaptive)
 
-    def _usual_block_size(self, tokens: int, device: torch.device) -> int | tuple[int, int]:
-        return refined_block_size(tokens, device) if self._is_refined else block_size_for(tokens)
+    def _usual_block_size(self, tokens: int, device: torch.device) -> tuple[int, int]:
+        return piecewise_block_size(tokens, device, self._method)
+
+    def _budget(self, call: Call) -> LayerBudget | None:
+        if self.tolerance or self._method != "adaptive":
+            return None
+        owner = ("budget", call.batch, call.attention.q.shape)
+        return call.state.once(owner, lambda: LayerBudget(self.density))
 
     def _groups(self, call: Call) -> dict[Any, Any]:
         """This layer's and branch's blocks, if they were formed recently enough."""
-        if self.regroup_every == 1:
-            return {}
+        # Blocks of the first step are formed on pure noise, and in a short run each step is large.
+        steps = self.regroup_every or (min(4, math.ceil(call.steps / 4)) if call.step else 1)
         kept, owner = call.state.kept, (call.layer, call.batch)
-        if owner not in kept or call.step >= kept[owner][0] + self.regroup_every:
-            kept[owner] = (call.step, {})
-        return kept[owner][1]
+        if owner in kept and call.step < kept[owner][0]:
+            return kept[owner][1]
+        groups: dict[Any, Any] = {}
+        if steps > 1:
+            kept[owner] = (call.step + steps, groups)
+        return groups

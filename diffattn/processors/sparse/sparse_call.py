@@ -16,12 +16,13 @@ from diffattn.kernels import backends, masked, operators
 from diffattn.kernels.backends import portable
 from diffattn.kernels.dense import dense_attention, merged, needs_gradient, widen
 from diffattn.kernels.planning.blocks import into_blocks
-from diffattn.kernels.planning.grouping import spread_out
+from diffattn.kernels.planning.grouping import scattered_places
 from diffattn.kernels.planning.int8 import Precision
 from diffattn.kernels.planning.plan import Filter, Plan
 
 # The picture's attention to itself, from its own q, k and v.
 Method = Callable[[Tensor, Tensor, Tensor], Attended]
+OnCheck = Callable[[Tensor], None]  # receives the measured error of each row of the batch
 _HIDDEN_PICTURE = (
     "This layer masks some of what diffattn takes for the picture's tokens. Use Piecewise, which "
     "allows that, or keep the layer dense with `layers=`."
@@ -34,11 +35,6 @@ def picture_of(call: Call) -> tuple[Grid, slice]:
     references = call.references.stop - call.references.start
     grid = (frames, height + (references // width if frames == 1 else 0), width)
     return grid, slice(call.picture.start, call.picture.start + math.prod(grid))
-
-
-def block_size_for(tokens: int) -> int:
-    """The largest that leaves at least 32 blocks to choose from."""
-    return next((size for size in (64, 32, 16, 8) if tokens >= 32 * size), 4)
 
 
 def tile_order(grid: Grid, size: int, device: torch.device) -> Tensor:
@@ -121,12 +117,16 @@ class SparseCall:
         return run
 
     def kernel(
-        self, run: Run, backend: str | None = None, is_general: bool = True
+        self,
+        run: Run,
+        backend: str | None = None,
+        is_general: bool = True,
+        on_check: OnCheck | None = None,
     ) -> Iterator[Kernel]:
         """The edit; or none, if the Triton kernel failed and dense attention beats the fallback."""
         if self.failure and not self._beats_dense(run):
             return
-        audit = self._audit if self.check_rows else None
+        audit = functools.partial(self._audit, on_check) if self.check_rows else None
         yield Kernel(run, backend or self.backend, audit=audit, is_general=is_general)
 
     def _beats_dense(self, run: Run) -> bool:
@@ -141,15 +141,17 @@ class SparseCall:
         return races[a.q.shape]
 
     @torch.no_grad()
-    def _audit(self, found: Approximation) -> None:
+    def _audit(self, on_check: OnCheck | None, found: Approximation) -> None:
         a, tokens = found.attention, math.prod(self.grid)
-        rows = self.picture.start + spread_out(min(self.check_rows, tokens), tokens, a.q.device)
+        rows = scattered_places(min(self.check_rows, tokens), tokens, a.q.device)
+        rows = self.picture.start + (rows + self.call.step) % tokens
         exact = widen(dense_attention(a.q[:, :, rows], a.k, a.v, a.bias, a.scale)[0])
-        squares = torch.stack(
-            [(found.out[:, :, rows] - exact).square().sum(), exact.square().sum()]
-        )
+        squares = torch.stack([found.out[:, :, rows] - exact, exact]).square().nansum((2, 3, 4))
         error, norm = a.across_devices(squares)
-        self.call.log.errors.append((error / norm.clamp(min=1e-30)).sqrt())
+        errors = (error / norm.clamp(min=1e-30)).sqrt()
+        self.call.log.errors.append(errors)
+        if on_check:
+            on_check(errors)
 
 
 def _seconds(work: Callable[[], object], device: torch.device) -> float:

@@ -16,7 +16,9 @@ Choices = dict[str, Sequence[Any]]
 
 WHOLE = ("seed", "steps", "frames", "fps", "width", "height")
 NUMBERS = (*WHOLE, "guidance", "true_cfg", "strength")
-_SETTINGS = [name for name in (*Recipe.model_fields, "width", "height") if name != "version"]
+_SETTINGS = [
+    name for name in (*Recipe.model_fields, "width", "height") if name not in ("version", "tuned")
+]
 _OTHER_NAMES = {
     "prompt": "prompts positiveprompt",
     "negative": "negativeprompt negprompt",

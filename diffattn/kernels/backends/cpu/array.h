@@ -1,6 +1,7 @@
 // Strided arrays as Python passes them, and their conversion to and from float32.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <cstdint>
 #include <cstdlib>
@@ -87,17 +88,41 @@ inline Index filled_slots(const Array& blocks, Index head, Index block) {
   return count;
 }
 
+// Some rows of one head of x: those in a block's filled slots, or `count` in a row from `first`.
+struct Rows {
+  const Array& x;
+  Index head, first, count;
+  const std::int32_t* slots = nullptr;
+  Index step = 0;
+
+  Rows(const Array& x, Index head, Index first, Index count) : x(x), head(head), first(first), count(count) {}
+  Rows(const Array& x, Index head, const Array& blocks, Index block) : Rows(x, head, 0, filled_slots(blocks, head, block)) {
+    slots = &blocks.at<std::int32_t>(head, block), step = blocks.stride[3];
+  }
+
+  Index operator[](Index i) const { return slots ? slots[(first + i) * step] : first + i; }
+  Rows part(Index skipped, Index most) const {
+    Rows rows = *this;
+    rows.first += skipped, rows.count = std::min(most, count - skipped);
+    return rows;
+  }
+};
+
 // The step between rows that are read down their columns: a power of two shares few cache sets.
 constexpr Index column_step(Index width) { return width % 32 ? width : width + 16; }
 
 constexpr float kLog2E = 1.44269504089f;
 constexpr Index kMaxHeadSize = 256;
 constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
+constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
+
+// Strips are allocated with this many rows, which is whole squares and whole AMX tiles.
+constexpr Index padded(Index rows) { return round_up(rows, 32); }
 
 // The same number of floats for each thread.
 class Scratch {
  public:
-  Scratch(int threads, Index size) : size_(ceil_div(size, 16) * 16), memory_(threads * size_) {}
+  Scratch(int threads, Index size) : size_(round_up(size, 16)), memory_(threads * size_) {}
   float* operator[](int worker) const { return memory_.get() + worker * size_; }
 
  private:

@@ -8,21 +8,17 @@ struct PullBack {
       second_gradient;
 };
 
-void load_transposed(const Array& x, const Array& blocks, Index head, Index block, Index count, float* strips) {
-  float row[kMaxHeadSize];
-  std::fill_n(strips, ceil_div(count, kStrip) * x.shape[3] * kStrip, 0.f);
-  for (Index i = 0; i < count; ++i) {
-    load_row(x, head, blocks.at<std::int32_t>(head, block, i), row);
-    for (Index c = 0; c < x.shape[3]; ++c) strips[in_strips(x.shape[3], c, i)] = row[c];
-  }
+void load_transposed(const Rows& rows, float* strips) {
+  const Index dim = rows.x.shape[3];
+  for (Index first = 0; first < rows.count; first += kStrip)
+    pack_queries(rows.part(first, kStrip), 1, reinterpret_cast<Vec*>(strips + first * padded(dim)));
 }
 
-void store_transposed(const Array& x, const Array& blocks, Index head, Index block, Index count, const float* strips) {
-  float row[kMaxHeadSize];
-  for (Index i = 0; i < count; ++i) {
-    for (Index c = 0; c < x.shape[3]; ++c) row[c] = strips[in_strips(x.shape[3], c, i)];
-    store_row(x, head, blocks.at<std::int32_t>(head, block, i), row);
-  }
+void store_transposed(const Rows& rows, const float* strips) {
+  const Index dim = rows.x.shape[3];
+  for (Index first = 0; first < rows.count; first += kStrip)
+    out_of_lanes(rows.count - first, dim, reinterpret_cast<const Vec*>(strips + first * padded(dim)),
+                 [&](Index lane, const float* row) { store_row(rows.x, rows.head, rows[first + lane], row); });
 }
 
 template <bool OwnsKeys>
@@ -30,8 +26,9 @@ void pull_back_side(const PullBack& a, float scale, int threads) {
   const Index dim = a.own_first.shape[3], value_dim = a.own_second.shape[3], size = a.other.shape[3];
   const Index blocks = a.own.shape[2], lanes = ceil_div(a.own.shape[3], kStrip) * kStrip;
   const Index step = column_step(dim), value_step = column_step(value_dim), rows = std::max(lanes, size);
-  const Scratch own_firsts(threads, lanes * dim), own_seconds(threads, lanes * value_dim),
-      first_sums(threads, lanes * dim), second_sums(threads, lanes * value_dim), other_firsts(threads, size * step),
+  const Scratch own_firsts(threads, lanes * padded(dim)), own_seconds(threads, lanes * padded(value_dim)),
+      first_sums(threads, lanes * padded(dim)), second_sums(threads, lanes * padded(value_dim)),
+      other_firsts(threads, size * step),
       other_seconds(threads, size * value_step), all_shares(threads, size * kStrip),
       all_slopes(threads, size * kStrip), lses(threads, rows), deltas(threads, rows);
   parallel_for(a.own.heads() * blocks, threads, [&](Index item, int worker) {
@@ -45,25 +42,26 @@ void pull_back_side(const PullBack& a, float scale, int threads) {
         lse[i] = a.lse.at<float>(head, token), delta[i] = a.delta.at<float>(head, token);
       }
     };
-    load_transposed(a.own_first, a.own, head, block, count, own_firsts[worker]);
-    load_transposed(a.own_second, a.own, head, block, count, own_seconds[worker]);
-    std::fill_n(first_sums[worker], lanes * dim, 0.f), std::fill_n(second_sums[worker], lanes * value_dim, 0.f);
+    load_transposed({a.own_first, head, a.own, block}, own_firsts[worker]);
+    load_transposed({a.own_second, head, a.own, block}, own_seconds[worker]);
+    std::fill_n(first_sums[worker], lanes * padded(dim), 0.f), std::fill_n(second_sums[worker], lanes * padded(value_dim), 0.f);
     if (!OwnsKeys) load_queries(a.own, block, count);
 
     for (Index other = 0; other < a.other.shape[2]; ++other) {
       if (!a.exact.at<bool>(head, block, other)) continue;
-      const Index filled = load_block(a.other_first, a.other, head, other, firsts, step);
-      load_block(a.other_second, a.other, head, other, seconds, value_step);
+      const Index filled = filled_slots(a.other, head, other);
+      load_rows({a.other_first, head, a.other, other}, firsts, step);
+      load_rows({a.other_second, head, a.other, other}, seconds, value_step);
       if (OwnsKeys) load_queries(a.other, other, filled);
       for (Index lane = 0; lane < count; lane += kStrip) {
-        const auto strip_of = [&](const Scratch& x, Index width) { return reinterpret_cast<Vec*>(x[worker] + lane * width); };
+        const auto strip_of = [&](const Scratch& x, Index width) { return reinterpret_cast<Vec*>(x[worker] + lane * padded(width)); };
         const auto of_query = [&](const float* x, Index row, int j) {
           return OwnsKeys ? splat(x[row]) : load(x + lane + j * kLanes);
         };
         multiply(
             Matrix{firsts, filled, dim, step, 1}, strip_of(own_firsts, dim), [&](Index, int) { return Vec{}; },
             [&](Index row, int j, Vec product) { shares[row * kVectors + j] = product * scale - of_query(lse, row, j); });
-        for (Index i = 0; i < filled * kVectors; ++i) shares[i] = exp2_negative(shares[i] > 0 ? Vec{} : shares[i] * kLog2E);
+        for (Index i = 0; i < filled * kVectors; ++i) shares[i] = power_of_2(shares[i] > 0 ? Vec{} : shares[i] * kLog2E);
         multiply(
             Matrix{seconds, filled, value_dim, value_step, 1}, strip_of(own_seconds, value_dim),
             [&](Index row, int j) { return -of_query(delta, row, j); },
@@ -72,8 +70,8 @@ void pull_back_side(const PullBack& a, float scale, int threads) {
         if (OwnsKeys) add_product(Matrix{seconds, value_dim, filled, 1, value_step}, shares, strip_of(second_sums, value_dim));
       }
     }
-    store_transposed(a.first_gradient, a.own, head, block, count, first_sums[worker]);
-    if (OwnsKeys) store_transposed(a.second_gradient, a.own, head, block, count, second_sums[worker]);
+    store_transposed({a.first_gradient, head, a.own, block}, first_sums[worker]);
+    if (OwnsKeys) store_transposed({a.second_gradient, head, a.own, block}, second_sums[worker]);
   });
 }
 

@@ -1,11 +1,8 @@
-// Vector arithmetic and the matrix product. Included once per instruction set, after
-// kLanes (floats per vector), kVectors and kRows (the register tile) are defined.
+// Vector arithmetic. Included once per instruction set, after kLanes (floats per vector) and
+// kVectors (vectors per strip) are defined.
 
 typedef float Vec __attribute__((vector_size(4 * kLanes), may_alias));
-typedef std::uint32_t Bits __attribute__((vector_size(4 * kLanes)));
-
-#define INLINE inline __attribute__((always_inline))
-#define UNROLLED _Pragma("GCC unroll 16")
+typedef std::uint32_t Bits __attribute__((vector_size(4 * kLanes), may_alias));
 
 // A strip is the group of queries that lies across the lanes of one register tile.
 constexpr int kStrip = kLanes * kVectors;
@@ -13,12 +10,15 @@ constexpr int kStrip = kLanes * kVectors;
 INLINE Vec splat(float x) { return x - Vec{}; }
 INLINE Vec larger(Vec a, Vec b) { return a > b ? a : b; }
 
-// 2^x for x <= 0, to a relative error of 2e-7. Tiny results become 0, since subnormals are slow.
-INLINE Vec exp2_negative(Vec x) {
+// 2^x for x below 100, to a relative error of 2e-7, or of 1e-4 if it is rough. Tiny results become
+// 0, since subnormals are slow.
+template <bool IsRough = false>
+INLINE Vec power_of_2(Vec x) {
   const Vec shifted = x + 0x1.8p23f;  // its low bits are now round(x)
   const Vec f = x - (shifted - 0x1.8p23f);
   const Vec power =
-      1.f + f * (0.693146978f + f * (0.240222421f + f * (0.0555073374f + f * (0.00967151264f + f * 0.00132647272f))));
+      IsRough ? 1.f + f * (0.693282933f + f * (0.242210959f + f * 0.0550089311f))
+              : 1.f + f * (0.693146978f + f * (0.240222421f + f * (0.0555073374f + f * (0.00967151264f + f * 0.00132647272f))));
   const Vec result = power * (Vec)(((Bits)shifted << 23) + (Bits)splat(1.f));
   return x < -100.f ? Vec{} : result;
 }
@@ -86,6 +86,15 @@ INLINE void sum_rows(const float* rows, Index count, Index dim, float* out, Term
   }
 }
 
+// The mean and variance of each channel, for weights that sum to 1. It overhangs as sum_rows does.
+OUTLINE void weighted_moments(const float* rows, Index count, Index dim, const float* weights, float* mean, float* variance) {
+  sum_rows(rows, count, dim, mean, [&](Vec x, Index i, Index) { return x * weights[i]; });
+  sum_rows(rows, count, dim, variance, [&](Vec x, Index i, Index c) {
+    const Vec deviation = x - load(mean + c);
+    return deviation * weights[i] * deviation;
+  });
+}
+
 // The last axis of x is contiguous.
 INLINE void store_row(const Array& x, Index head, Index row, const float* __restrict in) {
   const Index n = x.shape[3];
@@ -98,40 +107,74 @@ INLINE void store_row(const Array& x, Index head, Index row, const float* __rest
   }
 }
 
-// A matrix whose element (row, i) is data[row * row_step + i * inner_step].
-struct Matrix {
-  const float* data;
-  Index rows, inner, row_step, inner_step;
-};
+// Interleaves the lower halves of a and b, or with a `First` of kLanes / 2 the upper halves.
+template <int First, int... Lane>
+INLINE Vec zip(Vec a, Vec b, std::integer_sequence<int, Lane...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, (First + Lane / 2 + Lane % 2 * kLanes)...);
+#else
+  return __builtin_shuffle(a, b, Bits{(First + Lane / 2 + Lane % 2 * kLanes)...});
+#endif
+}
 
-template <int Rows, class Start, class Finish>
-INLINE void multiply_tile(const Matrix& a, Index row, const Vec* strip, Start& start, Finish& finish) {
-  Vec sums[Rows][kVectors];
-  UNROLLED for (int r = 0; r < Rows; ++r)
-    UNROLLED for (int j = 0; j < kVectors; ++j) sums[r][j] = start(row + r, j);
-  const float* column = a.data + row * a.row_step;
-  _Pragma("GCC unroll 2") for (Index i = 0; i < a.inner; ++i, column += a.inner_step, strip += kVectors) {
-    UNROLLED for (int r = 0; r < Rows; ++r) {
-      const Vec factor = splat(column[r * a.row_step]);
-      UNROLLED for (int j = 0; j < kVectors; ++j) sums[r][j] += factor * strip[j];
+// Transposes a square of kLanes × kLanes floats. The steps are those between rows.
+OUTLINE void transpose(const float* in, Index in_step, float* out, Index out_step) {
+  constexpr auto lanes = std::make_integer_sequence<int, kLanes>();
+  Vec rows[kLanes], zipped[kLanes];
+  UNROLLED for (int i = 0; i < kLanes; ++i) rows[i] = load(in + i * in_step);
+  UNROLLED for (int round = 1; round < kLanes; round *= 2) {
+    UNROLLED for (int i = 0; i < kLanes / 2; ++i) {
+      zipped[2 * i] = zip<0>(rows[i], rows[i + kLanes / 2], lanes);
+      zipped[2 * i + 1] = zip<kLanes / 2>(rows[i], rows[i + kLanes / 2], lanes);
     }
+    UNROLLED for (int i = 0; i < kLanes; ++i) rows[i] = zipped[i];
   }
-  UNROLLED for (int r = 0; r < Rows; ++r)
-    UNROLLED for (int j = 0; j < kVectors; ++j) finish(row + r, j, sums[r][j]);
+  UNROLLED for (int i = 0; i < kLanes; ++i) std::memcpy(out + i * out_step, rows + i, sizeof(Vec));
 }
 
-// finish(row, j, start(row, j) + Σ_i a(row, i) · strip[i][j]) for each row of a and vector j.
-template <class Start, class Finish>
-INLINE void multiply(const Matrix& a, const Vec* strip, Start start, Finish finish) {
-  Index row = 0;
-  for (; row + kRows <= a.rows; row += kRows) multiply_tile<kRows>(a, row, strip, start, finish);
-  if (row + 4 <= a.rows) multiply_tile<4>(a, row, strip, start, finish), row += 4;
-  if (row + 2 <= a.rows) multiply_tile<2>(a, row, strip, start, finish), row += 2;
-  if (row < a.rows) multiply_tile<1>(a, row, strip, start, finish);
+// Fills a strip of padded(width) rows from fill(lane, row), which writes `width` floats. The lanes
+// from `count` on, and the padding, are zeros.
+template <class Fill>
+INLINE void into_lanes(Index count, Index width, Vec* strip, Fill fill) {
+  const Index step = round_up(width, kLanes);
+  alignas(64) float rows[kLanes * kMaxHeadSize];
+  for (int j = 0; j < kVectors; ++j) {
+    std::fill_n(rows, kLanes * step, 0.f);
+    for (Index i = 0; i < std::min<Index>(kLanes, count - j * kLanes); ++i) fill(j * kLanes + i, rows + i * step);
+    for (Index c = 0; c < step; c += kLanes) transpose(rows + c, step, reinterpret_cast<float*>(strip + c * kVectors + j), kStrip);
+  }
 }
 
-INLINE void add_product(const Matrix& a, const Vec* strip, Vec* sums) {
-  multiply(
-      a, strip, [&](Index c, int j) { return sums[c * kVectors + j]; },
-      [&](Index c, int j, Vec sum) { sums[c * kVectors + j] = sum; });
+// Calls use(lane, row) for the first `count` lanes of a strip of padded(width) rows.
+template <class Use>
+INLINE void out_of_lanes(Index count, Index width, const Vec* strip, Use use) {
+  const Index step = round_up(width, kLanes);
+  alignas(64) float rows[kLanes * kMaxHeadSize];
+  for (int j = 0; j < kVectors; ++j) {
+    for (Index c = 0; c < step; c += kLanes) transpose(reinterpret_cast<const float*>(strip + c * kVectors + j), kStrip, rows + c, step);
+    for (Index i = 0; i < std::min<Index>(kLanes, count - j * kLanes); ++i) use(j * kLanes + i, rows + i * step);
+  }
 }
+
+// Calls use(i, row number) for each of the rows, while later ones are being fetched.
+template <class Use>
+INLINE void for_each_row(const Rows& rows, Use use) {
+  for (Index i = 0; i < std::min<Index>(8, rows.count); ++i) prefetch_row(rows.x, rows.head, rows[i]);
+  for (Index i = 0; i < rows.count; ++i) {
+    if (i + 8 < rows.count) prefetch_row(rows.x, rows.head, rows[i + 8]);
+    use(i, rows[i]);
+  }
+}
+
+OUTLINE void load_rows(const Rows& rows, float* out, Index step) {
+  for_each_row(rows, [&](Index i, Index row) { load_row(rows.x, rows.head, row, out + i * step); });
+}
+
+// Memory that will be needed next, fetched a little at a time while the arithmetic goes on.
+struct Upcoming {
+  const float *next = nullptr, *end = nullptr;
+
+  INLINE void fetch_a_line() {
+    if (next < end) __builtin_prefetch(next, 0, 2), next += 16;
+  }
+};

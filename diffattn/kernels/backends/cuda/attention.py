@@ -53,7 +53,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, plan: Plan, scale: float) -> tuple[T
     tail: list[Tensor | None] = [None] * len(Tail._fields)
     tail_rows, terms = 0, 1
     if plan.tail is not None:
-        tail_keys, tail_values, log_weights, slope, offsets = plan.tail
+        tail_keys, tail_values, log_weights, slope, offsets, bounds = plan.tail
         if offsets is not None:  # `plan_grouped` leaves several terms, one batch after another
             terms = len(offsets) // len(q)
         tail_rows = rounded_up(tail_keys.shape[2], tiles.key_tile)
@@ -63,12 +63,13 @@ def attend(q: Tensor, k: Tensor, v: Tensor, plan: Plan, scale: float) -> tuple[T
             log_weights.contiguous(),
             None if slope is None else padded(slope.to(q.dtype), width, value_width),
             None if offsets is None else padded(offsets, query_blocks, value_width),
+            None if bounds is None else padded(bounds, 1, value_width),
         ]
 
     positions, floors, substitute = plan.filter or Filter()
     key_positions = None if positions is None else positions[key_slots]
     if substitute is not None:  # it enters as the tail's offsets do
-        tail[-1] = padded(substitute.expand(-1, -1, query_blocks, -1), query_blocks, value_width)
+        tail[-2] = padded(substitute.expand(-1, -1, query_blocks, -1), query_blocks, value_width)
     limits = [x if x is None else x.contiguous() for x in (positions, key_positions, floors)]
 
     # A fixed peak pays on tensor cores, and needs float32's range. The interpreter has no bfloat16.

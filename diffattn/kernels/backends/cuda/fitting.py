@@ -4,7 +4,7 @@ import torch
 import triton
 from torch import Tensor
 
-from diffattn.kernels.backends.cuda import programs, tiling
+from diffattn.kernels.backends.cuda import programs, selection, tiling
 from diffattn.kernels.backends.cuda.launching import (
     in_tiles,
     launch,
@@ -14,12 +14,11 @@ from diffattn.kernels.backends.cuda.launching import (
     tiled,
 )
 from diffattn.kernels.backends.cuda.summaries import per_block, summarise, summarise_keys
-from diffattn.kernels.planning.plan import Blocked, Plan, Tail
+from diffattn.kernels.planning.plan import Blocked, Plan, Sparsity, Tail
 
 
 @on_device
-def plan_grouped(inputs: Blocked, text_blocks: tuple[int, int], budget: int, refine: bool) -> Plan:
-    """`budget` counts each head's exact pairs, those of the text included."""
+def plan_grouped(inputs: Blocked, sparsity: Sparsity) -> Plan:
     q, k, v, queries, keys, scale = inputs
     tiles = tiling.for_attention(q, max(q.shape[3], v.shape[3]), queries.shape[3])
     queries, keys = in_tiles(queries, tiles.query_tile), in_tiles(keys, tiles.key_tile)
@@ -27,35 +26,24 @@ def plan_grouped(inputs: Blocked, text_blocks: tuple[int, int], budget: int, ref
     probe_rows, block_rows = (rounded_up(n, tiling.LARGEST_TILE) for n in (count, blocks))
 
     probes, q_variances = per_block(q, probe_rows, q.dtype), per_block(q, probe_rows)
-    summarise(q, queries, means=probes, variances=q_variances)
-    tilt = probes[:, :, text_blocks[0] : count].mean(2, dtype=torch.float32) if refine else None
-    packed, (k_means, k_variances, v_means, slope) = summarise_keys(
-        k, v, keys, block_rows, tilt, text_blocks[1], scale
-    )
-    packed_k, packed_v, filled = packed
+    sizes, (text_rows, text_blocks) = queries.new_empty(queries.shape[:3]), sparsity.text_blocks
+    summarise(q, queries, False, sizes, probes, q_variances)
+    is_refined = sparsity.variant != "grouped"
+    tilt = probes[:, :, text_rows:count].mean(2, dtype=torch.float32) if is_refined else None
+    key_blocks = summarise_keys(k, v, keys, block_rows, tilt, text_blocks, scale)
+    packed_k, packed_v, filled = key_blocks.packed
+    k_means, _, v_means, slope, _, bounds = key_blocks.summaries
     mass = _probe_blocks(probes, count, packed_k, filled, scale)
+    query_blocks = selection.QueryBlocks(probes, q_variances, sizes, mass)
+    if sparsity.variant == "adaptive":
+        inputs = inputs._replace(queries=queries, keys=keys)
+        exact, densities = selection.across_heads(inputs, query_blocks, key_blocks, sparsity)
+    else:
+        exact, densities = selection.within_heads(query_blocks, key_blocks, sparsity)
 
     lengths, widths = (count, probe_rows, blocks), (probes.shape[3], v_means.shape[3])
     table = tiling.for_tables(q.itemsize, max(widths))
     table_programs = heads * triton.cdiv(count, table.query_tile)
-    scores = torch.empty_like(mass)
-    launch(programs.rank, table_programs)(
-        mass,
-        q_variances,
-        k_variances,
-        scores,
-        *lengths,
-        block_rows,
-        *text_blocks,
-        WIDTH=widths[0],
-        TILE=table.query_tile,
-        STEP=table.key_tile,
-        PRECISION=tiling.precision(q.itemsize),
-        **table.options,
-    )
-    exact = best(scores.flatten(2), budget).view(mass.shape)
-    del scores  # tables of block pairs are large
-
     tail = tiling.for_probes(q, max(widths), keys.shape[3])
     tail_programs = heads * triton.cdiv(count, tail.query_tile)
     chunks = tiling.chunks(tail_programs, blocks)
@@ -90,18 +78,8 @@ def plan_grouped(inputs: Blocked, text_blocks: tuple[int, int], budget: int, ref
         KEY_PARTS=keys.shape[3] // tail.key_tile,
         **tail.options,
     )
-    fitted = Tail(k_means, v_means, mass, slope, offsets=terms.flatten(0, 1))
-    return Plan(queries, keys, exact, fitted, packed=packed)
-
-
-@on_device
-def best(scores: Tensor, count: int) -> Tensor:
-    scores, size = scores.contiguous(), scores.shape[-1]
-    chosen = torch.empty_like(scores, dtype=torch.uint8)
-    launch(programs.mark_best, scores.numel() // size)(
-        scores, chosen, size, count, **tiling.for_selection(size)
-    )
-    return chosen.view(torch.bool)
+    fitted = Tail(k_means, v_means, mass, slope, terms.flatten(0, 1), bounds)
+    return Plan(queries, keys, exact, fitted, packed=key_blocks.packed, densities=densities)
 
 
 def probe_mass(probes: Tensor, k: Tensor, blocks: Tensor) -> Tensor:

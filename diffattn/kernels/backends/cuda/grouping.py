@@ -42,36 +42,23 @@ def _sampling(samples: int) -> dict[str, int]:
 
 @on_device
 def by_content(
-    q: Tensor, k: Tensor, queries: Tensor, keys: Tensor, block_size: tuple[int, int], scale: float
+    q: Tensor,
+    k: Tensor,
+    queries: Tensor,
+    keys: Tensor,
+    block_size: tuple[int, int],
+    scale: float,
+    measure: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """As `grouping.by_content`."""
     (batch, heads, _, dim), counts = q.shape, (queries.shape[2], keys.shape[2])
-    order = torch.cat([queries, keys], dim=2)
-    spare, heights = torch.empty_like(order), torch.empty_like(order, dtype=torch.float32)
+    order = given = torch.cat([queries, keys], dim=2)
+    heights = torch.empty_like(order, dtype=torch.float32)
     inputs, width = with_strides(q, k), tiling.width(dim)
     channels, precision = {"DIM": dim, "WIDTH": width}, tiling.precision(q.itemsize)
 
-    tiles, stride = triton.cdiv(counts[1], block_size[1]), grouping.tile_stride(block_size[1])
-    mass = heights.new_empty(batch * heads * grouping.LOCALITY_SAMPLES, tiles)
-    launch(programs.probe_tiles, batch * heads * tiles)(
-        *inputs,
-        order,
-        mass,
-        float(scale),
-        heads,
-        *counts,
-        tiles,
-        block_size[1],
-        stride,
-        **channels,
-        **_sampling(grouping.LOCALITY_SAMPLES),
-        KEYS=32,
-    )
-    shares = mass.new_empty(len(mass))
-    launch(programs.share_of_best, len(mass))(
-        mass, shares, tiles, math.ceil(grouping.LOCAL_TILES * tiles), **tiling.for_selection(tiles)
-    )
-    metrics = mass.new_empty(batch * heads, 2, width, width)
+    shares = None if measure else _local_shares(q, k, given, counts, block_size[1], scale)
+    metrics = heights.new_empty(batch * heads, 2, width, width)
     launch(programs.metrics, batch * heads, 2, width // 16)(
         *inputs,
         order,
@@ -105,6 +92,7 @@ def by_content(
             PRECISION=precision,
             **pieces.options,
         )
+        spare = torch.empty_like(order)
         launch(programs.split, count)(
             heights,
             shares,
@@ -116,8 +104,80 @@ def by_content(
             SHARES=grouping.LOCALITY_SAMPLES,
             **tiling.for_selection(longest),
         )
-        order, spare = spare, order
-    return order[..., : counts[0]], order[..., counts[0] :]
+        order = spare
+    if measure:
+        return _better(q, k, given, order, counts, block_size, scale)
+    return order[..., : counts[0]].clone(), order[..., counts[0] :].clone()
+
+
+def _local_shares(
+    q: Tensor, k: Tensor, order: Tensor, counts: tuple[int, int], size: int, scale: float
+) -> Tensor:
+    """Return the share of each sampled query's attention that its best tiles hold."""
+    (batch, heads, _, dim), tiles = q.shape, triton.cdiv(counts[1], size)
+    mass = q.new_empty(batch * heads * grouping.LOCALITY_SAMPLES, tiles, dtype=torch.float32)
+    launch(programs.probe_tiles, batch * heads * tiles)(
+        *with_strides(q, k),
+        order,
+        mass,
+        float(scale),
+        heads,
+        *counts,
+        tiles,
+        size,
+        grouping.tile_stride(size),
+        DIM=dim,
+        WIDTH=tiling.width(dim),
+        **_sampling(grouping.LOCALITY_SAMPLES),
+        KEYS=32,
+    )
+    shares = mass.new_empty(len(mass))
+    launch(programs.share_of_best, len(mass))(
+        mass, shares, tiles, math.ceil(grouping.LOCAL_TILES * tiles), **tiling.for_selection(tiles)
+    )
+    return shares
+
+
+def _better(
+    q: Tensor,
+    k: Tensor,
+    given: Tensor,
+    grouped: Tensor,
+    counts: tuple[int, int],
+    block_size: tuple[int, int],
+    scale: float,
+) -> tuple[Tensor, Tensor]:
+    """Return for each head the order that misplaces less of its sampled queries' attention."""
+    (batch, heads, _, dim), blocks = q.shape, triton.cdiv(counts[1], block_size[1])
+    channels = {"DIM": dim, "WIDTH": tiling.width(dim), "TILE": 16 if q.itemsize == 4 else 32}
+    samples = batch * heads * 2 * grouping.COMPARED_SAMPLES
+    places = grouping.scattered_places(grouping.COMPARED_SAMPLES, counts[0], q.device)
+    rows, orders = q.new_empty(2 * samples, channels["WIDTH"]), (given, grouped)
+    launch(programs.sample_probes, samples)(
+        *with_strides(q),
+        *orders,
+        places,
+        rows,
+        heads,
+        *counts,
+        block_size[0],
+        **channels,
+        STEP=2048,
+    )
+    tables = q.new_empty(samples, 3, blocks, dtype=torch.float32)
+    sizes = (heads, *counts, block_size[1], blocks)
+    launch(programs.compare_blocks, batch * heads * 2 * blocks)(
+        *with_strides(k), *orders, rows, tables, float(scale), *sizes, **channels
+    )
+    misplaced, exact = tables.new_empty(samples), math.ceil(grouping.COMPARED_DENSITY * blocks)
+    launch(programs.misplaced_share, samples)(
+        tables, misplaced, blocks, exact, **tiling.for_selection(blocks)
+    )
+    queries, keys = (given.new_empty(batch, heads, count) for count in counts)
+    launch(programs.keep_better, batch * heads, triton.cdiv(sum(counts), 2048))(
+        *orders, misplaced, queries, keys, *counts, STEP=2048
+    )
+    return queries, keys
 
 
 def into_blocks(queries: Order, keys: Order, key_mask: Tensor | None) -> tuple[Tensor, Tensor]:

@@ -1,6 +1,7 @@
 """Packing blocks, and their statistics."""
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,6 +9,20 @@ from torch import Tensor
 from diffattn.kernels.backends.cuda import programs, tiling
 from diffattn.kernels.backends.cuda.launching import in_tiles, launch, on_device, with_strides
 from diffattn.kernels.planning.plan import Summaries
+
+
+class KeyBlocks(NamedTuple):
+    """A call's keys and values, block by block, and their summaries with spare rows."""
+
+    keys: Tensor
+    values: Tensor
+    filled: Tensor  # each block's number of tokens
+    summaries: Summaries
+    slot_of_tokens: Tensor | None = None  # (batch, heads, tokens); unset for a token in no block
+
+    @property
+    def packed(self) -> tuple[Tensor, ...]:
+        return self.keys, self.values, self.filled
 
 
 def summarise(
@@ -39,26 +54,31 @@ def summarise_keys(
     tilt: Tensor | None,
     text_blocks: int,
     scale: float,
-) -> tuple[tuple[Tensor, ...], Summaries]:
-    """A Plan's `packed`, and summaries padded to `rows`: plain, or as `tilt` weighs them."""
+) -> KeyBlocks:
+    """Pack the blocks, and summarise them in `rows` rows: plainly, or as `tilt` weighs them."""
     k_means, k_variances = per_block(k, rows, k.dtype), per_block(k, rows)
     v_means, filled = per_block(v, rows, v.dtype), slots.new_empty(slots.shape[:3])
     if tilt is None:
         packed_k = summarise(k, slots, True, filled, k_means, k_variances)
         packed_v = summarise(v, slots, True, means=v_means)
-        return (packed_k, packed_v, filled), Summaries(k_means, k_variances, v_means)
+        return KeyBlocks(packed_k, packed_v, filled, Summaries(k_means, k_variances, v_means))
 
     (batch, heads, blocks, size), width, value_width = slots.shape, tilt.shape[2], v_means.shape[3]
     packed_k, packed_v = k.new_empty(*slots.shape, width), v.new_empty(*slots.shape, value_width)
     logits, shifts = tilt.new_empty(slots.shape), tilt.new_empty(slots.shape[:3])
     tile = tiling.streaming_tile(2 * max(width, value_width), size)
-    inputs = (*with_strides(k, v), slots, tilt)
+    v_variances, v_peaks = tilt.new_empty(batch, heads, rows), torch.empty_like(v_means)
+    inputs, slot_of_tokens = (*with_strides(k, v), slots, tilt), slots.new_empty(k.shape[:3])
     results = (packed_k, packed_v, filled, logits, shifts, k_means, k_variances, v_means)
     launch(programs.summarise_tilted, batch * heads * rows)(
         *inputs,
         *results,
+        v_variances,
+        v_peaks,
+        slot_of_tokens,
         float(scale),
         heads,
+        k.shape[2],
         blocks,
         rows,
         DIM=k.shape[3],
@@ -69,10 +89,12 @@ def summarise_keys(
         PARTS=size // tile,
     )
     slope, tile = k.new_empty(batch, heads, width, value_width), math.gcd(size, 128 // k.itemsize)
-    found = (packed_k, packed_v, logits, shifts, k_means, v_means)
+    found = (packed_k, packed_v, logits, shifts, k_means, v_means, v_peaks)
+    bounds = tilt.new_empty(batch, heads, 1, value_width)
     launch(programs.tilted_slope, batch * heads, width // 64, value_width // 64)(
         *found,
         slope,
+        bounds,
         text_blocks,
         blocks,
         rows,
@@ -81,7 +103,8 @@ def summarise_keys(
         TILE=tile,
         PARTS=size // tile,
     )
-    return (packed_k, packed_v, filled), Summaries(k_means, k_variances, v_means, slope)
+    summaries = Summaries(k_means, k_variances, v_means, slope, v_variances, bounds)
+    return KeyBlocks(packed_k, packed_v, filled, summaries, slot_of_tokens)
 
 
 def per_block(x: Tensor, rows: int, dtype: torch.dtype = torch.float32) -> Tensor:

@@ -73,6 +73,13 @@ def for_tables(item_size: int, head_size: int) -> Tiling:
     return Tiling(16, 16 if item_size == 4 or head_size > 128 else 64, 4, 1)
 
 
+def for_samples(item_size: int, head_size: int, slots: int) -> Tiling:
+    """Sampled queries, and keys for each step."""
+    if item_size == 4 or head_size > 128:
+        return Tiling(16, 16, 4, 1)
+    return Tiling(32, math.gcd(slots, 64), 4, 2)
+
+
 def for_covariance(item_size: int, value_size: int) -> Tiling:
     """Channels of k, and tokens."""
     return Tiling(16, 16, 4, 1) if item_size == 4 else Tiling(64, 32, 4 + 4 * (value_size > 128), 3)

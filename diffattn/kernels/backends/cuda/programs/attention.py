@@ -88,6 +88,7 @@ def attend(
     tail_log_weights,
     slope,
     offsets,
+    bounds,
     positions,
     key_positions,
     floors,
@@ -237,6 +238,9 @@ def attend(
             sums = tl.dot(
                 (part * (scale * share)).to(rows.dtype), rows, sums, input_precision="ieee"
             )
+    if bounds is not None:
+        bound = tl.load(tile_at(bounds, head, 1, VALUE_WIDTH))
+        sums = tl.where(sums > bound, bound, tl.where(sums < -bound, -bound, sums))
 
     targets, wanted = token_rows(
         out, head, heads, query_tokens, out_strides, VALUE_DIM, VALUE_WIDTH

@@ -1,7 +1,7 @@
 """One round of halving, as in `grouping.group`, for the queries and the keys at once.
 
 `parts` holds each part's start in its head's order, its size, the size of its left half, and
-whether it is of keys. A head is halved unless its samples' `shares` show it to be local.
+whether it is of keys. A head is halved unless there are `shares`, and they show it to be local.
 """
 
 import triton
@@ -17,8 +17,10 @@ def _own_part(parts, part_count, tokens, shares, local_mass, SHARES: tl.constexp
     """Its head, start, size, left half's size, which is 0 if it stays as it is, and side."""
     head, part = (tl.program_id(0) // part_count).to(tl.int64), tl.program_id(0) % part_count
     row = parts + 4 * part
-    nearby = tl.sum(tl.load(shares + head * SHARES + tl.arange(0, SHARES)), 0) / SHARES
-    left_size = tl.where(nearby < local_mass, tl.load(row + 2), 0)
+    left_size = tl.load(row + 2)
+    if shares is not None:
+        nearby = tl.sum(tl.load(shares + head * SHARES + tl.arange(0, SHARES)), 0) / SHARES
+        left_size = tl.where(nearby < local_mass, left_size, 0)
     return head, head * tokens + tl.load(row), tl.load(row + 1), left_size, tl.load(row + 3)
 
 

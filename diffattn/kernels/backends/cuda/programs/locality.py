@@ -6,7 +6,7 @@ A head's `order` holds its `queries` token numbers, and then its `keys`.
 import triton
 import triton.language as tl
 
-from diffattn.kernels.backends.cuda.programs.pointers import sliced_rows, token_rows
+from diffattn.kernels.backends.cuda.programs.pointers import finite, sliced_rows, token_rows
 from diffattn.kernels.backends.cuda.programs.selection import boundary, ranks, within
 
 
@@ -91,14 +91,14 @@ def _covariance(
     mean, own_mean = tl.zeros([WIDTH], tl.float32), tl.zeros([16], tl.float32)
     for start in range(0, SAMPLES, 16):
         tokens = sampled(order, size, start + tl.arange(0, 16), SAMPLES, JITTER)
-        whole = sliced_rows(x, head, heads, tokens, strides, 0, DIM, WIDTH).to(tl.float32)
-        part = sliced_rows(x, head, heads, tokens, strides, first, DIM, 16).to(tl.float32)
+        whole = finite(sliced_rows(x, head, heads, tokens, strides, 0, DIM, WIDTH))
+        part = finite(sliced_rows(x, head, heads, tokens, strides, first, DIM, 16))
         mean, own_mean = mean + tl.sum(whole, 0) / SAMPLES, own_mean + tl.sum(part, 0) / SAMPLES
     sums = tl.zeros([16, WIDTH], tl.float32)
     for start in range(0, SAMPLES, 16):
         tokens = sampled(order, size, start + tl.arange(0, 16), SAMPLES, JITTER)
-        whole = sliced_rows(x, head, heads, tokens, strides, 0, DIM, WIDTH) - mean[None, :]
-        part = sliced_rows(x, head, heads, tokens, strides, first, DIM, 16) - own_mean[None, :]
+        whole = finite(sliced_rows(x, head, heads, tokens, strides, 0, DIM, WIDTH)) - mean[None, :]
+        part = finite(sliced_rows(x, head, heads, tokens, strides, first, DIM, 16)) - own_mean
         sums = tl.dot(tl.trans(part), whole, sums, input_precision=PRECISION)
     return sums
 

@@ -37,3 +37,10 @@ def load_tile(source, first_row, ROWS: tl.constexpr, WIDTH: tl.constexpr):
         return source.load([first_row, 0])
     else:
         return tl.load(tile_at(source, first_row.to(tl.int64), ROWS, WIDTH))
+
+
+@triton.jit
+def finite(x):
+    """x in float32, with zeros for NaN and infinities."""
+    x = x.to(tl.float32)
+    return tl.where(tl.abs(x) < float("inf"), x, 0.0)

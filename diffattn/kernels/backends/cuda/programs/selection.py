@@ -47,12 +47,18 @@ def within(rank, last, room):
     return is_inside, room - tl.sum(is_tie, 0)
 
 
-@triton.jit(do_not_specialize=["size", "count"])
-def mark_best(scores, chosen, size, count, STEP: tl.constexpr):
-    """Mark the `count` highest scores of a row. Of equal ones, the first win."""
-    start = tl.program_id(0).to(tl.int64) * size
-    last, room = boundary(scores + start, size, count, True, STEP)
+@triton.jit
+def mark_highest(scores, chosen, size, count, STEP: tl.constexpr):
+    """Mark the `count` highest of `size` scores. Of equal ones, the first win."""
+    last, room = boundary(scores, size, count, True, STEP)
     for first in range(0, size, STEP):
         places = first + tl.arange(0, STEP)
-        is_chosen, room = within(ranks(scores + start, places, size, True), last, room)
-        tl.store(chosen + start + places, is_chosen.to(tl.uint8), places < size)
+        is_chosen, room = within(ranks(scores, places, size, True), last, room)
+        tl.store(chosen + places, is_chosen.to(tl.uint8), places < size)
+
+
+@triton.jit(do_not_specialize=["size", "count"])
+def mark_best(scores, chosen, size, count, STEP: tl.constexpr):
+    """Mark the `count` highest scores of a row."""
+    start = tl.program_id(0).to(tl.int64) * size
+    mark_highest(scores + start, chosen + start, size, count, STEP)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from diffattn.kernels.backends.cuda.programs.pointers import tile_at, token_rows
+from diffattn.kernels.backends.cuda.programs.pointers import finite, tile_at, token_rows
 
 
 @triton.jit(do_not_specialize=["heads", "blocks", "rows"])
@@ -42,11 +42,11 @@ def summarise(
                 tl.store(tile_at(packed, first, TILE, WIDTH), given)
             added = tl.sum((tokens >= 0).to(tl.float32), 0)
             if means is not None:  # tiles are merged by Chan's formula
-                own_mean = tl.sum(given.to(tl.float32), 0) / tl.maximum(added, 1.0)
+                own_mean = tl.sum(finite(given), 0) / tl.maximum(added, 1.0)
                 gap, share = own_mean - mean, added / tl.maximum(count + added, 1.0)
                 mean += gap * share
                 if variances is not None:
-                    deviations = tl.where(exists, given - own_mean[None, :], 0.0)
+                    deviations = tl.where(exists, finite(given) - own_mean[None, :], 0.0)
                     squares += tl.sum(deviations * deviations, 0) + gap * gap * count * share
             count += added
         if filled is not None:

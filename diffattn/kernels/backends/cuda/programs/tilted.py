@@ -6,7 +6,7 @@ import triton.language as tl
 from diffattn.kernels.backends.cuda.programs.pointers import tile_at, token_rows
 
 
-@triton.jit(do_not_specialize=["heads", "blocks", "rows"])
+@triton.jit(do_not_specialize=["heads", "tokens", "blocks", "rows"])
 def summarise_tilted(
     k,
     k_strides,
@@ -22,8 +22,12 @@ def summarise_tilted(
     k_means,
     k_variances,
     v_means,
+    v_variances,
+    v_peaks,
+    slot_of_tokens,
     scale,
     heads,
+    tokens,
     blocks,
     rows,
     DIM: tl.constexpr,
@@ -42,16 +46,22 @@ def summarise_tilted(
     block = head * blocks + row % rows
     peak, total = tl.full([], -3e38, tl.float32), 0.0
     mean, squares = tl.zeros([WIDTH], tl.float32), tl.zeros([WIDTH], tl.float32)
-    value_mean = tl.zeros([VALUE_WIDTH], tl.float32)
+    value_mean, value_peak = (
+        tl.zeros([VALUE_WIDTH], tl.float32),
+        tl.zeros([VALUE_WIDTH], tl.float32),
+    )
+    value_squares = 0.0
     if row % rows < blocks:
         query, count = scale * tl.load(probe + head * WIDTH + channels), 0
         for part in range(PARTS):
             first = (block * PARTS + part) * TILE
-            tokens = tl.load(slots + first + tl.arange(0, TILE))
-            pointers, exists = token_rows(k, head, heads, tokens, k_strides, DIM, WIDTH)
+            own_tokens = tl.load(slots + first + tl.arange(0, TILE))
+            own_slots = ((row % rows * PARTS + part) * TILE + tl.arange(0, TILE)).to(tl.int32)
+            tl.store(slot_of_tokens + head * tokens + own_tokens, own_slots, own_tokens >= 0)
+            pointers, exists = token_rows(k, head, heads, own_tokens, k_strides, DIM, WIDTH)
             keys = tl.load(pointers, exists, other=0.0)
             tl.store(tile_at(packed_k, first, TILE, WIDTH), keys)
-            own = tl.where(tokens >= 0, tl.sum(keys * query[None, :], 1), -float("inf"))
+            own = tl.where(own_tokens >= 0, tl.sum(keys * query[None, :], 1), -float("inf"))
             tl.store(logits + first + tl.arange(0, TILE), own)
             new_peak = tl.maximum(peak, tl.max(own, 0))
             weights, decay = tl.exp(own - new_peak)[:, None], tl.exp(peak - new_peak)
@@ -67,17 +77,24 @@ def summarise_tilted(
             mean += gap * share
 
             rows_of_v, wanted = token_rows(
-                v, head, heads, tokens, v_strides, VALUE_DIM, VALUE_WIDTH
+                v, head, heads, own_tokens, v_strides, VALUE_DIM, VALUE_WIDTH
             )
             values = tl.load(rows_of_v, wanted, other=0.0)
             tl.store(tile_at(packed_v, first, TILE, VALUE_WIDTH), values)
-            value_mean += (tl.sum(weights * values, 0) * inverse - value_mean) * share
-            count += tl.sum((tokens >= 0).to(tl.int32), 0)
+            value_peak = tl.maximum(value_peak, tl.max(tl.abs(values.to(tl.float32)), 0))
+            own_value = tl.sum(weights * values, 0) * inverse
+            value_gap, spread = own_value - value_mean, values - own_value[None, :]
+            value_squares = value_squares * decay + tl.sum(weights * spread * spread)
+            value_squares += tl.sum(value_gap * value_gap, 0) * before * share
+            value_mean += value_gap * share
+            count += tl.sum((own_tokens >= 0).to(tl.int32), 0)
         tl.store(filled + block, count)
         tl.store(shifts + block, tl.log(tl.maximum(count, 1) / tl.maximum(total, 1.0)) - peak)
     tl.store(k_means + row * WIDTH + channels, mean)
     tl.store(k_variances + row * WIDTH + channels, squares / tl.maximum(total, 1.0))
     tl.store(v_means + row * VALUE_WIDTH + tl.arange(0, VALUE_WIDTH), value_mean)
+    tl.store(v_peaks + row * VALUE_WIDTH + tl.arange(0, VALUE_WIDTH), value_peak)
+    tl.store(v_variances + row, value_squares / tl.maximum(total, 1.0))
 
 
 @triton.jit
@@ -96,7 +113,9 @@ def tilted_slope(
     shifts,
     k_means,
     v_means,
+    v_peaks,
     slope,
+    bounds,
     text_blocks,
     blocks,
     rows,
@@ -105,7 +124,10 @@ def tilted_slope(
     TILE: tl.constexpr,
     PARTS: tl.constexpr,
 ):
-    """64 × 64 entries of the weighted covariance of keys and values within a head's blocks."""
+    """64 × 64 entries of the weighted covariance of keys and values within a head's blocks.
+
+    It also finds the largest |v| of those 64 channels, the text's included.
+    """
     head = tl.program_id(0).to(tl.int64)
     first, first_value = 64 * tl.program_id(1), 64 * tl.program_id(2)
     sums, totals = tl.zeros([64, 64], tl.float32), tl.zeros([TILE], tl.float32)
@@ -120,3 +142,9 @@ def tilted_slope(
         totals += weights
     places = (head * WIDTH + first + tl.arange(0, 64))[:, None] * VALUE_WIDTH + first_value
     tl.store(slope + places + tl.arange(0, 64), sums / tl.maximum(tl.sum(totals, 0), 1.0))
+    if first == 0:
+        channels, bound = first_value + tl.arange(0, 64), tl.zeros([64], tl.float32)
+        for start in range(head * rows, (head + 1) * rows, 16):
+            peaks = tl.load(v_peaks + (start + tl.arange(0, 16))[:, None] * VALUE_WIDTH + channels)
+            bound = tl.maximum(bound, tl.max(peaks.to(tl.float32), 0))
+        tl.store(bounds + head * VALUE_WIDTH + channels, bound)

@@ -1,0 +1,201 @@
+"""The error of sampled queries at each level of density, as `portable.sampled_errors` has it.
+
+A head's sampled rows are its PROBES mean queries, and then its SAMPLES queries.
+"""
+
+import triton
+import triton.language as tl
+
+from diffattn.kernels.backends.cuda.programs.budget import (
+    LEVELS,
+    SAMPLES,
+    bins_of,
+    counts_from_each_bin,
+)
+from diffattn.kernels.backends.cuda.programs.pointers import sliced_rows, tile_at
+from diffattn.kernels.backends.cuda.programs.tables import (
+    LENGTHS,
+    empty_softmax,
+    mean_step,
+    own_blocks,
+)
+from diffattn.kernels.planning import budget, grouping
+
+PROBES = tl.constexpr(budget.SAMPLED_BLOCKS)
+ROWS = tl.constexpr(budget.SAMPLED_BLOCKS + budget.SAMPLED_QUERIES)
+PROBE_JITTER = tl.constexpr(grouping.jitter(budget.SAMPLED_BLOCKS))
+SAMPLE_JITTER = tl.constexpr(grouping.jitter(budget.SAMPLED_QUERIES))
+SIZES = [*LENGTHS, "heads", "query_size", "text_rows"]
+
+
+@triton.jit
+def _query_block(probe, text_rows, probe_count):
+    spread = probe * PROBES + probe * PROBE_JITTER % PROBES
+    return text_rows + spread * (probe_count - text_rows) // (PROBES * PROBES)
+
+
+@triton.jit
+def _sampled_token(slots, sample, size):
+    return tl.load(slots + sample * SAMPLE_JITTER % SAMPLES * size // SAMPLES)
+
+
+@triton.jit(do_not_specialize=SIZES)
+def sample_blocks(
+    q,
+    q_strides,
+    query_slots,
+    query_sizes,
+    probes,
+    keys,
+    values,
+    filled,
+    masses,
+    means,
+    scale,
+    heads,
+    query_size,
+    text_rows,
+    probe_count,
+    probe_rows,
+    blocks,
+    DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    VALUE_WIDTH: tl.constexpr,
+    TILE: tl.constexpr,
+    KEY_TILE: tl.constexpr,
+    KEY_PARTS: tl.constexpr,
+):
+    """A tile of sampled rows against one chunk of the blocks: each block's mass and mean value."""
+    head = (tl.program_id(0) // (ROWS // TILE)).to(tl.int64)
+    rows = tl.program_id(0) % (ROWS // TILE) * TILE + tl.arange(0, TILE)
+    sample = tl.maximum(rows - PROBES, 0)
+    probe = tl.where(rows < PROBES, rows, sample // (SAMPLES // PROBES))
+    own = _query_block(probe, text_rows, probe_count)
+    slots = query_slots + (head * probe_count + own) * query_size
+    tokens = _sampled_token(slots, sample, tl.load(query_sizes + head * probe_count + own))
+    query = tl.where(
+        (rows < PROBES)[:, None],
+        tl.load(probes + (head * probe_rows + own)[:, None] * WIDTH + tl.arange(0, WIDTH)),
+        sliced_rows(q, head, heads, tokens, q_strides, 0, DIM, WIDTH),
+    )
+    start, stop = own_blocks(blocks)
+    for block in range(start, stop):
+        peak, total = empty_softmax(TILE)
+        sums, count = (
+            tl.zeros([TILE, VALUE_WIDTH], tl.float32),
+            tl.load(filled + head * blocks + block),
+        )
+        for part in range(KEY_PARTS):
+            first = ((head * blocks + block) * KEY_PARTS + part) * KEY_TILE
+            k = tl.load(tile_at(keys, first, KEY_TILE, WIDTH))
+            v = tl.load(tile_at(values, first, KEY_TILE, VALUE_WIDTH))
+            logits = scale * tl.dot(query, tl.trans(k), input_precision="ieee")
+            is_seen = (part * KEY_TILE + tl.arange(0, KEY_TILE) < count)[None, :]
+            logits = tl.where(is_seen, logits, -float("inf"))
+            peak, total, sums = mean_step(logits, v, peak, total, sums)
+        places = (head * ROWS + rows) * blocks + block
+        tl.store(masses + places, peak + tl.log(total))
+        targets = means + places[:, None] * VALUE_WIDTH + tl.arange(0, VALUE_WIDTH)
+        tl.store(targets, sums / tl.maximum(total, 1.0)[:, None])
+
+
+@triton.jit(do_not_specialize=[*SIZES, "block_rows", "tiles", "pairs"])
+def sample_errors(
+    q,
+    q_strides,
+    query_slots,
+    query_sizes,
+    probes,
+    masses,
+    means,
+    scores,
+    histograms,
+    k_means,
+    v_means,
+    slope,
+    bounds,
+    errors,
+    norms,
+    level_counts,
+    scale,
+    heads,
+    query_size,
+    text_rows,
+    probe_count,
+    probe_rows,
+    blocks,
+    block_rows,
+    tiles,
+    pairs,
+    DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    VALUE_WIDTH: tl.constexpr,
+    STEP: tl.constexpr,
+):
+    """One sampled query's squared error at each level and its squared output, times its weight."""
+    head, sample = (tl.program_id(0) // SAMPLES).to(tl.int64), tl.program_id(0) % SAMPLES
+    probe, levels = sample // (SAMPLES // PROBES), tl.arange(0, LEVELS)
+    counts = counts_from_each_bin(histograms, head * tiles, tiles, pairs)[None, :]
+    least = tl.where(levels > 0, pairs * tl.exp2((levels - (LEVELS - 1)) / 2), 0.0)
+    edges = tl.sum((counts >= least[:, None]).to(tl.int32), 1) - 1
+    edges = tl.where(levels == LEVELS - 1, 0, edges)
+    if sample == 0:
+        is_edge = edges[:, None] == tl.arange(0, counts.shape[1])
+        tl.store(level_counts + head * LEVELS + levels, tl.sum(tl.where(is_edge, counts, 0.0), 1))
+
+    own = _query_block(probe, text_rows, probe_count)
+    size = tl.load(query_sizes + head * probe_count + own)
+    token = _sampled_token(query_slots + (head * probe_count + own) * query_size, sample, size)
+    token += tl.zeros([1], tl.int32)
+    mean_query = probes + (head * probe_rows + own) * WIDTH
+    step = sliced_rows(q, head, heads, token, q_strides, 0, DIM, WIDTH).to(tl.float32)
+    step = scale * (step - tl.load(tile_at(mean_query, 0, 1, WIDTH)))
+
+    exact_peak, exact_total = empty_softmax(LEVELS)
+    tail_peak, tail_total = empty_softmax(LEVELS)
+    probe_peak, probe_total = empty_softmax(LEVELS)
+    exact = tl.zeros([LEVELS, VALUE_WIDTH], tl.float32)
+    tail, missed = tl.zeros_like(exact), tl.zeros_like(exact)
+    of_probe, of_query = (head * ROWS + probe) * blocks, (head * ROWS + PROBES + sample) * blocks
+    for start in range(0, blocks, STEP):
+        columns = start + tl.arange(0, STEP)
+        inside, nothing = columns < blocks, -float("inf")
+        score = tl.load(scores + (head * probe_count + own) * blocks + columns, inside, other=0.0)
+        is_exact = bins_of(score)[None, :] >= edges[:, None]
+
+        mass = tl.load(masses + of_query + columns, inside, other=nothing)[None, :]
+        values = tl.load(tile_at(means, of_query + start, STEP, VALUE_WIDTH), inside[:, None], 0.0)
+        exact_peak, exact_total, exact = mean_step(
+            tl.where(is_exact, mass, nothing), values, exact_peak, exact_total, exact
+        )
+        mass = tl.load(masses + of_probe + columns, inside, other=nothing)
+        values = tl.load(tile_at(means, of_probe + start, STEP, VALUE_WIDTH), inside[:, None], 0.0)
+        centroids = tl.load(tile_at(v_means, head * block_rows + start, STEP, VALUE_WIDTH))
+        probe_peak, probe_total, missed = mean_step(
+            tl.where(is_exact, nothing, mass), values - centroids, probe_peak, probe_total, missed
+        )
+        mass += tl.sum(tl.load(tile_at(k_means, head * block_rows + start, STEP, WIDTH)) * step, 1)
+        tail_peak, tail_total, tail = mean_step(
+            tl.where(is_exact, nothing, mass), centroids, tail_peak, tail_total, tail
+        )
+
+    exact /= tl.maximum(exact_total, 1.0)[:, None]
+    tail = (
+        tail / tl.maximum(tail_total, 1.0)[:, None] + missed / tl.maximum(probe_total, 1.0)[:, None]
+    )
+    for channel in range(0, WIDTH, 16):  # in slices, to spare registers
+        part = sliced_rows(q, head, heads, token, q_strides, channel, DIM, 16).to(tl.float32)
+        part = scale * (part - tl.load(tile_at(mean_query + channel, 0, 1, 16)))
+        rows = tl.load(tile_at(slope, head * WIDTH + channel, 16, VALUE_WIDTH))
+        tail += tl.sum(tl.trans(part) * rows, 0)[None, :]
+    odds = tl.exp(exact_peak - tail_peak) * exact_total / tl.maximum(tail_total, 1.0)
+    share = tl.where(tail_total > 0, 1 / (1 + odds), 0.0)[:, None]
+    bound = tl.load(tile_at(bounds, head, 1, VALUE_WIDTH))
+    out = tl.minimum(tl.maximum((1 - share) * exact + share * tail, -bound), bound)
+    truth = tl.sum(tl.where((levels == LEVELS - 1)[:, None], exact, 0.0), 0)
+    out -= truth[None, :]
+    norm = size * tl.sum(truth * truth, 0)
+    is_sound = norm < float("inf")  # a row that is NaN in exact attention has no say
+    tl.store(norms + tl.program_id(0), tl.where(is_sound, norm, 0.0))
+    targets = errors + tl.program_id(0) * LEVELS + levels
+    tl.store(targets, tl.where(is_sound, size * tl.sum(out * out, 1), 0.0))

@@ -1,0 +1,173 @@
+"""Scoring pairs of blocks and marking the exact ones."""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+from torch import Tensor
+
+from diffattn.kernels.backends.cuda import programs, tiling
+from diffattn.kernels.backends.cuda.launching import launch, on_device, with_strides
+from diffattn.kernels.backends.cuda.summaries import KeyBlocks
+from diffattn.kernels.planning import budget
+from diffattn.kernels.planning.plan import Blocked, Sparsity
+from diffattn.kernels.planning.selection import exact_block_count
+
+
+class QueryBlocks(NamedTuple):
+    """The statistics of a call's query blocks. The first two have spare rows to fill a tile."""
+
+    means: Tensor
+    variances: Tensor
+    sizes: Tensor
+    mass: Tensor  # of each mean query on each key block
+
+
+@on_device
+def best(scores: Tensor, count: int) -> Tensor:
+    scores, size = scores.contiguous(), scores.shape[-1]
+    chosen = torch.empty_like(scores, dtype=torch.uint8)
+    launch(programs.mark_best, scores.numel() // size)(
+        scores, chosen, size, count, **tiling.for_selection(size)
+    )
+    return chosen.view(torch.bool)
+
+
+def within_heads(
+    queries: QueryBlocks, keys: KeyBlocks, sparsity: Sparsity
+) -> tuple[Tensor, Tensor]:
+    """Return the bitmap of exact pairs and each head's density, which is the same for all."""
+    scores, (count, blocks) = torch.empty_like(queries.mass), queries.mass.shape[2:]
+    table_programs, sizes, options = _table(queries, keys, sparsity)
+    launch(programs.rank_within_heads, table_programs)(
+        queries.mass, queries.variances, keys.summaries.k_variances, scores, *sizes, **options
+    )
+    rows, columns = count - sparsity.text_blocks[0], blocks - sparsity.text_blocks[1]
+    chosen = rows * exact_block_count(sparsity.density, columns)
+    return _marked(programs.mark_for_count, scores, rows * columns, chosen)
+
+
+def across_heads(
+    inputs: Blocked, queries: QueryBlocks, keys: KeyBlocks, sparsity: Sparsity
+) -> tuple[Tensor, Tensor]:
+    """Return the bitmap of exact pairs and each head's density, for a density or a tolerance."""
+    q, k, _, query_slots, key_slots, scale = inputs
+    scores, (batch, heads, count, blocks) = torch.empty_like(queries.mass), queries.mass.shape
+    k_means, k_variances, v_means, _, v_variances, _ = keys.summaries
+    table_programs, sizes, options = _table(queries, keys, sparsity)
+    histograms = query_slots.new_empty(
+        batch * heads, table_programs // (batch * heads), budget.BINS
+    )
+    slots = (query_slots, key_slots, keys.slot_of_tokens, keys.filled)
+    summaries = (queries.means, queries.variances, k_means, k_variances, v_means, v_variances)
+    tokens = k.shape[2] if k.shape[2] == q.shape[2] else 0
+    launch(programs.rank_across_heads, table_programs)(
+        *with_strides(q, k),
+        *slots,
+        queries.mass,
+        *summaries,
+        scores,
+        histograms,
+        float(scale),
+        heads,
+        tokens,
+        query_slots.shape[3],
+        key_slots.shape[3],
+        *sizes,
+        DIM=q.shape[3],
+        VALUE_WIDTH=v_means.shape[3],
+        **options,
+    )
+
+    pairs = (count - sparsity.text_blocks[0]) * (blocks - sparsity.text_blocks[1])
+    if sparsity.tolerance is not None:
+        measured = _sampled_errors(inputs, queries, keys, scores, histograms, sparsity, pairs)
+        return _marked(
+            programs.mark_for_tolerance, scores, pairs, *measured, sparsity.tolerance, heads
+        )
+    density, tiles = sparsity.density, histograms.shape[1]
+    given = (density.contiguous(), 1.0) if isinstance(density, Tensor) else (None, float(density))
+    return _marked(programs.mark_for_density, scores, pairs, histograms, *given, heads, tiles)
+
+
+def _marked(program: Any, scores: Tensor, pairs: int, *arguments: Any) -> tuple[Tensor, Tensor]:
+    """Run a program that marks each head's exact pairs, of which `pairs` are the picture's."""
+    exact, densities = (
+        torch.empty_like(scores, dtype=torch.uint8),
+        scores.new_empty(scores.shape[:2]),
+    )
+    size = scores.shape[2:].numel()
+    launch(program, densities.numel())(
+        scores, exact, densities, *arguments, size, pairs, **tiling.for_selection(size)
+    )
+    return exact.view(torch.bool), densities
+
+
+def _table(
+    queries: QueryBlocks, keys: KeyBlocks, sparsity: Sparsity
+) -> tuple[int, tuple[int, ...], dict[str, Any]]:
+    """Return a ranking program's grid, its last sizes and its options."""
+    (batch, heads, count, blocks), means = queries.mass.shape, queries.means
+    v_means = keys.summaries.v_means
+    tiles = tiling.for_tables(means.itemsize, max(means.shape[3], v_means.shape[3]))
+    sizes = (count, means.shape[2], blocks, v_means.shape[2], *sparsity.text_blocks)
+    options: dict[str, Any] = {
+        "WIDTH": means.shape[3],
+        "TILE": tiles.query_tile,
+        "STEP": tiles.key_tile,
+    }
+    options |= {"PRECISION": tiling.precision(means.itemsize), **tiles.options}
+    return batch * heads * triton.cdiv(count, tiles.query_tile), sizes, options
+
+
+def _sampled_errors(
+    inputs: Blocked,
+    queries: QueryBlocks,
+    keys: KeyBlocks,
+    scores: Tensor,
+    histograms: Tensor,
+    sparsity: Sparsity,
+    pairs: int,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the sampled queries' errors and norms, and the number of pairs at each level."""
+    q, (batch, heads, count, blocks) = inputs.q, scores.shape
+    k_means, _, v_means, slope, _, bounds = keys.summaries
+    widths = {"DIM": q.shape[3], "WIDTH": k_means.shape[3], "VALUE_WIDTH": v_means.shape[3]}
+    tiles = tiling.for_samples(q.itemsize, max(widths.values()), inputs.keys.shape[3])
+    rows = batch * heads * (budget.SAMPLED_BLOCKS + budget.SAMPLED_QUERIES)
+    masses, means = scores.new_empty(rows, blocks), q.new_empty(rows, blocks, v_means.shape[3])
+    sampled = (*with_strides(q), inputs.queries, queries.sizes, queries.means)
+    lengths = (sparsity.text_blocks[0], count, queries.means.shape[2], blocks)
+    sizes = (float(inputs.scale), heads, inputs.queries.shape[3], *lengths)
+    own = rows // tiles.query_tile
+    launch(programs.sample_blocks, own, tiling.chunks(own, blocks))(
+        *sampled,
+        *keys.packed,
+        masses,
+        means,
+        *sizes,
+        **widths,
+        TILE=tiles.query_tile,
+        KEY_TILE=tiles.key_tile,
+        KEY_PARTS=inputs.keys.shape[3] // tiles.key_tile,
+        **tiles.options,
+    )
+    norms = scores.new_empty(batch * heads, budget.SAMPLED_QUERIES)
+    errors = scores.new_empty(*norms.shape, budget.LEVELS)
+    level_counts = scores.new_empty(batch * heads, budget.LEVELS)
+    tables = (masses, means, scores, histograms, k_means, v_means, slope, bounds)
+    launch(programs.sample_errors, norms.numel())(
+        *sampled,
+        *tables,
+        errors,
+        norms,
+        level_counts,
+        *sizes,
+        k_means.shape[2],
+        histograms.shape[1],
+        pairs,
+        **widths,
+        STEP=16 if q.itemsize == 4 else 32,
+        num_stages=1,
+    )
+    return errors, norms, level_counts

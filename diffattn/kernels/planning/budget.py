@@ -1,0 +1,109 @@
+"""How many pairs of blocks each head computes exactly, for a mean density or for a tolerance.
+
+Scores are counted in a histogram and never sorted, which a GPU can do in few launches.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from diffattn.kernels.planning.grouping import jitter, spread_out
+from diffattn.kernels.planning.plan import EMPTY, Blocked, Probing, Sampled, Summaries
+
+BINS, LOWEST_SCORE, BINS_PER_UNIT = 256, -96.0, 2.0  # the last bin is for infinite scores
+LEVELS = 16  # densities at which errors are measured: the least, and from 1/128 to 1 in steps of √2
+SAMPLED_BLOCKS, SAMPLED_QUERIES = 32, 64  # in each head
+MARGIN = 2.0  # standard errors, since a few rows hold most of the error and a sample may miss them
+# The prices of density, in shares of the allowed squared error, that a search tries: 2^(n/4 − 20).
+PRICES, PRICES_PER_OCTAVE, LOWEST_PRICE = 128, 4.0, -20.0
+NEARLY_DENSE = 0.9  # above this density a head gains nothing from approximating
+
+
+def for_density(scores: Tensor, density: float | Tensor) -> Tensor:
+    """Count each head's pairs among the best of all heads: (batch, heads).
+
+    A tensor gives each row of the batch its own density.
+    """
+    counts = _counts_from_each_bin(_bins(scores))
+    budget = density * scores.new_full(scores.shape[:1], scores.shape[1:].numel())
+    return _at_limit(counts.sum(1), counts, budget)
+
+
+def for_tolerance(
+    inputs: Blocked,
+    probes: Tensor,
+    summaries: Summaries,
+    scores: Tensor,
+    tolerance: float,
+    backend: Probing,
+) -> Tensor:
+    """Count the fewest pairs in each head that hold the call's relative error: (batch, heads).
+
+    Sampled queries give each head's error at every level. At a given price of density each head
+    takes the level with the least error + price × density, and the highest price that passes wins.
+    `inputs` and `summaries` have all key blocks, and `scores` lacks the first, which are text.
+    """
+    bins, pairs = _bins(scores), scores.shape[2:].numel()
+    counts = _counts_from_each_bin(bins)
+    numbers = torch.arange(LEVELS, device=scores.device)
+    least = pairs * torch.exp2((numbers - (LEVELS - 1)) / 2) * (numbers > 0)
+    edges = (counts[:, :, None] >= least[:, None]).sum(-1) - 1
+    edges[..., -1] = 0
+    counts = counts.gather(-1, edges)
+    level_of_bins = (edges[..., None] > torch.arange(BINS, device=scores.device)).sum(2)
+
+    rows = spread_out(SAMPLED_BLOCKS, scores.shape[2], scores.device)
+    levels = level_of_bins.gather(-1, bins[:, :, rows].flatten(2)).unflatten(2, (len(rows), -1))
+    levels = F.pad(levels, (inputs.keys.shape[2] - scores.shape[3], 0))
+    queries, sizes = _sampled_queries(inputs, rows)
+    sampled = Sampled(probes[:, :, rows], backend.as_multiplied(queries, inputs.k), levels)
+    errors, norms = backend.sampled_errors(
+        sampled, inputs.k, inputs.v, inputs.keys, summaries, LEVELS
+    )
+
+    # A row that is NaN in exact attention has no say.
+    errors = (errors * sizes[..., None]).where(norms.isfinite()[..., None], 0)
+    errors = errors.sum(2) + MARGIN * errors.square().sum(2).sqrt()
+    allowed = tolerance**2 * (norms * sizes).nan_to_num(0, 0).sum((1, 2), keepdim=True)
+    errors = (errors / allowed.clamp(min=1e-30)).nan_to_num(1e30).clamp(max=1e30)
+    errors[..., -1] = 0
+    numbers = torch.arange(PRICES, device=scores.device)
+    prices = torch.exp2((PRICES - 1 - numbers) / PRICES_PER_OCTAVE + LOWEST_PRICE)
+    prices = prices * (numbers < PRICES - 1)  # at the last, only exact attention will do
+    chosen = (errors[:, :, None] + prices[:, None] * counts[:, :, None] / pairs).argmin(-1)
+    totals = errors.gather(-1, chosen).sum(1)
+    counts = _at_limit(totals, counts.gather(-1, chosen), torch.ones_like(totals[:, 0]))
+    return counts.masked_fill(counts > NEARLY_DENSE * pairs, pairs)
+
+
+def _bins(scores: Tensor) -> Tensor:
+    bins = (scores - LOWEST_SCORE).mul_(BINS_PER_UNIT).clamp_(0, BINS - 2).long()
+    return bins.masked_fill_(scores.isposinf(), BINS - 1)
+
+
+def _counts_from_each_bin(bins: Tensor) -> Tensor:
+    """Count each head's scores in or above each bin: (batch, heads, BINS)."""
+    bins = bins.flatten(2)
+    counts = bins.new_zeros(*bins.shape[:2], BINS)
+    counts.scatter_add_(2, bins, bins.new_ones(()).expand_as(bins))
+    return counts.flip(2).cumsum(2).flip(2).float()
+
+
+def _at_limit(totals: Tensor, counts: Tensor, limit: Tensor) -> Tensor:
+    """Interpolate counts (batch, heads, n) where falling totals (batch, n) reach the limit."""
+    over = (totals > limit[:, None]).sum(-1, keepdim=True)
+    sides = torch.cat([over - 1, over], dim=-1).clamp(0, totals.shape[1] - 1)
+    above, below = totals.gather(-1, sides).split(1, -1)
+    share = ((above - limit[:, None]) / (above - below).clamp(min=1e-30)).clamp(0, 1)
+    before, after = counts.take_along_dim(sides[:, None], -1).unbind(-1)
+    return (before + share * (after - before) + 0.5).int()
+
+
+def _sampled_queries(inputs: Blocked, rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Return a few scaled queries from each of these blocks, and the size of each one's block."""
+    numbers = torch.arange(SAMPLED_QUERIES, device=rows.device)
+    slots = inputs.queries[:, :, rows[numbers // (SAMPLED_QUERIES // SAMPLED_BLOCKS)]]
+    sizes = (slots != EMPTY).sum(-1)
+    places = numbers * jitter(SAMPLED_QUERIES) % SAMPLED_QUERIES * sizes // SAMPLED_QUERIES
+    tokens = slots.gather(-1, places[..., None]).long()
+    return inputs.scale * inputs.q.take_along_dim(tokens, 2).float(), sizes

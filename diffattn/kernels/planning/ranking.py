@@ -1,0 +1,63 @@
+"""Predicting the error that each pair of blocks would cause if it were approximated.
+
+Spending exact pairs where the predicted error is largest is the idea of SVG-EAR (arXiv 2603.08982).
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from diffattn.kernels.planning.plan import EMPTY, Blocked, Probing, Summaries
+
+# How far the variance of a block's logits flattens its mean query's attention.
+TEMPERING = 0.2
+
+
+def within_heads(mass: Tensor, q_variances: Tensor, k_variances: Tensor) -> Tensor:
+    """Score each pair by ln (share × variance of logits), which compares pairs of one head."""
+    scores = (q_variances @ k_variances.mT).add_(1e-30).log_()
+    return _with_best_of_rows(scores.add_(mass).sub_(mass.logsumexp(-1, keepdim=True)))
+
+
+def across_heads(
+    inputs: Blocked,
+    probes: Tensor,
+    q_variances: Tensor,
+    summaries: Summaries,
+    mass: Tensor,
+    backend: Probing,
+) -> Tensor:
+    """Score each pair by the log of its squared error: share² × variance of logits × of values.
+
+    The share is the mean query's, flattened where the block's queries differ much. A token often
+    attends to itself far more than its block's mean does, so that share counts if it is larger.
+    """
+    k_means, k_variances, v_means, _, v_variances, _ = summaries
+    assert v_variances is not None
+    q_variances = inputs.scale**2 * q_variances
+    sizes = (inputs.keys != EMPTY).sum(-1)[:, :, None]
+    weights = sizes / sizes.sum(-1, keepdim=True).clamp(min=1)
+    all_keys = weights @ (k_variances + (k_means - weights @ k_means).square())
+    temperatures = (1 + TEMPERING * q_variances @ all_keys.mT).sqrt()
+    log_shares = (mass / temperatures).log_softmax(-1).nan_to_num_(-math.inf, neginf=-math.inf)
+    shares = log_shares.exp()
+    centres, outputs = shares @ k_means, shares @ v_means
+    del shares  # tables of block pairs are the largest things here
+
+    if inputs.q.shape[2] == inputs.k.shape[2]:
+        # To first order, a query's log-sum-exp is its probe's plus (q − probe)·centre.
+        totals = mass.logsumexp(-1, keepdim=True) - (probes * centres).sum(-1, keepdim=True)
+        own = backend.own_logits(inputs, centres).sub_(totals).clamp_(max=0)
+        log_shares = torch.fmax(log_shares, own, out=own)
+
+    spreads = (outputs @ v_means.mT).mul_(-2).add_(outputs.square().sum(-1, keepdim=True))
+    spreads.add_(v_means.square().sum(-1)[:, :, None]).clamp_(min=0).add_(v_variances[:, :, None])
+    scores = spreads.mul_(q_variances @ k_variances.mT).add_(1e-30).log_()
+    return _with_best_of_rows(scores.add_(log_shares, alpha=2))
+
+
+def _with_best_of_rows(scores: Tensor) -> Tensor:
+    """Give each query block's best key block an infinite score, so that it is always exact."""
+    scores.nan_to_num_(-math.inf)
+    return scores.scatter_(-1, scores.argmax(-1, keepdim=True), math.inf)
