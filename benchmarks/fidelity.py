@@ -20,7 +20,7 @@ from diffattn.kernels import piecewise_attention
 from diffattn.kernels.planning.blocks import tile_order
 from diffattn.kernels.planning.selection import exact_block_count
 
-TOLERANCE = 0.05
+TOLERANCE, TIGHTER = 0.05, 0.02
 # From a sample to a call that gives its output and each head's density.
 Method = Callable[[Sample], Callable[[], tuple[Tensor, Tensor]]]
 
@@ -156,11 +156,12 @@ def tolerance(split: str) -> None:
 
 
 def _held(model: str, samples: Iterable[Sample]) -> dict[str, str]:
-    ratios, densities, seconds = [], [], collections.Counter[str]()
+    ratios, tighter, densities, seconds = [], [], [], collections.Counter[str]()
     for s in map(Sample.on_device, samples):
         held = _piecewise(tolerance=TOLERANCE)(s)
-        out, density = held()
-        ratios.append(_error(out, _exact(s)) / TOLERANCE)
+        (out, density), exact = held(), _exact(s)
+        ratios.append(_error(out, exact) / TOLERANCE)
+        tighter.append(_error(_piecewise(tolerance=TIGHTER)(s)()[0], exact) / TIGHTER)
         densities.append(density.mean().item())
         seconds.update(race({"held": held, "given": _piecewise(density=densities[-1])(s)}, 1))
     return {
@@ -170,5 +171,6 @@ def _held(model: str, samples: Iterable[Sample]) -> dict[str, str]:
         "density": f"{statistics.mean(densities):.3f}",
         "mean error / tolerance": f"{statistics.mean(ratios):.2f}",
         "worst": f"{max(ratios):.2f}",
+        f"worst at {TIGHTER}": f"{max(tighter):.2f}",
         "the check's share of the call": f"{1 - seconds['given'] / seconds['held']:.0%}",
     }

@@ -46,19 +46,25 @@ def check(family, processors, stack, prompt=tiny.PROMPT, marked_up=None, plain=N
 
 @contextlib.contextmanager
 def orders_formed():
-    """The orders that grouping makes meanwhile, for `naive.Stack`.
+    """The orders that grouping makes meanwhile, and each head's density, for `naive.Stack`.
 
     The reference cannot form its own: its keys differ in the seventh digit, and among a run's
     thousands of medians some two tokens lie closer than that. Grouping has tests of its own.
     """
-    orders, group = [], operators.group
+    orders, group, attend = [], operators.group, operators.piecewise_attention
 
     def watched(*arguments):
         sides = group(*arguments)
-        orders.extend(zip(*(side.cpu() for side in sides), strict=True))
+        orders.extend(map(list, zip(*(side.cpu() for side in sides), strict=True)))
         return sides
 
-    with mock.patch.object(operators, "group", watched):
+    def with_densities(*arguments):
+        results = attend(*arguments)
+        for row, densities in zip(orders[-len(results[2]) :], results[2].cpu(), strict=False):
+            row.append(densities)
+        return results
+
+    with mock.patch.multiple(operators, group=watched, piecewise_attention=with_densities):
         yield orders
 
 

@@ -244,11 +244,11 @@ class Naive(TorchFunctionMode):
                     q[h],
                     k[h],
                     v[h],
-                    *(reference.runs(order[h].tolist(), 4) for order in orders),
+                    *(reference.runs(order[h].tolist(), 4) for order in orders[:2]),
                 )
-                logits[h], approximate[h], first_order[h] = terms(
-                    *head, select(*head, stack.density, scale), scale
-                )
+                density = float(orders[2][h]) if stack.variant == "adaptive" else stack.density
+                selection = select(*head, density, scale)
+                logits[h], approximate[h], first_order[h] = terms(*head, selection, scale)
 
         logits[..., hidden] = -math.inf
         # A correction is one more key, without a value, and a term of the numerator.

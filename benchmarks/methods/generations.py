@@ -1,5 +1,6 @@
 """Fidelity of whole generations to those with dense attention."""
 
+import bisect
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -129,6 +130,21 @@ def fidelity(split: str) -> None:
     table(f"demo:video, {len(dense)} clips of the {split} split", rows)
 
 
+def _tolerance_alone(
+    fitting: Clips, scored: Clips, dense: Tensor, density: float
+) -> dict[str, str]:
+    """Score the loosest tolerance that does at least this much work on the fitting clips."""
+
+    def is_too_loose(tolerance: float) -> bool:
+        fitting([Piecewise(tolerance=tolerance, **tune.EVERYWHERE)])
+        return (fitting.report.entries[0].density or 1) < density
+
+    tolerances = [0.01 * 1.05**n for n in range(64)]
+    tolerance = tolerances[bisect.bisect(tolerances, False, 1, key=is_too_loose) - 1]
+    found = psnr([scored([Piecewise(tolerance=tolerance, **tune.EVERYWHERE)])], [dense])
+    return {"a tolerance alone": f"{found:.1f}, at {scored.report.entries[0].density:.3f}"}
+
+
 def tuning(model: str, split: str) -> None:
     """Against every candidate used alone everywhere, at no less work than the tuned choice does."""
     fitting: Any = Clips("tune", 0, 8)
@@ -161,6 +177,7 @@ def tuning(model: str, split: str) -> None:
                 "its PSNR, dB": f"{results[best]:.1f}",
                 "tuned": f"{found:.1f}",
                 "gain": f"{found - results[best]:+.1f}",
+                **(_tolerance_alone(fitting, scored, dense, density) if model == "video" else {}),
             }
         )
     table(f"Tuning {model}, scored on {len(dense)} outputs of the {split} split", rows)

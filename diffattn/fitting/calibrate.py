@@ -14,6 +14,7 @@ from diffattn.core.vocabulary.settings import changed
 from diffattn.errors import SettingError
 from diffattn.families.base import Kind
 from diffattn.fitting.samples import Sample
+from diffattn.processors.sparse.base import State
 from diffattn.processors.sparse.stored import Stored
 from diffattn.processors.sparse.thresholds import Calibrated
 
@@ -27,6 +28,9 @@ class _Gauge(Processor):
 
     def layer_kinds(self) -> Sequence[Kind]:
         return self.method.layer_kinds()
+
+    def start(self) -> State:
+        return State()
 
     def edits(self, call: Call) -> Iterable[Edit]:
         if sparse := self.method.sparse_call(call, self.method.feature):

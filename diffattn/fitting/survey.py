@@ -18,6 +18,7 @@ from diffattn.core.vocabulary.call import Call
 from diffattn.core.vocabulary.edits import Edit
 from diffattn.core.vocabulary.processor import Processor
 from diffattn.core.vocabulary.report import Log
+from diffattn.core.vocabulary.settings import changed
 from diffattn.families.base import Kind
 from diffattn.fitting.samples import Sample
 from diffattn.processors.sparse.base import Sparse
@@ -107,6 +108,8 @@ def survey(
     samples: Iterable[Sample], candidates: Sequence[Sparse], phases: int
 ) -> tuple[dict[Cell, Findings], list[Tensor]]:
     """The findings, with layers in running order, and the dense outputs."""
-    surveyor = _Surveyor(candidates=candidates, phases=phases)
+    # Unchecked, a candidate keeps its density in every layer.
+    unchecked = [changed(each, check_rows=0) for each in candidates]
+    surveyor = _Surveyor(candidates=unchecked, phases=phases)
     outputs = [sample([surveyor]) for sample in samples]
     return dict(surveyor._cells), outputs

@@ -14,6 +14,7 @@ from diffattn.jobs.models import devices, loading
 from diffattn.jobs.recipes import catalogue
 from diffattn.kernels import backends, block_sparse_attention
 from diffattn.kernels.backends import reference, selfcheck
+from diffattn.kernels.backends.cpu import native
 
 PACKAGES = ("diffattn", "torch", "diffusers", "transformers", "accelerate")
 EXTRAS = ("triton", "xformers", "torchvision", "bitsandbytes", "gguf")
@@ -32,6 +33,7 @@ def versions() -> list[Finding]:
         detail = torch.cuda.get_device_name(device)
     else:
         detail = f"{torch.get_num_threads()} threads, {torch.backends.cpu.get_cpu_capability()}"
+        detail += f", {native.bfloat16_instructions() or 'no bfloat16 instructions'}"
     return [
         Finding("python", platform.python_version()),
         *(Finding(package, _version(package)) for package in PACKAGES + EXTRAS),

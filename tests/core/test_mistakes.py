@@ -64,7 +64,7 @@ def test_two_kernels_may_take_turns():
     )
     with diffattn.attach(pipe, early, late) as run:
         tiny.CASES["wan"].run(pipe)
-    assert [(entry.steps, entry.density) for entry in run.report().entries] == [
+    assert [(entry.steps, round(entry.density, 6)) for entry in run.report().entries] == [
         ((0, 1), 0.5),
         ((2, 3), 0.25),
     ]

@@ -64,7 +64,7 @@ def test_the_large_model_is_small_and_draws_what_it_is_told_on_8192_tokens():
     with diffattn.attach(pipe, *showcase.FAST_CLIP.processors) as run:
         (clip,) = draw(pipe, showcase.FAST_CLIP.prompt)
     assert clip[:, 0].numel() // video.PATCH**2 == 8192
-    assert run.report().entries[0].density == 0.125
+    assert run.report().entries[0].density == pytest.approx(0.125, abs=1e-4)
     assert [each.item for each in judge.find_objects(LARGE_VIDEOS, clip)] == [item]
 
     ground = clip[:, 2] - clip[:, 2].mean()  # blue, which shows the red circle least

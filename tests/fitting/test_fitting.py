@@ -85,7 +85,8 @@ def test_tuning_to_a_density_does_that_much_work(tuner):
     calls = [sum(entry.backends.values()) for entry in entries]
     dense_calls = 3 * 5 - sum(calls)  # three layers are long enough
     work = dense_calls + sum(n * entry.density for n, entry in zip(calls, entries, strict=True))
-    assert 0.25 < work / 15 == pytest.approx(tuned.density)
+    # Each head rounds its share of a budget to whole pairs, of which it has 32 × 32 or more.
+    assert 0.25 < work / 15 == pytest.approx(tuned.density, abs=0.5 / 32**2)
     assert tuned.density <= 0.3
     assert tuned.mean_psnr > psnr([check([tuner.candidates[5]])], [check([])])
     with pytest.raises(DiffAttnError, match="out of reach"):

@@ -89,7 +89,9 @@ def test_every_method_has_a_frozen_sample():
 
 
 def test_every_setting_has_a_frozen_sample_that_opens_whole():
-    for sample in (FROZEN / f"recipe-1-{name}.json" for name in ("parts", "guider", "pictures")):
+    for sample in (
+        FROZEN / f"recipe-1-{name}.json" for name in ("parts", "guider", "pictures", "tuned")
+    ):
         stored = json.loads(sample.read_text())
         assert Recipe.read(sample).model_dump(mode="json").items() >= stored.items()
     assert stored.keys() == Recipe.model_fields.keys()

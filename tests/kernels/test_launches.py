@@ -46,7 +46,12 @@ def test_forming_blocks_takes_40_launches_at_most_and_keeping_them_12(call, text
 def test_a_tolerance_adds_4_launches_at_most_and_no_wait(call):
     plain, held = call(), call(tolerance=0.05)
     assert len(plain) < len(held) <= len(plain) + 4
-    assert {*held} - {*plain} == {"sample_blocks", "sample_errors", "mark_for_tolerance"}
+    assert {*held} - {*plain} == {
+        "draw_samples",
+        "sample_blocks",
+        "sample_errors",
+        "mark_for_tolerance",
+    }
 
 
 def test_masked_keys_cost_no_launch_once_blocks_are_kept(call):

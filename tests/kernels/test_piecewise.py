@@ -39,7 +39,7 @@ def test_equals_the_formula(backend, dtype, variant):
 def test_full_density_is_dense(backend, tokens):
     q, k, v = random_qkv(tokens, 16)
     dense = reference.attention(q, k, v, torch.tensor(True), 0.25)
-    assert_matches(backend(piecewise_attention, q, k, v, 1.0), dense)
+    assert_matches(backend(piecewise_attention, q, k, v, 1.0, block_size=64), dense)
 
 
 @pytest.mark.parametrize("text_first", [True, False])

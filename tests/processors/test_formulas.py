@@ -7,9 +7,11 @@ import pytest
 import diffattn
 from diffattn import DeLeak, Emphasis, EntropyScale, Maps, Reweight
 from diffattn.core.executor import execute, key_split
+from diffattn.kernels.planning.selection import GROUPED
 from tests import naive, tiny
 from tests.checks import check, distance, orders_formed
 from tests.conformance import sparse
+from tests.kernels.conftest import settings_of
 
 
 def all_five(case):
@@ -41,11 +43,11 @@ def test_all_five_together(family):
             assert distance(case.run(pipe), together) > 2e-5
 
 
-@pytest.mark.parametrize("variant", ["grouped", "refined"])
+@pytest.mark.parametrize("variant", GROUPED)
 def test_all_five_together_in_blocks_formed_by_content(family, variant):
     case, pipe = family
     processors = all_five(case)
-    processors[3] = sparse("grouped", regroup_every=1, refine=variant == "refined", adaptive=False)
+    processors[3] = sparse("grouped", regroup_every=1, **settings_of(variant))
     with orders_formed() as orders, diffattn.attach(pipe, *processors):
         case.run(pipe)
     assert len({str(each) for each in orders}) > 1

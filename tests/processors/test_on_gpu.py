@@ -21,7 +21,7 @@ from diffattn.processors.analysis.observer import Observer
 from tests import conformance, naive, tiny
 from tests.checks import distance, orders_formed
 from tests.conformance import EVERY_TRIAL, QUICK
-from tests.kernels.conftest import NEEDS_GPU
+from tests.kernels.conftest import NEEDS_GPU, settings_of
 from tests.trials import guidance, inpainting, subjects
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -114,7 +114,7 @@ def test_each_attention_call_equals_the_formula(method, dtype):
 @pytest.mark.parametrize("precision", ["full", "int8"])
 @pytest.mark.parametrize("variant", GROUPED)
 def test_blocks_formed_by_content_equal_the_formula(variant, precision, dtype):
-    settings = {"regroup_every": 1, "refine": variant == "refined", "precision": precision}
+    settings = {"regroup_every": 1, "precision": precision, **settings_of(variant)}
     processors = [conformance.sparse("grouped", **settings), diffattn.Reweight({"cow": 3})]
     stack = naive.Stack({"cow": 3}, density=0.25, variant=variant)
     hold_to_formula("flux", dtype, processors, stack, tolerance=0.01 * (precision == "int8"))

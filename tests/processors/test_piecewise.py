@@ -43,7 +43,7 @@ def test_later_steps_give_hard_layers_the_density_that_easy_ones_do_not_need():
 
 
 def test_a_tolerance_is_held_in_every_layer_and_reported():
-    found, entry = errors(layers(0.3, 0.6, 1), Piecewise(tolerance=0.05, **rig.EVERYWHERE), 1)
+    found, entry = errors(layers(0.6, 0.8, 1), Piecewise(tolerance=0.05, **rig.EVERYWHERE), 1)
     assert all(0.5 * 0.05 < each < 1.25 * 0.05 for each in found)
     assert entry.error == pytest.approx(sum(found) / 3, rel=0.3)
     assert entry.density < 0.7

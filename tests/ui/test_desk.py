@@ -78,8 +78,8 @@ def client(tmp_path_factory):
 
 
 def test_every_setting_of_a_recipe_has_a_control(client):
-    # A mask is shown as the part that is meant.
-    apart = {"version", "processors", "workflow", "mask_part"}
+    # A mask is shown as the part that is meant, and `tuned` is a record.
+    apart = {"version", "tuned", "processors", "workflow", "mask_part"}
     assert Recipe.model_fields.keys() - client.desk.form.controls.keys() == apart
 
 

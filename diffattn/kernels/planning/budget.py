@@ -7,12 +7,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from diffattn.kernels.planning.grouping import jitter, spread_out
+from diffattn.kernels.planning.blocks import gather
+from diffattn.kernels.planning.grouping import jitter
 from diffattn.kernels.planning.plan import EMPTY, Blocked, Probing, Sampled, Summaries
 
 BINS, LOWEST_SCORE, BINS_PER_UNIT = 256, -96.0, 2.0  # the last bin is for infinite scores
 LEVELS = 16  # densities at which errors are measured: the least, and from 1/128 to 1 in steps of √2
 SAMPLED_BLOCKS, SAMPLED_QUERIES = 32, 64  # in each head
+# A query is sampled in proportion to its squared distance from its block's mean, since the
+# outliers hold most of the error, plus this share of the mean distance.
+EVEN_SHARE = 0.5
 MARGIN = 2.0  # standard errors, since a few rows hold most of the error and a sample may miss them
 # The prices of density, in shares of the allowed squared error, that a search tries: 2^(n/4 − 20).
 PRICES, PRICES_PER_OCTAVE, LOWEST_PRICE = 128, 4.0, -20.0
@@ -32,6 +36,7 @@ def for_density(scores: Tensor, density: float | Tensor) -> Tensor:
 def for_tolerance(
     inputs: Blocked,
     probes: Tensor,
+    q_variances: Tensor,
     summaries: Summaries,
     scores: Tensor,
     tolerance: float,
@@ -52,19 +57,20 @@ def for_tolerance(
     counts = counts.gather(-1, edges)
     level_of_bins = (edges[..., None] > torch.arange(BINS, device=scores.device)).sum(2)
 
-    rows = spread_out(SAMPLED_BLOCKS, scores.shape[2], scores.device)
-    levels = level_of_bins.gather(-1, bins[:, :, rows].flatten(2)).unflatten(2, (len(rows), -1))
+    rows, queries, weights = _sample(inputs, q_variances)
+    levels = bins.take_along_dim(rows[..., None], 2)
+    levels = level_of_bins.gather(-1, levels.flatten(2)).view(levels.shape)
     levels = F.pad(levels, (inputs.keys.shape[2] - scores.shape[3], 0))
-    queries, sizes = _sampled_queries(inputs, rows)
-    sampled = Sampled(probes[:, :, rows], backend.as_multiplied(queries, inputs.k), levels)
+    queries = backend.as_multiplied(inputs.scale * queries, inputs.k)
+    sampled = Sampled(probes.take_along_dim(rows[..., None], 2), queries, levels)
     errors, norms = backend.sampled_errors(
         sampled, inputs.k, inputs.v, inputs.keys, summaries, LEVELS
     )
 
     # A row that is NaN in exact attention has no say.
-    errors = (errors * sizes[..., None]).where(norms.isfinite()[..., None], 0)
+    errors = (errors * weights[..., None]).where(norms.isfinite()[..., None], 0)
     errors = errors.sum(2) + MARGIN * errors.square().sum(2).sqrt()
-    allowed = tolerance**2 * (norms * sizes).nan_to_num(0, 0).sum((1, 2), keepdim=True)
+    allowed = tolerance**2 * (norms * weights).nan_to_num(0, 0).sum((1, 2), keepdim=True)
     errors = (errors / allowed.clamp(min=1e-30)).nan_to_num(1e30).clamp(max=1e30)
     errors[..., -1] = 0
     numbers = torch.arange(PRICES, device=scores.device)
@@ -99,11 +105,29 @@ def _at_limit(totals: Tensor, counts: Tensor, limit: Tensor) -> Tensor:
     return (before + share * (after - before) + 0.5).int()
 
 
-def _sampled_queries(inputs: Blocked, rows: Tensor) -> tuple[Tensor, Tensor]:
-    """Return a few scaled queries from each of these blocks, and the size of each one's block."""
-    numbers = torch.arange(SAMPLED_QUERIES, device=rows.device)
-    slots = inputs.queries[:, :, rows[numbers // (SAMPLED_QUERIES // SAMPLED_BLOCKS)]]
-    sizes = (slots != EMPTY).sum(-1)
-    places = numbers * jitter(SAMPLED_QUERIES) % SAMPLED_QUERIES * sizes // SAMPLED_QUERIES
-    tokens = slots.gather(-1, places[..., None]).long()
-    return inputs.scale * inputs.q.take_along_dim(tokens, 2).float(), sizes
+def _sample(inputs: Blocked, q_variances: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Draw query blocks, and then queries in each of them, at fixed steps through their odds.
+
+    Returns the blocks' numbers, the queries, and weights that undo the uneven odds.
+    """
+    sizes = (inputs.queries != EMPTY).sum(-1)
+    distances = sizes * q_variances.sum(-1)
+    usual = (distances.sum(-1, keepdim=True) / sizes.sum(-1, keepdim=True)).clamp(min=1e-30)
+    numbers = torch.arange(SAMPLED_QUERIES, device=sizes.device)
+    steps = (numbers[:SAMPLED_BLOCKS] + 0.5) / SAMPLED_BLOCKS
+    rows = _drawn(distances / usual + EVEN_SHARE * sizes, steps)
+
+    slots = inputs.queries.take_along_dim(rows[..., None], 2)
+    gaps, is_filled = gather(inputs.q, slots).float().nan_to_num_(0, 0, 0), slots != EMPTY
+    gaps -= gaps.sum(3, keepdim=True) / is_filled.sum(-1)[..., None, None]
+    odds = (gaps.square_().sum(-1) / usual[..., None] + EVEN_SHARE) * is_filled
+    steps = (numbers * jitter(SAMPLED_QUERIES) % SAMPLED_QUERIES + 0.5) / SAMPLED_QUERIES
+    places = _drawn(odds, steps.view(SAMPLED_BLOCKS, -1))
+    queries = gather(inputs.q, slots.gather(-1, places)).flatten(2, 3).float()
+    return rows, queries, 1 / odds.gather(-1, places).flatten(2)
+
+
+def _drawn(odds: Tensor, steps: Tensor) -> Tensor:
+    """Return the places at which the running sum of the odds passes these shares of their total."""
+    sums = odds.cumsum(-1)
+    return (sums[..., None, :] < steps[..., None] * sums[..., -1:, None]).sum(-1)

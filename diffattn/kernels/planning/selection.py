@@ -122,9 +122,8 @@ def _probed(
             scores = ranking.across_heads(inputs, probes, q_variance, summaries, mass, backend)
         else:
             scores = ranking.within_heads(mass, q_variance, k_variance)
-        counts = _exact_pairs(
-            inputs._replace(keys=all_keys), probes, summaries, scores, sparsity, backend
-        )
+        whole = inputs._replace(keys=all_keys)
+        counts = _exact_pairs(whole, (probes, q_variance), summaries, scores, sparsity, backend)
         exact = backend.best(scores.flatten(2), counts).view(scores.shape)
         del scores
 
@@ -158,7 +157,7 @@ def _summaries(
 
 def _exact_pairs(
     inputs: Blocked,
-    probes: Tensor,
+    q_moments: tuple[Tensor, Tensor],
     summaries: Summaries,
     scores: Tensor,
     sparsity: Sparsity,
@@ -172,7 +171,7 @@ def _exact_pairs(
     text = (0, 0, sparsity.text_blocks[1], 0)
     k_means, v_means = F.pad(summaries.k_means, text), F.pad(summaries.v_means, text)
     summaries = summaries._replace(k_means=k_means, v_means=v_means)
-    return budget.for_tolerance(inputs, probes, summaries, scores, sparsity.tolerance, backend)
+    return budget.for_tolerance(inputs, *q_moments, summaries, scores, sparsity.tolerance, backend)
 
 
 def _averaged(values: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:

@@ -39,6 +39,7 @@ class Delta(Processor):
         order = own.start + tile_order(grid, stride, a.q.device) if order is None else order
         order = order.long().expand(*a.q.shape[:2], -1)
         anchors = order[..., ::stride, None]
-        exact = dense_attention(a.q.take_along_dim(anchors, 2), a.k, a.v, a.bias, a.scale)[0]
+        bias = None if a.bias is None else a.bias[:, :, :1]  # it only marks padding
+        exact = dense_attention(a.q.take_along_dim(anchors, 2), a.k, a.v, bias, a.scale)[0]
         errors = exact - sparse.out.take_along_dim(anchors, 2)
         return Correction(own, 1.0, errors.take_along_dim(order.argsort()[..., None] // stride, 2))

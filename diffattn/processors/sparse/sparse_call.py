@@ -145,7 +145,8 @@ class SparseCall:
         a, tokens = found.attention, math.prod(self.grid)
         rows = scattered_places(min(self.check_rows, tokens), tokens, a.q.device)
         rows = self.picture.start + (rows + self.call.step) % tokens
-        exact = widen(dense_attention(a.q[:, :, rows], a.k, a.v, a.bias, a.scale)[0])
+        bias = None if a.bias is None else a.bias[:, :, :1]  # it only marks padding
+        exact = widen(dense_attention(a.q[:, :, rows], a.k, a.v, bias, a.scale)[0])
         squares = torch.stack([found.out[:, :, rows] - exact, exact]).square().nansum((2, 3, 4))
         error, norm = a.across_devices(squares)
         errors = (error / norm.clamp(min=1e-30)).sqrt()

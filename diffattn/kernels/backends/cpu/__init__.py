@@ -83,7 +83,7 @@ def tilted(probe: Tensor, k: Tensor, v: Tensor, blocks: Tensor) -> Summaries:
 
 def best(scores: Tensor, count: int | Tensor) -> Tensor:
     rows = scores.reshape(1, 1, -1, scores.shape[-1]).contiguous()
-    counts = torch.as_tensor(count, dtype=torch.int32, device=rows.device).expand(scores.shape[:-1])
+    counts = rows.new_zeros(scores.shape[:-1], dtype=torch.int32) + count
     chosen = torch.empty_like(rows, dtype=torch.bool)
     call("best", [rows, counts.reshape(1, 1, -1), chosen])
     return chosen.view(scores.shape)

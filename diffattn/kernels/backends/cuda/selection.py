@@ -136,9 +136,24 @@ def _sampled_errors(
     tiles = tiling.for_samples(q.itemsize, max(widths.values()), inputs.keys.shape[3])
     rows = batch * heads * (budget.SAMPLED_BLOCKS + budget.SAMPLED_QUERIES)
     masses, means = scores.new_empty(rows, blocks), q.new_empty(rows, blocks, v_means.shape[3])
-    sampled = (*with_strides(q), inputs.queries, queries.sizes, queries.means)
-    lengths = (sparsity.text_blocks[0], count, queries.means.shape[2], blocks)
-    sizes = (float(inputs.scale), heads, inputs.queries.shape[3], *lengths)
+    norms, weights = (scores.new_empty(batch * heads, budget.SAMPLED_QUERIES) for _ in range(2))
+    drawn = [torch.empty_like(weights, dtype=torch.int32) for _ in range(2)]
+    blocks_of_queries = (inputs.queries, queries.sizes, queries.means, queries.variances)
+    lengths = (count, queries.means.shape[2])
+    launch(programs.draw_samples, weights.numel())(
+        *with_strides(q),
+        *blocks_of_queries,
+        *drawn,
+        weights,
+        heads,
+        inputs.queries.shape[3],
+        sparsity.text_blocks[0],
+        *lengths,
+        DIM=q.shape[3],
+        WIDTH=k_means.shape[3],
+    )
+    sampled = (*with_strides(q), *drawn, queries.means)
+    sizes = (float(inputs.scale), heads, *lengths, blocks)
     own = rows // tiles.query_tile
     launch(programs.sample_blocks, own, tiling.chunks(own, blocks))(
         *sampled,
@@ -152,10 +167,9 @@ def _sampled_errors(
         KEY_PARTS=inputs.keys.shape[3] // tiles.key_tile,
         **tiles.options,
     )
-    norms = scores.new_empty(batch * heads, budget.SAMPLED_QUERIES)
     errors = scores.new_empty(*norms.shape, budget.LEVELS)
     level_counts = scores.new_empty(batch * heads, budget.LEVELS)
-    tables = (masses, means, scores, histograms, k_means, v_means, slope, bounds)
+    tables = (weights, masses, means, scores, histograms, k_means, v_means, slope, bounds)
     launch(programs.sample_errors, norms.numel())(
         *sampled,
         *tables,

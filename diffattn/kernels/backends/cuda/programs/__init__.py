@@ -27,7 +27,11 @@ from diffattn.kernels.backends.cuda.programs.grouping import project, split
 from diffattn.kernels.backends.cuda.programs.int8 import round_keys, round_queries
 from diffattn.kernels.backends.cuda.programs.locality import metrics, probe_tiles, share_of_best
 from diffattn.kernels.backends.cuda.programs.ranking import rank_across_heads, rank_within_heads
-from diffattn.kernels.backends.cuda.programs.sampling import sample_blocks, sample_errors
+from diffattn.kernels.backends.cuda.programs.sampling import (
+    draw_samples,
+    sample_blocks,
+    sample_errors,
+)
 from diffattn.kernels.backends.cuda.programs.selection import mark_best
 from diffattn.kernels.backends.cuda.programs.summaries import covariance, summarise
 from diffattn.kernels.backends.cuda.programs.tilted import summarise_tilted, tilted_slope
@@ -36,6 +40,7 @@ __all__ = [
     "attend",
     "compare_blocks",
     "covariance",
+    "draw_samples",
     "fill_blocks",
     "keep_better",
     "key_probabilities",

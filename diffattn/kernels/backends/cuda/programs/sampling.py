@@ -12,7 +12,7 @@ from diffattn.kernels.backends.cuda.programs.budget import (
     bins_of,
     counts_from_each_bin,
 )
-from diffattn.kernels.backends.cuda.programs.pointers import sliced_rows, tile_at
+from diffattn.kernels.backends.cuda.programs.pointers import finite, sliced_rows, tile_at
 from diffattn.kernels.backends.cuda.programs.tables import (
     LENGTHS,
     empty_softmax,
@@ -23,28 +23,87 @@ from diffattn.kernels.planning import budget, grouping
 
 PROBES = tl.constexpr(budget.SAMPLED_BLOCKS)
 ROWS = tl.constexpr(budget.SAMPLED_BLOCKS + budget.SAMPLED_QUERIES)
-PROBE_JITTER = tl.constexpr(grouping.jitter(budget.SAMPLED_BLOCKS))
-SAMPLE_JITTER = tl.constexpr(grouping.jitter(budget.SAMPLED_QUERIES))
-SIZES = [*LENGTHS, "heads", "query_size", "text_rows"]
+EVEN_SHARE = tl.constexpr(budget.EVEN_SHARE)
+JITTER = tl.constexpr(grouping.jitter(budget.SAMPLED_QUERIES))
+SIZES = [*LENGTHS, "heads"]
 
 
 @triton.jit
-def _query_block(probe, text_rows, probe_count):
-    spread = probe * PROBES + probe * PROBE_JITTER % PROBES
-    return text_rows + spread * (probe_count - text_rows) // (PROBES * PROBES)
+def _block_distances(variances, sizes, start, end, WIDTH: tl.constexpr):
+    """For 16 query blocks, Σ |q − mean|² and the number of queries."""
+    rows = start + tl.arange(0, 16)
+    size = tl.load(sizes + rows, rows < end, other=0).to(tl.float32)
+    variance = tl.load(tile_at(variances, start, 16, WIDTH), (rows < end)[:, None], other=0.0)
+    return size * tl.sum(variance, 1), size
 
 
-@triton.jit
-def _sampled_token(slots, sample, size):
-    return tl.load(slots + sample * SAMPLE_JITTER % SAMPLES * size // SAMPLES)
+@triton.jit(do_not_specialize=["heads", "query_size", "text_rows", "probe_count", "probe_rows"])
+def draw_samples(
+    q,
+    q_strides,
+    query_slots,
+    query_sizes,
+    probes,
+    q_variances,
+    sampled_rows,
+    sampled_tokens,
+    weights,
+    heads,
+    query_size,
+    text_rows,
+    probe_count,
+    probe_rows,
+    DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+):
+    """Draw one query's block and then the query, as `budget._sample` does, and store its weight."""
+    head, sample = (tl.program_id(0) // SAMPLES).to(tl.int64), tl.program_id(0) % SAMPLES
+    variances, sizes = q_variances + head * probe_rows * WIDTH, query_sizes + head * probe_count
+    total, count = 0.0, 0.0
+    for start in range(text_rows, probe_count, 16):
+        distance, size = _block_distances(variances, sizes, start, probe_count, WIDTH)
+        total, count = total + tl.sum(distance, 0), count + tl.sum(size, 0)
+    usual = tl.maximum(total / count, 1e-30)
+    goal = (sample // (SAMPLES // PROBES) + 0.5) / PROBES * (total / usual + count * EVEN_SHARE)
+    row, so_far = text_rows, 0.0
+    for start in range(text_rows, probe_count, 16):
+        distance, size = _block_distances(variances, sizes, start, probe_count, WIDTH)
+        odds = distance / usual + size * EVEN_SHARE
+        row += tl.sum((so_far + tl.cumsum(odds, 0) < goal).to(tl.int32), 0)
+        so_far += tl.sum(odds, 0)
+    row = tl.minimum(row, probe_count - 1)
+
+    distance, size = _block_distances(variances, sizes, row, row + 1, WIDTH)
+    goal = (
+        (sample * JITTER % SAMPLES + 0.5) / SAMPLES * tl.sum(distance / usual + size * EVEN_SHARE)
+    )
+    mean = tl.load(tile_at(probes, head * probe_rows + row, 1, WIDTH))
+    token, weight, so_far = 0, 0.0, 0.0
+    for start in range(0, query_size, 16):
+        tokens = tl.load(
+            query_slots + (head * probe_count + row) * query_size + start + tl.arange(0, 16)
+        )
+        gaps = finite(sliced_rows(q, head, heads, tokens, q_strides, 0, DIM, WIDTH)) - mean
+        odds = tl.where(tokens >= 0, tl.sum(gaps * gaps, 1) / usual + EVEN_SHARE, 0.0)
+        # The last query that starts below the goal.
+        is_below = (tokens >= 0) & (so_far + tl.cumsum(odds, 0) - odds < goal)
+        last = tl.max(tl.where(is_below, tl.arange(0, 16), -1), 0)
+        token = tl.where(last >= 0, tl.sum(tl.where(tl.arange(0, 16) == last, tokens, 0)), token)
+        weight = tl.where(
+            last >= 0, 1 / tl.sum(tl.where(tl.arange(0, 16) == last, odds, 0.0)), weight
+        )
+        so_far += tl.sum(odds, 0)
+    tl.store(sampled_rows + tl.program_id(0), row)
+    tl.store(sampled_tokens + tl.program_id(0), token)
+    tl.store(weights + tl.program_id(0), weight)
 
 
 @triton.jit(do_not_specialize=SIZES)
 def sample_blocks(
     q,
     q_strides,
-    query_slots,
-    query_sizes,
+    sampled_rows,
+    sampled_tokens,
     probes,
     keys,
     values,
@@ -53,8 +112,6 @@ def sample_blocks(
     means,
     scale,
     heads,
-    query_size,
-    text_rows,
     probe_count,
     probe_rows,
     blocks,
@@ -68,11 +125,8 @@ def sample_blocks(
     """A tile of sampled rows against one chunk of the blocks: each block's mass and mean value."""
     head = (tl.program_id(0) // (ROWS // TILE)).to(tl.int64)
     rows = tl.program_id(0) % (ROWS // TILE) * TILE + tl.arange(0, TILE)
-    sample = tl.maximum(rows - PROBES, 0)
-    probe = tl.where(rows < PROBES, rows, sample // (SAMPLES // PROBES))
-    own = _query_block(probe, text_rows, probe_count)
-    slots = query_slots + (head * probe_count + own) * query_size
-    tokens = _sampled_token(slots, sample, tl.load(query_sizes + head * probe_count + own))
+    sample = head * SAMPLES + tl.where(rows < PROBES, rows * (SAMPLES // PROBES), rows - PROBES)
+    own, tokens = tl.load(sampled_rows + sample), tl.load(sampled_tokens + sample)
     query = tl.where(
         (rows < PROBES)[:, None],
         tl.load(probes + (head * probe_rows + own)[:, None] * WIDTH + tl.arange(0, WIDTH)),
@@ -103,9 +157,10 @@ def sample_blocks(
 def sample_errors(
     q,
     q_strides,
-    query_slots,
-    query_sizes,
+    sampled_rows,
+    sampled_tokens,
     probes,
+    weights,
     masses,
     means,
     scores,
@@ -119,8 +174,6 @@ def sample_errors(
     level_counts,
     scale,
     heads,
-    query_size,
-    text_rows,
     probe_count,
     probe_rows,
     blocks,
@@ -143,10 +196,8 @@ def sample_errors(
         is_edge = edges[:, None] == tl.arange(0, counts.shape[1])
         tl.store(level_counts + head * LEVELS + levels, tl.sum(tl.where(is_edge, counts, 0.0), 1))
 
-    own = _query_block(probe, text_rows, probe_count)
-    size = tl.load(query_sizes + head * probe_count + own)
-    token = _sampled_token(query_slots + (head * probe_count + own) * query_size, sample, size)
-    token += tl.zeros([1], tl.int32)
+    own, weight = tl.load(sampled_rows + tl.program_id(0)), tl.load(weights + tl.program_id(0))
+    token = tl.load(sampled_tokens + tl.program_id(0) + tl.arange(0, 1))
     mean_query = probes + (head * probe_rows + own) * WIDTH
     step = sliced_rows(q, head, heads, token, q_strides, 0, DIM, WIDTH).to(tl.float32)
     step = scale * (step - tl.load(tile_at(mean_query, 0, 1, WIDTH)))
@@ -194,8 +245,8 @@ def sample_errors(
     out = tl.minimum(tl.maximum((1 - share) * exact + share * tail, -bound), bound)
     truth = tl.sum(tl.where((levels == LEVELS - 1)[:, None], exact, 0.0), 0)
     out -= truth[None, :]
-    norm = size * tl.sum(truth * truth, 0)
+    norm = weight * tl.sum(truth * truth, 0)
     is_sound = norm < float("inf")  # a row that is NaN in exact attention has no say
     tl.store(norms + tl.program_id(0), tl.where(is_sound, norm, 0.0))
     targets = errors + tl.program_id(0) * LEVELS + levels
-    tl.store(targets, tl.where(is_sound, size * tl.sum(out * out, 1), 0.0))
+    tl.store(targets, tl.where(is_sound, weight * tl.sum(out * out, 1), 0.0))
