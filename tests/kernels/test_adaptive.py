@@ -54,6 +54,14 @@ def test_each_row_of_a_batch_keeps_its_own_budget(backend):
     assert found.flatten().tolist() == [0.75, 0.5]
 
 
+@pytest.mark.parametrize("settings", [{}, {"tolerance": 0.05}], ids=str)
+def test_cutting_tables_into_runs_of_rows_changes_nothing(settings, monkeypatch):
+    inputs = smooth(512, [1, 2])
+    whole = piecewise_attention(*inputs, **settings)
+    monkeypatch.setattr("diffattn.kernels.planning.blocks.TABLE_ELEMENTS", 100)
+    torch.testing.assert_close(piecewise_attention(*inputs, **settings), whole)
+
+
 def test_sharing_the_budget_lowers_the_error():
     q, k, v = smooth(1024, [0.05, 0.05, 0.05, 1])
     equal, shared = (piecewise_attention(q, k, v, adaptive=each) for each in (False, True))

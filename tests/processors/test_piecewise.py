@@ -11,6 +11,7 @@ import diffattn
 from benchmarks import rig
 from benchmarks.tensors import Sample
 from diffattn import BlockSparse, DiffAttnError, Piecewise, Recipe
+from diffattn.processors.sparse.sparse_call import SparseCall
 from tests import FROZEN, tiny
 from tests.checks import distance
 from tests.command import command, pixels  # noqa: F401
@@ -68,6 +69,19 @@ def test_every_sparse_run_reports_its_error_and_density_unasked(cls):
     assert f"{entry.error:.1%} on the checked rows, at a density of {entry.density:.3f}" in str(
         run.report()
     )
+
+
+@pytest.mark.parametrize("settings", [{}, {"tolerance": 0.05}], ids=str)
+@pytest.mark.parametrize("name", ["sd", "flux"])
+def test_it_stacks_with_a_method_that_attends_twice_and_checks_only_the_call(
+    name, settings, monkeypatch
+):
+    checks, audit = [], SparseCall._audit
+    monkeypatch.setattr(SparseCall, "_audit", lambda *given: checks.append(audit(*given)))
+    sparse = Piecewise(min_tokens=0, check_rows=8, **settings)
+    with diffattn.attach(pipe := tiny.shared_pipe(name), sparse, diffattn.NAG("dark")) as run:
+        assert tiny.CASES[name].run(pipe).isfinite().all()
+    assert len(checks) == sum(run.report().entries[0].backends.values())
 
 
 @pytest.mark.parametrize("grid", [(1, 52, 76), (1, 76, 52), (1, 48, 84), (1, 40, 96)])

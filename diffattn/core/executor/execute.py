@@ -79,6 +79,8 @@ class _Recompute:
     def __call__(self, *, same_text: bool = True, **changes: Any) -> Tensor:
         a = replace(self.attention, **changes)
         edits: list[Edit] = [each for each in self.edits if not isinstance(each, Observe | Probe)]
+        # The reported error is that of the call itself.
+        edits = [replace(each, audit=None) if isinstance(each, Kernel) else each for each in edits]
         if not same_text:
             edits = [edit for edit in edits if not _is_of_words(edit)]
         elif self.answers:

@@ -146,12 +146,12 @@ def _results(
 def _budget_results(inputs: Blocked, tolerance: float | None) -> Results:
     """With one head so sharp and one so flat that no rounding changes which gets the budget."""
     q = inputs.q * torch.tensor([3.0, 0.01]).to(inputs.q)[:, None, None]
-    rows, columns = inputs.queries.shape[2], inputs.keys.shape[2]
-    sparsity = Sparsity("adaptive", 0.5, tolerance=tolerance and 0.01)
-    plan = plan_piecewise(inputs._replace(q=q), sparsity, backends.named("cuda"))
-    sharp, flat = plan.exact[0].sum((1, 2))
-    is_right = (sharp > rows * columns / 2) & (flat == rows)
-    yield "the heads' budgets", is_right, torch.ones_like(is_right)
+    problem = inputs._replace(q=q), Sparsity("adaptive", 0.5, tolerance=tolerance and 0.01)
+    found, expected = (
+        plan_piecewise(*problem, backends.named(name)).exact.sum((2, 3))
+        for name in ("cuda", "torch")
+    )
+    yield "the heads' budgets", (found - expected).abs() <= 1, torch.ones_like(found)
 
 
 def _grouping_results(

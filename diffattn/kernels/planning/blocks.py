@@ -10,6 +10,8 @@ from torch import Tensor
 from diffattn.kernels.dense import CHUNK_ELEMENTS
 from diffattn.kernels.planning.plan import EMPTY
 
+TABLE_ELEMENTS = 1 << 17  # for each head
+
 
 class Order(NamedTuple):
     """One side's token numbers, each (batch, heads, n): the always exact ones, and the rest."""
@@ -95,6 +97,12 @@ def in_chunks(blocks: Tensor, per_slot: int) -> list[slice]:
     """Runs of blocks small enough to hold `per_slot` numbers for each of their slots."""
     step = max(1, CHUNK_ELEMENTS // (blocks[:, :, 0].numel() * per_slot))
     return [slice(start, start + step) for start in range(0, blocks.shape[2], step)]
+
+
+def table_rows(table: Tensor) -> list[slice]:
+    """Cut a table of block pairs into runs of rows, so that its temporaries stay small."""
+    step = max(1, TABLE_ELEMENTS // table.shape[3])
+    return [slice(start, start + step) for start in range(0, table.shape[2], step)]
 
 
 def empty_results(q: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from diffattn.kernels.planning.blocks import gather
+from diffattn.kernels.planning.blocks import gather, table_rows
 from diffattn.kernels.planning.grouping import jitter
 from diffattn.kernels.planning.plan import EMPTY, Blocked, Probing, Sampled, Summaries
 
@@ -28,7 +28,7 @@ def for_density(scores: Tensor, density: float | Tensor) -> Tensor:
 
     A tensor gives each row of the batch its own density.
     """
-    counts = _counts_from_each_bin(_bins(scores))
+    counts = _counts_from_each_bin(scores)
     budget = density * scores.new_full(scores.shape[:1], scores.shape[1:].numel())
     return _at_limit(counts.sum(1), counts, budget)
 
@@ -48,8 +48,7 @@ def for_tolerance(
     takes the level with the least error + price × density, and the highest price that passes wins.
     `inputs` and `summaries` have all key blocks, and `scores` lacks the first, which are text.
     """
-    bins, pairs = _bins(scores), scores.shape[2:].numel()
-    counts = _counts_from_each_bin(bins)
+    counts, pairs = _counts_from_each_bin(scores), scores.shape[2:].numel()
     numbers = torch.arange(LEVELS, device=scores.device)
     least = pairs * torch.exp2((numbers - (LEVELS - 1)) / 2) * (numbers > 0)
     edges = (counts[:, :, None] >= least[:, None]).sum(-1) - 1
@@ -58,7 +57,7 @@ def for_tolerance(
     level_of_bins = (edges[..., None] > torch.arange(BINS, device=scores.device)).sum(2)
 
     rows, queries, weights = _sample(inputs, q_variances)
-    levels = bins.take_along_dim(rows[..., None], 2)
+    levels = _bins(scores.take_along_dim(rows[..., None], 2))
     levels = level_of_bins.gather(-1, levels.flatten(2)).view(levels.shape)
     levels = F.pad(levels, (inputs.keys.shape[2] - scores.shape[3], 0))
     queries = backend.as_multiplied(inputs.scale * queries, inputs.k)
@@ -87,11 +86,12 @@ def _bins(scores: Tensor) -> Tensor:
     return bins.masked_fill_(scores.isposinf(), BINS - 1)
 
 
-def _counts_from_each_bin(bins: Tensor) -> Tensor:
+def _counts_from_each_bin(scores: Tensor) -> Tensor:
     """Count each head's scores in or above each bin: (batch, heads, BINS)."""
-    bins = bins.flatten(2)
-    counts = bins.new_zeros(*bins.shape[:2], BINS)
-    counts.scatter_add_(2, bins, bins.new_ones(()).expand_as(bins))
+    counts = scores.new_zeros(*scores.shape[:2], BINS, dtype=torch.int64)
+    for rows in table_rows(scores):
+        bins = _bins(scores[:, :, rows]).flatten(2)
+        counts.scatter_add_(2, bins, bins.new_ones(()).expand_as(bins))
     return counts.flip(2).cumsum(2).flip(2).float()
 
 

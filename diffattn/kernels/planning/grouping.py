@@ -26,6 +26,7 @@ POWER_ITERATIONS = 2
 LOCALITY_SAMPLES, LOCAL_MASS, LOCAL_TILES = 16, 0.7, 1 / 16
 # Two orders are compared on this many queries, with this share of their key blocks exact.
 COMPARED_SAMPLES, COMPARED_DENSITY = 16, 1 / 8
+TIE = 1e-5  # a smaller difference between them may be rounding
 
 
 def by_content(
@@ -54,7 +55,7 @@ def by_content(
         _misplaced(q, k, tokens.long(), orders, block_size, scale, backend)
         for orders in ((queries, keys), grouped)
     )
-    is_better = (by_groups <= by_tiles)[..., None]
+    is_better = (by_groups <= by_tiles + TIE)[..., None]
     return grouped[0].where(is_better, queries), grouped[1].where(is_better, keys)
 
 

@@ -8,6 +8,7 @@ import math
 import torch
 from torch import Tensor
 
+from diffattn.kernels.planning.blocks import table_rows
 from diffattn.kernels.planning.plan import EMPTY, Blocked, Probing, Summaries
 
 # How far the variance of a block's logits flattens its mean query's attention.
@@ -33,17 +34,34 @@ def across_heads(
     The share is the mean query's, flattened where the block's queries differ much. A token often
     attends to itself far more than its block's mean does, so that share counts if it is larger.
     """
-    k_means, k_variances, v_means, _, v_variances, _ = summaries
-    assert v_variances is not None
+    k_means, k_variances = summaries[:2]
     q_variances = inputs.scale**2 * q_variances
     sizes = (inputs.keys != EMPTY).sum(-1)[:, :, None]
     weights = sizes / sizes.sum(-1, keepdim=True).clamp(min=1)
     all_keys = weights @ (k_variances + (k_means - weights @ k_means).square())
     temperatures = (1 + TEMPERING * q_variances @ all_keys.mT).sqrt()
+    scores = torch.empty_like(mass)
+    for rows in table_rows(mass):
+        own = (x[:, :, rows] for x in (probes, q_variances, temperatures, mass))
+        some = inputs._replace(queries=inputs.queries[:, :, rows])
+        scores[:, :, rows] = _log_errors(some, summaries, backend, *own)
+    return _with_best_of_rows(scores)
+
+
+def _log_errors(
+    inputs: Blocked,
+    summaries: Summaries,
+    backend: Probing,
+    probes: Tensor,
+    q_variances: Tensor,
+    temperatures: Tensor,
+    mass: Tensor,
+) -> Tensor:
+    k_means, k_variances, v_means, _, v_variances, _ = summaries
+    assert v_variances is not None
     log_shares = (mass / temperatures).log_softmax(-1).nan_to_num_(-math.inf, neginf=-math.inf)
     shares = log_shares.exp()
     centres, outputs = shares @ k_means, shares @ v_means
-    del shares  # tables of block pairs are the largest things here
 
     if inputs.q.shape[2] == inputs.k.shape[2]:
         # To first order, a query's log-sum-exp is its probe's plus (q − probe)·centre.
@@ -54,7 +72,7 @@ def across_heads(
     spreads = (outputs @ v_means.mT).mul_(-2).add_(outputs.square().sum(-1, keepdim=True))
     spreads.add_(v_means.square().sum(-1)[:, :, None]).clamp_(min=0).add_(v_variances[:, :, None])
     scores = spreads.mul_(q_variances @ k_variances.mT).add_(1e-30).log_()
-    return _with_best_of_rows(scores.add_(log_shares, alpha=2))
+    return scores.add_(log_shares, alpha=2)
 
 
 def _with_best_of_rows(scores: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from diffattn.kernels.dense import softmax_with_lse
 from diffattn.kernels.planning import budget, ranking
-from diffattn.kernels.planning.blocks import gather, in_chunks
+from diffattn.kernels.planning.blocks import gather, in_chunks, table_rows
 from diffattn.kernels.planning.plan import (
     EMPTY,
     Backend,
@@ -28,7 +28,6 @@ from diffattn.kernels.planning.plan import (
 Variant = Literal["grouped", "pisa", "pisa-bias"]
 VARIANTS = get_args(Variant)
 GROUPED = ("grouped", "refined", "adaptive")
-ROWS_AT_ONCE = 512
 
 
 def method_of(variant: str, refine: bool, adaptive: bool) -> str:
@@ -57,7 +56,8 @@ def plan_piecewise(
         exact, tail = _probed(picture, keys, sparsity, cast(Probing, backend), given)
     else:
         exact, tail = _pisa(picture, sparsity, backend, given)
-    densities = exact.sum((2, 3)) / exact.shape[2:].numel()
+    counts = torch.stack([exact[:, :, some].sum((2, 3)) for some in table_rows(exact)]).sum(0)
+    densities = counts / exact.shape[2:].numel()
     if rows or columns:
         exact = F.pad(exact, (columns, 0, rows, 0), value=True)
         tail = tail._replace(
@@ -176,6 +176,6 @@ def _exact_pairs(
 
 def _averaged(values: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
     """softmax(logits) @ values, and the log-sum-exp, with no temporary as large as the logits."""
-    parts = (softmax_with_lse(rows) for rows in logits.split(ROWS_AT_ONCE, dim=2))
+    parts = (softmax_with_lse(logits[:, :, rows]) for rows in table_rows(logits))
     means, totals = zip(*((shares @ values, total) for shares, total in parts), strict=True)
     return torch.cat(means, dim=2), torch.cat(totals, dim=2)

@@ -12,7 +12,7 @@ from diffattn.kernels.backends.cuda.programs.selection import boundary, ranks, w
 from diffattn.kernels.backends.cuda.programs.tables import empty_softmax, softmax_step
 from diffattn.kernels.planning import grouping
 
-SAMPLES = tl.constexpr(grouping.COMPARED_SAMPLES)
+SAMPLES, TIE = tl.constexpr(grouping.COMPARED_SAMPLES), tl.constexpr(grouping.TIE)
 SIZES = ["heads", "queries", "keys", "block_size"]
 
 
@@ -143,7 +143,7 @@ def keep_better(
 ):
     """Copy a piece of the order that misplaces less of one head's attention."""
     own = misplaced + 2 * tl.program_id(0) * SAMPLES + tl.arange(0, SAMPLES)
-    is_grouped = tl.sum(tl.load(own + SAMPLES), 0) <= tl.sum(tl.load(own), 0)
+    is_grouped = tl.sum(tl.load(own + SAMPLES), 0) <= tl.sum(tl.load(own), 0) + TIE
     number = 2 * tl.program_id(0) + is_grouped.to(tl.int32)
     head, order = _own_order(given, grouped, number, queries + keys)
     places = tl.program_id(1) * STEP + tl.arange(0, STEP)
