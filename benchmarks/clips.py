@@ -91,7 +91,7 @@ def _against_dense(
     dense = statistics.mean(took for took, _, _ in results["dense"])
     rows = [_row(name, dense, *zip(*each, strict=True)) for name, each in results.items()]
     about = (
-        f"{scheduler or 'its own sampler'}, {len(results['dense'])} prompts of {objects} objects"
+        f"{scheduler or 'its own sampler'}, {len(results['dense'])} prompts of {objects} object(s)"
     )
     table(f"demo:video-large, {about}, seeds of the {split} split", rows)
 
