@@ -12,7 +12,7 @@ from diffattn.core.prompts.words import Marked, occurrences
 from diffattn.core.vocabulary.processor import Processor
 from diffattn.errors import DiffAttnError, PromptError, SettingError
 from diffattn.images.pictures import is_inline
-from diffattn.jobs.batch.jobs import FIRST_SETTINGS, Job, Names, Setup
+from diffattn.jobs.batch.jobs import Job, Names, Setup
 from diffattn.jobs.batch.rows import columns
 from diffattn.jobs.batch.rows.columns import Choices
 from diffattn.jobs.batch.rows.prompt_file import Row, read_prompt_file
@@ -67,7 +67,6 @@ class _Planner:
         self._setups: dict[str, tuple[Setup, set[type[Processor]]]] = {}
         self._narrowed: dict[object, Setup] = {}
         self._names = Names()
-        self._first_names: Names | None = None
         # By (processor, word), for the processors that rows inherit.
         self._found: set[tuple[str, str]] = set()
         self._missed: dict[tuple[str, str], list[str]] = {}
@@ -76,8 +75,6 @@ class _Planner:
         entries = self._entries(rows)
         self._name_the_metadata()
         given = {key for entry in entries for key in entry.choices}
-        if given - FIRST_SETTINGS:
-            self._first_names = Names(as_at_first=True)
         if "args.clip_skip" in given:
             warnings.warn(
                 "clip_skip counts as in diffusers. AUTOMATIC1111's 2 is 1 on Stable Diffusion 1, "
@@ -165,11 +162,8 @@ class _Planner:
             others = f" It has {', '.join(map(repr, entry.metadata))}." if entry.metadata else ""
             raise SettingError(f"There is no prompt.{others} Give one, or remove the row.")
         setup = self._fitted(entry, settings, prompt, negative)
-        then = self._first_names
-        first_name = then.take(setup, prompt, negative, seed)[0] if then else None
         name, seed = self._names.take(setup, prompt, negative, seed)
-        where = (entry.metadata, entry.place, filename, first_name)
-        return Job(name, prompt, negative, seed, setup, *where)
+        return Job(name, prompt, negative, seed, setup, entry.metadata, entry.place, filename)
 
     def _setup(self, settings: dict[str, Any]) -> tuple[Setup, set[type[Processor]]]:
         """With the kinds of processor that these settings list."""
