@@ -1,5 +1,6 @@
 """Running the `diffattn` command inside the test's process."""
 
+import os
 import sys
 
 import numpy as np
@@ -8,6 +9,8 @@ from PIL import Image
 
 from diffattn import cli
 
+forks = pytest.mark.skipif(sys.platform != "linux", reason="runs a forked copy of the test")
+
 
 def status_of(*arguments):
     with pytest.MonkeyPatch.context() as patch:
@@ -15,6 +18,22 @@ def status_of(*arguments):
         with pytest.raises(SystemExit) as stop:
             cli.main()
     return stop.value.code
+
+
+def forked(prepare, *arguments):
+    """Start the command in a copy of this process. Returns a function that waits for its status."""
+    if not (pid := os.fork()):
+        status = 70
+        try:
+            prepare()
+            status = status_of(*arguments)
+        finally:
+            os._exit(status)
+    return lambda: os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+
+def in_a_fork(prepare, *arguments):
+    return forked(prepare, *arguments)()
 
 
 @pytest.fixture(name="diffattn")

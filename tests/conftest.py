@@ -41,3 +41,10 @@ def family(request):
     from tests import tiny
 
     return tiny.CASES[request.param], tiny.shared_pipe(request.param)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def private_cache(tmp_path_factory):
+    from diffattn.jobs.recipes import inputs
+
+    inputs.CACHE = tmp_path_factory.mktemp("cache")

@@ -1,5 +1,5 @@
 # Two prompts, four weights of "red" and two seeds: sixteen pictures.
-version: 1
+version: 2
 model: demo:dit
 sweep:
   seed: 1-2

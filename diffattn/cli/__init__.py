@@ -17,6 +17,7 @@ from diffattn.cli.profile import profile
 from diffattn.cli.ui import ui
 from diffattn.cli.workflows import edit, inpaint, story
 from diffattn.errors import DiffAttnError
+from diffattn.jobs import interrupts
 
 app = typer.Typer(
     help="Attention processors that stack, for stock diffusers pipelines.",
@@ -58,7 +59,8 @@ def quieten_libraries() -> None:
 def main() -> None:
     quieten_libraries()
     try:
-        app()
+        with interrupts.handled():
+            app()
     except (DiffAttnError, OSError) as error:
         typer.echo(f"error: {error}", err=True)
         sys.exit(1)

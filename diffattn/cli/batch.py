@@ -49,9 +49,13 @@ def batch(
         sys.stdout.writelines(f"{job.as_json()}\n" for job in jobs)
         return
 
+    from diffattn.jobs import files
     from diffattn.jobs.batch import folder, runner
     from diffattn.jobs.batch.workers import Workers
+    from diffattn.jobs.outputs import manifest
 
+    for name in (manifest.NAME, folder.FAILURES):
+        files.check_writable(out / name, inputs=[file])
     workers = Workers()
     introduce(jobs[0].setup.recipe.model)
     try:

@@ -47,10 +47,10 @@ def compare(
         raise SettingError(f"{options.recipe} holds no prompt. Give one on the command line.")
     recipes = job.variants(wanted, sweep)
     chosen = None if seeds is None else job.checked_seeds(_seeds_in(seeds))
-    saving.check_destination(out or saving.unused_path("output", ".png"))
+    saving.check_destination(out, inputs=(inputs := options.inputs(wanted)))
 
     columns = job.compare(options.pipeline(wanted, out), recipes, chosen)
-    file = job.save(columns, out)
+    file = job.save(columns, out, inputs)
     typer.echo(job.table(columns))
     for mean in (means := job.averaged(columns)):
         reports = (each.result.report for each in columns if each.label == mean.label)

@@ -50,8 +50,8 @@ def tune(
     from diffattn.fitting.tune import Tuner
     from diffattn.jobs.recipes.formats import check_recipe_path
 
-    check_recipe_path(out)
     recipe = recipe_of(options)
+    check_recipe_path(out, options.inputs(recipe))
     if any(each.required_kernel() for each in recipe.processors):
         raise SettingError(
             "tune chooses the kernels itself. Leave out the processors that need one."
@@ -92,7 +92,7 @@ def calibrate(
     pipe = pipeline_for(options, recipe, options.device)
     stored = workflow.calibrate(samples_of(pipe, recipe, prompts), method, density)
     with files.atomically(out) as partial:
-        stored.write(partial, model=recipe.model, density=density)
+        stored.write(partial, model=_model_name(recipe), density=density)
     _say_how_to_use(method, calibration=out)
 
 
@@ -119,7 +119,7 @@ def distil(
     weights, errors = workflow.distil(pipe, samples, method, accelerator, updates, learning_rate)
     if accelerator.is_main_process:
         with files.atomically(out) as partial:
-            weights.write(partial, model=recipe.model, updates=updates)
+            weights.write(partial, model=_model_name(recipe), updates=updates)
         typer.echo(
             "On its training data, the denoiser's error went from {:.2%} to {:.2%}.".format(*errors)
         )
@@ -131,14 +131,21 @@ def recipe_of(options: Options) -> "Recipe":
     return options.start().overridden(**options.settings())
 
 
+def _model_name(recipe: "Recipe") -> str:
+    """Return the model's name without the user's folders, since such files get shared."""
+    from diffattn.jobs.recipes import stored
+
+    return stored.shareable({"model": recipe.model}, {})["model"]
+
+
 def _method(options: Options, kind: type, names: str, out: Path) -> tuple["Recipe", Any]:
     """The recipe without processors, and the one that is to be fitted."""
     from diffattn.jobs import files
 
     if out.suffix != ".safetensors" or out.is_dir():
         raise SettingError(f"Cannot save this as {out}. Name a .safetensors file.")
-    files.check_writable(out)
     recipe = recipe_of(options)
+    files.check_writable(out, options.inputs(recipe))
     if [isinstance(each, kind) for each in recipe.processors] != [True]:
         raise SettingError(f"Name one method with --use, and no other processor: {names}.")
     return recipe.changed(processors=()), recipe.processors[0]

@@ -43,21 +43,18 @@ def run_and_save(
     wanted: "Recipe", options: Options, out: Path | None, save_recipe: Path | None
 ) -> None:
     from diffattn.jobs.outputs import saving
-    from diffattn.jobs.recipes import formats
     from diffattn.jobs.recipes.formats import check_recipe_path
 
     wanted.check_pictures()
-    saving.check_destination(out or saving.unused_path("output", ".png"))
+    inputs = options.inputs(wanted)
+    saving.check_destination(out, inputs=inputs)
     if save_recipe:
-        check_recipe_path(save_recipe)
+        check_recipe_path(save_recipe, inputs)
 
     from diffattn.jobs import generate as job
 
     result = job.generate(options.pipeline(wanted, out), wanted)
-    files = result.save(out)
-    if save_recipe:
-        formats.save(result.recipe, save_recipe)
-        files.append(save_recipe)
+    files = saving.save(result, out, save_recipe, inputs)
     if result.report.entries:
         typer.echo(result.report)
     typer.echo(f"Saved {', '.join(map(str, files))} (seed {result.recipe.seed})")

@@ -172,6 +172,13 @@ class Options:
 
         return Recipe.read(self.recipe) if self.recipe else Recipe()
 
+    def inputs(self, recipe: "Recipe") -> list[Path]:
+        """List the files that the command reads, which it must never replace."""
+        from diffattn.jobs.recipes import formats, stored
+
+        given = [self.recipe, formats.sidecar(self.recipe)] if self.recipe else []
+        return [*given, *(self.plugin or ()), *stored.files_read(recipe)]
+
     def settings(self) -> dict[str, Any]:
         """Those that were given, by their names in a recipe."""
         names = {"use": "processors", **{x: f"{x}s" for x in ("lora", "embedding", "part", "arg")}}

@@ -32,8 +32,8 @@ def profile(
     from diffattn.fitting import profile as workflow
     from diffattn.jobs.recipes.formats import check_recipe_path
 
-    check_recipe_path(out)
     recipe = recipe_of(options)
+    check_recipe_path(out, options.inputs(recipe))
     if not recipe.processors:
         raise SettingError("Name the processor to profile, as in --use reweight:cat=4.")
     *others, steering = recipe.processors

@@ -27,7 +27,7 @@ from diffattn.images import reading
 from diffattn.images.sheet import sheet
 from diffattn.jobs.generate import generate
 from diffattn.jobs.models.loras import without_regional
-from diffattn.jobs.outputs import saving
+from diffattn.jobs.outputs import naming, saving
 from diffattn.jobs.outputs.result import Result
 from diffattn.jobs.recipe import Recipe
 from diffattn.jobs.recipes import catalogue
@@ -326,11 +326,9 @@ def _caption(column: Column, is_plain: bool) -> str:
     return f"{column.label}\n" + (similarity + times).format(**figures)
 
 
-def save(columns: Sequence[Column], path: Path | None = None) -> Path:
+def save(columns: Sequence[Column], path: Path | None = None, inputs: Sequence[Path] = ()) -> Path:
     """Write the sheet, or the side-by-side video, with the last run's recipe."""
     plain, last = columns[0].result, columns[-1].result
     seeds = "-".join(map(str, dict.fromkeys((plain.recipe.seed, last.recipe.seed))))
-    stem = f"{saving.slug(plain.recipe.prompt or '')}-{seeds}-compare"
-    path = path or saving.unused_path(stem, plain.suffix)
-    saving.write(sheets(columns), last.recipe, path)
-    return path
+    stem = f"{naming.slug(plain.recipe.prompt or '')}-{seeds}-compare"
+    return saving.save(last.showing(sheets(columns)), path, inputs=inputs, stem=stem)[0]

@@ -32,6 +32,7 @@ from diffattn.jobs.models import decoding, loras, switches
 from diffattn.jobs.models.sources import DEMOS
 from diffattn.jobs.outputs.result import Result
 from diffattn.jobs.outputs.sound import Sound
+from diffattn.jobs.recipes import inputs, stored
 from diffattn.jobs.recipes.emphasis import (
     stack_of,
     texts_of,
@@ -121,6 +122,7 @@ def _generated(
     base = preparing.base_of(pipe)
     recipes = [with_defaults(pipe, each.changed(base=base) if base else each) for each in recipes]
     first, arguments = recipes[0], arguments_of(pipe, recipes)
+    digests = inputs.digests(stored.paths_of(first))  # now, since a file may change later
     if first.loras:
         loras.set_scales(pipe, first.loras)
     for each in recipes:
@@ -137,7 +139,7 @@ def _generated(
         if first.workflow:
             (only,) = recipes
             outcome = first.workflow.run(pipe, *stack, **arguments)
-            return [_of_workflow(pipe, only, outcome, arguments.get("mask"))]
+            return [_of_workflow(pipe, only, outcome, arguments.get("mask"), digests)]
         is_attached = stack or any(needs_chunks(pipe, each) for each in recipes)
         with attach(pipe, *stack) if is_attached else contextlib.nullcontext() as run:
             if compat.is_modular(pipe):
@@ -151,15 +153,15 @@ def _generated(
         # The processors that ran are those that hold the maps.
         recipe = recipes[place].changed(processors=first.processors)
         sound, image = _sound(pipe, output, place), arguments["image"] if recipe.image else None
-        frames, stored = _resolved(pipe, recipe, made)
+        frames, resolved = _resolved(pipe, recipe, made)
         pictures.warn_of_other_size(recipe, image, frames[0].size)
         if recipe.control:
             control = arguments[control_argument(pipe) or ""]
             pictures.warn_of_scaled_control(control.size, frames[0].size)
-        if image and stored.size:  # to which a replay scales it
-            used = image.resize(stored.size, Image.Resampling.LANCZOS)
-            stored = pictures.as_used(stored, {"image": used})
-        results.append(Result(frames, stored, report, place, sound=sound))
+        if image and resolved.size:  # to which a replay scales it
+            used = image.resize(resolved.size, Image.Resampling.LANCZOS)
+            resolved = pictures.as_used(resolved, {"image": used})
+        results.append(Result(frames, resolved, report, place, sound=sound, inputs=digests))
     return results
 
 
@@ -180,7 +182,11 @@ def _sound(pipe: Pipeline, output: Mapping[str, Any], place: int) -> Sound | Non
 
 
 def _of_workflow(
-    pipe: Pipeline, recipe: RecipeSettings, outcome: WorkflowOutput, mask: Image.Image | None
+    pipe: Pipeline,
+    recipe: RecipeSettings,
+    outcome: WorkflowOutput,
+    mask: Image.Image | None,
+    digests: dict[str, str],
 ) -> Result:
     recipe = pictures.as_used(recipe, outcome.used)
     if hasattr(pipe, "audio_vae"):
@@ -188,11 +194,14 @@ def _of_workflow(
     results = []
     for place, made in enumerate(outcome.pictures, -len(outcome.pictures)):
         watched = _frames(pipe, outcome.watched[place]) if outcome.watched else None
-        results.append(Result(*_resolved(pipe, recipe, made), outcome.report, place, watched))
+        results.append(
+            Result(*_resolved(pipe, recipe, made), outcome.report, place, watched, inputs=digests)
+        )
     first, *later = results
     extras = {name: _frames(pipe, made) for name, made in outcome.extras.items()}
     if mask:
-        extras["marked"] = pictures.marked(first.frames, mask)
+        # A by-product such as the reconstructed original would show what the mask covers.
+        extras = ({} if recipe.image else extras) | {"marked": pictures.marked(first.frames, mask)}
     return dataclasses.replace(first, later=tuple(later), extras=extras)
 
 

@@ -3,7 +3,7 @@
 import functools
 import shutil
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from diffattn.errors import DiffAttnError, PromptError, SettingError
 from diffattn.images.masks import DoubtfulMask, Part
 from diffattn.images.pictures import only_inline
 from diffattn.jobs.recipe import Recipe
-from diffattn.jobs.recipes import beside
+from diffattn.jobs.recipes import beside, formats
 from diffattn.jobs.recipes.emphasis import grammar_of
 from diffattn.jobs.recipes.formats import VIDEO_SUFFIXES
 from diffattn.ui import results, tokens
@@ -39,6 +39,13 @@ class Desk:
 
     def answer(self, request: dict[str, Any]) -> Answer:
         """Never an exception, which the browser could not tell from a lost connection."""
+        return _mapped(self._answer(request), self._for_visitor)
+
+    def _for_visitor(self, text: str) -> str:
+        is_download = text.startswith(str(self._shelf.folder))
+        return text if is_download else self._studio.without_folders(text)
+
+    def _answer(self, request: dict[str, Any]) -> Answer:
         try:
             if (name := request.pop("ask")) not in REQUESTS:
                 raise SettingError("The server has changed. Reload the page.")
@@ -65,6 +72,7 @@ class Desk:
         if "model" not in sound:
             return {"tokens": {}}
         recipe = Recipe.from_settings(sound | {"processors": reading.processors})
+        recipe = self._studio.with_paths(recipe)
         for name, branch in (("prompt", "positive"), ("negative", "negative")):
             if not (text := reading.settings.get(name)):
                 continue
@@ -127,7 +135,7 @@ class Desk:
         """A recipe, an earlier output or another tool's picture, as a composition."""
         path, before = self._recipe_among(paths), reading.composition.fields
         with noticing() as warnings, media.by_bare_name(path), only_inline():
-            recipe = Recipe.read(path)
+            recipe = formats.read(Recipe, path, finds_inputs=False)
             opened = Composition.of(self._studio.as_offered(recipe), self.form, self._shelf)
         if "model" not in recipe.model_fields_set:
             opened.fields |= {name: before[name] for name in ("model", "base")}
@@ -189,6 +197,15 @@ def _idle(comparison: Comparison, reading: Reading) -> Iterator[Remark]:
             if comparison.did_nothing(entry):
                 why = f": {'; '.join(entry.notes)}" if entry.notes else ""
                 yield Remark(card.id, f"It did nothing in the last run{why}.")
+
+
+def _mapped(value: Any, change: Callable[[str], str]) -> Any:
+    """Pass every text of an answer through `change`."""
+    if isinstance(value, dict):
+        return {key: _mapped(each, change) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_mapped(each, change) for each in value]
+    return change(value) if isinstance(value, str) else value
 
 
 def _told(remarks: Iterable[Remark], reading: Reading) -> list[dict[str, Any]]:

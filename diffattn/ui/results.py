@@ -1,22 +1,23 @@
 """A comparison as results.js shows it: files on the shelf, and text."""
 
-from collections.abc import Callable
+import dataclasses
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from PIL import Image
 
-from diffattn.images.pictures import read_rgba
+from diffattn.images.pictures import is_inline, read_rgba
 from diffattn.images.sheet import side_by_side
-from diffattn.jobs.outputs import saving
+from diffattn.jobs.outputs import naming
 from diffattn.jobs.outputs.result import Result
 from diffattn.jobs.recipe import Recipe
-from diffattn.jobs.recipes import beside
-from diffattn.jobs.recipes.formats import as_text
+from diffattn.jobs.recipes import beside, formats, stored
+from diffattn.jobs.recipes.settings import RecipeSettings
 from diffattn.ui import snippets
 from diffattn.ui.composing.media import shelved
 from diffattn.ui.shelf import Shelf
-from diffattn.ui.studio import START_NAME, Comparison, Order, for_keeping
+from diffattn.ui.studio import Comparison, Order
 
 SMALL = 384  # pixels; anything smaller is enlarged without smoothing
 
@@ -27,7 +28,6 @@ def describe(
     plain, processed = comparison.plain, comparison.processed
     result, pattern = processed.result, comparison.pattern.picture()
     files = result.save(_new_path(result, shelf))
-    files += sorted(set(files[0].parent.iterdir()) - set(files))
     shelf.expire(*files)
     times = (
         "Nothing acts on the picture, so both sides are the same."
@@ -47,7 +47,7 @@ def describe(
         "report": worded(str(result.report)),
         "files": [*map(str, files)],
         "latest": shelved(result.frames[-1], shelf, "result.png"),
-        "exports": exports(result.recipe, order, shelf),
+        "exports": exports(result.recipe, order, shelf, result.inputs),
     }
 
 
@@ -56,14 +56,20 @@ def maps(comparison: Comparison, label: str, shelf: Shelf) -> list[dict[str, Any
     return [_view(x.result.strip(*x.maps[label]), x.result, shelf) for x in sides]
 
 
-def exports(recipe: Any, order: Order, shelf: Shelf) -> dict[str, Any]:
-    """The recipe in three forms, and the files that these name, for the visitor to download."""
-    kept: Recipe = for_keeping(recipe)
+def exports(
+    recipe: RecipeSettings, order: Order, shelf: Shelf, digests: Mapping[str, str] = {}
+) -> dict[str, Any]:
+    """Return the recipe in three forms, and the files that these name, for the visitor to keep."""
+    named = recipe.changed(image=recipe.image and stored.START_NAME)
+    record = stored.shareable(named.model_dump(mode="json"), digests)
+    kept = Recipe.from_settings({key: x for key, x in record.items() if key != stored.OUTPUT})
     pictures = {name: text for text, name in snippets.long_pictures(kept).items()}
-    if order.recipe.image:
-        pictures[START_NAME] = order.recipe.image
+    for shown, given in zip(_pictured(kept), _pictured(order.recipe), strict=True):
+        if shown and given and not is_inline(shown):
+            pictures[shown] = given
     files = [shelf.put(read_rgba(text), name) for name, text in pictures.items()]
-    text = beside.fitted(as_text(kept, ".yaml"), path := shelf.new_path("recipe.yaml"))
+    path = shelf.new_path("recipe.yaml")
+    text = beside.fitted(formats.stored_text(record, ".yaml"), path.parent)
     shelf.expire(*(too_large := sorted(path.parent.iterdir())))
     return {
         "recipe": text,
@@ -73,14 +79,19 @@ def exports(recipe: Any, order: Order, shelf: Shelf) -> dict[str, Any]:
     }
 
 
+def _pictured(recipe: Recipe) -> list[str | None]:
+    """List the pictures that a stored recipe may only name, since a mask can lie on them."""
+    own = [each.image for each in recipe.methods if hasattr(each, "image")]
+    return [recipe.image, recipe.control.image if recipe.control else None, *own]
+
+
 def _view(frames: list[Image.Image], result: Result, shelf: Shelf) -> dict[str, Any]:
     """Several outputs come as a strip, which gets a row of its own."""
     zoom, path = max(1, SMALL // min(frames[0].size)), _new_path(result, shelf)
     if result.is_video:  # before encoding, which would blur small frames' colours
         size = (frames[0].width * zoom, frames[0].height * zoom)
         frames = [frame.resize(size, Image.Resampling.NEAREST) for frame in frames]
-    saving.write(frames, result.recipe, path, sound=result.sound)
-    shelf.expire(*path.parent.iterdir())
+    shelf.expire(*dataclasses.replace(result.showing(frames), sound=result.sound).save(path))
     return {
         "path": str(path),
         "is_video": result.is_video,
@@ -90,5 +101,4 @@ def _view(frames: list[Image.Image], result: Result, shelf: Shelf) -> dict[str, 
 
 
 def _new_path(result: Result, shelf: Shelf) -> Path:
-    stem = f"{saving.slug(result.recipe.prompt or '')}-{result.recipe.seed}"
-    return shelf.new_path(stem + result.suffix)
+    return shelf.new_path(naming.stem_of(result.recipe) + result.suffix)

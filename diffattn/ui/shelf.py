@@ -11,18 +11,18 @@ from diffattn.errors import SettingError
 class Shelf:
     def __init__(self, folder: str | Path, expiring: set[str] | None = None) -> None:
         """Gradio deletes the files in `expiring` when they are old."""
-        self._folder = Path(folder).resolve()
+        self.folder = Path(folder).resolve()
         self._expiring = set() if expiring is None else expiring
 
     def find(self, given: str) -> Path:
         """The browser holds the paths of its uploads, so any path may come back."""
         path = Path(given).resolve()
-        if not (path.is_relative_to(self._folder) and path.is_file()):
+        if not (path.is_relative_to(self.folder) and path.is_file()):
             raise SettingError(f"The server does not have {Path(given).name!r}. Upload it.")
         return path
 
     def new_path(self, name: str) -> Path:
-        (folder := self._folder / secrets.token_hex(16)).mkdir(parents=True)
+        (folder := self.folder / secrets.token_hex(16)).mkdir(parents=True)
         self.expire(folder / name)
         return folder / name
 

@@ -77,7 +77,7 @@ def as_command(recipe: Recipe) -> str:
         text = "x".join(map(str, value)) if name == "size" else str(value)
         options += [f"--{name.replace('_', '-')}", text]
     for module in sorted({type(each).__module__ for each in recipe.methods} & {*plugins.LOADED}):
-        options += ["--plugin", str(plugins.LOADED[module])]
+        options += ["--plugin", plugins.LOADED[module].name]
     for method in recipe.methods:
         options += [
             "--workflow" if method is recipe.workflow else "--use",

@@ -5,7 +5,7 @@ import dataclasses
 import re
 import threading
 import time
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
@@ -23,9 +23,8 @@ from diffattn.jobs.models import decoding, devices, loading, sources
 from diffattn.jobs.models.blueprint import NO_PART
 from diffattn.jobs.outputs.result import Result
 from diffattn.jobs.recipe import Recipe
-from diffattn.jobs.recipes import catalogue
+from diffattn.jobs.recipes import catalogue, inputs, stored
 from diffattn.jobs.recipes.emphasis import prompts_of, texts_of, unweighted, without_markup
-from diffattn.jobs.recipes.settings import AnyRecipe
 from diffattn.processors.analysis.maps import Maps
 from diffattn.processors.analysis.observer import Observer
 from diffattn.processors.words.emphasis import Emphasis
@@ -33,7 +32,6 @@ from diffattn.protocols import Pipeline
 from diffattn.ui.pattern import PatternRecorder
 from diffattn.workflows.base import Workflow
 
-START_NAME = "start.png"  # what recipes call an uploaded picture
 MOST_WORDS = 100
 
 Progress = Callable[[float, str], object]
@@ -97,15 +95,31 @@ class Studio:
         ip_adapters: Sequence[str] = (),
     ) -> None:
         bundled = [f"demo:{folder.name}" for folder in sorted(loading.DEMOS.iterdir())]
-        self.models, self.loras = list(dict.fromkeys([*models, *bundled])), list(loras)
-        self.embeddings, self.bases, self.ip_adapters = [*embeddings], [*bases], [*ip_adapters]
-        self.parts = [re.sub(r"^\w+=", "", each) for each in parts]
+        parts = [re.sub(r"^\w+=", "", each) for each in parts]
+        self._names: dict[str, str] = {}  # by path, what visitors call each local file on offer
+        self.models = self._offer([*dict.fromkeys([*models, *bundled])])
+        self.loras, self.embeddings = self._offer(loras), self._offer(embeddings)
+        self.parts, self.bases = self._offer(parts), self._offer(bases)
+        self.ip_adapters = self._offer(ip_adapters)
         is_file = Path(self.models[0]).suffix.lower() in sources.WEIGHTS
-        base = bases[0] if bases and is_file else None
+        base = self.bases[0] if bases and is_file else None
         self.default = Recipe(model=self.models[0], base=base, dtype=dtype, seed=0)
         self._machine = (device, offload, compile)
         self._turn = threading.Lock()
         self._loaded: dict[Hashable, Any] = {}
+
+    def _offer(self, sources: Sequence[str]) -> list[str]:
+        """Return the names under which visitors see these sources, without any folders."""
+        self._names = inputs.bare_names([*self._names, *inputs.paths_in({"model": [*sources]})])
+        return [self._names.get(each, each) for each in sources]
+
+    def with_paths(self, recipe: Recipe) -> Recipe:
+        """Give a visitor's recipe the paths of the files on offer that it names."""
+        return _renamed(recipe, {name: path for path, name in self._names.items()})
+
+    def without_folders(self, text: str) -> str:
+        """Rewrite a message for a visitor, so that it shows no path of a file on offer."""
+        return inputs.without_folders(text, self._names)
 
     def vet(self, order: Order) -> None:
         """Refuse whatever would make the server read something that it was not given."""
@@ -126,7 +140,7 @@ class Studio:
             "IP-Adapter": self.ip_adapters,
         }
         for setting, kind, name in _sources_in(settings):
-            if name not in offers[kind]:
+            if self._names.get(name, name) not in offers[kind]:
                 yield (
                     setting,
                     (
@@ -136,24 +150,20 @@ class Studio:
                 )
 
     def as_offered(self, recipe: Recipe) -> Recipe:
-        """Other tools give a LoRA's bare name, which may be that of one on offer."""
-
-        def offered(name: str) -> str:
-            alike = [each for each in self.loras if Path(each).name == name]
-            return alike[0] if len(alike) == 1 and name not in self.loras else name
-
-        loras = tuple(x.model_copy(update={"name": offered(x.name)}) for x in recipe.loras)
-        return recipe.model_copy(update={"loras": loras})
+        """Replace the paths of files on offer in a recipe with the names that the page shows."""
+        return _renamed(recipe, self._names)
 
     def pipeline(self, recipe: Recipe) -> Any:
         """One is kept, since two real models seldom fit."""
+        recipe = self.with_paths(recipe)
         if (key := preparing.pipeline_key(recipe)) not in self._loaded:
             preparing.check(recipe)  # a mistake must not cost the model that is loaded
             self._loaded.clear()
             decoding.free_memory()
             self._loaded[key] = preparing.load_for(recipe, *self._machine)
-            if (base := preparing.base_of(self._loaded[key])) and base not in self.bases:
-                self.bases.append(base)  # the outputs name it
+            inputs.digests(stored.paths_of(recipe))  # so that no run's time includes that
+            if base := preparing.base_of(self._loaded[key]):  # the outputs name it
+                self.bases = [*dict.fromkeys([*self.bases, *self._offer([base])])]
         return self._loaded[key]
 
     def compare(self, order: Order, progress: Progress) -> Comparison:
@@ -165,10 +175,22 @@ class Studio:
             progress(0, f"Loading {recipe.model}")
             run = _Run(self.pipeline(recipe), order, progress, 2 if acting_in(recipe) else 1)
             try:
-                return run.compare(recipe)
+                return run.compare(self.with_paths(recipe))
             except BaseException:
                 devices.release(run.pipe)
                 raise
+
+
+def _renamed(recipe: Recipe, names: Mapping[str, str]) -> Recipe:
+    """Change the names of what would be loaded for a recipe."""
+    keys = {key for key, _, name in _sources_in(recipe) if name in names}
+    changes = inputs.replaced(
+        recipe.model_dump(mode="json", include=keys), lambda x, _: names.get(x, x)
+    )
+    if recipe.workflow:
+        models = {key: names.get(name, name) for key, name in recipe.workflow.models().items()}
+        changes["workflow"] = recipe.workflow.model_copy(update=models)
+    return recipe.changed(**changes)
 
 
 def _sources_in(settings: Settings) -> Iterator[tuple[str, str, str]]:
@@ -208,17 +230,15 @@ def _leaves(value: Any) -> list[Any]:
     return [value]
 
 
-def for_keeping(recipe: AnyRecipe) -> AnyRecipe:
-    """With bare names for uploads. An output must not carry the picture that it painted over."""
-
-    def renamed(method: Settings) -> Settings:
-        names = {key: Path(value.name) for key, value in method if isinstance(value, PurePath)}
-        return method.model_copy(update=names) if names else method
-
-    return recipe.changed(
-        image=recipe.image and START_NAME,
-        processors=[*map(renamed, recipe.processors)],
-        workflow=recipe.workflow and renamed(recipe.workflow),
+def with_named_upload(result: Result, recipe: Recipe) -> Result:
+    """Make a result name the starting picture that `recipe` holds, as it would name any file."""
+    if not recipe.image:
+        return result
+    return dataclasses.replace(
+        result,
+        recipe=result.recipe.changed(image=stored.START_NAME),
+        inputs=result.inputs | {stored.START_NAME: stored.pixel_digest(recipe.image)},
+        later=tuple(with_named_upload(each, recipe) for each in result.later),
     )
 
 
@@ -264,9 +284,6 @@ class _Run:
         with self._watching(number, "Processed" if number + 1 < self._passes else "Plain"):
             result = generate.generate(self.pipe, recipe, own)
         seconds = time.perf_counter() - start
-        first, *later = (
-            dataclasses.replace(each, recipe=for_keeping(each.recipe)) for each in result.outputs
-        )
         maps = {
             label if each in own else f"{type(each).__name__}: {label}": (each, label)
             for each in (*own, *recipe.processors)
@@ -274,7 +291,7 @@ class _Run:
             for label in each.labels
             if _has_map(result, each, label)
         }
-        return Side(dataclasses.replace(first, later=tuple(later)), seconds, maps)
+        return Side(with_named_upload(result, recipe), seconds, maps)
 
     @contextlib.contextmanager
     def _watching(self, number: int, label: str) -> Iterator[None]:

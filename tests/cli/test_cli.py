@@ -257,7 +257,7 @@ def test_recipes_by_hand(tmp_path, name, text):
 
 
 def test_a_recipe_from_a_later_version_is_refused(diffattn):
-    Path("a.json").write_text('{"version": 2, "novelty": 1}')
+    Path("a.json").write_text('{"version": 3, "novelty": 1}')
     assert "Upgrade diffattn" in diffattn("generate", "--recipe", "a.json")[1]
 
 

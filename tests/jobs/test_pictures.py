@@ -11,9 +11,10 @@ from safetensors.torch import load_file
 
 import diffattn
 from diffattn import Maps, Recipe
+from diffattn.core.vocabulary.report import Report
 from diffattn.errors import SettingError
 from diffattn.images.pictures import read_picture
-from diffattn.jobs.outputs import saving
+from diffattn.jobs.outputs.result import Result
 from diffattn.jobs.recipes import beside
 from diffattn.processors.sparse.stored import Stored
 from tests import FROZEN
@@ -57,8 +58,9 @@ def test_inpainting_keeps_the_colours_shows_the_part_and_says_each_thing_once():
 
 def test_a_recipe_of_the_first_release_reads_its_pictures_as_then(pipe):
     stored = json.loads(INPAINT.changed(image="p3.png", mask="lines.png").model_dump_json())
-    for name in (*Recipe._added_later, "mask_part"):
+    for name in ("advised", "chunks", "tidy_pictures", "mask_part"):
         del stored[name]
+    stored |= {"version": 1, "dtype": "float32"}
     result, said = said_by(lambda: Recipe.from_settings(stored).run(pipe=pipe))
     kept = (np.asarray(result.frames[0]) == NOISE).all(-1)
     assert np.array_equal(kept, SQUARE | (LINES[..., 0] == 0))
@@ -89,6 +91,7 @@ def test_a_doubtful_mask_names_the_setting_that_decides(diffattn):
 def test_pictures_are_stored_at_the_size_used_and_replay_exactly(pipe, settings, message):
     result, said = said_by(lambda: QUICK.changed(**{"image": PHOTO, **settings}).run(pipe=pipe))
     assert [message in text for text in said].count(True) == 1
+    Image.fromarray(NOISE.astype(np.uint8)).save("under-the-mask.png")
     stored = Recipe.read(result.save("a.png")[0])
     assert max(read_picture(getattr(stored.workflow, "subject", stored.image)).size) <= 56
     assert said_by(lambda: stored.run(pipe=pipe))[0].frames == result.frames
@@ -104,11 +107,12 @@ def test_a_stored_recipe_finds_the_picture_beside_it():
 )
 def test_a_recipe_beyond_the_limit_is_saved_so_that_it_opens(monkeypatch, name):
     monkeypatch.setattr(beside, "ROOM", 50_000)
-    recipe = QUICK.changed(workflow=diffattn.Insert(PHOTO[::-1]), image=PHOTO, mask=SQUARE, fps=1)
+    recipe = QUICK.changed(workflow=diffattn.Insert(PHOTO[::-1]), image=PHOTO, fps=1)
+    recipe = recipe.changed(frames=1 if name == "a.gif" else None, dtype="float32")
     is_output = Path(name).suffix not in (".yaml", ".toml", ".json")
     frames, path = [Image.new("RGB", (8, 8))], Path("out", name)
     with pytest.warns(UserWarning, match="Keep the two together"):
-        saving.write(frames, recipe, path) if is_output else recipe.save(path)
+        (Result(frames, recipe, Report(())) if is_output else recipe).save(path)
     moved = Path("out").rename("moved")
     assert Recipe.read(moved / name) == recipe
     one, other = moved.glob("picture-*.png")

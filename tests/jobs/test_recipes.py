@@ -27,6 +27,7 @@ WORKFLOWS = [each for each in stored_methods() if each["name"] in catalogue.work
 def test_what_version_1_stored_opens_whole():
     """Settings may be added, but none that was stored may change."""
     read, stored = Recipe.read(STORED).model_dump(mode="json"), json.loads(STORED.read_text())
+    assert (stored.pop("version"), read["version"]) == (1, 2)
     now = [read.pop("workflow"), *read.pop("processors")]
     then = [stored.pop("workflow"), *stored.pop("processors")]
     for new, old in zip([read, *now], [stored, *then], strict=True):
@@ -49,13 +50,13 @@ def test_a_stored_output_replays_without_the_defaults_that_came_later():
     assert as_stored < refined / 5  # not 0, since another CPU's rounding can form other blocks
 
 
-def test_a_stored_recipe_keeps_its_meaning_when_changed_or_saved_and_its_name_in_a_batch(diffattn):
+def test_a_stored_recipe_keeps_its_meaning_when_changed_or_saved(diffattn):
     file = FROZEN / "output-1.toml"
     Recipe.read(file).with_setting("piecewise", "density", 0.25).save("again.toml")
     assert Recipe.read("again.toml").processors[1] == Piecewise(
         0.25, min_tokens=0, check_rows=0, regroup_every=4, refine=False, adaptive=False
     )
-    assert "-square-3-53472ee25126" in diffattn("batch", file, "--dry-run")[1]
+    assert json.loads(diffattn("batch", file, "--dry-run")[1])["chunks"] is False
 
 
 def test_a_new_recipe_takes_the_new_default_and_stores_its_precision(diffattn):
@@ -92,7 +93,7 @@ def test_every_setting_has_a_frozen_sample_that_opens_whole():
     for sample in (
         FROZEN / f"recipe-1-{name}.json" for name in ("parts", "guider", "pictures", "tuned")
     ):
-        stored = json.loads(sample.read_text())
+        stored = json.loads(sample.read_text()) | {"version": 2}
         assert Recipe.read(sample).model_dump(mode="json").items() >= stored.items()
     assert stored.keys() == Recipe.model_fields.keys()
 

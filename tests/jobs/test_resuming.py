@@ -1,11 +1,8 @@
 """What a batch makes again, what it keeps, and how it gets past a bad row."""
 
 import hashlib
-import json
 import os
 import shutil
-import time
-import warnings
 from pathlib import Path
 
 import pytest
@@ -13,38 +10,13 @@ from PIL import Image
 
 from diffattn import Recipe
 from diffattn.jobs import preparing
-from diffattn.jobs.batch import inputs
-from diffattn.jobs.batch.plan import plan
 from diffattn.jobs.models.sources import DEMOS
-from tests import FROZEN
+from diffattn.jobs.recipes import inputs, stored
 from tests.command import command, largest_difference  # noqa: F401
+from tests.jobs.batches import batch_command, lines, made  # noqa: F401
 from tests.jobs.fake_pipeline import fake_pipeline  # noqa: F401
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-
-
-@pytest.fixture
-def batch(diffattn):
-    """Returns all that it printed or warned of."""
-
-    def run(*options, rows=None, file="a.csv", status=0):
-        if rows:
-            Path(file).write_text(rows, "utf-8")
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always", UserWarning)
-            found, printed = diffattn("batch", file, "--out", "out", *options)
-        assert found == status, printed
-        return "\n".join([printed, *(str(each.message) for each in caught)])
-
-    return run
-
-
-def lines(name="manifest.jsonl"):
-    return [json.loads(line) for line in Path("out", name).read_text().splitlines()]
-
-
-def made():
-    return [each["file"] for each in lines()]
 
 
 def paint(name, colour):
@@ -76,28 +48,8 @@ def test_only_the_rows_whose_picture_changed_are_made_again(batch):
     assert "Made 0, found 2" in batch(*PICTURED)
 
 
-def test_an_output_whose_inputs_were_not_recorded_is_kept_and_named_if_they_are_newer(batch):
-    paint("a.bmp", "red")
-    paint("b.bmp", "red")
-    batch(*PICTURED, rows=ROWS)
-    early = [{k: x for k, x in each.items() if k != "inputs"} for each in lines()]
-    for each in early:
-        del each["recipe"]["chunks"]
-    Path("out/manifest.jsonl").write_text("\n".join(map(json.dumps, early)))
-    os.utime("a.bmp", (0, time.time() + 60))
-    said = batch(*PICTURED)
-    assert "Made 0, found 2" in said
-    assert "1 output is older than a.bmp" in said
-    paint("b.bmp", "blue")  # whose content is known by now
-    assert "Made 1, found 1" in batch(*PICTURED)
-
-
 def inputs_of(**settings):
-    Path("a.txt").write_text("a cat\na dog")
-    known = inputs.Inputs(Path("digests.json"))
-    found = [known.of(job) for job in plan(Path("a.txt"), Recipe(**settings), {})]
-    known.remember()
-    return found
+    return inputs.digests(stored.paths_of(Recipe(**settings)))
 
 
 @pytest.mark.parametrize(
@@ -129,7 +81,7 @@ def test_a_jobs_inputs_cover_every_file_that_it_names(diffattn, settings, file):
 def test_a_large_file_is_read_once_until_it_is_touched(diffattn, monkeypatch):
     reads, read = [], hashlib.file_digest
     monkeypatch.setattr(hashlib, "file_digest", lambda *x: reads.append(x) or read(*x))
-    Path("l.safetensors").write_bytes(bytes(inputs.REMEMBERED_BYTES))
+    Path("l.safetensors").write_bytes(bytes(inputs.CACHED_BYTES))
     before = inputs_of(loras="l.safetensors")
     assert (inputs_of(loras="l.safetensors"), len(reads)) == (before, 1)
     shutil.copy2("l.safetensors", "copy")
@@ -145,17 +97,6 @@ def test_chunks_is_a_column_and_a_flag_and_each_value_has_its_output(batch, fake
     batch("--sweep", "chunks=true,false", rows="prompt\nc")
     assert len({each["seed"] for each in lines()[3:]}) == 1
     assert len(set(made())) == 5
-
-
-@pytest.mark.parametrize("options", [(), ("--no-chunks",)])
-def test_a_first_release_folder_is_kept_and_what_would_differ_now_is_named(batch, fake, options):
-    shutil.copytree(FROZEN / "batch-1-columns", ".", dirs_exist_ok=True)
-    said = batch("--steps", 2, *options, file="prompts.csv")
-    assert "Made 0, found 4" in said
-    assert "3 outputs are from a version that ignored the column 'sampler', the col" in said
-    assert ("1 output is from a version in which CLIP read only" in said) == (not options)
-    (stored,) = Path("out").glob("a-blue-square-*.png")
-    assert "Made 0, found 1" in batch("--recipe", stored, *options, file="plain.txt")
 
 
 def test_a_filename_names_the_output_and_replaces_nothing(batch, fake):

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -87,11 +87,6 @@ class Settings(BaseModel):
         use_attribute_docstrings=True,
     )
 
-    # Each setting that was added after the first release, with the value that does as before.
-    _added_later: ClassVar[Mapping[str, Any]] = {}
-    # The defaults that a release had, which its batches left out of their outputs' names.
-    _earlier_defaults: ClassVar[Mapping[str, Any]] = {}
-
     def __init__(self, /, **settings: Any) -> None:
         try:
             super().__init__(**settings)
@@ -105,11 +100,6 @@ class Settings(BaseModel):
         """Build from untrusted names and values, so that a missing one is a SettingError too."""
         built = cls.__new__(cls)
         Settings.__init__(built, **{str(name): value for name, value in settings.items()})
-        # Stored settings are complete but for nulls, so what they lack did not exist then.
-        absent = cls.model_fields.keys() - built.model_fields_set
-        lacking = {name for name in absent if cls.model_fields[name].default is not None}
-        if lacking <= cls._added_later.keys():
-            vars(built).update({name: cls._added_later[name] for name in lacking})
         return built
 
     @classmethod
@@ -131,13 +121,11 @@ class Settings(BaseModel):
 S = TypeVar("S", bound=Settings)
 
 
+def given(settings: Settings) -> dict[str, Any]:
+    """Return the settings that were stated, and not left to their defaults, by name."""
+    return {name: getattr(settings, name) for name in settings.model_fields_set}
+
+
 def changed(settings: S, /, **changes: Any) -> S:
-    """A copy with these settings changed, checked anew."""
-    return settings.from_settings({**vars(settings), **changes})
-
-
-def as_given(method: Settings) -> dict[str, Any]:
-    """Its settings by name, without those that it lacked because it was stored before they were."""
-    unset = method._added_later.keys() - method.model_fields_set
-    lacked = {name for name in unset if getattr(method, name) == method._added_later[name]}
-    return {name: value for name, value in vars(method).items() if name not in lacked}
+    """Return a copy with these settings changed, checked anew."""
+    return settings.from_settings(given(settings) | changes)

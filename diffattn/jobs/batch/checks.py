@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Iterable
 
 from diffattn.errors import DiffAttnError, PromptError
-from diffattn.jobs import preparing
+from diffattn.jobs import interrupts, preparing
 from diffattn.jobs.batch.jobs import Job
 from diffattn.jobs.models.blueprint import Blueprint
 
@@ -51,5 +51,6 @@ class Checks:
             except PromptError as error:  # which says nothing about other rows
                 return reason_for(error)
             except Exception as error:  # whatever is wrong with a row, the others go on
+                interrupts.check()
                 self._reasons[key] = reason_for(error)
         return self._reasons[key]

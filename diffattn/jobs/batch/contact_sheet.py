@@ -10,8 +10,10 @@ import jinja2
 
 from diffattn.errors import SettingError
 from diffattn.jobs import files
-from diffattn.jobs.batch.folder import SHEET, Entry, Folder
+from diffattn.jobs.batch.folder import SHEET, Folder
 from diffattn.jobs.batch.jobs import Job
+from diffattn.jobs.outputs import manifest
+from diffattn.jobs.outputs.manifest import Line
 from diffattn.jobs.recipes import catalogue
 
 PER_PAGE = 500
@@ -20,19 +22,18 @@ PER_PAGE = 500
 def write(folder: Folder, jobs: Sequence[Job]) -> None:
     order = {job.name: index for index, job in enumerate(jobs)}
 
-    def place(entry: Entry) -> float:
+    def place(entry: Line) -> float:
         """Outputs of earlier rows or inputs come last."""
-        name = entry.get("job") or Path(entry["file"]).stem
+        name = entry["job"]
         is_current = folder.outputs.get(name, entry["file"]) == entry["file"]
         return order.get(name, math.inf) if is_current else math.inf
 
-    entries = sorted(folder.entries(), key=place)
+    entries = sorted(manifest.read(folder.path), key=place)
     count = max(1, math.ceil(len(entries) / PER_PAGE))
     pages = [SHEET, *(SHEET.replace(".", f"-{number}.") for number in range(2, count + 1))]
     for index, page in enumerate(pages):
         shown = entries[index * PER_PAGE :][:PER_PAGE]
         text = _template().render(
-            title=folder.path.resolve().name,
             total=len(entries),
             entries=shown,
             failures=folder.failures() if index == 0 else [],
@@ -49,7 +50,7 @@ def _template() -> jinja2.Template:
     return jinja2.Template(source, autoescape=True, trim_blocks=True, lstrip_blocks=True)
 
 
-def _uses(entry: Entry) -> list[str]:
+def _uses(entry: Line) -> list[str]:
     recipe = entry["recipe"]
     methods = [(each, catalogue.processor_class) for each in recipe.get("processors", [])]
     workflow = [(recipe["workflow"], catalogue.workflow_class)] if recipe.get("workflow") else []

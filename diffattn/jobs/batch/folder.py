@@ -1,159 +1,147 @@
-"""A batch's folder. Its files are the truth, and the manifest is brought in line with them."""
+"""A batch's folder: where its outputs go, and what it records of them and of its failures."""
 
 import contextlib
-import functools
 import itertools
 import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import filelock
 
-from diffattn.core.vocabulary.settings import as_given
 from diffattn.errors import SettingError
 from diffattn.jobs import files
-from diffattn.jobs.batch.inputs import Inputs, digest
-from diffattn.jobs.batch.jobs import Job
-from diffattn.jobs.outputs import saving
-from diffattn.jobs.recipes.formats import PICTURE_SUFFIXES, VIDEO_SUFFIXES
-from diffattn.jobs.recipes.settings import RecipeSettings
+from diffattn.jobs.batch.jobs import Job, Setup
+from diffattn.jobs.outputs import manifest, naming, saving
+from diffattn.jobs.outputs.manifest import Line
+from diffattn.jobs.outputs.result import Result
+from diffattn.jobs.recipes import inputs, migrations, stored
+from diffattn.jobs.recipes.formats import PICTURE_SUFFIXES, VIDEO_SUFFIXES, sidecar
 
-VERSION = 1
-MANIFEST, FAILURES, SHEET = "manifest.jsonl", "failures.jsonl", "contact-sheet.html"
-_LINE_START = b'{"version": %d, "file": ' % VERSION
-
-Entry = dict[str, Any]
+FAILURES, SHEET = "failures.jsonl", "contact-sheet.html"
 
 
 class Folder:
     def __init__(self, path: Path, picture_suffix: str = ".png") -> None:
         self.path, self.picture_suffix = path, picture_suffix
         self.outputs: dict[str, str] = {}  # each job's file, as far as this process knows
+        self._digests: dict[str, str | None] = {}
+        self._by_setup: dict[Setup, dict[str, str]] = {}
 
-    @functools.cached_property
-    def inputs(self) -> Inputs:
-        return Inputs(self.path / ".diffattn-digests.json")
+    def digests(self, job: Job) -> dict[str, str]:
+        """Return the digest of each of the job's files, by path, as this run first found it."""
+        if job.setup not in self._by_setup:
+            paths = stored.paths_of(job.setup.recipe)
+            for path in (each for each in paths if each not in self._digests):
+                self._digests[path] = inputs.digests([path]).get(path)
+            self._by_setup[job.setup] = {x: found for x in paths if (found := self._digests[x])}
+        return self._by_setup[job.setup]
 
-    def stem(self, job: Job, is_apart: bool = False) -> str:
-        """Its output's name without the suffix. Apart, no other job or inputs have the same."""
-        stem = (job.filename or job.name).removesuffix(_suffix(job))
-        return f"{stem}-{digest([job.name, self.inputs.of(job)])[:8]}" if is_apart else stem
+    def stem(self, job: Job) -> str:
+        return (job.filename or job.name).removesuffix(_suffix(job))
 
-    def destination(self, job: Job, is_apart: bool, is_video: bool) -> Path:
-        fitting, usual = (
-            (VIDEO_SUFFIXES, ".mp4") if is_video else (PICTURE_SUFFIXES, self.picture_suffix)
-        )
-        suffix = _suffix(job) if _suffix(job) in fitting else usual
-        return self.path / f"{self.stem(job, is_apart)}{suffix}"
+    def suffix(self, job: Job, is_video: bool) -> str:
+        if is_video:
+            return _suffix(job) if _suffix(job) in VIDEO_SUFFIXES else ".mp4"
+        return _suffix(job) if _suffix(job) in PICTURE_SUFFIXES else self.picture_suffix
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
-        """Keep other batches out. The system releases the lock if this process is killed."""
-        files.check_writable(self.path / MANIFEST)
+        """Keep other batches out of the folder, and check that its own files are a batch's."""
+        files.check_writable(self.path / manifest.NAME)
         self.path.mkdir(parents=True, exist_ok=True)
-        try:
-            lock = filelock.FileLock(self.path / ".diffattn-run.lock").acquire(blocking=False)
-        except filelock.Timeout:
-            raise SettingError(
-                f"Another batch is writing to {self.path}. Wait for it, or choose another folder."
-            ) from None
-        with lock:
+        with contextlib.ExitStack() as release:
+            try:
+                release.enter_context(files.locked(self.path / ".diffattn-run.lock", False))
+            except filelock.Timeout:
+                raise SettingError(
+                    f"Another batch is writing to {self.path}. Wait for it, or choose another "
+                    "folder."
+                ) from None
+            present = set(os.listdir(self.path))
+            if manifest.NAME not in present and (theirs := present & {FAILURES, SHEET}):
+                raise SettingError(
+                    f"{self.path / min(theirs)} would be replaced, and no {manifest.NAME} shows "
+                    "that a batch made it. Move it, or choose another folder."
+                )
             yield
 
-    def listing(self) -> set[str]:
-        present = set(os.listdir(self.path))
-        if MANIFEST not in present and (theirs := present & {FAILURES, SHEET}):
-            raise SettingError(
-                f"{self.path / min(theirs)} would be replaced, and no {MANIFEST} shows that a "
-                "batch made it. Move it, or choose another folder."
-            )
-        return present
+    def save(self, job: Job, result: Result, is_name_taken: bool) -> None:
+        """Save a job's output under its name or, if that is taken, under that and a hash."""
+        digests, stem = self.digests(job), self.stem(job)
+        if changed := [x for x in digests if digests[x] != result.inputs.get(x)]:
+            raise SettingError(f"{changed[0]} was changed while the batch ran. Run it again.")
+        suffix = self.suffix(job, result.is_video)
+        hashed = f"{stem}-{inputs.short_digest([job.name, [*digests.values()], suffix])[:8]}"
+        stems = itertools.chain([] if is_name_taken else [stem], naming.numbered(hashed))
+        with saving.staged(result, self.path, suffix, job=job.name) as output:
+            path, *_ = output.commit_as_new(stems)
+        if line := line_for(path, output.record):
+            manifest.append(self.path / manifest.NAME, line | {"metadata": job.metadata})
+        self.outputs[job.name] = path.name
 
-    def start_from(self, entries: Iterable[Entry]) -> None:
-        """Leave nothing of an earlier run but these outputs."""
-        for partial in self.path.glob(files.PARTIAL):
-            partial.unlink()
-        text = "".join(map(_line, entries))
-        if (
-            not (manifest := self.path / MANIFEST).exists()
-            or manifest.read_bytes() != text.encode()
-        ):
-            files.write_text(manifest, text)
-        (self.path / FAILURES).unlink(missing_ok=True)
-        self.inputs.remember()
+    def record_failure(self, job: Job, reason: str) -> None:
+        names = inputs.bare_names(stored.paths_of(job.setup.recipe))
+        failure = {"version": migrations.VERSION, "place": job.place, "prompt": job.prompt}
+        failure |= {"seed": job.seed, "metadata": job.metadata}
+        manifest.append(
+            self.path / FAILURES, failure | {"error": inputs.without_folders(reason, names)}
+        )
 
-    def entries(self) -> list[Entry]:
-        manifest, found = self.path / MANIFEST, []
-        for number, line in enumerate(_lines(manifest), 1):
-            try:
-                entry = json.loads(line)
-            except (ValueError, RecursionError):
-                if _LINE_START.startswith(line.strip(b"\0")[: len(_LINE_START)]):
-                    continue  # cut short by a kill or a full disk
-                entry = None
-            version = entry.get("version") if isinstance(entry, dict) else None
-            if version != VERSION or not {"file", "prompt", "seed", "recipe"} <= entry.keys():
-                is_later = isinstance(version, int) and version > VERSION
-                raise SettingError(
-                    f"Line {number} of {manifest} is not as this diffattn writes it. "
-                    f"{'Upgrade diffattn' if is_later else 'Move the file'}, or choose another "
-                    "folder."
-                )
-            found.append(entry)
-        return found
-
-    def failures(self) -> list[Entry]:
-        found = []
-        for line in _lines(self.path / FAILURES):
+    def failures(self) -> list[Line]:
+        found, path = [], self.path / FAILURES
+        for line in path.read_bytes().splitlines() if path.exists() else ():
             with contextlib.suppress(ValueError):
                 found.append(json.loads(line))
         return found
 
-    def record(self, job: Job, recipe: RecipeSettings, file: Path) -> None:
-        self._append(MANIFEST, self.entry(job, recipe, file))
-        self.outputs[job.name] = file.name
 
-    def entry(self, job: Job, recipe: RecipeSettings, file: Path) -> Entry:
-        overlays = saving.overlay_paths(recipe, file)
-        numbered = (file.with_stem(f"{file.stem}.{number}") for number in itertools.count(2))
-        later = [each.name for each in itertools.takewhile(Path.exists, numbered)]
-        return {
-            "version": VERSION,
-            "file": file.name,
-            **({"later": later} if recipe.workflow and later else {}),
-            **({"job": job.name} if job.name != file.stem else {}),
-            "prompt": job.prompt,
-            "seed": job.seed,
-            "maps": {label: path.name for path, _, label in overlays if path.exists()},
-            "metadata": job.metadata,
-            **({"inputs": inputs} if (inputs := self.inputs.of(job)) else {}),
-            "recipe": recipe.model_dump(mode="json", include=set(as_given(recipe))),
-        }
-
-    def record_failure(self, job: Job, reason: str) -> None:
-        failure = {"version": VERSION, "place": job.place, "error": reason}
-        self._append(FAILURES, failure | json.loads(job.as_json()))
-
-    def _append(self, name: str, entry: Entry) -> None:
-        # On a network file system, appends from two machines can land on one another.
-        with (
-            filelock.FileLock(self.path / ".diffattn-append.lock"),
-            (self.path / name).open("ab") as file,
-        ):
-            file.write(_line(entry).encode())
+def line_for(path: Path, record: dict[str, Any]) -> Line | None:
+    """Make the manifest's line for an output, if all its files are as its `record` says."""
+    recipe = dict(record)
+    about = recipe.pop(stored.OUTPUT)
+    expected = {path.stem + ending: digest for ending, digest in about["companions"].items()}
+    has_sidecar = path.suffix in VIDEO_SUFFIXES or sidecar(path).exists()
+    stamps = stamped(path.parent, [path.name, *expected, *[sidecar(path).name] * has_sidecar])
+    expected |= {path.name: about["digest"]} if "digest" in about else {}
+    if not stamps or any(stamps[name]["sha256"] != digest for name, digest in expected.items()):
+        return None
+    return {
+        "version": migrations.VERSION,
+        "file": path.name,
+        **({"later": [path.stem + each for each in about["later"]]} if about["later"] else {}),
+        "job": about["job"],
+        "prompt": recipe["prompt"],
+        "seed": recipe["seed"],
+        "maps": {label: path.stem + ending for label, ending in about["maps"].items()},
+        "metadata": {},
+        "inputs": about["inputs"],
+        "recipe": recipe,
+        "files": stamps,
+    }
 
 
-def _lines(path: Path) -> list[bytes]:
-    return path.read_bytes().splitlines() if path.exists() else []
+def stamped(
+    folder: Path, names: list[str], known: Mapping[str, Line] = {}
+) -> dict[str, Line] | None:
+    """Give each file's digest, size and time, or None if one is missing.
 
-
-def _line(entry: Entry) -> str:
-    return json.dumps(entry, default=str) + "\n"
+    A file is read only if its size or time is not the `known` one.
+    """
+    stamps = {}
+    try:
+        for name in names:
+            status, then = (folder / name).stat(), known.get(name, {})
+            now = {"size": status.st_size, "modified": status.st_mtime_ns}
+            is_same = then.items() >= now.items()
+            stamps[name] = then if is_same else {"sha256": files.digest(folder / name), **now}
+    except (FileNotFoundError, IsADirectoryError):
+        return None
+    return stamps
 
 
 def _suffix(job: Job) -> str:
-    """The one that its row asks for, if any."""
+    """Return the suffix that the job's row asks for, if any."""
     name = job.filename or ""
     return next((each for each in (*PICTURE_SUFFIXES, *VIDEO_SUFFIXES) if name.endswith(each)), "")

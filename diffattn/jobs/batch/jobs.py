@@ -1,4 +1,4 @@
-"""A batch's jobs and their names, by which any later version finds what was made."""
+"""A batch's jobs, and the names by which a later run finds what was made."""
 
 import functools
 import hashlib
@@ -6,20 +6,11 @@ import json
 from collections import defaultdict
 from typing import Any, NamedTuple
 
-from diffattn.core.vocabulary.settings import Settings, as_given
-from diffattn.jobs.outputs import saving
+from diffattn.jobs.outputs import naming
 from diffattn.jobs.recipe import Recipe
 
 _NOT_PRINTED = {"prompt", "negative", "seed", "version", "tuned"}
-# On for new recipes and off for stored ones. A name must not tell those apart; `inputs` do.
-SWITCHES = [name for name, before in Recipe._added_later.items() if before is False]
-_CHOSEN = Recipe.model_fields.keys() - {*_NOT_PRINTED, *SWITCHES, "processors", "workflow"}
-# A column for any other setting was only metadata in the first release.
-FIRST_SETTINGS = {
-    *_NOT_PRINTED,
-    *("model", "dtype", "loras", "embeddings", "image", "mask", "steps", "size", "width", "height"),
-    *("frames", "fps", "guidance", "true_cfg", "emphasis", "processors", "workflow"),
-}
+_NOT_CHOSEN = {*_NOT_PRINTED, "processors", "workflow"}
 _json = json.JSONEncoder(default=str, separators=(",", ":")).encode
 
 
@@ -28,8 +19,14 @@ class Setup:
 
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
-        self.switches = {name: False for name in SWITCHES if not getattr(recipe, name)}
-        self.identity = self._hashed(_CHOSEN)
+        # Without defaults, so that a setting added by a later version renames no output.
+        stack = ",".join(
+            type(each).__name__ + each.model_dump_json(exclude_defaults=True)
+            for each in filter(None, (*recipe.processors, recipe.workflow))
+        )
+        chosen = recipe.model_dump_json(exclude=_NOT_CHOSEN, exclude_defaults=True)
+        # A hash to go on from, since a recipe with pictures in it is too long to keep as text.
+        self.identity = hashlib.sha256(f"{chosen}[{stack}]".encode())
         self.words = [
             (index, word, getattr(processor, "branch", "positive"))
             for index, processor in enumerate(recipe.processors)
@@ -41,26 +38,6 @@ class Setup:
     @property
     def json(self) -> str:
         return _as_json(self)
-
-    @functools.cached_property
-    def first_identity(self) -> Any:
-        return self._hashed(_CHOSEN & FIRST_SETTINGS)
-
-    def _hashed(self, settings: set[str]) -> Any:
-        """A hash to go on from, since a recipe with pictures in it is too long to keep as text."""
-        # Without defaults, so that a setting added by a later version renames no output.
-        stack = ",".join(
-            type(each).__name__
-            + each.model_dump_json(include=_named_settings(each), exclude_defaults=True)
-            for each in filter(None, (*self.recipe.processors, self.recipe.workflow))
-        )
-        chosen = self.recipe.model_dump_json(include=settings, exclude_defaults=True)
-        return hashlib.sha256(f"{chosen}[{stack}]".encode())
-
-
-def _named_settings(method: Settings) -> set[str]:
-    earlier = method._earlier_defaults
-    return {key for key, x in as_given(method).items() if key not in earlier or x != earlier[key]}
 
 
 @functools.lru_cache(maxsize=64)
@@ -78,7 +55,6 @@ class Job(NamedTuple):
     metadata: dict[str, Any]
     place: str
     filename: str | None = None  # that the row asks for
-    first_name: str | None = None  # that the first release gave it, where that may differ
 
     @property
     def recipe(self) -> Recipe:
@@ -98,22 +74,27 @@ class Job(NamedTuple):
 class Names:
     """A repeated row asks for another output: with a new seed, unless it names its seed."""
 
-    def __init__(self, as_at_first: bool = False) -> None:
-        self._as_at_first = as_at_first
+    def __init__(self) -> None:
         self._repeats: defaultdict[object, int] = defaultdict(int)
 
     def take(
-        self, setup: Setup, prompt: str, negative: str | None, seed: int | None
+        self,
+        setup: Setup,
+        prompt: str,
+        negative: str | None,
+        seed: int | None,
+        filename: str | None,
     ) -> tuple[str, int]:
-        """The next such job's name and seed."""
-        same = (setup.first_identity if self._as_at_first else setup.identity).copy()
+        """Return the name and the seed of the next job with these settings."""
+        same = setup.identity.copy()
         same.update(f"{negative!a}{prompt!a}".encode())
         key = same.digest()
         if seed is None:
-            number = self._count((key, None, *(() if self._as_at_first else setup.switches)))
+            number = self._count((key, None))
             seed = int(hashlib.sha256(f"{prompt}\n{number}".encode()).hexdigest()[:8], 16)
-        same.update(f"{seed} {self._count((key, seed))}".encode())
-        return f"{saving.slug(prompt)}-{seed}-{same.hexdigest()[:12]}", seed
+        repeat = self._count((key, seed, filename))
+        same.update(f"{seed} {repeat}{f' {filename!a}' if filename else ''}".encode())
+        return f"{naming.slug(prompt)}-{seed}-{same.hexdigest()[:12]}", seed
 
     def _count(self, key: object) -> int:
         self._repeats[key] += 1

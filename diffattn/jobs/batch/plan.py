@@ -162,7 +162,7 @@ class _Planner:
             others = f" It has {', '.join(map(repr, entry.metadata))}." if entry.metadata else ""
             raise SettingError(f"There is no prompt.{others} Give one, or remove the row.")
         setup = self._fitted(entry, settings, prompt, negative)
-        name, seed = self._names.take(setup, prompt, negative, seed)
+        name, seed = self._names.take(setup, prompt, negative, seed, filename)
         return Job(name, prompt, negative, seed, setup, entry.metadata, entry.place, filename)
 
     def _setup(self, settings: dict[str, Any]) -> tuple[Setup, set[type[Processor]]]:

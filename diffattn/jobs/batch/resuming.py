@@ -1,153 +1,127 @@
-"""Which jobs a folder has already made, from the inputs as they are now."""
+"""Which jobs a folder has already made. Its files are the truth, and the manifest follows them."""
 
 import contextlib
 import enum
-import re
+import os
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from diffattn.errors import SettingError
-from diffattn.jobs.batch.folder import Entry, Folder
-from diffattn.jobs.batch.jobs import FIRST_SETTINGS, SWITCHES, Job
-from diffattn.jobs.batch.rows import columns
-from diffattn.jobs.recipe import Recipe
+from diffattn.jobs import files
+from diffattn.jobs.batch.folder import FAILURES, Folder, line_for, stamped
+from diffattn.jobs.batch.jobs import Job
+from diffattn.jobs.outputs import manifest
+from diffattn.jobs.outputs.manifest import Line
+from diffattn.jobs.recipes import formats, inputs, migrations, stored
 from diffattn.jobs.recipes.formats import PICTURE_SUFFIXES, VIDEO_SUFFIXES
-
-# CLIP makes at least one token of each. Without its tokenizer, this many may be over its 75.
-_PIECE, _MANY_PIECES = re.compile(r"[a-zA-Z]{1,8}|\S"), 55
-_KEPT_AS_GIVEN = ("model", "negative", "steps", "guidance", "scheduler", "strength", "loras")
-_CHANGED = (
-    "{count} made again under a new name, since {what} changed. The earlier outputs stay, such as "
-    "{file}."
-)
-_KEPT = " Nothing is made twice: to have them anew, delete them, or choose another folder."
-_TOUCHED = "{count} older than {what}, which may have changed since, such as {file}." + _KEPT
-_IGNORED = "{count} from a version that ignored {what}, such as {file}." + _KEPT
-_CUT = "{count} from a version in which CLIP read only 75 tokens of {what}, such as {file}." + _KEPT
 
 
 class State(enum.IntEnum):
     MADE = 0
     TO_MAKE = 1
-    TO_MAKE_APART = 2  # since another output has its name
+    NAME_TAKEN = 2  # to make, but another output has or had its name
 
 
-def take_stock(folder: Folder, jobs: Sequence[Job]) -> list[State]:
-    """Mend whatever an interrupted run left behind, and say which jobs are still to do."""
-    stock = _Stock(folder)
-    states = [stock.state_of(job) for job in jobs]
-    folder.start_from(stock.entries.values())
-    for template, (outputs, causes) in stock.notes.items():
-        count = "1 output is" if len(outputs) == 1 else f"{len(outputs):,} outputs are"
-        what = ", ".join([*causes][:5]) + " and more" * (len(causes) > 5)
-        warnings.warn(template.format(count=count, what=what, file=outputs[0]), stacklevel=2)
+def scan_outputs(folder: Folder, jobs: Sequence[Job]) -> list[State]:
+    """Mend the manifest after whatever has happened to the folder, and say what is left to do."""
+    scan = _Scan(folder)
+    states = [scan.state_of(job) for job in jobs]
+    files.remove_abandoned(folder.path)
+    migrations.tidy_folder(folder.path)
+    with files.locked(folder.path / files.FOLDER_LOCK):
+        manifest.write(folder.path, scan.lines.values())
+    (folder.path / FAILURES).unlink(missing_ok=True)
+    if outdated := [*scan.outdated]:
+        count = "1 output is" if len(outdated) == 1 else f"{len(outdated):,} outputs are"
+        causes = [*dict.fromkeys(x for each in scan.outdated.values() for x in each)]
+        what = ", ".join(causes[:5]) + " and more" * (len(causes) > 5)
+        warnings.warn(
+            f"{count} made again under a new name, since {what} changed. The earlier outputs "
+            f"stay, such as {outdated[0]}.",
+            stacklevel=2,
+        )
     return states
 
 
-class _Stock:
+class _Scan:
     def __init__(self, folder: Folder) -> None:
-        self._folder, self._present = folder, folder.listing()
-        listed = folder.entries()
-        self.entries = {each["file"]: each for each in listed if each["file"] in self._present}
-        self._by_job: defaultdict[str | None, list[Entry]] = defaultdict(list)
-        for each in listed:
-            self._by_job[each.get("job") or Path(each["file"]).stem].append(each)
+        self._folder, path = folder, folder.path
+        present = sorted(os.listdir(path))
+        # By file, the lines whose files are all as they were made.
+        written = manifest.read(path)
+        self.lines = {x["file"]: x for x in map(self._verified, written) if x}
+        self.outdated: dict[str, list[str]] = {}  # the inputs that have changed, by output
+        listed = {name for line in self.lines.values() for name in line["files"]}
+        listed |= {x["file"] for x in written if x["version"] != migrations.VERSION}
+        unlisted = (
+            x for x in present if x not in listed and x.endswith(PICTURE_SUFFIXES + VIDEO_SUFFIXES)
+        )
+        self._by_job, self._unclaimed = defaultdict(list), defaultdict(list)
+        for line in (*self.lines.values(), *filter(None, map(self._recovered, unlisted))):
+            self._by_job[line["job"]].append(line)
+        for line in self._by_job.pop(None, ()):
+            self._unclaimed[line["prompt"], line["seed"]].append(line)
         # Some file systems take a name in any letter case.
-        self._taken = {Path(name).stem.casefold() for name in self._present}
-        self.notes: dict[str, tuple[list[str], dict[str, None]]] = {}
+        self._names = {Path(name).stem.casefold(): Path(name).stem for name in present}
 
     def state_of(self, job: Job) -> State:
-        others = []
-        for entry in self._candidates(job):
-            if changed := self._changes(job, entry):
-                others.append((entry, changed))
-            elif entry["file"] in self._present:
-                self._accept(job, entry)
+        digests, stem = self._folder.digests(job), self._folder.stem(job)
+        names, outdated = inputs.bare_names(digests), {}
+        for line in self._lines_of(job, names):
+            file = Path(line["file"])
+            # An input that is gone has no digest, and has not made its output stale.
+            changed = [x for x in digests if digests[x] != line["inputs"].get(names[x])]
+            if changed:
+                outdated = {file.name: changed}
+            elif file.suffix == self._folder.suffix(job, file.suffix in VIDEO_SUFFIXES):
+                self.lines[file.name] = line | {"metadata": job.metadata}
+                self._folder.outputs[job.name] = file.name
                 return State.MADE
-        for entry, changed in others[-1:]:
-            self._note(_CHANGED, entry, changed)
-        stem = self._folder.stem(job).casefold()
-        # Even a deleted output's name is not for other inputs: its maps may still lie there.
-        is_taken = any(Path(entry["file"]).stem.casefold() == stem for entry, _ in others)
-        if job.filename:
-            is_taken |= stem in self._taken
-            self._taken.add(stem)
-        return State.TO_MAKE_APART if is_taken else State.TO_MAKE
+        self.outdated |= outdated
+        is_taken = self._names.setdefault(stem.casefold(), stem) != stem
+        return State.NAME_TAKEN if is_taken else State.TO_MAKE
 
-    def _candidates(self, job: Job) -> Iterator[Entry]:
-        yield from self._by_job.get(job.name, ())
-        if job.first_name != job.name:
-            yield from filter(_ignored_columns, self._by_job.get(job.first_name, ()))
-        for is_apart in (True, False):
-            stem = self._folder.stem(job, is_apart)
-            for name in (stem + suffix for suffix in (*PICTURE_SUFFIXES, *VIDEO_SUFFIXES)):
-                is_unlisted = name in self._present and name not in self.entries
-                if is_unlisted and (recipe := _recipe_in(self._folder.path / name, job)):
-                    self.entries[name] = self._folder.entry(job, recipe, self._folder.path / name)
-                    if not is_apart:  # its name does not tell what its files held
-                        self.entries[name]["inputs"] = None
-                    yield self.entries[name]
+    def _lines_of(self, job: Job, names: dict[str, str]) -> Iterator[Line]:
+        stem = self._folder.stem(job)
+        # A copy that its user made under another name is not the batch's.
+        yield from (
+            x
+            for x in self._by_job.get(job.name, ())
+            if x["file"] in self.lines or x["file"].startswith(stem)
+        )
+        if unclaimed := self._unclaimed.get((job.prompt, job.seed)):
+            digests = self._folder.digests(job)
+            known = {names[x]: (digest, inputs.files_at(x)) for x, digest in digests.items()}
+            if line := migrations.claim(
+                job.recipe, job.filename, known, unclaimed, self._folder.path
+            ):
+                line |= {"job": job.name, "inputs": {x: digest for x, (digest, _) in known.items()}}
+                yield line
 
-    def _changes(self, job: Job, entry: Entry) -> list[str]:
-        now, then = self._folder.inputs.of(job), entry.get("inputs") or {}
-        changed = []
-        if _knows_its_files(entry):
-            files = now.get("files", {}).items()  # one that is gone has not made its output stale
-            changed += [name for name, found in files if found != then.get("files", {}).get(name)]
-        if _is_early(entry):
-            return changed
-        if not _knows_its_files(entry):
-            return ["`chunks`"] * (entry["recipe"]["chunks"] != job.setup.recipe.chunks)
-        return changed + [f"`{x}`" for x in (*SWITCHES, "filename") if now.get(x) != then.get(x)]
+    def _verified(self, line: Line) -> Line | None:
+        """Return the line in today's form, if its files are all there and have not changed."""
+        folder = self._folder.path
+        if line["version"] != migrations.VERSION:
+            return self._migrated(line)
+        then = line["files"]
+        now = stamped(folder, [*then], then)
+        is_same = now and all(now[name]["sha256"] == then[name]["sha256"] for name in then)
+        return line | {"files": now} if is_same else None
 
-    def _accept(self, job: Job, entry: Entry) -> None:
-        entry = self.entries[entry["file"]]
-        self._folder.outputs[job.name] = entry["file"]
-        if not _knows_its_files(entry):
-            if touched := self._folder.inputs.touched_after(job, self._folder.path / entry["file"]):
-                self._note(_TOUCHED, entry, touched)
-            elif inputs := self._folder.inputs.of(job):
-                entry["inputs"] = inputs
-            else:
-                entry.pop("inputs", None)
-        if ignored := _ignored_columns(entry):
-            self._note(_IGNORED, entry, [f"the column {name!r}" for name in ignored])
-        elif _is_early(entry) and job.filename:
-            self._note(_IGNORED, entry, ["the column 'filename'"])
-        if _is_early(entry) and job.setup.recipe.chunks:
-            texts = (job.prompt, job.negative or "")
-            if any(len(_PIECE.findall(text)) > _MANY_PIECES for text in texts):
-                self._note(_CUT, entry, ["a long prompt"])
+    def _migrated(self, old: Line) -> Line | None:
+        if not (line := migrations.line(old, self._folder.path, formats.stored_in)):
+            return None
+        recipe = stored.shareable(line["recipe"], line["inputs"])
+        line |= {"inputs": recipe.pop(stored.OUTPUT)["inputs"], "recipe": recipe}
+        stamps = stamped(self._folder.path, line["files"])
+        return line | {"files": stamps} if stamps else None
 
-    def _note(self, template: str, entry: Entry, causes: list[str]) -> None:
-        outputs, known = self.notes.setdefault(template, ([], {}))
-        outputs.append(entry["file"])
-        known.update(dict.fromkeys(causes))
-
-
-def _is_early(entry: Entry) -> bool:
-    """Whether it was made before manifests recorded inputs."""
-    return "chunks" not in entry["recipe"]
-
-
-def _knows_its_files(entry: Entry) -> bool:
-    return entry.get("inputs", None if _is_early(entry) else {}) is not None
-
-
-def _ignored_columns(entry: Entry) -> list[str]:
-    """Those that were metadata then, and act now."""
-    names = entry.get("metadata", ()) if _is_early(entry) else ()
-    return [x for x in names if columns.setting_of(x) not in (None, "metadata", *FIRST_SETTINGS)]
-
-
-def _recipe_in(file: Path, job: Job) -> Recipe | None:
-    """None for a stranger's file."""
-    with contextlib.suppress(SettingError), warnings.catch_warnings(action="ignore"):
-        recipe, wanted = Recipe.read(file), job.recipe
-        # A name of the user's choosing says nothing about the settings.
-        given = [x for x in _KEPT_AS_GIVEN if job.filename and getattr(wanted, x) is not None]
-        if all(getattr(recipe, x) == getattr(wanted, x) for x in ("prompt", "seed", *given)):
-            return recipe
-    return None
+    def _recovered(self, name: str) -> Line | None:
+        """Make the line of an output that the manifest lacks, from what the output stores."""
+        record = formats.stored_in(path := self._folder.path / name)
+        with contextlib.suppress(KeyError, TypeError, AttributeError):  # then it is no job's
+            if old := migrations.unlisted_line(path, record):
+                return self._migrated(old)
+            return line_for(path, record)
+        return None

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import hashlib
-import os
 import sys
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -14,15 +13,16 @@ from tqdm import tqdm
 
 from diffattn.core.steps.modular import progress_owners
 from diffattn.errors import DiffAttnError
-from diffattn.jobs import generate, preparing
+from diffattn.jobs import generate, interrupts, preparing
 from diffattn.jobs.batch import contact_sheet, resuming
 from diffattn.jobs.batch.checks import Checks, reason_for
-from diffattn.jobs.batch.folder import MANIFEST, Folder
+from diffattn.jobs.batch.folder import Folder
 from diffattn.jobs.batch.jobs import Job
 from diffattn.jobs.batch.resuming import State
 from diffattn.jobs.batch.workers import Workers
 from diffattn.jobs.models import decoding, devices
-from diffattn.jobs.outputs.result import Result, save
+from diffattn.jobs.outputs import manifest
+from diffattn.jobs.outputs.result import Result
 from diffattn.protocols import Pipeline
 
 PICTURES_AT_ONCE, VIDEOS_AT_ONCE = 4, 1
@@ -52,10 +52,10 @@ def run(
         states = [State.MADE] * len(jobs)
         if workers.is_first:
             finish.enter_context(folder.held())
-            states = resuming.take_stock(folder, jobs)
-        stock = list(zip(jobs, workers.total(states), strict=True))
-        to_do = [job for job, state in stock if state != State.MADE]
-        apart = {job.name for job, state in stock if state == State.TO_MAKE_APART}
+            states = resuming.scan_outputs(folder, jobs)
+        scanned = list(zip(jobs, workers.total(states), strict=True))
+        to_do = [job for job, state in scanned if state != State.MADE]
+        name_taken = {job.name for job, state in scanned if state == State.NAME_TAKEN}
         checks = Checks()
         faulty = checks.first_faults(to_do)
         if len(faulty) == len(jobs):  # no fault of one row, so nothing is begun
@@ -63,7 +63,7 @@ def run(
         # Dealt out like cards, alike jobs first, so that all workers get as much of each kind.
         dealt = [job for group in _grouped(to_do, _identity) for job in group]
         share = dealt[workers.index :: workers.count]
-        worker = _Worker(folder, apart, checks, batch_size, len(share), workers)
+        worker = _Worker(folder, name_taken, checks, batch_size, len(share), workers)
         try:
             with worker.bar:
                 for job in (job for job in share if job.name in faulty):
@@ -98,13 +98,13 @@ class _Worker:
     def __init__(
         self,
         folder: Folder,
-        apart: set[str],
+        name_taken: set[str],
         checks: Checks,
         batch_size: int | None,
         jobs: int,
         workers: Workers,
     ) -> None:
-        self._apart, self._checks = apart, checks
+        self._name_taken, self._checks = name_taken, checks
         self._reasons: Counter[str] = Counter()
         self._folder, self._batch_size, self._shows_steps = folder, batch_size, workers.count == 1
         self.made = self.failed = 0
@@ -180,6 +180,7 @@ class _Worker:
             for job, result in zip(batch, results, strict=True):
                 self._save(job, result)
             return None
+        interrupts.check()
         # Only here has the traceback let go of the tensors.
         devices.release(self._pipe)
         if kind is generate.OutOfMemory:
@@ -190,17 +191,12 @@ class _Worker:
         return None
 
     def _save(self, job: Job, result: Result) -> None:
-        path = self._folder.destination(job, job.name in self._apart, result.is_video)
-        if os.path.lexists(path):
-            self.fail(job, f"Another file has the name {path.name}. Move it away.")
-            return
         try:
-            save(result, path, replace=False)
-            self._folder.record(job, result.recipe, path)
+            self._folder.save(job, result, job.name in self._name_taken)
         except OSError as error:
             raise DiffAttnError(
-                f"Cannot write to {self._folder.path}: {error.strerror or error}. What {MANIFEST} "
-                "lists is safe. Make room, then run the same command to finish."
+                f"Cannot write to {self._folder.path}: {error.strerror or error}. What "
+                f"{manifest.NAME} lists is safe. Make room, then run the same command to finish."
             ) from error
         except Exception as error:  # this output's own, and not the disk's
             self.fail(job, reason_for(error))
@@ -209,6 +205,7 @@ class _Worker:
         self.bar.update()
 
     def fail(self, job: Job, reason: str) -> None:
+        interrupts.check()
         self._folder.record_failure(job, reason)
         self._reasons[reason] += 1
         if self._reasons[reason] <= _TIMES_SAID:

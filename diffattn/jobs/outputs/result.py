@@ -1,17 +1,19 @@
-"""What running a recipe gives, and all the files that it is saved as."""
+"""What running a recipe gives, and the files that it is written as."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from PIL import Image
 
 from diffattn.core.vocabulary.report import Report
 from diffattn.core.vocabulary.settings import Word
 from diffattn.images.sheet import side_by_side
-from diffattn.jobs import files
-from diffattn.jobs.outputs import saving
+from diffattn.jobs.outputs import encoding, naming, saving
 from diffattn.jobs.outputs.sound import Sound
+from diffattn.jobs.recipes import stored
 from diffattn.jobs.recipes.settings import RecipeSettings
 from diffattn.processors.analysis.observer import Observer
 
@@ -23,11 +25,13 @@ class Result:
     frames: list[Image.Image]  # one for a picture
     recipe: RecipeSettings  # with every default filled in
     report: Report
-    place: int = 0  # among the outputs that observers saw; a workflow's count from the end
+    # Among the outputs that observers saw, if they saw this one. A workflow's count from the end.
+    place: int | None = 0
     watched: list[Image.Image] | None = None  # what they saw, if that is more than `frames`
     later: tuple["Result", ...] = ()  # a workflow's other outputs, such as a story's next scenes
     extras: dict[str, list[Image.Image]] = field(default_factory=dict)  # its by-products' frames
     sound: Sound | None = None  # of a video whose model makes that too
+    inputs: dict[str, str] = field(default_factory=dict)  # the digest of each file read, by path
 
     def __post_init__(self) -> None:
         stack = (x.kept() if isinstance(x, Observer) else x for x in self.recipe.processors)
@@ -35,7 +39,7 @@ class Result:
 
     def _own(self, observer: Observer) -> Observer:
         """Its copy of one that was in its recipe, and may have seen other runs since."""
-        alike = (x for x in saving.observers_of(self.recipe) if type(x) is type(observer))
+        alike = (x for x in self.observers if type(x) is type(observer))
         return next((each for each in alike if vars(each) == vars(observer)), observer)
 
     @property
@@ -48,6 +52,8 @@ class Result:
 
     def place_in(self, observer: Observer) -> int | None:
         """This output's number among the observer's, if it saw it."""
+        if self.place is None:
+            return None
         observer = self._own(observer)
         seen = range(len(observer[observer.labels[0]]) if observer.has_maps else 0)
         return seen[self.place] if -len(seen) <= self.place < len(seen) else None
@@ -75,47 +81,54 @@ class Result:
     def outputs(self) -> list["Result"]:
         return [self, *self.later]
 
+    @property
+    def observers(self) -> list[Observer]:
+        return [each for each in self.recipe.processors if isinstance(each, Observer)]
+
+    def showing(self, frames: list[Image.Image]) -> "Result":
+        """Return a result with this one's recipe, these frames, and no maps or other companions."""
+        return Result(frames, self.recipe, self.report, place=None, inputs=self.inputs)
+
     def save(self, path: str | Path | None = None) -> list[Path]:
-        """Write the output with its recipe, by default to a new file named after the prompt."""
-        if path is not None:
-            saving.check_destination(path := Path(path), self.is_video)
-        return save(self, path)
+        """Write the output with its recipe, by default to a new file named after the prompt.
 
+        Returns the files: the picture or the clip first, and then maps and whatever else it has.
+        """
+        return saving.save(self, None if path is None else Path(path))
 
-def save(result: Result, path: Path | None = None, replace: bool = True) -> list[Path]:
-    """Write the output, and beside it all that comes with it. Returns the files, output first."""
-    recipe = result.recipe
-    path = path or saving.unused_path(
-        f"{saving.slug(recipe.prompt or '')}-{recipe.seed}", result.suffix
-    )
-    written = [*_save_maps(result, path, replace)]
-    taken = {file.stem.rpartition(".")[2] for file, *_ in saving.overlay_paths(recipe, path)}
-    for number, later in enumerate(result.later, 2):
-        written += save(later, saving.beside(path, str(number), taken), replace)
-    for name, frames in result.extras.items():
-        written.append(saving.beside(path, name, taken))
-        saving.write(frames, recipe, written[-1], replace)
-    # The output comes last, so that where it exists everything beside it does.
-    saving.write(result.frames, recipe, path, replace, result.sound)
-    return [path, *written]
+    def write_main(self, path: Path, about: Mapping[str, Any]) -> dict[str, Any]:
+        """Write the picture or clip, and return its stored recipe, to which `about` is added."""
+        record = self._shareable | {stored.OUTPUT: {**self._shareable[stored.OUTPUT], **about}}
+        encoding.write(self.frames, record, path, self.sound)
+        return record
 
+    def write_companions(self, main: Path) -> dict[str, Any]:
+        """Write the files that go beside `main`, and return the endings of maps and scenes."""
 
-def _save_maps(result: Result, output: Path, replace: bool) -> Iterator[Path]:
-    """Each map as an overlay and, where it was kept for each step, as a film; and all as arrays."""
-    for file, observer, label in saving.overlay_paths(result.recipe, output):
-        if (place := result.place_in(observer)) is None:
-            continue
-        saving.write(result.overlay(observer, label), result.recipe, file, replace)
-        yield file
-        if "step" in observer.per:
-            steps = observer.over_steps(label, result.backdrop, place)
-            with files.atomically(film := file.with_suffix(".steps.gif"), replace) as partial:
-                saving.write_gif(steps, STEPS_PER_SECOND, partial)
-            yield film
-    taken: set[str] = set()
-    for observer in saving.observers_of(result.recipe):
-        file = saving.beside(output, type(observer).__name__, taken, ".safetensors")
-        if (place := result.place_in(observer)) is not None:
-            with files.atomically(file, replace) as partial:
-                observer.save(partial, place)
-            yield file
+        def path_for(name: str, taken: set[str], suffix: str = main.suffix) -> Path:
+            return main.with_name(f"{main.stem}.{naming.take(name, taken)}{suffix}")
+
+        maps, later, pictures, arrays = {}, [], set[str](), set[str]()
+        for observer in self.observers:
+            paths = {label: path_for(label, pictures) for label in observer.labels}
+            array_path = path_for(type(observer).__name__, arrays, ".safetensors")
+            if (place := self.place_in(observer)) is None:
+                continue
+            observer.save(array_path, place)
+            for label, path in paths.items():
+                encoding.write(self.overlay(observer, label), self._shareable, path)
+                maps[label] = path.name.removeprefix(main.stem)
+                if "step" in observer.per:
+                    steps = observer.over_steps(label, self.backdrop, place)
+                    encoding.write_gif(steps, STEPS_PER_SECOND, path.with_suffix(".steps.gif"))
+        for number, scene in enumerate(self.later, 2):
+            scene.write_companions(path := path_for(str(number), pictures))
+            scene.write_main(path, {})
+            later.append(path.name.removeprefix(main.stem))
+        for name, frames in self.extras.items():
+            encoding.write(frames, self._shareable, path_for(name, pictures))
+        return {"maps": maps, "later": later}
+
+    @functools.cached_property
+    def _shareable(self) -> dict[str, Any]:
+        return stored.shareable(self.recipe.model_dump(mode="json"), self.inputs)

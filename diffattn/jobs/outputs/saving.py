@@ -1,144 +1,199 @@
-"""Saving pictures and videos, each with its recipe."""
+"""Saving an output: one set of files that is named, written and replaced together.
+
+The main file is the picture or the clip. Its companions are later scenes, maps, by-products and
+sidecars, and their names are the main file's stem with an ending, such as `.2.png`. The main file's
+stored recipe has the digest of each companion. That tells them from the user's own files.
+"""
 
 import contextlib
-import itertools
-import json
+import glob
+import os
 import re
-import subprocess
-import tempfile
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
-
-from PIL import Image, PngImagePlugin
+from typing import Any, Protocol
 
 from diffattn.errors import SettingError
 from diffattn.jobs import files
-from diffattn.jobs.outputs.sound import Sound
-from diffattn.jobs.recipes.beside import fitted
-from diffattn.jobs.recipes.formats import (
-    EXIF_KEY,
-    PICTURE_FORMATS,
-    PICTURE_SUFFIXES,
-    PNG_KEY,
-    VIDEO_SUFFIXES,
-    as_text,
-    sidecar,
-)
+from diffattn.jobs.outputs import manifest, naming
+from diffattn.jobs.recipes import beside, formats, stored
+from diffattn.jobs.recipes.formats import PICTURE_SUFFIXES, VIDEO_SUFFIXES, sidecar
 from diffattn.jobs.recipes.settings import RecipeSettings
 
-if TYPE_CHECKING:
-    from diffattn.processors.analysis.observer import Observer
-
-JPEG_TEXT = 65_000  # bytes that a JPEG has room for; a longer recipe lies beside it
-_WORDS = re.compile(r"\w+")
+_STEM = "output"  # of the files while they are staged
+_NUMBER = re.compile(r"^(\.[^.]+)-\d+(?=\.)")  # of a companion whose name was taken
 
 
-def check_destination(path: Path, is_video: bool | None = None) -> None:
+class Savable(Protocol):
+    """What saving needs of a result."""
+
+    @property
+    def recipe(self) -> RecipeSettings: ...
+
+    @property
+    def suffix(self) -> str: ...
+
+    def write_companions(self, main: Path) -> dict[str, Any]: ...
+
+    def write_main(self, path: Path, about: Mapping[str, Any]) -> dict[str, Any]: ...
+
+
+def check_destination(
+    path: Path | None, is_video: bool | None = None, inputs: Sequence[Path] = ()
+) -> None:
     """Refuse a path that cannot be written, before any work goes into what it would hold."""
+    if path is None:  # a new name in the working folder
+        files.check_writable(Path(_STEM))
+        return
     kinds: dict[bool, tuple[str, ...]] = {True: VIDEO_SUFFIXES, False: PICTURE_SUFFIXES}
     suffixes = kinds[False] + kinds[True] if is_video is None else kinds[is_video]
     if path.suffix.lower() not in suffixes or path.is_dir():
         raise SettingError(
             f"Cannot save this output as {path}. Name a file that ends in {' or '.join(suffixes)}."
         )
-    files.check_writable(path)
+    files.check_writable(path, inputs)
+    if path.suffix.lower() in VIDEO_SUFFIXES:
+        _check_sidecar(path, _set_of(path, inputs))
 
 
-def unused_path(stem: str, suffix: str, folder: Path = Path()) -> Path:
-    names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
-    return next(path for name in names if not (path := folder / f"{name}{suffix}").exists())
+def save(
+    result: Savable,
+    path: Path | None = None,
+    recipe_path: Path | None = None,
+    inputs: Sequence[Path] = (),
+    stem: str | None = None,
+) -> list[Path]:
+    """Save a result in place of the output at `path`, or else under a new name from `stem`.
+
+    `recipe_path` gets its recipe too. Neither the recipe's files nor `inputs` are ever replaced.
+    Returns the files, the main one first.
+    """
+    inputs = [*inputs, *stored.files_read(result.recipe)]
+    main = path or Path((stem or naming.stem_of(result.recipe)) + result.suffix)
+    check_destination(path, result.suffix in VIDEO_SUFFIXES, inputs)
+    with staged(result, main.parent, main.suffix) as output, contextlib.ExitStack() as undo:
+        further = {}
+        if recipe_path:
+            formats.check_recipe_path(recipe_path, inputs)
+            stage = undo.enter_context(files.staging(recipe_path.parent))
+            text = formats.stored_text(output.record, recipe_path.suffix.lower())
+            further = formats.stage_text(text, recipe_path, stage)
+        if path:
+            return output.commit_as(path, inputs, further)
+        return output.commit_as_new(naming.numbered(main.stem), further)
 
 
-def slug(text: str) -> str:
-    # File systems limit a name's bytes, not its characters.
-    start = "-".join(_WORDS.findall(text[:200].lower())).encode()[:48]
-    return start.decode(errors="ignore").strip("-") or "untitled"
+@contextlib.contextmanager
+def staged(result: Savable, folder: Path, suffix: str, **notes: Any) -> Iterator["StagedOutput"]:
+    """Write all of a result's files, hidden, in `folder`. The main one stores `notes` too."""
+    with files.staging(folder) as stage:
+        about = notes | result.write_companions(main := stage / f"{_STEM}{suffix}")
+        about["companions"] = {ending: files.digest(x) for ending, x in _by_ending(stage).items()}
+        yield StagedOutput(main, result.write_main(main, about))
 
 
-def beside(output: Path, name: str, taken: set[str], suffix: str | None = None) -> Path:
-    """OUTPUT.NAME.png, numbered if that name is taken."""
-    names = (slug(name) + (f"-{n}" if n > 1 else "") for n in itertools.count(1))
-    taken.add(free := next(each for each in names if each not in taken))
-    return output.with_name(f"{output.stem}.{free}{suffix or output.suffix}")
+@dataclass(frozen=True)
+class StagedOutput:
+    """An output whose files are all written, and have no names yet."""
+
+    main: Path
+    record: dict[str, Any]  # the recipe as the main file stores it
+
+    def commit_as_new(self, stems: Iterable[str], further: Mapping[Path, Path] = {}) -> list[Path]:
+        """Take the first stem under which no other output or file is in the way."""
+        folder, staged = self.main.parents[1], _by_ending(self.main.parent)
+        job = self.record[stored.OUTPUT].get("job")
+        with files.locked(folder / files.FOLDER_LOCK):
+            for stem in stems:
+                path = folder / f"{stem}{self.main.suffix}"
+                moves = {folder / f"{stem}{ending}": file for ending, file in staged.items()}
+                mains = (folder / f"{stem}{each}" for each in PICTURE_SUFFIXES + VIDEO_SUFFIXES)
+                # A batch may complete a job's own set, of which a kill or its user left a part.
+                if any(os.path.lexists(x) for x in mains if not (job and x == path)):
+                    continue
+                is_own = job and not path.exists() and _about(path).get("job") == job
+                own = _set_of(path) if is_own else []
+                if all(x in own or _is_free(x, file) for x, file in moves.items()):
+                    return self._commit(path, moves, further, own)
+        raise AssertionError("The stems must not run out.")
+
+    def commit_as(
+        self, path: Path, inputs: Sequence[Path], further: Mapping[Path, Path]
+    ) -> list[Path]:
+        """Replace the output at `path`. A companion whose name is taken gets a number."""
+        staged = _by_ending(self.main.parent)
+        with files.locked(path.with_name(files.FOLDER_LOCK)):
+            old, moves = _set_of(path, inputs), {path: staged.pop(path.suffix)}
+            if file := staged.pop(f"{path.suffix}.json", None):
+                _check_sidecar(path, old)
+                moves[sidecar(path)] = file
+            for label in dict.fromkeys(ending.split(".")[1] for ending in staged):
+                rests = {
+                    k[len(label) + 1 :]: x for k, x in staged.items() if k.split(".")[1] == label
+                }
+                for name in naming.numbered(label):
+                    group = {path.with_name(f"{path.stem}.{name}{k}"): x for k, x in rests.items()}
+                    if all(x not in moves and (x in old or _is_free(x, group[x])) for x in group):
+                        break
+                if name != label:
+                    warnings.warn(
+                        f"{path.stem}.{label}{min(rests)} is no part of {path.name}, and stays. "
+                        f"The new one is {min(group).name}.",
+                        stacklevel=2,
+                    )
+                moves |= group
+            replaced = [each for each in (path, *old) if each.exists()]
+            saved = self._commit(path, moves, further, old)
+            manifest.forget(replaced)
+            return saved
+
+    def _commit(
+        self, path: Path, moves: Mapping[Path, Path], further: Mapping[Path, Path], old: list[Path]
+    ) -> list[Path]:
+        others = {**beside.to_commit(self.main.parent, path.parent), **further, **moves}
+        main = others.pop(path)
+        # A file that is there already stays untouched, and a batch's main file may be that one.
+        new = {x: file for x, file in others.items() if x in old or not _is_same(x, file)}
+        # The main file comes last, so that where it exists all its companions do.
+        files.commit(new | {path: main}, old)
+        return [path, *(x for x in moves if x != path), *(x for x in others if x not in moves)]
 
 
-def observers_of(recipe: RecipeSettings) -> "list[Observer]":
-    from diffattn.processors.analysis.observer import Observer
-
-    return [each for each in recipe.processors if isinstance(each, Observer)]
+def _by_ending(stage: Path) -> dict[str, Path]:
+    return {each.name.removeprefix(_STEM): each for each in sorted(stage.glob(f"{_STEM}.*"))}
 
 
-def overlay_paths(recipe: RecipeSettings, output: Path) -> Iterator[tuple[Path, "Observer", str]]:
-    """Where the overlay of each map that the recipe records lies."""
-    taken: set[str] = set()
-    for observer in observers_of(recipe):
-        for label in observer.labels:
-            yield beside(output, label, taken), observer, label
+def _about(path: Path) -> dict[str, Any]:
+    about = formats.stored_in(path).get(stored.OUTPUT)
+    return about if isinstance(about, dict) else {}
 
 
-def write(
-    frames: Sequence[Image.Image],
-    recipe: RecipeSettings,
-    path: Path,
-    replace: bool = True,
-    sound: Sound | None = None,
-) -> None:
-    suffix = path.suffix.lower()
-    if suffix in PICTURE_FORMATS:
-        _write_picture(frames[0], recipe, path, replace)
-        return
-    _write_sidecar(recipe, path, replace)
-    with files.atomically(path, replace) as partial:
-        assert recipe.fps
-        if suffix != ".gif":
-            _write_mp4(frames, recipe.fps, partial, sound)
-            return
-        if sound:
-            warnings.warn(f"{path.name} is silent. To keep the sound, save an .mp4.", stacklevel=2)
-        write_gif(frames, recipe.fps, partial)
+def _set_of(path: Path, inputs: Sequence[Path] = ()) -> list[Path]:
+    """List the companions of the output at `path` that are as it wrote them, and are no inputs."""
+    about, found = _about(path), []
+    near = path.parent.glob(f"{glob.escape(path.stem)}.*.*") if about.get("companions") else ()
+    for file in filter(Path.is_file, near):
+        ending = file.name.removeprefix(path.stem)
+        digests = [about["companions"].get(x) for x in (ending, _NUMBER.sub(r"\1", ending))]
+        found += [file] * (any(digests) and files.digest(file) in digests)
+    has_sidecar = path.suffix.lower() in VIDEO_SUFFIXES or "digest" in about
+    if has_sidecar and formats.stored_in(path):
+        found.append(sidecar(path))
+    return [each for each in found if not files.is_among(each, inputs)]
 
 
-def _write_sidecar(recipe: RecipeSettings, output: Path, replace: bool) -> None:
-    files.write_text(sidecar(output), fitted(as_text(recipe, ".json"), output), replace)
+def _check_sidecar(path: Path, old: Sequence[Path]) -> None:
+    if os.path.lexists(file := sidecar(path)) and file not in old:
+        raise SettingError(
+            f"The recipe of {path.name} would replace {file}. Move that, or name another file."
+        )
 
 
-def _write_picture(picture: Image.Image, recipe: RecipeSettings, path: Path, replace: bool) -> None:
-    kind, text, exif = PICTURE_FORMATS[path.suffix.lower()], PngImagePlugin.PngInfo(), Image.Exif()
-    if kind == "PNG":
-        text.add_text(PNG_KEY, fitted(recipe.model_dump_json(), path))
-    elif len(escaped := json.dumps(recipe.model_dump(mode="json"))) <= JPEG_TEXT or kind == "WEBP":
-        exif[EXIF_KEY] = fitted(escaped, path)
-    else:
-        _write_sidecar(recipe, path, replace)
-    options = (
-        {"pnginfo": text} if kind == "PNG" else {"exif": exif, "quality": 95, "subsampling": 0}
-    )
-    with files.atomically(path, replace) as partial:
-        picture.save(partial, kind, **options)
+def _is_same(path: Path, staged: Path) -> bool:
+    return path.is_file() and files.digest(path) == files.digest(staged)
 
 
-def write_gif(frames: Sequence[Image.Image], fps: int, path: Path) -> None:
-    first, *rest = frames
-    first.save(path, "GIF", save_all=True, append_images=rest, duration=1000 / fps, loop=0)
-
-
-def _write_mp4(frames: Sequence[Image.Image], fps: int, path: Path, sound: Sound | None) -> None:
-    # Not through imageio, which ignores ffmpeg's exit status and so misses a full disk.
-    import imageio_ffmpeg
-
-    width, height = frames[0].size
-    source = f"-f rawvideo -pix_fmt rgb24 -s {width}x{height} -r {fps} -i -"
-    encoding = "-vf pad=ceil(iw/2)*2:ceil(ih/2)*2 -c:v libx264 -crf 5 -pix_fmt yuv420p -f mp4"
-    command = [imageio_ffmpeg.get_ffmpeg_exe(), *f"-v error -xerror {source}".split()]
-    pixels = b"".join(frame.tobytes() for frame in frames)
-    with contextlib.ExitStack() as undo:
-        if sound:
-            sound.save(track := Path(undo.enter_context(tempfile.TemporaryDirectory()), "a.wav"))
-            command += ["-i", f"file:{track}", "-c:a", "aac", "-b:a", "256k"]
-        command += [*encoding.split(), f"file:{path}"]
-        run = subprocess.run(command, input=pixels, capture_output=True)
-    if run.returncode:
-        reason = " ".join(run.stderr.decode(errors="replace").split())[:300]
-        raise OSError(f"ffmpeg could not write the video: {reason or f'status {run.returncode}'}")
+def _is_free(path: Path, staged: Path) -> bool:
+    return not os.path.lexists(path) or _is_same(path, staged)

@@ -10,7 +10,6 @@ from typing import Any
 
 from diffattn.errors import SettingError
 from diffattn.images.pictures import INLINE
-from diffattn.jobs import files
 from diffattn.jobs.recipes import limits
 
 ROOM = 32 * 2**20  # bytes of a recipe. Other programs refuse a PNG with twice as much text
@@ -21,28 +20,36 @@ FILE_NAME = re.compile(r"picture-[0-9a-f]{16}\.png")
 _STAND_IN = re.compile(rf"beside:({FILE_NAME.pattern})")
 
 
-def fitted(text: str, path: Path) -> str:
-    """A recipe's text for this file, short enough to be read again. The largest pictures go first.
+def fitted(text: str, folder: Path) -> str:
+    """Shorten a recipe's text until it can be read again, by writing pictures into `folder`.
 
-    They are named after their content, so that outputs share them and none is ever replaced.
+    The largest go first. They are named after their content, so that outputs share them.
     """
     held = 0
     while len(text.encode("utf-8", "replace")) > ROOM:
         if not (picture := max(_PICTURE.findall(text), key=len, default="")):
             raise SettingError(
-                f"The recipe for {path} is longer than {ROOM:,} bytes. Use fewer or smaller masks."
+                f"The recipe is longer than {ROOM:,} bytes. Use fewer or smaller masks."
             )
         data = base64.b64decode(picture.removeprefix(INLINE))
         _check(held := held + len(data) * text.count(picture))
-        with files.atomically(file := path.with_name(_name(data))) as partial:
-            partial.write_bytes(data)
+        (file := folder / _name(data)).write_bytes(data)
         warnings.warn(
-            f"A picture is too large to be stored in the recipe, and lies beside it as {file}. "
-            "Keep the two together.",
+            "A picture is too large to be stored in the recipe, and lies beside it as "
+            f"{file.name}. Keep the two together.",
             stacklevel=2,
         )
         text = text.replace(picture, f"beside:{file.name}")
     return text
+
+
+def to_commit(stage: Path, folder: Path) -> dict[Path, Path]:
+    """Return the pictures that `fitted` wrote to `stage`, by the paths that `folder` lacks."""
+    staged = {folder / x.name: x for x in stage.iterdir() if FILE_NAME.fullmatch(x.name)}
+    for path in filter(Path.exists, staged):
+        if _name(path.read_bytes()) != path.name:
+            raise SettingError(f"{path} has been changed, and its name is needed. Move it away.")
+    return {path: file for path, file in staged.items() if not path.exists()}
 
 
 def restored(settings: Any, path: Path) -> Any:

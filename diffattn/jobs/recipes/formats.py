@@ -1,18 +1,21 @@
 """Recipes as YAML, TOML and JSON, and inside outputs."""
 
+import contextlib
 import warnings
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import yaml
 from PIL import ExifTags, Image
+from pydantic_core import to_json
 
 from diffattn.core.vocabulary.settings import Settings
 from diffattn.errors import SettingError
 from diffattn.images.reading import our_limits
 from diffattn.jobs import files
-from diffattn.jobs.recipes import a1111, beside, catalogue, documents, limits
-from diffattn.jobs.recipes.settings import VERSION, AnyRecipe, RecipeSettings
+from diffattn.jobs.recipes import a1111, beside, catalogue, documents, limits, migrations, stored
+from diffattn.jobs.recipes.settings import AnyRecipe, RecipeSettings
 from diffattn.jobs.recipes.text import read_text
 
 PNG_KEY = "diffattn"
@@ -27,21 +30,42 @@ def sidecar(output: Path) -> Path:
     return output.with_name(f"{output.name}.json")
 
 
-def check_recipe_path(path: Path) -> None:
+def check_recipe_path(path: Path, inputs: Iterable[Path] = ()) -> None:
+    """Refuse a path for a recipe if it cannot be written, or if its file is something else."""
     if path.suffix.lower() not in RECIPE_SUFFIXES or path.is_dir():
         raise SettingError(f"Cannot save a recipe as {path}. Name a .yaml, .toml or .json file.")
-    files.check_writable(path)
+    files.check_writable(path, inputs)
+    held: Any = {}
+    with contextlib.suppress(OSError, ValueError), warnings.catch_warnings(action="ignore"):
+        held = _parse(path) or {}
+    if not isinstance(held, dict) or held.keys() - {*RecipeSettings.model_fields, stored.OUTPUT}:
+        raise SettingError(f"Saving would replace {path}, which is no recipe. Name another file.")
 
 
 def save(recipe: RecipeSettings, path: Path) -> None:
     check_recipe_path(path)
-    files.write_text(path, beside.fitted(as_text(recipe, path.suffix.lower()), path))
+    with files.staging(path.parent) as stage:
+        files.commit(stage_text(as_text(recipe, path.suffix.lower()), path, stage))
 
 
-def as_text(recipe: RecipeSettings, suffix: str) -> str:
+def stage_text(text: str, path: Path, stage: Path) -> dict[Path, Path]:
+    """Write a recipe's text and large pictures to `stage`, and return them by their final paths."""
+    (file := stage / path.name).write_bytes(beside.fitted(text, stage).encode("utf-8", "replace"))
+    return beside.to_commit(stage, path.parent) | {path: file}
+
+
+def stored_text(record: dict[str, Any], suffix: str) -> str:
+    """Write out what `stored.shareable` returned, as a recipe file with this suffix."""
+    settings = dict(record)
+    named = settings.pop(stored.OUTPUT)["inputs"]
+    output = {stored.OUTPUT: {"inputs": named}} if named else {}
+    return as_text(RecipeSettings.from_settings(settings), suffix, **output)
+
+
+def as_text(recipe: RecipeSettings, suffix: str, **further: Any) -> str:
     if suffix == ".json":
-        return recipe.model_dump_json(indent=2) + "\n"
-    settings = recipe.model_dump(mode="json", exclude_none=True)
+        return to_json(recipe.model_dump(mode="json") | further, indent=2).decode() + "\n"
+    settings = recipe.model_dump(mode="json", exclude_none=True) | further
     settings["processors"] = [*map(_without_nulls, recipe.processors)]
     if recipe.workflow:
         settings["workflow"] = _without_nulls(recipe.workflow)
@@ -66,14 +90,29 @@ def _without_nulls(method: Settings) -> dict[str, Any]:
     }
 
 
-def check_version(version: Any) -> None:
-    if version != VERSION:
-        raise SettingError(
-            f"Its version is {version!r}, and this diffattn reads {VERSION}. Upgrade diffattn."
+def opened(settings: dict[str, Any], path: Path) -> dict[str, Any]:
+    """Make settings from this file ready to run: in today's version, and with their inputs."""
+    return stored.with_paths(beside.restored(migrations.recipe(settings), path), path)
+
+
+def stored_in(output: Path) -> dict[str, Any]:
+    """Read the recipe that diffattn stored with an output, unchecked. Other files give {}."""
+    with contextlib.suppress(OSError, ValueError, SyntaxError, Image.DecompressionBombError):
+        text = None
+        if output.suffix.lower() in PICTURE_SUFFIXES and output.exists():
+            with our_limits(), Image.open(output, formats=[*PICTURE_FORMATS.values()]) as picture:
+                is_png = picture.format == "PNG"
+                text = picture.info.get(PNG_KEY) if is_png else picture.getexif().get(EXIF_KEY)
+        held = documents.parse_json(
+            text or read_text(sidecar(output), limits.RECIPE_BYTES, "utf-8")
         )
+        if isinstance(held, dict) and held.keys() >= {"version", "prompt", "dtype"}:
+            return held
+    return {}
 
 
-def read(cls: type[AnyRecipe], path: Path) -> AnyRecipe:
+def read(cls: type[AnyRecipe], path: Path, finds_inputs: bool = True) -> AnyRecipe:
+    """Read a recipe file or an output. Without `finds_inputs`, no file that it names is touched."""
     if path.suffix.lower() in VIDEO_SUFFIXES:
         path = sidecar(path)
     try:
@@ -84,8 +123,9 @@ def read(cls: type[AnyRecipe], path: Path) -> AnyRecipe:
             return recipe
         if not isinstance(settings, dict):
             raise SettingError("It should hold settings such as `prompt: a cat`.")
-        check_version(settings.get("version", VERSION))
-        return cls.from_settings(beside.restored(settings, path))
+        if not finds_inputs:
+            settings.pop(stored.OUTPUT, None)
+        return cls.from_settings(opened(settings, path))
     except (OSError, ValueError, Image.DecompressionBombError) as error:
         reason = getattr(error, "strerror", None) or " ".join(str(error).split())
         raise SettingError(f"Cannot read the recipe {path}: {reason}") from None

@@ -3,8 +3,8 @@
 import json
 import math
 import re
-from collections.abc import Callable, Mapping
-from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -19,15 +19,14 @@ from pydantic import (
 )
 
 from diffattn.core.vocabulary.processor import Processor
-from diffattn.core.vocabulary.settings import OneOrMore, Settings, Size, as_given, changed
+from diffattn.core.vocabulary.settings import OneOrMore, Settings, Size, changed, given
 from diffattn.errors import SettingError
 from diffattn.images.masks import Part
 from diffattn.images.pictures import Picture
-from diffattn.jobs.recipes import catalogue, features, limits
+from diffattn.jobs.recipes import catalogue, features, limits, migrations
 from diffattn.jobs.recipes.dtypes import dtype_name
 from diffattn.workflows.base import Workflow
 
-VERSION = 1
 DEMO = "demo:dit"
 
 
@@ -51,8 +50,8 @@ class Lora(Settings):
     """The denoiser that it is for, where a pipeline has two."""
 
     @model_serializer(mode="wrap")
-    def _as_released(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        """Without a `part`, it is stored as it was before there was one."""
+    def _without_null(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """Leave out a `part` of None, which TOML could not store."""
         return {key: value for key, value in dump(self).items() if value is not None}
 
     def __str__(self) -> str:
@@ -137,7 +136,7 @@ Prompt = Annotated[str, BeforeValidator(_text), AfterValidator(limits.checked_pr
 class RecipeSettings(Settings):
     """All of a Recipe but reading, saving and running it."""
 
-    version: Literal[1] = 1
+    version: Literal[2] = 2
     prompt: Prompt | None = None
     negative: Prompt | None = None
     model: str = DEMO
@@ -186,13 +185,10 @@ class RecipeSettings(Settings):
     ] = None
     tuned: Tuning | None = None
 
-    _added_later: ClassVar[Mapping[str, Any]] = {
-        "advised": False,
-        "chunks": False,
-        "tidy_pictures": False,
-        "parts": {},
-        "args": {},
-    }
+    @model_validator(mode="before")
+    @classmethod
+    def _in_todays_version(cls, settings: Any) -> Any:
+        return migrations.recipe(settings) if "version" in settings else settings
 
     @model_validator(mode="after")
     def _within_limits(self) -> Self:
@@ -225,7 +221,7 @@ class RecipeSettings(Settings):
         plain, current = catalogue.plain_name(name), self.workflow
         if current and plain in ("workflow", catalogue.plain_name(type(current).__name__)):
             return self.changed(
-                workflow=catalogue.with_setting(type(current), as_given(current), key, value)
+                workflow=catalogue.with_setting(type(current), given(current), key, value)
             )
         if plain in ("workflow", *map(catalogue.plain_name, catalogue.workflow_classes())):
             raise SettingError(f"Cannot set {name}:{key} without that workflow. Give --workflow.")
@@ -237,7 +233,7 @@ class RecipeSettings(Settings):
             # Of two that weigh different words, the other must not weigh this one too.
             chosen = [each for each in alike if catalogue.has_word(each, key)] or alike
             stack = [
-                catalogue.with_setting(cls, as_given(each), key, value)
+                catalogue.with_setting(cls, given(each), key, value)
                 if any(each is other for other in chosen)
                 else each
                 for each in self.processors

@@ -1,9 +1,9 @@
 """What all sparse methods share: when to stay dense, which backend, and exact text."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, Literal
 
 import torch
 from pydantic import Field, NonNegativeInt
@@ -50,8 +50,6 @@ class Sparse(Processor):
     """The kernel. By default the fastest that works."""
     check_rows: Annotated[int, Field(ge=0, le=4096)] | None = None
     """Queries computed exactly in each call, to report the error. By default 32, every 4th step."""
-
-    _earlier_defaults: ClassVar[Mapping[str, Any]] = {"min_tokens": 4096, "check_rows": 0}
 
     def layer_kinds(self) -> Sequence[Kind]:
         return ("self", "joint")
@@ -115,8 +113,6 @@ class Blockwise(Sparse):
 
     precision: Precision = "full"
     """int8 multiplies queries and keys in 8 bits. It is meant for speed on a GPU."""
-
-    _added_later: ClassVar[Mapping[str, Any]] = {"precision": "full"}
 
     def _precision(self) -> Precision:
         return self.precision

@@ -1,7 +1,7 @@
 import functools
 import math
-from collections.abc import Iterator, Mapping
-from typing import Annotated, Any, ClassVar, Literal, Self
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal, Self
 
 import torch
 from pydantic import Field, PositiveInt, model_validator
@@ -41,16 +41,6 @@ class Piecewise(Blockwise):
     """For grouped: fit the summaries to the mean query, which leaves room for larger blocks."""
     adaptive: bool = True
     """With refine: give more exact pairs to the heads and layers that need them."""
-
-    _added_later: ClassVar[Mapping[str, Any]] = {
-        **Blockwise._added_later,
-        "refine": False,
-        "adaptive": False,
-    }
-    _earlier_defaults: ClassVar[Mapping[str, Any]] = {
-        **Blockwise._earlier_defaults,
-        "regroup_every": 4,
-    }
 
     def __init__(self, density: float = 0.125, **settings: Any) -> None:
         settings["density"] = density

@@ -1,6 +1,6 @@
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 import torch
@@ -64,8 +64,6 @@ class DeLeak(SelectiveProcessor):
     """For paper: when the maps are gathered, as fractions of the blocks run within `during`."""
     delay: Fraction = 0.015
     """For paper: when the edits begin, on the same clock."""
-
-    _added_later: ClassVar[Mapping[str, Any]] = {"preset": "paper"}
 
     needs_grid: ClassVar[bool] = True
 

@@ -1,6 +1,6 @@
 import warnings
-from collections.abc import Iterator, Mapping
-from typing import Any, ClassVar, Self
+from collections.abc import Iterator
+from typing import Self
 
 from pydantic import model_validator
 
@@ -28,8 +28,6 @@ class Emphasis(WordWeights):
     """What weights act on: attention, or the embeddings, as in a1111, comfyui or compel."""
     branch: Branches = "both"
     """The guidance branch: positive, negative or both."""
-
-    _added_later: ClassVar[Mapping[str, Any]] = {"weighting": "attention"}
 
     @model_validator(mode="after")
     def _has_no_idle_setting(self) -> Self:

@@ -8,11 +8,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from diffattn.errors import SettingError
-from diffattn.jobs.batch.jobs import SWITCHES
 from diffattn.jobs.batch.rows import job_lines, strangers, tables, workbooks
 from diffattn.jobs.recipes import a1111, documents, limits
-from diffattn.jobs.recipes.formats import RECIPE_SUFFIXES, check_version
-from diffattn.jobs.recipes.settings import VERSION, RecipeSettings
+from diffattn.jobs.recipes.formats import RECIPE_SUFFIXES, opened
 from diffattn.jobs.recipes.text import read_text
 
 # No prompt starts so, though many start with a bracket.
@@ -49,7 +47,7 @@ def read_prompt_file(path: Path, encoding: str | None = None) -> PromptFile:
     if suffix in _JSON_LINES or (suffix == ".json" and _is_json_lines(text)):
         return PromptFile({}, _json_lines(text))
     if suffix in RECIPE_SUFFIXES:
-        return _from_document(documents.parse(text, suffix))
+        return _from_document(documents.parse(text, suffix), path)
     if not is_table and a1111.is_parameters(text):
         return PromptFile({}, _parameters(text, path.name))
     header = tables.find_header(text, suffix)
@@ -125,23 +123,17 @@ def _json_lines(text: str) -> Iterator[Row]:
         yield Row(f"line {number}", documents.parse_json(line, number))
 
 
-def _as_stored(settings: dict[Any, Any]) -> dict[Any, Any]:
-    """An output's recipe, with the settings that it lacks as they were then."""
-    fields, later = RecipeSettings.model_fields, RecipeSettings._added_later
-    needed = {x for x, field in fields.items() if field.default is not None} - {*later, "version"}
-    return dict.fromkeys(SWITCHES, False) | settings if needed <= settings.keys() else settings
-
-
-def _from_document(document: Any) -> PromptFile:
+def _from_document(document: Any, path: Path) -> PromptFile:
     """A list of rows; or a recipe, which may have a list of them under `prompts`."""
     defaults: dict[Any, Any] = {}
     if isinstance(document, dict):
-        check_version(document.get("version", VERSION))
-        defaults = {key: value for key, value in document.items() if key != "version"}
-        key = next((key for key in defaults if str(key).lower() == "prompts"), None)
+        key = next((key for key in document if str(key).lower() == "prompts"), None)
+        rows = document.pop(key, None)
+        defaults = opened(document, path)
+        del defaults["version"]
         if key is None:
-            return PromptFile(_as_stored(defaults), [Row("the recipe", {})])
-        document = defaults.pop(key)
+            return PromptFile(defaults, [Row("the recipe", {})])
+        document = rows
     if not isinstance(document, list):
         raise SettingError(
             "It should hold a list of prompts, each on a line that starts with '- '."

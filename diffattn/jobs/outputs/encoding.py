@@ -1,0 +1,73 @@
+"""Encoding a picture or a video, together with its stored recipe."""
+
+import contextlib
+import json
+import subprocess
+import tempfile
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from PIL import Image, PngImagePlugin
+
+from diffattn.jobs import files
+from diffattn.jobs.outputs.sound import Sound
+from diffattn.jobs.recipes.beside import fitted
+from diffattn.jobs.recipes.formats import EXIF_KEY, PICTURE_FORMATS, PNG_KEY, sidecar
+from diffattn.jobs.recipes.stored import OUTPUT
+
+JPEG_TEXT = 65_000  # bytes that a JPEG has room for; a longer recipe lies beside it
+
+
+def write(
+    frames: Sequence[Image.Image], record: dict[str, Any], path: Path, sound: Sound | None = None
+) -> None:
+    """Write the frames in the format of the path's suffix, with `record` inside or in a sidecar."""
+    suffix = path.suffix.lower()
+    if suffix == ".png":
+        (info := PngImagePlugin.PngInfo()).add_text(
+            PNG_KEY, fitted(json.dumps(record), path.parent)
+        )
+        frames[0].save(path, "PNG", pnginfo=info)
+        return
+    if kind := PICTURE_FORMATS.get(suffix):
+        exif, text = Image.Exif(), json.dumps(record)
+        if fits := len(text) <= JPEG_TEXT or kind == "WEBP":
+            exif[EXIF_KEY] = fitted(text, path.parent)
+        frames[0].save(path, kind, exif=exif, quality=95, subsampling=0)
+        if fits:
+            return
+    elif suffix == ".gif":
+        if sound:
+            warnings.warn("A .gif is silent. To keep the sound, save an .mp4.", stacklevel=2)
+        write_gif(frames, record["fps"], path)
+    else:
+        _write_mp4(frames, record["fps"], path, sound)
+    record = record | {OUTPUT: record[OUTPUT] | {"digest": files.digest(path)}}
+    sidecar(path).write_text(fitted(json.dumps(record, indent=2), path.parent) + "\n")
+
+
+def write_gif(frames: Sequence[Image.Image], fps: int, path: Path) -> None:
+    first, *rest = frames
+    first.save(path, "GIF", save_all=True, append_images=rest, duration=1000 / fps, loop=0)
+
+
+def _write_mp4(frames: Sequence[Image.Image], fps: int, path: Path, sound: Sound | None) -> None:
+    # Not through imageio, which ignores ffmpeg's exit status and so misses a full disk.
+    import imageio_ffmpeg
+
+    width, height = frames[0].size
+    source = f"-f rawvideo -pix_fmt rgb24 -s {width}x{height} -r {fps} -i -"
+    encoding = "-vf pad=ceil(iw/2)*2:ceil(ih/2)*2 -c:v libx264 -crf 5 -pix_fmt yuv420p -f mp4"
+    command = [imageio_ffmpeg.get_ffmpeg_exe(), *f"-v error -xerror {source}".split()]
+    pixels = b"".join(frame.tobytes() for frame in frames)
+    with contextlib.ExitStack() as undo:
+        if sound:
+            sound.save(track := Path(undo.enter_context(tempfile.TemporaryDirectory()), "a.wav"))
+            command += ["-i", f"file:{track}", "-c:a", "aac", "-b:a", "256k"]
+        command += [*encoding.split(), f"file:{path}"]
+        run = subprocess.run(command, input=pixels, capture_output=True)
+    if run.returncode:
+        reason = " ".join(run.stderr.decode(errors="replace").split())[:300]
+        raise OSError(f"ffmpeg could not write the video: {reason or f'status {run.returncode}'}")

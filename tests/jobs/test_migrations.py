@@ -1,0 +1,153 @@
+"""What each release wrote opens, replays and resumes, and what people type gets today's defaults."""
+
+import itertools
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+from diffattn import DeLeak, Piecewise, Recipe
+from diffattn.errors import SettingError
+from tests import FROZEN
+from tests.command import command, largest_difference  # noqa: F401
+from tests.jobs.batches import batch_command, lines, made  # noqa: F401
+from tests.jobs.fake_pipeline import fake_pipeline  # noqa: F401
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+RELEASES = ("942847b", "4ed3878")
+OUTPUTS = [
+    path.relative_to(FROZEN)
+    for pattern in ("*.png", "text.yaml", "out/a-blue-square-2-????????????.png")
+    for path in sorted(FROZEN.glob(f"release-*/{pattern}"))
+    if ".marked" not in path.name
+]
+
+
+def unpack(sample):
+    """Git keeps no times, so give the inputs their true place: before the outputs."""
+    shutil.copytree(FROZEN / sample, ".", dirs_exist_ok=True)
+    for path in Path().rglob("*.*"):
+        os.utime(path, (0, 2000 if path.parts[0] == "out" else 1000))
+
+
+def resume(batch, *options):
+    return batch("--steps", 2, *options, file="prompts.csv")
+
+
+@pytest.mark.parametrize("output", OUTPUTS, ids=str)
+def test_an_output_of_a_release_replays(diffattn, output):
+    unpack(output.parts[0])
+    name = Path(*output.parts[1:])
+    assert diffattn("generate", "--recipe", name, "--out", "again.png")[0] == 0
+    assert largest_difference("again.png", name.with_suffix(".png")) <= 1
+    assert diffattn("generate", "--recipe", "again.png", "--out", "third.png")[0] == (
+        name.stem == "inline"  # whose original the new output no longer holds
+    )
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_folder_of_a_release_resumes_and_names_no_folder_afterwards(batch, release):
+    unpack(f"release-{release}")
+    Path("out/.diffattn-digests.json").write_text("{}")
+    before = made()
+    for _ in range(2):
+        assert "Made 0, found 5" in resume(batch)
+        assert made() == before
+    assert {each["version"] for each in lines()} == {2}
+    assert "photos" not in Path("out/manifest.jsonl").read_text()
+    assert not [*Path("out").glob(".*")]
+    Image.new("RGB", (48, 48)).save("photos/circle.png")
+    assert "Made 1, found 4" in resume(batch)
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_an_input_that_changed_before_the_upgrade_is_noticed(batch, release):
+    unpack(f"release-{release}")
+    Image.new("RGB", (48, 48)).save("photos/circle.png")
+    assert "Made 1, found 4" in resume(batch)
+    assert len(made()) == 6
+
+
+def test_a_folder_of_a_release_that_lost_its_manifest_resumes(batch):
+    unpack("release-942847b")
+    before = [(x["file"], x["maps"], x.get("later")) for x in lines()]
+    Path("out/manifest.jsonl").write_text("")
+    assert "Made 0, found 5" in resume(batch)
+    assert sorted((x["file"], x["maps"], x.get("later")) for x in lines()) == sorted(before)
+
+
+def test_a_line_of_a_release_that_lists_another_jobs_file_does_not_count(batch):
+    unpack("release-4ed3878")
+    shutil.copy("text.png", "out/tale.2.png")
+    assert "Made 1, found 4" in resume(batch)
+    assert "tale.png" not in made()
+    assert Path("out/tale.2.png").read_bytes() == Path("text.png").read_bytes()
+
+
+def test_rows_that_a_release_cut_or_half_ignored_are_made_again_and_the_old_files_stay(batch):
+    unpack("batch-1-columns")
+    before = made()
+    assert "Made 3, found 1" in resume(batch)
+    assert made()[:5] == before
+    assert [each["recipe"]["scheduler"] for each in lines()[5:] if "red" in each["prompt"]] == [
+        "Euler",
+        "Heun",
+    ]
+    assert "Made 0, found 4" in resume(
+        batch,
+    )
+    (stored,) = Path("out").glob("a-blue-square-*.png")
+    assert "Made 0, found 1" in batch("--recipe", stored, file="plain.txt")
+
+
+@pytest.mark.parametrize(
+    ("setting", "is_made"),
+    [
+        ("min_tokens=0", True),
+        ("adaptive=false", True),
+        ("adaptive=true", False),
+        ("refine=false", False),
+    ],
+)
+def test_a_setting_that_a_row_states_must_be_that_of_the_old_output(batch, setting, is_made):
+    unpack("batch-1-sparse")
+    key, value = setting.split("=")
+    header, first, _ = Path("prompts.csv").read_text().splitlines()
+    Path("prompts.csv").write_text(f"{header},piecewise.{key}\n{first},{value}\n")
+    assert ("Made 0, found 1" in resume(batch)) == is_made
+
+
+@pytest.mark.parametrize("version", [{}, {"version": 1}, {"version": "1"}, {"version": 2}])
+def test_a_typed_recipe_gets_todays_defaults_whichever_keys_it_has(tmp_path, version):
+    keys = {"model": "demo:dit", "prompt": "a", "emphasis": True, "loras": [], "embeddings": []}
+    keys |= {"seed": 1, "dtype": "float32", "processors": [{"name": "Piecewise", "density": 0.5}]}
+    for count in range(len(keys) + 1):
+        for typed in map(dict, itertools.combinations(keys.items(), count)):
+            (path := tmp_path / "a.json").write_text(json.dumps(version | typed))
+            read = Recipe.read(path)
+            assert (read.chunks, read.advised, read.tidy_pictures, read.version) == (1, 1, 1, 2)
+            assert read.processors == (Piecewise(0.5),) * ("processors" in typed)
+
+
+def test_a_recipe_of_today_keeps_todays_defaults_even_with_all_the_keys_of_an_old_one():
+    stored = json.loads((FROZEN / "recipe-1.json").read_text())
+    assert not Recipe(**stored).chunks
+    for version in ({"version": 2}, {"version": None}):
+        assert Recipe(**stored | version).chunks
+
+
+@pytest.mark.parametrize(("release", "is_refined"), [("942847b", False), ("4ed3878", True)])
+def test_the_methods_in_a_saved_recipe_stay_as_they_were(release, is_refined):
+    sparse, deleak = Recipe.read(FROZEN / f"release-{release}" / "unrun.yaml").processors
+    earlier = {"min_tokens": 4096, "check_rows": 0, "regroup_every": 4, "adaptive": False}
+    assert sparse == Piecewise(refine=is_refined, **earlier)
+    assert deleak == DeLeak(["circle", "square"], preset="auto" if is_refined else "paper")
+
+
+@pytest.mark.parametrize(("version", "message"), [(3, "Upgrade"), ("one", "no whole number")])
+def test_a_version_that_cannot_be_read_is_named(version, message):
+    with pytest.raises(SettingError, match=message):
+        Recipe(version=version)
