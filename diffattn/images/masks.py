@@ -7,11 +7,13 @@ import numpy as np
 from PIL import Image, ImageChops
 
 from diffattn.errors import SettingError
-from diffattn.images.reading import is_tidy, say
+from diffattn.images.reading import say, terms
 
 Part = Literal["white", "black", "painted", "erased"]
 SAMPLE_SIDE = 1024  # pixels of a large mask that tell what kind it is
 COLOURED = 96  # between a pixel's channels: more than a JPEG leaves on black and white
+MOST_LABELS = 32  # a mask with more values than this has soft edges, or a JPEG's noise
+WHITE = 192  # a mask with nothing this bright is grey on black, or holds labels
 TINT = (255, 0, 255)
 
 
@@ -21,30 +23,48 @@ class DoubtfulMask(SettingError):
     doubt: str
     parts: tuple[Part, Part]
 
+    def naming(self, setting: str) -> SettingError:
+        """Return the same refusal, with the setting that decides as its remedy."""
+        return SettingError(f"{self.doubt} Set {setting} to {' or '.join(self.parts)}.")
 
-def chosen(picture: Image.Image, part: Part | None, name: str, is_file: bool) -> np.ndarray:
-    """True on that part of a picture of mode L, RGB or RGBA, or on the one that it plainly means.
 
-    Only a file's plain black and white is remarked on, since we pass such masks on ourselves.
+def chosen(picture: Image.Image, part: Part | None, name: str, is_plain: bool) -> np.ndarray:
+    """Return True on that part of an L, RGB or RGBA picture, or on the one that it plainly means.
+
+    `is_plain` says that white is known to be the mask's colour, however much of it there is.
     """
-    bright, opaque = _bright(picture), _opaque(picture)
-    is_stated = part is not None
-    if part is None:
-        part = _meant(picture, opaque, name) if is_tidy() else _guessed(picture, opaque)
+    brightness = np.asarray(functools.reduce(ImageChops.lighter, picture.split()[:3]))
+    opaque, top = _opaque(picture), brightness.max()
+    is_stated, is_auto = part is not None, terms().levels == "auto" and opaque.all()
+    is_dim = is_auto and _is_dim(brightness)
+    bright = _off_ground(brightness) if is_dim else brightness > (0 if top == 1 else 127)
+    if part is None and not terms().tidy_pictures:
+        part = _guessed(picture, opaque)
+    elif part is None:
+        part = _meant(picture, opaque, name)
+        if is_auto and top >= MOST_LABELS and not is_plain:
+            if 0.5 < np.count_nonzero(bright) / bright.size < 1 and _rim(bright).mean() > 2 / 3:
+                raise _doubt(name, "black on white", "black", "white")
+            if not is_dim and (_shades(brightness) < 128).sum() > 1:
+                raise _doubt(name, "grey and white on black", "painted", "white")
     if part == "erased":
         taken = ~opaque
-    elif part == "painted":
-        taken = _coloured(picture) if opaque.all() else opaque
-    else:
+    elif part != "painted":
         taken = (bright if part == "white" else ~bright) & opaque
+    elif not opaque.all():
+        taken = opaque
+    elif is_dim or not (taken := _coloured(picture)).any():
+        taken = _off_ground(brightness)
     if not taken.any():
         if is_stated:
             raise SettingError(f"{name} has no {part} part. Name another.")
         raise SettingError(f"{name} is empty. Paint the part to change white.")
     share = np.count_nonzero(taken) / taken.size
-    if not is_stated and (not opaque.all() or (is_file and 0.5 < share < 1)):
+    if is_dim and not is_stated:
+        say(f"{name} has no white, and is taken to mean all but its ground, {share:.1%} of it.")
+    elif not is_stated and (not opaque.all() or (not is_plain and 0.5 < share < 1)):
         say(f"{name} is taken to mean its {part} part, {share:.1%} of it.")
-    if part in ("white", "black") and _is_soft(_sample(picture)[..., :3].max(-1)):
+    if part in ("white", "black") and not is_dim and _is_soft(_sample(picture)[..., :3].max(-1)):
         say(f"{name} has shades of grey, which are cut at half: a part changes fully or stays.")
     return taken
 
@@ -56,9 +76,49 @@ def marked(picture: Image.Image, mask: Image.Image) -> Image.Image:
     return tinted
 
 
-def _bright(picture: Image.Image) -> np.ndarray:
-    brightness = np.asarray(functools.reduce(ImageChops.lighter, picture.split()[:3]))
-    return brightness > (0 if brightness.max() == 1 else 127)
+def _doubt(name: str, kind: str, one: Part, other: Part) -> DoubtfulMask:
+    text = f"{name} is {kind}, and could mean its {one} part or its {other} part."
+    error = DoubtfulMask(
+        f"{text} Give an array that is True on the part that you mean, or in a recipe `mask_part`."
+    )
+    error.doubt, error.parts = text, (one, other)
+    return error
+
+
+def _is_dim(brightness: np.ndarray) -> bool:
+    """Whether it has labels or grey strokes on a dark ground. A photograph has nothing flat."""
+    if not 1 < (top := brightness.max()) < WHITE or np.median(_rim(brightness)) > 127:
+        return False
+    return bool(top < MOST_LABELS or len(_shades(brightness)))
+
+
+def _rim(plane: np.ndarray) -> np.ndarray:
+    return np.concatenate([plane[0], plane[-1], plane[:, 0], plane[:, -1]])
+
+
+def _shades(brightness: np.ndarray) -> np.ndarray:
+    """Return the values that fill flat areas, in order. Soft edges and JPEG noise fill none."""
+    rows, columns = (-(-side // SAMPLE_SIDE) for side in brightness.shape)
+    x = brightness[::rows, ::columns]
+    inner = x[1:-1, 1:-1]
+    neighbours = (x[:-2, 1:-1], x[2:, 1:-1], x[1:-1, :-2], x[1:-1, 2:])
+    is_flat = np.all([inner == each for each in neighbours], axis=0)
+    flat, total = (np.bincount(each.ravel(), minlength=256) for each in (inner[is_flat], inner))
+    if np.count_nonzero(total) > MOST_LABELS:  # a gradient's steps are flat, but none stands out
+        flat[2 * total <= np.convolve(total, np.ones(9), "same")] = 0
+    return np.flatnonzero(2 * flat > total)
+
+
+def _off_ground(brightness: np.ndarray) -> np.ndarray:
+    """Return True on whatever was drawn on a black or a white ground, in any shade."""
+    if np.median(_rim(brightness)) > 127:
+        brightness = 255 - brightness
+    low, high = int(brightness.min()), int(brightness.max())
+    if high < MOST_LABELS or low == high:
+        return brightness > (low if low < high else 0)
+    shades = _shades(brightness)
+    ground, faintest = shades[:2] if len(shades) > 1 else (low, high)
+    return brightness > (ground + faintest) // 2
 
 
 def _coloured(picture: Image.Image) -> np.ndarray:
@@ -94,12 +154,6 @@ def _is_one_colour(colours: np.ndarray) -> bool:
 
 
 def _meant(picture: Image.Image, opaque: np.ndarray, name: str) -> Part:
-    def doubt(kind: str, one: Part, other: Part) -> DoubtfulMask:
-        text = f"{name} is {kind}, and could mean its {one} part or its {other} part."
-        error = DoubtfulMask(f"{text} Save it with the part that you mean white, on black.")
-        error.doubt, error.parts = text, (one, other)
-        return error
-
     if not opaque.any():
         return "painted"
     sample = _sample(picture)
@@ -107,13 +161,13 @@ def _meant(picture: Image.Image, opaque: np.ndarray, name: str) -> Part:
     if opaque.all():
         has_no_black = colours.max(-1).min() > 127 and not _is_one_colour(colours)
         if has_no_black or _has_several_hues(colours):
-            raise doubt("a picture in several colours", "painted", "white")
+            raise _doubt(name, "a picture in several colours", "painted", "white")
         return "white"
-    rim = np.concatenate([opaque[0], opaque[-1], opaque[:, 0], opaque[:, -1]]).mean()
+    rim = _rim(opaque).mean()
     area = np.count_nonzero(opaque)
     if _is_one_colour(colours):
         if rim > 0.5 and area > opaque.size / 2:
-            raise doubt("a sheet of one colour with a gap", "erased", "painted")
+            raise _doubt(name, "a sheet of one colour with a gap", "erased", "painted")
         return "painted"
     is_framed = area == opaque.any(0).sum() * opaque.any(1).sum()  # only margins are clear
     if _is_drawing(colours):
@@ -121,9 +175,9 @@ def _meant(picture: Image.Image, opaque: np.ndarray, name: str) -> Part:
         if is_on_black and is_framed:
             return "white"
         if is_on_black or is_framed:
-            raise doubt("black and white with transparency", "erased", "white")
+            raise _doubt(name, "black and white with transparency", "erased", "white")
     if rim < 0.5 and not is_framed:
-        raise doubt("a cut-out", "painted", "erased")
+        raise _doubt(name, "a cut-out", "painted", "erased")
     return "erased"
 
 
@@ -134,7 +188,7 @@ def _has_several_hues(colours: np.ndarray) -> bool:
 
 
 def _guessed(picture: Image.Image, opaque: np.ndarray) -> Part:
-    """As the first release did, which refused nothing."""
+    """Return the likeliest part, and refuse nothing."""
     if opaque.all():
         return "white"
     colours = np.asarray(picture)[opaque][:, :3]

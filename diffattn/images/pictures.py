@@ -4,19 +4,22 @@ import base64
 import contextlib
 import contextvars
 import io
+import math
 import os
+import re
+import sys
 from collections.abc import Iterator
 from typing import Annotated, Any
 
 import numpy as np
 import pillow_heif
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageFile, ImageOps
 from pydantic import BeforeValidator
 
 from diffattn.errors import SettingError
 from diffattn.images import masks, reading
 from diffattn.images.colours import in_srgb
-from diffattn.images.reading import in_words, say
+from diffattn.images.reading import in_words, say, terms
 
 pillow_heif.register_heif_opener()
 
@@ -25,7 +28,9 @@ INLINE = "data:image/png;base64,"
 _FORMATS = ("PNG", "JPEG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF", "HEIF")
 _STILLS = ("MPO", "HEIF")  # whose further frames are a camera's previews and depth maps
 _SHAPE_TOLERANCE = 0.02  # of the aspect ratio: what rounding leaves of a scaled copy
+_DISTORTION = 0.1  # of the aspect ratio too
 _ROWS_AT_ONCE = 256  # of an array, which in float64 takes eight times its memory
+_IS_READ = "diffattn mask"  # in the `info` of a mask whose part has been chosen already
 _ONLY_INLINE = contextvars.ContextVar("only_inline", default=False)
 
 
@@ -48,17 +53,23 @@ def read_rgba(source: Any, noun: str = "picture") -> Image.Image:
 
 
 def read_mask(
-    source: Any, size: tuple[int, int] | None = None, part: masks.Part | None = None
+    source: Any,
+    size: tuple[int, int] | None = None,
+    part: masks.Part | None = None,
+    is_drawn: bool = False,
 ) -> Image.Image:
     """A mask of mode L, which is 255 on the chosen part and 0 elsewhere.
 
     Without a `part`, that is the white of a black-and-white mask, strokes of one colour on nothing,
     or what was erased from a picture, and a mask that could mean two things is refused. With
     `size`, a mask of the same shape is scaled to it, and any other is refused.
+
+    Black on white could mean two things, unless the mask is an array of 0 and 1, a result of this
+    function, or `is_drawn` with a brush that is known to be white.
     """
     name = _named(source, "The mask")
-    taken = masks.chosen(_read(source, "mask", is_data=True), part, name, _is_path(source))
-    mask = Image.fromarray(taken * np.uint8(255))
+    picture = _read(source, "mask", is_data=True)
+    mask = _as_mask(masks.chosen(picture, part, name, is_drawn or _is_binary(source)))
     if size is None or mask.size == size:
         return mask
     if not has_shape(mask.size, size):
@@ -77,10 +88,40 @@ def has_shape(size: tuple[int, int], of: tuple[int, int]) -> bool:
     return abs(x * height - y * width) <= _SHAPE_TOLERANCE * x * height + max(width, height) / 2
 
 
+def is_distorted(size: tuple[int, int], to: tuple[int, int]) -> bool:
+    """Whether resizing changes a picture's shape more than a model's rounding of sizes does."""
+    return abs(math.log(size[0] * to[1] / (size[1] * to[0]))) > _DISTORTION
+
+
 def resized_mask(mask: Image.Image, size: tuple[int, int]) -> Image.Image:
     """Every new pixel that the chosen part touches is chosen, so that no thin stroke is lost."""
     cover = np.asarray(mask.convert("F").resize(size, Image.Resampling.BOX))
-    return Image.fromarray((cover > 0).astype(np.uint8) * 255)
+    return _as_mask(cover > 0)
+
+
+def cropped(picture: Image.Image, shape: tuple[int, int], noun: str = "picture") -> Image.Image:
+    """Return the largest middle part of a picture that has the shape of that size, unscaled.
+
+    The picture is returned whole if it has that shape, or if the job's `fit` is stretch.
+    """
+    if terms().fit == "stretch" or has_shape(picture.size, shape):
+        return picture
+    scale = min(picture.width / shape[0], picture.height / shape[1])
+    width, height = (max(1, round(scale * side)) for side in shape)
+    left, top = (picture.width - width) // 2, (picture.height - height) // 2
+    with reading.our_limits():
+        middle = picture.crop((left, top, left + width, top + height))
+    if picture.info.get(_IS_READ) and not middle.getbbox():
+        raise SettingError(
+            f"The {noun} marks nothing in the middle {in_words(middle.size)} of its "
+            f"{in_words(picture.size)}, which is what fits {in_words(shape)}. Choose a `size` of "
+            "its shape."
+        )
+    say(
+        f"The {noun} is cropped from {in_words(picture.size)} to its middle "
+        f"{in_words(middle.size)}, which has the shape of {in_words(shape)}."
+    )
+    return middle
 
 
 def inline(picture: Image.Image) -> str:
@@ -107,13 +148,35 @@ def _as_text(source: Any) -> Any:
     if isinstance(source, str | os.PathLike):
         return os.fspath(source)
     if isinstance(source, Image.Image) or hasattr(source, "__array__"):
-        return inline(read_rgba(source))
+        picture = read_rgba(source)
+        return inline(picture.convert("1") if _is_binary(source) else picture)
     return source
 
 
 PICTURE = BeforeValidator(_as_text)  # by which front ends know a setting that holds a picture
 Picture = Annotated[str, PICTURE]
 """A setting for `read_picture` or `read_mask`: a path stays one, and the rest is kept inline."""
+
+
+def _as_mask(chosen: np.ndarray) -> Image.Image:
+    mask = Image.fromarray(chosen * np.uint8(255))
+    mask.info[_IS_READ] = True
+    return mask
+
+
+def _is_binary(source: Any) -> bool:
+    """Whether a readable source holds truth values. A file may be a scan, so it never does."""
+    if is_inline(source):
+        with reading.our_limits(), _opened(source) as picture:
+            return picture.mode == "1"
+    if isinstance(source, Image.Image):
+        if source.mode == "L" and source.info.get(_IS_READ):
+            return not any(source.histogram()[1:-1])  # its user may have blurred it since
+        return source.mode == "1" and not source.format
+    if _is_path(source):
+        return False
+    array = _as_array(source)
+    return array.squeeze().ndim <= 2 and bool(((array == 0) | (array == 1)).all())
 
 
 def _named(source: Any, noun: str) -> str:
@@ -131,9 +194,11 @@ def _read(source: Any, noun: str, is_data: bool) -> Image.Image:
     name = _named(source, f"The {noun}")
     try:
         with reading.our_limits():
-            picture = _in_eight_bits(_upright(source, name))
+            picture = _in_eight_bits(_upright(source, name), name)
         picture = picture if is_data else in_srgb(picture, name)
         return picture.convert("RGB") if picture.mode == "CMYK" else picture
+    except SettingError:
+        raise
     except Image.UnidentifiedImageError:
         reason = "it is not a PNG, JPEG, HEIC, AVIF, WebP, TIFF, BMP or GIF. Save it as one"
     except Image.DecompressionBombError:
@@ -152,13 +217,42 @@ def _upright(source: Any, name: str) -> Image.Image:
         is_turned = source.getexif().get(ExifTags.Base.Orientation, 1) != 1
         return ImageOps.exif_transpose(source) if is_turned else source
     if not isinstance(source, str | os.PathLike):
-        return _from_array(source)
-    with Image.open(_file(source), formats=[f for f in _FORMATS if _opens(f)]) as picture:
+        return _from_array(source, name)
+    with _opened(source) as picture:
         reading.check_size(picture.size)
         if getattr(picture, "is_animated", False) and picture.format not in _STILLS:
             say(f"{name} has several frames, of which the first is taken.")
+        is_deep = picture.mode in ("RGB", "RGBA") and ";16" in str(picture.tile[:1])
+        is_deep = is_deep and picture.format in ("PNG", "TIFF") and terms().levels == "auto"
         ImageOps.exif_transpose(picture, in_place=True)
+        if is_deep and np.asarray(picture)[..., :3].max() < 64:  # 14 bits at the most
+            return _with_low_bytes(picture, source, name)
         return picture
+
+
+def _with_low_bytes(high: Image.Image, source: Any, name: str) -> Image.Image:
+    """Pillow keeps only the high bytes of 16-bit colour. The other byte order gives the low."""
+    other = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
+
+    def swapped(args: Any) -> Any:
+        if isinstance(args, tuple):
+            return (swapped(args[0]), *args[1:])
+        if args == "LA;16B":  # its four bytes, of which the second is the low one of the grey
+            return "RGBA"
+        return re.sub("(?<=;16)[BLN]", lambda order: other[order[0]], args)
+
+    with _opened(source) as picture:
+        is_grey = picture.tile[0].args == "LA;16B"
+        picture.tile = [tile._replace(args=swapped(tile.args)) for tile in picture.tile]
+        ImageOps.exif_transpose(picture, in_place=True)
+        low = np.asarray(picture)[..., [1, 1, 1, 3]] if is_grey else np.asarray(picture)
+    narrow = _from_array(np.asarray(high, np.uint16) << 8 | low, name)
+    narrow.info["icc_profile"] = high.info.get("icc_profile")
+    return narrow
+
+
+def _opened(source: Any) -> ImageFile.ImageFile:
+    return Image.open(_file(source), formats=[f for f in _FORMATS if _opens(f)])
 
 
 def _opens(format: str) -> bool:
@@ -172,9 +266,9 @@ def _file(source: Any) -> Any:
     return os.path.expanduser(source)
 
 
-def _in_eight_bits(picture: Image.Image) -> Image.Image:
+def _in_eight_bits(picture: Image.Image, name: str) -> Image.Image:
     if picture.mode == "F" or picture.mode.startswith("I"):  # PIL would clip these at 255
-        narrow = _from_array(np.asarray(picture), 65535)
+        narrow = _from_array(np.asarray(picture), name, is_deep=True)
         narrow.info["icc_profile"] = picture.info.get("icc_profile")
         return narrow
     plain = {"1": "L", "L": "L", "CMYK": "CMYK"}.get(picture.mode, "RGB")
@@ -190,9 +284,13 @@ def _bare(picture: Image.Image, mode: str, source: Any) -> Image.Image:
     return picture
 
 
-def _from_array(source: Any, top: int | None = None) -> Image.Image:
-    """Floats run to 1. Integers run to `top`, or to the largest of 8 or 16 bits."""
-    array = np.asarray(source.detach().cpu() if hasattr(source, "detach") else source)
+def _as_array(source: Any) -> np.ndarray:
+    return np.asarray(source.detach().cpu() if hasattr(source, "detach") else source)
+
+
+def _from_array(source: Any, name: str, is_deep: bool = False) -> Image.Image:
+    """Floats run to 1, and integers to 255. Those of 16 bits, or `is_deep`, may run to 65,535."""
+    array = _as_array(source)
     if array.ndim == 3 and array.shape[-1] > 4 and len(array) <= 4:  # channels first, as in torch
         array = array.transpose(1, 2, 0)
     if array.ndim == 3 and array.shape[-1] == 1:
@@ -201,15 +299,34 @@ def _from_array(source: Any, top: int | None = None) -> Image.Image:
     if array.dtype.kind not in "buif" or not (is_shaped and array.size):
         raise ValueError("it should be a path, a PIL image, or an array of (height, width[, 3])")
     reading.check_size((array.shape[1], array.shape[0]))
-    if array.dtype.kind in "bf":
-        top = 1
-    top = top or (65535 if array.dtype == np.uint16 else 255)
+    top: Any = 1 if array.dtype.kind in "bf" else 255
+    if top > 1 and (is_deep or array.dtype == np.uint16):
+        top = 65535
     if not (array.min() >= 0 and array.max() <= top * 1.001):
         raise ValueError(f"its values should lie between 0 and {top}")
     if array.dtype.kind in "ui" and array.max() == 1:  # labels, which would all round to black
         top = 1
+    elif top == 65535 and terms().levels == "auto":
+        top = _white_of(array, name)
     narrow = np.empty(array.shape, np.uint8)
     for start in range(0, len(array), _ROWS_AT_ONCE):
         rows = slice(start, start + _ROWS_AT_ONCE)
         narrow[rows] = (array[rows] / top * 255).round()
     return Image.fromarray(narrow)
+
+
+def _white_of(array: np.ndarray, name: str) -> Any:
+    """Return white in each channel, since cameras store 10, 12 or 14 bits unscaled in 16."""
+    has_alpha = array.ndim == 3 and array.shape[-1] in (2, 4)
+    largest = int((array[..., :-1] if has_alpha else array).max())
+    bits = max(8, largest.bit_length() + largest.bit_length() % 2)
+    if bits == 16 or not (array % 257).any():  # multiples of 257 were widened from 8 bits
+        return 65535
+    say(
+        f"{name} has no value above {largest:,} in its 16 bits, and is read as one of {bits} bits. "
+        "If it is meant to be that dark, set `levels` to fixed."
+    )
+    white = 2**bits - 1
+    if has_alpha and array[..., -1].max() > white:
+        return np.array([white] * (array.shape[-1] - 1) + [65535])
+    return white

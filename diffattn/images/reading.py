@@ -5,18 +5,42 @@ import contextvars
 import threading
 import warnings
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Literal, NamedTuple, Protocol
 
 from PIL import Image, PngImagePlugin
 
 MOST_PIXELS = 2**28  # the largest sensors of phones have 200 million
 LONGEST_SIDE = 2**16 - 1  # as in a JPEG
-_MOST_TEXT = 2**28  # bytes in a PNG, whose recipe the first release did not bound
+_MOST_TEXT = 2**28  # bytes of text in a PNG, whose recipe may hold whole pictures
 _PILLOWS_LIMITS = threading.RLock()
+
+Fit = Literal["crop", "stretch"]
+Levels = Literal["auto", "fixed"]
+
+
+class Terms(NamedTuple):
+    """The settings of a recipe that say how its pictures are read."""
+
+    # If off, colour profiles are ignored, the meaning of every mask is guessed, and large pictures
+    # are worked on at their full size.
+    tidy_pictures: bool = True
+    # If fixed, values are taken as they are: white is 65,535 in any 16-bit picture, HDR is read
+    # as sRGB, and a mask means all that is above half of white, however much or little that is.
+    levels: Levels = "auto"
+    fit: Fit = "crop"  # what happens to a picture of another shape than the output
+
+
+class _HasTerms(Protocol):
+    @property
+    def tidy_pictures(self) -> bool: ...
+    @property
+    def levels(self) -> Levels: ...
+    @property
+    def fit(self) -> Fit: ...
 
 
 class _Job(NamedTuple):
-    is_tidy: bool
+    terms: Terms
     is_quiet: bool
     said: set[str]
 
@@ -25,22 +49,23 @@ _JOB = contextvars.ContextVar[_Job | None]("job", default=None)
 
 
 @contextlib.contextmanager
-def one_job(tidy: bool = True, quiet: bool = False) -> Iterator[None]:
-    """A block, on this thread, in which nothing is said twice; or with `quiet`, at all.
+def one_job(recipe: _HasTerms | None = None, quiet: bool = False) -> Iterator[None]:
+    """Read pictures on a recipe's terms, in this block and on this thread.
 
-    Without `tidy`, pictures are taken as the first release took them: colour profiles are ignored,
-    the meaning of every mask is guessed, and large ones are worked on at their full size.
+    Each warning is given only once, or with `quiet` not at all.
     """
-    outer = _JOB.get() or _Job(tidy, quiet, set())
-    token = _JOB.set(_Job(tidy, quiet or outer.is_quiet, outer.said))
+    own = Terms(recipe.tidy_pictures, recipe.levels, recipe.fit) if recipe else Terms()
+    outer = _JOB.get() or _Job(own, quiet, set())
+    token = _JOB.set(_Job(own, quiet or outer.is_quiet, outer.said))
     try:
         yield
     finally:
         _JOB.reset(token)
 
 
-def is_tidy() -> bool:
-    return (job := _JOB.get()) is None or job.is_tidy
+def terms() -> Terms:
+    """Return the terms of the current job, or the defaults outside a job."""
+    return job.terms if (job := _JOB.get()) else Terms()
 
 
 def say(text: str) -> None:

@@ -2,10 +2,11 @@
 
 import functools
 import math
+import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, cast, get_args
 
 import numpy as np
 import torch
@@ -14,7 +15,9 @@ from torch import Tensor
 
 from diffattn.errors import SettingError
 from diffattn.families.base import Grid
-from diffattn.images.pictures import inline, read_mask
+from diffattn.images.masks import DoubtfulMask, Part
+from diffattn.images.pictures import cropped, has_shape, inline, is_distorted, is_inline, read_mask
+from diffattn.images.reading import in_words, terms
 
 _FORMS = (
     "a region is a box (x0, y0, x1, y1), a mask, a list of them, or for video a table of them by "
@@ -39,9 +42,13 @@ class Box(NamedTuple):
 
 
 class Mask(NamedTuple):
-    """It is stretched over the picture, and kept as text so that a recipe needs no other file."""
+    """A mask that spans the picture. It is kept as text, so that a recipe needs no other file."""
 
     text: str
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return _size_of(self.text)
 
     def cover(self, time: float, height: int, width: int) -> Tensor:
         chosen = torch.from_numpy(np.asarray(read_mask(self.text)) > 0).double()
@@ -111,6 +118,18 @@ class Region:
         best = torch.zeros_like(covers, dtype=torch.bool).scatter_(2, covers.argmax(2, True), True)
         return (self.cover(grid) >= 0.5) | best.any(0).view(grid)
 
+    def cropped(self, picture: tuple[int, int], shape: tuple[int, int]) -> "Region":
+        """Crop the masks that have the shape of a picture, as that is cropped to `shape`."""
+
+        def crop(part: Any) -> Any:
+            if isinstance(part, Moving):
+                return Moving(tuple((time, crop(each)) for time, each in part.keyframes))
+            if isinstance(part, Mask) and has_shape(part.size, picture):
+                return _shape(cropped(read_mask(part.text), shape, "region's mask"))
+            return part
+
+        return Region(tuple(map(crop, self.parts)))
+
     def stored(self) -> Any:
         parts = [part.stored() for part in self.parts]
         return parts if len(parts) > 1 else parts[0]
@@ -121,6 +140,25 @@ class Region:
         return core_schema.no_info_before_validator_function(
             cls.of, core_schema.any_schema(), serialization=stored
         )
+
+
+def stretches(regions: Iterable[Region], latent_size: Grid) -> Iterator[str]:
+    """Yield a warning for each mask that is stretched over an output of another shape."""
+    _, height, width = latent_size
+    for part in (part for region in regions for part in region.parts):
+        for each in dict(part.keyframes).values() if isinstance(part, Moving) else [part]:
+            if not isinstance(each, Mask) or terms().fit == "stretch":
+                continue
+            if is_distorted(each.size, (width, height)):
+                yield (
+                    f"a mask of {in_words(each.size)} is stretched over an output of another "
+                    "shape, so draw it at the output's shape if its outline matters"
+                )
+
+
+@functools.lru_cache(maxsize=64)
+def _size_of(text: str) -> tuple[int, int]:
+    return read_mask(text).size
 
 
 def frame_times(frames: int) -> list[float]:
@@ -166,6 +204,22 @@ def _part(value: Any) -> Box | Mask | Moving:
     return Moving(tuple(sorted(keyframes, key=lambda keyframe: keyframe[0])))
 
 
+def _mask(source: Any) -> Mask:
+    """A file's name may end in the part that is meant, as in sky.png:black."""
+    name, _, part = source.rpartition(":") if isinstance(source, str) else ("", "", "")
+    try:
+        if name and part in get_args(Part):
+            mask = read_mask(name, part=cast(Part, part))
+        else:  # text comes from the page's brush, or from a stored region
+            mask = read_mask(source, is_drawn=is_inline(source))
+    except DoubtfulMask as error:
+        if is_inline(source) or not isinstance(source, str | os.PathLike):
+            raise
+        choices = " or ".join(f"{source}:{each}" for each in error.parts)
+        raise SettingError(f"{error.doubt} Write {choices}.") from None
+    return Mask(inline(mask.convert("1")))
+
+
 def _shape(value: Any) -> Box | Mask:
     if isinstance(value, str) and re.fullmatch(_NUMBERS, value.strip()):
         value = re.split(r"[\s,;]+", value.strip())
@@ -174,7 +228,7 @@ def _shape(value: Any) -> Box | Mask:
     if value is None or isinstance(value, Mapping) or _is_number(value):
         raise ValueError(_FORMS)
     if not isinstance(value, list | tuple):
-        return Mask(inline(read_mask(value).convert("1")))
+        return _mask(value)
     if len(value) != 4 or not all(map(_is_number, value)):
         raise ValueError(_FORMS)
     box = Box(*map(float, value))

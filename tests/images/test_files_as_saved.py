@@ -85,8 +85,8 @@ def test_what_is_ignored_is_said(tmp_path):
             read_picture(file)
     with pytest.warns(UserWarning, match="shades of grey"):
         read_mask(np.linspace(0, 1, 64)[None])
-    with pytest.warns(UserWarning, match="its white part, 87.5% of it"):
-        read_mask(saved(drawn(0, (255,) * 3), tmp_path / "inverted.png"))
+    with pytest.warns(UserWarning, match="its white part, 60.0% of it"):
+        read_mask(saved(Image.fromarray(np.indices((60, 80))[1] < 48), tmp_path / "left.png"))
 
 
 def test_the_erased_part_of_line_art_is_taken_and_named():
@@ -98,6 +98,8 @@ DOUBTFUL = {
     "a white sheet with a hole": (with_alpha(BLOB * 0 + 255, ~SQUARE), "erased"),
     "white on black, with a hole": (with_alpha(BLOB, ~SQUARE), "erased"),
     "a cut-out": (with_alpha(NOISE, SQUARE | (BLOB[..., 0] > 0)), "painted"),
+    "black on white": (drawn(0, (255,) * 3), "black"),
+    "light grey on white": (drawn(200, (255,) * 3), "painted"),
     "red on white": (drawn((255, 0, 0), 255), "painted"),
     "pink on white": (drawn((255, 150, 150), 255), "painted"),
     "red on line art": (drawn((255, 0, 0), LINES), "painted"),

@@ -11,7 +11,7 @@ from pydantic import BaseModel, ValidationError
 from diffattn.core.vocabulary.settings import Settings
 from diffattn.errors import DiffAttnError, SettingError
 from diffattn.images.pictures import only_inline
-from diffattn.images.reading import one_job
+from diffattn.images.reading import Terms, one_job
 from diffattn.jobs.recipe import Recipe
 from diffattn.jobs.recipes import catalogue
 from diffattn.ui.composing.cards import Card
@@ -29,7 +29,7 @@ class Composition(BaseModel):
 
     @classmethod
     def of(cls, recipe: Recipe, form: Form, shelf: Shelf) -> "Composition":
-        with one_job(recipe.tidy_pictures):
+        with one_job(recipe):
             cards = [Card.of(each, f"card{n}", shelf) for n, each in enumerate(recipe.methods)]
             return cls(fields=form.shown(recipe, shelf), cards=cards)
 
@@ -50,7 +50,7 @@ class Reading:
     def __init__(self, given: Composition, form: Form, studio: Studio, shelf: Shelf) -> None:
         self.composition, self.form, self._studio, self._shelf = given, form, studio, shelf
         self.problems: list[Remark] = []
-        with one_job(given.fields["tidy_pictures"]):
+        with one_job(Terms(*(given.fields[name] for name in Terms._fields))):
             self.settings = self._settings()  # those of the form that are sound
             built = ((card.id, self._method(card)) for card in given.cards)
             self.methods = {id: method for id, method in built if method}

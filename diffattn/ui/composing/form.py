@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, get_args
 
 from diffattn.images.pictures import inline, is_inline, read_mask
+from diffattn.images.reading import Fit, Levels
 from diffattn.jobs.recipe import Recipe
 from diffattn.jobs.recipes import catalogue
 from diffattn.jobs.recipes.documents import parse_json
@@ -130,8 +131,16 @@ def _drawers(studio: Studio) -> dict[str, list[Control]]:
             Plain(
                 "tidy_pictures",
                 "Convert colour profiles",
-                "To sRGB. Early recipes ran without.",
+                "To sRGB.",
                 "switch",
+            ),
+            Plain("fit", "Fit", "For a picture of another shape.", "choice", choices=get_args(Fit)),
+            Plain(
+                "levels",
+                "Levels",
+                "Fixed reads a 16-bit picture as 16 bits, however dark it is.",
+                "choice",
+                choices=get_args(Levels),
             ),
             Sketch("mask", "Mask", "Paint the part to change.", "mask"),
         ],

@@ -13,7 +13,7 @@ from PIL import Image
 from diffattn.errors import SettingError
 from diffattn.images.masks import Part
 from diffattn.images.pictures import inline, is_inline, only_inline, read_mask, read_rgba
-from diffattn.images.reading import is_tidy, one_job
+from diffattn.images.reading import Terms, one_job, terms
 from diffattn.jobs.recipes import documents
 from diffattn.ui.shelf import Shelf
 
@@ -53,7 +53,7 @@ class Sketch(Control):
 
     def shown(self, value: Any, shelf: Shelf) -> str:
         if self.shape == "mask":
-            value = _as_mask(value) if is_inline(value) else None
+            value = _as_mask(value, is_drawn=True) if is_inline(value) else None
         return json.dumps(value, ensure_ascii=False) if value else ""
 
     def value(self, shown: Any, shelf: Shelf) -> Any:
@@ -69,7 +69,7 @@ class Sketch(Control):
             if bare := [phrase for phrase, region in value.items() if region is None]:
                 raise SettingError(f"{bare[0]!r} has no place yet. Choose it and draw one.")
         with only_inline():
-            return _as_mask(value) if self.shape == "mask" else value
+            return _as_mask(value, is_drawn=True) if self.shape == "mask" else value
 
 
 @dataclass
@@ -86,7 +86,7 @@ class Pictures(Control):
         ]
 
     def value(self, shown: Any, shelf: Shelf) -> Any:
-        pictures = [_as_inline(_found(each, shelf), is_tidy()) for each in shown]
+        pictures = [_as_inline(_found(each, shelf), terms()) for each in shown]
         return (pictures if self.are_several else pictures[0]) if pictures else None
 
 
@@ -137,10 +137,10 @@ def _preview(picture: Image.Image, shelf: Shelf) -> str:
 
 
 @functools.lru_cache(maxsize=8)  # it is asked for at every keystroke, and an upload never changes
-def _as_inline(path: Path, is_tidy: bool) -> str:
-    with by_bare_name(path), one_job(is_tidy):
+def _as_inline(path: Path, terms: Terms) -> str:
+    with by_bare_name(path), one_job(terms):
         return inline(read_rgba(path))
 
 
-def _as_mask(source: Any, part: Part | None = None) -> str:
-    return inline(read_mask(source, part=part).convert("1"))
+def _as_mask(source: Any, part: Part | None = None, is_drawn: bool = False) -> str:
+    return inline(read_mask(source, part=part, is_drawn=is_drawn).convert("1"))
