@@ -1,12 +1,14 @@
 """A recipe's pictures: as a run gets them, and as its output stores and shows them."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from PIL import Image
 
-from diffattn.errors import SettingError
+from diffattn.families import family_in
 from diffattn.images import masks
 from diffattn.images.pictures import (
+    cropped,
     has_shape,
     inline,
     is_inline,
@@ -14,33 +16,105 @@ from diffattn.images.pictures import (
     read_picture,
     resized_mask,
 )
-from diffattn.images.reading import in_words, say
-from diffattn.jobs.recipes.settings import RecipeSettings
+from diffattn.images.reading import in_words, one_job, say
+from diffattn.images.regions import Region
+from diffattn.jobs.recipes.settings import AnyRecipe, RecipeSettings
+from diffattn.protocols import Pipeline
+from diffattn.workflows.canvas import at_usual_area, shape_for, trained_size
 
 MARKED_SIDE = 1024  # pixels, at the most, of the picture that shows a mask
 
 
 def pictures_of(recipe: RecipeSettings) -> dict[str, Image.Image]:
-    """Its image and its mask, where it has them. A workflow gets them at their own size."""
+    """Read a recipe's image and mask, where it has them, and crop them to the shape of its `size`.
+
+    A workflow gets them at their own resolution. Otherwise the image is scaled to that size.
+    """
     recipe.check_pictures()
-    pictures = {}
-    if recipe.image:
-        image = pictures["image"] = read_picture(recipe.image)
-        if recipe.size and not recipe.workflow and image.size != recipe.size:
-            verb = "scaled" if has_shape(recipe.size, image.size) else "stretched"
-            say(
-                f"The picture is {verb} from {in_words(image.size)} to the `size` "
-                f"{in_words(recipe.size)}."
-            )
-            pictures["image"] = image.resize(recipe.size, Image.Resampling.LANCZOS)
+    pictures = {"image": read_picture(recipe.image)} if recipe.image else {}
     if recipe.mask:
         size = pictures["image"].size if recipe.image else None
         try:
             pictures["mask"] = read_mask(recipe.mask, size, recipe.mask_part)
         except masks.DoubtfulMask as error:
-            choices = " or ".join(error.parts)
-            raise SettingError(f"{error.doubt} Set `mask_part` to {choices}.") from None
+            raise error.naming("`mask_part`") from None
+    if not (recipe.image and recipe.size):
+        return pictures
+    nouns = {"image": "picture", "mask": "mask"}
+    shape = shape_for(recipe.workflow, pictures["image"].size, recipe.size)
+    pictures = {name: cropped(each, shape, nouns[name]) for name, each in pictures.items()}
+    if not recipe.workflow and (image := pictures["image"]).size != recipe.size:
+        verb = "scaled" if has_shape(image.size, recipe.size) else "stretched"
+        say(
+            f"The picture is {verb} from {in_words(image.size)} to the `size` "
+            f"{in_words(recipe.size)}."
+        )
+        pictures["image"] = image.resize(recipe.size, Image.Resampling.LANCZOS)
     return pictures
+
+
+def fitted(pipe: Pipeline, recipe: AnyRecipe, parameters: Mapping[str, Any]) -> AnyRecipe:
+    """Return the recipe with a `size` at which the pipeline stretches none of its pictures.
+
+    Masks of regions that were drawn on its picture are cropped as that will be. `parameters` are
+    those of the pipeline's call.
+    """
+    sources = [x for x in (recipe.image, recipe.control and recipe.control.image) if x]
+    if not sources or recipe.fit == "stretch":
+        return recipe
+    with one_job(recipe, quiet=True):  # the run says what it assumes
+        sizes = [read_picture(each, is_data=True).size for each in sources]
+    if not recipe.size and not (recipe.workflow and recipe.image):
+        recipe = recipe.changed(size=_size_for(pipe, sizes, parameters, bool(recipe.control)))
+    if not recipe.size or has_shape(sizes[0], recipe.size):
+        return recipe
+    shapes = sizes[0], shape_for(recipe.workflow, sizes[0], recipe.size)
+
+    def crop(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: crop(each) for key, each in value.items()}
+        return value.cropped(*shapes) if isinstance(value, Region) else value
+
+    stack = []
+    for each in recipe.processors:
+        changes = {name: new for name, value in each if (new := crop(value)) != value}
+        stack.append(each.model_copy(update=changes) if changes else each)
+    return recipe.changed(processors=stack)
+
+
+def _size_for(
+    pipe: Pipeline, sizes: Sequence[tuple[int, int]], parameters: Mapping[str, Any], is_guided: bool
+) -> tuple[int, int] | None:
+    """Return the output's size for pictures of these sizes, or None if the pipeline's own fits."""
+    own: tuple[int, int] | None
+    size: tuple[int, int] | None
+    if "num_frames" in parameters and "width" in parameters:  # clips are trained on few shapes
+        size = parameters["width"].default, parameters["height"].default
+        own = size = size if isinstance(size[0], int) else trained_size(pipe)
+    elif "num_frames" in parameters or not (is_guided or "strength" in parameters):
+        return None  # it follows the picture's shape, or only looks at the picture
+    elif hasattr(pipe, "unet"):  # these draw at the picture's own size, rounded down
+        stride = family_in(pipe).vae_stride(pipe)[1]
+        width, height = (max(1, side // stride) * stride for side in sizes[0])
+        own = size = width, height
+    else:
+        own, size = trained_size(pipe), at_usual_area(pipe, sizes[0])
+    return None if own and all(has_shape(each, own) for each in sizes) else size
+
+
+def cropped_guides(
+    recipe: RecipeSettings, arguments: Mapping[str, Any], control: str | None
+) -> dict[str, Image.Image]:
+    """Return the call's other pictures that span the output, cropped to the output's shape.
+
+    `control` names the argument that takes the recipe's `control` picture.
+    """
+    if not (shape := arguments["image"].size if recipe.image else recipe.size):
+        return {}
+    nouns = {name: f"`{name}`" for name in ("last_image", "mask_image")}
+    nouns |= {control: "`control` picture"} if control and recipe.control else {}
+    given = (name for name in nouns if isinstance(arguments.get(name), Image.Image))
+    return {name: cropped(arguments[name], shape, nouns[name]) for name in given}
 
 
 def as_used(recipe: RecipeSettings, used: Mapping[str, Image.Image]) -> RecipeSettings:
@@ -59,8 +133,8 @@ def marked(frames: Sequence[Image.Image], mask: Image.Image) -> list[Image.Image
     """An output's frames, with the part tinted that its mask was taken to mean."""
     shrink = min(1, MARKED_SIDE / max(frames[0].size))
     width, height = (max(1, round(shrink * side)) for side in frames[0].size)
-    fitted = resized_mask(mask, (width, height))
-    return [masks.marked(frame.resize(fitted.size), fitted) for frame in frames]
+    small = resized_mask(mask, (width, height))
+    return [masks.marked(frame.resize(small.size), small) for frame in frames]
 
 
 def warn_of_other_size(

@@ -5,10 +5,14 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from PIL import Image
+
 from diffattn.errors import ModelError
 from diffattn.families import denoiser_in, family_in
+from diffattn.images.pictures import cropped, is_distorted, read_mask, read_picture
 from diffattn.images.reading import in_words, say
 from diffattn.protocols import Pipeline
+from diffattn.workflows.base import Workflow
 
 USUAL_AREA = 1024 * 1024  # for a model that does not tell its own
 
@@ -20,18 +24,54 @@ def working_size(
 
     `width` and `height` among the call's `arguments` overrule it.
     """
-    denoiser, family = denoiser_in(pipe), family_in(pipe)
+    family = family_in(pipe)
     if family.is_video or "height" not in inspect.signature(pipe.__call__).parameters:
         raise ModelError(
             f"{type(pipe).__name__} cannot work on your `image`. Load a text-to-image pipeline."
         )
+    x, y = at_usual_area(pipe, size)
+    return (arguments.get("width") or x, arguments.get("height") or y), family.vae_stride(pipe)[1]
+
+
+def trained_size(pipe: Pipeline) -> tuple[int, int] | None:
+    """Return the width and height that the model was trained at, if it tells them."""
+    family = family_in(pipe)
+    _, height, width = family.trained_latent_size(denoiser_in(pipe).config) or (1, None, None)
     stride = family.vae_stride(pipe)[1]
-    _, height, width = family.trained_latent_size(denoiser.config) or (1, None, None)
-    area = height * width * stride**2 if height and width else USUAL_AREA
-    scale = math.sqrt(area / math.prod(size))
-    multiple = math.lcm(8, stride * family.patch(denoiser.config)[1])
+    return (width * stride, height * stride) if height and width else None
+
+
+def at_usual_area(pipe: Pipeline, size: tuple[int, int]) -> tuple[int, int]:
+    """Return the size of this shape that the model can draw, at the area that it was trained at."""
+    family = family_in(pipe)
+    scale = math.sqrt(math.prod(trained_size(pipe) or [USUAL_AREA]) / math.prod(size))
+    multiple = math.lcm(8, family.vae_stride(pipe)[1] * family.patch(denoiser_in(pipe).config)[1])
     x, y = (multiple * max(1, round(scale * side / multiple)) for side in size)
-    return (arguments.get("width") or x, arguments.get("height") or y), stride
+    return x, y
+
+
+def shape_for(
+    workflow: Workflow | None, picture: tuple[int, int], size: tuple[int, int]
+) -> tuple[int, int]:
+    """Return the shape that a picture is cropped to, for work at `size`.
+
+    A workflow that fills a mask scales its work back to the picture. That undoes a slight
+    distortion, which is then no reason to lose the picture's edges.
+    """
+    fills_mask = workflow and "mask" in workflow.needs
+    return picture if fills_mask and not is_distorted(picture, size) else size
+
+
+def framed(
+    workflow: Workflow, image: Any, mask: Any, arguments: Mapping[str, Any]
+) -> tuple[Image.Image, Any]:
+    """Read a picture and its mask, if any, and crop both to the shape of `width` and `height`."""
+    picture = read_picture(image)
+    hole = None if mask is None else read_mask(mask, picture.size)
+    if not all(size := (arguments.get("width") or 0, arguments.get("height") or 0)):
+        return picture, hole
+    shape = shape_for(workflow, picture.size, size)
+    return cropped(picture, shape), hole and cropped(hole, shape, "mask")
 
 
 def warn_of_coarser_work(work: tuple[int, int], size: tuple[int, int], remedy: str) -> None:

@@ -18,12 +18,12 @@ from diffattn.core.vocabulary.report import Report
 from diffattn.core.vocabulary.settings import Fraction, OneOrMore, Word
 from diffattn.errors import ModelError, SettingError
 from diffattn.images.blend import blended, dilated
-from diffattn.images.pictures import read_mask, read_picture, resized_mask
+from diffattn.images.pictures import resized_mask
 from diffattn.processors.inpainting.painta import PAIntA
 from diffattn.processors.inpainting.rasg import RASG
 from diffattn.protocols import Pipeline
 from diffattn.workflows.base import Workflow, WorkflowOutput
-from diffattn.workflows.canvas import warn_of_coarser_work, working_size
+from diffattn.workflows.canvas import framed, warn_of_coarser_work, working_size
 from diffattn.workflows.pipelines import check_classic
 
 MARGINS_PER_SIDE = 80
@@ -37,6 +37,7 @@ class Inpaint(Workflow):
 
     It runs on an inpainting pipeline, or on a text-to-image one by masked generation. The picture
     is scaled to the model's usual area, or to `width` and `height`, and returned at its own size.
+    If those two have a clearly different shape, it is first cropped to that.
     """
 
     needs = ("image", "mask")
@@ -62,8 +63,7 @@ class Inpaint(Workflow):
         check_classic(self, pipe, upscaler)
         self.check_pictures(image, mask)
         _check_upscaler(upscaler, self.upscaler)
-        image = read_picture(image)
-        mask = read_mask(mask, image.size)
+        image, mask = framed(self, image, mask, arguments)
         if upscaler is None:
             size, _ = working_size(pipe, image.size, arguments)
             warn_of_coarser_work(size, image.size, "crop it, set `size` or name an `upscaler`")

@@ -7,12 +7,12 @@ from typing import Any
 from PIL import Image, ImageOps
 
 from diffattn.core.vocabulary.processor import Processor
-from diffattn.images.pictures import Picture, read_mask, read_picture
-from diffattn.images.reading import is_tidy, our_limits, say
+from diffattn.images.pictures import Picture, read_picture
+from diffattn.images.reading import our_limits, say, terms
 from diffattn.processors.subjects.brush import BrushStrengths, InContextBrush
 from diffattn.protocols import Pipeline
 from diffattn.workflows.base import Workflow, WorkflowOutput
-from diffattn.workflows.canvas import warn_of_coarser_work, working_size
+from diffattn.workflows.canvas import framed, warn_of_coarser_work, working_size
 from diffattn.workflows.inpaint import Inpaint
 from diffattn.workflows.pipelines import check_classic
 
@@ -44,11 +44,10 @@ class Insert(BrushStrengths, Workflow):
         image, mask = (arguments.pop(name, None) for name in ("image", "mask"))
         check_classic(self, pipe)
         self.check_pictures(image, mask)
-        scene, subject = read_picture(image), read_picture(self.subject)
-        hole = read_mask(mask, scene.size)
+        (scene, hole), subject = framed(self, image, mask, arguments), read_picture(self.subject)
         width, height = _size_of_half(pipe, scene.size, arguments)
         warn_of_coarser_work((width, height), scene.size, "crop it or set `size`")
-        if is_tidy() and (subject.width > width or subject.height > height):
+        if terms().tidy_pictures and (subject.width > width or subject.height > height):
             subject = ImageOps.contain(subject, (width, height), Image.Resampling.LANCZOS)
         strengths = {name: getattr(self, name) for name in BrushStrengths.model_fields}
         whole = Inpaint(strength=0, painta=False).paint(

@@ -14,10 +14,10 @@ from diffattn.core.vocabulary.report import Report
 from diffattn.core.vocabulary.settings import Fraction
 from diffattn.errors import ModelError, SettingError
 from diffattn.families import denoiser_in, family_in
-from diffattn.images.pictures import read_picture
 from diffattn.processors.scaling.high_resolution import HighResolution
 from diffattn.protocols import Pipeline
 from diffattn.workflows.base import Workflow, WorkflowOutput
+from diffattn.workflows.canvas import framed
 from diffattn.workflows.pipelines import check_classic, from_picture
 
 # What a refiner takes from the call. Embeddings and the like belong to the first model.
@@ -31,6 +31,7 @@ class SecondPass(Workflow):
     It is SDEdit (Meng et al., 2022, arXiv 2108.01073) from a bicubic enlargement, also known as the
     hires fix. The processors act in both passes, and HighResolution joins the second unless one is
     given. `width` and `height` are those of the first pass, which a given `image` replaces.
+    That is cropped to their shape, and keeps its own resolution.
     """
 
     takes = ("image",)
@@ -66,7 +67,7 @@ class SecondPass(Workflow):
                 small = pipe(**arguments).images
             report = run.report()
         else:
-            small, report = [read_picture(image)], Report(())
+            small, report = [framed(self, image, None, arguments)[0]], Report(())
 
         size = self._enlarged_size(second, small[0].size)
         pictures = [each.resize(size, Image.Resampling.BICUBIC) for each in small]

@@ -1,6 +1,5 @@
 """What a job says of its pictures, what it stores of them, and that a result keeps its own."""
 
-import json
 import warnings
 from pathlib import Path
 
@@ -55,11 +54,9 @@ def test_inpainting_keeps_the_colours_shows_the_part_and_says_each_thing_once():
     assert (changed[SQUARE].mean() > 0.99, changed[~SQUARE].any()) == (True, False)
 
 
-def test_a_recipe_of_the_first_release_reads_its_pictures_as_then(pipe):
-    stored = json.loads(INPAINT.changed(image="p3.png", mask="lines.png").model_dump_json())
-    for name in (*Recipe._added_later, "mask_part"):
-        del stored[name]
-    result, said = said_by(lambda: Recipe.from_settings(stored).run(pipe=pipe))
+def test_without_tidy_pictures_profiles_are_ignored_and_masks_are_guessed(pipe):
+    recipe = INPAINT.changed(image="p3.png", mask="lines.png", tidy_pictures=False)
+    result, said = said_by(lambda: recipe.run(pipe=pipe))
     kept = (np.asarray(result.frames[0]) == NOISE).all(-1)
     assert np.array_equal(kept, SQUARE | (LINES[..., 0] == 0))
     assert any("ignored without `tidy_pictures`" in text for text in said)
@@ -80,11 +77,12 @@ def test_a_doubtful_mask_names_the_setting_that_decides(diffattn):
     ("settings", "message"),
     [
         ({"workflow": "prompttoprompt:a cross"}, "200x150, and is edited and returned at 56x40"),
-        ({"size": "48x48", "strength": 1}, "stretched from 200x150 to the `size` 48x48"),
-        ({"strength": 1}, "output is 48x48, and the picture was 200x150. Set `size`"),
+        ({"size": "48x48", "strength": 1}, "cropped from 200x150 to its middle 150x150"),
+        ({"strength": 1}, "to the `size` 56x40"),
+        ({"strength": 1, "fit": "stretch"}, "output is 48x48, and the picture was 200x150"),
         ({"workflow": diffattn.Insert(PHOTO), "image": NOISE, "mask": SQUARE}, "FLUX.1 Fill"),
     ],
-    ids=["edit", "image to image", "the pipeline's own size", "insert"],
+    ids=["edit", "image to image", "no size", "the pipeline's own size", "insert"],
 )
 def test_pictures_are_stored_at_the_size_used_and_replay_exactly(pipe, settings, message):
     result, said = said_by(lambda: QUICK.changed(**{"image": PHOTO, **settings}).run(pipe=pipe))

@@ -14,13 +14,12 @@ from diffattn.core.vocabulary.edits import Edit, Gain
 from diffattn.core.vocabulary.evaluation import Evaluation, Stepped
 from diffattn.core.vocabulary.processor import SelectiveProcessor
 from diffattn.core.vocabulary.settings import Fraction, OneOrMore, Word
-from diffattn.errors import SettingError
 from diffattn.families.base import Family, Kind
-from diffattn.images.pictures import Picture, read_mask, read_picture
+from diffattn.images.masks import DoubtfulMask, Part
+from diffattn.images.pictures import Picture, cropped, read_mask, read_picture
 from diffattn.images.reading import in_words, say
 
 TINY = 1e-8  # keeps 1 / difference finite
-STRETCH = 0.1  # how far the picture's shape may be from the output's
 
 
 @dataclass
@@ -50,6 +49,8 @@ class AnomalyDiffusion(SelectiveProcessor):
     """The largest factor on the words' logits. 1 leaves plain masked generation."""
     dilation: Fraction = 0.25
     """How far the mask is widened at first, as a share of the picture's side. It shrinks to 0."""
+    mask_part: Part | None = None
+    """The part of the mask that is meant, where that is not plain."""
 
     def __init__(self, words: Sequence[Word], **settings: Any) -> None:
         settings["words"] = words
@@ -100,18 +101,18 @@ class AnomalyDiffusion(SelectiveProcessor):
         picture, latents = read_picture(self.image), now.latents
         (height, width), stride = latents.shape[3:], now.geometry.vae_stride[1]
         size = (width * stride, height * stride)
-        if abs(math.log(picture.width * height / (picture.height * width))) > STRETCH:
-            raise SettingError(
-                f"The picture is {picture.width}x{picture.height}, and cannot be scaled to the "
-                f"output's {size[0]}x{size[1]}. Generate at a size of the same shape."
-            )
+        try:
+            hole = read_mask(self.mask, picture.size, self.mask_part)
+        except DoubtfulMask as error:
+            raise error.naming("AnomalyDiffusion's `mask_part`") from None
+        picture, hole = cropped(picture, size), cropped(hole, size, "mask")
         if picture.size != size:
             say(
                 f"The picture is scaled from {in_words(picture.size)} to the output's "
                 f"{in_words(size)}. Set `size` for another."
             )
         original = now.encode_picture(picture)
-        mask = now.encode_mask(read_mask(self.mask, picture.size))[None, None, None]
+        mask = now.encode_mask(hole)[None, None, None]
         alpha, sigma = now.schedule.level(now.schedule.index)
         # The same noise throughout, since deterministic samplers expect no new one.
         noise = (latents - alpha * original) / sigma

@@ -17,7 +17,7 @@ from diffattn.core.vocabulary.processor import Processor
 from diffattn.core.vocabulary.settings import OneOrMore, Window, Word
 from diffattn.errors import ModelError
 from diffattn.families.base import Family
-from diffattn.images.regions import Region
+from diffattn.images.regions import Region, stretches
 from diffattn.processors.analysis.smoothing import smoothed
 
 USUAL_LEVELS = (1, 2)  # of a UNet: half and a quarter of the latent's side
@@ -50,6 +50,8 @@ class PromptInHole(Processor):
 
     def hole(self, call: Call) -> Tensor:
         """Bool, for each token of the picture."""
+        for warning in stretches([self.mask], call.geometry.latent_size):
+            call.log.warn(warning)
         return self.mask.tokens(call.geometry.grid).flatten().to(call.attention.q.device)
 
     def _positions(self, call: Call, row: Row) -> set[int]:

@@ -12,7 +12,7 @@ from diffattn.core.vocabulary.edits import Bias, Edit
 from diffattn.core.vocabulary.processor import SelectiveProcessor
 from diffattn.core.vocabulary.settings import Fraction, Word
 from diffattn.families.base import Family, Kind
-from diffattn.images.regions import Region
+from diffattn.images.regions import Region, stretches
 
 Strength = Annotated[float, Field(gt=0, le=1000)]
 PlacedWords = Annotated[dict[Word, Region], Field(min_length=1)]
@@ -82,6 +82,8 @@ class Regions(WeightsByPlace):
         return self.bias(call)
 
     def weights(self, call: Call) -> tuple[Keys, Tensor]:
+        for warning in stretches(self.regions.values(), call.geometry.latent_size):
+            call.log.warn(warning)
         keys, grid = call.find(self.regions), call.geometry.grid
         covers = torch.stack([region.cover(grid).flatten() for region in self.regions.values()])
         weights = self.outside + (self.strength - self.outside) * by_key(covers, keys.members)

@@ -13,7 +13,7 @@ from diffattn.core.vocabulary.evaluation import Evaluation, Stepped
 from diffattn.core.vocabulary.processor import Processor
 from diffattn.core.vocabulary.settings import Word
 from diffattn.families.base import Kind
-from diffattn.images.regions import Region
+from diffattn.images.regions import Region, stretches
 from diffattn.processors.analysis.running_maps import RunningMaps
 from diffattn.workflows.editing.levels import is_coarse
 
@@ -24,6 +24,8 @@ class MaskBlend(Processor):
     mask: Region
 
     def after_step(self, now: Evaluation, stepped: Stepped) -> Tensor:
+        for warning in stretches([self.mask], now.geometry.latent_size):
+            now.log.warn(warning)
         return _blended(stepped.latents, self.mask.cover(now.geometry.latent_size) > 0)
 
 

@@ -11,12 +11,12 @@ from diffattn.core.prompts.words import Marked, occurrences
 from diffattn.core.vocabulary.processor import Processor
 from diffattn.core.vocabulary.settings import Fraction, Layers, OneOrMore, Word
 from diffattn.errors import ModelError, PromptError, SettingError
-from diffattn.images.pictures import read_mask, read_picture
+from diffattn.images.pictures import read_mask
 from diffattn.images.reading import in_words, say
 from diffattn.images.regions import Region
 from diffattn.protocols import Pipeline
 from diffattn.workflows.base import Workflow, WorkflowOutput
-from diffattn.workflows.canvas import working_size
+from diffattn.workflows.canvas import framed, working_size
 from diffattn.workflows.editing.blend import LocalBlend, MaskBlend
 from diffattn.workflows.editing.injection import Injection
 from diffattn.workflows.editing.inversion import Inversion
@@ -81,7 +81,7 @@ class PromptToPrompt(Workflow):
             own.append(Injection(replaces=self.mode == "replace", **shared))
         used = {}
         if image is not None:
-            image = read_picture(image)
+            image, mask = framed(self, image, mask, arguments)
             work, _ = working_size(pipe, image.size, arguments)
             if work != image.size:
                 say(
