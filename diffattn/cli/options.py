@@ -125,6 +125,13 @@ class Options:
             show_default=False,
         ),
     ] = None
+    levels: Annotated[
+        str | None,
+        option("auto|fixed", "Find white from a picture's values, as for 12 bits stored in 16."),
+    ] = None
+    fit: Annotated[
+        str | None, option("crop|stretch", "For a picture of another shape than --size.")
+    ] = None
     lora: Annotated[
         list[str] | None,
         option("NAME[:SCALE][@PART]", "Load a LoRA. Repeatable; none drops a recipe's."),

@@ -20,6 +20,7 @@ from diffattn.errors import DiffAttnError, ModelError, SettingError
 from diffattn.families import DENOISER_NAMES, family_in
 from diffattn.images import reading
 from diffattn.images.heat import as_image
+from diffattn.images.pictures import has_shape
 from diffattn.jobs import modular_calls, pictures, preparing
 from diffattn.jobs.arguments import (
     arguments_of,
@@ -111,7 +112,7 @@ def generate_together(
     pipe: Pipeline, recipes: Sequence[RecipeSettings], observers: Sequence[Processor] = ()
 ) -> list[Result]:
     """The recipes have one `call_key`. Each result is what its recipe gives alone."""
-    with reading.one_job(recipes[0].tidy_pictures):
+    with reading.one_job(recipes[0]):
         return _generated(pipe, recipes, observers)
 
 
@@ -120,7 +121,9 @@ def _generated(
 ) -> list[Result]:
     base = preparing.base_of(pipe)
     recipes = [with_defaults(pipe, each.changed(base=base) if base else each) for each in recipes]
+    recipes = [pictures.fitted(pipe, each, parameters_of(pipe)) for each in recipes]
     first, arguments = recipes[0], arguments_of(pipe, recipes)
+    arguments |= pictures.cropped_guides(first, arguments, control_argument(pipe))
     if first.loras:
         loras.set_scales(pipe, first.loras)
     for each in recipes:
@@ -157,6 +160,8 @@ def _generated(
             control = arguments[control_argument(pipe) or ""]
             pictures.warn_of_scaled_control(control.size, frames[0].size)
         if image and stored.size:  # to which a replay scales it
+            if not recipe.size and not has_shape(image.size, stored.size):
+                stored = stored.changed(fit="stretch")  # the pipeline saw all of the picture
             used = image.resize(stored.size, Image.Resampling.LANCZOS)
             stored = pictures.as_used(stored, {"image": used})
         results.append(Result(frames, stored, report, place, sound=sound))

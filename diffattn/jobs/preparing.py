@@ -45,13 +45,13 @@ class Checked(NamedTuple):
 def check(recipe: RecipeSettings) -> Checked:
     """It reads configurations and headers. Single files in repositories are downloaded."""
     stack = stack_of(recipe)
-    with reading.one_job(recipe.tidy_pictures, quiet=True):  # the run says what it assumes
+    with reading.one_job(recipe, quiet=True):  # the run says what it assumes
         pictures.pictures_of(recipe)
     if bool(recipe.ip_adapter) != bool(recipe.reference):
         raise SettingError("`ip_adapter` and `reference`, its picture, need each other. Give both.")
     blueprint = Blueprint.of(recipe.model, recipe.base, recipe.parts)
     cls = _class_for(recipe, blueprint.pipeline, blueprint.family, blueprint.index)
-    with reading.one_job(recipe.tidy_pictures, quiet=True):
+    with reading.one_job(recipe, quiet=True):
         arguments.arguments_of(cls, [recipe])
     if blueprint.modular:
         modular_calls.check_parts(cls, recipe, [*blueprint.present, *blueprint.parts])

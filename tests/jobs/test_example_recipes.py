@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 import transformers as t
-from PIL import Image
+from PIL import Image, ImageOps
 
 from diffattn import NAG, Piecewise, Recipe, Regions, attach
 from diffattn.jobs.models.parts import keep_odd_layers_unpacked
@@ -106,7 +106,7 @@ def wan_four_steps():
 
 def wan_from_picture():
     pipe = d.WanImageToVideoPipeline.from_pretrained(r.WAN_5B)
-    photo = Image.open("photo.png").resize((128, 96), Image.Resampling.LANCZOS)
+    photo = ImageOps.fit(Image.open("photo.png"), (128, 96), Image.Resampling.LANCZOS)
     return pipe(photo, "the horse turns its head", num_inference_steps=3, **clip()).frames[0]
 
 

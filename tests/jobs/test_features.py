@@ -262,9 +262,3 @@ def test_a_users_own_lora_stays_active(hub):
     assert difference(twice, QUICK.changed(model=r.SDXL, loras=f"{r.LORA}:2").run("cpu")) <= 1
     assert QUICK.run(pipe=pipe).frames == before.frames
     assert pipe.get_list_adapters() == {"unet": ["own"]}
-
-
-def test_a_control_picture_of_another_shape_is_said_to_be_stretched(hub):
-    tiny.picture(64, 32).save("wide.png")
-    with pytest.warns(UserWarning, match="`control` picture is stretched from 64"):
-        QUICK.changed(**GUIDED | {"control": "wide.png", "steps": 1}).run("cpu")

@@ -23,6 +23,7 @@ from diffattn.core.vocabulary.settings import OneOrMore, Settings, Size, as_give
 from diffattn.errors import SettingError
 from diffattn.images.masks import Part
 from diffattn.images.pictures import Picture
+from diffattn.images.reading import Fit, Levels
 from diffattn.jobs.recipes import catalogue, features, limits
 from diffattn.jobs.recipes.dtypes import dtype_name
 from diffattn.workflows.base import Workflow
@@ -155,6 +156,8 @@ class RecipeSettings(Settings):
     mask: Picture | None = None
     mask_part: Part | None = None  # by default the one that it plainly means
     tidy_pictures: bool = True  # whether colour profiles count, and doubtful masks are refused
+    levels: Levels = "auto"  # whether a picture's or a mask's white is found from its values
+    fit: Fit = "crop"  # for a picture of another shape than the output
     seed: Annotated[int, Field(ge=0, lt=limits.SEEDS)] | None = None
     steps: Annotated[int, Field(gt=0, le=limits.STEPS)] | None = None
     size: Size | None = None
