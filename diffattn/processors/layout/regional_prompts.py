@@ -20,7 +20,7 @@ from diffattn.core.vocabulary.passes import EncodedText, Pass
 from diffattn.core.vocabulary.processor import Processor
 from diffattn.core.vocabulary.settings import Fraction
 from diffattn.families.base import Family, Kind, Part
-from diffattn.images.regions import Region
+from diffattn.images.regions import Region, stretches
 from diffattn.processors.layout.lora_tags import Switchboard, Tag, tags_in, without_tags
 from diffattn.processors.layout.regions import lack_of_frames
 from diffattn.protocols import Pipeline
@@ -102,6 +102,8 @@ class RegionalPrompts(Processor):
             return prediction
         state: _State = now.state
         state.loras = state.loras or Switchboard(now.pipe, self.loras)
+        for warning in stretches(self.regions.values(), now.geometry.latent_size):
+            now.log.warn(warning)
         covers = self._covers(state, prediction)
         shares = self.strength * covers / covers.sum(0).clamp(min=1)
         # Of the whole schedule, since image-to-image begins where things have their places.
