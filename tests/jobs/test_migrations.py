@@ -1,4 +1,4 @@
-"""What each release wrote opens, replays and resumes, and what people type gets today's defaults."""
+"""What a release wrote opens, replays and resumes, and what people type gets today's defaults."""
 
 import itertools
 import json
@@ -106,7 +106,8 @@ def test_rows_that_a_release_cut_or_half_ignored_are_made_again_and_the_old_file
 @pytest.mark.parametrize(
     ("setting", "is_made"),
     [
-        ("min_tokens=0", True),
+        ("regroup_every=4", True),
+        ("regroup_every=none", False),
         ("adaptive=false", True),
         ("adaptive=true", False),
         ("refine=false", False),
@@ -117,7 +118,7 @@ def test_a_setting_that_a_row_states_must_be_that_of_the_old_output(batch, setti
     key, value = setting.split("=")
     header, first, _ = Path("prompts.csv").read_text().splitlines()
     Path("prompts.csv").write_text(f"{header},piecewise.{key}\n{first},{value}\n")
-    assert ("Made 0, found 1" in resume(batch)) == is_made
+    assert ("Made 0" in batch("--use", "piecewise:min_tokens=0", file="prompts.csv")) == is_made
 
 
 @pytest.mark.parametrize("version", [{}, {"version": 1}, {"version": "1"}, {"version": 2}])
@@ -151,3 +152,16 @@ def test_the_methods_in_a_saved_recipe_stay_as_they_were(release, is_refined):
 def test_a_version_that_cannot_be_read_is_named(version, message):
     with pytest.raises(SettingError, match=message):
         Recipe(version=version)
+
+
+def test_a_row_whose_picture_was_stretched_is_made_again_unless_it_asks_for_that(batch):
+    unpack("release-4ed3878")
+    Path("out/manifest.jsonl").write_text("")
+    rows = "prompt,image,strength,size,seed,steps\na blue circle,photos/wide.png,0.5,48x48,1,4"
+    batch("--fit", "crop", rows=rows)
+    (name,) = made()  # which has no `fit`, and so is the name that the release gave it
+    shutil.copy("stretched.png", f"out/{name}")
+    Path("out/manifest.jsonl").write_text("")
+    assert "Made 0" in batch("--fit", "stretch")
+    Path("out/manifest.jsonl").write_text("")
+    assert "Made 1." in batch()

@@ -1,5 +1,6 @@
 """An output is one set of files, which replaces nothing unasked and gives nothing away."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -62,7 +63,7 @@ COVERED = {
     "inpaint": {"workflow": INPAINT, "image": PHOTO, "mask": HOLE},
     "the erased photo as the mask": {"workflow": INPAINT, "image": PHOTO, "mask": ERASED},
     "edit": {"workflow": "prompttoprompt:a blue circle", "image": PHOTO, "mask": HOLE},
-    "insert": {"workflow": diffattn.Insert(PHOTO), "image": PHOTO, "mask": HOLE},
+    "insert": {"workflow": diffattn.Insert(PHOTO.rotate(90)), "image": PHOTO, "mask": HOLE},
     "a processor's": {"processors": [diffattn.AnomalyDiffusion(["red"], image=PHOTO, mask=HOLE)]},
     "an erased start": {"image": ERASED, "strength": 1},
     "an erased subject": {"workflow": diffattn.Insert(ERASED), "image": PHOTO, "mask": HOLE},
@@ -291,7 +292,7 @@ def test_the_format_counts(batch, fake):
 def test_a_plugins_content_counts(edited):
     Path("factor.py").write_text("FACTOR = 2\n")
     Path("mine.py").write_text(
-        "from diffattn import Workflow\nfrom diffattn.extend import WorkflowOutput\n"
+        "from diffattn.extend import Workflow, WorkflowOutput\n"
         "from factor import FACTOR\n"
         "class Mine(Workflow):\n    def run(self, pipe, **arguments):\n"
         "        return WorkflowOutput(pipe(**arguments).images, None)\n"
@@ -325,10 +326,8 @@ def test_a_signal_stops_a_batch_even_if_the_loader_turns_it_into_an_error(
     batch, monkeypatch, number, status
 ):
     def load(*_):
-        try:
+        with contextlib.suppress(KeyboardInterrupt):
             signal.raise_signal(number)
-        except KeyboardInterrupt:
-            pass
         raise RuntimeError("could not determine the shape of the object")
 
     monkeypatch.setattr(preparing, "load_for", load)

@@ -23,9 +23,8 @@ from tests.jobs.fake_pipeline import fake_pipeline  # noqa: F401
 PLUGIN = """
 import zlib
 from PIL import Image
-from diffattn import Workflow
 from diffattn.core.vocabulary.report import Report
-from diffattn.extend import WorkflowOutput
+from diffattn.extend import Workflow, WorkflowOutput
 
 class Paint(Workflow):
     takes = ("image",)

@@ -12,10 +12,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from PIL import Image
 from pydantic import BaseModel
 from pydantic_core import to_json
 
 from diffattn.errors import SettingError
+from diffattn.images import reading
+from diffattn.images.pictures import has_shape, is_distorted, read_mask, read_picture
 
 VERSION = 2
 Document = dict[str, Any]
@@ -51,8 +54,17 @@ _NOT_NAMED = {
     "processors",
     "workflow",
     "tuned",
+    "fit",
+    "levels",
     *_SWITCHES,
 }
+_PICTURE = re.compile(
+    r"^(data:image/|beside:)|\.(png|jpe?g|webp|tiff?|bmp|gif|p[bgpn]m|avif|hei[cf])$", re.IGNORECASE
+)
+# The settings of built-in methods and pipelines that hold pictures, whose files need no suffix.
+_PICTURE_SETTING = re.compile(r"(.*_)?images?|mask|positions")
+_WITH_PICTURES = ("image", "mask", "control", "reference", "args", "processors", "workflow")
+_REGION_SETTINGS = ("regions", "actors", "masks")  # stored as read, so they are not read again
 # CLIP makes at least one token of each piece. Without its tokenizer, this many may be over its 75.
 _PIECE, _MANY_PIECES = re.compile(r"[a-zA-Z]{1,8}|\S"), 55
 _PENDING = "version_1"  # in a manifest's line, what is needed to tell which job it belongs to
@@ -88,7 +100,20 @@ def recipe(settings: Document) -> Document:
     is_stored = all(isinstance(each, dict) and "during" in each for each in methods)
     if is_stored and settings.keys() >= _OF_A_RUN and settings["dtype"]:
         settings = copy.deepcopy(dict.fromkeys(_SWITCHES, False) | settings)
+        if _has_picture({key: settings.get(key) for key in _WITH_PICTURES}):
+            # Pictures were stretched, and white was the largest value that their type could hold.
+            settings = {"fit": "stretch", "levels": "fixed"} | settings
     return settings | {"version": VERSION}
+
+
+def _has_picture(value: Any, key: str = "") -> bool:
+    if isinstance(value, dict):
+        return any(_has_picture(x, str(k)) for k, x in value.items() if k not in _REGION_SETTINGS)
+    if isinstance(value, list):
+        return any(_has_picture(each, key) for each in value)
+    return isinstance(value, str) and bool(
+        _PICTURE_SETTING.fullmatch(key) or _PICTURE.search(value)
+    )
 
 
 def tidy_folder(folder: Path) -> None:
@@ -164,6 +189,7 @@ def claim(
             pending["name"] in _names(wanted, pending["texts"], len(lines))
             and (pending["filename"] == filename or pending["switches"] is None)
             and _has_settings(each, wanted)
+            and _reads_alike(each["recipe"], wanted)
             and all(
                 each["inputs"][name] == digest if name in each["inputs"] else _is_older(paths, made)
                 for name, (digest, paths) in inputs.items()
@@ -229,3 +255,27 @@ def _has_settings(line: Document, wanted: Any) -> bool:
         if not any(x["name"] == name and x.items() >= given.items() for x in then["processors"]):
             return False
     return True
+
+
+def _reads_alike(then: Document, wanted: Any) -> bool:
+    """Say whether the job's pictures reach the model today as they did on the terms of `then`."""
+    today = reading.Terms(*(getattr(wanted, name) for name in reading.Terms._fields))
+    earlier = today._replace(**{name: then[name] for name in today._fields if name in then})
+
+    def read(terms: reading.Terms) -> list[Image.Image]:
+        with reading.one_job(terms, quiet=True):
+            spanning = filter(None, (wanted.image, wanted.control and wanted.control.image))
+            masks = [read_mask(wanted.mask, part=wanted.mask_part)] if wanted.mask else []
+            return [*map(read_picture, spanning), *masks]
+
+    try:
+        pictures = read(today) if today != earlier else []
+        if pictures and pictures != read(earlier):
+            return False
+    except SettingError:  # which the job will report
+        return False
+    if today.fit == earlier.fit or not then.get("size"):
+        return True
+    if wanted.size and not wanted.workflow:
+        return all(has_shape(each.size, wanted.size) for each in pictures)
+    return not any(is_distorted(each.size, then["size"]) for each in pictures)

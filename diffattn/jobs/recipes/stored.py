@@ -42,7 +42,7 @@ def _mask_files(value: Any) -> Iterator[str]:
     from diffattn.images.regions import Region  # which imports torch
 
     if isinstance(value, Region):
-        yield from getattr(value, "files", ())
+        yield from value.files
     elif isinstance(value, dict | list | tuple):
         for each in value.values() if isinstance(value, dict) else value:
             yield from _mask_files(each)
@@ -53,7 +53,8 @@ def shareable(settings: dict[str, Any], digests: Mapping[str, str]) -> dict[str,
     names = inputs.bare_names([*digests, *inputs.paths_in(settings)])
     named = {names[path]: digest for path, digest in digests.items()}
     settings = inputs.replaced(settings, lambda text, _: names.get(text, text))
-    with reading.one_job(settings.get("tidy_pictures", True), quiet=True):
+    terms = reading.Terms(**{x: settings[x] for x in reading.Terms._fields if x in settings})
+    with reading.one_job(terms, quiet=True):
         numbered = (f"start-{number}.png" for number in itertools.count(2))
         unused = (x for x in itertools.chain([START_NAME], numbered) if x not in names.values())
         stand_ins = dict(zip(dict.fromkeys(_covered(settings)), unused, strict=False))
@@ -79,8 +80,8 @@ def _without_hidden(value: Any, stand_ins: Mapping[str, str]) -> Any:
         return value
     seen = {}
     if is_inline(value.get("mask")):  # which may be the picture itself, painted on or erased
-        mask = read_mask(value["mask"], part=value.get("mask_part"))
-        seen = {"mask": inline(mask.convert("1")), "mask_part": "white"}
+        mask = read_mask(value["mask"], part=value.get("mask_part"), is_drawn=True)
+        seen = {"mask": inline(mask.convert("1")), "mask_part": value.get("mask_part") and "white"}
     if is_inline(image := value.get("image", "")) and image not in stand_ins and _is_clear(image):
         seen["image"] = inline(read_picture(image))  # on white, as the model got it
     return {key: seen.get(key) or _without_hidden(each, stand_ins) for key, each in value.items()}
