@@ -76,7 +76,9 @@ class _Recompute:
     edits: Sequence[Edit]
     answers: Sequence[Gain | Bias | Forbid]  # of the probes
 
-    def __call__(self, *, same_text: bool = True, **changes: Any) -> Tensor:
+    def __call__(
+        self, *, same_text: bool = True, bias: Bias | None = None, **changes: Any
+    ) -> Tensor:
         a = replace(self.attention, **changes)
         edits: list[Edit] = [each for each in self.edits if not isinstance(each, Observe | Probe)]
         # The reported error is that of the call itself.
@@ -95,7 +97,7 @@ class _Recompute:
                 "A processor attends again to a text of another length, which the other processors "
                 "on this layer cannot follow. Separate them with `layers=` or `during=`."
             )
-        return _attend(a, edits, []).out
+        return _attend(a, [*edits, bias] if bias else edits, []).out
 
     def chunks(self) -> Iterator[tuple[slice, Tensor]]:
         a = _with_scaled_inputs(self.attention, all_of(Scale, self.edits))

@@ -181,12 +181,15 @@ class Recompute(Protocol):
     def attention(self) -> AttentionInputs:
         """The call as Inputs left it."""
 
-    def __call__(self, *, same_text: bool = True, **changes: Tensor | None) -> Tensor:
+    def __call__(
+        self, *, same_text: bool = True, bias: Bias | None = None, **changes: Tensor | None
+    ) -> Tensor:
         """`changes` replace its `q`, `k`, `v` or `mask`. The values may have any width.
 
         With `same_text=False` the edits to words are left out, and without a Kernel the number of
         keys may then differ. Probes are not asked again: their first answers stand. ExtraKeys keep
-        their share of the softmax, and count as values of 0 if `v` is changed without `k`.
+        their share of the softmax, and count as values of 0 if `v` is changed without `k`. `bias`
+        is one more edit, for this attention alone.
         """
 
     def chunks(self) -> Iterator[tuple[slice, Tensor]]:
