@@ -35,7 +35,6 @@ from diffattn.jobs.outputs.sound import Sound
 from diffattn.jobs.recipes.emphasis import (
     stack_of,
     texts_of,
-    warn_of_foreign_markup,
     without_markup,
 )
 from diffattn.jobs.recipes.settings import RecipeSettings
@@ -123,8 +122,6 @@ def _generated(
     first, arguments = recipes[0], arguments_of(pipe, recipes)
     if first.loras:
         loras.set_scales(pipe, first.loras)
-    for each in recipes:
-        warn_of_foreign_markup(each)
     stack = [*first.processors, *observers]
     arguments |= preparing.further_models(pipe, first)
     with (

@@ -311,8 +311,9 @@ def test_another_tools_picture_opens_and_says_what_was_left_out(visit, tmp_path)
     me.is_refused(me.control("LoRAs"), "does not offer the LoRA 'ink.safetensors'")
     me.field("LoRAs").fill("")
     me.field("Prompt").fill("a red circle++")
+    me.is_refused(me.control("Prompt"), "weight in the compel grammar")
+    me.field("Prompt").fill("a red circle")
     me.generate(5)
-    expect(me.page.locator("#warnings")).to_contain_text("weight in the compel grammar")
 
 
 def test_a_prompt_and_a_lora_for_each_region_of_which_only_those_on_offer_are_read(visit, lora):
