@@ -7,13 +7,11 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from diffattn.core.prompts import markup
 from diffattn.errors import DiffAttnError, PromptError, SettingError
 from diffattn.images.masks import DoubtfulMask, Part
 from diffattn.images.pictures import only_inline
 from diffattn.jobs.recipe import Recipe
 from diffattn.jobs.recipes import beside
-from diffattn.jobs.recipes.emphasis import grammar_of
 from diffattn.jobs.recipes.formats import VIDEO_SUFFIXES
 from diffattn.ui import results, tokens
 from diffattn.ui.composing import media
@@ -74,8 +72,6 @@ class Desk:
                 problems.append(Remark(name, str(error)))
             except DiffAttnError as error:
                 notes.append(Remark(name, f"Its tokens cannot be shown. {error}"))
-            foreign = markup.foreign_markup(text, grammar_of(recipe)) if recipe.emphasis else ()
-            notes += [Remark(name, each) for each in foreign]
         return {
             "tokens": shown,
             "problems": _told(problems, reading),

@@ -6,7 +6,7 @@ import re
 import pytest
 
 from diffattn import DiffAttnError
-from diffattn.core.prompts import markup
+from diffattn.core.prompts import markup, screening
 
 GRAMMARS = ("explicit", "a1111", "compel")
 parse_explicit, parse_a1111, parse_compel = (
@@ -41,10 +41,14 @@ def test_explicit_weights(prompt, text, marks):
     "prompt",
     [
         "",
-        "c++ (oil) [sic] {x}",
+        "c++ (oil) [sic] 18+",
+        "a cat (sitting), ratio 16:9, a smiley :)",
+        "(height: 1.8 m) (cats: 2, dogs too) (at 10:30, sunny) (size:4x6) (iso:100, grainy)",
+        "f:1.4, aperture: 1.4, age:25 (16：9) (lens:8mm) (sizes: 1,2,3)",
+        r"¯\_(ツ)_/¯ std::map, at night -- alone, fill the ___ in",
+        '{"subject": {"name": "cat", "size":1.5}}',
         "(16:9) at (10:30) [4:3]",
         "(open",
-        "shut:2)",
         ":) a\\b",
         "(note: red)",
         "SALT AND PEPPER",
@@ -63,7 +67,6 @@ def test_ordinary_text_is_left_alone(prompt):
         ("((cat: 1.5 ))", "cat", [("cat", 1.65)]),
         ("(a (b:2):1.5)", "a b", [("a", 1.5), ("b", 3)]),
         ("(cat", "cat", [("cat", 1.1)]),
-        ("cat:1.5)", "cat:1.5)", []),
         (r"\(cat\)", "(cat)", []),
         (r"a\b\\c", r"ab\c", []),
         ("(a)(b)", "ab", [("ab", 1.1)]),
@@ -93,7 +96,7 @@ def test_unsupported_markup_is_named(parse, prompt, message):
 @pytest.mark.parametrize(
     ("prompt", "grammar", "message"),
     [
-        ("a [cat:dog:0.5]", "explicit", 'scheduling.*grammar="a1111"'),
+        ("a [cat:dog:0.5]", "explicit", "scheduling.*grammar=a1111"),
         ("a [cat:10]", "explicit", "scheduling"),
         ("a [cat|dog]", "explicit", "alternation"),
         ("a cat AND a dog", "a1111", "composition"),
@@ -152,10 +155,64 @@ def test_schedules_and_alternation(prompt, steps):
         ("(cat:1.3)", "compel", "a1111"),
     ],
 )
-def test_another_grammars_markup_is_named(prompt, grammar, owner):
-    (warning,) = markup.foreign_markup(prompt, grammar)
-    assert f'grammar="{owner}"' in warning
+def test_another_grammars_markup_is_refused_with_that_grammars_name(prompt, grammar, owner):
+    with pytest.raises(DiffAttnError, match=f"grammar={owner}"):
+        markup.parse(prompt, grammar)
     assert markup.parse(prompt, owner).spans
+
+
+@pytest.mark.parametrize("parse", [parse_explicit, parse_a1111])
+@pytest.mark.parametrize(
+    "typed",
+    ["(red:1,5)", "（red：1.5）", "(red：1.5)", "（red:1.5)", "（red： １．５）", "(red: 1，5 )"],
+)
+def test_weights_as_people_type_them_act(parse, typed):
+    assert parsed(parse, f"(a {typed} cat:2)") == parsed(parse, "(a (red:1.5) cat:2)")
+
+
+MISTYPED = [
+    *("(red:1.5, blue:0.5)", "(red: 2, blue: 3)", "(red:1.5 circle)", "(red:1, 5)", "(red:1.4x)"),
+    *("(red:1.4", "a (red: 1.4 circle", "red:2)", "red:1.4, blue", "(red):1.4", "(red:1.4]"),
+    *("(red:150%)", "(red;1.4)", "(red=1.4)", "(red:1,500)", "（red：1.5，blue：0.5）"),
+]
+FOREIGN = {
+    "{red|blue}": "random choice",
+    "a __colours/warm__ cat": "wildcard",
+    "a photo of {prompt}": "placeholder",
+    "{{red}}": "NovelAI",
+    "1.5::red::": "NovelAI",
+    "red::2 blue::1": "Midjourney",
+    "embedding:name": "--embedding",
+    "a red circle --n blue --w 64 --d 7": "'--n' is an option",
+    "a cat —ar 16:9": "an option",
+    "<random:red,blue>": "SwarmUI",
+    "a cat ADDCOL a dog": "RegionalPrompts",
+    "a cat Negative prompt: blurry": "--negative",
+}
+
+
+@pytest.mark.parametrize("parse", [parse_explicit, parse_a1111])
+@pytest.mark.parametrize("prompt", MISTYPED)
+def test_a_mistyped_weight_is_refused(parse, prompt):
+    with pytest.raises(DiffAttnError, match=r"backslash before the '[:：;=]'"):
+        parse(prompt)
+
+
+@pytest.mark.parametrize("grammar", GRAMMARS)
+@pytest.mark.parametrize("prompt", FOREIGN)
+def test_other_tools_markup_is_refused_by_name(prompt, grammar):
+    with pytest.raises(DiffAttnError, match=FOREIGN[prompt]):
+        markup.parse(prompt, grammar)
+
+
+@pytest.mark.parametrize("prompt", [*FOREIGN, "(red:1,5)", "red:1.4", "((cat))", "Disney+"])
+def test_a_backslash_makes_markup_text(prompt):
+    assert parsed(parse_explicit, screening.escaped(prompt, "explicit")) == (prompt, [])
+
+
+def test_both_ends_of_a_bracket_may_be_escaped():
+    typed = r"\{a|b\} \[c|d\] \(\(e\)\) \(f:1,5\) \<lora:g>"
+    assert parsed(parse_explicit, typed) == (typed.replace("\\", ""), [])
 
 
 WORDS = ["cat", "16:9", "C++", "score_9", "t-shirt", "猫", "кошка", "قطة", "naïve", "🐈", "3.5"]
@@ -166,9 +223,8 @@ def test_words_emoticons_and_loose_brackets_keep_every_word(grammar):
     draw = random.Random(0)
     for _ in range(300):
         pieces = draw.choices([*WORDS, ":)", ":(", ";)", "(", ")", "^_^", "<3", ","], k=12)
-        text = markup.parse(prompt := " ".join(pieces), grammar).text
+        text = markup.parse(" ".join(pieces), grammar).text
         assert [x for x in text.split() if x in WORDS] == [x for x in pieces if x in WORDS]
-        assert all("stays a ratio" in x for x in markup.foreign_markup(prompt, grammar))
 
 
 @pytest.mark.parametrize("grammar", GRAMMARS)

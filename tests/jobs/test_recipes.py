@@ -154,9 +154,10 @@ def test_a_bad_recipe_is_refused(tmp_path, text, message):
         Recipe.read(tmp_path / "a.yaml")
 
 
-@pytest.mark.parametrize("grammar", ["explicit", "a1111"])
+@pytest.mark.parametrize("grammar", ["explicit", "a1111", "compel"])
 def test_parsing_only_the_marked_part_gives_the_same_text(grammar):
     pieces = [*"()[]<>\\|: \n", " ", "cat", "16", ":1.5)", "lora:", "BREAK", "AND"]
+    pieces += [*"{}（）：+,", "__", "--", "1,5", "1.5", "embedding", "Negative prompt:"]
     emphasis, rng = Emphasis(grammar=grammar), random.Random(0)
     recipe = Recipe(processors=[emphasis])
     for _ in range(3000):

@@ -2,40 +2,24 @@
 
 import itertools
 import re
-from collections.abc import Iterator
-from typing import Literal
 
 from diffattn.core.prompts import schedules
+from diffattn.core.prompts.screening import Grammar, screened, unsupported
 from diffattn.core.prompts.words import LETTER, MAX_WEIGHT, Marked, Span
 from diffattn.errors import PromptError
 
-Grammar = Literal["explicit", "a1111", "compel"]
-
-# Each pattern, what it is, and what to do instead.
-_LORA = (r"<(?:lora|lyco|hypernet):[^<>]*>", "a LoRA tag", "Use --lora or load_lora_weights")
-_UNSUPPORTED = {
-    "explicit": [_LORA],
-    "a1111": [_LORA, (r"\bAND\b", "prompt composition", "Write it in lower case")],
-    "compel": [
-        _LORA,
-        (r"\.blend\(", "compel's blending", "Write one prompt"),
-        (r"\)\.and\(", "compel's conjunction", "Join the parts with BREAK"),
-        (r"\.swap\(", "compel's swapping", "Use the prompt-to-prompt workflow"),
-        (r"\b(?:with|use)Lora\(", "compel's LoRA call", "Use --lora or load_lora_weights"),
-    ],
-}
-
 _ESCAPED, _OTHER = r"\\(?P<escaped>[()])", r"(?P<text>.)"
 _RATIO = r"(?<![\w.])\d++:\d++(?=\s*+\))"  # or a time of day, as in (16:9)
+_PLAIN = r"[^\\()\[\]:\d]++"  # a run of text in which no markup can start
 _ENDS_WORD = r"(?![\w+-])"
 _EXPLICIT = re.compile(
     rf"{_ESCAPED}|(?P<open>\()|(?P<close>\))"
-    rf"|{_RATIO}|:\s*(?P<weight>[+-]?(?:[\d.]+|nan|inf))\s*\)|{_OTHER}",
+    rf"|{_RATIO}|:\s*(?P<weight>[+-]?(?:[\d.]+|nan|inf))\s*\)|{_PLAIN}|{_OTHER}",
     re.DOTALL,
 )
 _A1111 = re.compile(
     r"\\(?P<escaped>[()\[\]\\]?)|(?P<open>[(\[])|(?P<close>[)\]])"
-    rf"|{_RATIO}|:\s*(?P<weight>[+-]?[\d.]+)\s*\)|{_OTHER}",
+    rf"|{_RATIO}|:\s*(?P<weight>[+-]?[\d.]+)\s*\)|{_PLAIN}|{_OTHER}",
     re.DOTALL,
 )
 _SIGNS = rf"(?:\++|-+){_ENDS_WORD}"
@@ -47,17 +31,6 @@ _COMPEL = re.compile(
 )
 _A1111_FACTORS = {"(": 1.1, "[": 1 / 1.1}
 _COMPEL_FACTORS = {"+": 1.1, "-": 0.9}
-
-# What gives each grammar away, and the grammars in which it is only text.
-_FOREIGN: list[tuple[str, Grammar, tuple[Grammar, ...]]] = [
-    (
-        rf"\b[^\W\d]\w++(?:\+\+*+|--++){_ENDS_WORD}|\w\)(?:[+-]++{_ENDS_WORD}|\d*+\.\d+)",
-        "compel",
-        ("explicit", "a1111"),
-    ),
-    (r"\(\([^():]++\)\)|\[\[[^\[\]]++\]\]", "a1111", ("explicit", "compel")),
-    (r"[^\W\d]:\s*+[\d.]++\s*+\)", "a1111", ("compel",)),
-]
 
 
 class _Brackets:
@@ -119,19 +92,11 @@ class _Weighted:
 
 def parse(prompt: str, grammar: Grammar = "explicit") -> Marked:
     """The text without its markup, and its weights. With a schedule, those of the first step."""
-    for pattern, what, remedy in _UNSUPPORTED[grammar]:
-        if found := re.search(pattern, prompt):
-            raise _unsupported(found[0], what, remedy)
+    if grammar == "explicit" and "[" in prompt:
+        _refuse_schedules(prompt)
+    prompt = screened(prompt, grammar)
     weigh = {"explicit": _explicit, "a1111": _a1111, "compel": _compel}[grammar]
-    changes = schedules.changes_in(prompt) if grammar != "compel" else []
-    if not changes:
-        return weigh(prompt)
-    if grammar == "explicit":
-        letters = [0, *itertools.accumulate(map(str.isalpha, prompt))]
-        for (start, *_, end), when in changes:
-            if when is None or letters[end] > letters[start]:  # and not [4:3]
-                what = f"prompt {'alternation' if when is None else 'scheduling'}"
-                raise _unsupported(prompt[start : end + 1], what, 'Give emphasis grammar="a1111"')
+    if grammar != "a1111" or not (changes := schedules.changes_in(prompt)):
         return weigh(prompt)
 
     def at(step: int, steps: int) -> Marked:
@@ -140,16 +105,15 @@ def parse(prompt: str, grammar: Grammar = "explicit") -> Marked:
     return at(0, schedules.MANY_STEPS).changed(at=at)
 
 
-def foreign_markup(prompt: str, grammar: Grammar) -> Iterator[str]:
-    """A warning for each kind of another tool's markup that this grammar leaves as text."""
-    if grammar == "a1111" and (ratio := re.search(_RATIO, prompt)):
-        yield f"{ratio[0]} stays a ratio, where AUTOMATIC1111 reads a weight. For that, add .0."
-    for pattern, owner, others in _FOREIGN:
-        if grammar in others and (found := re.search(pattern, prompt)):
-            yield (
-                f"{found[0][-40:]!r} is a weight in the {owner} grammar, and only text here. To "
-                f'read it, give emphasis grammar="{owner}", as in --use emphasis:grammar={owner}.'
-            )
+def _refuse_schedules(prompt: str) -> None:
+    if not (changes := schedules.changes_in(prompt)):
+        return
+    letters = [0, *itertools.accumulate(map(str.isalpha, prompt))]
+    for (start, *_, end), when in changes:
+        is_ratio = when is not None and letters[end] == letters[start]  # as in [4:3]
+        if not is_ratio and prompt[start - 1 : start] != "\\":
+            what = f"prompt {'alternation' if when is None else 'scheduling'}"
+            raise unsupported(prompt, start, what, "Give --use emphasis:grammar=a1111")
 
 
 def _explicit(prompt: str) -> Marked:
@@ -220,11 +184,4 @@ def _weight(text: str) -> float:
         pass
     raise PromptError(
         f"{text!r} in the prompt is no usable weight. Give a number of 0 or more, as in (cat:1.4)."
-    )
-
-
-def _unsupported(text: str, what: str, remedy: str) -> PromptError:
-    return PromptError(
-        f"{text!r} is {what}, which is not read here. {remedy}, or turn emphasis off to keep it "
-        "as text."
     )

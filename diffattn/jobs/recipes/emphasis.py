@@ -2,21 +2,20 @@
 
 import functools
 import re
-import warnings
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from diffattn.core.prompts import markup
+from diffattn.core.prompts.screening import SIGN, Grammar
 from diffattn.core.vocabulary.processor import Processor
 from diffattn.jobs.recipes.settings import AnyRecipe, RecipeSettings
 
 if TYPE_CHECKING:
     from diffattn.processors.words.emphasis import Emphasis
 
-_SIGN = r"(?:[()\[\]<>\\]|AND|[+-](?!\w))"
-_ANY_SIGN = re.compile(_SIGN)
+_ANY_SIGN = re.compile(SIGN)
 # From the first word with a sign of markup to the last. The text around it needs no parsing.
-_MARKED_PART = re.compile(rf"(?<!\S)\S*{_SIGN}(?:.*{_SIGN})?\S*", re.DOTALL)
+_MARKED_PART = re.compile(rf"(?<!\S)\S*{SIGN}(?:.*{SIGN})?\S*", re.DOTALL)
 
 
 def without_markup(recipe: RecipeSettings, text: str) -> str:
@@ -27,23 +26,19 @@ def without_markup(recipe: RecipeSettings, text: str) -> str:
     return text[: part.start()] + _parsed(part[0], grammar_of(recipe)) + text[part.end() :]
 
 
-def grammar_of(recipe: RecipeSettings) -> markup.Grammar:
+def grammar_of(recipe: RecipeSettings) -> Grammar:
     return listed.grammar if recipe.processors and (listed := _listed(recipe)) else "explicit"
 
 
 def texts_of(recipe: RecipeSettings) -> list[str]:
     """All that a text encoder will be given: every prompt, and the processors' own."""
     own = [getattr(each, name) for each in recipe.processors for name in each.prompt_settings]
-    further = [x for name, x in recipe.args.items() if re.fullmatch(r"\w*prompt_\d", name)]
-    return _strings([*prompts_of(recipe), recipe.negative, *further, *own])
+    return _strings([*prompts_of(recipe), recipe.negative, *second_prompts(recipe).values(), *own])
 
 
-def warn_of_foreign_markup(recipe: RecipeSettings) -> None:
-    """As Emphasis would, where there is no weight of our own to bring it in."""
-    if recipe.emphasis and not _listed(recipe):
-        for text in texts_of(recipe):
-            for warning in markup.foreign_markup(text, "explicit"):
-                warnings.warn(warning, stacklevel=2)
+def second_prompts(recipe: RecipeSettings) -> dict[str, Any]:
+    """Return the arguments that hold text for a further encoder, such as `prompt_2`."""
+    return {name: x for name, x in recipe.args.items() if re.fullmatch(r"\w*prompt_\d", name)}
 
 
 def _strings(value: Any) -> list[str]:
@@ -71,6 +66,8 @@ def unweighted(recipe: AnyRecipe) -> AnyRecipe:
     return recipe.changed(
         prompt=bare(recipe.prompt),
         negative=bare(recipe.negative),
+        args=recipe.args
+        | {k: bare(x) for k, x in second_prompts(recipe).items() if type(x) is str},
         workflow=recipe.workflow and recipe.workflow.model_copy(update=further),
         emphasis=False,
     )
@@ -100,5 +97,5 @@ def _listed(recipe: RecipeSettings) -> "Emphasis | None":
 
 
 @functools.lru_cache(maxsize=4096)
-def _parsed(text: str, grammar: markup.Grammar) -> str:
+def _parsed(text: str, grammar: Grammar) -> str:
     return markup.parse(text, grammar).text

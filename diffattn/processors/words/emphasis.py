@@ -1,14 +1,15 @@
-import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, Self
 
 from pydantic import model_validator
 
 from diffattn.core.prompts import markup
+from diffattn.core.prompts.screening import Grammar
 from diffattn.core.prompts.words import Marked, Weighting
 from diffattn.core.vocabulary.call import Call
 from diffattn.core.vocabulary.edits import Edit
 from diffattn.core.vocabulary.settings import Branches
+from diffattn.errors import PromptError
 from diffattn.processors.words.reweight import WordWeights
 
 _NO_WEIGHTS = "the prompt gives no weights"
@@ -22,7 +23,7 @@ class Emphasis(WordWeights):
     Reweight, or on the embeddings, as in AUTOMATIC1111, ComfyUI and compel.
     """
 
-    grammar: markup.Grammar = "explicit"
+    grammar: Grammar = "explicit"
     """explicit reads (text:1.4) alone; a1111 also (text), [text] and schedules; compel text++."""
     weighting: Weighting = "attention"
     """What weights act on: attention, or the embeddings, as in a1111, comfyui or compel."""
@@ -40,16 +41,13 @@ class Emphasis(WordWeights):
         return self
 
     def rewrite(self, prompt: str) -> Marked:
-        for warning in markup.foreign_markup(prompt, self.grammar):
-            warnings.warn(warning, stacklevel=2)
         return self._with_weighting(markup.parse(prompt, self.grammar))
 
     def _with_weighting(self, prompt: Marked) -> Marked:
         if self.weighting == "compel" and any(span.weight < 1 for span in prompt.spans):
-            warnings.warn(
-                "For a weight below 1, compel also blends in an encoding without the word. That "
-                "is left out here, so the word is weakened less.",
-                stacklevel=2,
+            raise PromptError(
+                "For a weight below 1, compel blends in an encoding without the word, which is not "
+                'done here. Give weighting="comfyui", which is compel\'s formula without that.'
             )
         if at := prompt.at:
             prompt = prompt.changed(at=lambda step, steps: self._with_weighting(at(step, steps)))
