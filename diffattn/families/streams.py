@@ -39,6 +39,10 @@ class Stream:
         """Whether to go by the token ids and embeddings that are seen, and by nothing below."""
         return False
 
+    def argument_in(self, request: Request) -> str:
+        """Return the name of the argument whose text this encoder is given in this call."""
+        return self.argument
+
     def prepare(self, text: str, request: Request, branch: Branch) -> str:
         """What the tokenizer is given for this prompt: cleaned, and set in any template."""
         return text

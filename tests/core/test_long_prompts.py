@@ -4,12 +4,26 @@ import pytest
 import torch
 
 import diffattn
-from diffattn import NAG, DeLeak, DiffAttnError, Emphasis, Maps, Recipe, Regions, Reweight
+from diffattn import (
+    NAG,
+    DeLeak,
+    DiffAttnError,
+    Emphasis,
+    Maps,
+    Recipe,
+    RegionalPrompts,
+    Regions,
+    Reweight,
+)
 from diffattn.core.prompts.chunks import chunked
+from diffattn.core.prompts.encoding import Prompts
+from diffattn.core.prompts.words import Marked
+from diffattn.families import family_in
 from tests import tiny
 from tests.checks import distance
 from tests.tiny.modular import CLASSIC_CHANGES, TWINS
 from tests.tiny.text import clip_tokenizer
+from tests.trials import sparse
 
 FIRST = "a dark cat and green apples beside a dark cat and apples"  # a whole chunk
 SECOND = "a spotted cow and a brown horse"
@@ -162,10 +176,58 @@ def test_alternation_equals_changing_the_embeddings_by_hand():
 def test_a_methods_own_text_goes_through_the_same_parser():
     expected = attached("sd", "a cow", NAG("a cat"), **QUICK)
     assert torch.equal(attached("sd", "a cow", Emphasis(), NAG("a (cat:1.0)"), **QUICK), expected)
-    with pytest.warns(UserWarning, match="weights in its text"):
-        attached("sd", "a cow", Emphasis(), NAG("a (cat:2)"), **QUICK)
     weighted = attached("sd", "a cow", Emphasis(weighting="a1111"), NAG("a (cat:2)"), **QUICK)
     assert distance(weighted, expected) > 1e-4
+
+
+@pytest.mark.parametrize("name", ["sd", "sd3", "flux", "wan"])
+@pytest.mark.parametrize("weight", [0, 4])
+def test_weights_in_nags_text_act_as_they_do_in_the_prompt(name, weight):
+    prompt = f"a (cow:{weight}) and a cat"
+    alone = attached(name, prompt, Emphasis(), **QUICK)
+    same, other = (
+        attached(name, prompt, Emphasis(), NAG(text), **QUICK)
+        for text in (prompt, "a cow and a cat")
+    )
+    assert distance(same, alone) < 0.02 * distance(other, alone)
+
+
+def test_weights_in_nags_text_act_under_sparse_attention():
+    plain, nearly, weighted = (
+        attached("flux", "a cow", Emphasis(), sparse(), NAG(f"a (cat:{weight})"), **QUICK)
+        for weight in (1, 1.001, 4)
+    )
+    assert distance(nearly, plain) < 0.02 * distance(weighted, plain)
+
+
+def test_a_regions_prompt_is_read_to_its_end_or_refused():
+    def drawn(name, text, settings, **arguments):
+        regions = RegionalPrompts({text: (0, 0, 0.5, 1)}, **settings)
+        return attached(name, "a cat", regions, **QUICK, **arguments)
+
+    other_end = LONG.replace("cow", "cat")
+    assert distance(drawn("sd", LONG, {}), drawn("sd", other_end, {})) > 1e-4
+    with pytest.raises(DiffAttnError, match="would lose its end"):
+        drawn("wan", LONG, {}, max_sequence_length=4)
+    cut = (drawn("wan", x, {"truncate": True}, max_sequence_length=4) for x in (LONG, other_end))
+    assert torch.equal(*cut)
+
+
+def test_the_sdxl_refiner_finds_words_in_its_first_prompt():
+    pipe = tiny.CASES["sdxl"].pipe()
+    pipe.register_modules(tokenizer=None, text_encoder=None)
+    arguments = {"prompt": "a brown cat", "prompt_2": "horse"}
+    prompts = Prompts(pipe, family_in(pipe), arguments, Marked)
+    with prompts.recording():
+        pipe.encode_prompt(**arguments, do_classifier_free_guidance=False)
+    assert prompts.positions("cat", "positive", 0) == {3}
+    with pytest.raises(DiffAttnError, match=r"only in `prompt_2`.*attends to `prompt`"):
+        prompts.require("horse", ["positive"])
+
+
+def test_compels_weights_below_one_are_refused():
+    with pytest.raises(DiffAttnError, match='weighting="comfyui"'):
+        Emphasis(weighting="compel").rewrite("a (cat:0.5)")
 
 
 def test_a_weight_that_attention_never_sees_is_refused():
@@ -174,7 +236,7 @@ def test_a_weight_that_attention_never_sees_is_refused():
 
 
 def test_a_recipe_names_another_grammars_markup():
-    with pytest.warns(UserWarning, match='grammar="compel"'):
+    with pytest.raises(DiffAttnError, match="grammar=compel"):
         Recipe(prompt="a red circle++", steps=1).run("cpu")
 
 

@@ -165,9 +165,13 @@ class Prompts:
             if lost and streams:
                 raise PromptError(
                     f"The weight of {lost[0].marks()[0].text!r} in `{name}` would do nothing: "
-                    f"this model attends to `{_PREFIX[branch]}{streams[-1].argument}`. "
-                    "Put it there."
+                    f"this model attends to `{self._attended(branch)}`. Put it there."
                 )
+
+    def _attended(self, branch: Branch) -> str:
+        """Return the name of an argument whose words reach attention."""
+        streams = [stream for segment in self.segments for stream in segment]
+        return _PREFIX[branch] + streams[-1].argument_in(self.request)
 
     def positions(self, target: Phrase, branch: Branch, index: int) -> set[int]:
         return set().union(*(each.positions(target) for each in self.tokenized(branch, index)))
@@ -202,6 +206,13 @@ class Prompts:
             )
         if having:
             raise PromptError(f"The pipeline cleans {word!r} out of the prompt. Use another word.")
+        for name, prompts in self.given.items() if any(self.segments) else ():
+            branch: Branch = "negative" if name.startswith("negative") else "positive"
+            if branch in branches and any(occurrences(target, each) for each in prompts):
+                raise PromptError(
+                    f"{word!r} is only in `{name}`, and this model attends to "
+                    f"`{self._attended(branch)}`. Put it there."
+                )
         where = "negative prompt" if list(branches) == ["negative"] else "prompt"
         words = [
             w for encoding in tokenized for w in re.findall(r"\w+", encoding.prompt.text.lower())
@@ -214,7 +225,10 @@ class Prompts:
         return 0 if given is None else len(given)
 
     def _prompt(self, stream: Stream, branch: Branch, index: int) -> Marked:
-        for name in (_PREFIX[branch] + stream.argument, _PREFIX[branch] + "prompt"):
+        for name in (
+            _PREFIX[branch] + stream.argument_in(self.request),
+            _PREFIX[branch] + "prompt",
+        ):
             if (prompts := self.given.get(name)) and (len(prompts) > 1 or prompts[0].text):
                 return prompts[index % len(prompts)]
         return Marked("")

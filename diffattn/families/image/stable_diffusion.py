@@ -3,11 +3,18 @@ from diffattn.families.streams import SECOND_STREAM, Arguments, Request, Stream
 from diffattn.protocols import Denoiser
 
 
+class _SecondClip(Stream):
+    """SDXL's second encoder. The refiner has no other, and gives this one its first prompt."""
+
+    def argument_in(self, request: Request) -> str:
+        return "prompt" if getattr(request.pipe, "tokenizer", None) is None else self.argument
+
+
 class StableDiffusion(UNet):
     """SD 1.5, SD 2 and SDXL. SDXL's two CLIPs are joined on channels."""
 
     denoiser = "UNet2DConditionModel"
-    text = ((Stream(), SECOND_STREAM),)
+    text = ((Stream(), _SecondClip("tokenizer_2", "text_encoder_2", "prompt_2")),)
     encoded = ("encoder_hidden_states", None, "text_embeds")
     controlnet = "ControlNetModel"
 

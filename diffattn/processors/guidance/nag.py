@@ -9,7 +9,8 @@ from torch import Tensor
 
 from diffattn.core.vocabulary.attention import HIDDEN, AttentionInputs
 from diffattn.core.vocabulary.call import Call
-from diffattn.core.vocabulary.edits import Edit, Output, Recompute
+from diffattn.core.vocabulary.constants import constant
+from diffattn.core.vocabulary.edits import Bias, Edit, Output, Recompute
 from diffattn.core.vocabulary.evaluation import Evaluation
 from diffattn.core.vocabulary.layers import Layer
 from diffattn.core.vocabulary.passes import EncodedText
@@ -17,6 +18,7 @@ from diffattn.core.vocabulary.processor import Processor
 from diffattn.core.vocabulary.settings import Fraction
 from diffattn.families.base import Kind
 from diffattn.kernels.dense import aligned, widen
+from diffattn.processors.words.emphasis import Emphasis
 from diffattn.protocols import Denoiser
 
 
@@ -26,6 +28,7 @@ class _Words(NamedTuple):
     k: Tensor
     v: Tensor
     visible: Tensor | None  # bool (rows, 1, 1, tokens)
+    weights: Bias | None  # of its markup, by position in the text
 
 
 @dataclass
@@ -74,18 +77,21 @@ class NAG(Processor):
         if self.strength == 1 or self.blend == 0:
             now.log.note("its settings change nothing")
         elif rows and (is_joint or now.denoiser is not state.denoiser):
-            state.text, state.denoiser = state.text or now.encode(self.negative), now.denoiser
-            prompt = state.text.prompts.prompt("positive", 0)
-            if prompt.spans and prompt.weighting == "attention":
-                now.log.warn("weights in its text act only with Emphasis(weighting=...) set")
+            state.text, state.denoiser = state.text or self._encoded(now), now.denoiser
             inputs = now.inputs.take(rows if is_joint else rows[:1])
-            now.watch(inputs.with_text(state.text), self._remember)
+            now.watch(inputs.with_text(state.text), self._remember, joined_by=Emphasis)
+
+    def _encoded(self, now: Evaluation) -> EncodedText:
+        text = now.encode(self.negative)
+        for mark in text.prompts.marks(["positive"]):
+            text.prompts.require(mark, ["positive"])
+        return text
 
     def _remember(self, call: Call) -> None:
         a, text = call.attention, call.text
         visible = None if a.mask is None else _visible(a)[..., text]
         # Copies, since slices would keep the picture's keys alive.
-        words = _Words(a.k[:, :, text].clone(), a.v[:, :, text].clone(), visible)
+        words = _Words(a.k[:, :, text].clone(), a.v[:, :, text].clone(), visible, _weights(call))
         call.state.seen[call.layer, a.row] = words
 
     def edits(self, call: Call) -> Iterator[Edit]:
@@ -96,7 +102,12 @@ class NAG(Processor):
 
     def _guide(self, call: Call, words: _Words, out: Tensor, again: Recompute) -> Tensor:
         queries = slice(call.picture.start, call.references.stop)
-        other = again(same_text=False, **_with_words(call, again.attention, words))
+        bias = None
+        if words.weights:
+            keys, added = words.weights.keys, words.weights.amount
+            rows = added.repeat(len(out) // len(added), 1, 1, 1)
+            bias = Bias(tuple(call.text.start + key for key in keys), rows)
+        other = again(same_text=False, bias=bias, **_with_words(call, again.attention, words))
         positive, negative = widen(out[:, :, queries]), widen(other[:, :, queries])
 
         def norm(z: Tensor) -> Tensor:
@@ -106,6 +117,16 @@ class NAG(Processor):
         cap = (self.limit * norm(positive) / norm(extrapolated).clamp(min=1e-30)).clamp(max=1)
         guided = positive + self.blend * (cap * extrapolated - positive)
         return out.slice_scatter(guided.to(out.dtype), 2, queries.start, queries.stop)
+
+
+def _weights(call: Call) -> Bias | None:
+    """Return what the weights in the negative prompt add to the logits of its tokens."""
+    if not call.marks or call.state.text.prompts.prompt("positive", 0).weights_embeddings:
+        return None
+    keys = call.find(call.marks)
+    weights = constant(tuple(mark.weight for mark in call.marks), keys.members.device)
+    added = (weights**keys.members).prod(-1).log()[:, None, None]
+    return Bias(tuple(key - call.text.start for key in keys.positions), added)
 
 
 def _with_words(call: Call, a: AttentionInputs, words: _Words) -> dict[str, Tensor | None]:

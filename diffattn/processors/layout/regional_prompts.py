@@ -19,6 +19,7 @@ from diffattn.core.vocabulary.evaluation import Evaluation
 from diffattn.core.vocabulary.passes import EncodedText, Pass
 from diffattn.core.vocabulary.processor import Processor
 from diffattn.core.vocabulary.settings import Fraction
+from diffattn.errors import PromptError
 from diffattn.families.base import Family, Kind, Part
 from diffattn.images.regions import Region
 from diffattn.processors.layout.lora_tags import Switchboard, Tag, tags_in, without_tags
@@ -63,6 +64,8 @@ class RegionalPrompts(Processor):
     """The share of a region's prompt inside it. The base prompt has the rest."""
     alone: Fraction = 0.7
     """The share of the schedule in which a region sees only itself. Less joins them better."""
+    truncate: bool = False
+    """Cut off a prompt that is longer than a text encoder reads. By default it is refused."""
 
     prompt_settings: ClassVar[tuple[str, ...]] = ("texts",)
     needs_grid: ClassVar[bool] = True
@@ -132,7 +135,7 @@ class RegionalPrompts(Processor):
     def _draw(self, now: Evaluation, inputs: Pass, part: Part, prompt: str) -> Tensor:
         inputs, edits = inputs.only(part), None
         if part != "negative" and without_tags(prompt):
-            inputs = inputs.with_text(_encoded(now, prompt))
+            inputs = inputs.with_text(_encoded(now, prompt, self.truncate))
             edits = functools.partial(self._confine, self.regions[prompt])
         # The same one in every step, since processors keep things by it.
         batch = now.state.batches.setdefault((now.batch, part, prompt), inputs.batch)
@@ -149,14 +152,18 @@ def _only_inside(call: Call, region: Region) -> Bias:
     return Bias(keys.positions, F.pad(cover.log(), others)[:, None].to(keys.members.device))
 
 
-def _encoded(now: Evaluation, prompt: str) -> EncodedText:
+def _encoded(now: Evaluation, prompt: str, truncate: bool) -> EncodedText:
     """Its LoRAs are on, so those of the text encoders count too."""
     if prompt not in now.state.texts:
         text = now.state.texts[prompt] = now.encode(without_tags(prompt))
         for mark in text.prompts.marks(["positive"]):
             text.prompts.require(mark, ["positive"])
-        if limits := [x.limit for x in text.prompts.tokenized("positive", 0) if x.is_cut]:
-            now.log.warn(f"a text encoder reads only {min(limits)} tokens of {prompt!r:.60}")
+        limits = [x.limit for x in text.prompts.tokenized("positive", 0) if x.is_cut]
+        if limits and not truncate:
+            raise PromptError(
+                f"A text encoder reads only {min(limits)} tokens, so the region's prompt "
+                f"{prompt[:60]!r} would lose its end. Shorten it, or give truncate=true."
+            )
     return now.state.texts[prompt]
 
 
