@@ -18,6 +18,7 @@ from diffattn.images.pictures import read_picture
 from diffattn.jobs import modular_calls
 from diffattn.jobs.models import guiders
 from diffattn.jobs.pictures import pictures_of
+from diffattn.jobs.recipes.a1111 import CLIP_SKIP
 from diffattn.jobs.recipes.dtypes import dtype_name
 from diffattn.jobs.recipes.emphasis import stack_of
 from diffattn.jobs.recipes.settings import AnyRecipe, RecipeSettings
@@ -26,6 +27,7 @@ from diffattn.protocols import Pipeline
 
 USUAL_FPS = 16
 USUAL_TRUE_CFG = 4.0
+_SD2_TEXT_WIDTH = 1024  # by which its encoder is told from that of SD 1, in the same pipeline
 # The pipeline's argument for each plain setting of a recipe.
 _ARGUMENTS = {
     "negative": "negative_prompt",
@@ -215,10 +217,34 @@ def arguments_of(pipe: Any, recipes: Sequence[RecipeSettings]) -> dict[str, Any]
     for name in arguments.keys() - parameters.keys():
         raise SettingError(f"{_name_of(pipe)} takes no {_TAKEN.get(name, name)}. Leave that out.")
     scales = [guiders.SCALES.get(name) for name in own_guiders]
-    further = {k: _further(pipe, k, value) for k, value in recipe.args.items() if k not in scales}
+    args = _with_clip_skip(pipe, recipe.args)
+    further = {k: _further(pipe, k, value) for k, value in args.items() if k not in scales}
     if compat.is_modular(pipe):
         modular_calls.check_arguments(pipe, recipe, [*arguments, *further])
     return arguments | pictures | further
+
+
+def _with_clip_skip(pipe: Any, given: dict[str, Any]) -> dict[str, Any]:
+    """Return the arguments with AUTOMATIC1111's clip skip as diffusers counts it."""
+    args, parameters = dict(given), parameters_of(pipe)
+    if (layer := args.pop(CLIP_SKIP, None)) is None:
+        return args
+    if type(layer) is not int or layer < 1:
+        raise SettingError(f"AUTOMATIC1111's clip skip is 1 or more, and not {layer!r}.")
+    if "clip_skip" in args:
+        raise SettingError(f"Both clip_skip and {CLIP_SKIP} are among the arguments. Keep one.")
+    config = getattr(getattr(pipe, "text_encoder", None), "config", None)
+    # There, SD 2 and the models with several encoders read the same layer at 1 and at 2.
+    is_fixed = "prompt_2" in parameters or getattr(config, "hidden_size", 0) == _SD2_TEXT_WIDTH
+    if layer <= 1 + is_fixed:
+        return args
+    if is_fixed or "clip_skip" not in parameters:
+        raise SettingError(
+            f"There is no telling what AUTOMATIC1111's clip skip {layer} means for this "
+            f"{_name_of(pipe)}. Set it to 1 (--arg {CLIP_SKIP}=1), or give diffusers' own "
+            "args.clip_skip in its place."
+        )
+    return args | {"clip_skip": layer - 1}
 
 
 def _guides(pipe: Any, recipe: RecipeSettings) -> dict[str, Any]:

@@ -9,7 +9,9 @@ import pytest
 from PIL import ExifTags, Image, PngImagePlugin
 
 from diffattn import DiffAttnError, Emphasis, Recipe
+from diffattn.jobs.arguments import arguments_of
 from diffattn.jobs.recipes import a1111
+from tests import tiny
 from tests.command import command  # noqa: F401
 
 PARAMETERS = (
@@ -26,6 +28,7 @@ EXPECTED = Recipe(
     scheduler="DPM++ 2M Karras",
     guidance=6.5,
     seed=4,
+    args={"a1111_clip_skip": 2},
     size=(64, 48),
     loras=["ink wash.safetensors:0.8", "grain.safetensors"],
     processors=[Emphasis(grammar="a1111", weighting="a1111")],
@@ -59,7 +62,7 @@ def test_a_pictures_parameters_become_a_recipe_and_the_rest_is_listed(tmp_path, 
     recipe, warning = read(saved(tmp_path / name, PARAMETERS, codec))
     assert recipe.model_dump() == EXPECTED.model_dump()
     assert (
-        "Not carried over: Model: dream_8; Denoising strength: 0.4; Clip skip: 2; "
+        "Not carried over: Model: dream_8; Denoising strength: 0.4; "
         'ADetailer prompt: "eyes, Seed: 7".'
     ) in warning
 
@@ -95,6 +98,51 @@ def test_what_has_no_equal_here_is_named(tmp_path, text, settings, listed):
     recipe, warning = read(saved(tmp_path / "a.png", text))
     assert {name: getattr(recipe, name) for name in settings} == settings
     assert listed in warning
+
+
+@pytest.mark.parametrize("in_first_directory", [False, True])
+@pytest.mark.parametrize(
+    "comment",
+    [
+        b"UNICODE\0" + PARAMETERS.encode("utf-16"),
+        b"UNICODE\0" + f"\ufeff{PARAMETERS}".encode("utf-16-be"),
+        b"ASCII\0\0\0" + PARAMETERS.encode("utf-8-sig"),
+        bytes(8) + PARAMETERS.encode() + b"\0",
+        PARAMETERS.encode(),
+    ],
+    ids=["marked", "marked big-endian", "UTF-8", "undefined code", "no code"],
+)
+def test_an_exif_comment_gives_its_prompt_however_it_is_stored(
+    tmp_path, comment, in_first_directory
+):
+    exif = Image.Exif()
+    directory = exif if in_first_directory else exif.get_ifd(ExifTags.IFD.Exif)
+    directory[ExifTags.Base.UserComment] = comment
+    Image.new("RGB", (8, 8)).save(tmp_path / "a.jpg", exif=exif)
+    assert read(tmp_path / "a.jpg")[0].model_dump() == EXPECTED.model_dump()
+
+
+def test_what_was_text_in_that_tool_is_text_here(tmp_path):
+    recipe, _ = read(saved(tmp_path / "a.png", "{best}, red:1.2 (cat:2)\nSteps: 2, Seed: 1"))
+    assert recipe.processors[0].rewrite(recipe.prompt).text == "{best}, red:1.2 cat"
+    with pytest.raises(DiffAttnError, match="composition"):
+        recipe.processors[0].rewrite(
+            a1111.parse_parameters("a AND b\nSteps: 2, Seed: 1")[0]["prompt"]
+        )
+
+
+@pytest.mark.parametrize(
+    ("name", "there", "here"), [("sd", 1, None), ("sd", 2, 1), ("sdxl", 2, None), ("flux", 2, None)]
+)
+def test_clip_skip_means_the_layer_that_it_meant_there(name, there, here):
+    recipe = Recipe(prompt="a", args={a1111.CLIP_SKIP: there})
+    assert arguments_of(tiny.shared_pipe(name), [recipe]).get("clip_skip") == here
+
+
+@pytest.mark.parametrize(("name", "there"), [("sdxl", 3), ("pixart", 2), ("sd", 0)])
+def test_a_clip_skip_without_a_sure_meaning_is_refused(name, there):
+    with pytest.raises(DiffAttnError, match="AUTOMATIC1111's clip skip"):
+        arguments_of(tiny.shared_pipe(name), [Recipe(prompt="a", args={a1111.CLIP_SKIP: there})])
 
 
 def test_a_graph_of_comfyui_is_refused_by_name(tmp_path):
@@ -156,10 +204,8 @@ def test_a_job_lines_counts_make_that_many_pictures(diffattn):
 
 
 def test_options_that_do_not_act_are_named(diffattn):
-    _, said = jobs_of(diffattn, "--prompt a --restore_faces true", "b --steps 9", "c --seed 1")
-    assert len(said) == 2
-    assert "line 2: --steps is taken as part of the prompt" in said[0]
-    assert "'restore_faces'" in said[1]
+    _, (said,) = jobs_of(diffattn, "--prompt a --restore_faces true")
+    assert "'restore_faces'" in said
 
 
 @pytest.mark.parametrize(
@@ -168,6 +214,7 @@ def test_options_that_do_not_act_are_named(diffattn):
         ("--prompt a cat's toy", "never closed"),
         ("--prompt “a cat” --steps 2", "An editor has changed"),
         ('—prompt "a cat"', "An editor has changed"),
+        ("a red circle --n blue --w 64", "'--n' is an option"),
         ("--prompt a --steps", "--steps has no value"),
         ("--prompt a --seed 1 --seed 2", "given twice"),
         ("--prompt a --n_iter 9999 --batch_size 9999", "beyond the limit"),

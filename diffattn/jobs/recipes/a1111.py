@@ -7,11 +7,14 @@ from typing import Any, NamedTuple
 
 from PIL import ExifTags, Image
 
+from diffattn.core.prompts.screening import escaped
 from diffattn.errors import SettingError
 from diffattn.jobs.recipes import limits
 from diffattn.jobs.recipes.settings import RecipeSettings
 
 EMPHASIS = "emphasis:grammar=a1111,weighting=a1111"
+# Among a recipe's `args`. What it is in diffusers depends on the model, which is known only later.
+CLIP_SKIP = "a1111_clip_skip"
 SETTINGS_LINE = re.compile(r"^ *Steps: \d+, (?=[A-Z][\w ]{0,40}: ).*", re.MULTILINE)
 _NEGATIVE = re.compile(r"^ *Negative prompt:", re.MULTILINE)
 # A value with commas is in quotes or, from some sites, in brackets.
@@ -22,6 +25,7 @@ _SETTINGS = {"Steps": "steps", "Seed": "seed", "Size": "size", "CFG scale": "gui
 _WITHOUT_EFFECT = re.compile(
     r"(Version|User|Created Date|.* hash(es)?|Hashes): .*|Clip skip: 1|Emphasis: Original"
 )
+_CODE = re.compile(rb"\A(?:UNICODE\0|ASCII\0{3}|JIS\0{5}|\0{8})", re.IGNORECASE)
 _SHOWN = 30
 
 
@@ -44,12 +48,23 @@ class Imported(NamedTuple):
 
 
 def text_in(picture: Image.Image) -> str | None:
-    """From a PNG's `parameters`, or from the EXIF comment of a JPEG or WebP."""
-    texts = [picture.info.get("parameters")]
-    comment = picture.getexif().get_ifd(ExifTags.IFD.Exif).get(ExifTags.Base.UserComment)
-    if isinstance(comment, bytes):  # eight bytes name its code, but not the order of its bytes
-        texts += [comment[8:].decode(x, "replace") for x in ("utf-16-be", "utf-16-le", "utf-8")]
-    return next((x for x in (*texts, comment) if isinstance(x, str) and is_parameters(x)), None)
+    """Return the parameters from a PNG's text, a JPEG's comment or an EXIF comment."""
+    exif, tag = picture.getexif(), ExifTags.Base.UserComment
+    comments = (exif.get_ifd(ExifTags.IFD.Exif).get(tag), exif.get(tag))
+    found = (picture.info.get("parameters"), *comments, picture.info.get("comment"))
+    return next((text for x in found for text in _readings(x) if is_parameters(text)), None)
+
+
+def _readings(comment: Any) -> list[str]:
+    """Eight bytes may name a comment's character code, but they do not tell its byte order."""
+    if isinstance(comment, str):
+        if not _CODE.match(comment[:8].encode(errors="replace")):
+            return [comment]
+        comment = comment.encode("latin-1", "replace")  # as Pillow had decoded it
+    if not isinstance(comment, bytes):
+        return []
+    body = _CODE.sub(b"", comment)
+    return [body.decode(each, "replace") for each in ("utf-16-be", "utf-16-le", "utf-8")]
 
 
 def is_parameters(text: str) -> bool:
@@ -58,13 +73,15 @@ def is_parameters(text: str) -> bool:
 
 def parse_parameters(text: str) -> Imported:
     """A prompt, perhaps a line `Negative prompt: ...`, and a line `Steps: 20, Sampler: ...`."""
-    text = text.replace("\r\n", "\n").rstrip("\0")
+    text = text.replace("\r\n", "\n").replace("\ufeff", "").rstrip("\0")
     line, *others = SETTINGS_LINE.finditer(text)
     if others:
         raise SettingError("It holds the settings of several pictures. Keep one.")
     limits.check(len(line[0]), limits.PROMPT_CHARACTERS * 50, "characters of settings", "Trim it")
     prompt, *negative = _NEGATIVE.split(text[: line.start()], maxsplit=1)
     settings, left_out = prompts(prompt, "".join(negative))
+    for name in settings.keys() & {"prompt", "negative"}:  # other markup was only text there
+        settings[name] = escaped(settings[name], "a1111", keep="AND")
     settings["processors"] = [EMPHASIS]
     pairs = {key.strip(): value.strip() for key, value in _PAIR.findall(line[0]) if key.strip()}
     names = _SETTINGS
@@ -76,6 +93,8 @@ def parse_parameters(text: str) -> Imported:
             del pairs[key]
     if settings.get("true_cfg", settings.get("guidance", 2)) <= 1 and settings.pop("negative", ""):
         left_out.append("the negative prompt, which has no effect at that CFG scale")
+    if re.fullmatch(r"[2-9]|1[0-2]", pairs.get("Clip skip", "")):
+        settings["args"] = {CLIP_SKIP: int(pairs.pop("Clip skip"))}
     settings |= _sampler(pairs)
     unused = (f"{key}: {value}" for key, value in pairs.items())
     left_out += [each for each in unused if not _WITHOUT_EFFECT.fullmatch(each)]
