@@ -100,7 +100,7 @@ def test_files_as_people_save_them_give_the_same_jobs(jobs, how):
     ],
 )
 def test_code_pages_are_detected_and_named(jobs, text, encoding):
-    with pytest.warns(UserWarning, match=f"As {encoding}, line 1 reads"):
+    with pytest.warns(UserWarning, match=f"is read as .*{encoding[2:]}: '{text[:5]}"):
         assert column(jobs("a.txt", text.encode(encoding)), "prompt") == text.split("\n")
 
 
@@ -110,7 +110,7 @@ def test_an_encoding_can_be_named(jobs):
 
 def test_a_damaged_byte_is_not_passed_over(dry_run):
     damaged = "a café, at “night”\n".encode() + b"\xff"
-    assert "line 2 is not utf-8" in dry_run("a.txt", damaged, "--encoding", "utf-8")[1]
+    assert "cannot be read as utf-8" in dry_run("a.txt", damaged, "--encoding", "utf-8")[1]
     with pytest.warns(UserWarning, match="is not UTF-8"):
         dry_run("a.txt", damaged)
 
@@ -119,7 +119,7 @@ def test_text_stays_text(jobs):
     prompts = ['"Night", by a cat', "#1 mug; 16:9", "a\u2028b\x0cc", "=1+1", "text", "007"]
     assert column(jobs("a.txt", "\n\n".join(prompts)), "prompt") == prompts
     assert column(jobs("a.csv", 'Prompt\na, b, 3\n"c, d"'), "prompt") == ["a, b, 3", "c, d"]
-    bracketed = ['["a cat"] at night', "{a|b} BMW", "<b>", "a" + ".b" * 50]
+    bracketed = ['["a cat"] at night', r"\{a|b} BMW", "<b>", "a" + ".b" * 50]
     for first in bracketed:
         assert column(jobs("a.txt", f"{first}\nb"), "prompt") == [first, "b"]
     assert column(jobs("a.toml", f"prompts = {json.dumps(bracketed)}"), "prompt") == bracketed
@@ -148,19 +148,55 @@ def test_a_spreadsheets_tab_separated_file_is_unquoted(jobs):
 
 
 def test_the_first_usable_header_wins(jobs):
-    with pytest.warns(UserWarning, match="line 3 looks like another header"):
-        found = jobs("a.csv", "text,label\na red circle,first\nprompt,seed\na green cross,5")
-    assert column(found, "prompt") == ["a red circle", "prompt", "a green cross"]
     assert column(jobs("a.csv", "text\na cat\nprompt\nb"), "prompt") == ["a cat", "prompt", "b"]
 
 
 @pytest.mark.parametrize(
-    ("name", "text", "message"),
-    [("a.csv", "prompt,steps\na,2\nTotal,2", "total"), ("a.txt", "1. a\n2. b", "bullet or number")],
+    ("name", "text"),
+    [
+        ("a.csv", "prompt,id\na,1\nPrompt, ID\nb,2"),
+        ("a.txt", "1. a\n2) b"),
+        ("a.txt", "# Ideas\n- a\n-----\n  • b"),
+        ("a.txt", "// mine\na\n# c\nb"),
+    ],
 )
-def test_what_may_be_no_part_of_a_prompt_is_pointed_out(jobs, name, text, message):
-    with pytest.warns(UserWarning, match=message):
-        assert len(jobs(name, text)) == 2
+def test_repeated_headers_comments_and_bullets_are_left_out(jobs, name, text):
+    assert column(jobs(name, text), "prompt") == ["a", "b"]
+
+
+def test_prompts_that_only_resemble_such_rows_stay(jobs):
+    prompts = ["1. FC Köln", "-5 degrees", "total eclipse", "Total."]
+    assert column(jobs("a.txt", "\n".join(prompts)), "prompt") == prompts
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["prompt,negative\na,b", "prompt, negative\na, b", 'prompt,negative,seed\n"a", b'],
+)
+def test_a_plain_delimiter_starts_the_next_cell(jobs, text):
+    assert column(jobs("a.csv", text), "negative") == ["b"]
+
+
+def test_yaml_comments_are_still_comments(jobs):
+    text = "steps: 2 #few\nprompts: #mine\n- çà et là # first\n- 'in #ff0000' #red\n- no#1"
+    assert column(jobs("a.yaml", text), "prompt") == ["çà et là", "in #ff0000", "no#1"]
+
+
+def test_markup_is_text_without_emphasis(jobs):
+    prompt = "{a|b} --n c"
+    assert column(jobs("a.txt", prompt, "--no-emphasis"), "prompt") == [prompt]
+
+
+def test_a_second_prompt_is_a_column_whose_words_are_found(jobs):
+    (job,) = jobs("a.csv", "prompt,prompt_2,use\na cat,in oil,reweight:oil=2")
+    assert job["args"] == {"prompt_2": "in oil"}
+
+
+def test_a_swept_method_keeps_its_commas(jobs):
+    sweep = "processors=none,deleak:a,b,piecewise,reweight:a=2,b=3"
+    none, deleak, piecewise, reweight = column(jobs("a.txt", "a b", "--sweep", sweep), "processors")
+    assert (none, piecewise[0]["name"]) == ([], "Piecewise")
+    assert (deleak[0]["subjects"], reweight[0]["weights"]) == (["a", "b"], {"a": 2, "b": 3})
 
 
 def test_columns_that_sound_like_settings_act(jobs):
@@ -169,10 +205,9 @@ def test_columns_that_sound_like_settings_act(jobs):
         "prompt,sampler_name,scheduler,denoise,clip_skip,filename,image,args\n"
         "a,dpmpp_2m,karras,0.4,2,one,a.png,eta=1\nb,k_euler_ancestral,normal,1,,,,"
     )
-    with pytest.warns(UserWarning, match="clip_skip counts as in diffusers"):
-        first, second = jobs("a.csv", text)
+    first, second = jobs("a.csv", text)
     assert (first["scheduler"], first["strength"]) == ("dpmpp_2m karras", 0.4)
-    assert (first["args"], first["filename"]) == ({"eta": 1, "clip_skip": 2}, "one")
+    assert (first["args"], first["filename"]) == ({"eta": 1, "a1111_clip_skip": 2}, "one")
     assert (second.get("strength"), first["metadata"], second["metadata"]) == (None, {}, {})
 
 
@@ -255,10 +290,10 @@ def test_chosen_seeds_and_names_do_not_depend_on_order(jobs):
 def test_unknown_columns_are_kept_and_typos_hinted_at(jobs):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        found = jobs("a.csv", "prompt,stpes,author,caption\na,4,me,b")
-    assert found[0]["metadata"] == {"stpes": "4", "author": "me", "caption": "b"}
+        found = jobs("a.csv", "prompt,numstep,author,caption\na,4,me,b")
+    assert found[0]["metadata"] == {"numstep": "4", "author": "me", "caption": "b"}
     (warning,) = caught
-    assert "'stpes', 'author', 'caption'. Did you mean 'steps'" in str(warning.message)
+    assert "'numstep', 'author', 'caption'. Did you mean 'steps'" in str(warning.message)
 
 
 def test_the_printed_jobs_are_a_prompt_file(jobs):
@@ -270,6 +305,24 @@ def test_the_printed_jobs_are_a_prompt_file(jobs):
 ALIASES = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(28))
 ALIASES_IN_A_CELL = f"[&a0 [x]{''.join(f',&a{n + 1} [*a{n},*a{n}]' for n in range(28))}]"
 REFUSED = [
+    ("a.csv", "prompt,negative,seed\na red circle, on grass", "'on grass' could be the end"),
+    ("a.csv", "prompt,negative,seed\na circle, big,5", "'big' could be the end of the prompt"),
+    ("a.csv", "prompt, negative, seed\na circle, red", "'red' could be the end"),
+    ("a.csv", "prompt,negative,note\na,dark, blurry", "could be the end of the negative"),
+    ("a.yaml", "- é\n- a cat in #ff0000, studio light", "line 2: YAML takes '#ff0000, studio"),
+    ("a.yaml", "prompt: a\nnegative: #blurry", "YAML takes '#blurry'"),
+    ("a.yaml", "- {prompt: a cat, on grass}", "'on grass' has no value"),
+    ("a.yaml", "- !wow a cat", "starts with !"),
+    ("a.csv", "text,label\na,b\nprompt,seed\nc,5", "line 3: It is a header with other columns"),
+    ("a.csv", "prompt,steps\na,2\nSubtotal,2\nb,1", "line 3: 'Subtotal' looks like"),
+    ("a.csv", "id,prompt\n1,a\nTotal,1", "line 3: 'Total' looks like"),
+    ("a.csv", "prompt\na\nTotal: 1", "line 3: 'Total: 1' looks like"),
+    ("a.txt", "a\nTotal: 1 prompts", "line 2: 'Total: 1 prompts' looks like"),
+    ("a.txt", "Animals:\na cat", "line 1: 'Animals:' looks like a heading"),
+    ("a.txt", "My ideas\n- a cat", "line 2 is an item of a list, and line 1 is not"),
+    ("a.csv", "prompt,stpes\na,4", "Did you mean 'steps'"),
+    ("a.yaml", "prompt: a\nsweep:\n  seed:\n", "The seed has no values to sweep"),
+    ("a.yaml", "prompt: a\nsweep: use=reweight:a=2,3", "as in reweight.red=2,3"),
     ("a.csv", "prompt,negative\na,b\na cat, sitting,blurry", "line 3: It has 3 cells"),
     ("a.csv", "prompt,guidance\na cat,7,5", "line 2: It has 3 cells"),
     ("a.csv", 'prompt,seed\n"two\nlines",1\n"open,2\nb,3', "line 4: A cell's quotes"),
@@ -343,7 +396,7 @@ def test_what_is_wrong_or_ambiguous_is_refused(dry_run, name, content, message):
         (["--sweep", "piecwise.density=1"], "Did you mean 'piecewise'"),
         (["--sweep", "piecewise.densty=1"], "Did you mean 'density'"),
         (["--use", "maps:dog"], "in none of the prompts"),
-        (["--encoding", "klingon"], "no encoding"),
+        (["--encoding", "klingon"], "unknown encoding"),
     ],
 )
 def test_mistaken_options(dry_run, options, message):
@@ -364,7 +417,7 @@ def test_the_example_files_are_sound(jobs, path):
 
 
 def test_a_dry_run_prints_only_jobs_and_does_without_torch(tmp_path):
-    (tmp_path / "a.csv").write_text("A title\nprompt,sede\na cat.,1")
+    (tmp_path / "a.csv").write_text("A title\nprompt,note\na cat.,1")
     arguments = ["-X", "importtime", "-m", "diffattn.cli", "batch", tmp_path / "a.csv", "--dry-run"]
     run = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, check=True)
     assert json.loads(run.stdout)["prompt"] == "a cat."

@@ -58,6 +58,24 @@ def test_the_first_visible_sheet_gives_the_jobs_of_its_csv():
     )
 
 
+def test_rows_that_a_filter_hides_are_left_out():
+    book = book_of(["prompt", "seed"], ["a", 1], ["b", 2], ["Prompt", "Seed"], ["c", 3])
+    book.active.row_dimensions[3].hidden = True
+    with pytest.warns(UserWarning, match="1 hidden rows are left out"):
+        assert jobs(book) == csv_jobs("prompt,seed\na,1\nc,3")
+
+
+def test_a_merged_cell_holds_for_each_of_its_rows():
+    book = book_of(["prompt", "negative"], ["a", "blurry"], ["b"], ["c"])
+    book.active.merge_cells("B2:B3")
+    assert jobs(book) == csv_jobs("prompt,negative\na,blurry\nb,blurry\nc,")
+
+
+def test_a_total_is_refused():
+    with pytest.raises(DiffAttnError, match="row 3: 'Total' looks like a table's total"):
+        jobs(book_of(["prompt", "steps"], ["a", 2], ["Total", "=SUM(B2:B2)"]))
+
+
 def test_a_formula_gives_the_value_that_was_saved_with_it():
     book = book_of(["prompt", "seed"], ["a", "=3+4"])
     book.save("plain.xlsx")

@@ -18,10 +18,9 @@ from diffattn.jobs.batch.rows.columns import Choices
 from diffattn.jobs.batch.rows.prompt_file import Row, read_prompt_file
 from diffattn.jobs.recipe import Recipe
 from diffattn.jobs.recipes import catalogue, limits
-from diffattn.jobs.recipes.emphasis import without_markup
+from diffattn.jobs.recipes.emphasis import second_prompts, without_markup
 
 _PROBLEMS_SHOWN = 20
-_TOTALS = ("total", "totals", "grand total", "sum")
 _OF_A_JOB = {"prompt", "negative", "seed", "filename"}  # and not of its setup
 _ADDED = {"processors", "parts", "args"}  # to those that a row inherits
 
@@ -74,13 +73,6 @@ class _Planner:
     def jobs(self, rows: Iterator[Row]) -> list[Job]:
         entries = self._entries(rows)
         self._name_the_metadata()
-        given = {key for entry in entries for key in entry.choices}
-        if "args.clip_skip" in given:
-            warnings.warn(
-                "clip_skip counts as in diffusers. AUTOMATIC1111's 2 is 1 on Stable Diffusion 1, "
-                "and is what SDXL does without it.",
-                stacklevel=2,
-            )
         jobs: list[Job] = []
         for entry in entries:
             try:
@@ -93,11 +85,6 @@ class _Planner:
         if not jobs:
             raise SettingError("It holds no prompts.")
         self._account_for_words(len(jobs))
-        if jobs[-1].prompt.lower().rstrip(":") in _TOTALS:
-            warnings.warn(
-                f"{jobs[-1].place} looks like a table's total, but is run as a prompt.",
-                stacklevel=2,
-            )
         return jobs
 
     def _complain(self, place: str, error: DiffAttnError) -> None:
@@ -197,6 +184,9 @@ class _Planner:
             texts["positive"] += f" | {without_markup(setup.recipe, text)}"
         if negative:
             texts["negative"] = without_markup(setup.recipe, negative)
+        for name, text in second_prompts(setup.recipe).items() if setup.recipe.args else ():
+            side = "negative" if name.startswith("negative") else "positive"
+            texts[side] += f" | {without_markup(setup.recipe, str(text))}"
         absent = []
         for index, word, branch in setup.words:
             kind = type(setup.recipe.processors[index])

@@ -23,6 +23,8 @@ _TOML_TEXT = re.compile(
     re.DOTALL,
 )
 _DEEP_KEY = re.compile(rf"(?:\.[\w \t-]*+){{{limits.NESTING}}}")
+_TIGHT_COMMENT = re.compile(r"[ \t]+(#[^\s#].{0,30})")  # as in "a cat in #ff0000"
+_TEXT_KEY = re.compile("prompt|negative|text|caption|target", re.IGNORECASE)
 _NUMBER = re.compile(r"-?(?:0|[1-9][0-9]{0,30})(\.[0-9]+)?")
 
 
@@ -117,7 +119,8 @@ class _Loader(_BaseLoader):
 
     def __init__(self, text: str) -> None:
         super().__init__(text)
-        self._size = Size()
+        self._size, self._text = Size(), text
+        self._may_lose_text = "#" in text or "!" in text
 
     def construct_document(self, node: yaml.Node) -> Any:
         self._size.add(node)
@@ -127,6 +130,8 @@ class _Loader(_BaseLoader):
         return node.value if node.style else _scalar(node.value)
 
     def construct_sequence(self, node: yaml.SequenceNode, deep: bool = False) -> Items:
+        for each in node.value if self._may_lose_text else ():
+            self._require_whole(each, is_prompt=True)
         items = Items(super().construct_sequence(node))
         items.lines = [each.start_mark.line + 1 for each in node.value]
         return items
@@ -140,6 +145,11 @@ class _Loader(_BaseLoader):
                 key := self.construct_scalar(name) if name.value.isdigit() else name.value
             ) in table:
                 raise _at(name, f"{key!r} is given twice. Keep one.")
+            is_bare = node.flow_style and value.value == "" and not value.style
+            if is_bare and ":" not in self._text[name.end_mark.index : value.end_mark.index]:
+                raise _at(name, f"{key!r} has no value. Put text with , or {{ in quotes.")
+            if self._may_lose_text:
+                self._require_whole(value, is_prompt=bool(_TEXT_KEY.search(name.value)))
             table[key] = self.construct_object(value)
         merged = table.pop("<<", [])
         for other in merged if isinstance(merged, list) else [merged]:
@@ -147,6 +157,21 @@ class _Loader(_BaseLoader):
                 raise _at(node, "<< merges tables alone. Give it the alias of one.")
             table = other | table
         return table
+
+    def _require_whole(self, node: yaml.Node, is_prompt: bool) -> None:
+        """Raise for unquoted text of which YAML took a part for a comment or a tag."""
+        if not isinstance(node, yaml.ScalarNode) or node.style:
+            return
+        if not (is_prompt or " " in node.value) or _NUMBER.fullmatch(node.value):
+            return
+        if comment := _TIGHT_COMMENT.match(self._text, node.end_mark.index):
+            raise _at(
+                node,
+                f"YAML takes {comment[1]!r} for a comment. Put the whole text in quotes; or, if it "
+                "is a comment, put a space after the #.",
+            )
+        if re.match("!(?!!)", self._text[node.start_mark.index : node.start_mark.index + 2]):
+            raise _at(node, "YAML drops a first word that starts with !. Put the text in quotes.")
 
 
 class Size:

@@ -1,6 +1,5 @@
 """Reading a text file in whichever encoding an editor or a spreadsheet saved it."""
 
-import codecs
 import re
 import warnings
 from pathlib import Path
@@ -26,24 +25,21 @@ def read_text(path: Path, most_bytes: int, encoding: str | None = None) -> str:
     if len(data) > most_bytes:
         raise SettingError(f"It is beyond the limit of {most_bytes // 2**20} MiB. Split it.")
     body = data.removesuffix(b"\x1a")  # the mark with which DOS ends a file
-    chosen = (
+    name = (
         encoding
         or chardet.detect(body, max_bytes=most_bytes, include_encodings=_LIKELY)["encoding"]
     )
-    if chosen is None:
+    if name is None:
         raise SettingError("It is not text. From a spreadsheet, save it as CSV or .xlsx.")
     try:
-        text = _LINE_END.sub("\n", data.decode(name := codecs.lookup(chosen).name))
-    except LookupError:
-        raise SettingError(f"There is no encoding {encoding!r}. Try cp1252 or utf-16.") from None
-    except UnicodeDecodeError as error:
-        line = _LINE_END.sub("\n", data[: error.start].decode(name, "replace")).count("\n") + 1
-        raise SettingError(f"line {line} is not {name}. Save the file as UTF-8.") from None
-    if not (encoding or name.startswith("utf") or text.isascii()):
-        line, sample = next((n, x) for n, x in enumerate(text.split("\n"), 1) if not x.isascii())
+        text = _LINE_END.sub("\n", data.decode(name))
+    except (LookupError, UnicodeDecodeError) as error:
+        raise SettingError(f"It cannot be read as {name}: {error}. Save it as UTF-8.") from None
+    if not (encoding or name.lower().startswith("utf") or text.isascii()):
+        sample = next(line for line in text.split("\n") if not line.isascii())
         warnings.warn(
-            f"{path} is not UTF-8. As {name}, line {line} reads {sample[:60]!r}. "
-            "If that is wrong, save it as UTF-8 or name its encoding.",
+            f"{path} is not UTF-8, and is read as {name}: {sample[:60]!r}. If that is wrong, save "
+            "it as UTF-8 or give --encoding.",
             stacklevel=2,
         )
     return _unfenced(text.replace("\ufeff", "").removesuffix("\x1a"))

@@ -8,7 +8,7 @@ from typing import Any
 
 from diffattn.errors import SettingError, suggest
 from diffattn.jobs.recipe import Recipe
-from diffattn.jobs.recipes import catalogue, documents, features, limits
+from diffattn.jobs.recipes import a1111, catalogue, documents, features, limits
 from diffattn.jobs.recipes.formats import PICTURE_SUFFIXES, VIDEO_SUFFIXES
 
 # The values that each setting takes in turn. All but a sweep's have one.
@@ -19,6 +19,8 @@ NUMBERS = (*WHOLE, "guidance", "true_cfg", "strength")
 _SETTINGS = [
     name for name in (*Recipe.model_fields, "width", "height") if name not in ("version", "tuned")
 ]
+_CLIP_SKIP = f"args.{a1111.CLIP_SKIP}"
+_SECOND_PROMPTS = [f"{x}prompt_{n}" for x in ("", "negative_") for n in (2, 3)]
 _OTHER_NAMES = {
     "prompt": "prompts positiveprompt",
     "negative": "negativeprompt negprompt",
@@ -38,16 +40,23 @@ _OTHER_NAMES = {
     "reference": "ipadapterimage",
     "embeddings": "embedding",
     "processors": "processor use",
-    "args.clip_skip": "clipskip",
+    _CLIP_SKIP: "clipskip",
     "filename": "outputfilename outputfile outputname",
     "schedule": "scheduletype",  # such as Karras, which goes with a sampler
 }
 _BY_NAME = {
     name: setting
-    for setting in (*_SETTINGS, "sweep", "metadata", "filename", "args.clip_skip", "schedule")
+    for setting in (*_SETTINGS, "sweep", "metadata", "filename", _CLIP_SKIP, "schedule")
     for name in (setting.replace("_", ""), *_OTHER_NAMES.get(setting, "").split())
     if name != "schedule"
-}
+} | {name.replace("_", ""): f"args.{name}" for name in _SECOND_PROMPTS}
+# A column that is a letter away from one of these is a slip, unless it is a word of its own.
+_OFTEN_MISTYPED = (
+    *("prompt", "negative", "negativeprompt", "seed", "steps", "guidance", "guidancescale"),
+    *("cfgscale", "strength", "width", "height", "size", "frames", "scheduler", "sampler"),
+    *("processors", "filename", "clipskip"),
+)
+_WORDS = ("speed", "weight", "sample", "samples", "schedule", "frame", "step")
 _SPACINGS = ("karras", "exponential", "beta")
 _USUAL_SPACINGS = ("normal", "uniform")
 # What some system forbids in a file's name, or reads as a place or as a device.
@@ -107,6 +116,16 @@ def near_setting(name: str) -> str | None:
     return _BY_NAME[near[0]] if near else None
 
 
+def _meant_by(name: str) -> str | None:
+    """Return the setting of which this name is surely a misspelling."""
+    for known in _OFTEN_MISTYPED if (plain := _plain(name)).isalpha() else ():
+        if plain not in _WORDS and abs(len(plain) - len(known)) <= 1:
+            is_near = difflib.SequenceMatcher(None, plain, known).ratio() > 0.8
+            if is_near or sorted(plain) == sorted(known):
+                return _BY_NAME[known]
+    return None
+
+
 @functools.lru_cache(maxsize=256)
 def checked_settings(names: tuple[Any, ...]) -> list[str | None]:
     limits.check(len(names), limits.COLUMNS, "columns", "Remove some")
@@ -117,6 +136,11 @@ def checked_settings(names: tuple[Any, ...]) -> list[str | None]:
             raise SettingError(f"{seen[setting]!r} and {name!r} both give the {setting}. Keep one.")
         if setting:
             seen[setting] = name
+        elif (meant := _meant_by(str(name))) and meant not in settings:
+            raise SettingError(
+                f"{name!r} is no setting. Did you mean {meant!r}? To keep it as metadata, name it "
+                f"'my {name}'."
+            )
     return settings
 
 
@@ -171,9 +195,35 @@ def read_sweep(sweep: Any) -> Choices:
         if setting in choices:
             raise SettingError(f"The {setting} is swept twice. List its values once.")
         if isinstance(values, str):
-            values = [each.strip() for each in catalogue.split(values)]
+            values = _swept_values(setting, values)
+        elif values is None:
+            values = []
         choices[setting] = _each(setting, values if isinstance(values, list) else [values])
     return _with_size(choices)
+
+
+def _swept_values(setting: str, text: str) -> list[str]:
+    """Split at the commas between values, and not at those in a value such as deleak:a,b."""
+    values: list[str] = []
+    for piece in map(str.strip, catalogue.split(text)):
+        if values and ":" in values[-1] and _continues(setting, piece):
+            if "=" in values[-1] and re.fullmatch(r"[\d.]+", piece):
+                raise SettingError(
+                    f"Cannot tell what {piece} is after {values[-1]!r}. Sweep one setting of a "
+                    "method by its name, as in reweight.red=2,3."
+                )
+            values[-1] += f",{piece}"
+        else:
+            values.append(piece)
+    return values
+
+
+def _continues(setting: str, piece: str) -> bool:
+    if setting in ("scheduler", "guider", "cache"):
+        return bool(re.match(r"[\w-]+=", piece))
+    if setting not in ("processors", "workflow") or re.match(r"[\w-]+:", piece):
+        return False
+    return _plain(piece) not in ("none", *map(str.lower, catalogue.all_classes()))
 
 
 def _each(setting: str, values: list[Any]) -> Sequence[Any]:
@@ -189,6 +239,8 @@ def check_count(jobs: int) -> None:
 
 
 def _values(setting: str, value: Any) -> Sequence[Any]:
+    if value is None and setting in ("negative", *WHOLE):  # among a sweep's values, for the default
+        return [None]
     if setting in ("prompt", "negative"):
         if isinstance(value, list | dict) or value is None:
             raise SettingError(f"The {setting} should be text. Put it in quotes.")
@@ -208,9 +260,11 @@ def _values(setting: str, value: Any) -> Sequence[Any]:
         return [documents.parse_json(value) if is_json else catalogue.split(value, ";\n")]
     if setting == "workflow" and value.startswith("{"):
         return [documents.parse_json(value)]
+    if setting.removeprefix("args.") in _SECOND_PROMPTS:
+        return [value]
     if _DECIMAL_COMMA.fullmatch(value):
         value = value.replace(",", ".")
-    if setting == "args.clip_skip":
+    if setting in ("args.clip_skip", _CLIP_SKIP):
         return _whole_numbers("clip_skip", value)
     if setting.startswith("args."):
         return [features.value_of(value)]

@@ -10,18 +10,11 @@ from diffattn.jobs.recipes import a1111, limits
 
 _OPTION = re.compile(r"--([A-Za-z][\w-]*)(?:=(.*))?", re.DOTALL)
 _START = re.compile(r"\s*(?:--[A-Za-z]|[–—](?:prompt|negative_prompt|seed|steps)\b)")
-_LATER_OPTION = re.compile(r"\s--([A-Za-z][\w-]{0,30})\s")
 _COUNTS = ("n_iter", "batch_size")
 
 
 def is_job_line(line: str) -> bool:
     return bool(_START.match(line))
-
-
-def option_in(prompt: str) -> str | None:
-    """One of ours in a plain prompt, where it is only text."""
-    names = _LATER_OPTION.findall(prompt) if "--" in prompt else ()
-    return next((f"--{name}" for name in names if columns.setting_of(name)), None)
 
 
 def rows_of(line: str) -> list[dict[str, Any]]:

@@ -1,6 +1,5 @@
 """The rows of a prompt file, whatever its format."""
 
-import itertools
 import re
 import warnings
 from collections.abc import Iterable, Iterator
@@ -18,8 +17,14 @@ from diffattn.jobs.recipes.text import read_text
 # No prompt starts so, though many start with a bracket.
 _JSON_START = re.compile(r'\s*(?:(?:\[\s*)?\{\s*"[^"\n]*"\s*:|\[\s*"[^\n]*?"\s*[,\]]\s*(?:"|\Z))')
 _JSON_LINES = (".jsonl", ".ndjson")
+_HEADING_WORDS = 4
 _NAME = re.compile(r"[\w.]*")
-_LIST_MARK = re.compile(r"\s*(?:[-*•]|\d+[.)])\s")
+# How a line starts that is a comment or a rule, an item of a list, or a heading or a total.
+_LINE_START = re.compile(
+    r"\s*+(?:(?P<comment>(?:#++|//)(?:\s|$)|[-=*_#~]{3,}+\s*+$)"
+    r"|(?P<bullet>[-*+–—•◦▪●·]\s++(?:\[[ xX]\]\s++)?|•)|(?P<number>\(?\d{1,6}[.)]\s++)"
+    rf"|(?P<heading>(?i:prompts|{tables.TOTAL})\s*+$))"
+)
 
 
 class Row(NamedTuple):
@@ -92,25 +97,31 @@ def _lines(text: str) -> Iterator[tuple[int, str]]:
 
 
 def _prompt_lines(text: str) -> Iterator[Row]:
-    if sum(1 for _ in itertools.islice(_lines(text), 2)) > 1 and all(
-        _LIST_MARK.match(line) for _, line in _lines(text)
-    ):
-        warnings.warn("Each line starts with a bullet or number, which stays text.", stacklevel=2)
-    has_warned = False
-    for number, line in _lines(text):
+    """Yield a row for each prompt, without comments and the marks of a list."""
+    lines = [(number, line, _LINE_START.match(line)) for number, line in _lines(text)]
+    kinds = [(number, start.lastgroup) for number, _, start in lines if start]
+    items = [number for number, kind in kinds if kind in ("bullet", "number")]
+    # One numbered line among others is a prompt, such as "1. FC Köln".
+    is_list = len(items) > 1 or any(kind == "bullet" for _, kind in kinds)
+    if is_list and (other := next((number for number, _, start in lines if not start), None)):
+        raise SettingError(
+            f"line {items[0]} is an item of a list, and line {other} is not. Start every prompt "
+            "with a bullet or number, or none; start a heading with '# '."
+        )
+    for number, line, start in lines:
+        kind = start and start.lastgroup
+        if kind == "comment":
+            continue
+        if kind == "heading" or (line[-1] == ":" and len(line.split()) <= _HEADING_WORDS):
+            yield Row(f"line {number}", tables.no_prompt(line, "a heading or a total"))
+            continue
+        line = line[start.end() :] if start and is_list else line
         rows: list[Any] = [line]
         if job_lines.is_job_line(line):
             try:
                 rows = job_lines.rows_of(line)
             except SettingError as error:
                 rows = [error]
-        elif not has_warned and (option := job_lines.option_in(line)):
-            has_warned = True
-            warnings.warn(
-                f"line {number}: {option} is taken as part of the prompt. To make it act, start "
-                "the line with --prompt.",
-                stacklevel=2,
-            )
         for cells in rows:
             yield Row(f"line {number}", cells)
 

@@ -18,6 +18,14 @@ TAB_SUFFIXES = (".tsv", ".tab")
 LINES_SEARCHED = 30
 _OPEN_CELL = re.compile(r'(?:^|\t)"(?:[^"]|"")*+$')
 _NUMERIC = re.compile(r"[\d\s.,xX×-]*")
+TOTAL = (
+    r"(?:(?:grand |sub-?)?totals?|gesamt(?:ergebnis)?|summe|total général|合计|总计|合計|итого)"
+    r"(?:[\s:=(]++\d*+(?: (?:prompts|rows|images))?\)?)?"
+)
+# Subtotals of a spreadsheet end with a capital Total.
+_SUMMARY = re.compile(rf"(?i:{TOTAL}|sum:?|average:?)|\w+ Total")
+_LONGEST_SUMMARY = 24
+_TEXTS = ("prompt", "negative")
 
 
 class Header(NamedTuple):
@@ -119,7 +127,8 @@ def read_table(text: str, header: Header) -> Iterator[tuple[int, dict[str, str] 
     lines = re.sub(rf'(?<!")" +(?=[{header.delimiter}\n])', '"', text).split("\n")
     if is_literal := header.delimiter == "\t" and '"' in text and _quotes_are_text(lines, header):
         lines = text.split("\n")
-    reader, has_warned = _reader(lines, header, is_literal), False
+    reader, check = _reader(lines, header, is_literal), RowCheck(header)
+    spills = _spills(header)
     while True:
         number = header.line + reader.line_num + 1
         try:
@@ -128,15 +137,8 @@ def read_table(text: str, header: Header) -> Iterator[tuple[int, dict[str, str] 
             return
         except csv.Error as error:
             raise SettingError(f"line {number}: {_explain(error)}") from None
-        if cells == header.names or not "".join(cells).strip():
+        if not "".join(cells).strip() or check.repeats_header(cells):
             continue
-        if not has_warned and _is_like_a_header(cells):
-            has_warned = True
-            warnings.warn(
-                f"line {number} looks like another header, but is run as a row under the first, on "
-                f"line {header.line}.",
-                stacklevel=2,
-            )
         fitted = cells if len(cells) <= len(names) else _fitted(cells, lines[number - 1], header)
         if fitted is None:
             problem = (
@@ -145,7 +147,77 @@ def read_table(text: str, header: Header) -> Iterator[tuple[int, dict[str, str] 
             )
             yield number, SettingError(problem)
         else:
-            yield number, dict(zip(names, fitted, strict=False))
+            cut = spills and _cut_text(fitted, lines, number, header, spills)
+            yield number, cut or check.refusal(fitted) or dict(zip(names, fitted, strict=False))
+
+
+class RowCheck:
+    """Tells the rows of a table that are no prompts."""
+
+    def __init__(self, header: Header) -> None:
+        self._names = [name.lower() for name in header.names]
+        self._first, self._at = self._names[0], header.settings.index("prompt")
+
+    def repeats_header(self, cells: Sequence[str]) -> bool:
+        return cells[0].strip().lower() == self._first and self._names == [
+            cell.strip().lower() for cell in cells
+        ]
+
+    def refusal(self, cells: Sequence[str]) -> SettingError | None:
+        """Return the error for a total, or for the header of another table."""
+        prompt = cells[self._at] if self._at < len(cells) else ""
+        if len(prompt) > _LONGEST_SUMMARY:
+            return None
+        for cell in (prompt, cells[0]) if prompt.isdigit() else (prompt,):
+            if _SUMMARY.fullmatch(cell.strip()):
+                return no_prompt(cell, "a table's total")
+        words = [cell for cell in cells if cell]
+        is_header = " " not in prompt and len(words) > 1 and columns.names_a_prompt(words)
+        if is_header and all(x.lower() in self._names or columns.setting_of(x) for x in words):
+            return SettingError(
+                f"It is a header with other columns than the first, {self._names}. Give both "
+                "tables the same columns, or a file each."
+            )
+        return None
+
+
+def no_prompt(text: str, what: str) -> SettingError:
+    return SettingError(
+        f"{text.strip()!r} looks like {what}. Delete it; or, to draw it, end it with a full stop."
+    )
+
+
+def _spills(header: Header) -> list[int]:
+    """Return the columns of text whose end the next column would take without complaint."""
+    pairs = enumerate(itertools.pairwise(header.settings))
+    return [
+        place
+        for place, (own, following) in pairs
+        if header.delimiter in ",;" and own in _TEXTS and _takes_any_text(following)
+    ]
+
+
+def _takes_any_text(setting: str | None) -> bool:
+    return setting in (None, "metadata", "filename", *_TEXTS) or "prompt_" in str(setting)
+
+
+def _cut_text(
+    cells: list[str], lines: list[str], number: int, header: Header, spills: list[int]
+) -> SettingError | None:
+    """Return the error for an unquoted comma that is followed by a space, as in a sentence."""
+    line, spaced = lines[number - 1], f"{header.delimiter} "
+    for place in spills:
+        if place + 1 >= len(cells) or f"{cells[place]}{spaced}{cells[place + 1]}" not in line:
+            continue
+        # Some people put a space after every delimiter, in the header too.
+        is_habit = spaced in lines[header.line - 1] and len(cells) == len(header.names)
+        if cells[place] and not (is_habit or _NUMERIC.fullmatch(cells[place + 1])):
+            return SettingError(
+                f"{cells[place + 1][:40]!r} could be the end of the {header.settings[place]}, or "
+                f"belong under {header.names[place + 1]!r}. Put double quotes around the whole "
+                f"{header.settings[place]}."
+            )
+    return None
 
 
 def _reader(lines: list[str], header: Header, is_literal: bool = False) -> Any:
@@ -178,10 +250,6 @@ def _quotes_are_text(lines: list[str], header: Header) -> bool:
             return False
     warnings.warn("Its cells are not quoted as in CSV, so quotes are kept as text.", stacklevel=2)
     return True
-
-
-def _is_like_a_header(cells: list[str]) -> bool:
-    return len(cells) > 1 and "prompt" in cells and all(map(columns.setting_of, cells))
 
 
 def _explain(error: csv.Error) -> str:
