@@ -4,7 +4,7 @@ import itertools
 import re
 
 from diffattn.core.prompts import schedules
-from diffattn.core.prompts.screening import Grammar, screened, unsupported
+from diffattn.core.prompts.screening import USE_A1111, Grammar, screened, unsupported
 from diffattn.core.prompts.words import LETTER, MAX_WEIGHT, Marked, Span
 from diffattn.errors import PromptError
 
@@ -113,7 +113,7 @@ def _refuse_schedules(prompt: str) -> None:
         is_ratio = when is not None and letters[end] == letters[start]  # as in [4:3]
         if not is_ratio and prompt[start - 1 : start] != "\\":
             what = f"prompt {'alternation' if when is None else 'scheduling'}"
-            raise unsupported(prompt, start, what, "Give --use emphasis:grammar=a1111")
+            raise unsupported(prompt, start, what, USE_A1111)
 
 
 def _explicit(prompt: str) -> Marked:

@@ -21,7 +21,8 @@ SIGN = (
 )
 _LETTER = r"[^\W\d_]"
 _ENDS_WORD = r"(?![\w+-])"
-_USE_A1111 = "Give --use emphasis:grammar=a1111"
+_USE_GRAMMAR = 'Give emphasis grammar="{0}", as in --use emphasis:grammar={0}'
+USE_A1111 = _USE_GRAMMAR.format("a1111")
 _USE_LORA = "Use --lora or load_lora_weights"
 _ONE_WEIGHT = "Give each weight its own brackets, as in (red:1.4) (blue:0.5)"
 
@@ -70,7 +71,7 @@ _FOREIGN = [
         r"(?<!\S)",
         r"(?:--[A-Za-z][\w-]*+|[–—](?:ar|v|niji|stylize|seed|steps))(?![^\s=])",
         "an option",
-        "Give it as a setting, such as --negative or --size, or in a batch as a column",
+        "Give it as a setting outside the prompt, or in a batch as a column",
     ),
     _Foreign("", "Negative prompt:", "a second prompt", "Give what follows as --negative"),
     _Foreign(
@@ -91,7 +92,7 @@ _FOREIGN = [
             before,
             pattern,
             "a weight in the compel grammar",
-            "Give --use emphasis:grammar=compel",
+            _USE_GRAMMAR.format("compel"),
             ("explicit", "a1111"),
         )
         for before, pattern in [
@@ -103,7 +104,7 @@ _FOREIGN = [
         "",
         r"\(\([^():]++\)\)|\[\[[^\[\]]++\]\]",
         "a weight in the a1111 grammar",
-        _USE_A1111,
+        USE_A1111,
         ("explicit", "compel"),
     ),
     _Foreign(r"(?<!\w)", r"AND\b", "prompt composition", "Write it in lower case", ("a1111",)),
@@ -218,7 +219,7 @@ def _of_weight(token: re.Match[str], opened: list[int | None], grammar: Grammar)
     if start is not None and token["close"]:
         stop = token.end("close")
         if grammar == "compel":
-            return _Finding(at, ("a weight in the a1111 grammar", _USE_A1111))
+            return _Finding(at, ("a weight in the a1111 grammar", USE_A1111))
         if re.search(r"[,，]\d{3}", number):
             return _Finding(at, ("a number with an unclear comma", "Write a weight with a point"))
         plain = re.sub("[,。]", ".", unicodedata.normalize("NFKC", prompt[at:stop]))
