@@ -37,7 +37,6 @@ from diffattn.jobs.recipes import inputs, stored
 from diffattn.jobs.recipes.emphasis import (
     stack_of,
     texts_of,
-    warn_of_foreign_markup,
     without_markup,
 )
 from diffattn.jobs.recipes.settings import RecipeSettings
@@ -128,8 +127,6 @@ def _generated(
     arguments |= pictures.cropped_guides(first, arguments, control_argument(pipe))
     if first.loras:
         loras.set_scales(pipe, first.loras)
-    for each in recipes:
-        warn_of_foreign_markup(each)
     stack = [*first.processors, *observers]
     arguments |= preparing.further_models(pipe, first)
     with (

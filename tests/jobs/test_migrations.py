@@ -10,7 +10,9 @@ import pytest
 from PIL import Image
 
 from diffattn import DeLeak, Piecewise, Recipe
+from diffattn.core.prompts import markup
 from diffattn.errors import SettingError
+from diffattn.jobs.recipes import migrations
 from tests import FROZEN
 from tests.command import command, largest_difference  # noqa: F401
 from tests.jobs.batches import batch_command, lines, made  # noqa: F401
@@ -165,3 +167,83 @@ def test_a_row_whose_picture_was_stretched_is_made_again_unless_it_asks_for_that
     assert "Made 0" in batch("--fit", "stretch")
     Path("out/manifest.jsonl").write_text("")
     assert "Made 1." in batch()
+
+
+def migrated(is_second_release=True, **given):
+    """Returns these settings as they are after a run's recipe of version 1 has been migrated."""
+    run = json.loads((FROZEN / "recipe-1.json").read_text()) | {"workflow": None, "processors": []}
+    run |= (
+        {"prompt": "a", "emphasis": True} | ({"chunks": True} if is_second_release else {}) | given
+    )
+    run["processors"] = [{"during": [0, 1]} | each for each in run["processors"]]
+    Recipe(**(today := migrations.recipe(run)))
+    for each in today["processors"]:
+        del each["during"]
+    return {key: today[key] for key in given}
+
+
+@pytest.mark.parametrize(
+    ("grammar", "prompt", "text", "weights"),
+    [
+        ("explicit", "(red:1,5) （a：1.5） {a|b} --n c", None, []),
+        ("explicit", r"\{a\} \[b\] ((c)) d++ __e__ embedding:f (g:1.4", None, []),
+        ("explicit", "(red:1.5, blue:0.5)", "red:1.5, blue", [0.5]),
+        ("a1111", "(red:1,5) {a}", "red:1,5 {a}", [1.1]),
+        ("compel", "(red:1.5) cat+", "red:1.5 cat", [1.1]),
+    ],
+)
+def test_what_was_text_stays_text(grammar, prompt, text, weights):
+    recipe = migrated(prompt=prompt, processors=[{"name": "Emphasis", "grammar": grammar}])
+    read = markup.parse(recipe["prompt"], grammar)
+    assert (read.text, [span.weight for span in read.spans]) == (text or prompt, weights)
+
+
+def test_texts_whose_meaning_did_not_change_are_untouched():
+    regions = {"name": "RegionalPrompts", "regions": {"a cat <lora:ink:0.8>": [0, 0, 1, 1]}}
+    recipe = {
+        "prompt": r"a (red:1.5) cat (sitting) \(16:9\) :)",
+        "negative": None,
+        "processors": [regions, {"name": "NAG", "negative": "a dog (small)"}],
+    }
+    assert migrated(**recipe) == recipe
+    assert migrated(prompt="{a|b}", emphasis=False)["prompt"] == "{a|b}"
+
+
+def test_every_text_of_a_recipe_is_escaped():
+    recipe = migrated(
+        negative="{a}",
+        args={"prompt_2": "{b}"},
+        workflow={"name": "Story", "scenes": ["{c}", "d"]},
+        processors=[{"name": "RegionalPrompts", "regions": {"{e} <lora:ink:0.8>": [0, 0, 1, 1]}}],
+    )
+    assert (recipe["negative"], recipe["args"]) == (r"\{a}", {"prompt_2": r"\{b}"})
+    assert recipe["workflow"]["scenes"] == [r"\{c}", "d"]
+    assert [*recipe["processors"][0]["regions"]] == [r"\{e} <lora:ink:0.8>"]
+
+
+@pytest.mark.parametrize(
+    ("read_markup", "weighting", "text", "weights"),
+    [
+        (True, "attention", "a cat (b)", []),
+        (True, "a1111", "a cat (b)", [2]),
+        (False, "attention", "a (cat:2) (b)", []),
+    ],
+)
+def test_nags_text_has_only_the_weights_that_acted(read_markup, weighting, text, weights):
+    nag = {"name": "NAG", "negative": "a (cat:2) (b)"}
+    stack = [{"name": "Emphasis", "weighting": weighting}, nag]
+    _, nag = migrated(read_markup, processors=stack)["processors"]
+    read = markup.parse(nag["negative"])
+    assert (read.text, [span.weight for span in read.spans]) == (text, weights)
+
+
+def test_a_long_prompt_in_a_region_may_still_be_cut():
+    regions = {"name": "RegionalPrompts", "regions": {"a cat " * 20: [0, 0, 1, 1]}}
+    assert migrated(processors=[regions])["processors"][0]["truncate"]
+
+
+@pytest.mark.parametrize(("weight", "weighting"), [(0.5, "comfyui"), (2, "compel")])
+def test_compels_weights_below_one_keep_their_formula(weight, weighting):
+    emphasis = {"name": "Emphasis", "weighting": "compel"}
+    (emphasis,) = migrated(prompt=f"(a:{weight})", processors=[emphasis])["processors"]
+    assert emphasis["weighting"] == weighting

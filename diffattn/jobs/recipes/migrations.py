@@ -4,19 +4,22 @@ Two releases wrote version 1. The second added settings without a new number, so
 for that version, the keys must tell which of them wrote a recipe, or whether a person typed it.
 """
 
+import contextlib
 import copy
 import hashlib
 import itertools
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from PIL import Image
 from pydantic import BaseModel
 from pydantic_core import to_json
 
-from diffattn.errors import SettingError
+from diffattn.core.prompts import markup
+from diffattn.core.prompts.screening import Grammar, escaped
+from diffattn.errors import PromptError, SettingError
 from diffattn.images import reading
 from diffattn.images.pictures import has_shape, is_distorted, read_mask, read_picture
 
@@ -36,6 +39,7 @@ _SWITCHES = ("advised", "chunks", "tidy_pictures")
 _ADDED: dict[str, Document] = {
     "Piecewise": {"refine": False, "adaptive": False},
     "DeLeak": {"preset": "paper"},
+    "RegionalPrompts": {"truncate": True},
 }
 # The defaults of version 1 that have changed since. A job's name left defaults out.
 _DEFAULTS: dict[str, Document] = {
@@ -65,6 +69,8 @@ _PICTURE = re.compile(
 _PICTURE_SETTING = re.compile(r"(.*_)?images?|mask|positions")
 _WITH_PICTURES = ("image", "mask", "control", "reference", "args", "processors", "workflow")
 _REGION_SETTINGS = ("regions", "actors", "masks")  # stored as read, so they are not read again
+_LORA_TAG = re.compile(r"(<lora:[^<>]*+>)")
+_LEAST_WINDOW = 77  # in tokens, of the text encoders that are not read in chunks
 # CLIP makes at least one token of each piece. Without its tokenizer, this many may be over its 75.
 _PIECE, _MANY_PIECES = re.compile(r"[a-zA-Z]{1,8}|\S"), 55
 _PENDING = "version_1"  # in a manifest's line, what is needed to tell which job it belongs to
@@ -94,16 +100,89 @@ def recipe(settings: Document) -> Document:
     methods: list[Any] = [*listed] if isinstance(listed, list) else [None]
     for index, each in enumerate(methods):
         name = str(each.get("name")) if isinstance(each, dict) else ""
-        if name in _ADDED and each.keys() >= _OF_A_METHOD[name]:
+        if name in _OF_A_METHOD and each.keys() >= _OF_A_METHOD[name]:
             settings["processors"] = methods
             methods[index] = _ADDED[name] | each
     is_stored = all(isinstance(each, dict) and "during" in each for each in methods)
     if is_stored and settings.keys() >= _OF_A_RUN and settings["dtype"]:
-        settings = copy.deepcopy(dict.fromkeys(_SWITCHES, False) | settings)
+        settings = copy.deepcopy(settings)
+        _keep_meaning_of_prompts(settings, nag_read_markup="chunks" in settings)
+        settings = dict.fromkeys(_SWITCHES, False) | settings
         if _has_picture({key: settings.get(key) for key in _WITH_PICTURES}):
             # Pictures were stretched, and white was the largest value that their type could hold.
             settings = {"fit": "stretch", "levels": "fixed"} | settings
     return settings | {"version": VERSION}
+
+
+def _keep_meaning_of_prompts(recipe: Document, nag_read_markup: bool) -> None:
+    """Escape what was only text then, and take out the weights that did nothing."""
+    processors = [x for x in recipe.get("processors") or () if isinstance(x, dict)]
+    args = recipe["args"] if isinstance(recipe.get("args"), dict) else {}
+    for each in _named("RegionalPrompts", processors):
+        # A token has at least one byte, so shorter prompts cannot have been cut off.
+        window = min(int(args.get("max_sequence_length") or _LEAST_WINDOW), _LEAST_WINDOW)
+        longest = max((len(text.encode()) for text in each.get("regions", ())), default=0)
+        if longest + 2 > window or recipe.get("chunks") is False:
+            each["truncate"] = True
+    if not recipe.get("emphasis", True):
+        return
+
+    emphasis = next(iter(_named("Emphasis", processors)), {})
+    found = re.search(r"grammar\W+(a1111|compel)", str(recipe.get("processors")))
+    grammar = cast(Grammar, found[1] if found else "explicit")
+    texts: list[str] = []
+
+    def as_then(value: Any) -> Any:
+        if isinstance(value, list):
+            return [*map(as_then, value)]
+        if isinstance(value, str):
+            texts.append(value := escaped(value, grammar))
+        return value
+
+    workflow = recipe["workflow"] if isinstance(recipe.get("workflow"), dict) else {}
+    for table, pattern in [
+        (recipe, "prompt|negative"),
+        (args, r"\w*prompt_\d"),
+        (workflow, "scenes|target"),
+    ]:
+        table.update({k: as_then(x) for k, x in table.items() if re.fullmatch(pattern, k)})
+    for each in _named("RegionalPrompts", processors):
+        each["regions"] = {
+            "".join(x if n % 2 else as_then(x) for n, x in enumerate(_LORA_TAG.split(text))): region
+            for text, region in each.get("regions", {}).items()
+        }
+    for each in _named("NAG", processors):
+        typed = each.get("negative", "")
+        each["negative"] = as_then(typed) if nag_read_markup else _literal(typed, grammar)
+        if emphasis.get("weighting", "attention") == "attention":
+            with contextlib.suppress(PromptError):  # it was refused then too
+                if (read := markup.parse(each["negative"], grammar)).spans:
+                    each["negative"] = _literal(read.text, grammar)
+    if emphasis.get("weighting") == "compel" and any(_weakens(x, grammar) for x in texts):
+        emphasis["weighting"] = "comfyui"  # the same formula, which takes such weights
+
+
+def _named(name: str, processors: list[Document]) -> list[Document]:
+    return [each for each in processors if each.get("name") == name]
+
+
+def _literal(text: str, grammar: Grammar) -> str:
+    """Return a prompt that this grammar reads as exactly this text, without weights."""
+    with contextlib.suppress(PromptError):
+        if markup.parse(text, grammar) == (text, ()):
+            return text
+    signs = r"[()\[\]\\]" if grammar == "a1111" else r"[()]"
+    text = escaped(re.sub(signs, r"\\\g<0>", text), grammar)
+    return re.sub(r"(?<!\\)\[", r"\\[", text) if grammar == "explicit" else text
+
+
+def _weakens(text: str, grammar: Grammar) -> bool:
+    """Return whether a weight is below 1, or may be so in a later step."""
+    try:
+        read = markup.parse(text, grammar)
+    except PromptError:
+        return False
+    return bool(read.at) or any(span.weight < 1 for span in read.spans)
 
 
 def _has_picture(value: Any, key: str = "") -> bool:
@@ -249,10 +328,12 @@ def _has_settings(line: Document, wanted: Any) -> bool:
     sides = zip(wanted.size or (), then.get("size") or (), strict=False)
     if line[_PENDING]["filename"] and not all(0 <= a - b < min(64, a / 4) for a, b in sides):
         return False
-    for method in wanted.processors:
+    methods = [*then["processors"], then.get("workflow") or {"name": None}]
+    for method in wanted.methods:
         name = type(method).__name__
-        given = method.model_dump(include=_ADDED.get(name, {}).keys() & method.model_fields_set)
-        if not any(x["name"] == name and x.items() >= given.items() for x in then["processors"]):
+        keys = {*_ADDED.get(name, ()), "scenes", "target", "negative"} & method.model_fields_set
+        given = method.model_dump(mode="json", include=keys)
+        if not any(x["name"] == name and x.items() >= given.items() for x in methods):
             return False
     return True
 

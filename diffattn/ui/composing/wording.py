@@ -19,7 +19,9 @@ _GRAMMAR = re.compile(
     r'(?<=[Gg]ive )emphasis grammar="(\w+)"(?:, as in --use emphasis:grammar=\w+)?'
 )
 # Advice that a visitor cannot follow.
-_ELSEWHERE = re.compile(r" It looks for .* in the working folder.*|, or in Python with \S+\(.*?\)")
+_ELSEWHERE = re.compile(
+    r" It looks for .* in the working folder.*|, or in Python with \S+\(.*?\)| \(--no-emphasis\)"
+)
 # What pipelines and flags call some settings.
 _OTHER_NAMES = {
     "num_inference_steps": "steps",
