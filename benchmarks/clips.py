@@ -61,9 +61,9 @@ def _against_dense(
 ) -> None:
     import diffattn
     from benchmarks.effects.trials import FIRST_SEEDS
-    from diffattn.demo import judge
-    from diffattn.demo.scenes import COLOURS, DIRECTIONS, LARGE_VIDEOS, SHAPES, Item, describe
-    from diffattn.jobs.models.switches import switched
+    from diffattn.loading.overrides import switched
+    from training import judge
+    from training.scenes import COLOURS, DIRECTIONS, LARGE_VIDEOS, SHAPES, Item, describe
 
     pipe, items = _pipeline(), [Item(*x) for x in itertools.product(COLOURS, SHAPES, DIRECTIONS)]
     random.Random(0).shuffle(items)

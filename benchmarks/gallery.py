@@ -17,13 +17,13 @@ import diffattn
 from benchmarks.effects import truth
 from benchmarks.methods import generations
 from diffattn import Recipe
-from diffattn.demo.scenes import PICTURES, Item, render, tracks
 from diffattn.images.heat import as_image
 from diffattn.images.sheet import sheet, side_by_side
 from diffattn.jobs.compare import plain_of
 from diffattn.jobs.generate import generate
-from diffattn.jobs.models import loading
+from diffattn.loading import pipelines
 from diffattn.processors.analysis.observer import Observer
+from training.scenes import PICTURES, Item, render, tracks
 
 FOLDER = Path(__file__).parents[1] / "docs" / "methods" / "pictures"
 SEEDS, HEIGHT = range(3), 96
@@ -156,7 +156,7 @@ def of_sparse_methods() -> Image.Image:
 
 
 def main(names: list[str]) -> None:
-    loading.hide_loading_bars()
+    pipelines.hide_loading_bars()
     jobs = {name: functools.partial(of_recipe, each) for name, each in recipes().items()}
     jobs["sparse"] = functools.partial(of_sparse_methods)
     FOLDER.mkdir(parents=True, exist_ok=True)

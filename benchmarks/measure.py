@@ -12,8 +12,8 @@ from pathlib import Path
 
 import torch
 
-from diffattn.core.timing import memory
 from diffattn.kernels.backends.cpu import native
+from diffattn.timing import memory
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 ON_GPU = DEVICE.type == "cuda"

@@ -14,9 +14,9 @@ import diffattn
 from benchmarks.measure import DEVICE, DTYPE
 from benchmarks.tensors import Sample
 from diffattn import families
-from diffattn.core.vocabulary.processor import Processor
-from diffattn.core.vocabulary.report import Report
-from diffattn.core.vocabulary.settings import changed
+from diffattn.extend.processor import Processor
+from diffattn.extend.report import Report
+from diffattn.extend.settings import changed
 from diffattn.processors.sparse.learned import Learned
 from diffattn.processors.sparse.stored import Stored
 

@@ -5,8 +5,7 @@ from .core.attach.api import attn_processors as attn_processors
 from .core.attach.api import detach as detach
 from .errors import DiffAttnError as DiffAttnError
 from .fitting.profile import profile_heads as profile_heads
-from .jobs.models.loading import load as load
-from .jobs.recipe import Recipe as Recipe
+from .loading.pipelines import load as load
 from .processors.analysis.entropy import Entropy as Entropy
 from .processors.analysis.log_quantize import LogQuantize as LogQuantize
 from .processors.analysis.maps import Maps as Maps
@@ -39,6 +38,7 @@ from .processors.subjects.ir_diffusion import IRDiffusion as IRDiffusion
 from .processors.words.deleak import DeLeak as DeLeak
 from .processors.words.emphasis import Emphasis as Emphasis
 from .processors.words.reweight import Reweight as Reweight
+from .recipe.model import Recipe as Recipe
 from .workflows.cast import Cast as Cast
 from .workflows.editing.dpl import DPL as DPL
 from .workflows.editing.prompt_to_prompt import PromptToPrompt as PromptToPrompt

@@ -7,6 +7,11 @@ from collections.abc import Iterable
 class DiffAttnError(Exception):
     """A mistake in settings, prompt or model. The message names the cause and the remedy."""
 
+    def __init__(self, message: str = "", field: str | None = None) -> None:
+        """`field` names what is at fault: a recipe's `steps`, `DeLeak`, or `DeLeak.strength`."""
+        super().__init__(message)
+        self.field = field
+
 
 class SettingError(DiffAttnError, ValueError):
     """A setting or argument is out of range, unknown, or in conflict with another."""

@@ -1,6 +1,6 @@
 """Gives every built-in method its public name. It is the first part of `make reference`."""
 
-from diffattn.jobs.recipes import catalogue
+from diffattn.recipe import catalogue
 from tests import ROOT
 
 STUB = ROOT / "diffattn" / "__init__.pyi"

@@ -6,11 +6,11 @@ import json
 import re
 
 from diffattn import Recipe
-from diffattn.core.vocabulary.processor import Processor, SelectiveProcessor
-from diffattn.core.vocabulary.settings import Settings
-from diffattn.jobs.recipes import catalogue, verdicts
-from diffattn.processors.sparse.base import Sparse
-from tests import FROZEN, ROOT, conformance, public_names, surface, tiny
+from diffattn.extend.processor import Processor, SelectiveProcessor
+from diffattn.extend.settings import Settings
+from diffattn.extend.sparse import Sparse
+from diffattn.recipe import catalogue, verdicts
+from tests import FROZEN, ROOT, conformance, public_names, tiny
 from tests.conformance import EVERY_TRIAL
 from tests.public_names import built_in_methods
 
@@ -117,7 +117,6 @@ def freeze_new_methods():
 
 FILES = {
     public_names.STUB: public_names.stub,
-    FROZEN / "surface.txt": surface.surface,
     SETTINGS: settings_page,
     MODELS: survey_page,
     EFFECTS: effects_page,

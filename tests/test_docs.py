@@ -6,7 +6,7 @@ import pytest
 
 import diffattn
 from diffattn.jobs.batch.plan import plan
-from diffattn.jobs.recipe import Recipe
+from diffattn.recipe.model import Recipe
 from tests import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]

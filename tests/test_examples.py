@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from diffattn import Recipe
-from diffattn.demo import judge
-from diffattn.demo.scenes import PICTURES
 from tests import ROOT
 from tests.command import largest_difference, pixels
+from training import judge
+from training.scenes import PICTURES
 
 
 @pytest.fixture

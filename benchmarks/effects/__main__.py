@@ -14,7 +14,7 @@ import torch
 from benchmarks import effects
 from benchmarks.effects import baseline, deleak, entropy, maps, piecewise, reweight
 from benchmarks.effects.trials import WORLDS, Options
-from diffattn.jobs.models import loading
+from diffattn.loading import pipelines
 
 SECTIONS = {
     "judge": baseline.of_judge,
@@ -50,7 +50,7 @@ def main(arguments: list[str] | None = None) -> None:
         parser.error("an interval needs --pairs of 2 or more")
 
     options = Options(given.split, given.pairs, tuple(given.model or WORLDS), given.out)
-    loading.hide_loading_bars()
+    pipelines.hide_loading_bars()
     print(f"The {options.split} split, with 95% intervals. Contact sheets go to {options.out}.")
     for name in given.sections or SECTIONS:
         try:

@@ -8,7 +8,7 @@ import torch
 from benchmarks.effects import intervals, trials
 from benchmarks.effects.trials import Options, Prompt
 from benchmarks.measure import table
-from diffattn.demo import judge, scenes
+from training import judge, scenes
 
 
 def of_judge(options: Options) -> None:

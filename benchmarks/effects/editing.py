@@ -11,10 +11,10 @@ from torch import Tensor
 from benchmarks.effects import intervals, trials, truth
 from benchmarks.effects.trials import Options, Prompt, Trial
 from benchmarks.measure import table
-from diffattn.demo import judge, scenes
-from diffattn.demo.scenes import COLOURS, SHAPES, World, describe
 from diffattn.workflows.editing.dpl import DPL
 from diffattn.workflows.editing.prompt_to_prompt import PromptToPrompt
+from training import judge, scenes
+from training.scenes import COLOURS, SHAPES, World, describe
 
 Method = Callable[[Prompt, Prompt], PromptToPrompt]  # from the source and the target
 MODELS = ("dit", "unet", "flux")

@@ -11,9 +11,9 @@ from benchmarks.effects import cifar, intervals, trials
 from benchmarks.effects.trials import Options, Run
 from benchmarks.measure import table
 from diffattn import EntropyScale
-from diffattn.core.vocabulary.call import Call
-from diffattn.core.vocabulary.edits import Edit, Scale
-from diffattn.core.vocabulary.processor import Processor
+from diffattn.extend.call import Call
+from diffattn.extend.edits import Edit, Scale
+from diffattn.extend.processor import Processor
 
 QUERIES = 36  # sampled in each call
 

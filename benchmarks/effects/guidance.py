@@ -11,7 +11,7 @@ from benchmarks.effects import inpaint, intervals, trials
 from benchmarks.effects.trials import Options, Prompt, Run, Trial
 from benchmarks.measure import table
 from diffattn import JEDI, NAG, AnomalyDiffusion, OptiPrune, TokenPrune
-from diffattn.demo.scenes import describe
+from training.scenes import describe
 
 Settings = dict[str, Any]
 Score = Callable[[Run], np.ndarray]

@@ -13,9 +13,9 @@ from benchmarks.effects import intervals, trials
 from benchmarks.effects.trials import Options, Prompt, Trial
 from benchmarks.measure import table
 from diffattn import Reweight
-from diffattn.core.vocabulary.processor import Processor
-from diffattn.demo import judge
+from diffattn.extend.processor import Processor
 from diffattn.fitting.profile import Score, as_table, likeness, profile_heads
+from training import judge
 
 COUNT = 4
 PROFILED_PROMPTS, PROFILED_SEEDS = 4, 2

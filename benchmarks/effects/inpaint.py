@@ -10,11 +10,11 @@ from PIL import Image
 from benchmarks.effects import intervals, trials, truth
 from benchmarks.effects.trials import Options, Run, Trial
 from benchmarks.measure import table
-from diffattn.demo import scenes
 from diffattn.images.blend import dilated
 from diffattn.images.heat import as_image
 from diffattn.processors.layout.regions import Regions
 from diffattn.workflows.inpaint import Inpaint
+from training import scenes
 
 AROUND, MARGIN = 3, 1  # pixels from an object to the edge of its hole, and beyond that
 SETTINGS: dict[str, dict[str, float]] = {

@@ -11,12 +11,12 @@ from torch import Tensor
 from benchmarks.effects import intervals, trials
 from benchmarks.effects.trials import Options, Prompt, Run
 from benchmarks.measure import table
-from diffattn.demo.judge import Found
-from diffattn.demo.scenes import VIDEOS, apart, describe, tracks
 from diffattn.images.regions import Region
 from diffattn.processors.layout.regional_prompts import RegionalPrompts
 from diffattn.processors.layout.regions import Regions
 from diffattn.processors.layout.social_director import Event, SocialDirector
+from training.judge import Found
+from training.scenes import VIDEOS, apart, describe, tracks
 
 Box = tuple[float, ...]
 HALVES = ((0, 0, 0.5, 1), (0.5, 0, 1, 1), (0, 0, 1, 0.5), (0, 0.5, 1, 1))

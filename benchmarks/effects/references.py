@@ -10,13 +10,13 @@ from torch import Tensor
 from benchmarks.effects import intervals, trials, truth
 from benchmarks.effects.trials import Options, Prompt, Run, Trial
 from benchmarks.measure import table
-from diffattn.demo import judge
-from diffattn.demo.judge import Found
-from diffattn.demo.scenes import Item
+from diffattn.extend.workflow import Workflow
 from diffattn.images.heat import as_image
-from diffattn.workflows.base import Workflow
 from diffattn.workflows.insert import Insert
 from diffattn.workflows.multiview import Multiview
+from training import judge
+from training.judge import Found
+from training.scenes import Item
 
 INSERTING: dict[str, dict[str, Any]] = {
     "plain": {"strength": 0, "text_strength": 0, "head_strength": 0},

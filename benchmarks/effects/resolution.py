@@ -12,9 +12,9 @@ from benchmarks.effects import intervals, trials
 from benchmarks.effects.trials import Options, Run, Trial
 from benchmarks.measure import table
 from diffattn import HighResolution, SecondPass
-from diffattn.core.vocabulary.processor import Processor
-from diffattn.demo import judge, scenes, textured
-from diffattn.demo.scenes import COLOURS, GROUND, World
+from diffattn.extend.processor import Processor
+from training import judge, scenes, textured
+from training.scenes import COLOURS, GROUND, World
 
 
 def in_one_pass(model: str, chosen: Sequence[Trial], *processors: Processor) -> Run:

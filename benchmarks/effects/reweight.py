@@ -6,7 +6,7 @@ from benchmarks.effects import intervals, trials
 from benchmarks.effects.trials import Options, Run
 from benchmarks.measure import table
 from diffattn import Reweight
-from diffattn.demo import judge
+from training import judge
 
 WEIGHTS = (0, 0.5, 1, 2, 4)
 

@@ -6,7 +6,7 @@ from benchmarks.effects import intervals, trials
 from benchmarks.effects.trials import Options, Run, Trial
 from benchmarks.measure import table
 from diffattn.demo import showcase
-from diffattn.demo.scenes import Item
+from training.scenes import Item
 
 SHOWN = Trial((Item("red", "circle"), Item("blue", "square")), range(12))
 
@@ -14,7 +14,9 @@ SHOWN = Trial((Item("red", "circle"), Item("blue", "square")), range(12))
 def _runs(chosen: tuple[Trial, ...], steps: int) -> tuple[Run, Run]:
     call = {**showcase.SIZE, "num_inference_steps": steps}
     plain = trials.run("dit", chosen, lambda _: [], **call)
-    return plain, trials.run("dit", chosen, lambda p: showcase.stack(*p), **call)
+    return plain, trials.run(
+        "dit", chosen, lambda p: showcase.stack(p[0].colour, [x.name for x in p]), **call
+    )
 
 
 def score(options: Options) -> None:

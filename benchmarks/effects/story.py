@@ -17,11 +17,11 @@ from torch import Tensor
 from benchmarks.effects import intervals, trials
 from benchmarks.effects.trials import Options
 from benchmarks.measure import table
-from diffattn.demo import judge
-from diffattn.demo.scenes import COLOURS, DIRECTIONS, SHAPES, Item
-from diffattn.workflows.base import Workflow
+from diffattn.extend.workflow import Workflow
 from diffattn.workflows.cast import Cast
 from diffattn.workflows.story import Story
+from training import judge
+from training.scenes import COLOURS, DIRECTIONS, SHAPES, Item
 
 SCENES = 3
 MIDDLE = (1 / 3, 1 / 3, 2 / 3, 2 / 3)

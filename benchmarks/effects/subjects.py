@@ -9,11 +9,11 @@ import numpy as np
 from benchmarks.effects import intervals, trials, truth
 from benchmarks.effects.trials import Options, Prompt, Run, Trial
 from benchmarks.measure import table
-from diffattn.core.vocabulary.processor import Processor
-from diffattn.demo import judge, scenes
+from diffattn.extend.processor import Processor
 from diffattn.images.heat import as_image
 from diffattn.processors.layout.regions import Regions
 from diffattn.processors.subjects.ir_diffusion import IRDiffusion
+from training import judge, scenes
 
 VARIANTS: dict[str, dict[str, Any]] = {
     "Regions alone": {"strength": 0, "isolate": False},

@@ -14,9 +14,11 @@ import torch
 from torch import Tensor
 
 import diffattn
-from diffattn.core.vocabulary.processor import Processor
-from diffattn.demo import judge
-from diffattn.demo.scenes import (
+from diffattn.extend.processor import Processor
+from diffattn.images.heat import as_image
+from diffattn.images.sheet import sheet
+from training import judge
+from training.scenes import (
     COLOURS,
     DIRECTIONS,
     PICTURES,
@@ -27,8 +29,6 @@ from diffattn.demo.scenes import (
     World,
     describe,
 )
-from diffattn.images.heat import as_image
-from diffattn.images.sheet import sheet
 
 WORLDS = {"dit": PICTURES, "unet": PICTURES, "flux": STILLS, "video": VIDEOS}
 STEPS = {"dit": 8, "unet": 8, "flux": 8, "video": 10}  # fewer than their defaults, to save time

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from benchmarks.effects.trials import WORLDS, Prompt
-from diffattn.demo import scenes, textured
-from diffattn.demo.scenes import COLOURS, GROUND, World
+from training import scenes, textured
+from training.scenes import COLOURS, GROUND, World
 
 
 def world_of(model: str) -> World:

@@ -26,13 +26,13 @@ from diffattn import (
     TokenPrune,
     TopTheta,
 )
-from diffattn.core.vocabulary.processor import Processor
-from diffattn.core.vocabulary.settings import changed
-from diffattn.demo.scenes import describe
+from diffattn.extend.processor import Processor
+from diffattn.extend.settings import changed
 from diffattn.fitting import tune
 from diffattn.fitting.calibrate import calibrate
 from diffattn.fitting.distil import distil
 from diffattn.fitting.samples import psnr
+from training.scenes import describe
 
 STEPS, BLOCKS = 10, 32
 FORCED: dict[str, Any] = {"min_tokens": 0, "warmup_steps": 0.2, "warmup_layers": 0}

@@ -25,8 +25,8 @@ from diffattn import (
     TokenPrune,
     TopTheta,
 )
-from diffattn.core.vocabulary.processor import Processor
-from diffattn.core.vocabulary.settings import changed
+from diffattn.extend.processor import Processor
+from diffattn.extend.settings import changed
 from diffattn.fitting.calibrate import calibrate
 from diffattn.kernels import block_sparse_attention
 

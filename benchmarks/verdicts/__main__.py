@@ -16,9 +16,9 @@ import torch
 from benchmarks.effects import intervals
 from benchmarks.effects.trials import WORLDS, Options
 from benchmarks.verdicts.measures import MEASURES
-from diffattn.jobs.models import loading
-from diffattn.jobs.recipes import verdicts
-from diffattn.jobs.recipes.verdicts import Verdict
+from diffattn.loading import pipelines
+from diffattn.recipe import verdicts
+from diffattn.recipe.verdicts import Verdict
 
 
 def judged(method: str, model: str, split: str, pairs: int, **settings: object) -> Verdict:
@@ -54,7 +54,7 @@ def main(arguments: list[str] | None = None) -> None:
         parser.error(f"no method {', '.join(unknown)}; choose from {', '.join(MEASURES)}")
     if given.set and given.split != "tune":
         parser.error("verdicts are of the defaults; try settings with --split tune")
-    loading.hide_loading_bars()
+    pipelines.hide_loading_bars()
     for method in given.methods or MEASURES:
         for model in (each for each in MEASURES[method].models if each in (given.model or WORLDS)):
             for settings in given.set or [{}]:

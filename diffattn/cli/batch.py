@@ -49,7 +49,7 @@ def batch(
         sys.stdout.writelines(f"{job.as_json()}\n" for job in jobs)
         return
 
-    from diffattn.jobs import files
+    from diffattn import files
     from diffattn.jobs.batch import folder, runner
     from diffattn.jobs.batch.workers import Workers
     from diffattn.jobs.outputs import manifest

@@ -13,7 +13,7 @@ from diffattn.errors import SettingError
 from diffattn.protocols import Pipeline
 
 if TYPE_CHECKING:
-    from diffattn.jobs.recipe import Recipe
+    from diffattn.recipe.model import Recipe
 
 Prompts = Annotated[
     list[str], typer.Argument(help="A few that are like those you will use.", show_default=False)
@@ -48,7 +48,7 @@ def tune(
         raise SettingError("Give one goal: --psnr 30, --speedup 1.5 or --density 0.25.")
 
     from diffattn.fitting.tune import Tuner
-    from diffattn.jobs.recipes.formats import check_recipe_path
+    from diffattn.recipe.formats import check_recipe_path
 
     recipe = recipe_of(options)
     check_recipe_path(out, options.inputs(recipe))
@@ -84,8 +84,8 @@ def calibrate(
     density: Annotated[float, option("X", "The share to keep; 0.125 by default.")] = 0.125,
 ) -> None:
     """Find the thresholds for --use block-threshold or --use top-theta."""
+    from diffattn import files
     from diffattn.fitting import calibrate as workflow
-    from diffattn.jobs import files
     from diffattn.processors.sparse.thresholds import Calibrated
 
     recipe, method = _method(options, Calibrated, "block-threshold or top-theta", out)
@@ -107,8 +107,8 @@ def distil(
     """Train the learned parts of --use sla or --use rehyat. It works under `accelerate launch`."""
     from accelerate import Accelerator
 
+    from diffattn import files
     from diffattn.fitting import distil as workflow
-    from diffattn.jobs import files
     from diffattn.processors.sparse.learned import Learned
 
     recipe, method = _method(options, Learned, "sla or rehyat", out)
@@ -133,14 +133,14 @@ def recipe_of(options: Options) -> "Recipe":
 
 def _model_name(recipe: "Recipe") -> str:
     """Return the model's name without the user's folders, since such files get shared."""
-    from diffattn.jobs.recipes import stored
+    from diffattn.recipe import stored
 
     return stored.shareable({"model": recipe.model}, {})["model"]
 
 
 def _method(options: Options, kind: type, names: str, out: Path) -> tuple["Recipe", Any]:
     """The recipe without processors, and the one that is to be fitted."""
-    from diffattn.jobs import files
+    from diffattn import files
 
     if out.suffix != ".safetensors" or out.is_dir():
         raise SettingError(f"Cannot save this as {out}. Name a .safetensors file.")
@@ -183,8 +183,8 @@ def samples_of(
 def _say_how_to_use(method: Any, **file: Path) -> None:
     import shlex
 
-    from diffattn.core.vocabulary.settings import changed
-    from diffattn.jobs.recipes import catalogue
+    from diffattn.extend.settings import changed
+    from diffattn.recipe import catalogue
 
     typer.echo(
         f"Saved. Generate with: --use {shlex.quote(catalogue.to_use(changed(method, **file)))}"

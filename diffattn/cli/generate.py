@@ -7,7 +7,7 @@ from diffattn.cli.options import Options, option, with_options
 from diffattn.errors import SettingError
 
 if TYPE_CHECKING:
-    from diffattn.jobs.recipe import Recipe
+    from diffattn.recipe.model import Recipe
 
 Out = Annotated[
     Path | None,
@@ -43,7 +43,7 @@ def run_and_save(
     wanted: "Recipe", options: Options, out: Path | None, save_recipe: Path | None
 ) -> None:
     from diffattn.jobs.outputs import saving
-    from diffattn.jobs.recipes.formats import check_recipe_path
+    from diffattn.recipe.formats import check_recipe_path
 
     wanted.check_pictures()
     inputs = options.inputs(wanted)

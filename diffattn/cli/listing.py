@@ -18,7 +18,7 @@ def list_methods(
     plugin: Plugins = None,
 ) -> None:
     """Show the processors and the workflows, with their settings."""
-    from diffattn.jobs.recipes import catalogue
+    from diffattn.recipe import catalogue
 
     if name:
         _show(catalogue.named(name, catalogue.all_classes(), "processor or workflow"), in_full=True)
@@ -35,7 +35,7 @@ def list_methods(
 
 
 def _show(cls: Any, in_full: bool) -> None:
-    from diffattn.jobs.recipes import catalogue, verdicts
+    from diffattn.recipe import catalogue, verdicts
 
     description = inspect.getdoc(cls) or "\n"
     typer.secho(cls.__name__, bold=True, nl=False)

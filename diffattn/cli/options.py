@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 if TYPE_CHECKING:
-    from diffattn.jobs.recipe import Recipe
+    from diffattn.recipe.model import Recipe
 
 
 def option(metavar: str, help: str, **more: Any) -> Any:
@@ -31,7 +31,7 @@ Compile = Annotated[
 
 def _load_plugins(paths: list[Path] | None) -> list[Path] | None:
     for path in paths or ():
-        from diffattn.jobs.recipes import plugins
+        from diffattn.recipe import plugins
 
         plugins.load(path)
     return paths
@@ -175,13 +175,13 @@ class Options:
 
     def start(self) -> "Recipe":
         """The recipe that the other options override."""
-        from diffattn.jobs.recipe import Recipe
+        from diffattn.recipe.model import Recipe
 
         return Recipe.read(self.recipe) if self.recipe else Recipe()
 
     def inputs(self, recipe: "Recipe") -> list[Path]:
         """List the files that the command reads, which it must never replace."""
-        from diffattn.jobs.recipes import formats, stored
+        from diffattn.recipe import formats, stored
 
         given = [self.recipe, formats.sidecar(self.recipe)] if self.recipe else []
         return [*given, *(self.plugin or ()), *stored.files_read(recipe)]
@@ -224,10 +224,10 @@ def with_options(command: Callable[..., None]) -> Callable[..., None]:
 
 def introduce(model: str) -> None:
     """Before loading a model: warn those who may take a demo's pictures for the library's best."""
-    from diffattn.jobs.models import loading
+    from diffattn.loading import pipelines
 
     if model.startswith("demo:"):
-        loading.hide_loading_bars()
+        pipelines.hide_loading_bars()
         typer.echo(
             f"Using {model}, a tiny demo model that only draws red, green, blue and yellow "
             "circles, squares and crosses. Choose a real one with --model.",

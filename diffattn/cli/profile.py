@@ -28,9 +28,9 @@ def profile(
     ] = None,
 ) -> None:
     """Find the heads in which the last --use steers best, and write a recipe that keeps to them."""
-    from diffattn.core.vocabulary.settings import changed
+    from diffattn.extend.settings import changed
     from diffattn.fitting import profile as workflow
-    from diffattn.jobs.recipes.formats import check_recipe_path
+    from diffattn.recipe.formats import check_recipe_path
 
     recipe = recipe_of(options)
     check_recipe_path(out, options.inputs(recipe))

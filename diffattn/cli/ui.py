@@ -49,12 +49,12 @@ def ui(
     if password == "":
         raise SettingError("The password is empty. Give one, or leave the option out.")
 
-    from diffattn.jobs.models import loading
+    from diffattn.loading import pipelines
+    from diffattn.ui.runner import Studio
     from diffattn.ui.serve import serving
-    from diffattn.ui.studio import Studio
 
     if not model:
-        loading.hide_loading_bars()
+        pipelines.hide_loading_bars()
     offers = (model or (), lora or (), embedding or ())
     further = (part or (), base or (), ip_adapter or ())
     studio = Studio(*offers, device, dtype, offload, compile, *further)

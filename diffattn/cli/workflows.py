@@ -9,7 +9,7 @@ from diffattn.cli.options import Options, with_options
 from diffattn.errors import SettingError
 
 if TYPE_CHECKING:
-    from diffattn.jobs.recipe import Recipe
+    from diffattn.recipe.model import Recipe
 
 Settings = Annotated[
     list[str] | None,
@@ -63,7 +63,7 @@ def _recipe(
     options: Options, prompt: str, name: str, texts: list[str] | None, **given: Any
 ) -> "Recipe":
     """--workflow may name a variant of the command's workflow, and a recipe may hold one."""
-    from diffattn.jobs.recipes import catalogue
+    from diffattn.recipe import catalogue
 
     start, cls, settings = options.start(), catalogue.workflow_class(name), {}
     if options.workflow:

@@ -10,10 +10,10 @@ def main(out: Path = Path("outputs/demo.png"), seed: int = 0) -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     from diffattn.demo.showcase import FAST_CLIP, PROMPT, showcase
     from diffattn.jobs import compare
-    from diffattn.jobs.models import loading
+    from diffattn.loading import pipelines
 
-    loading.hide_loading_bars()
-    pipe = loading.load("demo:dit", device="cpu")
+    pipelines.hide_loading_bars()
+    pipe = pipelines.load("demo:dit", device="cpu")
     pipe.set_progress_bar_config(disable=True)
     typer.echo(f"Generating {PROMPT!r} with the bundled demo model, six times.")
     page, report = showcase(pipe, seed)
@@ -22,7 +22,7 @@ def main(out: Path = Path("outputs/demo.png"), seed: int = 0) -> None:
     typer.echo(f"{report}\nSaved {out}; ± is the largest change to a pixel, out of 255.")
 
     typer.echo(f"\nGenerating {FAST_CLIP.prompt!r} on 8,192 tokens, plain and with Piecewise.")
-    pipe = loading.load(str(FAST_CLIP.model), device="cpu")
+    pipe = pipelines.load(str(FAST_CLIP.model), device="cpu")
     pipe.set_progress_bar_config(disable=True)
     columns = compare.compare(pipe, compare.variants(FAST_CLIP.changed(seed=seed)))
     typer.echo(f"{compare.table(columns)}\nSaved {compare.save(columns, out.with_suffix('.gif'))}")

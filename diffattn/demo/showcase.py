@@ -5,33 +5,33 @@ import torch
 from PIL import Image
 
 from diffattn.core.attach.api import attach
-from diffattn.core.vocabulary.processor import Processor
-from diffattn.core.vocabulary.report import Report
-from diffattn.demo.scenes import Item
+from diffattn.extend.processor import Processor
+from diffattn.extend.report import Report
 from diffattn.images.sheet import sheet
-from diffattn.jobs.recipe import Recipe
 from diffattn.processors.analysis.maps import Maps
 from diffattn.processors.scaling.high_resolution import HighResolution
 from diffattn.processors.sparse.piecewise import Piecewise
 from diffattn.processors.words.deleak import DeLeak
 from diffattn.processors.words.reweight import Reweight
 from diffattn.protocols import Pipeline
+from diffattn.recipe.model import Recipe
 
 PROMPT = "a red circle and a blue square"
 WORDS = ("red", "circle", "blue", "square")
 SIZE = {"width": 96, "height": 96}  # twice the side of training
 
 
-def stack(first: Item, second: Item) -> tuple[Processor, ...]:
+def stack(colour: str, subjects: list[str]) -> tuple[Processor, ...]:
+    """Return four processors that stress one colour and keep the subjects apart."""
     return (
-        Reweight({first.colour: 1.5}),
-        DeLeak([first.name, second.name]),
+        Reweight({colour: 1.5}),
+        DeLeak(subjects),
         HighResolution(),
         Piecewise(density=0.25, min_tokens=0),
     )
 
 
-PROCESSORS = stack(Item("red", "circle"), Item("blue", "square"))
+PROCESSORS = stack("red", ["red circle", "blue square"])
 FAST_CLIP = Recipe(
     model="demo:video-large", prompt="a red circle moving left", processors=(Piecewise(),)
 )

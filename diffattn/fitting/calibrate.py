@@ -7,14 +7,14 @@ import torch
 from pydantic import PrivateAttr
 from torch import Tensor
 
-from diffattn.core.vocabulary.call import Call
-from diffattn.core.vocabulary.edits import Edit
-from diffattn.core.vocabulary.processor import Processor
-from diffattn.core.vocabulary.settings import changed
 from diffattn.errors import SettingError
+from diffattn.extend.call import Call
+from diffattn.extend.edits import Edit
+from diffattn.extend.processor import Processor
+from diffattn.extend.settings import changed
+from diffattn.extend.sparse import State
 from diffattn.families.base import Kind
 from diffattn.fitting.samples import Sample
-from diffattn.processors.sparse.base import State
 from diffattn.processors.sparse.stored import Stored
 from diffattn.processors.sparse.thresholds import Calibrated
 

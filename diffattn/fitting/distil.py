@@ -16,9 +16,9 @@ from tqdm import tqdm
 from diffattn import compat
 from diffattn.core.attach.api import attach
 from diffattn.core.generation.stack import Stack
-from diffattn.core.vocabulary.call import Call
-from diffattn.core.vocabulary.settings import changed
 from diffattn.errors import ModelError, SettingError
+from diffattn.extend.call import Call
+from diffattn.extend.settings import changed
 from diffattn.families import denoisers_of
 from diffattn.fitting.samples import Sample
 from diffattn.processors.sparse.learned import Learned

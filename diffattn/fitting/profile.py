@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from diffattn.core.generation.stack import Stack
-from diffattn.core.vocabulary.processor import Processor, SelectiveProcessor
-from diffattn.core.vocabulary.settings import changed
 from diffattn.errors import ModelError, SettingError
+from diffattn.extend.processor import Processor, SelectiveProcessor
+from diffattn.extend.settings import changed
 from diffattn.families import denoisers_of
 from diffattn.fitting.samples import Sample
 from diffattn.protocols import Pipeline

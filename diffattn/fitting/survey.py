@@ -13,15 +13,15 @@ from pydantic import PrivateAttr
 from torch import Tensor
 
 from diffattn.core.executor.execute import execute
-from diffattn.core.timing.speed import Stopwatch
-from diffattn.core.vocabulary.call import Call
-from diffattn.core.vocabulary.edits import Edit
-from diffattn.core.vocabulary.processor import Processor
-from diffattn.core.vocabulary.report import Log
-from diffattn.core.vocabulary.settings import changed
+from diffattn.extend.call import Call
+from diffattn.extend.edits import Edit
+from diffattn.extend.processor import Processor
+from diffattn.extend.report import Log
+from diffattn.extend.settings import changed
+from diffattn.extend.sparse import Sparse
 from diffattn.families.base import Kind
 from diffattn.fitting.samples import Sample
-from diffattn.processors.sparse.base import Sparse
+from diffattn.timing.speed import Stopwatch
 
 SMALLEST_LAYER = 64  # in tokens: below, there are too few blocks to choose among
 

@@ -17,12 +17,12 @@ import numpy as np
 from scipy.optimize import isotonic_regression
 from torch import Tensor
 
-from diffattn.core.vocabulary.processor import Processor
-from diffattn.core.vocabulary.settings import changed
 from diffattn.errors import ModelError, SettingError
+from diffattn.extend.processor import Processor
+from diffattn.extend.settings import changed
+from diffattn.extend.sparse import Sparse
 from diffattn.fitting.samples import Sample, psnr, psnrs
 from diffattn.fitting.survey import SMALLEST_LAYER, Cell, Measurement, survey
-from diffattn.processors.sparse.base import Sparse
 from diffattn.processors.sparse.block_sparse import BlockSparse
 from diffattn.processors.sparse.piecewise import Piecewise
 from diffattn.processors.sparse.rectified import Rectified

@@ -16,14 +16,14 @@ from diffattn.families.base import Family
 from diffattn.families.published import Checkpoint
 from diffattn.images.pictures import read_picture
 from diffattn.jobs import modular_calls
-from diffattn.jobs.models import guiders
 from diffattn.jobs.pictures import pictures_of
-from diffattn.jobs.recipes.a1111 import CLIP_SKIP
-from diffattn.jobs.recipes.dtypes import dtype_name
-from diffattn.jobs.recipes.emphasis import stack_of
-from diffattn.jobs.recipes.settings import AnyRecipe, RecipeSettings
+from diffattn.loading import guiders
 from diffattn.processors.analysis.observer import Observer
 from diffattn.protocols import Pipeline
+from diffattn.recipe.a1111 import CLIP_SKIP
+from diffattn.recipe.dtypes import dtype_name
+from diffattn.recipe.emphasis import stack_of
+from diffattn.recipe.model import Recipe
 
 USUAL_FPS = 16
 USUAL_TRUE_CFG = 4.0
@@ -99,7 +99,7 @@ def check_runnable(pipe: Any) -> None:
         )
 
 
-def with_advice(recipe: AnyRecipe, checkpoint: Checkpoint, pipe: Any) -> AnyRecipe:
+def with_advice(recipe: Recipe, checkpoint: Checkpoint, pipe: Any) -> Recipe:
     """What it leaves out, as the checkpoint's makers have it."""
     advice = published.advice(checkpoint) if recipe.advised else {}
     is_resized = recipe.image or (recipe.workflow and recipe.workflow.needs)
@@ -115,7 +115,7 @@ def with_advice(recipe: AnyRecipe, checkpoint: Checkpoint, pipe: Any) -> AnyReci
     return recipe.changed(**unset, args=advice.get("args", {}) | recipe.args, advised=False)
 
 
-def with_defaults(pipe: Pipeline, recipe: RecipeSettings) -> RecipeSettings:
+def with_defaults(pipe: Pipeline, recipe: Recipe) -> Recipe:
     if recipe.prompt is None:
         raise SettingError("The recipe holds no prompt. Give it one.")
     parameters = parameters_of(pipe)
@@ -152,14 +152,14 @@ def _dtype_of(model: Any) -> str:
     return dtype_name(next(each for each in dtypes if each.is_floating_point and each.itemsize > 1))
 
 
-def checkpoint_of(recipe: RecipeSettings, denoiser: Any, pipeline_config: Any) -> Checkpoint:
+def checkpoint_of(recipe: Recipe, denoiser: Any, pipeline_config: Any) -> Checkpoint:
     replaced = (source for part, source in recipe.parts.items() if part in DENOISER_NAMES)
     names = (*(each.name for each in recipe.loras), *replaced, recipe.model, recipe.base or "")
     bare = [re.split(r"[/\\]", name.rstrip("/\\"))[-1] for name in names]
     return Checkpoint(type(denoiser).__name__, denoiser.config, pipeline_config, bare)
 
 
-def check_effects(recipe: RecipeSettings, pipe: Any, family: Family) -> None:
+def check_effects(recipe: Recipe, pipe: Any, family: Family) -> None:
     """Settings that would do nothing, as far as the recipe has them yet."""
     if recipe.strength and recipe.steps and recipe.strength * recipe.steps < 1:
         raise SettingError(
@@ -176,7 +176,7 @@ def check_effects(recipe: RecipeSettings, pipe: Any, family: Family) -> None:
         )
 
 
-def arguments_of(pipe: Any, recipes: Sequence[RecipeSettings]) -> dict[str, Any]:
+def arguments_of(pipe: Any, recipes: Sequence[Recipe]) -> dict[str, Any]:
     """`pipe` may be a class, so that mistakes show before any weights load."""
     parameters, recipe = parameters_of(pipe), recipes[0]
     if not makes_video(pipe) and (recipe.frames or recipe.fps):
@@ -247,7 +247,7 @@ def _with_clip_skip(pipe: Any, given: dict[str, Any]) -> dict[str, Any]:
     return args | {"clip_skip": layer - 1}
 
 
-def _guides(pipe: Any, recipe: RecipeSettings) -> dict[str, Any]:
+def _guides(pipe: Any, recipe: Recipe) -> dict[str, Any]:
     guides: dict[str, Any] = {}
     name = control_argument(pipe)
     if recipe.reference:

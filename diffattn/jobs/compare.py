@@ -16,24 +16,24 @@ import numpy as np
 from PIL import Image
 
 from diffattn import compat
-from diffattn.core.prompts.words import Marked, occurrences
-from diffattn.core.timing import memory
-from diffattn.core.timing.speed import WORTHWHILE, Stopwatch, small_share
-from diffattn.core.vocabulary.processor import Processor
-from diffattn.core.vocabulary.report import aligned_text
 from diffattn.errors import SettingError, suggest
+from diffattn.extend.processor import Processor
+from diffattn.extend.report import aligned_text
 from diffattn.families import denoisers_of
 from diffattn.images import reading
 from diffattn.images.sheet import sheet
 from diffattn.jobs.generate import generate
-from diffattn.jobs.models.loras import without_regional
 from diffattn.jobs.outputs import naming, saving
 from diffattn.jobs.outputs.result import Result
-from diffattn.jobs.recipe import Recipe
-from diffattn.jobs.recipes import catalogue
-from diffattn.jobs.recipes.emphasis import stack_of, unweighted
+from diffattn.loading.loras import without_regional
 from diffattn.processors.analysis.observer import Observer
+from diffattn.prompts.words import Marked, occurrences
 from diffattn.protocols import Pipeline
+from diffattn.recipe import catalogue
+from diffattn.recipe.emphasis import stack_of, unweighted
+from diffattn.recipe.model import Recipe
+from diffattn.timing import memory
+from diffattn.timing.speed import WORTHWHILE, Stopwatch, small_share
 
 PLAIN = "plain"
 SWEEPABLE = ("steps", "guidance", "true_cfg", "strength", "scheduler", "guider")  # same noise

@@ -10,11 +10,11 @@ import torch
 
 from diffattn.core.generation.stack import Stack, unmet_requirement
 from diffattn.errors import DiffAttnError
-from diffattn.jobs.models import devices, loading
-from diffattn.jobs.recipes import catalogue
 from diffattn.kernels import backends, block_sparse_attention
 from diffattn.kernels.backends import reference, selfcheck
 from diffattn.kernels.backends.cpu import native
+from diffattn.loading import devices, pipelines
+from diffattn.recipe import catalogue
 
 PACKAGES = ("diffattn", "torch", "diffusers", "transformers", "accelerate")
 EXTRAS = ("triton", "xformers", "torchvision", "bitsandbytes", "gguf")
@@ -91,7 +91,7 @@ def _fault(backend: str, device: torch.device, dtype: torch.dtype) -> str | None
 
 def fit(name: str) -> list[Finding]:
     """The model's family, and which processors work on it. No weights are read."""
-    model = loading.empty_denoiser(name)
+    model = pipelines.empty_denoiser(name)
     stack = Stack({"model": model}, ())
     family, kinds = stack.family, Counter(layer.kind for layer in stack.layers)
     trained = family.trained_latent_size(model.config)

@@ -13,10 +13,10 @@ from PIL import Image
 
 from diffattn import compat
 from diffattn.core.attach.api import attach
-from diffattn.core.prompts import chunking, chunks
-from diffattn.core.vocabulary.processor import Processor
-from diffattn.core.vocabulary.report import Report
 from diffattn.errors import DiffAttnError, ModelError, SettingError
+from diffattn.extend.processor import Processor
+from diffattn.extend.report import Report
+from diffattn.extend.workflow import WorkflowOutput
 from diffattn.families import DENOISER_NAMES, family_in
 from diffattn.images import reading
 from diffattn.images.heat import as_image
@@ -29,19 +29,19 @@ from diffattn.jobs.arguments import (
     parameters_of,
     with_defaults,
 )
-from diffattn.jobs.models import decoding, loras, switches
-from diffattn.jobs.models.sources import DEMOS
 from diffattn.jobs.outputs.result import Result
 from diffattn.jobs.outputs.sound import Sound
-from diffattn.jobs.recipes import inputs, stored
-from diffattn.jobs.recipes.emphasis import (
+from diffattn.loading import decoding, loras, overrides
+from diffattn.loading.sources import DEMOS
+from diffattn.prompts import chunking, chunks
+from diffattn.protocols import Pipeline
+from diffattn.recipe import inputs, stored
+from diffattn.recipe.emphasis import (
     stack_of,
     texts_of,
     without_markup,
 )
-from diffattn.jobs.recipes.settings import RecipeSettings
-from diffattn.protocols import Pipeline
-from diffattn.workflows.base import WorkflowOutput
+from diffattn.recipe.model import Recipe
 
 
 class OutOfMemory(ModelError):
@@ -52,7 +52,7 @@ class SharedNoise(ModelError):
     """The pipeline drew noise for a whole batch from no row's generator."""
 
 
-def run_on(pipe: Pipeline, recipe: RecipeSettings) -> Result:
+def run_on(pipe: Pipeline, recipe: Recipe) -> Result:
     """On a pipeline that the user built, which the result's recipe names as well as it can."""
     origin = compat.modular_origin(pipe) if compat.is_modular(pipe) else pipe.name_or_path
     own = str(origin or f"a {type(pipe).__name__} of your own")
@@ -61,13 +61,13 @@ def run_on(pipe: Pipeline, recipe: RecipeSettings) -> Result:
         return generate(running, recipe.changed(model=own, dtype=None))
 
 
-def call_key(recipe: RecipeSettings) -> Hashable:
+def call_key(recipe: Recipe) -> Hashable:
     """Equal for recipes that can share a call of `generate_together`."""
     shared = recipe.model_dump_json(exclude={"prompt", "negative", "seed"})
     return shared, len(stack_of(recipe)), recipe.negative is None, bool(recipe.negative)
 
 
-def needs_chunks(pipe: Pipeline, recipe: RecipeSettings) -> bool:
+def needs_chunks(pipe: Pipeline, recipe: Recipe) -> bool:
     """Whether a text of the recipe has a BREAK, or may be more than a CLIP encoder's window."""
     texts = texts_of(recipe) if recipe.chunks else []
     has_denoiser = any(hasattr(pipe, name) for name in DENOISER_NAMES)
@@ -79,7 +79,7 @@ def needs_chunks(pipe: Pipeline, recipe: RecipeSettings) -> bool:
     )
 
 
-def runs_alone(pipe: Pipeline, recipe: RecipeSettings) -> bool:
+def runs_alone(pipe: Pipeline, recipe: Recipe) -> bool:
     """Whether the recipe could come out otherwise among others."""
     # Pipelines differ in how they pair pictures with prompts and generators.
     if recipe.image or recipe.workflow or recipe.control or recipe.reference or recipe.args:
@@ -103,13 +103,13 @@ def runs_alone(pipe: Pipeline, recipe: RecipeSettings) -> bool:
     )
 
 
-def generate(pipe: Pipeline, recipe: RecipeSettings, observers: Sequence[Processor] = ()) -> Result:
+def generate(pipe: Pipeline, recipe: Recipe, observers: Sequence[Processor] = ()) -> Result:
     """`observers` are attached as well, and stay out of the stored recipe and the report."""
     return generate_together(pipe, [recipe], observers)[0]
 
 
 def generate_together(
-    pipe: Pipeline, recipes: Sequence[RecipeSettings], observers: Sequence[Processor] = ()
+    pipe: Pipeline, recipes: Sequence[Recipe], observers: Sequence[Processor] = ()
 ) -> list[Result]:
     """The recipes have one `call_key`. Each result is what its recipe gives alone."""
     with reading.one_job(recipes[0]):
@@ -117,7 +117,7 @@ def generate_together(
 
 
 def _generated(
-    pipe: Pipeline, recipes: Sequence[RecipeSettings], observers: Sequence[Processor]
+    pipe: Pipeline, recipes: Sequence[Recipe], observers: Sequence[Processor]
 ) -> list[Result]:
     base = preparing.base_of(pipe)
     recipes = [with_defaults(pipe, each.changed(base=base) if base else each) for each in recipes]
@@ -132,7 +132,7 @@ def _generated(
     with (
         _explaining_errors(pipe),
         _own_global_noise(recipes, compat.execution_device(pipe)),
-        switches.switched(pipe, first),
+        overrides.switched(pipe, first),
         decoding.guarded(pipe),
         chunking.cutting(not first.chunks),
     ):
@@ -185,7 +185,7 @@ def _sound(pipe: Pipeline, output: Mapping[str, Any], place: int) -> Sound | Non
 
 def _of_workflow(
     pipe: Pipeline,
-    recipe: RecipeSettings,
+    recipe: Recipe,
     outcome: WorkflowOutput,
     mask: Image.Image | None,
     digests: dict[str, str],
@@ -211,9 +211,7 @@ def _frames(pipe: Pipeline, made: Any) -> list[Image.Image]:
     return [as_image(frame) for frame in (made if makes_video(pipe) else [made])]
 
 
-def _resolved(
-    pipe: Pipeline, recipe: RecipeSettings, made: Any
-) -> tuple[list[Image.Image], RecipeSettings]:
+def _resolved(pipe: Pipeline, recipe: Recipe, made: Any) -> tuple[list[Image.Image], Recipe]:
     """A picture's or a clip's frames, and the recipe with what only they can tell."""
     frames = _frames(pipe, made)
     # Pipelines round sizes down. A given picture is resized to the size asked for, so that stays,
@@ -245,7 +243,7 @@ def _explaining_errors(pipe: Pipeline) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _own_global_noise(recipes: Sequence[RecipeSettings], device: torch.device) -> Iterator[None]:
+def _own_global_noise(recipes: Sequence[Recipe], device: torch.device) -> Iterator[None]:
     """Some samplers are given no generator and use torch's global one, so seed that too."""
     sources: list[Any] = [torch]
     with contextlib.ExitStack() as undo:

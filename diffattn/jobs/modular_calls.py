@@ -8,11 +8,11 @@ from PIL import Image
 
 from diffattn import compat
 from diffattn.errors import ModelError, SettingError
-from diffattn.jobs.models import quiet
-from diffattn.jobs.recipes.settings import RecipeSettings
+from diffattn.loading import quiet
+from diffattn.recipe.model import Recipe
 
 
-def parameters_of(pipe: Any, recipe: RecipeSettings | None = None) -> dict[str, inspect.Parameter]:
+def parameters_of(pipe: Any, recipe: Recipe | None = None) -> dict[str, inspect.Parameter]:
     """With a recipe, of only those blocks that it makes run. A required one has no default."""
     empty, parameters = inspect.Parameter.empty, {}
     inputs, usual = (
@@ -31,7 +31,7 @@ def parameters_of(pipe: Any, recipe: RecipeSettings | None = None) -> dict[str, 
     return parameters
 
 
-def _running(pipe: Any, recipe: RecipeSettings) -> Any:
+def _running(pipe: Any, recipe: Recipe) -> Any:
     given = {
         "prompt": True,
         "image": recipe.image,
@@ -49,7 +49,7 @@ def outputs_of(pipe: Any) -> set[str]:
     return {each.name for each in pipe.blocks.outputs}
 
 
-def parts_used(pipe: Any, recipe: RecipeSettings) -> set[str]:
+def parts_used(pipe: Any, recipe: Recipe) -> set[str]:
     return {each.name for each in _running(pipe, recipe).expected_components}
 
 
@@ -58,7 +58,7 @@ def _triggers(pipe: Any) -> Iterator[str]:
         yield from getattr(block, "block_trigger_inputs", None) or ()
 
 
-def check_arguments(pipe: Any, recipe: RecipeSettings, arguments: Collection[str]) -> None:
+def check_arguments(pipe: Any, recipe: Recipe, arguments: Collection[str]) -> None:
     """It takes the arguments of all its blocks, and ignores those of the ones that do not run."""
     known, running = parameters_of(pipe), parameters_of(pipe, recipe)
     # A lacking prompt has its own message.
@@ -76,7 +76,7 @@ def check_arguments(pipe: Any, recipe: RecipeSettings, arguments: Collection[str
         raise SettingError(f"{type(pipe).__name__} makes {own} frames a second. Leave `fps` out.")
 
 
-def check_parts(pipe: Any, recipe: RecipeSettings, present: Collection[str]) -> None:
+def check_parts(pipe: Any, recipe: Recipe, present: Collection[str]) -> None:
     if recipe.control and "controlnet" not in present:
         raise SettingError("`control` needs a ControlNet. Add one with --part controlnet=SOURCE.")
     added = {name for name in recipe.parts if name in present}
@@ -85,7 +85,7 @@ def check_parts(pipe: Any, recipe: RecipeSettings, present: Collection[str]) -> 
         raise SettingError(f"This job would not use the part {name}. {remedy}.")
 
 
-def call(pipe: Any, recipe: RecipeSettings, arguments: Mapping[str, Any]) -> dict[str, Any]:
+def call(pipe: Any, recipe: Recipe, arguments: Mapping[str, Any]) -> dict[str, Any]:
     """Its outputs, by the names that classic pipelines give them."""
     try:
         with quiet.failing_blocks():

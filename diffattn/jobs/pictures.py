@@ -18,14 +18,14 @@ from diffattn.images.pictures import (
 )
 from diffattn.images.reading import in_words, one_job, say
 from diffattn.images.regions import Region
-from diffattn.jobs.recipes.settings import AnyRecipe, RecipeSettings
 from diffattn.protocols import Pipeline
+from diffattn.recipe.model import Recipe
 from diffattn.workflows.canvas import at_usual_area, shape_for, trained_size
 
 MARKED_SIDE = 1024  # pixels, at the most, of the picture that shows a mask
 
 
-def pictures_of(recipe: RecipeSettings) -> dict[str, Image.Image]:
+def pictures_of(recipe: Recipe) -> dict[str, Image.Image]:
     """Read a recipe's image and mask, where it has them, and crop them to the shape of its `size`.
 
     A workflow gets them at their own resolution. Otherwise the image is scaled to that size.
@@ -53,7 +53,7 @@ def pictures_of(recipe: RecipeSettings) -> dict[str, Image.Image]:
     return pictures
 
 
-def fitted(pipe: Pipeline, recipe: AnyRecipe, parameters: Mapping[str, Any]) -> AnyRecipe:
+def fitted(pipe: Pipeline, recipe: Recipe, parameters: Mapping[str, Any]) -> Recipe:
     """Return the recipe with a `size` at which the pipeline stretches none of its pictures.
 
     Masks of regions that were drawn on its picture are cropped as that will be. `parameters` are
@@ -103,7 +103,7 @@ def _size_for(
 
 
 def cropped_guides(
-    recipe: RecipeSettings, arguments: Mapping[str, Any], control: str | None
+    recipe: Recipe, arguments: Mapping[str, Any], control: str | None
 ) -> dict[str, Image.Image]:
     """Return the call's other pictures that span the output, cropped to the output's shape.
 
@@ -117,7 +117,7 @@ def cropped_guides(
     return {name: cropped(arguments[name], shape, nouns[name]) for name in given}
 
 
-def as_used(recipe: RecipeSettings, used: Mapping[str, Image.Image]) -> RecipeSettings:
+def as_used(recipe: Recipe, used: Mapping[str, Image.Image]) -> Recipe:
     """With these in place of the larger pictures that it holds. Files stay named."""
 
     def smaller(settings: object) -> dict[str, str]:
@@ -137,9 +137,7 @@ def marked(frames: Sequence[Image.Image], mask: Image.Image) -> list[Image.Image
     return [masks.marked(frame.resize(small.size), small) for frame in frames]
 
 
-def warn_of_other_size(
-    recipe: RecipeSettings, image: Image.Image | None, made: tuple[int, int]
-) -> None:
+def warn_of_other_size(recipe: Recipe, image: Image.Image | None, made: tuple[int, int]) -> None:
     """Pipelines round sizes, and some scale a given picture to their own."""
     if recipe.size and made != recipe.size:
         reason = f"and not the `size` {in_words(recipe.size)}, which this model cannot draw"

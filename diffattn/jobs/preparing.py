@@ -13,22 +13,22 @@ from diffattn.families import denoisers_of, family_in, family_of
 from diffattn.families.base import Family
 from diffattn.images import reading
 from diffattn.jobs import arguments, modular_calls, pictures
-from diffattn.jobs.models import (
+from diffattn.loading import (
+    components,
     devices,
     embeddings,
     guiders,
     ip_adapter,
-    loading,
     loras,
-    parts,
-    switches,
+    overrides,
+    pipelines,
 )
-from diffattn.jobs.models.blueprint import Blueprint
-from diffattn.jobs.models.sources import explained
-from diffattn.jobs.recipes import features
-from diffattn.jobs.recipes.emphasis import stack_of
-from diffattn.jobs.recipes.settings import RecipeSettings
+from diffattn.loading.sources import explained
+from diffattn.loading.spec import Blueprint
 from diffattn.protocols import Denoiser, Pipeline
+from diffattn.recipe import features
+from diffattn.recipe.emphasis import stack_of
+from diffattn.recipe.model import Recipe
 from diffattn.workflows.pipelines import check_classic, class_from_picture, twin
 
 _BUILT_IN = ("base", "parts", "quantize", "embeddings", "ip_adapter")  # settings, to a pipeline
@@ -42,7 +42,7 @@ class Checked(NamedTuple):
     quantised: dict[str, str]  # the method, by part
 
 
-def check(recipe: RecipeSettings) -> Checked:
+def check(recipe: Recipe) -> Checked:
     """It reads configurations and headers. Single files in repositories are downloaded."""
     stack = stack_of(recipe)
     with reading.one_job(recipe, quiet=True):  # the run says what it assumes
@@ -61,7 +61,7 @@ def check(recipe: RecipeSettings) -> Checked:
     loras.check(recipe.loras, kind, blueprint.denoisers)
     loras.check_regions(recipe.loras, recipe.processors)
     embeddings.check(recipe.embeddings, kind)
-    guiders.made(recipe, own_guiders := loading.guiders_of(blueprint))
+    guiders.made(recipe, own_guiders := pipelines.guiders_of(blueprint))
     if recipe.ip_adapter:
         ip_adapter.add_encoder(blueprint, recipe.ip_adapter)
     for name in recipe.workflow.models().values() if recipe.workflow else ():
@@ -72,20 +72,20 @@ def check(recipe: RecipeSettings) -> Checked:
             own = getattr(cls, "scheduler", None)  # some blocks make their own
             if "scheduler" in blueprint.present:
                 own = blueprint.class_of("scheduler").from_config(blueprint.config("scheduler"))
-            switches.scheduler_for(recipe.scheduler, own)
+            overrides.scheduler_for(recipe.scheduler, own)
         method, names = features.quantisation(recipe.quantize) if recipe.quantize else ("", [])
         quantised = dict.fromkeys(names or blueprint.denoisers if method else (), method)
         for name in quantised:
-            parts.check_quantisable(name, blueprint.part(name), method)
+            components.check_quantisable(name, blueprint.part(name), method)
     switched = (recipe.cache, recipe.attention, recipe.guider)
     if stack or any(switched) or recipe.negative or recipe.strength:
-        _check_on(loading.empty_denoisers(blueprint), recipe, cls, blueprint.index, own_guiders)
+        _check_on(pipelines.empty_denoisers(blueprint), recipe, cls, blueprint.index, own_guiders)
     return Checked(blueprint, cls, quantised)
 
 
 def _check_on(
     models: Mapping[str, Denoiser],
-    recipe: RecipeSettings,
+    recipe: Recipe,
     cls: Any,
     config: Mapping[str, Any],
     own_guiders: guiders.Guiders,
@@ -95,7 +95,7 @@ def _check_on(
         arguments.check_effects(recipe, cls, family_of(type(model)))
         if recipe.guider:
             guiders.check_on(model, guiders.made(recipe, own_guiders)["guider"])
-    switches.check(recipe, models, cls)
+    overrides.check(recipe, models, cls)
     if models and (stack := stack_of(recipe)):
         placements = Stack(models, stack).placements
         if recipe.cache and (own := [x.name for x in placements if x.processor.runs_side_passes]):
@@ -105,7 +105,7 @@ def _check_on(
             )
 
 
-def _class_for(recipe: RecipeSettings, cls: Any, family: Family, config: Mapping[str, Any]) -> Any:
+def _class_for(recipe: Recipe, cls: Any, family: Family, config: Mapping[str, Any]) -> Any:
     arguments.check_runnable(cls)
     if compat.is_modular(cls):  # its arguments choose among its blocks
         if recipe.workflow:
@@ -117,19 +117,19 @@ def _class_for(recipe: RecipeSettings, cls: Any, family: Family, config: Mapping
     return cls
 
 
-def _starts_from_image(recipe: RecipeSettings) -> bool:
+def _starts_from_image(recipe: Recipe) -> bool:
     return bool(recipe.image) and not recipe.workflow
 
 
 def load_for(
-    recipe: RecipeSettings, device: str | None = None, offload: Any = None, compile: bool = False
+    recipe: Recipe, device: str | None = None, offload: Any = None, compile: bool = False
 ) -> Any:
     """The recipe's pipeline, with its adapters."""
     target = devices.choose_device(device)
     devices.check_offload(offload, target)
     blueprint, cls, quantised = check(recipe)
     devices.check_offload(offload, target, is_modular=bool(blueprint.modular))
-    pipe = loading.build(blueprint, target, recipe.dtype, quantised)
+    pipe = pipelines.build(blueprint, target, recipe.dtype, quantised)
     pipe = pipe if blueprint.modular or isinstance(pipe, cls) else twin(pipe, cls)
     if recipe.loras:
         loras.load(pipe, recipe.loras)
@@ -152,7 +152,7 @@ def base_of(pipe: Pipeline) -> str | None:
 
 
 @contextlib.contextmanager
-def borrowing(pipe: Pipeline, recipe: RecipeSettings) -> Iterator[Any]:
+def borrowing(pipe: Pipeline, recipe: Recipe) -> Iterator[Any]:
     """A pipeline for the recipe from the user's own, which is left as it was found."""
     if built_in := [name for name in _BUILT_IN if getattr(recipe, name)]:
         raise SettingError(
@@ -173,13 +173,13 @@ def borrowing(pipe: Pipeline, recipe: RecipeSettings) -> Iterator[Any]:
         yield running
 
 
-def further_models(pipe: Pipeline, recipe: RecipeSettings, offload: Any = None) -> dict[str, Any]:
+def further_models(pipe: Pipeline, recipe: Recipe, offload: Any = None) -> dict[str, Any]:
     """The pipelines that the workflow names, by setting. They last as long as `pipe`."""
     if not (names := recipe.workflow and recipe.workflow.models()):
         return {}
     loaded = _FURTHER.setdefault(pipe, {})
     for name in set(names.values()) - loaded.keys():
-        loaded[name] = loading.load(name, compat.execution_device(pipe), recipe.dtype, offload)
+        loaded[name] = pipelines.load(name, compat.execution_device(pipe), recipe.dtype, offload)
     for each in loaded.values():
         each.progress_bar = functools.partial(_progress_bar, weakref.ref(pipe))
     return {key: loaded[name] for key, name in names.items()}
@@ -190,7 +190,7 @@ def _progress_bar(of: "weakref.ref[Any]", *args: Any, **kwargs: Any) -> Any:
     return cast(Any, of()).progress_bar(*args, **kwargs)
 
 
-def pipeline_key(recipe: RecipeSettings) -> Hashable:
+def pipeline_key(recipe: Recipe) -> Hashable:
     """Equal for recipes that can share what `load_for` returns."""
     names = tuple((lora.name, lora.part) for lora in recipe.loras)
     built = recipe.model_dump_json(include={"model", "dtype", *_BUILT_IN})

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from diffattn.kernels import backends
-from diffattn.kernels.backends import portable, selfcheck
+from diffattn.kernels.backends import selfcheck, torch_backend
 from diffattn.kernels.planning import int8
 from diffattn.kernels.planning.blocks import empty_results
 from diffattn.kernels.planning.plan import Filter, Plan, Upstream
@@ -85,7 +85,7 @@ def _gradients(
             return [*backends.named(backend).gradients(q, k, v, plan, scale, upstream)]
 
         def forward(q: Tensor, k: Tensor, v: Tensor, *value: Tensor) -> tuple[Tensor, Tensor]:
-            return portable.attend(
+            return torch_backend.attend(
                 q, k, v, plan._replace(filter=Filter(positions, floors, *value)), scale
             )
 

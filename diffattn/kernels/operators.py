@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from diffattn.kernels import backends
-from diffattn.kernels.backends import portable
+from diffattn.kernels.backends import torch_backend
 from diffattn.kernels.planning import grouping, int8
 from diffattn.kernels.planning.blocks import Order, empty_results, tile_order, without_masked
 from diffattn.kernels.planning.plan import Blocked, Plan, Probing, Sparsity
@@ -196,8 +196,8 @@ def _gradients(
 
     def forward(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         inputs = Blocked(q, k, v, queries, keys, scale)
-        plan = plan_piecewise(inputs, Sparsity(variant, density, text_blocks), portable, exact)
-        return portable.attend(q, k, v, plan, scale)
+        plan = plan_piecewise(inputs, Sparsity(variant, density, text_blocks), torch_backend, exact)
+        return torch_backend.attend(q, k, v, plan, scale)
 
     with torch.autocast(q.device.type, enabled=False):
         settings = (text_blocks, density, tolerance, scale, variant, backend)

@@ -2,11 +2,11 @@
 
 from PIL import Image, ImageDraw
 
-from diffattn.jobs.recipe import Recipe
 from diffattn.processors.layout.regions import Regions
 from diffattn.processors.scaling.entropy_scale import EntropyScale
 from diffattn.processors.sparse.piecewise import Piecewise
 from diffattn.processors.words.reweight import Reweight
+from diffattn.recipe.model import Recipe
 from diffattn.workflows.editing.prompt_to_prompt import PromptToPrompt
 from diffattn.workflows.inpaint import Inpaint
 

@@ -13,10 +13,10 @@ from gradio.utils import get_upload_folder
 from diffattn.ui.composing.cards import describe_kinds
 from diffattn.ui.composing.composition import Composition
 from diffattn.ui.composing.wording import worded
-from diffattn.ui.desk import Desk
 from diffattn.ui.examples import EXAMPLES
-from diffattn.ui.shelf import Shelf
-from diffattn.ui.studio import Studio
+from diffattn.ui.file_store import Shelf
+from diffattn.ui.handlers import Desk
+from diffattn.ui.runner import Studio
 
 _BROWSER = Path(__file__).with_name("browser")
 _SCRIPTS = ("common.js", "sketch.js", "controls.js", "composer.js", "results.js", "page.js")

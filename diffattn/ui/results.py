@@ -11,13 +11,12 @@ from diffattn.images.pictures import is_inline, read_rgba
 from diffattn.images.sheet import side_by_side
 from diffattn.jobs.outputs import naming
 from diffattn.jobs.outputs.result import Result
-from diffattn.jobs.recipe import Recipe
-from diffattn.jobs.recipes import beside, formats, stored
-from diffattn.jobs.recipes.settings import RecipeSettings
+from diffattn.recipe import formats, large_pictures, stored
+from diffattn.recipe.model import Recipe
 from diffattn.ui import snippets
 from diffattn.ui.composing.media import shelved
-from diffattn.ui.shelf import Shelf
-from diffattn.ui.studio import Comparison, Order
+from diffattn.ui.file_store import Shelf
+from diffattn.ui.runner import Comparison, Order
 
 SMALL = 384  # pixels; anything smaller is enlarged without smoothing
 
@@ -57,7 +56,7 @@ def maps(comparison: Comparison, label: str, shelf: Shelf) -> list[dict[str, Any
 
 
 def exports(
-    recipe: RecipeSettings, order: Order, shelf: Shelf, digests: Mapping[str, str] = {}
+    recipe: Recipe, order: Order, shelf: Shelf, digests: Mapping[str, str] = {}
 ) -> dict[str, Any]:
     """Return the recipe in three forms, and the files that these name, for the visitor to keep."""
     named = recipe.changed(image=recipe.image and stored.START_NAME)
@@ -69,7 +68,7 @@ def exports(
             pictures[shown] = given
     files = [shelf.put(read_rgba(text), name) for name, text in pictures.items()]
     path = shelf.new_path("recipe.yaml")
-    text = beside.fitted(formats.stored_text(record, ".yaml"), path.parent)
+    text = large_pictures.fitted(formats.stored_text(record, ".yaml"), path.parent)
     shelf.expire(*(too_large := sorted(path.parent.iterdir())))
     return {
         "recipe": text,

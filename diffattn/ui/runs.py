@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from diffattn.errors import SettingError
-from diffattn.ui.studio import Cancelled, Comparison, Order, Progress
+from diffattn.ui.runner import Cancelled, Comparison, Order, Progress
 
 MOST_WAITING = 64
 MOST_KEPT = 32  # finished runs, which hold their maps

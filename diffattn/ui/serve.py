@@ -10,7 +10,7 @@ import gradio as gr
 
 from diffattn.errors import SettingError
 from diffattn.ui.page import Page, head
-from diffattn.ui.studio import Studio
+from diffattn.ui.runner import Studio
 
 
 @contextlib.contextmanager

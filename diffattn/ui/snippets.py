@@ -6,10 +6,10 @@ import shlex
 from typing import Any
 
 import diffattn
-from diffattn.core.vocabulary.settings import Settings
+from diffattn.extend.settings import Settings
 from diffattn.images.pictures import INLINE
-from diffattn.jobs.recipe import Recipe
-from diffattn.jobs.recipes import catalogue, features, plugins
+from diffattn.recipe import catalogue, features, plugins
+from diffattn.recipe.model import Recipe
 
 # A drawn mask is shorter, and a photograph would not fit on a command line.
 _LONG_PICTURE = re.compile(re.escape(INLINE) + r"[\w+/=]{20000,}")

@@ -9,17 +9,17 @@ from typing import Any, NamedTuple
 
 import torch
 
-from diffattn.core.call_defaults import CALL_DEFAULTS
-from diffattn.core.prompts import chunks, markup
-from diffattn.core.prompts.chunks import Token
-from diffattn.core.prompts.words import Marked, occurrences
+from diffattn.call_defaults import CALL_DEFAULTS
 from diffattn.jobs.arguments import parameters_of
-from diffattn.jobs.models import parts
-from diffattn.jobs.models.blueprint import Blueprint
-from diffattn.jobs.models.sources import explained
-from diffattn.jobs.recipe import Recipe
-from diffattn.jobs.recipes.emphasis import grammar_of
+from diffattn.loading import components
+from diffattn.loading.sources import explained
+from diffattn.loading.spec import Blueprint
 from diffattn.processors.words.reweight import Reweight
+from diffattn.prompts import chunks, markup
+from diffattn.prompts.chunks import Token
+from diffattn.prompts.words import Marked, occurrences
+from diffattn.recipe.emphasis import grammar_of
+from diffattn.recipe.model import Recipe
 
 SETTINGS = ("model", "base", "parts", "args", "emphasis", "chunks")  # those that it depends on
 _LENGTH = "max_sequence_length"
@@ -43,7 +43,7 @@ def _readers(model: str, base: str | None, replaced: tuple[tuple[str, str], ...]
             if {stream.encoder, stream.tokenizer} <= {*blueprint.present, *blueprint.parts}:
                 kind = blueprint.class_of(stream.encoder).__name__
                 name = next((x for x in ("CLIP", "T5") if x in kind), "The text encoder")
-                loaded = parts.load(blueprint.part(stream.tokenizer), torch.float32)
+                loaded = components.load(blueprint.part(stream.tokenizer), torch.float32)
                 length = usual.get(_LENGTH) if isinstance(usual.get(_LENGTH), int) else None
                 readers.append(_Reader(name, getattr(loaded, "tokenizer", loaded), length))
     return readers

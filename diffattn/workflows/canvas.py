@@ -8,11 +8,11 @@ from typing import Any
 from PIL import Image
 
 from diffattn.errors import ModelError
+from diffattn.extend.workflow import Workflow
 from diffattn.families import denoiser_in, family_in
 from diffattn.images.pictures import cropped, is_distorted, read_mask, read_picture
 from diffattn.images.reading import in_words, say
 from diffattn.protocols import Pipeline
-from diffattn.workflows.base import Workflow
 
 USUAL_AREA = 1024 * 1024  # for a model that does not tell its own
 

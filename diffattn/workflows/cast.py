@@ -13,10 +13,10 @@ from skimage import measure, morphology
 from torch import Tensor
 
 from diffattn.core.attach.api import attach
-from diffattn.core.prompts.words import Marked, occurrences
-from diffattn.core.vocabulary.processor import Processor
-from diffattn.core.vocabulary.settings import Fraction
 from diffattn.errors import ModelError, SettingError
+from diffattn.extend.processor import Processor
+from diffattn.extend.settings import Fraction
+from diffattn.extend.workflow import Workflow, WorkflowOutput
 from diffattn.families import family_in
 from diffattn.images.heat import as_image, stretched
 from diffattn.images.regions import Region
@@ -25,9 +25,9 @@ from diffattn.processors.analysis.observer import Observer
 from diffattn.processors.analysis.smoothing import smoothed
 from diffattn.processors.layout.regions import Regions
 from diffattn.processors.subjects.ir_diffusion import IRDiffusion, Pictures, SubjectSettings
+from diffattn.prompts.words import Marked, occurrences
 from diffattn.protocols import Pipeline
 from diffattn.workflows import series
-from diffattn.workflows.base import Workflow, WorkflowOutput
 from diffattn.workflows.pipelines import check_classic
 from diffattn.workflows.series import Generate, Text, Texts
 

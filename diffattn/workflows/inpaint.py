@@ -12,17 +12,17 @@ from pydantic import Field
 from torch import Tensor
 
 from diffattn.core.attach.api import attach
-from diffattn.core.vocabulary.evaluation import Evaluation, Stepped
-from diffattn.core.vocabulary.processor import Processor
-from diffattn.core.vocabulary.report import Report
-from diffattn.core.vocabulary.settings import Fraction, OneOrMore, Word
 from diffattn.errors import ModelError, SettingError
+from diffattn.extend.evaluation import Evaluation, Stepped
+from diffattn.extend.processor import Processor
+from diffattn.extend.report import Report
+from diffattn.extend.settings import Fraction, OneOrMore, Word
+from diffattn.extend.workflow import Workflow, WorkflowOutput
 from diffattn.images.blend import blended, dilated
 from diffattn.images.pictures import resized_mask
 from diffattn.processors.inpainting.painta import PAIntA
 from diffattn.processors.inpainting.rasg import RASG
 from diffattn.protocols import Pipeline
-from diffattn.workflows.base import Workflow, WorkflowOutput
 from diffattn.workflows.canvas import framed, warn_of_coarser_work, working_size
 from diffattn.workflows.pipelines import check_classic
 

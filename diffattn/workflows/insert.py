@@ -6,12 +6,12 @@ from typing import Any
 
 from PIL import Image, ImageOps
 
-from diffattn.core.vocabulary.processor import Processor
+from diffattn.extend.processor import Processor
+from diffattn.extend.workflow import Workflow, WorkflowOutput
 from diffattn.images.pictures import Picture, read_picture
 from diffattn.images.reading import our_limits, say, terms
 from diffattn.processors.subjects.brush import BrushStrengths, InContextBrush
 from diffattn.protocols import Pipeline
-from diffattn.workflows.base import Workflow, WorkflowOutput
 from diffattn.workflows.canvas import framed, warn_of_coarser_work, working_size
 from diffattn.workflows.inpaint import Inpaint
 from diffattn.workflows.pipelines import check_classic

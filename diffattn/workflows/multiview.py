@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from diffattn.core.attach.api import attach
-from diffattn.core.vocabulary.evaluation import Evaluation, Stepped
-from diffattn.core.vocabulary.processor import Processor
-from diffattn.core.vocabulary.settings import Fraction
 from diffattn.errors import ModelError
+from diffattn.extend.evaluation import Evaluation, Stepped
+from diffattn.extend.processor import Processor
+from diffattn.extend.settings import Fraction
+from diffattn.extend.workflow import Workflow, WorkflowOutput
 from diffattn.processors.layout.views import Views, ViewSettings, places_of, read_map
 from diffattn.protocols import Pipeline
-from diffattn.workflows.base import Workflow, WorkflowOutput
 from diffattn.workflows.pipelines import check_classic
 
 CELLS_AT_ONCE = 1024

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from diffattn import compat
-from diffattn.core.call_defaults import set_call_defaults
+from diffattn.call_defaults import set_call_defaults
 from diffattn.errors import ModelError
 from diffattn.families import family_in
 from diffattn.families.base import Family

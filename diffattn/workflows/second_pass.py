@@ -9,14 +9,14 @@ from PIL import Image
 from pydantic import Field
 
 from diffattn.core.attach.api import attach
-from diffattn.core.vocabulary.processor import Processor
-from diffattn.core.vocabulary.report import Report
-from diffattn.core.vocabulary.settings import Fraction
 from diffattn.errors import ModelError, SettingError
+from diffattn.extend.processor import Processor
+from diffattn.extend.report import Report
+from diffattn.extend.settings import Fraction
+from diffattn.extend.workflow import Workflow, WorkflowOutput
 from diffattn.families import denoiser_in, family_in
 from diffattn.processors.scaling.high_resolution import HighResolution
 from diffattn.protocols import Pipeline
-from diffattn.workflows.base import Workflow, WorkflowOutput
 from diffattn.workflows.canvas import framed
 from diffattn.workflows.pipelines import check_classic, from_picture
 

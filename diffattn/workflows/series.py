@@ -10,14 +10,14 @@ import torch
 from pydantic import Field, StringConstraints
 
 from diffattn import compat
-from diffattn.core.prompts.words import Marked, occurrences
-from diffattn.core.vocabulary.processor import Processor
-from diffattn.core.vocabulary.settings import OneOrMore
 from diffattn.errors import ModelError, PromptError, suggest
+from diffattn.extend.processor import Processor
+from diffattn.extend.settings import OneOrMore
+from diffattn.extend.workflow import Workflow
 from diffattn.families import family_in
 from diffattn.processors.analysis.observer import Observer
+from diffattn.prompts.words import Marked, occurrences
 from diffattn.protocols import Pipeline
-from diffattn.workflows.base import Workflow
 
 Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 Texts = Annotated[tuple[Text, ...], Field(min_length=1), OneOrMore]

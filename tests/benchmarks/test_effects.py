@@ -10,7 +10,7 @@ import torch
 from benchmarks.effects import __main__ as effects
 from benchmarks.effects import entropy, intervals, piecewise, trials
 from diffattn import EntropyScale, Piecewise
-from diffattn.demo.scenes import Item
+from training.scenes import Item
 
 TRIAL = trials.Trial((Item("red", "circle", "left"),), range(2))
 

@@ -5,8 +5,8 @@ import pytest
 from benchmarks.verdicts import __main__ as benchmark
 from benchmarks.verdicts.measures import MEASURES
 from diffattn import Reweight
-from diffattn.jobs.recipes import verdicts
-from diffattn.jobs.recipes.verdicts import Verdict
+from diffattn.recipe import verdicts
+from diffattn.recipe.verdicts import Verdict
 from tests.command import command  # noqa: F401
 from tests.public_names import built_in_methods
 

@@ -12,11 +12,11 @@ from safetensors.torch import save_file
 
 from diffattn import DeLeak, DiffAttnError, EntropyScale, Maps, Piecewise, Reweight
 from diffattn.jobs import doctor
-from diffattn.jobs.models import embeddings
-from diffattn.jobs.models.loading import set_call_defaults
-from diffattn.jobs.recipe import Recipe
-from diffattn.jobs.recipes.catalogue import parse_use
 from diffattn.kernels import backends
+from diffattn.loading import embeddings
+from diffattn.loading.pipelines import set_call_defaults
+from diffattn.recipe.catalogue import parse_use
+from diffattn.recipe.model import Recipe
 from tests import tiny
 from tests.command import command, pixels  # noqa: F401
 

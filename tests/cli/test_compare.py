@@ -14,7 +14,7 @@ from diffattn.cli.compare import compare as command
 from diffattn.images.sheet import sheet
 from diffattn.jobs import compare
 from diffattn.jobs.generate import generate
-from diffattn.jobs.recipe import Recipe
+from diffattn.recipe.model import Recipe
 
 PROMPT = "a red circle and a blue square"
 

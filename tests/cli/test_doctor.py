@@ -5,7 +5,7 @@ import typer
 from typer.testing import CliRunner
 
 from diffattn.cli.doctor import doctor
-from diffattn.kernels.backends import portable
+from diffattn.kernels.backends import torch_backend
 from tests import conformance, tiny
 
 
@@ -32,8 +32,8 @@ def test_it_says_what_fits_without_any_weights(name, tmp_path):
 
 
 def test_a_wrong_kernel_fails_its_self_check(monkeypatch):
-    attend = portable.attend
-    monkeypatch.setattr(portable, "attend", lambda q, k, v, *rest: attend(q, k, 2 * v, *rest))
+    attend = torch_backend.attend
+    monkeypatch.setattr(torch_backend, "attend", lambda q, k, v, *rest: attend(q, k, 2 * v, *rest))
     status, found = run()
     assert status == 1
     assert found["torch"].startswith("FAILED")

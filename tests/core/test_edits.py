@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from diffattn import DiffAttnError
 from diffattn.core.executor import probabilities
 from diffattn.core.executor.execute import execute
-from diffattn.core.vocabulary.attention import AttentionInputs
-from diffattn.core.vocabulary.edits import (
+from diffattn.extend.attention import AttentionInputs
+from diffattn.extend.edits import (
     Bias,
     Channels,
     ExtraKeys,

@@ -15,10 +15,10 @@ from diffattn import (
     Regions,
     Reweight,
 )
-from diffattn.core.prompts.chunks import chunked
-from diffattn.core.prompts.encoding import Prompts
-from diffattn.core.prompts.words import Marked
 from diffattn.families import family_in
+from diffattn.prompts.chunks import chunked
+from diffattn.prompts.encoding import Prompts
+from diffattn.prompts.words import Marked
 from tests import tiny
 from tests.checks import distance
 from tests.tiny.modular import CLASSIC_CHANGES, TWINS

@@ -6,7 +6,7 @@ import re
 import pytest
 
 from diffattn import DiffAttnError
-from diffattn.core.prompts import markup, screening
+from diffattn.prompts import markup, screening
 
 GRAMMARS = ("explicit", "a1111", "compel")
 parse_explicit, parse_a1111, parse_compel = (

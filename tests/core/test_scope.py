@@ -4,7 +4,6 @@ import pytest
 import torch
 
 import diffattn
-from diffattn.core.vocabulary.edits import Channels, Probe
 from diffattn.extend import (
     Bias,
     ExtraKeys,
@@ -15,6 +14,7 @@ from diffattn.extend import (
     SelectiveProcessor,
     Weight,
 )
+from diffattn.extend.edits import Channels, Probe
 from tests import tiny
 
 KEYS, THREE = (1, 2), torch.tensor(3.0).view(1, 1, 1, 1)

@@ -6,10 +6,10 @@ import re
 import pytest
 
 import diffattn
-from diffattn.core.timing.speed import Calls, Speed, speed_of
-from diffattn.core.vocabulary.report import Report
+from diffattn.extend.report import Report
 from diffattn.jobs import compare
-from diffattn.jobs.recipe import Recipe
+from diffattn.recipe.model import Recipe
+from diffattn.timing.speed import Calls, Speed, speed_of
 from tests import tiny
 from tests.trials import sparse
 

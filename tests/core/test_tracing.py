@@ -4,8 +4,8 @@ import pytest
 import transformers
 
 import diffattn
-from diffattn.core.prompts import pieces
 from diffattn.extend import Processor
+from diffattn.prompts import pieces
 from tests.tiny.text import llm_tokenizer, t5_tokenizer
 from tests.tiny.undescribed import UNDESCRIBED
 

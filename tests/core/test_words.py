@@ -9,9 +9,9 @@ import transformers
 
 import diffattn
 from diffattn import DiffAttnError, Emphasis, Reweight
-from diffattn.core.prompts.chunking import cutting
-from diffattn.core.prompts.words import Marked, occurrences
-from diffattn.core.vocabulary.processor import SelectiveProcessor
+from diffattn.extend.processor import SelectiveProcessor
+from diffattn.prompts.chunking import cutting
+from diffattn.prompts.words import Marked, occurrences
 from tests import tiny
 
 

@@ -9,11 +9,11 @@ import pytest
 import torch
 
 import diffattn
-from diffattn.demo import judge, scenes, showcase, textured, train
-from diffattn.demo.scenes import LARGE_VIDEOS, PICTURES, STILLS, VIDEOS, Item
-from diffattn.demo.training import dit, sampled, unet, video, video_large
-from diffattn.jobs.models.loading import DEMOS
+from diffattn.demo import showcase
 from diffattn.kernels import backends
+from diffattn.loading.pipelines import DEMOS
+from training import dit, judge, sampled, scenes, textured, train, unet, video, video_large
+from training.scenes import LARGE_VIDEOS, PICTURES, STILLS, VIDEOS, Item
 
 WORLDS = {"dit": PICTURES, "flux": STILLS, "unet": PICTURES, "video": VIDEOS}
 PIPELINES = {

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 
 from benchmarks.effects.baseline import is_read
-from diffattn.demo import judge, scenes, stills, textured
-from diffattn.demo.scenes import PICTURES, STILLS, VIDEOS, Item
+from training import judge, scenes, stills, textured
+from training.scenes import PICTURES, STILLS, VIDEOS, Item
 
 RED_CIRCLE, BLUE_SQUARE = Item("red", "circle"), Item("blue", "square")
 

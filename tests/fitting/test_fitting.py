@@ -13,13 +13,13 @@ import torch
 from accelerate import Accelerator
 
 from diffattn import SLA, BlockThreshold, DiffAttnError, ReHyAt, TopTheta, attach
-from diffattn.core.vocabulary.settings import changed
+from diffattn.extend.settings import changed
 from diffattn.fitting import survey, tune
 from diffattn.fitting.calibrate import calibrate
 from diffattn.fitting.distil import distil
 from diffattn.fitting.samples import psnr
-from diffattn.jobs.recipe import Recipe
 from diffattn.processors.sparse.stored import Stored
+from diffattn.recipe.model import Recipe
 from tests import tiny
 from tests.command import command  # noqa: F401
 from tests.conformance import FORCED

@@ -15,7 +15,7 @@ import torch
 
 from diffattn.jobs import preparing
 from diffattn.jobs.batch.folder import Folder
-from diffattn.jobs.recipe import Recipe
+from diffattn.recipe.model import Recipe
 from tests import FROZEN, tiny
 from tests.command import command, forks, in_a_fork, largest_difference, pixels  # noqa: F401
 from tests.jobs.fake_pipeline import fake_pipeline  # noqa: F401

@@ -19,7 +19,7 @@ import diffattn
 from diffattn import DiffAttnError, Recipe, Reweight
 from diffattn.families import published
 from diffattn.jobs import arguments, generate, preparing
-from diffattn.jobs.models import blueprint, sources
+from diffattn.loading import sources, spec
 from tests import replicas as r
 from tests import tiny
 from tests.replicas import hub_fixture, layouts  # noqa: F401
@@ -123,7 +123,7 @@ def wan(width, channels, *names):
 )
 def test_the_home_of_a_single_file(file, keys, home, prefix):
     keys = {prefix + key: value for key, value in keys.items()}
-    assert blueprint._home(Path(f"{file}.safetensors"), keys) == home
+    assert spec._home(Path(f"{file}.safetensors"), keys) == home
 
 
 def test_stable_diffusion_2_has_moved():
@@ -133,10 +133,10 @@ def test_stable_diffusion_2_has_moved():
 
 def test_no_home_is_guessed_silently():
     with pytest.warns(UserWarning, match=r"FLUX.1-dev. It fits .*Kontext.*--base"):
-        blueprint._home(Path("mine.safetensors"), DEV)
+        spec._home(Path("mine.safetensors"), DEV)
     for keys in (KLEIN, QWEN):
         with pytest.raises(ValueError, match="Say which with --base"):
-            blueprint._home(Path("mine.safetensors"), keys)
+            spec._home(Path("mine.safetensors"), keys)
 
 
 def test_the_output_names_the_home_that_was_found(hub):

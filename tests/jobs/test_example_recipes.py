@@ -10,7 +10,7 @@ import transformers as t
 from PIL import Image, ImageOps
 
 from diffattn import NAG, Piecewise, Recipe, Regions, attach
-from diffattn.jobs.models.parts import keep_odd_layers_unpacked
+from diffattn.loading.components import keep_odd_layers_unpacked
 from tests import ROOT
 from tests import replicas as r
 from tests.replicas import hub_fixture  # noqa: F401

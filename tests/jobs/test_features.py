@@ -13,7 +13,7 @@ from PIL import Image
 import diffattn
 from diffattn import DiffAttnError, Maps, Recipe
 from diffattn.jobs import generate, preparing
-from diffattn.jobs.models import loading, switches
+from diffattn.loading import overrides, pipelines
 from diffattn.ui import snippets
 from tests import replicas as r
 from tests import tiny
@@ -57,7 +57,7 @@ def difference(a, b):
     ],
 )
 def test_a_scheduler_starts_from_the_models_own(own, text, cls, settings):
-    made = switches.scheduler_for(text, own().scheduler)
+    made = overrides.scheduler_for(text, own().scheduler)
     assert type(made) is cls
     assert settings.items() <= made.config.items()
 
@@ -118,7 +118,7 @@ def test_a_scheduler_starts_from_the_models_own(own, text, cls, settings):
     ],
 )
 def test_a_mistake_is_refused_before_any_weights_load(settings, message, hub, monkeypatch):
-    monkeypatch.setattr(loading, "build", lambda *_: pytest.fail("weights were loaded"))
+    monkeypatch.setattr(pipelines, "build", lambda *_: pytest.fail("weights were loaded"))
     with pytest.raises(DiffAttnError, match=message):
         QUICK.changed(**{"model": r.SDXL} | settings).run("cpu")
 
@@ -195,7 +195,7 @@ def test_a_backend_and_group_offloading_leave_the_picture(hub):
     recipe = QUICK.changed(model=r.FLUX, processors=["reweight:cow=30", "nag:dark"])
     pipe = preparing.load_for(recipe, "cpu")
     expected = generate.generate(pipe, recipe)
-    loading.devices.place(pipe, torch.device("cpu"), "group", is_video=False)
+    pipelines.devices.place(pipe, torch.device("cpu"), "group", is_video=False)
     assert difference(generate.generate(pipe, recipe.changed(attention="flex")), expected) <= 1
 
 

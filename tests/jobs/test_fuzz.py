@@ -7,8 +7,8 @@ import random
 import pytest
 
 from diffattn import DiffAttnError, Emphasis, Recipe
-from diffattn.jobs.recipes import catalogue, emphasis
-from diffattn.jobs.recipes.formats import as_text
+from diffattn.recipe import catalogue, emphasis
+from diffattn.recipe.formats import as_text
 
 DRAWS = 10 * int(os.environ.get("DIFFATTN_DRAWS", 40))
 MARKUP = [*"(())[]:: \\.|<>\n-é", "cat", "1.4", ":2)", ":0)", "1e9", "nan", "٣", "BREAK", "lora:"]

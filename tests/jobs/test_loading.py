@@ -10,8 +10,8 @@ from safetensors.torch import save_file
 
 import diffattn
 from diffattn import DiffAttnError
-from diffattn.jobs.models import devices, loading
-from diffattn.jobs.models.devices import GIB, PICTURE_HEADROOM, VIDEO_HEADROOM, choose_offload
+from diffattn.loading import devices, pipelines
+from diffattn.loading.devices import GIB, PICTURE_HEADROOM, VIDEO_HEADROOM, choose_offload
 from tests import tiny
 
 FLUX = {"transformer": 22.2, "text_encoder_2": 8.9, "text_encoder": 0.2, "vae": 0.2}
@@ -93,7 +93,7 @@ def test_code_in_a_model_folder_is_not_run(tmp_path):
 
 def test_the_demo_keeps_its_defaults_when_saved(tmp_path):
     diffattn.load("demo:dit").save_pretrained(tmp_path)
-    original = json.loads((loading.DEMOS / "dit" / loading.CALL_DEFAULTS).read_text())
+    original = json.loads((pipelines.DEMOS / "dit" / pipelines.CALL_DEFAULTS).read_text())
     assert diffattn.load(tmp_path).call_defaults == original
 
 

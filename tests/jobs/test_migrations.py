@@ -10,9 +10,9 @@ import pytest
 from PIL import Image
 
 from diffattn import DeLeak, Piecewise, Recipe
-from diffattn.core.prompts import markup
 from diffattn.errors import SettingError
-from diffattn.jobs.recipes import migrations
+from diffattn.prompts import markup
+from diffattn.recipe import migrations
 from tests import FROZEN
 from tests.command import command, largest_difference  # noqa: F401
 from tests.jobs.batches import batch_command, lines, made  # noqa: F401

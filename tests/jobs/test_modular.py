@@ -18,10 +18,10 @@ from diffattn import DiffAttnError, Recipe, Reweight, compat
 from diffattn.errors import ModelError
 from diffattn.images.heat import as_image
 from diffattn.jobs import generate
-from diffattn.jobs.models import devices, parts
-from diffattn.jobs.models.modular import Modular
-from diffattn.jobs.models.sources import Source
-from diffattn.ui.studio import Cancelled, Order, Studio
+from diffattn.loading import components, devices
+from diffattn.loading.modular import Modular
+from diffattn.loading.sources import Source
+from diffattn.ui.runner import Cancelled, Order, Studio
 from tests import FROZEN, tiny
 from tests import replicas as r
 from tests.command import command, largest_difference, pixels  # noqa: F401
@@ -65,7 +65,7 @@ def altered(repositories, tmp_path):
 
 @pytest.fixture
 def weightless(monkeypatch):
-    monkeypatch.setattr(parts, "load", lambda *_: pytest.fail("A part was loaded."))
+    monkeypatch.setattr(components, "load", lambda *_: pytest.fail("A part was loaded."))
 
 
 def stock(folder):

@@ -20,8 +20,8 @@ from diffattn import Recipe
 from diffattn.errors import SettingError
 from diffattn.images.pictures import is_inline, read_rgba
 from diffattn.jobs import preparing
-from diffattn.jobs.models.sources import DEMOS
-from diffattn.jobs.recipes import formats, inputs
+from diffattn.loading.sources import DEMOS
+from diffattn.recipe import formats, inputs
 from tests.command import command, forked, forks, in_a_fork, largest_difference  # noqa: F401
 from tests.jobs.batches import batch_command, lines, made  # noqa: F401
 from tests.jobs.fake_pipeline import fake_pipeline  # noqa: F401

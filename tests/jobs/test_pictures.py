@@ -10,12 +10,12 @@ from safetensors.torch import load_file
 
 import diffattn
 from diffattn import Maps, Recipe
-from diffattn.core.vocabulary.report import Report
 from diffattn.errors import SettingError
+from diffattn.extend.report import Report
 from diffattn.images.pictures import read_picture
 from diffattn.jobs.outputs.result import Result
-from diffattn.jobs.recipes import beside
 from diffattn.processors.sparse.stored import Stored
+from diffattn.recipe import large_pictures
 from tests import FROZEN
 from tests.command import command, pixels  # noqa: F401
 from tests.images.profiles import DISPLAY_P3, p3_to_srgb
@@ -103,7 +103,7 @@ def test_a_stored_recipe_finds_the_picture_beside_it():
     "name", ["a.yaml", "a.toml", "a.json", "a.png", "a.jpg", "a.webp", "a.gif"]
 )
 def test_a_recipe_beyond_the_limit_is_saved_so_that_it_opens(monkeypatch, name):
-    monkeypatch.setattr(beside, "ROOM", 50_000)
+    monkeypatch.setattr(large_pictures, "ROOM", 50_000)
     recipe = QUICK.changed(workflow=diffattn.Insert(PHOTO[::-1]), image=PHOTO, fps=1)
     recipe = recipe.changed(frames=1 if name == "a.gif" else None, dtype="float32")
     is_output = Path(name).suffix not in (".yaml", ".toml", ".json")

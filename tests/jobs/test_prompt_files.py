@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from diffattn.jobs.recipes import limits
+from diffattn.recipe import limits
 from tests import FROZEN, ROOT
 from tests.command import command  # noqa: F401
 

@@ -16,14 +16,14 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from diffattn.jobs.recipes import inputs
+from diffattn.recipe import inputs
 from tests.command import forked, forks
 from tests.jobs.fake_pipeline import fake_pipeline  # noqa: F401
 
 PLUGIN = """
 import zlib
 from PIL import Image
-from diffattn.core.vocabulary.report import Report
+from diffattn.extend.report import Report
 from diffattn.extend import Workflow, WorkflowOutput
 
 class Paint(Workflow):

@@ -11,10 +11,10 @@ import torch
 
 from diffattn import DeLeak, DiffAttnError, Emphasis, EntropyScale, Maps, Piecewise, Reweight, Story
 from diffattn.jobs.compare import plain_of
-from diffattn.jobs.recipe import Recipe
-from diffattn.jobs.recipes import catalogue
-from diffattn.jobs.recipes.catalogue import parse_use, to_use
-from diffattn.jobs.recipes.emphasis import stack_of, without_markup
+from diffattn.recipe import catalogue
+from diffattn.recipe.catalogue import parse_use, to_use
+from diffattn.recipe.emphasis import stack_of, without_markup
+from diffattn.recipe.model import Recipe
 from tests import FROZEN
 from tests.command import command, largest_difference, pixels  # noqa: F401
 from tests.public_names import built_in_methods

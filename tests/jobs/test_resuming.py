@@ -10,8 +10,8 @@ from PIL import Image
 
 from diffattn import Recipe
 from diffattn.jobs import preparing
-from diffattn.jobs.models.sources import DEMOS
-from diffattn.jobs.recipes import inputs, stored
+from diffattn.loading.sources import DEMOS
+from diffattn.recipe import inputs, stored
 from tests.command import command, largest_difference  # noqa: F401
 from tests.jobs.batches import batch_command, lines, made  # noqa: F401
 from tests.jobs.fake_pipeline import fake_pipeline  # noqa: F401

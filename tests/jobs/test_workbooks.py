@@ -9,7 +9,7 @@ import pytest
 
 from diffattn import DiffAttnError, Recipe
 from diffattn.jobs.batch.plan import plan
-from diffattn.jobs.recipes import limits
+from diffattn.recipe import limits
 from tests.command import command  # noqa: F401
 
 pytestmark = [

@@ -10,8 +10,8 @@ from safetensors.torch import load_file
 
 from diffattn import DiffAttnError, Maps
 from diffattn.jobs import preparing
-from diffattn.jobs.recipe import Recipe
-from diffattn.jobs.recipes import catalogue, plugins
+from diffattn.recipe import catalogue, plugins
+from diffattn.recipe.model import Recipe
 from tests.command import command, largest_difference, pixels  # noqa: F401
 
 PLUGIN = '''

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from diffattn import Piecewise
 from diffattn.errors import SettingError
 from diffattn.kernels import backends, piecewise_attention
-from diffattn.kernels.backends import portable, reference
+from diffattn.kernels.backends import reference, torch_backend
 from diffattn.kernels.planning import budget
 from diffattn.kernels.planning.blocks import into_blocks
 from diffattn.kernels.planning.plan import Blocked, Sampled, Sparsity
@@ -74,7 +74,7 @@ def test_tokens_that_attend_to_themselves_get_their_own_blocks():
     # Each query block's tokens lie in two of the 32 key blocks, which its mean does not single out.
     queries, keys = into_blocks(order.roll(1, 2), 16), into_blocks(order, 16)
     inputs = Blocked(q, 1.5 * q, v, queries, keys, 0.125)
-    exact = plan_piecewise(inputs, Sparsity("adaptive", 1 / 16), portable).exact[0, 0]
+    exact = plan_piecewise(inputs, Sparsity("adaptive", 1 / 16), torch_backend).exact[0, 0]
     own = torch.eye(32, dtype=torch.bool)
     assert torch.equal(exact, own | own.roll(-1, 1))
 
@@ -107,8 +107,8 @@ def test_sampled_errors_are_those_that_the_kernel_makes(name):
     torch.testing.assert_close(norms, truth.square().sum(-1))
     for level in range(budget.LEVELS):
         inputs = Blocked(q, k, v, queries, keys, 0.4)
-        plan = plan_piecewise(inputs, Sparsity("adaptive", 1), portable, levels <= level)
-        out = portable.attend(q, k, v, plan, 0.4)[0]
+        plan = plan_piecewise(inputs, Sparsity("adaptive", 1), torch_backend, levels <= level)
+        out = torch_backend.attend(q, k, v, plan, 0.4)[0]
         torch.testing.assert_close(errors[..., level], (out - truth).square().sum(-1))
 
 

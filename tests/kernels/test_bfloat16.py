@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from diffattn.kernels import block_sparse_attention, piecewise_attention
-from diffattn.kernels.backends import cpu, portable, reference
+from diffattn.kernels.backends import cpu, reference, torch_backend
 from diffattn.kernels.backends.cpu import native
 from diffattn.kernels.planning.blocks import into_blocks
 from diffattn.kernels.planning.plan import Filter, Plan
@@ -79,15 +79,15 @@ def test_piecewise_equals_the_formula(backend, variant):
 def test_each_step_of_planning_equals_that_of_the_torch_backend(backend):
     q, k, v = halves(37, 72, keys=300, value_dim=40)
     probes, blocks = (0.1 * q).float(), into_blocks(torch.arange(300).expand(1, 2, -1), 70)
-    shifts = -portable.probe_mass(probes, k, blocks)
+    shifts = -torch_backend.probe_mass(probes, k, blocks)
     for name, arguments in {
         "probe_mass": (probes, k, blocks),
         "probe_peak": (probes, k, blocks),
         "probe_values": (probes, k, v, blocks, shifts),
-        "covariance": (k, v, blocks, portable.moments(k, blocks)[0]),
+        "covariance": (k, v, blocks, torch_backend.moments(k, blocks)[0]),
     }.items():
-        assert distance(*(getattr(each, name)(*arguments) for each in (cpu, portable))) < 4e-3
-    ours, theirs = (each.tilted(probes[:, :, :1], k, v, blocks) for each in (cpu, portable))
+        assert distance(*(getattr(each, name)(*arguments) for each in (cpu, torch_backend))) < 4e-3
+    ours, theirs = (each.tilted(probes[:, :, :1], k, v, blocks) for each in (cpu, torch_backend))
     assert all(distance(*pair) < 4e-3 for pair in zip(ours, theirs, strict=True))
 
 
@@ -98,7 +98,7 @@ def test_filters_equal_those_of_the_torch_backend(backend):
     floors = Filter(None, torch.zeros(1, 2, 90), v[:, :, :1].float())
     for each in (Filter(torch.arange(90) / 7.5), floors):
         given = (q, k, v, plan._replace(filter=each), 0.25)
-        assert_matches(cpu.attend(*given), portable.attend(*given))
+        assert_matches(cpu.attend(*given), torch_backend.attend(*given))
 
 
 def test_a_tolerance_is_held_although_keys_share_a_large_offset(backend):

@@ -146,7 +146,7 @@ def test_a_wrong_kernel_is_caught(triton, monkeypatch):
 
 @pytest.mark.parametrize(("times", "routes"), [([1, 2], {"torch": 16}), ([2, 1], {})])
 def test_a_processor_warns_and_takes_the_faster_fallback(triton, monkeypatch, times, routes):
-    from diffattn.processors.sparse import sparse_call
+    from diffattn.extend import sparse_call
     from tests import tiny
 
     monkeypatch.setattr(backends.named("cuda"), "attend", lambda *_: 1 / 0)

@@ -6,11 +6,11 @@ from PIL import Image
 
 import diffattn
 from diffattn import DiffAttnError, Reweight, TokenPrune
-from diffattn.jobs.recipes import catalogue
 from diffattn.processors.guidance.jedi import JEDI
 from diffattn.processors.guidance.nag import NAG
 from diffattn.processors.guidance.optiprune import OptiPrune
 from diffattn.processors.inpainting.anomaly import AnomalyDiffusion
+from diffattn.recipe import catalogue
 from tests import naive, naive_guidance, tiny
 from tests.checks import check, distance
 from tests.core.test_step_hooks import generate

@@ -13,7 +13,7 @@ import diffattn
 from diffattn import DiffAttnError, InContextBrush, Maps, Regions, Reweight, SocialDirector, Views
 from diffattn.fitting.profile import Profile, likeness, profile_heads
 from diffattn.images.blend import blended
-from diffattn.jobs.recipe import Recipe
+from diffattn.recipe.model import Recipe
 from diffattn.workflows.insert import Insert
 from diffattn.workflows.multiview import Multiview
 from tests import tiny

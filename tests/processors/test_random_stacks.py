@@ -13,8 +13,8 @@ import torch.nn.functional as F
 
 import diffattn
 from diffattn import DiffAttnError
-from diffattn.core.vocabulary.settings import changed
-from diffattn.jobs.recipes import catalogue
+from diffattn.extend.settings import changed
+from diffattn.recipe import catalogue
 from tests import conformance, naive, tiny
 from tests.checks import distance, snapshot
 from tests.conformance import EVERY_TRIAL, METHODS, QUICK, listed

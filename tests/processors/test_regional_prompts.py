@@ -20,7 +20,7 @@ from diffattn import (
 )
 from diffattn.extend import Evaluation
 from diffattn.jobs.compare import plain_of
-from diffattn.jobs.recipes import catalogue
+from diffattn.recipe import catalogue
 from tests import tiny
 from tests.checks import distance, snapshot
 from tests.command import command, pixels  # noqa: F401

@@ -7,8 +7,8 @@ from PIL import Image
 
 import diffattn
 from diffattn import DiffAttnError, Emphasis, Maps, Regions, Reweight
-from diffattn.jobs.recipes import catalogue
 from diffattn.processors.subjects.ir_diffusion import IRDiffusion
+from diffattn.recipe import catalogue
 from diffattn.workflows import cast
 from diffattn.workflows.cast import Cast
 from tests import tiny

@@ -5,8 +5,8 @@ import dataclasses
 import math
 
 import diffattn
-from diffattn.core.hooks import inputs_of
 from diffattn.families import family_in
+from diffattn.hooks import inputs_of
 from diffattn.processors.layout.regional_prompts import RegionalPrompts
 from tests import naive, tiny
 from tests.checks import distance

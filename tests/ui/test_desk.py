@@ -22,18 +22,18 @@ from diffattn import (
     Views,
 )
 from diffattn.jobs import preparing
-from diffattn.jobs.models import loading
-from diffattn.jobs.recipe import Recipe
-from diffattn.jobs.recipes import beside, catalogue
+from diffattn.loading import pipelines
+from diffattn.recipe import catalogue, large_pictures
+from diffattn.recipe.model import Recipe
 from diffattn.ui import runs, tokens
+from diffattn.ui.capture_warnings import noticing
 from diffattn.ui.composing import advice
 from diffattn.ui.composing.cards import describe_kinds
 from diffattn.ui.composing.composition import Composition, Reading
 from diffattn.ui.composing.wording import worded
-from diffattn.ui.desk import Desk
-from diffattn.ui.noticing import noticing
-from diffattn.ui.shelf import Shelf
-from diffattn.ui.studio import Order, Studio
+from diffattn.ui.file_store import Shelf
+from diffattn.ui.handlers import Desk
+from diffattn.ui.runner import Order, Studio
 from tests import replicas
 from tests.reference import opened, stored_methods
 from tests.replicas import hub_fixture  # noqa: F401
@@ -199,7 +199,7 @@ def test_a_mask_that_an_opened_recipe_only_names_is_asked_for(client):
 
 
 def test_a_recipe_that_is_too_large_is_offered_and_opened_with_its_picture(client, monkeypatch):
-    monkeypatch.setattr(beside, "ROOM", 10_000)
+    monkeypatch.setattr(large_pictures, "ROOM", 10_000)
     noise = np.random.default_rng(0).random((200, 200, 3))
     composition = client.compose(recipe := QUICK.changed(processors=[Views([noise, DOT])]))
     with pytest.warns(UserWarning, match="too large"):
@@ -236,7 +236,7 @@ def test_a_sparse_card_counts_the_tokens_that_the_run_does(client, model):
 def test_tokens_are_the_tokenizers_own_and_need_no_weights(client, monkeypatch):
     recipe = QUICK.changed(model="demo:flux", prompt="a (red:1.5) circle, " * 30)
     tokenizer = client.studio.pipeline(recipe).tokenizer_2
-    monkeypatch.setattr(loading, "build", lambda *_: pytest.fail("it was loaded"))
+    monkeypatch.setattr(pipelines, "build", lambda *_: pytest.fail("it was loaded"))
     (t5,) = tokens.describe(recipe, recipe.prompt)
     kept, cut = (sum(len(word["tokens"]) for word in x) for x in (*t5["chunks"], t5["cut"]))
     assert (kept, kept + cut) == (15, len(tokenizer.tokenize("a red circle, " * 30)))

@@ -13,9 +13,9 @@ from safetensors.torch import save_file
 
 from diffattn import Piecewise, Reweight
 from diffattn.jobs import generate
-from diffattn.jobs.models import loading
-from diffattn.jobs.recipe import Recipe
-from diffattn.jobs.recipes import plugins
+from diffattn.loading import pipelines
+from diffattn.recipe import plugins
+from diffattn.recipe.model import Recipe
 from tests import tiny
 from tests.command import command  # noqa: F401
 
@@ -24,8 +24,8 @@ playwright = pytest.importorskip("playwright.sync_api", reason="it drives the br
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="there is no chromium on PATH")
 
+from diffattn.ui.runner import Studio  # noqa: E402
 from diffattn.ui.serve import serving  # noqa: E402
-from diffattn.ui.studio import Studio  # noqa: E402
 from tests.ui.visitor import Visitor  # noqa: E402
 
 expect = playwright.expect
@@ -57,7 +57,7 @@ def browser():
 def lora(tmp_path_factory):
     layer, rng = "transformer.transformer_blocks.0.ff.net.2", torch.Generator().manual_seed(0)
     outputs, inputs = (
-        loading.empty_denoiser("demo:dit").transformer_blocks[0].ff.net[2].weight.shape
+        pipelines.empty_denoiser("demo:dit").transformer_blocks[0].ff.net[2].weight.shape
     )
     shapes = {"A": (2, inputs), "B": (outputs, 2)}
     weights = {f"{layer}.lora_{k}.weight": torch.randn(x, generator=rng) for k, x in shapes.items()}
@@ -68,7 +68,7 @@ def lora(tmp_path_factory):
 @pytest.fixture(scope="module")
 def studio(tmp_path_factory, lora):
     case, folder = tiny.CASES["wan"], tmp_path_factory.mktemp("wan")
-    loading.set_call_defaults(pipe := case.pipe(), case.arguments)
+    pipelines.set_call_defaults(pipe := case.pipe(), case.arguments)
     pipe.save_pretrained(folder)
     return Studio(["demo:dit", str(folder)], [str(lora)], device="cpu")
 

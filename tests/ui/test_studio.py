@@ -17,15 +17,15 @@ from diffattn import (
     Reweight,
     Views,
 )
-from diffattn.core.vocabulary.processor import Processor
+from diffattn.extend.processor import Processor
 from diffattn.jobs import generate, preparing
-from diffattn.jobs.recipe import Recipe
-from diffattn.jobs.recipes import catalogue
 from diffattn.kernels import piecewise_attention
+from diffattn.recipe import catalogue
+from diffattn.recipe.model import Recipe
 from diffattn.ui import snippets
 from diffattn.ui.examples import EXAMPLES
 from diffattn.ui.pattern import PatternRecorder
-from diffattn.ui.studio import Cancelled, Order, Studio
+from diffattn.ui.runner import Cancelled, Order, Studio
 from tests import replicas
 from tests.command import command, largest_difference  # noqa: F401
 from tests.replicas import hub_fixture  # noqa: F401

@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 from playwright.sync_api import expect
 
-from diffattn.jobs.recipe import Recipe
+from diffattn.recipe.model import Recipe
 
 
 class Visitor:

@@ -9,9 +9,8 @@ from PIL import Image
 from benchmarks.effects import editing as effects
 from benchmarks.effects import trials, truth
 from diffattn import BlockSparse, DiffAttnError, Reweight
-from diffattn.core.prompts.tokens import TokenizedPrompt
-from diffattn.core.prompts.words import Marked, Span
-from diffattn.demo.scenes import Item
+from diffattn.prompts.tokens import TokenizedPrompt
+from diffattn.prompts.words import Marked, Span
 from diffattn.workflows.editing.alignment import alignment
 from diffattn.workflows.editing.dpl import DPL
 from diffattn.workflows.editing.prompt_to_prompt import PromptToPrompt
@@ -31,6 +30,7 @@ from tests.trials.editing import (
     row_of,
 )
 from tests.trials.guidance import encoded, with_vae
+from training.scenes import Item
 
 ALONE = {"cross_attention": 0, "self_attention": 0}
 

@@ -12,10 +12,10 @@ from scipy import ndimage
 import diffattn
 from diffattn import DiffAttnError
 from diffattn.images.blend import blended
-from diffattn.jobs.models.loading import set_call_defaults
-from diffattn.jobs.recipe import Recipe
+from diffattn.loading.pipelines import set_call_defaults
 from diffattn.processors.inpainting.painta import PAIntA
 from diffattn.processors.inpainting.rasg import RASG
+from diffattn.recipe.model import Recipe
 from diffattn.workflows.inpaint import Inpaint
 from tests import conformance, tiny
 from tests.checks import snapshot

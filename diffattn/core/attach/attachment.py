@@ -9,9 +9,9 @@ from diffattn.core.generation.generation import Generation
 from diffattn.core.generation.stack import Stack
 from diffattn.core.intercept.hook import AttentionHook, Owner
 from diffattn.core.intercept.processor import Intercepted, copies, intercepted
-from diffattn.core.vocabulary.layers import Layer
-from diffattn.core.vocabulary.report import Report
 from diffattn.errors import ModelError, SettingError
+from diffattn.extend.layers import Layer
+from diffattn.extend.report import Report
 from diffattn.families.base import Branch
 
 

@@ -9,10 +9,10 @@ from diffattn.compat import uncompiled
 from diffattn.core.attach.attachment import Attachment
 from diffattn.core.generation.generation import Generation
 from diffattn.core.generation.stack import BOTH, Stack
-from diffattn.core.hooks import before_forward, inputs_of
-from diffattn.core.vocabulary.processor import Processor
 from diffattn.errors import PromptError, SettingError
+from diffattn.extend.processor import Processor
 from diffattn.families.base import Branch
+from diffattn.hooks import before_forward, inputs_of
 from diffattn.protocols import Denoiser
 
 

@@ -13,15 +13,15 @@ from diffattn import compat
 from diffattn.core.attach.attachment import Attachment, already_attached
 from diffattn.core.generation.generation import Generation
 from diffattn.core.generation.stack import Stack
-from diffattn.core.hooks import as_instance_of, override
 from diffattn.core.intercept.processor import stock_copy
-from diffattn.core.prompts.chunking import Chunking
-from diffattn.core.prompts.encoding import Prompts
 from diffattn.core.steps.modular import modular_arguments, modular_keywords
 from diffattn.core.steps.tracker import StepTracker
-from diffattn.core.vocabulary.processor import Processor
 from diffattn.errors import ModelError
+from diffattn.extend.processor import Processor
 from diffattn.families import denoisers_of
+from diffattn.hooks import as_instance_of, override
+from diffattn.prompts.chunking import Chunking
+from diffattn.prompts.encoding import Prompts
 from diffattn.protocols import Pipeline
 
 

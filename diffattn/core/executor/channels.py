@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from diffattn.core.vocabulary.attention import AttentionInputs
-from diffattn.core.vocabulary.edits import Channels
+from diffattn.extend.attention import AttentionInputs
+from diffattn.extend.edits import Channels
 from diffattn.kernels.dense import dense_attention
 
 ALIGNMENT = 8  # of the head size, for fused kernels

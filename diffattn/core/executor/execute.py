@@ -18,9 +18,10 @@ from diffattn.core.executor.channels import fused_attention, with_channels
 from diffattn.core.executor.key_split import KeySplit, runs_on_triton
 from diffattn.core.executor.masks import added_product
 from diffattn.core.executor.probabilities import in_chunks
-from diffattn.core.vocabulary.attention import AttentionInputs
-from diffattn.core.vocabulary.constants import index_of
-from diffattn.core.vocabulary.edits import (
+from diffattn.errors import SettingError
+from diffattn.extend.attention import AttentionInputs
+from diffattn.extend.constants import index_of
+from diffattn.extend.edits import (
     Bias,
     Channels,
     Correct,
@@ -38,7 +39,6 @@ from diffattn.core.vocabulary.edits import (
     Weight,
     all_of,
 )
-from diffattn.errors import SettingError
 from diffattn.kernels.dense import aligned, merged
 
 # On a GPU a mask rules out the fastest kernels, so a bias becomes one only where Triton is absent

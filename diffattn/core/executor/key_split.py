@@ -11,9 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from diffattn.core.executor.channels import fused_attention
-from diffattn.core.vocabulary.attention import AttentionInputs
-from diffattn.core.vocabulary.constants import index_of
-from diffattn.core.vocabulary.edits import (
+from diffattn.errors import SettingError
+from diffattn.extend.attention import AttentionInputs
+from diffattn.extend.constants import index_of
+from diffattn.extend.edits import (
     SMALLEST_KEEP,
     Approximation,
     Attended,
@@ -25,7 +26,6 @@ from diffattn.core.vocabulary.edits import (
     Positions,
     all_of,
 )
-from diffattn.errors import SettingError
 from diffattn.kernels import backends, checks, explicit
 from diffattn.kernels.backends import selfcheck
 from diffattn.kernels.dense import CHUNK_ELEMENTS, merged, needs_gradient, widen

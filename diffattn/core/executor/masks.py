@@ -5,8 +5,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from diffattn.core.vocabulary.attention import AttentionInputs
-from diffattn.core.vocabulary.edits import Channels
+from diffattn.extend.attention import AttentionInputs
+from diffattn.extend.edits import Channels
 
 
 def with_mask_of_keys(a: AttentionInputs) -> AttentionInputs:

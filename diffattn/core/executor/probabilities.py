@@ -6,9 +6,10 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from diffattn.core.vocabulary.attention import HIDDEN, AttentionInputs
-from diffattn.core.vocabulary.constants import index_of
-from diffattn.core.vocabulary.edits import (
+from diffattn.errors import SettingError
+from diffattn.extend.attention import HIDDEN, AttentionInputs
+from diffattn.extend.constants import index_of
+from diffattn.extend.edits import (
     Bias,
     Channels,
     Edit,
@@ -19,7 +20,6 @@ from diffattn.core.vocabulary.edits import (
     Weight,
     all_of,
 )
-from diffattn.errors import SettingError
 from diffattn.kernels.dense import CHUNK_ELEMENTS, softmax_with_lse, widen
 
 

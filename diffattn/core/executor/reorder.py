@@ -5,9 +5,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from diffattn.core.vocabulary.attention import AttentionInputs
-from diffattn.core.vocabulary.edits import ExtraKeys
 from diffattn.errors import ModelError
+from diffattn.extend.attention import AttentionInputs
+from diffattn.extend.edits import ExtraKeys
 from diffattn.families.tokens import Order
 
 

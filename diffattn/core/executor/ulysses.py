@@ -10,8 +10,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from diffattn import compat
-from diffattn.core.vocabulary.attention import AttentionInputs
 from diffattn.errors import ModelError
+from diffattn.extend.attention import AttentionInputs
 from diffattn.kernels.dense import needs_gradient
 
 

@@ -20,21 +20,21 @@ from diffattn.core.generation.layouts import Layout, Layouts
 from diffattn.core.generation.scope import scoped
 from diffattn.core.generation.stack import Placement, Stack, kernel_clash
 from diffattn.core.probe.inputs import text_name
-from diffattn.core.prompts.encoding import Prompts
-from diffattn.core.prompts.words import Mark, occurrences
-from diffattn.core.timing.speed import Stopwatch, Timing
-from diffattn.core.vocabulary.attention import AttentionInputs
-from diffattn.core.vocabulary.batch import Batch, Row, rows_of
-from diffattn.core.vocabulary.call import Call
-from diffattn.core.vocabulary.edits import Correct, Edit, ExtraKeys, Kernel, all_of
-from diffattn.core.vocabulary.evaluation import Editor, Kinds
-from diffattn.core.vocabulary.geometry import Geometry
-from diffattn.core.vocabulary.layers import Layer
-from diffattn.core.vocabulary.passes import tensors_in
-from diffattn.core.vocabulary.report import Log, Report
 from diffattn.errors import ModelError, PromptError
+from diffattn.extend.attention import AttentionInputs
+from diffattn.extend.batch import Batch, Row, rows_of
+from diffattn.extend.call import Call
+from diffattn.extend.edits import Correct, Edit, ExtraKeys, Kernel, all_of
+from diffattn.extend.evaluation import Editor, Kinds
+from diffattn.extend.geometry import Geometry
+from diffattn.extend.layers import Layer
+from diffattn.extend.passes import tensors_in
+from diffattn.extend.report import Log, Report
 from diffattn.families.base import Branch, Part
+from diffattn.prompts.encoding import Prompts
+from diffattn.prompts.words import Mark, occurrences
 from diffattn.protocols import Denoiser
+from diffattn.timing.speed import Stopwatch, Timing
 
 
 class Generation:

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from diffattn.core.vocabulary.call import Call
-from diffattn.core.vocabulary.edits import (
+from diffattn.extend.call import Call
+from diffattn.extend.edits import (
     Bias,
     Channels,
     ExtraKeys,

@@ -4,9 +4,9 @@ import math
 from dataclasses import replace
 from typing import NamedTuple
 
-from diffattn.core.vocabulary.geometry import Geometry
-from diffattn.core.vocabulary.layers import Layer
 from diffattn.errors import ModelError
+from diffattn.extend.geometry import Geometry
+from diffattn.extend.layers import Layer
 from diffattn.families.tokens import Extras, Tokens
 
 DEEPEST_LEVEL = 7

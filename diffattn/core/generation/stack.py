@@ -5,17 +5,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from diffattn.compat import uncompiled
-from diffattn.core.prompts.words import Marked
-from diffattn.core.vocabulary.layers import Layer, layers_of, matching
-from diffattn.core.vocabulary.processor import (
+from diffattn.errors import ModelError, SettingError
+from diffattn.extend.layers import Layer, layers_of, matching
+from diffattn.extend.processor import (
     STEP_HOOKS,
     Processor,
     SelectiveProcessor,
     taken_for_attn_processor,
 )
-from diffattn.errors import ModelError, SettingError
 from diffattn.families import family_of
 from diffattn.families.base import Branch, Family, Kind
+from diffattn.prompts.words import Marked
 from diffattn.protocols import Denoiser
 
 BOTH: tuple[Branch, ...] = ("positive", "negative")

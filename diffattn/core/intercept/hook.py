@@ -10,8 +10,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from diffattn.core.vocabulary.attention import AttentionInputs
-from diffattn.core.vocabulary.layers import Layer
+from diffattn.extend.attention import AttentionInputs
+from diffattn.extend.layers import Layer
 from diffattn.families.base import Family
 
 _numbers = itertools.count()

@@ -23,7 +23,7 @@ from diffusers.models.attention_processor import (
 from diffattn import compat
 from diffattn.core.intercept import stock_calls
 from diffattn.core.intercept.hook import AttentionHook, ProcessorCall, current
-from diffattn.core.intercept.private import PrivateCopies
+from diffattn.core.intercept.patched_globals import PrivateCopies
 from diffattn.errors import ModelError
 
 

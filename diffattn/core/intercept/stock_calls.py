@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from diffattn import compat
-from diffattn.core.intercept.handover import StockCall, attend, run_dispatch, run_sdpa
+from diffattn.core.intercept.dispatch import StockCall, attend, run_dispatch, run_sdpa
 from diffattn.core.intercept.hook import current
 
 

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from diffattn import compat
 from diffattn.core.probe import inputs as changes
-from diffattn.core.probe.muted import Sketch, sketches
-from diffattn.core.vocabulary.layers import Layer
+from diffattn.core.probe.zero_attention import Sketch, sketches
+from diffattn.extend.layers import Layer
 from diffattn.families.base import Kind
 from diffattn.families.streams import Arguments
 from diffattn.families.tokens import Grid

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from diffattn.core.prompts.tracing import as_tokens
 from diffattn.families.streams import Arguments
 from diffattn.families.tokens import Grid
+from diffattn.prompts.tracing import as_tokens
 
 _TEXT = re.compile(r"encoder_hidden_states|cap_feats|context|text|prompt|caption")
 _FRACTIONS = (0.3, 0.6, 0.85, 0.15)  # of each axis, all different so that no two can be confused

@@ -6,10 +6,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from diffattn import compat
-from diffattn.core.hooks import around
-from diffattn.core.prompts.encoding import PROMPT_ARGUMENT
 from diffattn.errors import ModelError
 from diffattn.families.base import Part
+from diffattn.hooks import around
+from diffattn.prompts.encoding import PROMPT_ARGUMENT
 from diffattn.protocols import Pipeline
 
 

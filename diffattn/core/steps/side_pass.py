@@ -12,14 +12,14 @@ from diffattn import compat
 from diffattn.compat import uncompiled
 from diffattn.core.generation.generation import Generation
 from diffattn.core.generation.stack import Placement
-from diffattn.core.hooks import keywords_of
-from diffattn.core.timing.speed import Stopwatch
-from diffattn.core.vocabulary.call import Call
-from diffattn.core.vocabulary.edits import Edit
-from diffattn.core.vocabulary.evaluation import Editor, Kinds
-from diffattn.core.vocabulary.passes import Pass, map_tensors
 from diffattn.errors import ModelError
+from diffattn.extend.call import Call
+from diffattn.extend.edits import Edit
+from diffattn.extend.evaluation import Editor, Kinds
+from diffattn.extend.passes import Pass, map_tensors
+from diffattn.hooks import keywords_of
 from diffattn.protocols import Denoiser
+from diffattn.timing.speed import Stopwatch
 
 
 class _Seen(Exception):

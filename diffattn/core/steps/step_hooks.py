@@ -10,15 +10,15 @@ from torch import Tensor
 
 from diffattn import compat
 from diffattn.core.generation.generation import Generation
-from diffattn.core.hooks import after_forward, around
-from diffattn.core.prompts.encoding import Prompts
 from diffattn.core.steps.side_pass import DenoiserPasses
-from diffattn.core.vocabulary.evaluation import Evaluation, Stepped
-from diffattn.core.vocabulary.passes import Pass
-from diffattn.core.vocabulary.processor import Processor
-from diffattn.core.vocabulary.schedule import Schedule
 from diffattn.errors import ModelError
+from diffattn.extend.evaluation import Evaluation, Stepped
+from diffattn.extend.passes import Pass
+from diffattn.extend.processor import Processor
+from diffattn.extend.schedule import Schedule
 from diffattn.families.streams import Arguments
+from diffattn.hooks import after_forward, around
+from diffattn.prompts.encoding import Prompts
 from diffattn.protocols import Denoiser
 
 ROUNDING = 0.02  # relative, and ample for bfloat16

@@ -7,13 +7,13 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from diffattn.core.prompts.encoding import Prompts
-from diffattn.core.prompts.weighting import weighted
-from diffattn.core.vocabulary.batch import Batch, Row
-from diffattn.core.vocabulary.passes import rows_of_arguments
 from diffattn.errors import PromptError
+from diffattn.extend.batch import Batch, Row
+from diffattn.extend.passes import rows_of_arguments
 from diffattn.families.base import Family
 from diffattn.families.streams import Arguments
+from diffattn.prompts.encoding import Prompts
+from diffattn.prompts.weighting import weighted
 
 
 class TextChanges:

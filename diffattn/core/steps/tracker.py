@@ -6,14 +6,14 @@ from typing import Any
 
 from diffattn.core.generation.generation import Generation
 from diffattn.core.generation.stack import BOTH
-from diffattn.core.hooks import around, before_forward, inputs_of, keywords_of
-from diffattn.core.prompts.encoding import Prompts
 from diffattn.core.steps.modular import GuidedBranches, progress_owners
 from diffattn.core.steps.step_hooks import StepHooks
 from diffattn.core.steps.text_changes import TextChanges
 from diffattn.errors import ModelError
 from diffattn.families.base import Part
 from diffattn.families.streams import Arguments
+from diffattn.hooks import around, before_forward, inputs_of, keywords_of
+from diffattn.prompts.encoding import Prompts
 from diffattn.protocols import Denoiser
 
 

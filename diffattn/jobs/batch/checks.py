@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterable
 from diffattn.errors import DiffAttnError, PromptError
 from diffattn.jobs import interrupts, preparing
 from diffattn.jobs.batch.jobs import Job
-from diffattn.jobs.models.blueprint import Blueprint
+from diffattn.loading.spec import Blueprint
 
 
 def reason_for(error: Exception) -> str:

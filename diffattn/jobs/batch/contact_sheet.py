@@ -8,13 +8,13 @@ from typing import Any
 
 import jinja2
 
+from diffattn import files
 from diffattn.errors import SettingError
-from diffattn.jobs import files
 from diffattn.jobs.batch.folder import SHEET, Folder
 from diffattn.jobs.batch.jobs import Job
 from diffattn.jobs.outputs import manifest
 from diffattn.jobs.outputs.manifest import Line
-from diffattn.jobs.recipes import catalogue
+from diffattn.recipe import catalogue
 
 PER_PAGE = 500
 

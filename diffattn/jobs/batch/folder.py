@@ -10,14 +10,14 @@ from typing import Any
 
 import filelock
 
+from diffattn import files
 from diffattn.errors import SettingError
-from diffattn.jobs import files
 from diffattn.jobs.batch.jobs import Job, Setup
 from diffattn.jobs.outputs import manifest, naming, saving
 from diffattn.jobs.outputs.manifest import Line
 from diffattn.jobs.outputs.result import Result
-from diffattn.jobs.recipes import inputs, migrations, stored
-from diffattn.jobs.recipes.formats import PICTURE_SUFFIXES, VIDEO_SUFFIXES, sidecar
+from diffattn.recipe import inputs, migrations, stored
+from diffattn.recipe.formats import PICTURE_SUFFIXES, VIDEO_SUFFIXES, sidecar
 
 FAILURES, SHEET = "failures.jsonl", "contact-sheet.html"
 

@@ -7,7 +7,7 @@ from collections import defaultdict
 from typing import Any, NamedTuple
 
 from diffattn.jobs.outputs import naming
-from diffattn.jobs.recipe import Recipe
+from diffattn.recipe.model import Recipe
 
 _NOT_PRINTED = {"prompt", "negative", "seed", "version", "tuned"}
 _NOT_CHOSEN = {*_NOT_PRINTED, "processors", "workflow"}

@@ -8,17 +8,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from diffattn.core.prompts.words import Marked, occurrences
-from diffattn.core.vocabulary.processor import Processor
 from diffattn.errors import DiffAttnError, PromptError, SettingError
+from diffattn.extend.processor import Processor
 from diffattn.images.pictures import is_inline
 from diffattn.jobs.batch.jobs import Job, Names, Setup
 from diffattn.jobs.batch.rows import columns
 from diffattn.jobs.batch.rows.columns import Choices
 from diffattn.jobs.batch.rows.prompt_file import Row, read_prompt_file
-from diffattn.jobs.recipe import Recipe
-from diffattn.jobs.recipes import catalogue, limits
-from diffattn.jobs.recipes.emphasis import second_prompts, without_markup
+from diffattn.prompts.words import Marked, occurrences
+from diffattn.recipe import catalogue, limits
+from diffattn.recipe.emphasis import second_prompts, without_markup
+from diffattn.recipe.model import Recipe
 
 _PROBLEMS_SHOWN = 20
 _OF_A_JOB = {"prompt", "negative", "seed", "filename"}  # and not of its setup

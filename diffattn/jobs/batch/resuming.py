@@ -8,13 +8,13 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from diffattn.jobs import files
+from diffattn import files
 from diffattn.jobs.batch.folder import FAILURES, Folder, line_for, stamped
 from diffattn.jobs.batch.jobs import Job
 from diffattn.jobs.outputs import manifest
 from diffattn.jobs.outputs.manifest import Line
-from diffattn.jobs.recipes import formats, inputs, migrations, stored
-from diffattn.jobs.recipes.formats import PICTURE_SUFFIXES, VIDEO_SUFFIXES
+from diffattn.recipe import formats, inputs, migrations, stored
+from diffattn.recipe.formats import PICTURE_SUFFIXES, VIDEO_SUFFIXES
 
 
 class State(enum.IntEnum):

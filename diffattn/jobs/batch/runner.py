@@ -20,9 +20,9 @@ from diffattn.jobs.batch.folder import Folder
 from diffattn.jobs.batch.jobs import Job
 from diffattn.jobs.batch.resuming import State
 from diffattn.jobs.batch.workers import Workers
-from diffattn.jobs.models import decoding, devices
 from diffattn.jobs.outputs import manifest
 from diffattn.jobs.outputs.result import Result
+from diffattn.loading import decoding, devices
 from diffattn.protocols import Pipeline
 
 PICTURES_AT_ONCE, VIDEOS_AT_ONCE = 4, 1

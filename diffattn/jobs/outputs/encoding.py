@@ -11,11 +11,11 @@ from typing import Any
 
 from PIL import Image, PngImagePlugin
 
-from diffattn.jobs import files
+from diffattn import files
 from diffattn.jobs.outputs.sound import Sound
-from diffattn.jobs.recipes.beside import fitted
-from diffattn.jobs.recipes.formats import EXIF_KEY, PICTURE_FORMATS, PNG_KEY, sidecar
-from diffattn.jobs.recipes.stored import OUTPUT
+from diffattn.recipe.formats import EXIF_KEY, PICTURE_FORMATS, PNG_KEY, sidecar
+from diffattn.recipe.large_pictures import fitted
+from diffattn.recipe.stored import OUTPUT
 
 JPEG_TEXT = 65_000  # bytes that a JPEG has room for; a longer recipe lies beside it
 

@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from diffattn import files
 from diffattn.errors import SettingError
-from diffattn.jobs import files
-from diffattn.jobs.recipes import migrations
+from diffattn.recipe import migrations
 
 NAME = "manifest.jsonl"
 Line = dict[str, Any]

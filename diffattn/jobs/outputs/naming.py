@@ -4,7 +4,7 @@ import itertools
 import re
 from collections.abc import Iterator
 
-from diffattn.jobs.recipes.settings import RecipeSettings
+from diffattn.recipe.model import Recipe
 
 _WORDS = re.compile(r"\w+")
 
@@ -16,7 +16,7 @@ def slug(text: str) -> str:
     return start.decode(errors="ignore").strip("-") or "untitled"
 
 
-def stem_of(recipe: RecipeSettings) -> str:
+def stem_of(recipe: Recipe) -> str:
     """Return the stem of an output for which its user names no file."""
     return f"{slug(recipe.prompt or '')}-{recipe.seed}"
 

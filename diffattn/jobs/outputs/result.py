@@ -8,14 +8,14 @@ from typing import Any
 
 from PIL import Image
 
-from diffattn.core.vocabulary.report import Report
-from diffattn.core.vocabulary.settings import Word
+from diffattn.extend.report import Report
+from diffattn.extend.settings import Word
 from diffattn.images.sheet import side_by_side
 from diffattn.jobs.outputs import encoding, naming, saving
 from diffattn.jobs.outputs.sound import Sound
-from diffattn.jobs.recipes import stored
-from diffattn.jobs.recipes.settings import RecipeSettings
 from diffattn.processors.analysis.observer import Observer
+from diffattn.recipe import stored
+from diffattn.recipe.model import Recipe
 
 STEPS_PER_SECOND = 5  # in the film of a map
 
@@ -23,7 +23,7 @@ STEPS_PER_SECOND = 5  # in the film of a map
 @dataclass(frozen=True)
 class Result:
     frames: list[Image.Image]  # one for a picture
-    recipe: RecipeSettings  # with every default filled in
+    recipe: Recipe  # with every default filled in
     report: Report
     # Among the outputs that observers saw, if they saw this one. A workflow's count from the end.
     place: int | None = 0

@@ -15,12 +15,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
+from diffattn import files
 from diffattn.errors import SettingError
-from diffattn.jobs import files
 from diffattn.jobs.outputs import manifest, naming
-from diffattn.jobs.recipes import beside, formats, stored
-from diffattn.jobs.recipes.formats import PICTURE_SUFFIXES, VIDEO_SUFFIXES, sidecar
-from diffattn.jobs.recipes.settings import RecipeSettings
+from diffattn.recipe import formats, large_pictures, stored
+from diffattn.recipe.formats import PICTURE_SUFFIXES, VIDEO_SUFFIXES, sidecar
+from diffattn.recipe.model import Recipe
 
 _STEM = "output"  # of the files while they are staged
 _NUMBER = re.compile(r"^(\.[^.]+)-\d+(?=\.)")  # of a companion whose name was taken
@@ -30,7 +30,7 @@ class Savable(Protocol):
     """What saving needs of a result."""
 
     @property
-    def recipe(self) -> RecipeSettings: ...
+    def recipe(self) -> Recipe: ...
 
     @property
     def suffix(self) -> str: ...
@@ -152,7 +152,7 @@ class StagedOutput:
     def _commit(
         self, path: Path, moves: Mapping[Path, Path], further: Mapping[Path, Path], old: list[Path]
     ) -> list[Path]:
-        others = {**beside.to_commit(self.main.parent, path.parent), **further, **moves}
+        others = {**large_pictures.to_commit(self.main.parent, path.parent), **further, **moves}
         main = others.pop(path)
         # A file that is there already stays untouched, and a batch's main file may be that one.
         new = {x: file for x, file in others.items() if x in old or not _is_same(x, file)}

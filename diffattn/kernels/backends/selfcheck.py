@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from diffattn.kernels import backends, explicit
-from diffattn.kernels.backends import portable
+from diffattn.kernels.backends import torch_backend
 from diffattn.kernels.planning import grouping, int8
 from diffattn.kernels.planning.blocks import Order, into_blocks, without_masked
 from diffattn.kernels.planning.plan import Blocked, Filter, Sparsity, Upstream
@@ -100,13 +100,13 @@ def _results(
     is_piecewise = variant in (*VARIANTS, *GROUPED)
     inputs = Blocked(q, k, v, queries, keys, scale)
     sparsity = Sparsity(variant if is_piecewise else "pisa", 0.4, tolerance=tolerance)
-    plan = plan_piecewise(inputs, sparsity, portable)
+    plan = plan_piecewise(inputs, sparsity, torch_backend)
     plan = plan if is_piecewise else plan._replace(tail=None, filter=_filter(variant, q, k, v))
-    plan = int8.in_precision(plan, precision, k, portable)
-    ours, theirs = cuda.attend(q, k, v, plan, scale), portable.attend(q, k, v, plan, scale)
+    plan = int8.in_precision(plan, precision, k, torch_backend)
+    ours, theirs = cuda.attend(q, k, v, plan, scale), torch_backend.attend(q, k, v, plan, scale)
     yield from zip(("the output", "the log-sum-exp"), ours, theirs, strict=True)
     scores = theirs[1].nan_to_num()
-    yield "the best scores", cuda.best(scores, 3) * scores, portable.best(scores, 3) * scores
+    yield "the best scores", cuda.best(scores, 3) * scores, torch_backend.best(scores, 3) * scores
     if is_piecewise:
         sides = [Order(x[..., :0], x, size) for x, size in zip(orders, sizes, strict=True)]
         for found, expected in zip(cuda.into_blocks(*sides, key_mask), plan, strict=False):
@@ -115,28 +115,35 @@ def _results(
         out, lse = theirs
         given = (q, k, v, plan, scale, Upstream(out, lse, out.float().square().sum(-1)))
         yield from zip(
-            ("dq", "dk", "dv"), cuda.gradients(*given), portable.gradients(*given), strict=True
+            ("dq", "dk", "dv"), cuda.gradients(*given), torch_backend.gradients(*given), strict=True
         )
     if variant == "peaks":
-        yield "peaks", cuda.probe_peak(q.float(), k, keys), portable.probe_peak(q.float(), k, keys)
+        yield (
+            "peaks",
+            cuda.probe_peak(q.float(), k, keys),
+            torch_backend.probe_peak(q.float(), k, keys),
+        )
     if variant:
         yield from zip(
-            ("means", "variances"), cuda.moments(k, keys), portable.moments(k, keys), strict=True
+            ("means", "variances"),
+            cuda.moments(k, keys),
+            torch_backend.moments(k, keys),
+            strict=True,
         )
     if variant.startswith("pisa"):
-        blocks = (k, v, keys, portable.moments(k, keys)[0])
-        yield "the covariance", cuda.covariance(*blocks), portable.covariance(*blocks)
+        blocks = (k, v, keys, torch_backend.moments(k, keys)[0])
+        yield "the covariance", cuda.covariance(*blocks), torch_backend.covariance(*blocks)
     if variant in GROUPED:
         own = plan_piecewise(inputs, sparsity, cuda)
         if tolerance is None:
             yield "the exact pairs' number", own.exact.sum(), plan.exact.sum()
-        twin = plan_piecewise(inputs, sparsity, portable, own.exact)
+        twin = plan_piecewise(inputs, sparsity, torch_backend, own.exact)
         found, expected = (cast(Any, each.tail).offsets for each in (own, twin))
         yield "the fitted values", found.sum(0)[..., : v.shape[3]], expected[0]
         yield (
             "the fitted output",
             cuda.attend(q, k, v, own, scale)[0],
-            portable.attend(q, k, v, twin, scale)[0],
+            torch_backend.attend(q, k, v, twin, scale)[0],
         )
         yield from _grouping_results(cuda, q, k, orders, sizes, variant == "adaptive")
     if variant == "adaptive":
@@ -162,7 +169,7 @@ def _grouping_results(
     for x in line:
         x[..., 0] = (torch.arange(x.shape[2], device=x.device) * 7 % 32 - 16) / 16
     problem = (line[0], line[1], orders[0], orders[1], sizes, 1.0 if measure else 1e-3)
-    both = cuda.by_content(*problem, measure), grouping.by_content(*problem, portable, measure)
+    both = cuda.by_content(*problem, measure), grouping.by_content(*problem, torch_backend, measure)
     for found, expected in zip(*both, strict=True):
         yield "the grouped tokens", found == expected, torch.ones_like(found)
 

@@ -4,8 +4,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from diffattn.core.vocabulary.call import Call
-from diffattn.core.vocabulary.edits import Edit, Output, Recompute
+from diffattn.extend.call import Call
+from diffattn.extend.edits import Edit, Output, Recompute
 from diffattn.families.base import Kind
 from diffattn.processors.analysis.observer import Observer
 

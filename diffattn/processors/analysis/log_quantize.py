@@ -5,10 +5,10 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from diffattn.core.vocabulary.call import Call
-from diffattn.core.vocabulary.edits import Edit, Output, Recompute
-from diffattn.core.vocabulary.processor import SelectiveProcessor
-from diffattn.core.vocabulary.settings import Branches
+from diffattn.extend.call import Call
+from diffattn.extend.edits import Edit, Output, Recompute
+from diffattn.extend.processor import SelectiveProcessor
+from diffattn.extend.settings import Branches
 from diffattn.kernels.dense import widen
 from diffattn.processors.analysis.recording import of_all_heads
 

@@ -3,9 +3,9 @@ from typing import Any
 
 from torch import Tensor
 
-from diffattn.core.vocabulary.call import Call
-from diffattn.core.vocabulary.edits import Edit, Observe
-from diffattn.core.vocabulary.settings import Word
+from diffattn.extend.call import Call
+from diffattn.extend.edits import Edit, Observe
+from diffattn.extend.settings import Word
 from diffattn.processors.analysis.observer import WordObserver
 
 

@@ -12,9 +12,9 @@ from pydantic import AfterValidator, Field, PrivateAttr
 from safetensors.torch import save
 from torch import Tensor
 
-from diffattn.core.vocabulary.processor import SelectiveProcessor
-from diffattn.core.vocabulary.settings import OneOrMore, Word
 from diffattn.errors import SettingError, suggest
+from diffattn.extend.processor import SelectiveProcessor
+from diffattn.extend.settings import OneOrMore, Word
 from diffattn.families.base import Kind
 from diffattn.images import heat
 from diffattn.processors.analysis.recording import AXES, Axis, Recording, Tick

@@ -5,11 +5,11 @@ from typing import Annotated, Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from diffattn.core.vocabulary.call import Call
-from diffattn.core.vocabulary.constants import index_of
-from diffattn.core.vocabulary.edits import Edit, Output, Recompute
-from diffattn.core.vocabulary.layers import Layer
-from diffattn.core.vocabulary.settings import OneOrMore, Word
+from diffattn.extend.call import Call
+from diffattn.extend.constants import index_of
+from diffattn.extend.edits import Edit, Output, Recompute
+from diffattn.extend.layers import Layer
+from diffattn.extend.settings import OneOrMore, Word
 from diffattn.families.base import Family, Kind
 from diffattn.kernels.dense import widen
 from diffattn.processors.analysis.observer import WordObserver

@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from diffattn.core.vocabulary.batch import PARTS
-from diffattn.core.vocabulary.call import Call
-from diffattn.core.vocabulary.constants import constant, index_of
+from diffattn.extend.batch import PARTS
+from diffattn.extend.call import Call
+from diffattn.extend.constants import constant, index_of
 from diffattn.families.base import Grid
 
 

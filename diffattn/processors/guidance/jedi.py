@@ -6,14 +6,14 @@ import torch
 from pydantic import Field, PrivateAttr
 from torch import Tensor
 
-from diffattn.core.vocabulary.call import Call
-from diffattn.core.vocabulary.constants import index_of
-from diffattn.core.vocabulary.edits import Edit
-from diffattn.core.vocabulary.evaluation import Evaluation
-from diffattn.core.vocabulary.passes import Pass
-from diffattn.core.vocabulary.processor import Processor
-from diffattn.core.vocabulary.settings import Layers, OneOrMore, Window, Word
 from diffattn.errors import PromptError, SettingError
+from diffattn.extend.call import Call
+from diffattn.extend.constants import index_of
+from diffattn.extend.edits import Edit
+from diffattn.extend.evaluation import Evaluation
+from diffattn.extend.passes import Pass
+from diffattn.extend.processor import Processor
+from diffattn.extend.settings import Layers, OneOrMore, Window, Word
 from diffattn.families.base import Kind
 from diffattn.kernels.dense import widen
 

@@ -7,15 +7,15 @@ import torch
 from pydantic import Field, StringConstraints
 from torch import Tensor
 
-from diffattn.core.vocabulary.attention import HIDDEN, AttentionInputs
-from diffattn.core.vocabulary.call import Call
-from diffattn.core.vocabulary.constants import constant
-from diffattn.core.vocabulary.edits import Bias, Edit, Output, Recompute
-from diffattn.core.vocabulary.evaluation import Evaluation
-from diffattn.core.vocabulary.layers import Layer
-from diffattn.core.vocabulary.passes import EncodedText
-from diffattn.core.vocabulary.processor import Processor
-from diffattn.core.vocabulary.settings import Fraction
+from diffattn.extend.attention import HIDDEN, AttentionInputs
+from diffattn.extend.call import Call
+from diffattn.extend.constants import constant
+from diffattn.extend.edits import Bias, Edit, Output, Recompute
+from diffattn.extend.evaluation import Evaluation
+from diffattn.extend.layers import Layer
+from diffattn.extend.passes import EncodedText
+from diffattn.extend.processor import Processor
+from diffattn.extend.settings import Fraction
 from diffattn.families.base import Kind
 from diffattn.kernels.dense import aligned, widen
 from diffattn.processors.words.emphasis import Emphasis

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from diffattn.core.prompts.words import Word
-from diffattn.core.vocabulary.call import Call
 from diffattn.errors import SettingError
+from diffattn.extend.call import Call
 from diffattn.kernels.dense import widen
 from diffattn.processors.analysis.smoothing import smoothed
+from diffattn.prompts.words import Word
 
 SHARPNESS = 100
 

@@ -6,12 +6,12 @@ import torch
 from pydantic import Field, model_validator
 from torch import Tensor
 
-from diffattn.core.vocabulary.call import Call
-from diffattn.core.vocabulary.evaluation import Evaluation
-from diffattn.core.vocabulary.passes import Pass
-from diffattn.core.vocabulary.processor import Processor
-from diffattn.core.vocabulary.settings import Fraction, Layers, OneOrMore, Word
 from diffattn.errors import SettingError
+from diffattn.extend.call import Call
+from diffattn.extend.evaluation import Evaluation
+from diffattn.extend.passes import Pass
+from diffattn.extend.processor import Processor
+from diffattn.extend.settings import Fraction, Layers, OneOrMore, Word
 from diffattn.families.base import Family
 from diffattn.processors.guidance.noise_scores import noise_scores
 from diffattn.processors.sparse.token_prune import TokenPrune

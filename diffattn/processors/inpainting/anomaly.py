@@ -8,12 +8,12 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor
 
-from diffattn.core.vocabulary.call import Call
-from diffattn.core.vocabulary.constants import index_of
-from diffattn.core.vocabulary.edits import Edit, Gain
-from diffattn.core.vocabulary.evaluation import Evaluation, Stepped
-from diffattn.core.vocabulary.processor import SelectiveProcessor
-from diffattn.core.vocabulary.settings import Fraction, OneOrMore, Word
+from diffattn.extend.call import Call
+from diffattn.extend.constants import index_of
+from diffattn.extend.edits import Edit, Gain
+from diffattn.extend.evaluation import Evaluation, Stepped
+from diffattn.extend.processor import SelectiveProcessor
+from diffattn.extend.settings import Fraction, OneOrMore, Word
 from diffattn.families.base import Family, Kind
 from diffattn.images.masks import DoubtfulMask, Part
 from diffattn.images.pictures import Picture, cropped, read_mask, read_picture

@@ -7,18 +7,18 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor
 
-from diffattn.core.prompts.words import EVERY_WORD
-from diffattn.core.vocabulary.batch import Keys, Row
-from diffattn.core.vocabulary.call import Call
-from diffattn.core.vocabulary.constants import constant
-from diffattn.core.vocabulary.edits import Edit, Observe, Output, Recompute
-from diffattn.core.vocabulary.evaluation import Evaluation
-from diffattn.core.vocabulary.processor import Processor
-from diffattn.core.vocabulary.settings import OneOrMore, Window, Word
 from diffattn.errors import ModelError
+from diffattn.extend.batch import Keys, Row
+from diffattn.extend.call import Call
+from diffattn.extend.constants import constant
+from diffattn.extend.edits import Edit, Observe, Output, Recompute
+from diffattn.extend.evaluation import Evaluation
+from diffattn.extend.processor import Processor
+from diffattn.extend.settings import OneOrMore, Window, Word
 from diffattn.families.base import Family
 from diffattn.images.regions import Region, stretches
 from diffattn.processors.analysis.smoothing import smoothed
+from diffattn.prompts.words import EVERY_WORD
 
 USUAL_LEVELS = (1, 2)  # of a UNet: half and a quarter of the latent's side
 

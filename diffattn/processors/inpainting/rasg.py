@@ -7,11 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from diffattn.core.vocabulary.call import Call
-from diffattn.core.vocabulary.evaluation import Evaluation, Stepped
-from diffattn.core.vocabulary.schedule import Schedule
-from diffattn.core.vocabulary.settings import Fraction
 from diffattn.errors import ModelError
+from diffattn.extend.call import Call
+from diffattn.extend.evaluation import Evaluation, Stepped
+from diffattn.extend.schedule import Schedule
+from diffattn.extend.settings import Fraction
 from diffattn.families.base import Kind
 from diffattn.processors.inpainting.painta import PromptInHole
 

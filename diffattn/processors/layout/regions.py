@@ -6,11 +6,11 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor
 
-from diffattn.core.vocabulary.batch import Keys
-from diffattn.core.vocabulary.call import Call
-from diffattn.core.vocabulary.edits import Bias, Edit
-from diffattn.core.vocabulary.processor import SelectiveProcessor
-from diffattn.core.vocabulary.settings import Fraction, Word
+from diffattn.extend.batch import Keys
+from diffattn.extend.call import Call
+from diffattn.extend.edits import Bias, Edit
+from diffattn.extend.processor import SelectiveProcessor
+from diffattn.extend.settings import Fraction, Word
 from diffattn.families.base import Family, Kind
 from diffattn.images.regions import Region, stretches
 

@@ -5,11 +5,11 @@ import torch
 from pydantic import model_validator
 from torch import Tensor
 
-from diffattn.core.vocabulary.batch import Keys
-from diffattn.core.vocabulary.call import Call
-from diffattn.core.vocabulary.edits import Edit
-from diffattn.core.vocabulary.settings import Fraction, OneOrMore, Settings, Window, Word
 from diffattn.errors import SettingError, suggest
+from diffattn.extend.batch import Keys
+from diffattn.extend.call import Call
+from diffattn.extend.edits import Edit
+from diffattn.extend.settings import Fraction, OneOrMore, Settings, Window, Word
 from diffattn.families.base import Family
 from diffattn.images.regions import frame_times, stretches
 from diffattn.processors.layout.regions import PlacedWords, Strength, WeightsByPlace, by_key

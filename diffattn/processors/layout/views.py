@@ -9,11 +9,11 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor
 
-from diffattn.core.vocabulary.call import Call
-from diffattn.core.vocabulary.edits import Channels, Edit, ExtraKeys
-from diffattn.core.vocabulary.processor import SelectiveProcessor
-from diffattn.core.vocabulary.settings import Branches, Settings
 from diffattn.errors import SettingError
+from diffattn.extend.call import Call
+from diffattn.extend.edits import Channels, Edit, ExtraKeys
+from diffattn.extend.processor import SelectiveProcessor
+from diffattn.extend.settings import Branches, Settings
 from diffattn.families.base import Family, Kind
 from diffattn.images.pictures import Picture, read_picture
 

@@ -6,12 +6,12 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor
 
-from diffattn.core.vocabulary.call import Call
-from diffattn.core.vocabulary.edits import Edit, Scale
-from diffattn.core.vocabulary.geometry import Geometry
-from diffattn.core.vocabulary.processor import SelectiveProcessor
-from diffattn.core.vocabulary.settings import Branches, Size
 from diffattn.errors import SettingError
+from diffattn.extend.call import Call
+from diffattn.extend.edits import Edit, Scale
+from diffattn.extend.geometry import Geometry
+from diffattn.extend.processor import SelectiveProcessor
+from diffattn.extend.settings import Branches, Size
 from diffattn.families.base import Kind
 
 Form = Literal["sqrt", "ssmax"]

@@ -3,10 +3,10 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from diffattn.core.vocabulary.call import Call
-from diffattn.core.vocabulary.edits import Edit, Output
-from diffattn.core.vocabulary.processor import SelectiveProcessor
-from diffattn.core.vocabulary.settings import Branches
+from diffattn.extend.call import Call
+from diffattn.extend.edits import Edit, Output
+from diffattn.extend.processor import SelectiveProcessor
+from diffattn.extend.settings import Branches
 
 
 class HeadScale(SelectiveProcessor):

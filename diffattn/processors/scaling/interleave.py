@@ -10,10 +10,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from diffattn.core.vocabulary.call import Call
-from diffattn.core.vocabulary.edits import Bias
-from diffattn.core.vocabulary.evaluation import Evaluation
 from diffattn.errors import SettingError
+from diffattn.extend.call import Call
+from diffattn.extend.edits import Bias
+from diffattn.extend.evaluation import Evaluation
 
 
 def interleave(now: Evaluation, n: int) -> None:

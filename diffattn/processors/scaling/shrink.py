@@ -7,9 +7,9 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from diffattn.core.vocabulary.evaluation import Evaluation
-from diffattn.core.vocabulary.passes import Pass
 from diffattn.errors import ModelError
+from diffattn.extend.evaluation import Evaluation
+from diffattn.extend.passes import Pass
 
 
 def shrunk(now: Evaluation, ratio: float, mode: str) -> Pass:

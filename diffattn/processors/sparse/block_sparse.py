@@ -6,14 +6,14 @@ import torch
 from pydantic import NonNegativeInt
 from torch import Tensor
 
-from diffattn.core.vocabulary.call import Call
-from diffattn.core.vocabulary.edits import Attended, Edit
+from diffattn.extend.call import Call
+from diffattn.extend.edits import Attended, Edit
+from diffattn.extend.sparse import Blockwise, Density
+from diffattn.extend.sparse_call import SparseCall
 from diffattn.kernels import backends
 from diffattn.kernels.dense import CHUNK_ELEMENTS
 from diffattn.kernels.planning.plan import EMPTY
 from diffattn.kernels.planning.selection import exact_block_count
-from diffattn.processors.sparse.base import Blockwise, Density
-from diffattn.processors.sparse.sparse_call import SparseCall
 
 
 class Places(NamedTuple):

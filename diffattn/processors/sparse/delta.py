@@ -4,13 +4,13 @@ from typing import Literal
 
 from pydantic import PositiveInt
 
-from diffattn.core.vocabulary.call import Call
-from diffattn.core.vocabulary.edits import Approximation, Correct, Correction, Edit
-from diffattn.core.vocabulary.processor import Processor
+from diffattn.extend.call import Call
+from diffattn.extend.edits import Approximation, Correct, Correction, Edit
+from diffattn.extend.processor import Processor
+from diffattn.extend.sparse_call import picture_of, tile_order
 from diffattn.families.base import Kind
 from diffattn.kernels.dense import dense_attention
 from diffattn.kernels.ordering import block_size_for
-from diffattn.processors.sparse.sparse_call import picture_of, tile_order
 
 
 class Delta(Processor):

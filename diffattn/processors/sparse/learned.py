@@ -5,9 +5,9 @@ from pathlib import Path
 from pydantic import PrivateAttr
 from torch import Tensor
 
-from diffattn.core.vocabulary.call import Call
 from diffattn.errors import SettingError
-from diffattn.processors.sparse.base import Sparse, State
+from diffattn.extend.call import Call
+from diffattn.extend.sparse import Sparse, State
 from diffattn.processors.sparse.stored import Stored
 
 

@@ -7,14 +7,14 @@ import torch
 from pydantic import Field, PositiveInt, model_validator
 from torch import Tensor
 
-from diffattn.core.vocabulary.call import Call
-from diffattn.core.vocabulary.edits import Attended, Edit
 from diffattn.errors import SettingError
+from diffattn.extend.call import Call
+from diffattn.extend.edits import Attended, Edit
+from diffattn.extend.sparse import BlockSize, Blockwise, Density
 from diffattn.kernels import piecewise_attention
 from diffattn.kernels.checks import NEEDS_ADAPTIVE
 from diffattn.kernels.ordering import piecewise_block_size
 from diffattn.kernels.planning.selection import Variant, method_of
-from diffattn.processors.sparse.base import BlockSize, Blockwise, Density
 from diffattn.processors.sparse.layer_budget import LayerBudget
 
 

@@ -7,17 +7,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from diffattn.core.vocabulary.call import Call
-from diffattn.core.vocabulary.edits import Approximation, Attended, Correction, Edit
-from diffattn.core.vocabulary.settings import Fraction
+from diffattn.extend.call import Call
+from diffattn.extend.edits import Approximation, Attended, Correction, Edit
+from diffattn.extend.settings import Fraction
+from diffattn.extend.sparse import Blockwise, Density
+from diffattn.extend.sparse_call import SparseCall
 from diffattn.kernels.dense import softmax_with_lse, widen
 from diffattn.kernels.planning.blocks import gather, in_chunks
 from diffattn.kernels.planning.curve import hilbert_order
 from diffattn.kernels.planning.plan import EMPTY
 from diffattn.kernels.planning.selection import exact_block_count
-from diffattn.processors.sparse.base import Blockwise, Density
 from diffattn.processors.sparse.block_sparse import top_p
-from diffattn.processors.sparse.sparse_call import SparseCall
 
 
 class Rectified(Blockwise):

@@ -6,13 +6,13 @@ import torch.nn.functional as F
 from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor
 
-from diffattn.core.vocabulary.call import Call
-from diffattn.core.vocabulary.edits import Attended, Edit
+from diffattn.extend.call import Call
+from diffattn.extend.edits import Attended, Edit
+from diffattn.extend.sparse_call import SparseCall
 from diffattn.families.base import Family
 from diffattn.kernels import block_sparse_attention
 from diffattn.kernels.planning.blocks import empty_results
 from diffattn.processors.sparse.learned import Learned
-from diffattn.processors.sparse.sparse_call import SparseCall
 
 DEGREES = 3
 

@@ -8,13 +8,13 @@ import torch
 from pydantic import Field, PositiveInt
 from torch import Tensor
 
-from diffattn.core.vocabulary.call import Call
-from diffattn.core.vocabulary.edits import SMALLEST_KEEP, Approximation, Attended, Correction, Edit
-from diffattn.core.vocabulary.settings import Fraction
+from diffattn.extend.call import Call
+from diffattn.extend.edits import SMALLEST_KEEP, Approximation, Attended, Correction, Edit
+from diffattn.extend.settings import Fraction
+from diffattn.extend.sparse import Density, Sparse
+from diffattn.extend.sparse_call import SparseCall
 from diffattn.kernels.dense import dense_attention
 from diffattn.kernels.planning.plan import EMPTY, Filter
-from diffattn.processors.sparse.base import Density, Sparse
-from diffattn.processors.sparse.sparse_call import SparseCall
 
 
 @dataclass

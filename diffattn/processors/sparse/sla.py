@@ -4,12 +4,12 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from diffattn.core.vocabulary.call import Call
-from diffattn.core.vocabulary.edits import Approximation, Attended, Correction, Edit
-from diffattn.processors.sparse.base import Blockwise, Density
+from diffattn.extend.call import Call
+from diffattn.extend.edits import Approximation, Attended, Correction, Edit
+from diffattn.extend.sparse import Blockwise, Density
+from diffattn.extend.sparse_call import SparseCall
 from diffattn.processors.sparse.block_sparse import top_k
 from diffattn.processors.sparse.learned import Learned
-from diffattn.processors.sparse.sparse_call import SparseCall
 
 
 class SLA(Learned, Blockwise):

@@ -10,8 +10,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
-from diffattn.core.vocabulary.call import Call
 from diffattn.errors import SettingError
+from diffattn.extend.call import Call
 
 VERSION = 1
 METADATA_KEY = "diffattn"

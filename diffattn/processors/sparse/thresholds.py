@@ -13,16 +13,16 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from diffattn.core.vocabulary.call import Call
-from diffattn.core.vocabulary.edits import Attended, Edit
 from diffattn.errors import SettingError
+from diffattn.extend.call import Call
+from diffattn.extend.edits import Attended, Edit
+from diffattn.extend.sparse import Blockwise, Sparse, State
+from diffattn.extend.sparse_call import SparseCall
 from diffattn.kernels import backends
 from diffattn.kernels.dense import widen
 from diffattn.kernels.planning.blocks import gather, in_chunks
 from diffattn.kernels.planning.grouping import spread_out
 from diffattn.kernels.planning.plan import EMPTY, Filter
-from diffattn.processors.sparse.base import Blockwise, Sparse, State
-from diffattn.processors.sparse.sparse_call import SparseCall
 from diffattn.processors.sparse.stored import Stored
 
 SAMPLED_ROWS = 32

@@ -8,11 +8,11 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor
 
-from diffattn.core.vocabulary.call import Call
-from diffattn.core.vocabulary.edits import Attended, Edit
+from diffattn.extend.call import Call
+from diffattn.extend.edits import Attended, Edit
+from diffattn.extend.sparse import Sparse
+from diffattn.extend.sparse_call import SparseCall
 from diffattn.kernels.dense import CHUNK_ELEMENTS, dense_attention, widen
-from diffattn.processors.sparse.base import Sparse
-from diffattn.processors.sparse.sparse_call import SparseCall
 
 
 class TokenPrune(Sparse):

@@ -6,11 +6,11 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor
 
-from diffattn.core.vocabulary.call import Call
-from diffattn.core.vocabulary.edits import Edit, Output, Recompute
-from diffattn.core.vocabulary.processor import SelectiveProcessor
-from diffattn.core.vocabulary.settings import Settings
 from diffattn.errors import SettingError
+from diffattn.extend.call import Call
+from diffattn.extend.edits import Edit, Output, Recompute
+from diffattn.extend.processor import SelectiveProcessor
+from diffattn.extend.settings import Settings
 from diffattn.families.base import Family, Kind
 from diffattn.images.regions import Region
 

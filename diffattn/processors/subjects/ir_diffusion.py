@@ -10,12 +10,12 @@ from PIL import Image
 from pydantic import BeforeValidator, Field, StringConstraints, model_validator
 from torch import Tensor
 
-from diffattn.core.vocabulary.call import Call
-from diffattn.core.vocabulary.edits import Channels, Edit, ExtraKeys
-from diffattn.core.vocabulary.evaluation import Evaluation
-from diffattn.core.vocabulary.processor import SelectiveProcessor
-from diffattn.core.vocabulary.settings import Settings
 from diffattn.errors import SettingError
+from diffattn.extend.call import Call
+from diffattn.extend.edits import Channels, Edit, ExtraKeys
+from diffattn.extend.evaluation import Evaluation
+from diffattn.extend.processor import SelectiveProcessor
+from diffattn.extend.settings import Settings
 from diffattn.families.base import Family, Kind
 from diffattn.images.heat import as_image
 from diffattn.images.pictures import Picture, read_rgba

@@ -6,9 +6,9 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from diffattn.core.vocabulary.call import Call
-from diffattn.core.vocabulary.evaluation import Evaluation
-from diffattn.core.vocabulary.layers import Layer
+from diffattn.extend.call import Call
+from diffattn.extend.evaluation import Evaluation
+from diffattn.extend.layers import Layer
 
 
 class References:

@@ -8,14 +8,14 @@ import torch.nn.functional as F
 from pydantic import Field, model_validator
 from torch import Tensor
 
-from diffattn.core.vocabulary.batch import Keys
-from diffattn.core.vocabulary.call import Call
-from diffattn.core.vocabulary.constants import index_of
-from diffattn.core.vocabulary.edits import Bias, Edit, Forbid, Gain, Probe, Unedited
-from diffattn.core.vocabulary.geometry import Geometry
-from diffattn.core.vocabulary.processor import SelectiveProcessor
-from diffattn.core.vocabulary.settings import Fraction, Window, Word
 from diffattn.errors import SettingError
+from diffattn.extend.batch import Keys
+from diffattn.extend.call import Call
+from diffattn.extend.constants import index_of
+from diffattn.extend.edits import Bias, Edit, Forbid, Gain, Probe, Unedited
+from diffattn.extend.geometry import Geometry
+from diffattn.extend.processor import SelectiveProcessor
+from diffattn.extend.settings import Fraction, Window, Word
 from diffattn.families.base import Kind
 from diffattn.processors.analysis.running_maps import RunningMaps
 from diffattn.processors.words.subject_masks import compact, thresholded, z_scores

@@ -3,14 +3,14 @@ from typing import Self
 
 from pydantic import model_validator
 
-from diffattn.core.prompts import markup
-from diffattn.core.prompts.screening import Grammar
-from diffattn.core.prompts.words import Marked, Weighting
-from diffattn.core.vocabulary.call import Call
-from diffattn.core.vocabulary.edits import Edit
-from diffattn.core.vocabulary.settings import Branches
 from diffattn.errors import PromptError
+from diffattn.extend.call import Call
+from diffattn.extend.edits import Edit
+from diffattn.extend.settings import Branches
 from diffattn.processors.words.reweight import WordWeights
+from diffattn.prompts import markup
+from diffattn.prompts.screening import Grammar
+from diffattn.prompts.words import Marked, Weighting
 
 _NO_WEIGHTS = "the prompt gives no weights"
 _OF_ATTENTION = ("during", "layers", "heads", "branch", "renormalize")

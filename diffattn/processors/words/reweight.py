@@ -5,13 +5,13 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from diffattn.core.prompts.words import EVERY_WORD, MAX_WEIGHT, Target
-from diffattn.core.vocabulary.call import Call
-from diffattn.core.vocabulary.constants import constant
-from diffattn.core.vocabulary.edits import Bias, Edit, Weight
-from diffattn.core.vocabulary.processor import SelectiveProcessor
-from diffattn.core.vocabulary.settings import Word
+from diffattn.extend.call import Call
+from diffattn.extend.constants import constant
+from diffattn.extend.edits import Bias, Edit, Weight
+from diffattn.extend.processor import SelectiveProcessor
+from diffattn.extend.settings import Word
 from diffattn.families.base import Kind
+from diffattn.prompts.words import EVERY_WORD, MAX_WEIGHT, Target
 
 Multiplier = Annotated[float, Field(ge=0, le=MAX_WEIGHT)]
 

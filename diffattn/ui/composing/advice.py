@@ -4,10 +4,10 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from diffattn.jobs.recipe import Recipe
-from diffattn.jobs.recipes.catalogue import workflow_classes
-from diffattn.processors.sparse.base import Sparse
+from diffattn.extend.sparse import Sparse
 from diffattn.processors.words.emphasis import Emphasis
+from diffattn.recipe.catalogue import workflow_classes
+from diffattn.recipe.model import Recipe
 from diffattn.ui.composing.composition import Reading, Remark
 
 

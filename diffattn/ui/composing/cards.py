@@ -5,11 +5,11 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from diffattn.core.vocabulary.settings import Settings
-from diffattn.jobs.recipes import catalogue, verdicts
+from diffattn.extend.settings import Settings
+from diffattn.extend.workflow import Workflow
+from diffattn.recipe import catalogue, verdicts
 from diffattn.ui.composing.controls import controls_of, default_of
-from diffattn.ui.shelf import Shelf
-from diffattn.workflows.base import Workflow
+from diffattn.ui.file_store import Shelf
 
 
 class Card(BaseModel):

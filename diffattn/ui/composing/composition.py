@@ -8,19 +8,19 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from diffattn.core.vocabulary.settings import Settings
 from diffattn.errors import DiffAttnError, SettingError
+from diffattn.extend.settings import Settings
+from diffattn.extend.workflow import Workflow
 from diffattn.images.pictures import only_inline
 from diffattn.images.reading import Terms, one_job
-from diffattn.jobs.recipe import Recipe
-from diffattn.jobs.recipes import catalogue
+from diffattn.recipe import catalogue
+from diffattn.recipe.model import Recipe
 from diffattn.ui.composing.cards import Card
 from diffattn.ui.composing.controls import controls_of
 from diffattn.ui.composing.form import GUIDES, MAPS, Form
 from diffattn.ui.composing.media import Control, File
-from diffattn.ui.shelf import Shelf
-from diffattn.ui.studio import Order, Studio
-from diffattn.workflows.base import Workflow
+from diffattn.ui.file_store import Shelf
+from diffattn.ui.runner import Order, Studio
 
 
 class Composition(BaseModel):

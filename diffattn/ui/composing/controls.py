@@ -8,13 +8,13 @@ from typing import Any
 
 from pydantic import PydanticUserError, TypeAdapter
 
-from diffattn.core.vocabulary.settings import Settings
 from diffattn.errors import SettingError
+from diffattn.extend.settings import Settings
 from diffattn.images.pictures import PICTURE
 from diffattn.images.regions import Region
-from diffattn.jobs.recipes import catalogue, documents
+from diffattn.recipe import catalogue, documents
 from diffattn.ui.composing.media import Control, File, Pictures, Sketch
-from diffattn.ui.shelf import Shelf
+from diffattn.ui.file_store import Shelf
 
 AUTOMATIC = "automatic"
 

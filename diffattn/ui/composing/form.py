@@ -7,13 +7,13 @@ from typing import Any, get_args
 
 from diffattn.images.pictures import inline, is_inline, read_mask
 from diffattn.images.reading import Fit, Levels
-from diffattn.jobs.recipe import Recipe
-from diffattn.jobs.recipes import catalogue
-from diffattn.jobs.recipes.documents import parse_json
-from diffattn.jobs.recipes.dtypes import DtypeName
+from diffattn.recipe import catalogue
+from diffattn.recipe.documents import parse_json
+from diffattn.recipe.dtypes import DtypeName
+from diffattn.recipe.model import Recipe
 from diffattn.ui.composing.media import Control, Pictures, Sketch
-from diffattn.ui.shelf import Shelf
-from diffattn.ui.studio import Studio
+from diffattn.ui.file_store import Shelf
+from diffattn.ui.runner import Studio
 
 GUIDES = ("control", "reference")  # settings of two controls: a picture and its scale
 MAPS = "maps"  # the one control that is no setting

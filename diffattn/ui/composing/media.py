@@ -14,8 +14,8 @@ from diffattn.errors import SettingError
 from diffattn.images.masks import Part
 from diffattn.images.pictures import inline, is_inline, only_inline, read_mask, read_rgba
 from diffattn.images.reading import Terms, one_job, terms
-from diffattn.jobs.recipes import documents
-from diffattn.ui.shelf import Shelf
+from diffattn.recipe import documents
+from diffattn.ui.file_store import Shelf
 
 PREVIEW_SIDE = 768
 

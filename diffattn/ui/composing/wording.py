@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 
 from diffattn.errors import DiffAttnError, PromptError
-from diffattn.jobs.recipes import catalogue
+from diffattn.recipe import catalogue
 from diffattn.ui.composing.composition import Reading, Remark
 from diffattn.ui.composing.controls import controls_of
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from diffattn.core.prompts.tokens import TokenizedPrompt
+from diffattn.prompts.tokens import TokenizedPrompt
 
 
 def alignment(

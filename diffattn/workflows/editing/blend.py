@@ -6,12 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from diffattn.core.vocabulary.batch import PARTS
-from diffattn.core.vocabulary.call import Call
-from diffattn.core.vocabulary.edits import Edit, Observe
-from diffattn.core.vocabulary.evaluation import Evaluation, Stepped
-from diffattn.core.vocabulary.processor import Processor
-from diffattn.core.vocabulary.settings import Word
+from diffattn.extend.batch import PARTS
+from diffattn.extend.call import Call
+from diffattn.extend.edits import Edit, Observe
+from diffattn.extend.evaluation import Evaluation, Stepped
+from diffattn.extend.processor import Processor
+from diffattn.extend.settings import Word
 from diffattn.families.base import Kind
 from diffattn.images.regions import Region, stretches
 from diffattn.processors.analysis.running_maps import RunningMaps

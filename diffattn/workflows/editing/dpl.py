@@ -9,14 +9,14 @@ from PIL import Image
 from pydantic import Field
 from torch import Tensor
 
-from diffattn.core.prompts.words import Marked, occurrences
-from diffattn.core.vocabulary.call import Call
-from diffattn.core.vocabulary.evaluation import Evaluation
-from diffattn.core.vocabulary.passes import Pass
-from diffattn.core.vocabulary.processor import Processor
-from diffattn.core.vocabulary.settings import OneOrMore
 from diffattn.errors import PromptError
+from diffattn.extend.call import Call
+from diffattn.extend.evaluation import Evaluation
+from diffattn.extend.passes import Pass
+from diffattn.extend.processor import Processor
+from diffattn.extend.settings import OneOrMore
 from diffattn.processors.guidance.noise_scores import by_kind, on_finest_grid, subject_maps
+from diffattn.prompts.words import Marked, occurrences
 from diffattn.workflows.editing.background import background, self_attention
 from diffattn.workflows.editing.inversion import Inversion, Inverted, shifted
 from diffattn.workflows.editing.prompt_to_prompt import Iterations, PromptToPrompt

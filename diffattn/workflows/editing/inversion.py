@@ -8,11 +8,11 @@ from PIL import Image
 from pydantic import InstanceOf
 from torch import Tensor
 
-from diffattn.core.vocabulary.evaluation import Evaluation, Stepped
-from diffattn.core.vocabulary.passes import Pass
-from diffattn.core.vocabulary.processor import Processor
-from diffattn.core.vocabulary.schedule import Schedule
 from diffattn.errors import SettingError
+from diffattn.extend.evaluation import Evaluation, Stepped
+from diffattn.extend.passes import Pass
+from diffattn.extend.processor import Processor
+from diffattn.extend.schedule import Schedule
 from diffattn.families.base import Family, Part
 
 FAINT = 0.1  # noise, relative to the picture

@@ -7,15 +7,15 @@ from PIL import Image
 from pydantic import Field, model_validator
 
 from diffattn.core.attach.api import attach
-from diffattn.core.prompts.words import Marked, occurrences
-from diffattn.core.vocabulary.processor import Processor
-from diffattn.core.vocabulary.settings import Fraction, Layers, OneOrMore, Word
 from diffattn.errors import ModelError, PromptError, SettingError
+from diffattn.extend.processor import Processor
+from diffattn.extend.settings import Fraction, Layers, OneOrMore, Word
+from diffattn.extend.workflow import Workflow, WorkflowOutput
 from diffattn.images.pictures import read_mask
 from diffattn.images.reading import in_words, say
 from diffattn.images.regions import Region
+from diffattn.prompts.words import Marked, occurrences
 from diffattn.protocols import Pipeline
-from diffattn.workflows.base import Workflow, WorkflowOutput
 from diffattn.workflows.canvas import framed, working_size
 from diffattn.workflows.editing.blend import LocalBlend, MaskBlend
 from diffattn.workflows.editing.injection import Injection

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from diffattn.core.prompts.tokens import prepared
-from diffattn.core.prompts.words import Marked, occurrences
-from diffattn.core.vocabulary.evaluation import Evaluation
+from diffattn.extend.evaluation import Evaluation
+from diffattn.prompts.tokens import prepared
+from diffattn.prompts.words import Marked, occurrences
 
 
 class _Entries(NamedTuple):

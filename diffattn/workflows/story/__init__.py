@@ -8,12 +8,12 @@ from typing import Any
 from pydantic import PositiveInt
 
 from diffattn.core.attach.api import attach
-from diffattn.core.prompts.chunking import cutting
-from diffattn.core.vocabulary.processor import Processor
-from diffattn.core.vocabulary.report import Report
 from diffattn.errors import PromptError
+from diffattn.extend.processor import Processor
+from diffattn.extend.report import Report
+from diffattn.extend.workflow import Workflow, WorkflowOutput
+from diffattn.prompts.chunking import cutting
 from diffattn.protocols import Pipeline
-from diffattn.workflows.base import Workflow, WorkflowOutput
 from diffattn.workflows.pipelines import check_classic
 from diffattn.workflows.series import (
     Generate,

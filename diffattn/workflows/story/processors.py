@@ -9,14 +9,14 @@ import torch
 from pydantic import Field, InstanceOf
 from torch import Tensor
 
-from diffattn.core.prompts.tokens import TokenizedPrompt
-from diffattn.core.vocabulary.call import Call
-from diffattn.core.vocabulary.edits import Edit, ExtraKeys
-from diffattn.core.vocabulary.evaluation import Evaluation
-from diffattn.core.vocabulary.passes import Pass
-from diffattn.core.vocabulary.processor import SelectiveProcessor
-from diffattn.core.vocabulary.settings import Fraction, Settings
+from diffattn.extend.call import Call
+from diffattn.extend.edits import Edit, ExtraKeys
+from diffattn.extend.evaluation import Evaluation
+from diffattn.extend.passes import Pass
+from diffattn.extend.processor import SelectiveProcessor
+from diffattn.extend.settings import Fraction, Settings
 from diffattn.families.base import Kind
+from diffattn.prompts.tokens import TokenizedPrompt
 from diffattn.workflows.story.embeddings import decorrelated, reweighted
 from diffattn.workflows.story.story_prompt import StoryPrompt, positive_tokenized
 

@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 from diffattn import compat
 from diffattn.core.attach.api import attach
-from diffattn.core.prompts.encoding import Prompts
-from diffattn.core.prompts.tokens import TokenizedPrompt
-from diffattn.core.prompts.words import Span
-from diffattn.core.vocabulary.evaluation import Evaluation
-from diffattn.core.vocabulary.passes import Pass
-from diffattn.core.vocabulary.processor import Processor
 from diffattn.errors import PromptError, SettingError
+from diffattn.extend.evaluation import Evaluation
+from diffattn.extend.passes import Pass
+from diffattn.extend.processor import Processor
+from diffattn.prompts.encoding import Prompts
+from diffattn.prompts.tokens import TokenizedPrompt
+from diffattn.prompts.words import Span
 from diffattn.protocols import Pipeline
 from diffattn.workflows.series import Generate, plain_text
 

@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from diffattn.errors import SettingError, suggest
-from diffattn.jobs.recipe import Recipe
-from diffattn.jobs.recipes import a1111, catalogue, documents, features, limits
-from diffattn.jobs.recipes.formats import PICTURE_SUFFIXES, VIDEO_SUFFIXES
+from diffattn.recipe import a1111, catalogue, documents, features, limits
+from diffattn.recipe.formats import PICTURE_SUFFIXES, VIDEO_SUFFIXES
+from diffattn.recipe.model import Recipe
 
 # The values that each setting takes in turn. All but a sweep's have one.
 Choices = dict[str, Sequence[Any]]

@@ -6,7 +6,7 @@ from typing import Any
 
 from diffattn.errors import SettingError
 from diffattn.jobs.batch.rows import columns
-from diffattn.jobs.recipes import a1111, limits
+from diffattn.recipe import a1111, limits
 
 _OPTION = re.compile(r"--([A-Za-z][\w-]*)(?:=(.*))?", re.DOTALL)
 _START = re.compile(r"\s*(?:--[A-Za-z]|[–—](?:prompt|negative_prompt|seed|steps)\b)")

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from diffattn.errors import SettingError
-from diffattn.jobs.batch.rows import job_lines, strangers, tables, workbooks
-from diffattn.jobs.recipes import a1111, documents, limits
-from diffattn.jobs.recipes.formats import RECIPE_SUFFIXES, opened
-from diffattn.jobs.recipes.text import read_text
+from diffattn.jobs.batch.rows import job_lines, tables, unsupported_formats, workbooks
+from diffattn.recipe import a1111, documents, limits
+from diffattn.recipe.formats import RECIPE_SUFFIXES, opened
+from diffattn.recipe.text import read_text
 
 # No prompt starts so, though many start with a bracket.
 _JSON_START = re.compile(r'\s*(?:(?:\[\s*)?\{\s*"[^"\n]*"\s*:|\[\s*"[^\n]*?"\s*[,\]]\s*(?:"|\Z))')
@@ -36,13 +36,13 @@ class PromptFile(NamedTuple):
 
 
 def read_prompt_file(path: Path, encoding: str | None = None) -> PromptFile:
-    strangers.check_suffix(suffix := path.suffix.lower())
+    unsupported_formats.check_suffix(suffix := path.suffix.lower())
     if suffix in workbooks.SUFFIXES:
         return PromptFile(
             {}, (Row(f"row {x}", cells) for x, cells in workbooks.read_workbook(path))
         )
     text = read_text(path, limits.PROMPT_FILE_BYTES, encoding)
-    strangers.check_text(text, suffix)
+    unsupported_formats.check_text(text, suffix)
     limits.check(text.count("\n"), 4 * limits.JOBS, "lines", "Split the file")
     if not text.strip():
         return PromptFile({}, [])

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from diffattn.errors import SettingError
 from diffattn.jobs.batch.rows import columns
-from diffattn.jobs.recipes import limits
+from diffattn.recipe import limits
 
 _DELIMITERS = ",;\t|"
 TAB_SUFFIXES = (".tsv", ".tab")

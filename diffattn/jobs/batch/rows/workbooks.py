@@ -13,7 +13,7 @@ from xml.etree import ElementTree
 
 from diffattn.errors import SettingError
 from diffattn.jobs.batch.rows import tables
-from diffattn.jobs.recipes import limits
+from diffattn.recipe import limits
 
 SUFFIXES = (".xlsx", ".xlsm")
 _EXACT = 10**15  # a spreadsheet keeps 15 digits

@@ -4,9 +4,9 @@ import torch
 
 from diffattn.kernels.backends.cuda.attention import attend, gradients
 from diffattn.kernels.backends.cuda.explicit import merge, merged_lse, probabilities
-from diffattn.kernels.backends.cuda.fitting import plan_grouped, probe_mass, probe_peak
 from diffattn.kernels.backends.cuda.grouping import by_content, into_blocks
 from diffattn.kernels.backends.cuda.launching import INTERPRETED
+from diffattn.kernels.backends.cuda.planning import plan_grouped, probe_mass, probe_peak
 from diffattn.kernels.backends.cuda.selection import best
 from diffattn.kernels.backends.cuda.summaries import covariance, moments
 

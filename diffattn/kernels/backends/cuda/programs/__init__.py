@@ -17,15 +17,15 @@ from diffattn.kernels.backends.cuda.programs.comparing import (
     sample_probes,
 )
 from diffattn.kernels.backends.cuda.programs.explicit import key_probabilities, merge_keys
-from diffattn.kernels.backends.cuda.programs.fitting import (
-    probe_blocks,
-    probe_tail,
-    weigh_tail,
-)
 from diffattn.kernels.backends.cuda.programs.gradients import pull_back
 from diffattn.kernels.backends.cuda.programs.grouping import project, split
 from diffattn.kernels.backends.cuda.programs.int8 import round_keys, round_queries
 from diffattn.kernels.backends.cuda.programs.locality import metrics, probe_tiles, share_of_best
+from diffattn.kernels.backends.cuda.programs.planning import (
+    probe_blocks,
+    probe_tail,
+    weigh_tail,
+)
 from diffattn.kernels.backends.cuda.programs.ranking import rank_across_heads, rank_within_heads
 from diffattn.kernels.backends.cuda.programs.sampling import (
     draw_samples,

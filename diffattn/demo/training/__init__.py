@@ -1,1 +1,0 @@
-"""How each bundled model is built, and what it learns from. `diffattn.demo.train` runs them."""

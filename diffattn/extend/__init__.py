@@ -1,0 +1,9 @@
+"""All that a processor or a workflow is made of, ours as well as yours.
+
+See docs/guide/extending.md.
+"""
+
+import lazy_loader
+
+# Imported on first use, so that reading a recipe does without torch.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,0 +1,223 @@
+"""The edits that a processor can ask for, in the order in which they apply.
+
+    q, k, v = Inputs(q, k, v)
+    logits = (Scale · s q·k + Channels) · Gain + Bias, beside those of ExtraKeys
+    probabilities = softmax(logits) · Weight
+    result = Output(probabilities @ v)
+
+`keys` are positions among the call's keys, and under sparsity they must be exact (text always is).
+Tensors beside them broadcast to (batch, heads, queries, len(keys)).
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol, TypeVar
+
+from torch import Tensor
+
+from diffattn.extend.attention import AttentionInputs
+
+Positions = tuple[int, ...]
+SMALLEST_KEEP = 1e-6
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """Change q, k and v, which keep their shapes. It must not write into them."""
+
+    change: Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor, Tensor]]
+
+
+@dataclass(frozen=True)
+class Scale:
+    """Multiply every logit. A tensor broadcasts to (batch, heads, 1, 1)."""
+
+    factor: float | Tensor
+
+
+@dataclass(frozen=True)
+class Channels:
+    """Add queries @ keys.mT to the logits, as further channels of q and k. Both must be finite.
+
+    In a half-precision model, float32 ones keep about 16 bits, at three times the channels.
+    """
+
+    queries: Tensor  # broadcasts to (batch, heads, queries, rank)
+    keys: Tensor  # broadcasts to (batch, heads, keys, rank)
+    of_words: bool = False  # whether it has a meaning only with this call's text; see Recompute
+
+
+@dataclass(frozen=True)
+class ExtraKeys:
+    """More keys and values in the same softmax. They are exact under sparsity.
+
+    For a bias by group of queries and group of keys, give one edit for each group of keys.
+    """
+
+    k: Tensor  # broadcasts to (batch, heads, extra keys, dim), like v
+    v: Tensor
+    query_bias: Tensor | None = None  # broadcasts to (batch, heads, queries, 1); -inf hides them
+    key_bias: Tensor | None = None  # broadcasts to (batch, heads, 1, extra keys); likewise
+    channels: Channels | None = None  # between the queries and these keys
+    of_words: bool = False  # as in Channels
+
+
+class Approximation(NamedTuple):
+    """What a Kernel has found so far: after Scale, and before any edit to single keys."""
+
+    attention: AttentionInputs
+    out: Tensor  # in at least float32
+    lse: Tensor
+    query_order: Tensor | None
+
+
+class Correction(NamedTuple):
+    """Makes these queries' output keep · output + residual, as if they had one more key.
+
+    That key holds the share 1 − keep, so edited words compete with it like any other.
+    """
+
+    queries: slice
+    keep: float | Tensor  # broadcasts to (batch, heads, queries, 1); at least SMALLEST_KEEP counts
+    residual: Tensor
+
+
+class Attended(NamedTuple):
+    out: Tensor
+    lse: Tensor
+    density: float | Tensor | None = None  # the share of the picture's pairs that was exact
+    query_order: Tensor | None = None  # the picture's queries, block by block: (..., n)
+    correct: Callable[[Approximation], Correction] | None = None
+
+
+# From q, k, v, key mask and scale: an Attended, or just its output and log-sum-exp.
+Run = Callable[[Tensor, Tensor, Tensor, Tensor | None, float], Attended | tuple[Tensor, Tensor]]
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """Replace dense attention."""
+
+    run: Run
+    backend: str
+    density: float | None = None  # where `run` does not say
+    audit: Callable[[Approximation], None] | None = None  # sees the result of all corrections
+    # False if `run` learns, remembers or chooses from q, k and v, so that it can take neither
+    # further channels nor a second set of them.
+    is_general: bool = True
+
+
+@dataclass(frozen=True)
+class Correct:
+    """Improve on another processor's Kernel. Where there is none, it is left out."""
+
+    respond: Callable[[Approximation], Correction]
+
+
+class Unedited(Protocol):
+    """The probabilities after Scale, Channels and ExtraKeys, and before edits to single keys."""
+
+    def of(self, keys: Positions) -> Tensor:
+        """Those of a Probe's keys: (batch, heads, queries, len(keys))."""
+
+    def between(self, row: int, queries: Tensor, keys: Tensor, heads: Iterable[int]) -> Tensor:
+        """Those of any keys, for one row of the batch, summed over heads: (queries, keys)."""
+
+
+@dataclass(frozen=True)
+class Probe:
+    """Look at the unedited probabilities, and answer with edits to the same keys."""
+
+    keys: Positions
+    respond: Callable[[Unedited], Iterable["Gain | Bias | Forbid"]]
+
+
+@dataclass(frozen=True)
+class Gain:
+    """Multiply some keys' logits."""
+
+    keys: Positions
+    factor: Tensor
+
+
+@dataclass(frozen=True)
+class Bias:
+    """Add to some keys' logits. ln w multiplies attention by w and renormalises; -inf removes."""
+
+    keys: Positions
+    amount: Tensor
+
+
+@dataclass(frozen=True)
+class Forbid:
+    """Remove single pairs of picture tokens, in one row of the batch. Only a Probe may ask this."""
+
+    row: int
+    queries: Tensor
+    keys: Tensor
+    pairs: Tensor  # bool (heads or 1, queries, keys)
+
+
+@dataclass(frozen=True)
+class Weight:
+    """Multiply some keys' probabilities, for all queries alike, without renormalising."""
+
+    keys: Positions
+    factor: Tensor
+
+
+@dataclass(frozen=True)
+class Observe:
+    """Receive some keys' final probabilities: (batch, heads, queries, len(keys))."""
+
+    keys: Positions
+    record: Callable[[Tensor], None]
+
+
+class Recompute(Protocol):
+    """Attends once more, with all edits but Observe and Output: (batch, heads, queries, dim)."""
+
+    @property
+    def attention(self) -> AttentionInputs:
+        """The call as Inputs left it."""
+
+    def __call__(
+        self, *, same_text: bool = True, bias: Bias | None = None, **changes: Tensor | None
+    ) -> Tensor:
+        """`changes` replace its `q`, `k`, `v` or `mask`. The values may have any width.
+
+        With `same_text=False` the edits to words are left out, and without a Kernel the number of
+        keys may then differ. Probes are not asked again: their first answers stand. ExtraKeys keep
+        their share of the softmax, and count as values of 0 if `v` is changed without `k`. `bias`
+        is one more edit, for this attention alone.
+        """
+
+    def chunks(self) -> Iterator[tuple[slice, Tensor]]:
+        """A few queries at a time, with their final probabilities: (batch, heads, few, keys).
+
+        Those of ExtraKeys come last. It is refused under a Kernel.
+        """
+
+    @property
+    def values(self) -> Tensor:
+        """The values that the probabilities of `chunks` multiply: (batch, heads, keys, dim)."""
+
+
+@dataclass(frozen=True)
+class Output:
+    """Change the result, (batch, heads, queries, dim). Several apply in the order attached.
+
+    One that only watches returns None, and never changes the route or the result.
+    """
+
+    change: Callable[[Tensor, Recompute], Tensor | None]
+
+
+KeyEdit = Probe | Gain | Bias | Weight | Observe
+Edit = Inputs | Scale | Channels | ExtraKeys | Kernel | Correct | KeyEdit | Output
+
+E = TypeVar("E")
+
+
+def all_of(kind: type[E], edits: Iterable[object]) -> list[E]:
+    return [edit for edit in edits if isinstance(edit, kind)]

@@ -1,0 +1,157 @@
+"""The arguments of one pass of the denoiser, and ways of deriving others from them."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from diffattn.errors import ModelError
+from diffattn.extend.batch import Batch, Row
+from diffattn.extend.geometry import Geometry
+from diffattn.extend.schedule import Schedule
+from diffattn.families.base import Family, Part
+from diffattn.families.streams import Arguments
+from diffattn.prompts.encoding import Prompts
+from diffattn.prompts.tokens import Phrase
+
+
+@dataclass(frozen=True)
+class EncodedText:
+    """Prompts of a processor's own, encoded."""
+
+    embeddings: Tensor  # (prompts, tokens, channels)
+    arguments: Arguments  # of the denoiser, with one row for each prompt
+    prompts: Prompts
+
+    def positions(self, word: Phrase, index: int = 0) -> set[int]:
+        return self.prompts.positions(word, "positive", index)
+
+
+@dataclass(frozen=True)
+class Pass:
+    """Latents are float32 (rows, channels, frames, height, width), in the scheduler's scale."""
+
+    arguments: Arguments  # by the denoiser's names, with the first one as "latents"
+    batch: Batch
+    geometry: Geometry
+    schedule: Schedule
+    index: int  # of its timestep
+
+    @property
+    def rows(self) -> list[Row]:
+        return self.batch.rows
+
+    @property
+    def latents(self) -> Tensor:
+        return self.own(self.arguments["latents"]) / self.schedule.input_scale(self.index)
+
+    @property
+    def embeddings(self) -> Tensor:
+        """(rows, tokens, channels)"""
+        return self.geometry.family.embeddings(self.arguments)
+
+    def own(self, given: Any) -> Tensor:
+        """What goes into the denoiser or comes out, as a grid, without conditions or variances."""
+        family, geometry = self.geometry.family, self.geometry
+        grid = family.to_grid(given, geometry.latent_size)
+        return grid[:, : family.latent_channels(geometry.config)].float()
+
+    def replace(self, **arguments: Any) -> "Pass":
+        return dataclasses.replace(self, arguments={**self.arguments, **arguments})
+
+    def with_geometry(self, **changes: Any) -> "Pass":
+        return dataclasses.replace(self, geometry=dataclasses.replace(self.geometry, **changes))
+
+    def only(self, part: Part) -> "Pass":
+        numbers = [n for n, row in enumerate(self.rows) if row.part == part]
+        if not numbers:
+            raise ModelError(f"This evaluation of the denoiser has no {part} rows.")
+        return self.take(numbers)
+
+    def take(self, numbers: Sequence[int]) -> "Pass":
+        """These rows, in this order."""
+        arguments = rows_of_arguments(
+            self.geometry.family, self.arguments, self.batch.size, numbers
+        )
+        return self._with_rows(arguments, [self.rows[n] for n in numbers], self.batch.prompts)
+
+    def with_latents(self, latents: Tensor) -> "Pass":
+        """Fewer latents than rows are repeated, as one per output is for each guidance branch."""
+        family, given = self.geometry.family, self.arguments["latents"]
+        grid = family.to_grid(given, self.geometry.latent_size)
+        if len(grid) % len(latents) or latents.shape[1:] != self.own(given).shape[1:]:
+            raise ModelError(
+                f"Latents of the shape {tuple(latents.shape)} do not fit a pass whose own are "
+                f"{tuple(self.latents.shape)}. Make them at the size that is generated."
+            )
+        scaled = (latents * self.schedule.input_scale(self.index)).to(grid)
+        scaled = scaled.repeat(len(grid) // len(latents), 1, 1, 1, 1)
+        whole = torch.cat([scaled, grid[:, latents.shape[1] :]], 1)
+        return self.replace(latents=family.from_grid(whole, given))
+
+    def with_embeddings(self, embeddings: Tensor) -> "Pass":
+        """Other numbers for the same tokens."""
+        embeddings = embeddings.to(self.embeddings).expand_as(self.embeddings)
+        return self.replace(**self.geometry.family.with_embeddings(self.arguments, embeddings))
+
+    def with_text(self, text: EncodedText) -> "Pass":
+        """Other prompts. Each takes an equal run of the outputs."""
+        count, outputs = len(text.embeddings), self.batch.outputs
+        places = [n % outputs * count // outputs for n in range(self.batch.size)]
+        own = rows_of_arguments(self.geometry.family, text.arguments, count, places)
+        arguments = {**self.arguments, **self.geometry.family.with_text(self.arguments, own)}
+        rows = [row._replace(prompt=n) for row, n in zip(self.rows, places, strict=True)]
+        return self._with_rows(arguments, rows, text.prompts, self.batch.parts)
+
+    def at(self, index: int) -> "Pass":
+        """The same latents at another of the scheduler's timesteps."""
+        timestep = self.schedule.scheduler.timesteps[index]
+        changed = self.geometry.family.with_timestep(self.arguments, timestep, self.geometry.config)
+        return dataclasses.replace(self.replace(**changed), index=index).with_latents(self.latents)
+
+    def _with_rows(
+        self,
+        arguments: Arguments,
+        rows: list[Row],
+        prompts: Prompts | None,
+        parts: tuple[Part, ...] | None = None,
+    ) -> "Pass":
+        parts = parts or tuple(dict.fromkeys(row.part for row in rows))
+        length = self.geometry.family.text_length(arguments)
+        batch = Batch(len(rows), parts, length, prompts, tuple(rows))
+        return dataclasses.replace(self, arguments=arguments, batch=batch)
+
+
+def rows_of_arguments(
+    family: Family, arguments: Arguments, size: int, numbers: Sequence[int]
+) -> Arguments:
+
+    def of_tensor(x: Tensor) -> Tensor:
+        return x[list(numbers)] if x.ndim and len(x) == size else x
+
+    def of(name: str, value: Any) -> Any:
+        if name in family.listed_inputs:
+            return [value[n] for n in numbers]
+        return value if name in family.shared_inputs else map_tensors(of_tensor, value)
+
+    return {name: of(name, value) for name, value in arguments.items()}
+
+
+def map_tensors(change: Callable[[Tensor], Tensor], value: Any) -> Any:
+    again = functools.partial(map_tensors, change)
+    if isinstance(value, dict):
+        return {name: again(each) for name, each in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(again, value))
+    return change(value) if isinstance(value, Tensor) else value
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    if type(value) in (list, tuple) or isinstance(value, dict):
+        items = value.values() if isinstance(value, dict) else value
+        return [x for each in items for x in tensors_in(each)]
+    return [value] if isinstance(value, Tensor) else []

@@ -1,0 +1,150 @@
+"""What each processor did in a generation."""
+
+import statistics
+import warnings
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from diffattn.timing.speed import Speed, Stopwatch
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One processor's part in a generation. It counts only calls that it edited or observed."""
+
+    processor: str
+    layers: tuple[str, ...]
+    steps: tuple[int, ...]
+    backends: dict[str, int]  # calls, by the route that computed them
+    density: float | None  # the mean share of key blocks that was exact, where it ran a kernel
+    seconds: float  # of those calls, whole: stacked processors share them
+    notes: tuple[str, ...]
+    error: float | None = None  # relative, on the rows that were also computed exactly
+
+    @property
+    def fidelity(self) -> str | None:
+        """Say what a sparse method computed exactly and what it lost, if that was measured."""
+        if self.error is None or self.density is None:
+            return None
+        error, density = f"{self.error:.1%}", f"{self.density:.3f}"
+        return f"off dense attention by {error} on the checked rows, at a density of {density}"
+
+
+@dataclass(frozen=True)
+class Report:
+    """The latest generation. Print it, or read its entries, which are in the order attached."""
+
+    entries: tuple[Entry, ...]
+    speed: Speed | None = None  # where a sparse method is attached
+
+    def __str__(self) -> str:
+        if not self.entries:
+            return "No processor has run yet."
+        table = [
+            ("processor", "layers", "steps", "backend", "density", "time"),
+            *map(_cells, self.entries),
+        ]
+        notes = [f"{entry.processor}: {note}" for entry in self.entries for note in entry.notes]
+        errors = [f"{each.processor}: {each.fidelity}" for each in self.entries if each.fidelity]
+        return "\n".join(
+            [aligned_text(table), *errors, *notes, *([str(self.speed)] if self.speed else [])]
+        )
+
+
+def aligned_text(rows: Sequence[Sequence[str]]) -> str:
+    """A table, with its columns padded to one width each."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def _cells(entry: Entry) -> tuple[str, ...]:
+    return (
+        entry.processor,
+        str(len(entry.layers)),
+        _ranges(entry.steps) or "none",
+        ", ".join(f"{name} ×{calls}" for name, calls in entry.backends.items()) or "-",
+        "-" if entry.density is None else f"{entry.density:.3f}",
+        f"{entry.seconds:.2f} s",
+    )
+
+
+def _ranges(numbers: Iterable[int]) -> str:
+    present = set(numbers)
+    starts = sorted(n for n in present if n - 1 not in present)
+    stops = sorted(n for n in present if n + 1 not in present)
+    return ",".join(str(a) if a == b else f"{a}-{b}" for a, b in zip(starts, stops, strict=True))
+
+
+@dataclass
+class Log:
+    """An Entry in the making."""
+
+    processor: str
+    was_asked: bool = False
+    layers: dict[str, None] = field(default_factory=dict)
+    steps: set[int] = field(default_factory=set)
+    backends: Counter[str] = field(default_factory=Counter)
+    densities: list[float | Tensor] = field(default_factory=list)
+    errors: list[float | Tensor] = field(default_factory=list)
+    stopwatches: list[Stopwatch] = field(default_factory=list)
+    notes: dict[str, None] = field(default_factory=dict)
+    figures: dict[str, list[Tensor]] = field(default_factory=dict)
+    # Tensors stay on the device until the report is read.
+    tallies: dict[str, list[tuple[Tensor, Tensor]]] = field(default_factory=dict)
+
+    def record(self, layer: str | None, step: int, backend: str, stopwatch: Stopwatch) -> None:
+        if layer:
+            self.layers[layer] = None
+        self.steps.add(step)
+        self.backends[backend] += 1
+        self.stopwatches.append(stopwatch)
+
+    def note(self, text: str) -> None:
+        self.notes[text] = None
+
+    def warn(self, text: str) -> None:
+        """A note that the user should see even without reading the report."""
+        if text not in self.notes:
+            self.note(text)
+            warnings.warn(f"{self.processor}: {text}.", stacklevel=2)
+
+    def tally(self, event: str, happened: Tensor, among: Tensor) -> None:
+        """Count a mishap. The report mentions it if it ever happened."""
+        self.tallies.setdefault(event, []).append((happened, among))
+
+    def measure(self, name: str, value: Tensor) -> None:
+        """The report gives the mean of the values that are not NaN."""
+        self.figures.setdefault(name, []).append(value)
+
+    def entry(self) -> Entry:
+        mishaps = []
+        for event, cases in self.tallies.items():
+            happened = torch.cat([(what & among).flatten() for what, among in cases]).sum()
+            total = torch.cat([among.flatten() for _, among in cases]).sum()
+            if happened:
+                mishaps.append(f"{event} in {int(happened)} of {int(total)} cases")
+        figures = [
+            f"{name} {torch.stack(values).nanmean():.4g}" for name, values in self.figures.items()
+        ]
+        return Entry(
+            self.processor,
+            tuple(self.layers),
+            tuple(sorted(self.steps)),
+            dict(self.backends),
+            _mean(self.densities),
+            sum(stopwatch.seconds() for stopwatch in self.stopwatches),
+            (*self.notes, *figures, *mishaps),
+            _mean(self.errors),
+        )
+
+
+def _mean(numbers: list[float | Tensor]) -> float | None:
+    return (
+        statistics.fmean(float(x.mean()) if isinstance(x, Tensor) else x for x in numbers)
+        if numbers
+        else None
+    )

@@ -1,0 +1,131 @@
+"""Typed settings, which processors, workflows and recipes declare as fields."""
+
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    PositiveInt,
+    ValidationError,
+)
+
+from diffattn.errors import SettingError, suggest
+from diffattn.prompts import words
+
+
+def _listed(value: Any) -> Any:
+    return (value,) if isinstance(value, str | int | Settings) else value
+
+
+def _numbered(value: Any) -> Any:
+    """Command lines and JSON keys carry numbers as text."""
+    return int(value) if isinstance(value, str) and re.fullmatch(r"-?\d+", value) else value
+
+
+def _ordered(window: tuple[float, float]) -> tuple[float, float]:
+    if window[0] > window[1]:
+        raise ValueError("the start must not come after the stop")
+    return window
+
+
+def _word(word: words.Word) -> words.Word:
+    if word == () or (isinstance(word, str) and not word.strip()):
+        raise ValueError("a word must not be empty")
+    return word
+
+
+def _positions(word: Any) -> Any:
+    """Token positions as text, for command lines and JSON keys: @5, or @5+6 for two."""
+    if not (isinstance(word, str) and re.fullmatch(r"@\d{1,9}(\+\d{1,9})*", word)):
+        return word
+    numbers = tuple(map(int, word[1:].split("+")))
+    return numbers if len(numbers) > 1 else numbers[0]
+
+
+def _word_as_text(word: words.Word) -> str:
+    return word if isinstance(word, str) else "@" + "+".join(map(str, _listed(word)))
+
+
+def _width_and_height(value: Any) -> Any:
+    if isinstance(value, str):
+        if not (match := re.fullmatch(r"(\d+)(?:\s*[xX×]\s*(\d+))?", value.strip())):
+            raise ValueError("it should be WIDTHxHEIGHT in pixels, such as 768x512")
+        return match[1], match[2] or match[1]
+    return (value, value) if isinstance(value, int) else value
+
+
+Size = Annotated[tuple[PositiveInt, PositiveInt], BeforeValidator(_width_and_height)]
+OneOrMore = BeforeValidator(_listed)
+Fraction = Annotated[float, Field(ge=0, le=1)]
+Window = Annotated[tuple[Fraction, Fraction], AfterValidator(_ordered)]
+Word = Annotated[
+    words.Word,
+    BeforeValidator(_positions),
+    AfterValidator(_word),
+    PlainSerializer(_word_as_text, when_used="json"),
+]
+LayerPattern = Annotated[int | str, BeforeValidator(_numbered)]
+Layers = Annotated[tuple[LayerPattern, ...], OneOrMore, Field(min_length=1)]
+Heads = Annotated[tuple[Annotated[int, Field(ge=0)], ...], Field(min_length=1), OneOrMore]
+Branches = Literal["positive", "negative", "both"]
+
+
+class Settings(BaseModel):
+    """Typed, frozen settings whose errors name the setting and its near matches."""
+
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        allow_inf_nan=False,
+        str_min_length=0,  # makes pydantic refuse what is not Unicode, such as stray bytes
+        use_attribute_docstrings=True,
+    )
+
+    def __init__(self, /, **settings: Any) -> None:
+        try:
+            super().__init__(**settings)
+        except ValidationError as error:
+            raise SettingError(self._explain(error)) from None
+        except UnicodeEncodeError as error:  # pydantic cannot even quote such text
+            raise SettingError(f"{error.object!a} That text is not unicode.") from None
+
+    @classmethod
+    def from_settings(cls, settings: Mapping[Any, Any]) -> Self:
+        """Build from untrusted names and values, so that a missing one is a SettingError too."""
+        built = cls.__new__(cls)
+        Settings.__init__(built, **{str(name): value for name, value in settings.items()})
+        return built
+
+    @classmethod
+    def _explain(cls, error: ValidationError) -> str:
+        # An unknown name comes first: it is often why another setting is missing.
+        problem = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
+        name = ".".join(map(str, problem["loc"][:1]))
+        if problem["type"] == "extra_forbidden":
+            return f"{cls.__name__} has no setting {name!r}. {suggest(name, cls.model_fields, 16)}"
+        if problem["type"] == "missing" and len(problem["loc"]) == 1:
+            return f"{cls.__name__} needs the setting {name!r}."
+        if isinstance(cause := problem.get("ctx", {}).get("error"), SettingError):
+            return str(cause)
+        reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+        place = name or "its settings"
+        return f"{cls.__name__} cannot take {problem['input']!r} for {place}: {reason}."
+
+
+S = TypeVar("S", bound=Settings)
+
+
+def given(settings: Settings) -> dict[str, Any]:
+    """Return the settings that were stated, and not left to their defaults, by name."""
+    return {name: getattr(settings, name) for name in settings.model_fields_set}
+
+
+def changed(settings: S, /, **changes: Any) -> S:
+    """Return a copy with these settings changed, checked anew."""
+    return settings.from_settings(given(settings) | changes)

@@ -1,0 +1,58 @@
+"""The base class of workflows that make pictures."""
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from diffattn.errors import SettingError
+from diffattn.extend.processor import Processor
+from diffattn.extend.settings import Settings
+from diffattn.protocols import Pipeline
+
+if TYPE_CHECKING:  # a dry run does without torch
+    from diffattn.extend.report import Report
+
+
+@dataclass(frozen=True)
+class WorkflowOutput:
+    pictures: list[Any]  # one, or one for each scene: PIL images, or of video lists of them
+    report: "Report"
+    extras: dict[str, Any] = field(default_factory=dict)  # by-products of that kind, as "original"
+    watched: list[Any] | None = None  # what observers saw, where `pictures` are only part of it
+    # By setting, smaller copies of given pictures that make the same outputs, for recipes to store.
+    used: dict[str, Any] = field(default_factory=dict)
+
+
+class Workflow(Settings):
+    """A job of several passes over a stock pipeline, with its settings declared as fields."""
+
+    needs: ClassVar[tuple[str, ...]] = ()  # which of "image" and "mask" it cannot do without
+    takes: ClassVar[tuple[str, ...]] = ()  # and which others of the two it can use
+    # Settings that name further models. A recipe loads each, and passes it to `run` by that name.
+    loads: ClassVar[tuple[str, ...]] = ()
+    prompts: ClassVar[tuple[str, ...]] = ()  # settings that hold further prompts, or parts of them
+    resizes: ClassVar[bool] = False  # whether its pictures have another size than the call's
+
+    def run(self, pipe: Pipeline, *processors: Processor, **arguments: Any) -> WorkflowOutput:
+        """Make the pictures, with `processors` stacked on its own.
+
+        `arguments` are those of the pipeline's call for one prompt, and `image` and `mask`, as
+        anything that `read_picture` and `read_mask` read. The last outputs that observers see
+        belong to the last pictures.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define run(pipe).")
+
+    def baseline(self) -> "Workflow":
+        """The same job without the method, for comparisons."""
+        return self
+
+    def models(self) -> dict[str, str]:
+        """The further models that it names, by setting."""
+        return {key: name for key in self.loads if (name := getattr(self, key))}
+
+    def check_pictures(self, image: Any = None, mask: Any = None) -> None:
+        """Refuse an image or a mask that is missing, or that would go unused."""
+        for name, given in (("image", image), ("mask", mask)):
+            if given is None and name in self.needs:
+                raise SettingError(f"{type(self).__name__} needs `{name}`. Give it one.")
+            if given is not None and name not in (*self.needs, *self.takes):
+                raise SettingError(f"{type(self).__name__} takes no `{name}`. Leave it out.")

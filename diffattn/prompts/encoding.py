@@ -1,0 +1,294 @@
+"""Finding the tokens of a word, in every text stream of a pipeline."""
+
+import contextlib
+import functools
+import itertools
+import re
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
+
+from diffattn.errors import PromptError, suggest
+from diffattn.families.base import Family
+from diffattn.families.streams import Arguments, Branch, Request, Stream
+from diffattn.hooks import before_forward
+from diffattn.prompts.chunks import chunked
+from diffattn.prompts.tokens import (
+    PLACEHOLDER,
+    Phrase,
+    Placed,
+    TokenIds,
+    TokenizedPrompt,
+    prepared,
+    tokenize,
+)
+from diffattn.prompts.tracing import Tracer
+from diffattn.prompts.words import Mark, Marked, occurrences
+from diffattn.protocols import Pipeline
+
+LONGEST_WINDOW = 4096  # for tokenizers that state no limit
+PROMPT_ARGUMENT = re.compile(r"(negative_)?prompt(_\d)?")
+_PREFIX: dict[Branch, str] = {"positive": "", "negative": "negative_"}
+
+
+class Prompts:
+    """The prompts of one pipeline call, checked against the token ids that were really encoded."""
+
+    def __init__(
+        self,
+        pipe: Pipeline,
+        family: Family,
+        arguments: dict[str, Any],
+        rewrite: Callable[[str], Marked],
+    ) -> None:
+        """Replaces the prompts in `arguments` by their rewritten text.
+
+        Text that comes with embeddings only tells where the words lie, and is taken out.
+        """
+        self.request, self._family, self._rewrite = Request(pipe, arguments), family, rewrite
+        is_traced = any(x.is_traced(self.request) for segment in family.text for x in segment)
+        self.segments = [
+            [x for x in segment if is_traced or getattr(pipe, x.tokenizer, None) is not None]
+            for segment in family.text
+        ]
+        self._received: dict[str, list[TokenIds]] = defaultdict(list)  # by encoder
+        self._tokenized: dict[tuple[Branch, int], list[TokenizedPrompt]] = {}
+        self.given: dict[str, list[Marked]] = {}
+        for name, value in arguments.items():
+            match = PROMPT_ARGUMENT.fullmatch(name)
+            if match and isinstance(value, str | list):
+                texts = [value] if isinstance(value, str) else value
+                self.given[name] = [x if isinstance(x, Marked) else rewrite(x) for x in texts]
+                clean = [prompt.text for prompt in self.given[name]]
+                arguments[name] = clean[0] if isinstance(value, str) else clean
+                if family.text and self._embeddings("negative" if match[1] else "positive"):
+                    arguments[name] = None
+        self.count = len(self.given.get("prompt", ()))  # 0 where only embeddings were given
+        copies = [n for name, n in arguments.items() if re.fullmatch(r"num_\w+_per_prompt", name)]
+        self.outputs = (self._embeddings("positive") or self.count) * ((copies or [1])[0] or 1)
+        sources = itertools.product(_PREFIX, range(self.count))
+        own = {source: self.prompt(*source) for source in sources}
+        self.tracer = Tracer(pipe, own) if is_traced else None
+
+    def encoders(self) -> set[str]:
+        names = {stream.encoder for segment in self.segments for stream in segment}
+        return {name for name in names if getattr(self.request.pipe, name, None) is not None}
+
+    def others(self, texts: Sequence[str | Marked], **more: Sequence[Marked]) -> "Prompts":
+        """The same call, had it been given these prompts and no other text."""
+        arguments = {
+            name: None if re.search(r"prompt(_\d|_embeds)?$|attention_mask$", name) else value
+            for name, value in self.request.arguments.items()
+            if not name.endswith("_per_prompt")
+        }
+        arguments |= {"prompt": [*texts], **more}
+        return Prompts(self.request.pipe, self._family, arguments, self._rewrite)
+
+    def at(self, step: int, steps: int) -> "Prompts":
+        """With the prompts that their schedules give in this step."""
+        if not any(each.at for texts in self.given.values() for each in texts):
+            return self
+        if self.given.keys() - {"prompt", "negative_prompt"} or any(map(self._embeddings, _PREFIX)):
+            raise PromptError(
+                "A prompt that changes with the step cannot go with second prompts or embeddings. "
+                "Give only `prompt` and `negative_prompt`."
+            )
+        now = {k: [x.at(step, steps) if x.at else x for x in v] for k, v in self.given.items()}
+        return self.others(now.pop("prompt"), **now)
+
+    def texts(self) -> Hashable:
+        """Equal for prompts that have the same words and weights."""
+        return tuple(sorted((k, tuple(v)) for k, v in self.given.items()))
+
+    def prompt(self, branch: Branch, index: int) -> Marked:
+        return self._prompt(Stream(), branch, index)
+
+    def encoded(self, texts: Sequence[str] | None = None) -> Arguments:
+        """The denoiser's inputs for these prompts, or for some of their texts."""
+        pipe, given = self.request
+        request = Request(pipe, {**given, "prompt": texts or given["prompt"]})
+        with self.recording():
+            arguments = self._family.encode_text(request)
+        if self.tracer:
+            self.tracer.follow(arguments[self._family.text_input])
+        return arguments
+
+    def chunk_count(self, streams: Sequence[Stream]) -> int:
+        """Of the longest prompt that these streams will encode."""
+        request, counts = self.request, [1]
+        branches = [*_PREFIX][: 1 + self._family.is_guided(request)]
+        for stream, branch, n in itertools.product(streams, branches, range(self.count)):
+            text = prepared(self._prompt(stream, branch, n).text, stream, request, branch)
+            counts.append(len(chunked(getattr(request.pipe, stream.tokenizer), text)))
+        return max(counts)
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        """Take note of the token ids that the text encoders are given."""
+        with contextlib.ExitStack() as hooks:
+            if self.tracer:
+                hooks.enter_context(self.tracer.recording())
+            for name in () if self.tracer else self.encoders():
+                record = functools.partial(self._record, name)
+                encoder = getattr(self.request.pipe, name)
+                hooks.enter_context(before_forward(encoder, record, is_first=True))
+            yield
+
+    def _record(self, encoder: str, module: Any, args: Any, kwargs: Any) -> None:
+        if (ids := args[0] if args else kwargs.get("input_ids")) is not None:
+            mask = kwargs.get("attention_mask")
+            padding = [0] * len(ids) if mask is None else mask.int().argmax(1).tolist()
+            self._received[encoder] += map(TokenIds, ids.tolist(), padding)
+
+    def marks(self, branches: Sequence[Branch]) -> list[Mark]:
+        prompts = [
+            self._prompt(stream, branch, index)
+            for segment in self.segments
+            for stream in segment
+            for branch in branches
+            for index in range(self.count)
+        ]
+        return list(dict.fromkeys(mark for prompt in prompts for mark in prompt.marks()))
+
+    @functools.cached_property
+    def all_marks(self) -> list[Mark]:
+        return self.marks([*_PREFIX])
+
+    def require_marks_are_read(self) -> None:
+        """Raise for a weight in a prompt that no encoder whose words reach attention is given."""
+        streams = [stream for segment in self.segments for stream in segment]
+        for name, prompts in self.given.items():
+            branch: Branch = "negative" if name.startswith("negative") else "positive"
+            read = [self._prompt(x, branch, n) for x in streams for n in range(self.count)]
+            lost = [x for x in prompts if x.spans and not any(y.spans for y in read)]
+            if lost and streams:
+                raise PromptError(
+                    f"The weight of {lost[0].marks()[0].text!r} in `{name}` would do nothing: "
+                    f"this model attends to `{self._attended(branch)}`. Put it there."
+                )
+
+    def _attended(self, branch: Branch) -> str:
+        """Return the name of an argument whose words reach attention."""
+        streams = [stream for segment in self.segments for stream in segment]
+        return _PREFIX[branch] + streams[-1].argument_in(self.request)
+
+    def positions(self, target: Phrase, branch: Branch, index: int) -> set[int]:
+        return set().union(*(each.positions(target) for each in self.tokenized(branch, index)))
+
+    def require(self, target: str | Mark, branches: Sequence[Branch]) -> None:
+        """Raise unless some prompt of these branches brings the target to the model."""
+        word = target if isinstance(target, str) else target.text
+        if not self.count:
+            raise PromptError(
+                f"Cannot find {word!r}, because the pipeline was given embeddings and no text. "
+                "Pass their text as `prompt` too, or name the word by its token positions."
+            )
+        tokenized = [
+            each
+            for branch in branches
+            for index in range(self.count)
+            for each in self.tokenized(branch, index, is_seen=False)
+        ]
+        if any(encoding.positions(target) & encoding.unknown for encoding in tokenized):
+            warnings.warn(
+                f"A text encoder does not know some characters of {word!r}, and reads them as "
+                "<unk>. Write it in the encoder's own alphabet.",
+                stacklevel=2,
+            )
+        if any(encoding.positions(target) for encoding in tokenized):
+            return
+        having = [encoding for encoding in tokenized if occurrences(target, encoding.prompt)]
+        if limits := [encoding.limit for encoding in having if encoding.is_cut]:
+            raise PromptError(
+                f"{word!r} was truncated away: the text encoder reads only {max(limits)} tokens. "
+                "Move it forward, or shorten the prompt."
+            )
+        if having:
+            raise PromptError(f"The pipeline cleans {word!r} out of the prompt. Use another word.")
+        for name, prompts in self.given.items() if any(self.segments) else ():
+            branch: Branch = "negative" if name.startswith("negative") else "positive"
+            if branch in branches and any(occurrences(target, each) for each in prompts):
+                raise PromptError(
+                    f"{word!r} is only in `{name}`, and this model attends to "
+                    f"`{self._attended(branch)}`. Put it there."
+                )
+        where = "negative prompt" if list(branches) == ["negative"] else "prompt"
+        words = [
+            w for encoding in tokenized for w in re.findall(r"\w+", encoding.prompt.text.lower())
+        ]
+        raise PromptError(f"{word!r} is not in the {where}. {suggest(word, words)}".strip())
+
+    def _embeddings(self, branch: Branch) -> int:
+        """How many the user gave."""
+        given = self.request.arguments.get(f"{_PREFIX[branch]}prompt_embeds")
+        return 0 if given is None else len(given)
+
+    def _prompt(self, stream: Stream, branch: Branch, index: int) -> Marked:
+        for name in (
+            _PREFIX[branch] + stream.argument_in(self.request),
+            _PREFIX[branch] + "prompt",
+        ):
+            if (prompts := self.given.get(name)) and (len(prompts) > 1 or prompts[0].text):
+                return prompts[index % len(prompts)]
+        return Marked("")
+
+    def tokenized(self, branch: Branch, index: int, is_seen: bool = True) -> list[TokenizedPrompt]:
+        """One prompt, as each text encoder received it. It `is_seen` once the denoiser has it."""
+        if self.tracer:
+            return self._traced(self.tracer, branch, index, is_seen)
+        if (branch, index) not in self._tokenized:
+            tokenized, start = [], 0
+            for segment in self.segments:
+                length = 0
+                for stream in segment:
+                    prompt = self._prompt(stream, branch, index)
+                    received = self._rows(stream, prompt, branch)
+                    length = max([length, *(len(row.ids) for row in received)])
+                    if prompt.text and received:
+                        encoder = Placed(stream, start, self._channels(stream, segment))
+                        tokenized.append(tokenize(prompt, encoder, self.request, branch, received))
+                start += length
+            self._tokenized[branch, index] = tokenized
+        return self._tokenized[branch, index]
+
+    def _traced(
+        self, tracer: Tracer, branch: Branch, index: int, is_seen: bool
+    ) -> list[TokenizedPrompt]:
+        if not self.prompt(branch, index).text.strip():
+            return []
+        if found := tracer.tokenized((branch, index), is_seen):
+            return [found]
+        cause = "its denoiser is not given the text encoder's own output for the prompt as written"
+        raise PromptError(
+            f"Cannot tell where words lie in this call of {type(self.request.pipe).__name__}: "
+            f"{'it was given embeddings' if self._embeddings(branch) else cause}. Name words by "
+            f"their token positions. {self._family.limits}".strip()
+        )
+
+    def _channels(self, stream: Stream, segment: Sequence[Stream]) -> slice:
+        encoders = [getattr(self.request.pipe, each.encoder, None) for each in segment]
+        if len(segment) == 1 or None in encoders:
+            return slice(None)
+        widths = [encoder.config.hidden_size for encoder in encoders if encoder]
+        place = segment.index(stream)
+        return slice(sum(widths[:place]), sum(widths[: place + 1]))
+
+    def _rows(self, stream: Stream, prompt: Marked, branch: Branch) -> list[TokenIds]:
+        """What the encoder received or, for the user's embeddings, what it must have received."""
+        if not self._embeddings(branch):
+            is_present = stream.encoder in self.encoders()
+            # A row that matches nothing, for an encoder that ran where no hook sees it.
+            return self._received[stream.encoder] or [TokenIds([-1], 0)] * is_present
+        if not prompt.text:
+            return []
+        tokenizer = getattr(self.request.pipe, stream.tokenizer)
+        if stream.prepare(PLACEHOLDER, self.request, branch) == PLACEHOLDER:
+            ids = tokenizer(prepared(prompt.text, stream, self.request, branch)).input_ids
+            room = min(tokenizer.model_max_length, LONGEST_WINDOW) - len(ids)
+            if room >= 0:
+                return [TokenIds(ids + [-1] * room, 0)]
+        raise PromptError(
+            "Cannot tell where words lie in embeddings of a prompt that is set in a template, or "
+            "is longer than the text encoder's window. Name words by their token positions."
+        )

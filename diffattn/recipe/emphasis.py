@@ -1,0 +1,101 @@
+"""Weights in a recipe's prompts. Torch is imported only where processors are asked for."""
+
+import functools
+import re
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from diffattn.extend.processor import Processor
+from diffattn.prompts import markup
+from diffattn.prompts.screening import SIGN, Grammar
+from diffattn.recipe.model import Recipe
+
+if TYPE_CHECKING:
+    from diffattn.processors.words.emphasis import Emphasis
+
+_ANY_SIGN = re.compile(SIGN)
+# From the first word with a sign of markup to the last. The text around it needs no parsing.
+_MARKED_PART = re.compile(rf"(?<!\S)\S*{SIGN}(?:.*{SIGN})?\S*", re.DOTALL)
+
+
+def without_markup(recipe: Recipe, text: str) -> str:
+    """A prompt as the text encoder gets it under this recipe."""
+    part = recipe.emphasis and _ANY_SIGN.search(text) and _MARKED_PART.search(text)
+    if not part:
+        return text
+    return text[: part.start()] + _parsed(part[0], grammar_of(recipe)) + text[part.end() :]
+
+
+def grammar_of(recipe: Recipe) -> Grammar:
+    return listed.grammar if recipe.processors and (listed := _listed(recipe)) else "explicit"
+
+
+def texts_of(recipe: Recipe) -> list[str]:
+    """All that a text encoder will be given: every prompt, and the processors' own."""
+    own = [getattr(each, name) for each in recipe.processors for name in each.prompt_settings]
+    return _strings([*prompts_of(recipe), recipe.negative, *second_prompts(recipe).values(), *own])
+
+
+def second_prompts(recipe: Recipe) -> dict[str, Any]:
+    """Return the arguments that hold text for a further encoder, such as `prompt_2`."""
+    return {name: x for name, x in recipe.args.items() if re.fullmatch(r"\w*prompt_\d", name)}
+
+
+def _strings(value: Any) -> list[str]:
+    """A setting may hold a text, several, or a table whose keys they are."""
+    if isinstance(value, str):
+        return [value] * bool(value)
+    return [x for each in value for x in _strings(each)] if isinstance(value, Iterable) else []
+
+
+def prompts_of(recipe: Recipe) -> list[str]:
+    """Its prompt, and the further ones of its workflow."""
+    held = [recipe.prompt, *_further(recipe).values()]
+    return [text for each in held for text in ([each] if isinstance(each, str) else each or ())]
+
+
+def unweighted(recipe: Recipe) -> Recipe:
+    """With all its prompts as the text encoder gets them."""
+
+    def bare(text: Any) -> Any:
+        if isinstance(text, tuple):
+            return tuple(map(bare, text))
+        return text and without_markup(recipe, text)
+
+    further = {name: bare(text) for name, text in _further(recipe).items()}
+    return recipe.changed(
+        prompt=bare(recipe.prompt),
+        negative=bare(recipe.negative),
+        args=recipe.args
+        | {k: bare(x) for k, x in second_prompts(recipe).items() if type(x) is str},
+        workflow=recipe.workflow and recipe.workflow.model_copy(update=further),
+        emphasis=False,
+    )
+
+
+def _further(recipe: Recipe) -> dict[str, Any]:
+    workflow = recipe.workflow
+    return {name: getattr(workflow, name) for name in workflow.prompts} if workflow else {}
+
+
+def stack_of(recipe: Recipe) -> list[Processor]:
+    """The recipe's processors, with Emphasis added where a prompt has weights."""
+    from diffattn.processors.words.emphasis import Emphasis
+
+    listed = _listed(recipe)
+    if not recipe.emphasis:
+        return [each for each in recipe.processors if each is not listed]
+    texts = texts_of(recipe)
+    has_markup = [without_markup(recipe, text) for text in texts] != texts
+    return [*([Emphasis()] if has_markup and not listed else []), *recipe.processors]
+
+
+def _listed(recipe: Recipe) -> "Emphasis | None":
+    from diffattn.processors.words.emphasis import Emphasis
+
+    return next((each for each in recipe.processors if isinstance(each, Emphasis)), None)
+
+
+@functools.lru_cache(maxsize=4096)
+def _parsed(text: str, grammar: Grammar) -> str:
+    return markup.parse(text, grammar).text

@@ -1,0 +1,86 @@
+"""Inline pictures that a recipe has no room for, as files beside it."""
+
+import base64
+import functools
+import hashlib
+import re
+import warnings
+from pathlib import Path
+from typing import Any
+
+from diffattn.errors import SettingError
+from diffattn.images.pictures import INLINE
+from diffattn.recipe import limits
+
+ROOM = 32 * 2**20  # bytes of a recipe. Other programs refuse a PNG with twice as much text
+MOST_BYTES = 2**30  # of all such files of one recipe
+# Longer than any prompt, so that it is no user's text.
+_PICTURE = re.compile(rf"{INLINE}[A-Za-z0-9+/=]{{{limits.PROMPT_CHARACTERS},}}")
+FILE_NAME = re.compile(r"picture-[0-9a-f]{16}\.png")
+_STAND_IN = re.compile(rf"beside:({FILE_NAME.pattern})")
+
+
+def fitted(text: str, folder: Path) -> str:
+    """Shorten a recipe's text until it can be read again, by writing pictures into `folder`.
+
+    The largest go first. They are named after their content, so that outputs share them.
+    """
+    held = 0
+    while len(text.encode("utf-8", "replace")) > ROOM:
+        if not (picture := max(_PICTURE.findall(text), key=len, default="")):
+            raise SettingError(
+                f"The recipe is longer than {ROOM:,} bytes. Use fewer or smaller masks."
+            )
+        data = base64.b64decode(picture.removeprefix(INLINE))
+        _check(held := held + len(data) * text.count(picture))
+        (file := folder / _name(data)).write_bytes(data)
+        warnings.warn(
+            "A picture is too large to be stored in the recipe, and lies beside it as "
+            f"{file.name}. Keep the two together.",
+            stacklevel=2,
+        )
+        text = text.replace(picture, f"beside:{file.name}")
+    return text
+
+
+def to_commit(stage: Path, folder: Path) -> dict[Path, Path]:
+    """Return the pictures that `fitted` wrote to `stage`, by the paths that `folder` lacks."""
+    staged = {folder / x.name: x for x in stage.iterdir() if FILE_NAME.fullmatch(x.name)}
+    for path in filter(Path.exists, staged):
+        if _name(path.read_bytes()) != path.name:
+            raise SettingError(f"{path} has been changed, and its name is needed. Move it away.")
+    return {path: file for path, file in staged.items() if not path.exists()}
+
+
+def restored(settings: Any, path: Path) -> Any:
+    """What was read from this file, with its pictures inline again."""
+    held = 0
+
+    @functools.cache
+    def picture(name: str) -> str:
+        if (file := path.with_name(name)).is_file():
+            _check(held + file.stat().st_size)
+            if _name(data := file.read_bytes()) == name:
+                return INLINE + base64.b64encode(data).decode()
+        raise SettingError(f"Its picture {name} is missing or changed. Put that back beside it.")
+
+    def within(value: Any) -> Any:
+        nonlocal held
+        if isinstance(value, dict):
+            return {key: within(each) for key, each in value.items()}
+        if isinstance(value, list):
+            return [*map(within, value)]
+        if isinstance(value, str) and (match := _STAND_IN.fullmatch(value)):
+            value = picture(match[1])
+            _check(held := held + (len(value) - len(INLINE)) * 3 // 4)
+        return value
+
+    return within(settings)
+
+
+def _name(data: bytes) -> str:
+    return f"picture-{hashlib.sha256(data).hexdigest()[:16]}.png"
+
+
+def _check(held: int) -> None:
+    limits.check(held, MOST_BYTES, "bytes of pictures in a recipe", "Give them as files")

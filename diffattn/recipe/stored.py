@@ -1,0 +1,144 @@
+"""What an output may hold of its recipe, and turning that back into a recipe that runs.
+
+People share outputs. So a stored recipe has none of their folders, and no pixel that they covered
+with a mask or erased. It names each input, and holds a digest by which a replay finds it again.
+"""
+
+import contextlib
+import hashlib
+import itertools
+import os
+import warnings
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from diffattn.errors import SettingError
+from diffattn.images import reading
+from diffattn.images.pictures import inline, is_inline, read_mask, read_picture, read_rgba
+from diffattn.recipe import inputs, plugins
+from diffattn.recipe.model import Recipe
+
+OUTPUT = "output"  # the key, beside the settings, for what an output knows of its own files
+START_NAME = "start.png"  # for a picture that came without a name, and cannot be stored
+_PICTURES_SEARCHED = 1000
+
+
+def paths_of(recipe: Recipe) -> list[str]:
+    """List the local files and folders that decide the recipe's result, plugins included."""
+    return [*inputs.paths_in(recipe.model_dump(mode="json")), *plugins.sources_of(recipe.methods)]
+
+
+def files_read(recipe: Recipe) -> list[Path]:
+    """List every local file that the recipe was made from or that running it reads."""
+    masks = _mask_files([dict(each) for each in recipe.methods])
+    return [file for path in (*paths_of(recipe), *masks) for file in inputs.files_at(path)]
+
+
+def _mask_files(value: Any) -> Iterator[str]:
+    """Yield the files from which the regions among these settings took their masks."""
+    from diffattn.images.regions import Region  # which imports torch
+
+    if isinstance(value, Region):
+        yield from value.files
+    elif isinstance(value, dict | list | tuple):
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from _mask_files(each)
+
+
+def shareable(settings: dict[str, Any], digests: Mapping[str, str]) -> dict[str, Any]:
+    """Return what an output stores of a recipe's dictionary, given the digests of its inputs."""
+    names = inputs.bare_names([*digests, *inputs.paths_in(settings)])
+    named = {names[path]: digest for path, digest in digests.items()}
+    settings = inputs.replaced(settings, lambda text, _: names.get(text, text))
+    terms = reading.Terms(**{x: settings[x] for x in reading.Terms._fields if x in settings})
+    with reading.one_job(terms, quiet=True):
+        numbered = (f"start-{number}.png" for number in itertools.count(2))
+        unused = (x for x in itertools.chain([START_NAME], numbered) if x not in names.values())
+        stand_ins = dict(zip(dict.fromkeys(_covered(settings)), unused, strict=False))
+        named |= {name: pixel_digest(text) for text, name in stand_ins.items()}
+        settings = _without_hidden(settings, stand_ins)
+    return settings | {OUTPUT: {"inputs": named}}
+
+
+def _covered(settings: dict[str, Any]) -> Iterator[str]:
+    """Yield the inline pictures on which a mask lies."""
+    control, args = settings.get("control") or {}, settings.get("args") or {}
+    for each in (settings, settings.get("workflow") or {}, *settings.get("processors", ())):
+        if each.get("mask") or (each is settings and args.get("mask_image")):
+            yield from filter(is_inline, (each.get("image"), control.get("image")))
+
+
+def _without_hidden(value: Any, stand_ins: Mapping[str, str]) -> Any:
+    if isinstance(value, list):
+        return [_without_hidden(each, stand_ins) for each in value]
+    if is_inline(value):
+        return stand_ins.get(value) or _without_erased(value)
+    if not isinstance(value, dict):
+        return value
+    seen = {}
+    if is_inline(value.get("mask")):  # which may be the picture itself, painted on or erased
+        mask = read_mask(value["mask"], part=value.get("mask_part"), is_drawn=True)
+        seen = {"mask": inline(mask.convert("1")), "mask_part": value.get("mask_part") and "white"}
+    if is_inline(image := value.get("image", "")) and image not in stand_ins and _is_clear(image):
+        seen["image"] = inline(read_picture(image))  # on white, as the model got it
+    return {key: seen.get(key) or _without_hidden(each, stand_ins) for key, each in value.items()}
+
+
+def _is_clear(text: str) -> bool:
+    return read_rgba(text).getchannel("A").getextrema() != (255, 255)
+
+
+def _without_erased(text: str) -> str:
+    """Blank the colours that a picture still has where it is fully transparent."""
+    picture = read_rgba(text)
+    shown = picture.getchannel("A").point(lambda alpha: 255 * bool(alpha))
+    blanked = Image.composite(picture, Image.new("RGBA", picture.size), shown)
+    return text if blanked == picture else inline(blanked)
+
+
+def pixel_digest(source: str | Path) -> str:
+    """Identify a picture that came without a file, by its size and its pixels."""
+    picture = read_rgba(source)
+    return f"{reading.in_words(picture.size)}:{hashlib.sha256(picture.tobytes()).hexdigest()[:16]}"
+
+
+def with_paths(settings: dict[str, Any], output: Path) -> dict[str, Any]:
+    """Give a recipe that was read from `output` the paths at which its inputs now lie."""
+    match settings.pop(OUTPUT, None):
+        case {"inputs": dict(named)}:
+            paths = {name: _found(str(name), str(x), output) for name, x in named.items()}
+            return inputs.replaced(settings, lambda text, _: paths.get(text, text))
+    return settings
+
+
+def _found(name: str, digest: str, output: Path) -> str:
+    size, by_pixels, _ = digest.partition(":")
+    places = inputs.candidates(name, digest, output.parent)
+    if name.endswith(".py"):  # only the user loads a plugin
+        places = (Path(x) for x in plugins.sources_of() if Path(x).name == Path(name).name)
+    others = _pictures_of_size(size, output.parent) if by_pixels else ()
+    first = None
+    for place in itertools.chain(places, others):
+        with contextlib.suppress(SettingError), reading.one_job(quiet=True):
+            if (pixel_digest if by_pixels else inputs.digest_of)(place) == digest:
+                return str(place)
+        first = first or (place if place.name == Path(name).name else None)
+    if first:
+        problem = f"{first} has changed since {output.name} was made, so the result will differ."
+    else:
+        problem = f"{output.name} needs {name}. Put that in the working folder, or name it anew."
+    warnings.warn(problem, stacklevel=2)
+    return str(first or name)
+
+
+def _pictures_of_size(size: str, beside: Path) -> Iterator[Path]:
+    paths = (each for folder in (Path(), beside) for each in folder.iterdir())
+    for path in itertools.islice(filter(os.path.isfile, paths), _PICTURES_SEARCHED):
+        sizes = []
+        with contextlib.suppress(Exception), Image.open(path) as picture:
+            sizes = [picture.size, picture.size[::-1]]  # its camera may have been turned
+        if size in map(reading.in_words, sizes):
+            yield path
