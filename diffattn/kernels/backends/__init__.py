@@ -11,7 +11,7 @@ from diffattn.errors import SettingError, suggest
 from diffattn.kernels.backends import cpu
 from diffattn.kernels.planning.plan import Backend
 
-_MODULES = {"cuda": "cuda", "cpu": "cpu", "torch": "portable"}
+_MODULES = {"cuda": "cuda", "cpu": "cpu", "torch": "torch_backend"}
 BACKENDS = tuple(_MODULES)
 _HAS_TRITON = importlib.util.find_spec("triton") is not None
 

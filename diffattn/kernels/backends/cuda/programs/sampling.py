@@ -1,4 +1,4 @@
-"""The error of sampled queries at each level of density, as `portable.sampled_errors` has it.
+"""The error of sampled queries at each density, as in `torch_backend.sampled_errors`.
 
 A head's sampled rows are its PROBES mean queries, and then its SAMPLES queries.
 """
