@@ -13,7 +13,7 @@ import filelock
 from diffattn.errors import SettingError
 
 FOLDER_LOCK = ".diffattn.lock"
-_STAGING_LOCK = ".diffattn-*.partial.lock"
+_STAGING = ".diffattn-*.partial"
 
 
 @contextlib.contextmanager
@@ -31,8 +31,9 @@ def locked(path: Path, blocking: bool = True) -> Iterator[None]:
 def staging(folder: Path) -> Iterator[Path]:
     """Yield a hidden folder inside `folder`, in which files are written before they get names."""
     folder.mkdir(parents=True, exist_ok=True)
-    with locked(lock := folder / _STAGING_LOCK.replace("*", secrets.token_hex(8))):
-        (stage := lock.with_suffix("")).mkdir()
+    stage = folder / _STAGING.replace("*", secrets.token_hex(8))
+    with locked(Path(f"{stage}.lock")):
+        stage.mkdir()
         try:
             yield stage
         finally:
@@ -41,9 +42,12 @@ def staging(folder: Path) -> Iterator[Path]:
 
 def remove_abandoned(folder: Path) -> None:
     """Remove the staging folders of processes that were killed."""
-    for lock in folder.glob(_STAGING_LOCK):
-        with contextlib.suppress(filelock.Timeout), locked(lock, blocking=False):
-            shutil.rmtree(lock.with_suffix(""), ignore_errors=True)
+    for stage in {
+        *folder.glob(_STAGING),
+        *(x.with_suffix("") for x in folder.glob(f"{_STAGING}.lock")),
+    }:
+        with contextlib.suppress(filelock.Timeout), locked(Path(f"{stage}.lock"), blocking=False):
+            shutil.rmtree(stage, ignore_errors=True)
 
 
 def commit(staged: Mapping[Path, Path], outdated: Iterable[Path] = ()) -> None:

@@ -124,7 +124,7 @@ def test_a_new_recipe_reads_it_all_and_a_stored_one_is_cut():
     whole = recipe.run("cpu")
     stored = whole.recipe.model_dump(mode="json")
     del stored["chunks"]
-    cut = Recipe.from_settings(stored).run("cpu")
+    cut = Recipe.from_settings(stored | {"version": 1}).run("cpu")
     other_end = cut.recipe.changed(prompt=recipe.prompt.replace("blue", "green"))
     assert other_end.run("cpu").frames == cut.frames != whole.frames
 

@@ -80,10 +80,9 @@ def test_other_advice():
     assert [defaults(reconfigured("cogvideox", patch_size_t=x)).fps for x in (None, 2)] == [8, 16]
 
 
-def test_a_recipe_that_was_stored_without_advice_gets_none():
-    stored = Recipe(prompt=PROMPT).model_dump(exclude={"advised", "parts", "args"})
+def test_a_recipe_that_declines_advice_gets_none():
     pipe = r.qwen_image()
-    assert arguments.with_defaults(pipe, Recipe.from_settings(stored)).negative is None
+    assert arguments.with_defaults(pipe, Recipe(prompt=PROMPT, advised=False)).negative is None
     assert defaults(pipe).negative == " "
 
 

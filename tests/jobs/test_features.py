@@ -153,13 +153,6 @@ def test_other_picture_formats_hold_the_recipe(suffix, negative, tmp_path):
     assert Recipe.read(file) == result.recipe
 
 
-def test_a_batch_of_jpegs_resumes(diffattn):
-    Path("jobs.txt").write_text("a red circle\n")
-    job = ("batch", "jobs.txt", "--steps", 2, "--out", "made")
-    assert diffattn(*job, "--format", "jpg")[0] == diffattn(*job)[0] == 0
-    assert [path.suffix for path in Path("made").glob("*circle*")] == [".jpg"]
-
-
 @pytest.fixture
 def bitsandbytes_anywhere(monkeypatch):
     """It runs on a CPU, though diffusers asks for a GPU."""

@@ -247,3 +247,15 @@ def test_compels_weights_below_one_keep_their_formula(weight, weighting):
     emphasis = {"name": "Emphasis", "weighting": "compel"}
     (emphasis,) = migrated(prompt=f"(a:{weight})", processors=[emphasis])["processors"]
     assert emphasis["weighting"] == weighting
+
+
+def test_a_folder_of_version_2_resumes_and_replays(diffattn, batch):
+    unpack("batch-2")
+    before = [each | {"files": None} for each in lines()]
+    for _ in range(2):
+        assert "Made 0, found 5" in resume(batch)
+        assert all(each | {"files": None} in before for each in lines())
+        Path("out/manifest.jsonl").write_text("")
+    (file,) = Path("out").glob("a-blue-square-2-????????????.png")
+    assert diffattn("generate", "--recipe", file, "--out", "again.png")[0] == 0
+    assert largest_difference("again.png", file) <= 1

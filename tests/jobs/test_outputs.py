@@ -323,7 +323,7 @@ def test_an_input_that_changes_during_a_batch_fails_its_rows(batch, monkeypatch)
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
 def test_a_signal_stops_a_batch_even_if_the_loader_turns_it_into_an_error(
-    batch, monkeypatch, number, status
+    batch, monkeypatch, request, number, status
 ):
     def load(*_):
         with contextlib.suppress(KeyboardInterrupt):
@@ -331,6 +331,8 @@ def test_a_signal_stops_a_batch_even_if_the_loader_turns_it_into_an_error(
         raise RuntimeError("could not determine the shape of the object")
 
     monkeypatch.setattr(preparing, "load_for", load)
+    before = signal.signal(number, signal.SIG_DFL)  # a background job inherits it as ignored
+    request.addfinalizer(lambda: signal.signal(number, before))
     assert "failed" not in batch(rows="prompt\na\nb", status=status)
     assert not Path("out/failures.jsonl").exists()
 

@@ -364,7 +364,7 @@ REFUSED = [
     ("a.yaml", "- a\n- portrait: a cat", "line 2: There is no prompt. It has 'portrait'"),
     ("a.yaml", "- a\n- [b] c", "line 2 is not YAML"),
     ("a.yaml", "prompts:\n\t- a", "Replace its tabs"),
-    ("a.yaml", "version: 2\nprompt: a", "Upgrade diffattn"),
+    ("a.yaml", "version: 3\nprompt: a", "Upgrade diffattn"),
     ("a.yaml", ALIASES, "aliased values are beyond the limit"),
     ("a.yaml", "[" * 100_000, "nested beyond the limit"),
     ("a.json", "[" * 100_000, "nested beyond the limit"),

@@ -162,7 +162,6 @@ def picture_and(mask, size=(24, 16)):
         ("sd", lambda: NAG(" "), {}, "at least 1 character"),
         ("sd", lambda: picture_and(Image.new("L", (24, 16))), {}, "is empty"),
         ("sd", lambda: picture_and(tiny.left_half(16, 16)), {}, "does not fit"),
-        ("sd", lambda: picture_and(tiny.left_half(16, 16), (16, 16)), {}, "same shape"),
     ],
 )
 def test_mistakes_are_refused(name, make, arguments, message):

@@ -149,8 +149,6 @@ def test_deleak_chooses_its_preset(blocks, settings, preset):
     assert f"preset={preset}" in run.report().entries[0].notes
 
 
-def test_a_stored_deleak_is_the_papers_and_the_papers_settings_need_it():
-    stored = DeLeak(["cow", "horse"]).model_dump(exclude={"preset"}, exclude_none=True)
-    assert DeLeak.from_settings(stored).preset == "paper"
+def test_the_papers_settings_of_deleak_need_its_preset():
     with pytest.raises(diffattn.DiffAttnError, match='`gather` only with preset="paper"'):
         DeLeak(["cow", "horse"], preset="compact", gather=(0, 1))

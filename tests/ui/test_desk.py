@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import shutil
 import threading
 import time
 import warnings
@@ -23,6 +24,7 @@ from diffattn import (
 )
 from diffattn.jobs import preparing
 from diffattn.jobs.models import loading
+from diffattn.jobs.models.sources import DEMOS
 from diffattn.jobs.recipe import Recipe
 from diffattn.jobs.recipes import beside, catalogue
 from diffattn.ui import runs, tokens
@@ -217,10 +219,19 @@ def test_weighting_the_embeddings_is_not_called_doing_nothing(client, prompt, is
     assert ("did nothing" in answer["result"]["summary"]) == bool(answer["notes"]) == is_idle
 
 
-def test_another_tools_lora_is_found_among_those_on_offer():
-    studio = Studio(loras=["styles/ink.safetensors"])
-    (lora,) = studio.as_offered(Recipe(loras=["ink.safetensors:0.5"])).loras
-    assert (lora.name, lora.scale) == ("styles/ink.safetensors", 0.5)
+def test_visitors_see_and_name_the_files_on_offer_without_their_folders(tmp_path):
+    (folder := tmp_path / "alice").mkdir()
+    (lora := folder / "ink.safetensors").write_text("damaged")
+    model = shutil.copytree(DEMOS / "dit", folder / "tiny")
+    client = Client(tmp_path / "shelf", studio := Studio([str(model)], [str(lora)], device="cpu"))
+    assert studio.with_paths(Recipe(loras="ink.safetensors:0.5")).loras[0].name == str(lora)
+    plain = client.compose(model="tiny", steps="1")
+    failed = client.generate(client.compose(model="tiny", loras="ink.safetensors"))
+    made, tokens = client.generate(plain), client.ask("tokens", composition=plain)
+    assert "ink.safetensors" in failed["problems"][0]["text"]
+    assert tokens["tokens"]["prompt"]
+    assert "alice" not in str([failed, made, tokens, client.desk.form.describe(client.shelf)])
+    assert not any(b"alice" in Path(file).read_bytes() for file in made["result"]["files"])
 
 
 @pytest.mark.parametrize("model", Studio().models)

@@ -20,7 +20,7 @@ from diffattn import (
 from diffattn.core.vocabulary.processor import Processor
 from diffattn.jobs import generate, preparing
 from diffattn.jobs.recipe import Recipe
-from diffattn.jobs.recipes import catalogue
+from diffattn.jobs.recipes import catalogue, formats
 from diffattn.kernels import piecewise_attention
 from diffattn.ui import snippets
 from diffattn.ui.examples import EXAMPLES
@@ -123,10 +123,11 @@ def test_a_workflow_is_set_against_its_baseline_and_its_words_and_observers_have
     assert not torch.equal(first[label], second[label])
 
 
-def test_only_an_uploaded_file_is_read_and_the_output_gives_its_bare_name(studio):
-    recipe = QUICK.changed(steps=1, processors=[_Later(boxes={}, source="/uploads/a.json")])
-    result = compare(studio, recipe, uploads={Path("/uploads/a.json")}).processed.result
-    assert result.recipe.processors[0].source == Path("a.json")
+def test_only_an_uploaded_file_is_read_and_the_output_gives_its_bare_name(studio, tmp_path):
+    (upload := tmp_path / "a.json").write_text("{}")
+    recipe = QUICK.changed(steps=1, processors=[_Later(boxes={}, source=upload)])
+    compare(studio, recipe, uploads={upload}).processed.result.save(tmp_path / "a.png")
+    assert formats.stored_in(tmp_path / "a.png")["processors"][0]["source"] == "a.json"
 
 
 def test_cancelling_stops_at_the_next_step_and_leaves_the_model_clean(studio):

@@ -175,7 +175,10 @@ def test_a_repeated_scene_is_left_as_it_is_by_decorrelation():
             lambda: told("sd", Story(SCENES, scenes_at_once=1), DeLeak(["cow", "horse"])),
             "not 'horse'",
         ),
-        (lambda: told("sd", Story(["(green", "cat:2)"]), Emphasis()), "beyond their scene"),
+        (
+            lambda: told("sd", Story(["(green", "cat"]), Emphasis(grammar="a1111")),
+            "beyond their scene",
+        ),
         (lambda: reweighted(1000 * torch.eye(2), [0], 0.01, 1), "`express` to about 0.0005"),
     ],
 )

@@ -78,7 +78,7 @@ _FOREIGN = [
         r"(?<!\w)",
         r"ADD(?:COL|ROW|BASE|COMM)\b",
         "a keyword of Regional Prompter",
-        "Use RegionalPrompts",
+        "See `diffattn list` for a prompt in each region",
     ),
     _Foreign(
         r"(?<=[\w)])",
@@ -110,7 +110,7 @@ _FOREIGN = [
     _Foreign(r"(?<!\w)", r"AND\b", "prompt composition", "Write it in lower case", ("a1111",)),
     _Foreign("", r"\.blend\(", "compel's blending", "Write one prompt", ("compel",)),
     _Foreign(r"(?<=\))", r"\.and\(", "compel's conjunction", "Join them with BREAK", ("compel",)),
-    _Foreign("", r"\.swap\(", "compel's swapping", "Use PromptToPrompt", ("compel",)),
+    _Foreign("", r"\.swap\(", "compel's swapping", "Use `diffattn edit`", ("compel",)),
     _Foreign(r"(?<!\w)", r"(?:with|use)Lora\(", "compel's LoRA call", _USE_LORA, ("compel",)),
 ]
 

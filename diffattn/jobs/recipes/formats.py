@@ -72,6 +72,15 @@ def as_text(recipe: RecipeSettings, suffix: str, **further: Any) -> str:
     if suffix == ".toml":
         import tomlkit
 
+        def inline(value: Any) -> Any:
+            if isinstance(value, dict):
+                (table := tomlkit.inline_table()).update({k: inline(x) for k, x in value.items()})
+                return table
+            return [*map(inline, value)] if isinstance(value, list) else value
+
+        # A table with a header would move behind its neighbours, and their order can matter.
+        for each in (settings["args"], settings.get("workflow", {}), *settings["processors"]):
+            each.update({key: inline(value) for key, value in each.items()})
         return tomlkit.dumps(settings)
     # Unescaped, PyYAML writes this character so that it reads back as a space.
     is_plain = "\x85" not in recipe.model_dump_json()

@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from diffattn.core.call_defaults import CALL_DEFAULTS
 from diffattn.jobs import files
 
 # Outputs hold no folders, so only this private one remembers where each input lay.
@@ -19,7 +18,7 @@ CACHE = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "diffattn").expandu
 CACHED_BYTES = 2**20
 _INDEXES = ("model_index.json", "modular_model_index.json")
 _OF_A_TOKENIZER = ("tokenizer.json", "vocab.json", "merges.txt", ".model", ".jinja")
-_OF_A_MODEL = (".safetensors", ".gguf", "config.json", CALL_DEFAULTS, *_INDEXES, *_OF_A_TOKENIZER)
+_OF_A_MODEL = (".safetensors", ".gguf", "config.json", "defaults.json", *_INDEXES, *_OF_A_TOKENIZER)
 _TEXTS = {"prompt", "negative", "target", "scenes", "words", "subjects", "portraits"}
 _SOURCES = {
     *("model", "base", "parts", "loras", "embeddings", "ip_adapter", "upscaler", "refiner"),

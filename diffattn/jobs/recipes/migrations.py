@@ -92,7 +92,7 @@ def version_of(document: Mapping[str, Any]) -> int:
     return version
 
 
-def recipe(settings: Document) -> Document:
+def recipe(settings: Document, is_of_a_run: bool = False) -> Document:
     """Return a recipe's dictionary in today's version, with settings that give the same result."""
     if version_of(settings) == VERSION:
         return settings | {"version": VERSION}
@@ -104,7 +104,7 @@ def recipe(settings: Document) -> Document:
             settings["processors"] = methods
             methods[index] = _ADDED[name] | each
     is_stored = all(isinstance(each, dict) and "during" in each for each in methods)
-    if is_stored and settings.keys() >= _OF_A_RUN and settings["dtype"]:
+    if is_of_a_run or (is_stored and settings.keys() >= _OF_A_RUN and settings["dtype"]):
         settings = copy.deepcopy(settings)
         _keep_meaning_of_prompts(settings, nag_read_markup="chunks" in settings)
         settings = dict.fromkeys(_SWITCHES, False) | settings
@@ -239,7 +239,7 @@ def line(old: Document, folder: Path, stored_in: Callable[[Path], Document]) -> 
         "version": VERSION,
         **kept,
         "job": None,
-        "prompt": (today := recipe(then))["prompt"],
+        "prompt": (today := recipe(then, is_of_a_run=True))["prompt"],
         "maps": old.get("maps", {}),
         "metadata": old.get("metadata", {}),
         "inputs": known.get("files", {}),

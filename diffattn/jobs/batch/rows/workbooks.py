@@ -29,7 +29,7 @@ def read_workbook(path: Path) -> Iterator[tuple[int, dict[str, str] | SettingErr
     """Each row's number, and its cells or what is wrong with it."""
     try:
         with _sheets(path) as (sheet, *others):
-            rows, (hidden, merged) = _rows(path, sheet), _layout(sheet)
+            rows, (hidden, merged) = _rows(path, sheet), _layout(path, sheet.title)
     except (SettingError, OSError):
         raise
     except Exception as error:  # a damaged archive fails in many ways
@@ -120,15 +120,19 @@ def _check_cells(count: int) -> None:
     limits.check(count, limits.WORKBOOK_CELLS, "cells", "Clear unused ones, or save as CSV")
 
 
-def _layout(sheet: Any) -> tuple[set[int], list[tuple[int, int, int]]]:
+def _layout(path: Path, title: str) -> tuple[set[int], list[tuple[int, int, int]]]:
     """Return the hidden rows, and the first row, last row and column of each merged range.
 
     openpyxl tells neither unless it holds the whole workbook in memory.
     """
+    from openpyxl.reader.excel import ExcelReader
     from openpyxl.utils import range_boundaries
 
-    with sheet._get_source() as source:
-        data = source.read()
+    with (reader := ExcelReader(path, read_only=True, keep_links=False)).archive as archive:
+        reader.read_manifest()
+        reader.read_workbook()
+        parts = {sheet.name: part.target for sheet, part in reader.parser.find_sheets()}
+        data = archive.read(parts[title])
     hidden, merged, number = set(), [], 0
     has_any = b"hidden=" in data or b"mergeCell " in data
     for _, element in ElementTree.iterparse(io.BytesIO(data)) if has_any else ():
