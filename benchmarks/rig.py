@@ -14,8 +14,7 @@ import diffattn
 from benchmarks.measure import DEVICE, DTYPE
 from benchmarks.tensors import Sample
 from diffattn import families
-from diffattn.extend.processor import Processor
-from diffattn.extend.report import Report
+from diffattn.extend import Processor, Report
 from diffattn.extend.settings import changed
 from diffattn.processors.sparse.learned import Learned
 from diffattn.processors.sparse.stored import Stored

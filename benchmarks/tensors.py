@@ -62,7 +62,7 @@ def dinov2(split: str) -> Iterator[Sample]:
 def demo(model: str, split: str) -> list[Sample]:
     """From the longest self-attention layers of a bundled model, at three steps of a generation."""
     import diffattn
-    from diffattn.extend.processor import Processor
+    from diffattn.extend import Processor
 
     samples = []
 

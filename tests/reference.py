@@ -6,9 +6,7 @@ import json
 import re
 
 from diffattn import Recipe
-from diffattn.extend.processor import Processor, SelectiveProcessor
-from diffattn.extend.settings import Settings
-from diffattn.extend.sparse import Sparse
+from diffattn.extend import Processor, SelectiveProcessor, Settings, Sparse
 from diffattn.recipe import catalogue, verdicts
 from tests import FROZEN, ROOT, conformance, public_names, tiny
 from tests.conformance import EVERY_TRIAL

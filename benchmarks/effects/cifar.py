@@ -9,7 +9,7 @@ from torch import Tensor
 
 import diffattn
 from benchmarks.effects.trials import FIRST_SEEDS, Options, save_sheet
-from diffattn.extend.processor import Processor
+from diffattn.extend import Processor
 
 NAME = "google/ddpm-cifar10-32"
 SIZE = 32

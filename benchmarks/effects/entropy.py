@@ -11,9 +11,7 @@ from benchmarks.effects import cifar, intervals, trials
 from benchmarks.effects.trials import Options, Run
 from benchmarks.measure import table
 from diffattn import EntropyScale
-from diffattn.extend.call import Call
-from diffattn.extend.edits import Edit, Scale
-from diffattn.extend.processor import Processor
+from diffattn.extend import Call, Edit, Processor, Scale
 
 QUERIES = 36  # sampled in each call
 

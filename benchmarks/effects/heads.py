@@ -13,7 +13,7 @@ from benchmarks.effects import intervals, trials
 from benchmarks.effects.trials import Options, Prompt, Trial
 from benchmarks.measure import table
 from diffattn import Reweight
-from diffattn.extend.processor import Processor
+from diffattn.extend import Processor
 from diffattn.fitting.profile import Score, as_table, likeness, profile_heads
 from training import judge
 

@@ -13,8 +13,7 @@ from benchmarks.effects import cifar, intervals, trials
 from benchmarks.effects.trials import Options, Run
 from benchmarks.measure import table
 from diffattn import Piecewise
-from diffattn.extend.call import Call
-from diffattn.extend.edits import Edit, Kernel
+from diffattn.extend import Call, Edit, Kernel
 from diffattn.kernels import block_sparse_attention
 from diffattn.kernels.planning.blocks import tile_order
 from diffattn.kernels.planning.selection import exact_block_count

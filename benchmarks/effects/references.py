@@ -10,7 +10,7 @@ from torch import Tensor
 from benchmarks.effects import intervals, trials, truth
 from benchmarks.effects.trials import Options, Prompt, Run, Trial
 from benchmarks.measure import table
-from diffattn.extend.workflow import Workflow
+from diffattn.extend import Workflow
 from diffattn.images.heat import as_image
 from diffattn.workflows.insert import Insert
 from diffattn.workflows.multiview import Multiview

@@ -12,7 +12,7 @@ from benchmarks.effects import intervals, trials
 from benchmarks.effects.trials import Options, Run, Trial
 from benchmarks.measure import table
 from diffattn import HighResolution, SecondPass
-from diffattn.extend.processor import Processor
+from diffattn.extend import Processor
 from training import judge, scenes, textured
 from training.scenes import COLOURS, GROUND, World
 

@@ -17,7 +17,7 @@ from torch import Tensor
 from benchmarks.effects import intervals, trials
 from benchmarks.effects.trials import Options
 from benchmarks.measure import table
-from diffattn.extend.workflow import Workflow
+from diffattn.extend import Workflow
 from diffattn.workflows.cast import Cast
 from diffattn.workflows.story import Story
 from training import judge

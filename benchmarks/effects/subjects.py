@@ -9,7 +9,7 @@ import numpy as np
 from benchmarks.effects import intervals, trials, truth
 from benchmarks.effects.trials import Options, Prompt, Run, Trial
 from benchmarks.measure import table
-from diffattn.extend.processor import Processor
+from diffattn.extend import Processor
 from diffattn.images.heat import as_image
 from diffattn.processors.layout.regions import Regions
 from diffattn.processors.subjects.ir_diffusion import IRDiffusion

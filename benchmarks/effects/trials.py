@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 import diffattn
-from diffattn.extend.processor import Processor
+from diffattn.extend import Processor
 from diffattn.images.heat import as_image
 from diffattn.images.sheet import sheet
 from training import judge

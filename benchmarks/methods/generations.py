@@ -26,7 +26,7 @@ from diffattn import (
     TokenPrune,
     TopTheta,
 )
-from diffattn.extend.processor import Processor
+from diffattn.extend import Processor
 from diffattn.extend.settings import changed
 from diffattn.fitting import tune
 from diffattn.fitting.calibrate import calibrate

@@ -25,7 +25,7 @@ from diffattn import (
     TokenPrune,
     TopTheta,
 )
-from diffattn.extend.processor import Processor
+from diffattn.extend import Processor
 from diffattn.extend.settings import changed
 from diffattn.fitting.calibrate import calibrate
 from diffattn.kernels import block_sparse_attention

@@ -25,7 +25,7 @@ from benchmarks.effects import (
 )
 from benchmarks.effects.trials import Options, Run, Trial
 from benchmarks.methods import generations
-from diffattn.extend.processor import Processor
+from diffattn.extend import Processor
 
 Scores = tuple[np.ndarray, np.ndarray]  # without it and with it: (prompts, seeds)
 PICTURES, JOINT = ("dit", "unet", "flux"), ("dit", "flux")

@@ -5,8 +5,7 @@ import torch
 from PIL import Image
 
 from diffattn.core.attach.api import attach
-from diffattn.extend.processor import Processor
-from diffattn.extend.report import Report
+from diffattn.extend import Processor, Report
 from diffattn.images.sheet import sheet
 from diffattn.processors.analysis.maps import Maps
 from diffattn.processors.scaling.high_resolution import HighResolution

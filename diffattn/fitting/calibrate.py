@@ -8,11 +8,8 @@ from pydantic import PrivateAttr
 from torch import Tensor
 
 from diffattn.errors import SettingError
-from diffattn.extend.call import Call
-from diffattn.extend.edits import Edit
-from diffattn.extend.processor import Processor
+from diffattn.extend import Call, Edit, Processor, State
 from diffattn.extend.settings import changed
-from diffattn.extend.sparse import State
 from diffattn.families.base import Kind
 from diffattn.fitting.samples import Sample
 from diffattn.processors.sparse.stored import Stored

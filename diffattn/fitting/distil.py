@@ -17,7 +17,7 @@ from diffattn import compat
 from diffattn.core.attach.api import attach
 from diffattn.core.generation.stack import Stack
 from diffattn.errors import ModelError, SettingError
-from diffattn.extend.call import Call
+from diffattn.extend import Call
 from diffattn.extend.settings import changed
 from diffattn.families import denoisers_of
 from diffattn.fitting.samples import Sample

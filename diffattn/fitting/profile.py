@@ -10,7 +10,7 @@ from torch import Tensor
 
 from diffattn.core.generation.stack import Stack
 from diffattn.errors import ModelError, SettingError
-from diffattn.extend.processor import Processor, SelectiveProcessor
+from diffattn.extend import Processor, SelectiveProcessor
 from diffattn.extend.settings import changed
 from diffattn.families import denoisers_of
 from diffattn.fitting.samples import Sample

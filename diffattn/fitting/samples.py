@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from diffattn.extend.processor import Processor
+from diffattn.extend import Processor
 
 # One seeded generation with these processors added. Gives its outputs' pixels, in [0, 1].
 Sample = Callable[[Sequence[Processor]], Tensor]

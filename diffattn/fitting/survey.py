@@ -13,12 +13,9 @@ from pydantic import PrivateAttr
 from torch import Tensor
 
 from diffattn.core.executor.execute import execute
-from diffattn.extend.call import Call
-from diffattn.extend.edits import Edit
-from diffattn.extend.processor import Processor
+from diffattn.extend import Call, Edit, Processor, Sparse
 from diffattn.extend.report import Log
 from diffattn.extend.settings import changed
-from diffattn.extend.sparse import Sparse
 from diffattn.families.base import Kind
 from diffattn.fitting.samples import Sample
 from diffattn.timing.speed import Stopwatch

@@ -18,9 +18,8 @@ from scipy.optimize import isotonic_regression
 from torch import Tensor
 
 from diffattn.errors import ModelError, SettingError
-from diffattn.extend.processor import Processor
+from diffattn.extend import Processor, Sparse
 from diffattn.extend.settings import changed
-from diffattn.extend.sparse import Sparse
 from diffattn.fitting.samples import Sample, psnr, psnrs
 from diffattn.fitting.survey import SMALLEST_LAYER, Cell, Measurement, survey
 from diffattn.processors.sparse.block_sparse import BlockSparse

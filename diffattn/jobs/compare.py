@@ -17,7 +17,7 @@ from PIL import Image
 
 from diffattn import compat
 from diffattn.errors import SettingError, suggest
-from diffattn.extend.processor import Processor
+from diffattn.extend import Processor
 from diffattn.extend.report import aligned_text
 from diffattn.families import denoisers_of
 from diffattn.images import reading

@@ -14,9 +14,7 @@ from PIL import Image
 from diffattn import compat
 from diffattn.core.attach.api import attach
 from diffattn.errors import DiffAttnError, ModelError, SettingError
-from diffattn.extend.processor import Processor
-from diffattn.extend.report import Report
-from diffattn.extend.workflow import WorkflowOutput
+from diffattn.extend import Processor, Report, WorkflowOutput
 from diffattn.families import DENOISER_NAMES, family_in
 from diffattn.images import reading
 from diffattn.images.heat import as_image

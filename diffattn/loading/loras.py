@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from diffattn.errors import ModelError, SettingError, suggest
-from diffattn.extend.processor import Processor
+from diffattn.extend import Processor
 from diffattn.extend.settings import changed
 from diffattn.families import denoisers_of
 from diffattn.loading import sources

@@ -14,9 +14,9 @@ from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 
 from diffattn.errors import SettingError, suggest
-from diffattn.extend.processor import STEP_HOOKS, Processor, SelectiveProcessor
-from diffattn.extend.settings import Settings, changed
-from diffattn.extend.workflow import Workflow
+from diffattn.extend import Processor, SelectiveProcessor, Settings, Workflow
+from diffattn.extend.processor import STEP_HOOKS
+from diffattn.extend.settings import changed
 from diffattn.images.pictures import PICTURE
 from diffattn.recipe import documents
 

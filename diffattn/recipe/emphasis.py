@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from diffattn.extend.processor import Processor
+from diffattn.extend import Processor
 from diffattn.prompts import markup
 from diffattn.prompts.screening import SIGN, Grammar
 from diffattn.recipe.model import Recipe

@@ -12,7 +12,7 @@ from pydantic_core import to_json
 
 from diffattn import files
 from diffattn.errors import SettingError
-from diffattn.extend.settings import Settings
+from diffattn.extend import Settings
 from diffattn.images.reading import our_limits
 from diffattn.recipe import a1111, catalogue, documents, large_pictures, limits, migrations, stored
 from diffattn.recipe.model import Recipe

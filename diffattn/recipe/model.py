@@ -20,9 +20,8 @@ from pydantic import (
 )
 
 from diffattn.errors import SettingError
-from diffattn.extend.processor import Processor
-from diffattn.extend.settings import OneOrMore, Settings, Size, changed, given
-from diffattn.extend.workflow import Workflow
+from diffattn.extend import OneOrMore, Processor, Settings, Size, Workflow
+from diffattn.extend.settings import changed, given
 from diffattn.images.masks import Part
 from diffattn.images.pictures import Picture
 from diffattn.images.reading import Fit, Levels

@@ -13,9 +13,8 @@ from tqdm import tqdm
 
 from diffattn.core.steps.modular import progress_owners
 from diffattn.errors import DiffAttnError, ModelError, SettingError, suggest
+from diffattn.extend import Settings, Workflow
 from diffattn.extend.report import Entry
-from diffattn.extend.settings import Settings
-from diffattn.extend.workflow import Workflow
 from diffattn.images.pictures import is_inline, only_inline
 from diffattn.jobs import generate, preparing
 from diffattn.jobs.compare import acting_in, plain_of

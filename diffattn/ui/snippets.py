@@ -6,7 +6,7 @@ import shlex
 from typing import Any
 
 import diffattn
-from diffattn.extend.settings import Settings
+from diffattn.extend import Settings
 from diffattn.images.pictures import INLINE
 from diffattn.recipe import catalogue, features, plugins
 from diffattn.recipe.model import Recipe

@@ -8,7 +8,7 @@ from typing import Any
 from PIL import Image
 
 from diffattn.errors import ModelError
-from diffattn.extend.workflow import Workflow
+from diffattn.extend import Workflow
 from diffattn.families import denoiser_in, family_in
 from diffattn.images.pictures import cropped, is_distorted, read_mask, read_picture
 from diffattn.images.reading import in_words, say

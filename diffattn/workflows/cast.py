@@ -14,9 +14,7 @@ from torch import Tensor
 
 from diffattn.core.attach.api import attach
 from diffattn.errors import ModelError, SettingError
-from diffattn.extend.processor import Processor
-from diffattn.extend.settings import Fraction
-from diffattn.extend.workflow import Workflow, WorkflowOutput
+from diffattn.extend import Fraction, Processor, Workflow, WorkflowOutput
 from diffattn.families import family_in
 from diffattn.images.heat import as_image, stretched
 from diffattn.images.regions import Region

@@ -13,11 +13,17 @@ from torch import Tensor
 
 from diffattn.core.attach.api import attach
 from diffattn.errors import ModelError, SettingError
-from diffattn.extend.evaluation import Evaluation, Stepped
-from diffattn.extend.processor import Processor
-from diffattn.extend.report import Report
-from diffattn.extend.settings import Fraction, OneOrMore, Word
-from diffattn.extend.workflow import Workflow, WorkflowOutput
+from diffattn.extend import (
+    Evaluation,
+    Fraction,
+    OneOrMore,
+    Processor,
+    Report,
+    Stepped,
+    Word,
+    Workflow,
+    WorkflowOutput,
+)
 from diffattn.images.blend import blended, dilated
 from diffattn.images.pictures import resized_mask
 from diffattn.processors.inpainting.painta import PAIntA

@@ -6,8 +6,7 @@ from typing import Any
 
 from PIL import Image, ImageOps
 
-from diffattn.extend.processor import Processor
-from diffattn.extend.workflow import Workflow, WorkflowOutput
+from diffattn.extend import Processor, Workflow, WorkflowOutput
 from diffattn.images.pictures import Picture, read_picture
 from diffattn.images.reading import our_limits, say, terms
 from diffattn.processors.subjects.brush import BrushStrengths, InContextBrush

@@ -9,10 +9,7 @@ from torch import Tensor
 
 from diffattn.core.attach.api import attach
 from diffattn.errors import ModelError
-from diffattn.extend.evaluation import Evaluation, Stepped
-from diffattn.extend.processor import Processor
-from diffattn.extend.settings import Fraction
-from diffattn.extend.workflow import Workflow, WorkflowOutput
+from diffattn.extend import Evaluation, Fraction, Processor, Stepped, Workflow, WorkflowOutput
 from diffattn.processors.layout.views import Views, ViewSettings, places_of, read_map
 from diffattn.protocols import Pipeline
 from diffattn.workflows.pipelines import check_classic

@@ -10,10 +10,7 @@ from pydantic import Field
 
 from diffattn.core.attach.api import attach
 from diffattn.errors import ModelError, SettingError
-from diffattn.extend.processor import Processor
-from diffattn.extend.report import Report
-from diffattn.extend.settings import Fraction
-from diffattn.extend.workflow import Workflow, WorkflowOutput
+from diffattn.extend import Fraction, Processor, Report, Workflow, WorkflowOutput
 from diffattn.families import denoiser_in, family_in
 from diffattn.processors.scaling.high_resolution import HighResolution
 from diffattn.protocols import Pipeline

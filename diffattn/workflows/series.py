@@ -11,9 +11,7 @@ from pydantic import Field, StringConstraints
 
 from diffattn import compat
 from diffattn.errors import ModelError, PromptError, suggest
-from diffattn.extend.processor import Processor
-from diffattn.extend.settings import OneOrMore
-from diffattn.extend.workflow import Workflow
+from diffattn.extend import OneOrMore, Processor, Workflow
 from diffattn.families import family_in
 from diffattn.processors.analysis.observer import Observer
 from diffattn.prompts.words import Marked, occurrences

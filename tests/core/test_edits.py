@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from diffattn import DiffAttnError
 from diffattn.core.executor import probabilities
 from diffattn.core.executor.execute import execute
-from diffattn.extend.attention import AttentionInputs
-from diffattn.extend.edits import (
+from diffattn.extend import (
+    AttentionInputs,
     Bias,
     Channels,
     ExtraKeys,

@@ -8,8 +8,7 @@ import torch
 import diffattn
 from diffattn import DiffAttnError, Maps, Reweight
 from diffattn.core.executor.execute import execute
-from diffattn.extend.attention import AttentionInputs
-from diffattn.extend.edits import Bias, Gain, Kernel
+from diffattn.extend import AttentionInputs, Bias, Gain, Kernel
 from diffattn.kernels import piecewise_attention
 from tests import conformance, naive, tiny
 from tests.checks import check

@@ -6,7 +6,7 @@ import torch
 
 import diffattn
 from diffattn import EntropyScale, Piecewise, Reweight
-from diffattn.extend.processor import Processor, SelectiveProcessor
+from diffattn.extend import Processor, SelectiveProcessor
 from tests import tiny
 
 SD = tiny.CASES["sd"]
@@ -154,7 +154,7 @@ def test_piecewise_says_when_a_sequence_is_too_short():
 
 
 def test_a_users_own_processor_stacks_with_ours():
-    from diffattn.extend.edits import Bias
+    from diffattn.extend import Bias
 
     class Hide(SelectiveProcessor):
         word: str

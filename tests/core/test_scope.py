@@ -6,15 +6,16 @@ import torch
 import diffattn
 from diffattn.extend import (
     Bias,
+    Channels,
     ExtraKeys,
     Gain,
     Inputs,
     Output,
+    Probe,
     Scale,
     SelectiveProcessor,
     Weight,
 )
-from diffattn.extend.edits import Channels, Probe
 from tests import tiny
 
 KEYS, THREE = (1, 2), torch.tensor(3.0).view(1, 1, 1, 1)

@@ -6,7 +6,7 @@ import re
 import pytest
 
 import diffattn
-from diffattn.extend.report import Report
+from diffattn.extend import Report
 from diffattn.jobs import compare
 from diffattn.recipe.model import Recipe
 from diffattn.timing.speed import Calls, Speed, speed_of

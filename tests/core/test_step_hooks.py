@@ -7,7 +7,7 @@ import torch
 
 import diffattn
 from diffattn import DiffAttnError, Maps, Reweight
-from diffattn.extend.processor import Processor
+from diffattn.extend import Processor
 from diffattn.families import family_of
 from diffattn.processors.guidance.jedi import JEDI
 from tests import tiny

@@ -9,7 +9,7 @@ import transformers
 
 import diffattn
 from diffattn import DiffAttnError, Emphasis, Reweight
-from diffattn.extend.processor import SelectiveProcessor
+from diffattn.extend import SelectiveProcessor
 from diffattn.prompts.chunking import cutting
 from diffattn.prompts.words import Marked, occurrences
 from tests import tiny

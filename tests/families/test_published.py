@@ -14,7 +14,7 @@ import torch
 import diffattn
 from diffattn import EntropyScale, Piecewise
 from diffattn.core.generation.stack import Stack
-from diffattn.extend.geometry import Geometry
+from diffattn.extend import Geometry
 from tests import tiny
 
 CROSS, PLAIN = "CrossAttnDownBlock2D", "DownBlock2D"

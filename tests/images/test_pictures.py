@@ -6,7 +6,7 @@ import torch
 from PIL import Image
 
 from diffattn.errors import SettingError
-from diffattn.extend.settings import Settings
+from diffattn.extend import Settings
 from diffattn.images.pictures import Picture, inline, read_mask, read_picture
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (7, 13, 3), dtype=np.uint8)

@@ -6,7 +6,7 @@ import torch
 from PIL import Image
 
 from diffattn import DiffAttnError
-from diffattn.extend.settings import Settings
+from diffattn.extend import Settings
 from diffattn.images.regions import Region
 
 LEFT, RIGHT = (0, 0, 0.5, 1), (0.5, 0, 1, 1)

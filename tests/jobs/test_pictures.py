@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 import diffattn
 from diffattn import Maps, Recipe
 from diffattn.errors import SettingError
-from diffattn.extend.report import Report
+from diffattn.extend import Report
 from diffattn.images.pictures import read_picture
 from diffattn.jobs.outputs.result import Result
 from diffattn.processors.sparse.stored import Stored

@@ -23,7 +23,7 @@ from tests.jobs.fake_pipeline import fake_pipeline  # noqa: F401
 PLUGIN = """
 import zlib
 from PIL import Image
-from diffattn.extend.report import Report
+from diffattn.extend import Report
 from diffattn.extend import Workflow, WorkflowOutput
 
 class Paint(Workflow):

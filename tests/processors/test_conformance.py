@@ -8,7 +8,7 @@ import torch
 
 import diffattn
 from diffattn import DiffAttnError
-from diffattn.extend.processor import SelectiveProcessor
+from diffattn.extend import SelectiveProcessor
 from diffattn.families import FAMILIES
 from tests import conformance, tiny
 from tests.checks import check, snapshot

@@ -12,8 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import diffattn
 from diffattn import DeLeak, DiffAttnError, EntropyScale, Maps, Piecewise, Reweight
 from diffattn.core.executor.execute import execute
-from diffattn.extend.attention import AttentionInputs
-from diffattn.extend.edits import Bias, Gain, Kernel, Observe
+from diffattn.extend import AttentionInputs, Bias, Gain, Kernel, Observe
 from diffattn.kernels import piecewise_attention
 from diffattn.processors.words.subject_masks import _smoothed
 from tests import tiny

@@ -11,7 +11,7 @@ import diffattn
 from benchmarks import rig
 from benchmarks.tensors import Sample
 from diffattn import BlockSparse, DiffAttnError, Piecewise, Recipe
-from diffattn.extend.sparse_call import SparseCall
+from diffattn.extend import SparseCall
 from tests import FROZEN, tiny
 from tests.checks import distance
 from tests.command import command, pixels  # noqa: F401

@@ -17,7 +17,7 @@ from diffattn import (
     Reweight,
     Views,
 )
-from diffattn.extend.processor import Processor
+from diffattn.extend import Processor
 from diffattn.jobs import generate, preparing
 from diffattn.kernels import piecewise_attention
 from diffattn.recipe import catalogue, formats

@@ -176,7 +176,7 @@ def test_a_repeated_scene_is_left_as_it_is_by_decorrelation():
             "not 'horse'",
         ),
         (
-            lambda: told("sd", Story(["(green", "cat"]), Emphasis(grammar="a1111")),
+            lambda: told("sd", Story(["(green", "cat)"]), Emphasis(grammar="compel")),
             "beyond their scene",
         ),
         (lambda: reweighted(1000 * torch.eye(2), [0], 0.01, 1), "`express` to about 0.0005"),

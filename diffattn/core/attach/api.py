@@ -8,7 +8,7 @@ from diffattn.core.attach.attachment import Attachment, owner_of, restore
 from diffattn.core.attach.on_denoiser import AttnProcessors, OnDenoiser
 from diffattn.core.attach.on_pipeline import OnPipeline
 from diffattn.errors import ModelError
-from diffattn.extend.processor import Processor
+from diffattn.extend import Processor
 from diffattn.families import denoisers_of
 from diffattn.protocols import Denoiser
 

@@ -10,8 +10,7 @@ from diffattn.core.generation.stack import Stack
 from diffattn.core.intercept.hook import AttentionHook, Owner
 from diffattn.core.intercept.processor import Intercepted, copies, intercepted
 from diffattn.errors import ModelError, SettingError
-from diffattn.extend.layers import Layer
-from diffattn.extend.report import Report
+from diffattn.extend import Layer, Report
 from diffattn.families.base import Branch
 
 

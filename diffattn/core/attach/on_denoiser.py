@@ -10,7 +10,7 @@ from diffattn.core.attach.attachment import Attachment
 from diffattn.core.generation.generation import Generation
 from diffattn.core.generation.stack import BOTH, Stack
 from diffattn.errors import PromptError, SettingError
-from diffattn.extend.processor import Processor
+from diffattn.extend import Processor
 from diffattn.families.base import Branch
 from diffattn.hooks import before_forward, inputs_of
 from diffattn.protocols import Denoiser

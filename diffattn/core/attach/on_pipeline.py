@@ -17,7 +17,7 @@ from diffattn.core.intercept.processor import stock_copy
 from diffattn.core.steps.modular import modular_arguments, modular_keywords
 from diffattn.core.steps.tracker import StepTracker
 from diffattn.errors import ModelError
-from diffattn.extend.processor import Processor
+from diffattn.extend import Processor
 from diffattn.families import denoisers_of
 from diffattn.hooks import as_instance_of, override
 from diffattn.prompts.chunking import Chunking

@@ -7,8 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from diffattn.extend.attention import AttentionInputs
-from diffattn.extend.edits import Channels
+from diffattn.extend import AttentionInputs, Channels
 from diffattn.kernels.dense import dense_attention
 
 ALIGNMENT = 8  # of the head size, for fused kernels

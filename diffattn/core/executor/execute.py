@@ -19,9 +19,8 @@ from diffattn.core.executor.key_split import KeySplit, runs_on_triton
 from diffattn.core.executor.masks import added_product
 from diffattn.core.executor.probabilities import in_chunks
 from diffattn.errors import SettingError
-from diffattn.extend.attention import AttentionInputs
-from diffattn.extend.constants import index_of
-from diffattn.extend.edits import (
+from diffattn.extend import (
+    AttentionInputs,
     Bias,
     Channels,
     Correct,
@@ -33,12 +32,12 @@ from diffattn.extend.edits import (
     Kernel,
     Observe,
     Output,
-    Positions,
     Probe,
     Scale,
     Weight,
-    all_of,
+    index_of,
 )
+from diffattn.extend.edits import Positions, all_of
 from diffattn.kernels.dense import aligned, merged
 
 # On a GPU a mask rules out the fastest kernels, so a bias becomes one only where Triton is absent

@@ -12,20 +12,19 @@ from torch import Tensor
 
 from diffattn.core.executor.channels import fused_attention
 from diffattn.errors import SettingError
-from diffattn.extend.attention import AttentionInputs
-from diffattn.extend.constants import index_of
-from diffattn.extend.edits import (
+from diffattn.extend import (
     SMALLEST_KEEP,
     Approximation,
     Attended,
+    AttentionInputs,
     Bias,
     Correction,
     Forbid,
     Gain,
     Kernel,
-    Positions,
-    all_of,
+    index_of,
 )
+from diffattn.extend.edits import Positions, all_of
 from diffattn.kernels import backends, checks, explicit
 from diffattn.kernels.backends import selfcheck
 from diffattn.kernels.dense import CHUNK_ELEMENTS, merged, needs_gradient, widen

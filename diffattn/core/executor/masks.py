@@ -5,8 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from diffattn.extend.attention import AttentionInputs
-from diffattn.extend.edits import Channels
+from diffattn.extend import AttentionInputs, Channels
 
 
 def with_mask_of_keys(a: AttentionInputs) -> AttentionInputs:

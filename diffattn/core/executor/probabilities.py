@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from diffattn.errors import SettingError
-from diffattn.extend.attention import HIDDEN, AttentionInputs
-from diffattn.extend.constants import index_of
-from diffattn.extend.edits import (
+from diffattn.extend import (
+    HIDDEN,
+    AttentionInputs,
     Bias,
     Channels,
     Edit,
@@ -18,8 +18,9 @@ from diffattn.extend.edits import (
     Gain,
     Kernel,
     Weight,
-    all_of,
+    index_of,
 )
+from diffattn.extend.edits import all_of
 from diffattn.kernels.dense import CHUNK_ELEMENTS, softmax_with_lse, widen
 
 

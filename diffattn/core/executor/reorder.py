@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from diffattn.errors import ModelError
-from diffattn.extend.attention import AttentionInputs
-from diffattn.extend.edits import ExtraKeys
+from diffattn.extend import AttentionInputs, ExtraKeys
 from diffattn.families.tokens import Order
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from diffattn import compat
 from diffattn.errors import ModelError
-from diffattn.extend.attention import AttentionInputs
+from diffattn.extend import AttentionInputs
 from diffattn.kernels.dense import needs_gradient
 
 

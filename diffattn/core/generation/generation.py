@@ -21,15 +21,24 @@ from diffattn.core.generation.scope import scoped
 from diffattn.core.generation.stack import Placement, Stack, kernel_clash
 from diffattn.core.probe.inputs import text_name
 from diffattn.errors import ModelError, PromptError
-from diffattn.extend.attention import AttentionInputs
-from diffattn.extend.batch import Batch, Row, rows_of
-from diffattn.extend.call import Call
-from diffattn.extend.edits import Correct, Edit, ExtraKeys, Kernel, all_of
+from diffattn.extend import (
+    AttentionInputs,
+    Batch,
+    Call,
+    Correct,
+    Edit,
+    ExtraKeys,
+    Geometry,
+    Kernel,
+    Layer,
+    Report,
+    Row,
+)
+from diffattn.extend.batch import rows_of
+from diffattn.extend.edits import all_of
 from diffattn.extend.evaluation import Editor, Kinds
-from diffattn.extend.geometry import Geometry
-from diffattn.extend.layers import Layer
 from diffattn.extend.passes import tensors_in
-from diffattn.extend.report import Log, Report
+from diffattn.extend.report import Log
 from diffattn.families.base import Branch, Part
 from diffattn.prompts.encoding import Prompts
 from diffattn.prompts.words import Mark, occurrences

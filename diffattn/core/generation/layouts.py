@@ -11,9 +11,7 @@ from diffattn.core.generation.spans import TokenSpans, at_level_of, spans_of
 from diffattn.core.generation.stack import Placement, Stack, lacks_kind
 from diffattn.core.probe.infer import Probed, Seen, probe
 from diffattn.errors import ModelError
-from diffattn.extend.attention import AttentionInputs
-from diffattn.extend.geometry import Geometry
-from diffattn.extend.layers import Layer
+from diffattn.extend import AttentionInputs, Geometry, Layer
 from diffattn.families.base import Family, Kind, Part
 from diffattn.families.streams import Arguments, Request
 from diffattn.families.tokens import Order, Tokens

@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
-from diffattn.extend.call import Call
-from diffattn.extend.edits import (
+from diffattn.extend import (
     Bias,
+    Call,
     Channels,
     ExtraKeys,
     Forbid,

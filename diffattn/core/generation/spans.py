@@ -5,8 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from diffattn.errors import ModelError
-from diffattn.extend.geometry import Geometry
-from diffattn.extend.layers import Layer
+from diffattn.extend import Geometry, Layer
 from diffattn.families.tokens import Extras, Tokens
 
 DEEPEST_LEVEL = 7

@@ -6,13 +6,9 @@ from dataclasses import dataclass, replace
 
 from diffattn.compat import uncompiled
 from diffattn.errors import ModelError, SettingError
-from diffattn.extend.layers import Layer, layers_of, matching
-from diffattn.extend.processor import (
-    STEP_HOOKS,
-    Processor,
-    SelectiveProcessor,
-    taken_for_attn_processor,
-)
+from diffattn.extend import Layer, Processor, SelectiveProcessor
+from diffattn.extend.layers import layers_of, matching
+from diffattn.extend.processor import STEP_HOOKS, taken_for_attn_processor
 from diffattn.families import family_of
 from diffattn.families.base import Branch, Family, Kind
 from diffattn.prompts.words import Marked

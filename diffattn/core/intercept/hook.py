@@ -10,8 +10,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from diffattn.extend.attention import AttentionInputs
-from diffattn.extend.layers import Layer
+from diffattn.extend import AttentionInputs, Layer
 from diffattn.families.base import Family
 
 _numbers = itertools.count()

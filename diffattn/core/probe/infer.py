@@ -12,7 +12,7 @@ from torch import Tensor
 from diffattn import compat
 from diffattn.core.probe import inputs as changes
 from diffattn.core.probe.zero_attention import Sketch, sketches
-from diffattn.extend.layers import Layer
+from diffattn.extend import Layer
 from diffattn.families.base import Kind
 from diffattn.families.streams import Arguments
 from diffattn.families.tokens import Grid

@@ -10,8 +10,7 @@ from torch import Tensor
 
 from diffattn.core.intercept.hook import AttentionHook
 from diffattn.core.intercept.processor import intercepted
-from diffattn.extend.attention import AttentionInputs
-from diffattn.extend.layers import Layer
+from diffattn.extend import AttentionInputs, Layer
 from diffattn.extend.passes import map_tensors, tensors_in
 from diffattn.families.base import Family
 from diffattn.families.streams import Arguments

@@ -13,10 +13,9 @@ from diffattn.compat import uncompiled
 from diffattn.core.generation.generation import Generation
 from diffattn.core.generation.stack import Placement
 from diffattn.errors import ModelError
-from diffattn.extend.call import Call
-from diffattn.extend.edits import Edit
+from diffattn.extend import Call, Edit, Pass
 from diffattn.extend.evaluation import Editor, Kinds
-from diffattn.extend.passes import Pass, map_tensors
+from diffattn.extend.passes import map_tensors
 from diffattn.hooks import keywords_of
 from diffattn.protocols import Denoiser
 from diffattn.timing.speed import Stopwatch

@@ -12,10 +12,7 @@ from diffattn import compat
 from diffattn.core.generation.generation import Generation
 from diffattn.core.steps.side_pass import DenoiserPasses
 from diffattn.errors import ModelError
-from diffattn.extend.evaluation import Evaluation, Stepped
-from diffattn.extend.passes import Pass
-from diffattn.extend.processor import Processor
-from diffattn.extend.schedule import Schedule
+from diffattn.extend import Evaluation, Pass, Processor, Schedule, Stepped
 from diffattn.families.streams import Arguments
 from diffattn.hooks import after_forward, around
 from diffattn.prompts.encoding import Prompts

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from diffattn.errors import PromptError
-from diffattn.extend.batch import Batch, Row
+from diffattn.extend import Batch, Row
 from diffattn.extend.passes import rows_of_arguments
 from diffattn.families.base import Family
 from diffattn.families.streams import Arguments

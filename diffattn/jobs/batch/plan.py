@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from diffattn.errors import DiffAttnError, PromptError, SettingError
-from diffattn.extend.processor import Processor
+from diffattn.extend import Processor
 from diffattn.images.pictures import is_inline
 from diffattn.jobs.batch.jobs import Job, Names, Setup
 from diffattn.jobs.batch.rows import columns

@@ -8,8 +8,7 @@ from typing import Any
 
 from PIL import Image
 
-from diffattn.extend.report import Report
-from diffattn.extend.settings import Word
+from diffattn.extend import Report, Word
 from diffattn.images.sheet import side_by_side
 from diffattn.jobs.outputs import encoding, naming, saving
 from diffattn.jobs.outputs.sound import Sound

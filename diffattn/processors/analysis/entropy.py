@@ -4,8 +4,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from diffattn.extend.call import Call
-from diffattn.extend.edits import Edit, Output, Recompute
+from diffattn.extend import Call, Edit, Output, Recompute
 from diffattn.families.base import Kind
 from diffattn.processors.analysis.observer import Observer
 

@@ -5,10 +5,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from diffattn.extend.call import Call
-from diffattn.extend.edits import Edit, Output, Recompute
-from diffattn.extend.processor import SelectiveProcessor
-from diffattn.extend.settings import Branches
+from diffattn.extend import Branches, Call, Edit, Output, Recompute, SelectiveProcessor
 from diffattn.kernels.dense import widen
 from diffattn.processors.analysis.recording import of_all_heads
 

@@ -3,9 +3,7 @@ from typing import Any
 
 from torch import Tensor
 
-from diffattn.extend.call import Call
-from diffattn.extend.edits import Edit, Observe
-from diffattn.extend.settings import Word
+from diffattn.extend import Call, Edit, Observe, Word
 from diffattn.processors.analysis.observer import WordObserver
 
 

@@ -13,8 +13,7 @@ from safetensors.torch import save
 from torch import Tensor
 
 from diffattn.errors import SettingError, suggest
-from diffattn.extend.processor import SelectiveProcessor
-from diffattn.extend.settings import OneOrMore, Word
+from diffattn.extend import OneOrMore, SelectiveProcessor, Word
 from diffattn.families.base import Kind
 from diffattn.images import heat
 from diffattn.processors.analysis.recording import AXES, Axis, Recording, Tick

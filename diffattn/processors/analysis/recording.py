@@ -9,9 +9,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from diffattn.extend.call import Call
-from diffattn.extend.constants import index_of
-from diffattn.extend.layers import Layer
+from diffattn.extend import Call, Layer, index_of
 from diffattn.families.base import Branch, Grid
 from diffattn.processors.analysis.running_maps import RunningMaps
 

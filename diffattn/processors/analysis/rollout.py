@@ -5,11 +5,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from diffattn.extend.call import Call
-from diffattn.extend.constants import index_of
-from diffattn.extend.edits import Edit, Output, Recompute
-from diffattn.extend.layers import Layer
-from diffattn.extend.settings import OneOrMore, Word
+from diffattn.extend import Call, Edit, Layer, OneOrMore, Output, Recompute, Word, index_of
 from diffattn.families.base import Family, Kind
 from diffattn.kernels.dense import widen
 from diffattn.processors.analysis.observer import WordObserver

@@ -6,9 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from diffattn.extend.batch import PARTS
-from diffattn.extend.call import Call
-from diffattn.extend.constants import constant, index_of
+from diffattn.extend import PARTS, Call, constant, index_of
 from diffattn.families.base import Grid
 
 

@@ -5,7 +5,7 @@ from typing import Literal
 import torch.nn.functional as F
 from torch import Tensor
 
-from diffattn.extend.constants import constant
+from diffattn.extend import constant
 
 
 def smoothed(maps: Tensor, edges: Literal["reflect", "constant"] = "reflect") -> Tensor:

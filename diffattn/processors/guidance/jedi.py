@@ -7,13 +7,18 @@ from pydantic import Field, PrivateAttr
 from torch import Tensor
 
 from diffattn.errors import PromptError, SettingError
-from diffattn.extend.call import Call
-from diffattn.extend.constants import index_of
-from diffattn.extend.edits import Edit
-from diffattn.extend.evaluation import Evaluation
-from diffattn.extend.passes import Pass
-from diffattn.extend.processor import Processor
-from diffattn.extend.settings import Layers, OneOrMore, Window, Word
+from diffattn.extend import (
+    Call,
+    Edit,
+    Evaluation,
+    Layers,
+    OneOrMore,
+    Pass,
+    Processor,
+    Window,
+    Word,
+    index_of,
+)
 from diffattn.families.base import Kind
 from diffattn.kernels.dense import widen
 

@@ -7,15 +7,21 @@ import torch
 from pydantic import Field, StringConstraints
 from torch import Tensor
 
-from diffattn.extend.attention import HIDDEN, AttentionInputs
-from diffattn.extend.call import Call
-from diffattn.extend.constants import constant
-from diffattn.extend.edits import Bias, Edit, Output, Recompute
-from diffattn.extend.evaluation import Evaluation
-from diffattn.extend.layers import Layer
-from diffattn.extend.passes import EncodedText
-from diffattn.extend.processor import Processor
-from diffattn.extend.settings import Fraction
+from diffattn.extend import (
+    HIDDEN,
+    AttentionInputs,
+    Bias,
+    Call,
+    Edit,
+    EncodedText,
+    Evaluation,
+    Fraction,
+    Layer,
+    Output,
+    Processor,
+    Recompute,
+    constant,
+)
 from diffattn.families.base import Kind
 from diffattn.kernels.dense import aligned, widen
 from diffattn.processors.words.emphasis import Emphasis

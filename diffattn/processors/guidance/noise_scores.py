@@ -9,10 +9,9 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from diffattn.errors import SettingError
-from diffattn.extend.call import Call
+from diffattn.extend import Call, Word
 from diffattn.kernels.dense import widen
 from diffattn.processors.analysis.smoothing import smoothed
-from diffattn.prompts.words import Word
 
 SHARPNESS = 100
 

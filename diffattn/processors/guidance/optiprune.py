@@ -7,11 +7,7 @@ from pydantic import Field, model_validator
 from torch import Tensor
 
 from diffattn.errors import SettingError
-from diffattn.extend.call import Call
-from diffattn.extend.evaluation import Evaluation
-from diffattn.extend.passes import Pass
-from diffattn.extend.processor import Processor
-from diffattn.extend.settings import Fraction, Layers, OneOrMore, Word
+from diffattn.extend import Call, Evaluation, Fraction, Layers, OneOrMore, Pass, Processor, Word
 from diffattn.families.base import Family
 from diffattn.processors.guidance.noise_scores import noise_scores
 from diffattn.processors.sparse.token_prune import TokenPrune

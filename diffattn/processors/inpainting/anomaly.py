@@ -8,12 +8,18 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor
 
-from diffattn.extend.call import Call
-from diffattn.extend.constants import index_of
-from diffattn.extend.edits import Edit, Gain
-from diffattn.extend.evaluation import Evaluation, Stepped
-from diffattn.extend.processor import SelectiveProcessor
-from diffattn.extend.settings import Fraction, OneOrMore, Word
+from diffattn.extend import (
+    Call,
+    Edit,
+    Evaluation,
+    Fraction,
+    Gain,
+    OneOrMore,
+    SelectiveProcessor,
+    Stepped,
+    Word,
+    index_of,
+)
 from diffattn.families.base import Family, Kind
 from diffattn.images.masks import DoubtfulMask, Part
 from diffattn.images.pictures import Picture, cropped, read_mask, read_picture

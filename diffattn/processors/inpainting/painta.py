@@ -8,17 +8,25 @@ from pydantic import Field
 from torch import Tensor
 
 from diffattn.errors import ModelError
-from diffattn.extend.batch import Keys, Row
-from diffattn.extend.call import Call
-from diffattn.extend.constants import constant
-from diffattn.extend.edits import Edit, Observe, Output, Recompute
-from diffattn.extend.evaluation import Evaluation
-from diffattn.extend.processor import Processor
-from diffattn.extend.settings import OneOrMore, Window, Word
+from diffattn.extend import (
+    EVERY_WORD,
+    Call,
+    Edit,
+    Evaluation,
+    Keys,
+    Observe,
+    OneOrMore,
+    Output,
+    Processor,
+    Recompute,
+    Row,
+    Window,
+    Word,
+    constant,
+)
 from diffattn.families.base import Family
 from diffattn.images.regions import Region, stretches
 from diffattn.processors.analysis.smoothing import smoothed
-from diffattn.prompts.words import EVERY_WORD
 
 USUAL_LEVELS = (1, 2)  # of a UNet: half and a quarter of the latent's side
 

@@ -8,10 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from diffattn.errors import ModelError
-from diffattn.extend.call import Call
-from diffattn.extend.evaluation import Evaluation, Stepped
-from diffattn.extend.schedule import Schedule
-from diffattn.extend.settings import Fraction
+from diffattn.extend import Call, Evaluation, Fraction, Schedule, Stepped
 from diffattn.families.base import Kind
 from diffattn.processors.inpainting.painta import PromptInHole
 

@@ -11,19 +11,23 @@ from pydantic import AfterValidator, Field
 from torch import Tensor
 
 from diffattn.errors import PromptError
-from diffattn.extend.batch import Batch
-from diffattn.extend.call import Call
-from diffattn.extend.constants import index_of
-from diffattn.extend.edits import Bias, Edit
-from diffattn.extend.evaluation import Evaluation
-from diffattn.extend.passes import EncodedText, Pass
-from diffattn.extend.processor import Processor
-from diffattn.extend.settings import Fraction
+from diffattn.extend import (
+    EVERY_WORD,
+    Batch,
+    Bias,
+    Call,
+    Edit,
+    EncodedText,
+    Evaluation,
+    Fraction,
+    Pass,
+    Processor,
+    index_of,
+)
 from diffattn.families.base import Family, Kind, Part
 from diffattn.images.regions import Region, stretches
 from diffattn.processors.layout.lora_tags import Switchboard, Tag, tags_in, without_tags
 from diffattn.processors.layout.regions import lack_of_frames
-from diffattn.prompts.words import EVERY_WORD
 from diffattn.protocols import Pipeline
 
 FINE = 5  # latent cells

@@ -6,11 +6,7 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor
 
-from diffattn.extend.batch import Keys
-from diffattn.extend.call import Call
-from diffattn.extend.edits import Bias, Edit
-from diffattn.extend.processor import SelectiveProcessor
-from diffattn.extend.settings import Fraction, Word
+from diffattn.extend import Bias, Call, Edit, Fraction, Keys, SelectiveProcessor, Word
 from diffattn.families.base import Family, Kind
 from diffattn.images.regions import Region, stretches
 

@@ -6,10 +6,7 @@ from pydantic import model_validator
 from torch import Tensor
 
 from diffattn.errors import SettingError, suggest
-from diffattn.extend.batch import Keys
-from diffattn.extend.call import Call
-from diffattn.extend.edits import Edit
-from diffattn.extend.settings import Fraction, OneOrMore, Settings, Window, Word
+from diffattn.extend import Call, Edit, Fraction, Keys, OneOrMore, Settings, Window, Word
 from diffattn.families.base import Family
 from diffattn.images.regions import frame_times, stretches
 from diffattn.processors.layout.regions import PlacedWords, Strength, WeightsByPlace, by_key

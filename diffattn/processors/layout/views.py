@@ -10,10 +10,7 @@ from pydantic import Field
 from torch import Tensor
 
 from diffattn.errors import SettingError
-from diffattn.extend.call import Call
-from diffattn.extend.edits import Channels, Edit, ExtraKeys
-from diffattn.extend.processor import SelectiveProcessor
-from diffattn.extend.settings import Branches, Settings
+from diffattn.extend import Branches, Call, Channels, Edit, ExtraKeys, SelectiveProcessor, Settings
 from diffattn.families.base import Family, Kind
 from diffattn.images.pictures import Picture, read_picture
 

@@ -7,11 +7,7 @@ from pydantic import PositiveInt
 from torch import Tensor
 
 from diffattn.errors import SettingError
-from diffattn.extend.call import Call
-from diffattn.extend.edits import Edit, Scale
-from diffattn.extend.geometry import Geometry
-from diffattn.extend.processor import SelectiveProcessor
-from diffattn.extend.settings import Branches, Size
+from diffattn.extend import Branches, Call, Edit, Geometry, Scale, SelectiveProcessor, Size
 from diffattn.families.base import Kind
 
 Form = Literal["sqrt", "ssmax"]

@@ -3,10 +3,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from diffattn.extend.call import Call
-from diffattn.extend.edits import Edit, Output
-from diffattn.extend.processor import SelectiveProcessor
-from diffattn.extend.settings import Branches
+from diffattn.extend import Branches, Call, Edit, Output, SelectiveProcessor
 
 
 class HeadScale(SelectiveProcessor):

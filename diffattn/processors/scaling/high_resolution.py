@@ -6,12 +6,7 @@ from typing import Literal
 from torch import Tensor
 
 from diffattn.errors import ModelError, SettingError
-from diffattn.extend.call import Call
-from diffattn.extend.edits import Edit
-from diffattn.extend.evaluation import Evaluation
-from diffattn.extend.passes import Pass
-from diffattn.extend.processor import Processor
-from diffattn.extend.settings import Fraction, Size
+from diffattn.extend import Call, Edit, Evaluation, Fraction, Pass, Processor, Size
 from diffattn.families.base import Family, Grid, Kind
 from diffattn.processors.scaling.entropy_scale import entropy_scale
 from diffattn.processors.scaling.interleave import interleave, text_restored

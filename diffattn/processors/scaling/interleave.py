@@ -11,9 +11,7 @@ import torch
 from torch import Tensor
 
 from diffattn.errors import SettingError
-from diffattn.extend.call import Call
-from diffattn.extend.edits import Bias
-from diffattn.extend.evaluation import Evaluation
+from diffattn.extend import Bias, Call, Evaluation
 
 
 def interleave(now: Evaluation, n: int) -> None:

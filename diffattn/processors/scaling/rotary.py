@@ -6,8 +6,7 @@ In NTK scaling the slowest pair of channels slows by s, the fastest not. Interpo
 import torch
 from torch import Tensor
 
-from diffattn.extend.call import Call
-from diffattn.extend.edits import Inputs
+from diffattn.extend import Call, Inputs
 from diffattn.families.base import Rotary
 
 

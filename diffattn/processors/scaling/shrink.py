@@ -8,8 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from diffattn.errors import ModelError
-from diffattn.extend.evaluation import Evaluation
-from diffattn.extend.passes import Pass
+from diffattn.extend import Evaluation, Pass
 
 
 def shrunk(now: Evaluation, ratio: float, mode: str) -> Pass:

@@ -6,10 +6,7 @@ import torch
 from pydantic import NonNegativeInt
 from torch import Tensor
 
-from diffattn.extend.call import Call
-from diffattn.extend.edits import Attended, Edit
-from diffattn.extend.sparse import Blockwise, Density
-from diffattn.extend.sparse_call import SparseCall
+from diffattn.extend import Attended, Blockwise, Call, Density, Edit, SparseCall
 from diffattn.kernels import backends
 from diffattn.kernels.dense import CHUNK_ELEMENTS
 from diffattn.kernels.planning.plan import EMPTY

@@ -4,10 +4,16 @@ from typing import Literal
 
 from pydantic import PositiveInt
 
-from diffattn.extend.call import Call
-from diffattn.extend.edits import Approximation, Correct, Correction, Edit
-from diffattn.extend.processor import Processor
-from diffattn.extend.sparse_call import picture_of, tile_order
+from diffattn.extend import (
+    Approximation,
+    Call,
+    Correct,
+    Correction,
+    Edit,
+    Processor,
+    picture_of,
+    tile_order,
+)
 from diffattn.families.base import Kind
 from diffattn.kernels.dense import dense_attention
 from diffattn.kernels.ordering import block_size_for

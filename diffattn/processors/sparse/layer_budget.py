@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from diffattn.extend.layers import Layer
+from diffattn.extend import Layer
 
 LARGEST_RATIO = 4  # between a layer's need and the mean need, either way
 

@@ -6,8 +6,7 @@ from pydantic import PrivateAttr
 from torch import Tensor
 
 from diffattn.errors import SettingError
-from diffattn.extend.call import Call
-from diffattn.extend.sparse import Sparse, State
+from diffattn.extend import Call, Sparse, State
 from diffattn.processors.sparse.stored import Stored
 
 

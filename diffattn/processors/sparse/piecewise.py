@@ -8,9 +8,7 @@ from pydantic import Field, PositiveInt, model_validator
 from torch import Tensor
 
 from diffattn.errors import SettingError
-from diffattn.extend.call import Call
-from diffattn.extend.edits import Attended, Edit
-from diffattn.extend.sparse import BlockSize, Blockwise, Density
+from diffattn.extend import Attended, BlockSize, Blockwise, Call, Density, Edit
 from diffattn.kernels import piecewise_attention
 from diffattn.kernels.checks import NEEDS_ADAPTIVE
 from diffattn.kernels.ordering import piecewise_block_size

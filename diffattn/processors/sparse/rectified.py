@@ -7,11 +7,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from diffattn.extend.call import Call
-from diffattn.extend.edits import Approximation, Attended, Correction, Edit
-from diffattn.extend.settings import Fraction
-from diffattn.extend.sparse import Blockwise, Density
-from diffattn.extend.sparse_call import SparseCall
+from diffattn.extend import (
+    Approximation,
+    Attended,
+    Blockwise,
+    Call,
+    Correction,
+    Density,
+    Edit,
+    Fraction,
+    SparseCall,
+)
 from diffattn.kernels.dense import softmax_with_lse, widen
 from diffattn.kernels.planning.blocks import gather, in_chunks
 from diffattn.kernels.planning.curve import hilbert_order

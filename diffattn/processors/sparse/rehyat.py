@@ -6,9 +6,7 @@ import torch.nn.functional as F
 from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor
 
-from diffattn.extend.call import Call
-from diffattn.extend.edits import Attended, Edit
-from diffattn.extend.sparse_call import SparseCall
+from diffattn.extend import Attended, Call, Edit, SparseCall
 from diffattn.families.base import Family
 from diffattn.kernels import block_sparse_attention
 from diffattn.kernels.planning.blocks import empty_results

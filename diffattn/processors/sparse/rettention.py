@@ -8,11 +8,18 @@ import torch
 from pydantic import Field, PositiveInt
 from torch import Tensor
 
-from diffattn.extend.call import Call
-from diffattn.extend.edits import SMALLEST_KEEP, Approximation, Attended, Correction, Edit
-from diffattn.extend.settings import Fraction
-from diffattn.extend.sparse import Density, Sparse
-from diffattn.extend.sparse_call import SparseCall
+from diffattn.extend import (
+    SMALLEST_KEEP,
+    Approximation,
+    Attended,
+    Call,
+    Correction,
+    Density,
+    Edit,
+    Fraction,
+    Sparse,
+    SparseCall,
+)
 from diffattn.kernels.dense import dense_attention
 from diffattn.kernels.planning.plan import EMPTY, Filter
 

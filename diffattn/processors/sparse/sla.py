@@ -4,10 +4,16 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from diffattn.extend.call import Call
-from diffattn.extend.edits import Approximation, Attended, Correction, Edit
-from diffattn.extend.sparse import Blockwise, Density
-from diffattn.extend.sparse_call import SparseCall
+from diffattn.extend import (
+    Approximation,
+    Attended,
+    Blockwise,
+    Call,
+    Correction,
+    Density,
+    Edit,
+    SparseCall,
+)
 from diffattn.processors.sparse.block_sparse import top_k
 from diffattn.processors.sparse.learned import Learned
 

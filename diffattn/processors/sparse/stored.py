@@ -11,7 +11,7 @@ from safetensors.torch import save
 from torch import Tensor
 
 from diffattn.errors import SettingError
-from diffattn.extend.call import Call
+from diffattn.extend import Call
 
 VERSION = 1
 METADATA_KEY = "diffattn"

@@ -14,10 +14,7 @@ import torch
 from torch import Tensor
 
 from diffattn.errors import SettingError
-from diffattn.extend.call import Call
-from diffattn.extend.edits import Attended, Edit
-from diffattn.extend.sparse import Blockwise, Sparse, State
-from diffattn.extend.sparse_call import SparseCall
+from diffattn.extend import Attended, Blockwise, Call, Edit, Sparse, SparseCall, State
 from diffattn.kernels import backends
 from diffattn.kernels.dense import widen
 from diffattn.kernels.planning.blocks import gather, in_chunks

@@ -8,10 +8,7 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor
 
-from diffattn.extend.call import Call
-from diffattn.extend.edits import Attended, Edit
-from diffattn.extend.sparse import Sparse
-from diffattn.extend.sparse_call import SparseCall
+from diffattn.extend import Attended, Call, Edit, Sparse, SparseCall
 from diffattn.kernels.dense import CHUNK_ELEMENTS, dense_attention, widen
 
 

@@ -7,10 +7,7 @@ from pydantic import Field
 from torch import Tensor
 
 from diffattn.errors import SettingError
-from diffattn.extend.call import Call
-from diffattn.extend.edits import Edit, Output, Recompute
-from diffattn.extend.processor import SelectiveProcessor
-from diffattn.extend.settings import Settings
+from diffattn.extend import Call, Edit, Output, Recompute, SelectiveProcessor, Settings
 from diffattn.families.base import Family, Kind
 from diffattn.images.regions import Region
 

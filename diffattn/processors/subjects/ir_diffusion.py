@@ -11,11 +11,15 @@ from pydantic import BeforeValidator, Field, StringConstraints, model_validator
 from torch import Tensor
 
 from diffattn.errors import SettingError
-from diffattn.extend.call import Call
-from diffattn.extend.edits import Channels, Edit, ExtraKeys
-from diffattn.extend.evaluation import Evaluation
-from diffattn.extend.processor import SelectiveProcessor
-from diffattn.extend.settings import Settings
+from diffattn.extend import (
+    Call,
+    Channels,
+    Edit,
+    Evaluation,
+    ExtraKeys,
+    SelectiveProcessor,
+    Settings,
+)
 from diffattn.families.base import Family, Kind
 from diffattn.images.heat import as_image
 from diffattn.images.pictures import Picture, read_rgba

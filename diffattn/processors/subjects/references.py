@@ -6,9 +6,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from diffattn.extend.call import Call
-from diffattn.extend.evaluation import Evaluation
-from diffattn.extend.layers import Layer
+from diffattn.extend import Call, Evaluation, Layer
 
 
 class References:

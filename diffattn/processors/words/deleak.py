@@ -9,13 +9,22 @@ from pydantic import Field, model_validator
 from torch import Tensor
 
 from diffattn.errors import SettingError
-from diffattn.extend.batch import Keys
-from diffattn.extend.call import Call
-from diffattn.extend.constants import index_of
-from diffattn.extend.edits import Bias, Edit, Forbid, Gain, Probe, Unedited
-from diffattn.extend.geometry import Geometry
-from diffattn.extend.processor import SelectiveProcessor
-from diffattn.extend.settings import Fraction, Window, Word
+from diffattn.extend import (
+    Bias,
+    Call,
+    Edit,
+    Forbid,
+    Fraction,
+    Gain,
+    Geometry,
+    Keys,
+    Probe,
+    SelectiveProcessor,
+    Unedited,
+    Window,
+    Word,
+    index_of,
+)
 from diffattn.families.base import Kind
 from diffattn.processors.analysis.running_maps import RunningMaps
 from diffattn.processors.words.subject_masks import compact, thresholded, z_scores

@@ -4,13 +4,8 @@ from typing import Self
 from pydantic import model_validator
 
 from diffattn.errors import PromptError
-from diffattn.extend.call import Call
-from diffattn.extend.edits import Edit
-from diffattn.extend.settings import Branches
+from diffattn.extend import Branches, Call, Edit, Grammar, Marked, Weighting, parse_markup
 from diffattn.processors.words.reweight import WordWeights
-from diffattn.prompts import markup
-from diffattn.prompts.screening import Grammar
-from diffattn.prompts.words import Marked, Weighting
 
 _NO_WEIGHTS = "the prompt gives no weights"
 _OF_ATTENTION = ("during", "layers", "heads", "branch", "renormalize")
@@ -39,7 +34,7 @@ class Emphasis(WordWeights):
         return self
 
     def rewrite(self, prompt: str) -> Marked:
-        return self._with_weighting(markup.parse(prompt, self.grammar))
+        return self._with_weighting(parse_markup(prompt, self.grammar))
 
     def _with_weighting(self, prompt: Marked) -> Marked:
         if self.weighting == "compel" and any(span.weight < 1 for span in prompt.spans):

@@ -5,13 +5,19 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from diffattn.extend.call import Call
-from diffattn.extend.constants import constant
-from diffattn.extend.edits import Bias, Edit, Weight
-from diffattn.extend.processor import SelectiveProcessor
-from diffattn.extend.settings import Word
+from diffattn.extend import (
+    EVERY_WORD,
+    MAX_WEIGHT,
+    Bias,
+    Call,
+    Edit,
+    SelectiveProcessor,
+    Target,
+    Weight,
+    Word,
+    constant,
+)
 from diffattn.families.base import Kind
-from diffattn.prompts.words import EVERY_WORD, MAX_WEIGHT, Target
 
 Multiplier = Annotated[float, Field(ge=0, le=MAX_WEIGHT)]
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from diffattn.extend.sparse import Sparse
+from diffattn.extend import Sparse
 from diffattn.processors.words.emphasis import Emphasis
 from diffattn.recipe.catalogue import workflow_classes
 from diffattn.recipe.model import Recipe

@@ -5,8 +5,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from diffattn.extend.settings import Settings
-from diffattn.extend.workflow import Workflow
+from diffattn.extend import Settings, Workflow
 from diffattn.recipe import catalogue, verdicts
 from diffattn.ui.composing.controls import controls_of, default_of
 from diffattn.ui.file_store import Shelf

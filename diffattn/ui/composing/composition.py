@@ -9,8 +9,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from diffattn.errors import DiffAttnError, SettingError
-from diffattn.extend.settings import Settings
-from diffattn.extend.workflow import Workflow
+from diffattn.extend import Settings, Workflow
 from diffattn.images.pictures import only_inline
 from diffattn.images.reading import Terms, one_job
 from diffattn.recipe import catalogue

@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import PydanticUserError, TypeAdapter
 
 from diffattn.errors import SettingError
-from diffattn.extend.settings import Settings
+from diffattn.extend import Settings
 from diffattn.images.pictures import PICTURE
 from diffattn.images.regions import Region
 from diffattn.recipe import catalogue, documents

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from diffattn.core.executor.channels import fused_attention
-from diffattn.extend.call import Call
+from diffattn.extend import Call
 
 CLUSTERS, ROUNDS = 5, 20
 FOREGROUND = 0.2  # a cluster's mean in a subject's map, which runs to about 1

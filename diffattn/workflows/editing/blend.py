@@ -6,12 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from diffattn.extend.batch import PARTS
-from diffattn.extend.call import Call
-from diffattn.extend.edits import Edit, Observe
-from diffattn.extend.evaluation import Evaluation, Stepped
-from diffattn.extend.processor import Processor
-from diffattn.extend.settings import Word
+from diffattn.extend import PARTS, Call, Edit, Evaluation, Observe, Processor, Stepped, Word
 from diffattn.families.base import Kind
 from diffattn.images.regions import Region, stretches
 from diffattn.processors.analysis.running_maps import RunningMaps

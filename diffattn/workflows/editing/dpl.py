@@ -10,11 +10,7 @@ from pydantic import Field
 from torch import Tensor
 
 from diffattn.errors import PromptError
-from diffattn.extend.call import Call
-from diffattn.extend.evaluation import Evaluation
-from diffattn.extend.passes import Pass
-from diffattn.extend.processor import Processor
-from diffattn.extend.settings import OneOrMore
+from diffattn.extend import Call, Evaluation, OneOrMore, Pass, Processor
 from diffattn.processors.guidance.noise_scores import by_kind, on_finest_grid, subject_maps
 from diffattn.prompts.words import Marked, occurrences
 from diffattn.workflows.editing.background import background, self_attention

@@ -8,12 +8,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from diffattn.extend.attention import HIDDEN
-from diffattn.extend.call import Call
-from diffattn.extend.constants import constant, index_of
-from diffattn.extend.edits import Edit, Output, Recompute
-from diffattn.extend.processor import Processor
-from diffattn.extend.settings import Word
+from diffattn.extend import (
+    HIDDEN,
+    Call,
+    Edit,
+    Output,
+    Processor,
+    Recompute,
+    Word,
+    constant,
+    index_of,
+)
 from diffattn.families.base import Kind
 from diffattn.workflows.editing.alignment import alignment
 from diffattn.workflows.editing.levels import is_coarse

@@ -9,10 +9,7 @@ from pydantic import InstanceOf
 from torch import Tensor
 
 from diffattn.errors import SettingError
-from diffattn.extend.evaluation import Evaluation, Stepped
-from diffattn.extend.passes import Pass
-from diffattn.extend.processor import Processor
-from diffattn.extend.schedule import Schedule
+from diffattn.extend import Evaluation, Pass, Processor, Schedule, Stepped
 from diffattn.families.base import Family, Part
 
 FAINT = 0.1  # noise, relative to the picture

@@ -1,4 +1,4 @@
-from diffattn.extend.call import Call
+from diffattn.extend import Call
 
 LAYOUT_LEVEL = 2  # 16 × 16 tokens in Stable Diffusion
 

@@ -8,9 +8,7 @@ from pydantic import Field, model_validator
 
 from diffattn.core.attach.api import attach
 from diffattn.errors import ModelError, PromptError, SettingError
-from diffattn.extend.processor import Processor
-from diffattn.extend.settings import Fraction, Layers, OneOrMore, Word
-from diffattn.extend.workflow import Workflow, WorkflowOutput
+from diffattn.extend import Fraction, Layers, OneOrMore, Processor, Word, Workflow, WorkflowOutput
 from diffattn.images.pictures import read_mask
 from diffattn.images.reading import in_words, say
 from diffattn.images.regions import Region

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from diffattn.extend.evaluation import Evaluation
+from diffattn.extend import Evaluation
 from diffattn.prompts.tokens import prepared
 from diffattn.prompts.words import Marked, occurrences
 

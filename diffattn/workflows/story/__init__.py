@@ -9,9 +9,7 @@ from pydantic import PositiveInt
 
 from diffattn.core.attach.api import attach
 from diffattn.errors import PromptError
-from diffattn.extend.processor import Processor
-from diffattn.extend.report import Report
-from diffattn.extend.workflow import Workflow, WorkflowOutput
+from diffattn.extend import Processor, Report, Workflow, WorkflowOutput
 from diffattn.prompts.chunking import cutting
 from diffattn.protocols import Pipeline
 from diffattn.workflows.pipelines import check_classic

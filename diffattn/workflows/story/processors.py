@@ -9,12 +9,16 @@ import torch
 from pydantic import Field, InstanceOf
 from torch import Tensor
 
-from diffattn.extend.call import Call
-from diffattn.extend.edits import Edit, ExtraKeys
-from diffattn.extend.evaluation import Evaluation
-from diffattn.extend.passes import Pass
-from diffattn.extend.processor import SelectiveProcessor
-from diffattn.extend.settings import Fraction, Settings
+from diffattn.extend import (
+    Call,
+    Edit,
+    Evaluation,
+    ExtraKeys,
+    Fraction,
+    Pass,
+    SelectiveProcessor,
+    Settings,
+)
 from diffattn.families.base import Kind
 from diffattn.prompts.tokens import TokenizedPrompt
 from diffattn.workflows.story.embeddings import decorrelated, reweighted

@@ -7,9 +7,7 @@ from typing import NamedTuple
 from diffattn import compat
 from diffattn.core.attach.api import attach
 from diffattn.errors import PromptError, SettingError
-from diffattn.extend.evaluation import Evaluation
-from diffattn.extend.passes import Pass
-from diffattn.extend.processor import Processor
+from diffattn.extend import Evaluation, Pass, Processor
 from diffattn.prompts.encoding import Prompts
 from diffattn.prompts.tokens import TokenizedPrompt
 from diffattn.prompts.words import Span
