@@ -27,8 +27,8 @@ from diffattn.jobs.arguments import (
     parameters_of,
     with_defaults,
 )
+from diffattn.jobs.outputs.encoding import Sound
 from diffattn.jobs.outputs.result import Result
-from diffattn.jobs.outputs.sound import Sound
 from diffattn.loading import decoding, loras, overrides
 from diffattn.loading.sources import DEMOS
 from diffattn.prompts import chunking, chunks

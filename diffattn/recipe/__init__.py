@@ -1,1 +1,1 @@
-"""What a job is: its settings, the methods that it can name, and their files."""
+"""The recipe: its settings, the methods that it can name, and how it is stored."""

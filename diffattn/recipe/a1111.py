@@ -1,4 +1,4 @@
-"""Jobs from AUTOMATIC1111 and Forge: the text in their pictures, and the tags in their prompts."""
+"""Importing jobs from AUTOMATIC1111 and Forge: their pictures' text and their prompts' tags."""
 
 import contextlib
 import re
@@ -30,11 +30,13 @@ _SHOWN = 30
 
 
 class Imported(NamedTuple):
+    """The settings that were read from another tool, and what could not be carried over."""
+
     settings: dict[str, Any]
     left_out: list[str]
 
     def notice(self, source: str) -> str:
-        """What a user must know before running it."""
+        """Return the warning that says how the imported job differs from the original."""
         text = f"{source} is from AUTOMATIC1111 or Forge, and its picture will not be identical."
         if self.left_out:
             shown = [x if len(x) <= 60 else f"{x[:59]}…" for x in self.left_out[:_SHOWN]]
@@ -56,7 +58,7 @@ def text_in(picture: Image.Image) -> str | None:
 
 
 def _readings(comment: Any) -> list[str]:
-    """Eight bytes may name a comment's character code, but they do not tell its byte order."""
+    """Decode an EXIF comment in each likely way, since its header gives no byte order."""
     if isinstance(comment, str):
         if not _CODE.match(comment[:8].encode(errors="replace")):
             return [comment]
@@ -68,11 +70,12 @@ def _readings(comment: Any) -> list[str]:
 
 
 def is_parameters(text: str) -> bool:
+    """Say whether a text has the `Steps: ...` line that AUTOMATIC1111 writes."""
     return bool(SETTINGS_LINE.search(text))
 
 
 def parse_parameters(text: str) -> Imported:
-    """A prompt, perhaps a line `Negative prompt: ...`, and a line `Steps: 20, Sampler: ...`."""
+    """Parse a prompt, an optional `Negative prompt:` line and a `Steps: 20, ...` line."""
     text = text.replace("\r\n", "\n").replace("\ufeff", "").rstrip("\0")
     line, *others = SETTINGS_LINE.finditer(text)
     if others:
@@ -103,7 +106,7 @@ def parse_parameters(text: str) -> Imported:
 
 
 def prompts(prompt: str, negative: str = "") -> Imported:
-    """Without their tags, which become LoRAs."""
+    """Take the tags out of a prompt and its negative, and turn those for LoRAs into `loras`."""
     loras, left_out = [], [tag[0] for tag in _TAG.finditer(limits.checked_prompt(negative))]
     for tag in _TAG.finditer(limits.checked_prompt(prompt)):
         # The bare name, so that no picture can name a path or a repository to load from.
@@ -122,14 +125,14 @@ def prompts(prompt: str, negative: str = "") -> Imported:
 
 
 def _valid(name: str, text: str) -> Any:
-    """The setting's value, or None where a recipe cannot take it."""
+    """Return a setting's parsed value, or None if a recipe would refuse the text."""
     with contextlib.suppress(SettingError):
         return getattr(Recipe.from_settings({name: text}), name)
     return None
 
 
 def _sampler(pairs: dict[str, str]) -> Mapping[str, str]:
-    """Takes out of `pairs` what it could use."""
+    """Return the `scheduler` setting for the sampler, and remove the pairs that it used."""
     sampler, schedule = pairs.get("Sampler", ""), pairs.get("Schedule type", "")
     if not sampler or ":" in sampler:
         return {}

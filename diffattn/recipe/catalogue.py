@@ -1,4 +1,4 @@
-"""Processors and workflows by name: for recipes, `--use`, `--workflow` and `diffattn list`."""
+"""Finding processors and workflows by name, and reading their settings from text."""
 
 import functools
 import importlib
@@ -7,7 +7,7 @@ import json
 import pkgutil
 import re
 from collections.abc import Callable, Container, Iterator, Mapping
-from typing import Any, TypeVar, cast, get_args, get_origin
+from typing import Any, TypeVar, get_args, get_origin
 
 import yaml
 from pydantic.fields import FieldInfo
@@ -33,13 +33,13 @@ def _descendants(cls: type[S]) -> Iterator[type[S]]:
 
 @functools.cache
 def _define_built_in(package: str) -> None:
-    """Late, because it imports torch."""
+    """Import every module of the package, which defines its methods and imports torch."""
     for module in pkgutil.walk_packages(importlib.import_module(package).__path__, f"{package}."):
         importlib.import_module(module.name)
 
 
 def _classes(base: type[S], package: str) -> dict[str, type[S]]:
-    """The package's and a user's own, unless their names are private."""
+    """Return the package's and the user's subclasses of `base` that have public names."""
     _define_built_in(package)
     found = {
         cls.__name__: cls
@@ -64,11 +64,12 @@ def all_classes() -> dict[str, type[Settings]]:
 
 
 def plain_name(name: str) -> str:
-    """Names match in any letter case, with or without hyphens and underscores."""
+    """Return a name in lower case and without hyphens or underscores, for matching."""
     return re.sub("[-_]", "", name.strip().lower())
 
 
 def named(name: str, classes: Mapping[str, type[S]], noun: str) -> type[S]:
+    """Return the class with this name, or raise an error that suggests similar ones."""
     by_name = {plain_name(key): cls for key, cls in classes.items()}
     if (plain := plain_name(name)) not in by_name:
         raise SettingError(
@@ -87,7 +88,7 @@ def workflow_class(name: str) -> type[Workflow]:
 
 
 def setting_names(cls: type[Settings]) -> list[str]:
-    """A processor's own settings first, then those of its bases, and last those that all share."""
+    """List a method's settings: its own first, and last those that all processors share."""
 
     def rank(name: str) -> tuple[bool, bool, int]:
         sharers = sum(name in getattr(base, "model_fields", ()) for base in cls.__mro__)
@@ -103,13 +104,13 @@ def default_text(field: FieldInfo) -> str:
 
 
 def main_setting(cls: type[Settings]) -> tuple[str | None, bool]:
-    """The setting that holds its words, if it needs any, and whether that is a table."""
+    """Return the name of a method's first required setting, and whether it is a dictionary."""
     main = next((key for key, field in cls.model_fields.items() if field.is_required()), None)
     return main, main is not None and get_origin(cls.model_fields[main].annotation) is dict
 
 
 def types_in(cls: type[Settings], name: str) -> list[Any]:
-    """All that a setting's type is made of, but for a table's keys."""
+    """List every type within a setting's annotation, except those of a dictionary's keys."""
 
     def within(annotation: Any) -> Iterator[Any]:
         yield (origin := get_origin(annotation)) or annotation
@@ -124,7 +125,7 @@ def picture_settings(method: Settings) -> list[str]:
 
 
 def build(value: Any, class_of: Callable[[str], type[S]]) -> S:
-    """From {"name": ..., **settings}, the form that recipes store, or from NAME[:SETTINGS]."""
+    """Build a method from {"name": ..., **settings}, as recipes store it, or NAME[:SETTINGS]."""
     if isinstance(value, dict):
         settings = dict(value)
         cls = class_of(str(settings.pop("name", "")))
@@ -137,10 +138,6 @@ def build(value: Any, class_of: Callable[[str], type[S]]) -> S:
     return cls.from_settings(parse_settings(cls, rest))
 
 
-def from_settings(settings: dict[str, Any]) -> Processor:
-    return build(settings, processor_class)
-
-
 def parse_use(text: str) -> Processor:
     return build(text, processor_class)
 
@@ -150,7 +147,7 @@ def to_settings(method: Settings) -> dict[str, Any]:
 
 
 def parse_settings(cls: type[Settings], text: str) -> dict[str, Any]:
-    """From key=value,... A value may be a [list] or a {key: value} table.
+    """Parse a method's settings from key=value,... A value may be a [list] or a {table}.
 
     Words may stand among the settings: `red=2,blue=0.5` for Reweight, `cow,horse` for DeLeak.
     {...} holds all settings as JSON, for words with commas or brackets.
@@ -162,7 +159,7 @@ def parse_settings(cls: type[Settings], text: str) -> dict[str, Any]:
     given: dict[str, str] = {}
     for item in split(text):
         key, equals, value = (part.strip() for part in item.partition("="))
-        if equals and given.setdefault(_same_word(key.replace("-", "_")), value) != value:
+        if equals and given.setdefault(_normalised(key.replace("-", "_")), value) != value:
             raise SettingError(f"{key!r} is given twice in {text!r}. Keep one.")
         if equals and (key.replace("-", "_") in cls.model_fields or not takes_table):
             settings[key.replace("-", "_")] = parse_value(value)
@@ -181,7 +178,7 @@ def parse_settings(cls: type[Settings], text: str) -> dict[str, Any]:
 
 
 def to_use(method: Settings) -> str:
-    """The text that `build` reads as this processor or workflow, without its default settings."""
+    """Return the `--use` text for a processor or workflow, without its default settings."""
     cls = type(method)
     settings = method.model_dump(mode="json", exclude_defaults=True)
     rest = dict(settings)
@@ -201,31 +198,31 @@ def to_use(method: Settings) -> str:
 
 
 def with_setting(cls: type[S], settings: Mapping[str, Any], key: str, value: Any) -> S:
-    """From these settings, with one of them or one word's entry changed."""
+    """Build a method from these settings, with one of them or one word's entry changed."""
     main, takes_table = main_setting(cls)
     if main and takes_table and key.replace("-", "_") not in cls.model_fields:
         table = dict(settings.get(main, {}))
-        same = [word for word in table if _same_word(word) == _same_word(key)]
+        same = [word for word in table if _normalised(word) == _normalised(key)]
         return cls.from_settings({**settings, main: table | dict.fromkeys(same or [key], value)})
     return cls.from_settings({**settings, key.replace("-", "_"): value})
 
 
 def has_word(processor: Processor, word: str) -> bool:
-    """Whether its table has an entry for it."""
+    """Say whether the processor's dictionary of words has an entry for this word."""
     main, takes_table = main_setting(type(processor))
     table = getattr(processor, main) if main and takes_table else ()
-    return _same_word(word) in map(_same_word, table)
+    return _normalised(word) in map(_normalised, table)
 
 
-def _same_word(word: Any) -> str:
-    """Words are found in a prompt in any letter case, and with any spaces between them."""
+def _normalised(word: Any) -> str:
+    """Normalise a word, since words match in any letter case and with any spacing."""
     parts = word if isinstance(word, tuple) else [word]
     text = word if isinstance(word, str) else "@" + "+".join(map(str, parts))
     return " ".join(text.lower().split())
 
 
 def without_words(processor: Processor, absent: Container[Any]) -> Processor | None:
-    """The processor for its other words, or None if it cannot work with those alone."""
+    """Return the processor without the `absent` words, or None if it cannot do without them."""
     main, _ = main_setting(type(processor))
     words = getattr(processor, main) if main else None
     if not (main and isinstance(words, dict | tuple)):
@@ -240,7 +237,7 @@ def without_words(processor: Processor, absent: Container[Any]) -> Processor | N
 
 
 def split(text: str, separators: str = ",") -> list[str]:
-    """Split at the separators that are outside brackets."""
+    """Split a text at those separators that are outside brackets."""
     items, depth, start = [], 0, 0
     for sign in re.finditer(rf"[()\[\]{{}}{re.escape(separators)}]", text):
         depth += (sign[0] in "([{") - (sign[0] in ")]}")
@@ -252,6 +249,7 @@ def split(text: str, separators: str = ",") -> list[str]:
 
 
 def parse_value(text: str) -> Any:
+    """Parse a setting's text into None, a list or a dictionary, or leave it as text."""
     if text.lower() in ("none", "null"):
         return None
     if not text.startswith(("[", "{", "(")):
@@ -259,10 +257,7 @@ def parse_value(text: str) -> Any:
     if text.startswith("(") and text.endswith(")"):
         text = f"[{text[1:-1]}]"
     try:
-        # BaseLoader leaves every scalar as text, so that the word "no" stays a word.
-        loader = yaml.BaseLoader(re.sub(r"[:=]\s*", ": ", text))
-        documents.Size().add(node := cast(yaml.Node, loader.get_single_node()))
-        return loader.construct_document(node)
+        return documents.parse_flow(re.sub(r"[:=]\s*", ": ", text))
     except (yaml.YAMLError, RecursionError):
         raise SettingError(
             f"Cannot read {text!r}. Write a list as [a,b] and a table as {{a:1,b:2}}."

@@ -1,4 +1,4 @@
-"""JSON, TOML and YAML as plain values, within the limits and with no key given twice."""
+"""Parsing JSON, TOML and YAML within the size limits, and refusing a key that is given twice."""
 
 import itertools
 import json
@@ -15,40 +15,33 @@ from diffattn.recipe import limits
 _TOO_DEEP = f"It is nested beyond the limit of {limits.NESTING} levels. Flatten it."
 _BaseLoader: Any = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 _CONSTANTS = {"": None, "~": None, "null": None, "true": True, "false": False}
-_JSON_TEXT = r'"(?:[^"\\]++|\\.)*+"?'
-_TOML_TEXT = re.compile(
-    r'"""(?:[^"\\]++|\\.|"(?!""))*+"{0,5}|'
-    r"'''(?:[^']++|'(?!''))*+'{0,5}|"
-    rf"{_JSON_TEXT}|'[^'\n]*+'?|#[^\n]*+",
-    re.DOTALL,
-)
+_STRING = re.compile(r"""(?s)"{3}.*?"{3}|'{3}.*?'{3}|"(?:[^"\\]++|\\.)*+"?|'[^'\n]*+'?|#[^\n]*+""")
 _DEEP_KEY = re.compile(rf"(?:\.[\w \t-]*+){{{limits.NESTING}}}")
 _TIGHT_COMMENT = re.compile(r"[ \t]+(#[^\s#].{0,30})")  # as in "a cat in #ff0000"
 _TEXT_KEY = re.compile("prompt|negative|text|caption|target", re.IGNORECASE)
 _NUMBER = re.compile(r"-?(?:0|[1-9][0-9]{0,30})(\.[0-9]+)?")
 
 
-class Items(list[Any]):
+class NumberedList(list[Any]):
     """A YAML list that knows the line of each item."""
 
     lines: list[int]
 
 
 def parse(text: str, suffix: str) -> Any:
+    """Parse JSON or TOML if the suffix says so, and otherwise YAML."""
     if suffix == ".json":
         return parse_json(text)
     if suffix != ".toml":
         return _parse_yaml(text)
     # Before parsing, in which a key of many parts takes quadratic time and memory.
-    if _DEEP_KEY.search(bare := _TOML_TEXT.sub("", text)):
+    if _DEEP_KEY.search(bare := _STRING.sub("", text)):
         raise SettingError(_TOO_DEEP)
     _check_count(sum(map(bare.count, "=,[.")), limits.YAML_VALUES)
     try:
         return _shallow(tomllib.loads(text))
-    except RecursionError:
-        raise SettingError(_TOO_DEEP) from None
-    except ValueError as error:
-        raise SettingError(str(error)) from None
+    except (RecursionError, ValueError) as error:
+        raise SettingError(_TOO_DEEP if isinstance(error, RecursionError) else str(error)) from None
 
 
 def _check_count(values: int, most: int) -> None:
@@ -56,9 +49,9 @@ def _check_count(values: int, most: int) -> None:
 
 
 def parse_json(text: str, first_line: int = 1) -> Any:
-    if len(text) > limits.VALUES and sum(map(text.count, ",[{")) > limits.VALUES:
-        bare = re.sub(_JSON_TEXT, "", text)
-        _check_count(sum(map(bare.count, ",[{")), limits.VALUES)
+    """Parse JSON whose text starts at this line of its file."""
+    if len(text) > limits.VALUES:
+        _check_count(sum(map(_STRING.sub("", text).count, ",[{")), limits.VALUES)
     try:
         value = _JSON.decode(text)
         return _shallow(value) if text.count("[") + text.count("{") > limits.NESTING else value
@@ -69,6 +62,13 @@ def parse_json(text: str, first_line: int = 1) -> Any:
     except (RecursionError, ValueError) as error:
         reason = _TOO_DEEP if isinstance(error, RecursionError) else str(error)
         raise SettingError(reason if "\n" in text else f"line {first_line}: {reason}") from None
+
+
+def parse_flow(text: str) -> Any:
+    """Parse a YAML list or table on one line, and leave every value in it as text."""
+    loader: Any = yaml.BaseLoader(text)
+    _AliasLimit().check(node := loader.get_single_node())
+    return loader.construct_document(node)
 
 
 def _table(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -83,6 +83,7 @@ _JSON = json.JSONDecoder(object_pairs_hook=_table, parse_constant={"NaN": None}.
 
 
 def _shallow(document: Any) -> Any:
+    """Return the document, or raise if it is nested too deeply."""
     level = [document]
     for _ in range(limits.NESTING + 1):
         nests = [each for each in level if isinstance(each, dict | list)]
@@ -115,24 +116,24 @@ def _parse_yaml(text: str) -> Any:
 
 
 class _Loader(_BaseLoader):
-    """Leaves as text whatever would not be written back the same, such as `no` and `010`."""
+    """A YAML loader that keeps as text what YAML would change, such as `no` and `010`."""
 
     def __init__(self, text: str) -> None:
         super().__init__(text)
-        self._size, self._text = Size(), text
+        self._limit, self._text = _AliasLimit(), text
         self._may_lose_text = "#" in text or "!" in text
 
     def construct_document(self, node: yaml.Node) -> Any:
-        self._size.add(node)
+        self._limit.check(node)
         return super().construct_document(node)
 
     def construct_scalar(self, node: yaml.ScalarNode) -> Any:
         return node.value if node.style else _scalar(node.value)
 
-    def construct_sequence(self, node: yaml.SequenceNode, deep: bool = False) -> Items:
+    def construct_sequence(self, node: yaml.SequenceNode, deep: bool = False) -> NumberedList:
         for each in node.value if self._may_lose_text else ():
             self._require_whole(each, is_prompt=True)
-        items = Items(super().construct_sequence(node))
+        items = NumberedList(super().construct_sequence(node))
         items.lines = [each.start_mark.line + 1 for each in node.value]
         return items
 
@@ -174,14 +175,14 @@ class _Loader(_BaseLoader):
             raise _at(node, "YAML drops a first word that starts with !. Put the text in quotes.")
 
 
-class Size:
-    """What a file's documents come to, once their aliases are written out."""
+class _AliasLimit:
+    """Counts the size that a YAML file would have with all its aliases written out."""
 
     def __init__(self) -> None:
         self._aliased = self._characters = 0
 
-    def add(self, root: yaml.Node) -> None:
-        """Level by level, counting how often aliases repeat each value."""
+    def check(self, root: Any) -> None:
+        """Add a document to the count, level by level, and raise once it is over a limit."""
         level = Counter([root])
         seen: set[yaml.Node] = set()
         for depth in itertools.count():

@@ -1,4 +1,4 @@
-"""Recipes as YAML, TOML and JSON, and inside outputs."""
+"""Reading and writing recipes: as YAML, TOML or JSON files, and inside outputs."""
 
 import contextlib
 import warnings
@@ -27,6 +27,7 @@ RECIPE_SUFFIXES = (".yaml", ".yml", ".toml", ".json")
 
 
 def sidecar(output: Path) -> Path:
+    """Return the path of the JSON file that holds the recipe of a video or a large JPEG."""
     return output.with_name(f"{output.name}.json")
 
 
@@ -65,6 +66,7 @@ def stored_text(record: dict[str, Any], suffix: str) -> str:
 
 
 def as_text(recipe: Recipe, suffix: str, **further: Any) -> str:
+    """Return the text of a recipe file with this suffix, with `further` keys added."""
     if suffix == ".json":
         return to_json(recipe.model_dump(mode="json") | further, indent=2).decode() + "\n"
     settings = recipe.model_dump(mode="json", exclude_none=True) | further
@@ -92,7 +94,7 @@ def as_text(recipe: Recipe, suffix: str, **further: Any) -> str:
 
 
 def _without_nulls(method: Settings) -> dict[str, Any]:
-    """TOML has no null. One that is not the setting's default is written as text."""
+    """Dump a method's settings for TOML, in which a None that is no default is written as text."""
     fields = type(method).model_fields
     return {
         key: "none" if value is None else value
@@ -102,21 +104,15 @@ def _without_nulls(method: Settings) -> dict[str, Any]:
 
 
 def opened(settings: dict[str, Any], path: Path) -> dict[str, Any]:
-    """Make settings from this file ready to run: in today's version, and with their inputs."""
+    """Migrate the settings that were read from `path`, and find the files that they name."""
     return stored.with_paths(large_pictures.restored(migrations.recipe(settings), path), path)
 
 
 def stored_in(output: Path) -> dict[str, Any]:
     """Read the recipe that diffattn stored with an output, unchecked. Other files give {}."""
     with contextlib.suppress(OSError, ValueError, SyntaxError, Image.DecompressionBombError):
-        text = None
-        if output.suffix.lower() in PICTURE_SUFFIXES and output.exists():
-            with our_limits(), Image.open(output, formats=[*PICTURE_FORMATS.values()]) as picture:
-                is_png = picture.format == "PNG"
-                text = picture.info.get(PNG_KEY) if is_png else picture.getexif().get(EXIF_KEY)
-        held = documents.parse_json(
-            text or read_text(sidecar(output), limits.RECIPE_BYTES, "utf-8")
-        )
+        is_picture = output.suffix.lower() in PICTURE_SUFFIXES and output.exists()
+        held = _parse(output if is_picture else sidecar(output), is_ours=True)
         if isinstance(held, dict) and held.keys() >= {"version", "prompt", "dtype"}:
             return held
     return {}
@@ -142,7 +138,8 @@ def read(path: Path, finds_inputs: bool = True) -> Recipe:
         raise SettingError(f"Cannot read the recipe {path}: {reason}") from None
 
 
-def _parse(path: Path) -> Any:
+def _parse(path: Path, is_ours: bool = False) -> Any:
+    """Read a file's settings, unchecked. With `is_ours`, no picture is decoded to find them."""
     if path.suffix.lower() not in PICTURE_SUFFIXES:
         text = read_text(path, limits.RECIPE_BYTES)
         if path.suffix.lower() not in RECIPE_SUFFIXES and a1111.is_parameters(text):
@@ -150,6 +147,8 @@ def _parse(path: Path) -> Any:
         return documents.parse(text, path.suffix.lower())
     with our_limits(), Image.open(path, formats=[*PICTURE_FORMATS.values()]) as picture:
         if PNG_KEY not in picture.info:  # a PNG is then decoded, as text may follow its pixels
+            if is_ours and picture.format == "PNG":
+                return None
             limits.check(picture.width * picture.height, 2 * limits.PIXELS, "pixels", "Shrink it")
         text = str(picture.info.get(PNG_KEY) or picture.getexif().get(EXIF_KEY))
         if text.startswith("{"):

@@ -1,4 +1,4 @@
-"""Inline pictures that a recipe has no room for, as files beside it."""
+"""Storing inline pictures that are too large for a recipe as files beside it."""
 
 import base64
 import functools
@@ -10,9 +10,9 @@ from typing import Any
 
 from diffattn.errors import SettingError
 from diffattn.images.pictures import INLINE
-from diffattn.recipe import limits
+from diffattn.recipe import inputs, limits
 
-ROOM = 32 * 2**20  # bytes of a recipe. Other programs refuse a PNG with twice as much text
+RECIPE_BYTES = 32 * 2**20  # bytes of a recipe. Other programs refuse a PNG with twice as much text
 MOST_BYTES = 2**30  # of all such files of one recipe
 # Longer than any prompt, so that it is no user's text.
 _PICTURE = re.compile(rf"{INLINE}[A-Za-z0-9+/=]{{{limits.PROMPT_CHARACTERS},}}")
@@ -26,10 +26,10 @@ def fitted(text: str, folder: Path) -> str:
     The largest go first. They are named after their content, so that outputs share them.
     """
     held = 0
-    while len(text.encode("utf-8", "replace")) > ROOM:
+    while len(text.encode("utf-8", "replace")) > RECIPE_BYTES:
         if not (picture := max(_PICTURE.findall(text), key=len, default="")):
             raise SettingError(
-                f"The recipe is longer than {ROOM:,} bytes. Use fewer or smaller masks."
+                f"The recipe is longer than {RECIPE_BYTES:,} bytes. Use fewer or smaller masks."
             )
         data = base64.b64decode(picture.removeprefix(INLINE))
         _check(held := held + len(data) * text.count(picture))
@@ -53,7 +53,7 @@ def to_commit(stage: Path, folder: Path) -> dict[Path, Path]:
 
 
 def restored(settings: Any, path: Path) -> Any:
-    """What was read from this file, with its pictures inline again."""
+    """Return the settings that were read from `path`, with their large pictures inline again."""
     held = 0
 
     @functools.cache
@@ -64,18 +64,14 @@ def restored(settings: Any, path: Path) -> Any:
                 return INLINE + base64.b64encode(data).decode()
         raise SettingError(f"Its picture {name} is missing or changed. Put that back beside it.")
 
-    def within(value: Any) -> Any:
+    def inline_again(text: str, _: bool) -> str:
         nonlocal held
-        if isinstance(value, dict):
-            return {key: within(each) for key, each in value.items()}
-        if isinstance(value, list):
-            return [*map(within, value)]
-        if isinstance(value, str) and (match := _STAND_IN.fullmatch(value)):
-            value = picture(match[1])
-            _check(held := held + (len(value) - len(INLINE)) * 3 // 4)
-        return value
+        if match := _STAND_IN.fullmatch(text):
+            text = picture(match[1])
+            _check(held := held + (len(text) - len(INLINE)) * 3 // 4)
+        return text
 
-    return within(settings)
+    return inputs.replaced(settings, inline_again)
 
 
 def _name(data: bytes) -> str:

@@ -1,4 +1,4 @@
-"""Bounds far above real use, so that a slip or a damaged file is refused at once."""
+"""Limits on the size of inputs, so that a typing mistake or a damaged file is refused at once."""
 
 from diffattn.errors import SettingError
 

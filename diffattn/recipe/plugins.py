@@ -1,4 +1,4 @@
-"""A researcher's own file of processors and workflows. Only the user names one, never a recipe."""
+"""Loading a user's Python file of processors and workflows. A recipe never names one."""
 
 import importlib.util
 import os
@@ -14,7 +14,7 @@ _SOURCES: dict[str, list[str]] = {}  # each module's file, and those that it imp
 
 
 def load(path: Path) -> None:
-    """Run the file as a module of its own name. Its own errors keep their tracebacks."""
+    """Import the file as a module with the file's name. Errors in it keep their tracebacks."""
     path, name = path.expanduser(), path.stem
     if path.suffix != ".py" or not path.is_file():
         raise SettingError(f"The plugin {path} should be a .py file that exists.")

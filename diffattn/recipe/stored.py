@@ -1,4 +1,4 @@
-"""What an output may hold of its recipe, and turning that back into a recipe that runs.
+"""Removing private data from the recipe that an output stores, and finding its inputs again.
 
 People share outputs. So a stored recipe has none of their folders, and no pixel that they covered
 with a mask or erased. It names each input, and holds a digest by which a replay finds it again.
@@ -72,6 +72,7 @@ def _covered(settings: dict[str, Any]) -> Iterator[str]:
 
 
 def _without_hidden(value: Any, stand_ins: Mapping[str, str]) -> Any:
+    """Copy settings without covered pictures, erased pixels or a mask's own colours."""
     if isinstance(value, list):
         return [_without_hidden(each, stand_ins) for each in value]
     if is_inline(value):
@@ -115,6 +116,7 @@ def with_paths(settings: dict[str, Any], output: Path) -> dict[str, Any]:
 
 
 def _found(name: str, digest: str, output: Path) -> str:
+    """Return the path of an output's input, and warn if it is missing or has changed."""
     size, by_pixels, _ = digest.partition(":")
     places = inputs.candidates(name, digest, output.parent)
     if name.endswith(".py"):  # only the user loads a plugin

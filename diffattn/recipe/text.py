@@ -19,7 +19,7 @@ _LINE_END = re.compile(r"\r\n?")
 
 
 def read_text(path: Path, most_bytes: int, encoding: str | None = None) -> str:
-    """The file's text, with \\n for every line end."""
+    """Read and decode a text file, with every line ending in \\n."""
     with path.open("rb") as file:
         data = file.read(most_bytes + 1)
     if len(data) > most_bytes:
@@ -46,7 +46,7 @@ def read_text(path: Path, most_bytes: int, encoding: str | None = None) -> str:
 
 
 def _unfenced(text: str) -> str:
-    """Without the code fence in which it was copied from a chat. Its lines keep their numbers."""
+    """Remove the Markdown code fence around a text, and keep its line numbers."""
     if (fence := _FENCE.match(text)) and (rest := text[fence.end() :].rstrip()).endswith("\n```"):
         return fence[1] + rest.removesuffix("```")
     return text

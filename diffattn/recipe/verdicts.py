@@ -1,4 +1,4 @@
-"""Whether each method helps at its defaults, as `python -m benchmarks.verdicts` measured it."""
+"""The measured effect of each method at its defaults, from `python -m benchmarks.verdicts`."""
 
 import functools
 import json
@@ -9,6 +9,8 @@ FILE = Path(__file__).parents[1] / "verdicts.json"
 
 
 class Verdict(NamedTuple):
+    """One measure on one model, without and with a method."""
+
     method: str
     model: str
     measure: str  # of which more is better
@@ -36,13 +38,13 @@ def read(path: Path) -> list[Verdict]:
 
 @functools.cache
 def of(method: type) -> list[Verdict]:
-    """A user's class has none, whatever its name."""
+    """Return the measurements of a built-in method. A user's own class has none."""
     is_ours = method.__module__.startswith("diffattn.")
     return [each for each in read(FILE) if is_ours and each.method == method.__name__]
 
 
 def summary(method: type) -> str:
-    """One sentence, with the 95% interval of each change."""
+    """Describe a method's measured effects in one sentence, with 95% intervals."""
     if not (found := of(method)):
         return "Its effect has not been measured."
     effects = "; ".join(f"{each.effect} on {each.model}, {each.change}" for each in found)

@@ -103,7 +103,7 @@ def test_a_stored_recipe_finds_the_picture_beside_it():
     "name", ["a.yaml", "a.toml", "a.json", "a.png", "a.jpg", "a.webp", "a.gif"]
 )
 def test_a_recipe_beyond_the_limit_is_saved_so_that_it_opens(monkeypatch, name):
-    monkeypatch.setattr(large_pictures, "ROOM", 50_000)
+    monkeypatch.setattr(large_pictures, "RECIPE_BYTES", 50_000)
     recipe = QUICK.changed(workflow=diffattn.Insert(PHOTO[::-1]), image=PHOTO, fps=1)
     recipe = recipe.changed(frames=1 if name == "a.gif" else None, dtype="float32")
     is_output = Path(name).suffix not in (".yaml", ".toml", ".json")

@@ -201,7 +201,7 @@ def test_a_mask_that_an_opened_recipe_only_names_is_asked_for(client):
 
 
 def test_a_recipe_that_is_too_large_is_offered_and_opened_with_its_picture(client, monkeypatch):
-    monkeypatch.setattr(large_pictures, "ROOM", 10_000)
+    monkeypatch.setattr(large_pictures, "RECIPE_BYTES", 10_000)
     noise = np.random.default_rng(0).random((200, 200, 3))
     composition = client.compose(recipe := QUICK.changed(processors=[Views([noise, DOT])]))
     with pytest.warns(UserWarning, match="too large"):

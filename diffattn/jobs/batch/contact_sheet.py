@@ -1,4 +1,4 @@
-"""Pages that show a batch's outputs, in the order of its rows."""
+"""Writing the HTML pages that show a batch's outputs in the order of its rows."""
 
 import functools
 import math
@@ -23,7 +23,7 @@ def write(folder: Folder, jobs: Sequence[Job]) -> None:
     order = {job.name: index for index, job in enumerate(jobs)}
 
     def place(entry: Line) -> float:
-        """Outputs of earlier rows or inputs come last."""
+        """Return an output's position. Those of earlier rows or inputs come last."""
         name = entry["job"]
         is_current = folder.outputs.get(name, entry["file"]) == entry["file"]
         return order.get(name, math.inf) if is_current else math.inf

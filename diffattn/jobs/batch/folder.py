@@ -1,4 +1,4 @@
-"""A batch's folder: where its outputs go, and what it records of them and of its failures."""
+"""Saving a batch's outputs in its folder, and recording them and its failures."""
 
 import contextlib
 import itertools
@@ -23,6 +23,8 @@ FAILURES, SHEET = "failures.jsonl", "contact-sheet.html"
 
 
 class Folder:
+    """The folder that a batch writes to."""
+
     def __init__(self, path: Path, picture_suffix: str = ".png") -> None:
         self.path, self.picture_suffix = path, picture_suffix
         self.outputs: dict[str, str] = {}  # each job's file, as far as this process knows

@@ -1,4 +1,4 @@
-"""A batch's jobs, and the names by which a later run finds what was made."""
+"""A batch's jobs, and the names by which a later run recognises their outputs."""
 
 import functools
 import hashlib
@@ -15,7 +15,7 @@ _json = json.JSONEncoder(default=str, separators=(",", ":")).encode
 
 
 class Setup:
-    """All that a job's recipe holds but its prompts and seed. Validated once, for many rows."""
+    """A recipe without its prompts and seed, which is validated once and shared by many rows."""
 
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
@@ -47,6 +47,8 @@ def _as_json(setup: Setup) -> str:
 
 
 class Job(NamedTuple):
+    """One output that a batch is to make."""
+
     name: str  # the same wherever its row stands; usually its output's, without the suffix
     prompt: str
     negative: str | None
@@ -61,7 +63,7 @@ class Job(NamedTuple):
         return self.setup.recipe.changed(prompt=self.prompt, negative=self.negative, seed=self.seed)
 
     def as_json(self) -> str:
-        """Pieced together, since encoding a setup anew for each row would take the most time."""
+        """Return the job as a line of JSON, reusing the text of its setup for speed."""
         negative = "" if self.negative is None else f'"negative":{_json(self.negative)},'
         filename = f'"filename":{_json(self.filename)},' if self.filename else ""
         metadata = _json(self.metadata) if self.metadata else "{}"
@@ -72,7 +74,7 @@ class Job(NamedTuple):
 
 
 class Names:
-    """A repeated row asks for another output: with a new seed, unless it names its seed."""
+    """Gives each job a name and a seed. A repeated row gets a new seed, unless it states one."""
 
     def __init__(self) -> None:
         self._repeats: defaultdict[object, int] = defaultdict(int)

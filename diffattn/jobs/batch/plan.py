@@ -1,4 +1,4 @@
-"""From a prompt file to checked jobs, without loading a model."""
+"""Turning a prompt file into a checked list of jobs, without loading a model."""
 
 import itertools
 import math
@@ -32,7 +32,7 @@ def plan(
     sweeps: Sequence[str] = (),
     encoding: str | None = None,
 ) -> list[Job]:
-    """The file's jobs. A row overrides the options, they the file's top, and that the recipe."""
+    """List a file's jobs. Rows override `options`, then the file's defaults, then `recipe`."""
     swept = columns.read_sweep(list(sweeps))
     recipe.overridden(**options)  # so that a mistake here is not blamed on the file
     try:
@@ -72,22 +72,22 @@ class _Planner:
 
     def jobs(self, rows: Iterator[Row]) -> list[Job]:
         entries = self._entries(rows)
-        self._name_the_metadata()
+        self._warn_of_metadata()
         jobs: list[Job] = []
         for entry in entries:
             try:
                 for values in itertools.product(*entry.choices.values()):
                     jobs.append(self._job(entry, dict(zip(entry.choices, values, strict=True))))
             except DiffAttnError as error:
-                self._complain(entry.place, error)
+                self._add_problem(entry.place, error)
         if self._problems:
             raise SettingError("\n  ".join(self._problems))
         if not jobs:
             raise SettingError("It holds no prompts.")
-        self._account_for_words(len(jobs))
+        self._check_missing_words(len(jobs))
         return jobs
 
-    def _complain(self, place: str, error: DiffAttnError) -> None:
+    def _add_problem(self, place: str, error: DiffAttnError) -> None:
         self._problems.append(f"{place}: {error}")
         if len(self._problems) == _PROBLEMS_SHOWN:
             raise SettingError("\n  ".join([*self._problems, "Later rows may have more mistakes."]))
@@ -105,7 +105,7 @@ class _Planner:
                     cells if isinstance(cells, dict) else {"prompt": cells}
                 )
             except DiffAttnError as error:
-                self._complain(place, error)
+                self._add_problem(place, error)
                 continue
             for name in metadata:
                 self._columns.setdefault(name, place)
@@ -125,7 +125,7 @@ class _Planner:
             entries.append(_Entry(place, choices, self._metadata | metadata, "processors" in own))
         return entries
 
-    def _name_the_metadata(self) -> None:
+    def _warn_of_metadata(self) -> None:
         if not (names := [*self._columns]):
             return
         shown = ", ".join(f"{name[:40]!r}" for name in names[:_PROBLEMS_SHOWN])
@@ -148,12 +148,12 @@ class _Planner:
         if not prompt:
             others = f" It has {', '.join(map(repr, entry.metadata))}." if entry.metadata else ""
             raise SettingError(f"There is no prompt.{others} Give one, or remove the row.")
-        setup = self._fitted(entry, settings, prompt, negative)
+        setup = self._setup_for_prompt(entry, settings, prompt, negative)
         name, seed = self._names.take(setup, prompt, negative, seed, filename)
         return Job(name, prompt, negative, seed, setup, entry.metadata, entry.place, filename)
 
     def _setup(self, settings: dict[str, Any]) -> tuple[Setup, set[type[Processor]]]:
-        """With the kinds of processor that these settings list."""
+        """Return the setup for a row's settings, and the processor classes that the row lists."""
         if (key := repr(settings)) not in self._setups:
             listed: Sequence[Processor] = ()
             if texts := settings.get("processors"):
@@ -174,10 +174,10 @@ class _Planner:
             self._setups[key] = Setup(recipe), set(map(type, listed))
         return self._setups[key]
 
-    def _fitted(
+    def _setup_for_prompt(
         self, entry: _Entry, settings: dict[str, Any], prompt: str, negative: str | None
     ) -> Setup:
-        """The row's setup, in which inherited processors keep only the words that it has."""
+        """Return a row's setup, in which default processors keep only the words of its prompt."""
         setup, listed = self._setup(settings)
         texts = {"positive": without_markup(setup.recipe, prompt), "negative": ""}
         for text in (x for each in setup.recipe.processors for x in each.drawn_prompts()):
@@ -209,7 +209,7 @@ class _Planner:
             self._narrowed[key] = Setup(setup.recipe.changed(processors=stack))
         return self._narrowed[key]
 
-    def _account_for_words(self, jobs: int) -> None:
+    def _check_missing_words(self, jobs: int) -> None:
         for (processor, word), places in self._missed.items():
             if (processor, word) not in self._found:
                 raise PromptError(f"{processor} needs {word!r}, which is in none of the prompts.")

@@ -1,4 +1,4 @@
-"""Which jobs a folder has already made. Its files are the truth, and the manifest follows them."""
+"""Finding the jobs that a folder already has outputs for, and repairing its manifest."""
 
 import contextlib
 import enum

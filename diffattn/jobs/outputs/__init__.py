@@ -1,1 +1,1 @@
-"""What a job gives, and saving it."""
+"""The result of a job, and saving it as files."""

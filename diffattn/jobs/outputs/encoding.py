@@ -5,19 +5,33 @@ import json
 import subprocess
 import tempfile
 import warnings
+import wave
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 from PIL import Image, PngImagePlugin
 
 from diffattn import files
-from diffattn.jobs.outputs.sound import Sound
 from diffattn.recipe.formats import EXIF_KEY, PICTURE_FORMATS, PNG_KEY, sidecar
 from diffattn.recipe.large_pictures import fitted
 from diffattn.recipe.stored import OUTPUT
 
 JPEG_TEXT = 65_000  # bytes that a JPEG has room for; a longer recipe lies beside it
+
+
+class Sound(NamedTuple):
+    """The sound that some models make together with a video."""
+
+    samples: np.ndarray  # (channels, time), from -1 to 1
+    rate: int  # samples a second
+
+    def save(self, path: str | Path) -> None:
+        """Write the sound as a .wav file."""
+        with wave.open(str(path), "wb") as file:
+            file.setparams((len(self.samples), 2, self.rate, 0, "NONE", ""))
+            file.writeframes((self.samples.T.clip(-1, 1) * 32767).round().astype("<i2").tobytes())
 
 
 def write(

@@ -15,7 +15,7 @@ Line = dict[str, Any]
 
 
 def read(folder: Path) -> list[Line]:
-    """Read the lines as they were written, but for one that a kill or a full disk cut short."""
+    """Read the manifest's lines, and skip one that a kill or a full disk cut short."""
     path, found = folder / NAME, []
     for number, text in enumerate(path.read_bytes().splitlines() if path.exists() else (), 1):
         try:
@@ -40,7 +40,7 @@ def read(folder: Path) -> list[Line]:
 
 
 def write(folder: Path, lines: Iterable[Line]) -> None:
-    """Make these the manifest's lines."""
+    """Replace the manifest with these lines, unless it already holds them."""
     path, text = folder / NAME, "".join(map(as_text, lines))
     if not path.exists() or path.read_bytes() != text.encode():
         files.write_text(path, text)
@@ -53,7 +53,7 @@ def append(path: Path, line: Line) -> None:
 
 
 def forget(replaced: Iterable[Path]) -> None:
-    """Drop the lines that list these files of one folder, which are no longer a batch's."""
+    """Remove the manifest's lines that list any of these files, which were just replaced."""
     names = {each.name: each.parent for each in replaced}
     for folder in {*names.values()}:
         with contextlib.suppress(SettingError):  # it is not a manifest of ours

@@ -1,4 +1,4 @@
-"""The names of an output's files."""
+"""Making safe, unique file names from prompts and words."""
 
 import itertools
 import re

@@ -1,4 +1,4 @@
-"""What running a recipe gives, and the files that it is written as."""
+"""The result of running a recipe, and writing its pictures, maps and by-products."""
 
 import functools
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ from PIL import Image
 from diffattn.extend import Report, Word
 from diffattn.images.sheet import side_by_side
 from diffattn.jobs.outputs import encoding, naming, saving
-from diffattn.jobs.outputs.sound import Sound
+from diffattn.jobs.outputs.encoding import Sound
 from diffattn.processors.analysis.observer import Observer
 from diffattn.recipe import stored
 from diffattn.recipe.model import Recipe
@@ -21,6 +21,8 @@ STEPS_PER_SECOND = 5  # in the film of a map
 
 @dataclass(frozen=True)
 class Result:
+    """The frames that a recipe made, with its report and any further outputs."""
+
     frames: list[Image.Image]  # one for a picture
     recipe: Recipe  # with every default filled in
     report: Report
@@ -37,7 +39,7 @@ class Result:
         object.__setattr__(self, "recipe", self.recipe.model_copy(update={"processors": (*stack,)}))
 
     def _own(self, observer: Observer) -> Observer:
-        """Its copy of one that was in its recipe, and may have seen other runs since."""
+        """Return this result's copy of an observer, since the original may have run again."""
         alike = (x for x in self.observers if type(x) is type(observer))
         return next((each for each in alike if vars(each) == vars(observer)), observer)
 
@@ -50,7 +52,7 @@ class Result:
         return ".mp4" if self.is_video else ".png"
 
     def place_in(self, observer: Observer) -> int | None:
-        """This output's number among the observer's, if it saw it."""
+        """Return this output's index among those that the observer recorded, or None."""
         if self.place is None:
             return None
         observer = self._own(observer)
@@ -58,7 +60,7 @@ class Result:
         return seen[self.place] if -len(seen) <= self.place < len(seen) else None
 
     def overlay(self, observer: Observer, label: Word) -> list[Image.Image]:
-        """The frames under a map. They are bare if the observer did not see this output."""
+        """Return the frames with a word's map drawn over them, if the observer recorded one."""
         if (place := self.place_in(observer)) is None:
             return self.frames
         overlay = self._own(observer).overlay(label, self.backdrop, place)
@@ -66,12 +68,12 @@ class Result:
 
     @property
     def backdrop(self) -> Image.Image | list[Image.Image]:
-        """The picture or clip that maps lie over."""
+        """Return the picture or the clip over which maps are drawn."""
         frames = self.watched or self.frames
         return frames if self.is_video else frames[0]
 
     def strip(self, observer: Observer | None = None, label: Word = "") -> list[Image.Image]:
-        """The frames of all outputs side by side, under a map if one is named."""
+        """Return the frames of all outputs side by side, under a word's map if one is named."""
         return side_by_side(
             [each.overlay(observer, label) if observer else each.frames for each in self.outputs]
         )

@@ -27,7 +27,7 @@ _NUMBER = re.compile(r"^(\.[^.]+)-\d+(?=\.)")  # of a companion whose name was t
 
 
 class Savable(Protocol):
-    """What saving needs of a result."""
+    """The part of a `Result` that saving needs."""
 
     @property
     def recipe(self) -> Recipe: ...

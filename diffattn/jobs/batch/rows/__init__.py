@@ -1,1 +1,1 @@
-"""From a prompt file of any format to rows, and from their cells to settings."""
+"""Reading a prompt file of any format into rows, and their cells into settings."""

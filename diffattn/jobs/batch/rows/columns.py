@@ -1,4 +1,4 @@
-"""What a prompt file's columns and cells mean."""
+"""Mapping a prompt file's columns to settings, and parsing their cells and sweeps."""
 
 import difflib
 import functools
@@ -78,12 +78,12 @@ def _plain(name: str) -> str:
 
 
 def _dotted(name: str) -> str:
-    """NAME:key, as on the command line, is NAME.key."""
+    """Turn NAME:key, as the command line writes it, into NAME.key."""
     return re.sub("[:.]", ".", name.strip(), count=1)
 
 
 def setting_of(name: str) -> str | None:
-    """The setting that a column stands for: a recipe's, or NAME.SETTING of a method."""
+    """Return the recipe's key or the METHOD.key that a column names, or None."""
     processor, dot, key = _dotted(name).partition(".")
     if not dot:
         return _BY_NAME.get(_plain(name))
@@ -100,7 +100,7 @@ def names_a_prompt(names: Sequence[str]) -> bool:
 
 
 def settings_of(names: Sequence[Any]) -> list[str | None]:
-    """The setting of each column, or None for metadata."""
+    """Return the setting of each column, with None for a column of metadata."""
     settings = [setting_of(str(name)) for name in names]
     plain = [_plain(str(name)) for name in names]
     if "prompt" not in settings and (others := [n for n in _PROMPT_IF_NO_OTHER if n in plain]):
@@ -111,7 +111,7 @@ def settings_of(names: Sequence[Any]) -> list[str | None]:
 
 
 def near_setting(name: str) -> str | None:
-    """The setting that an unknown name may be a slip for."""
+    """Return the setting whose name is closest to an unknown one, if any is close."""
     near = difflib.get_close_matches(_plain(name), _BY_NAME, n=1, cutoff=0.75)
     return _BY_NAME[near[0]] if near else None
 
@@ -145,7 +145,7 @@ def checked_settings(names: tuple[Any, ...]) -> list[str | None]:
 
 
 def read_cells(cells: Mapping[Any, Any]) -> tuple[Choices, dict[str, Any]]:
-    """A row's settings and its metadata. An empty cell gives neither."""
+    """Split a row's cells into the values of its settings and its metadata."""
     choices: Choices = {}
     metadata: dict[str, Any] = {}
     sweep: Choices = {}
@@ -175,7 +175,7 @@ def read_cells(cells: Mapping[Any, Any]) -> tuple[Choices, dict[str, Any]]:
 
 
 def read_sweep(sweep: Any) -> Choices:
-    """From {setting: [values]}, or from texts such as `guidance=2,4` and `seed=1-8`."""
+    """Parse a sweep from {setting: [values]}, or from texts such as `guidance=2,4`."""
     if isinstance(sweep, str):
         sweep = catalogue.split(sweep, ";")
     pairs: list[tuple[Any, Any]]
@@ -239,6 +239,7 @@ def check_count(jobs: int) -> None:
 
 
 def _values(setting: str, value: Any) -> Sequence[Any]:
+    """Parse a cell into the values that its setting takes. Only a range gives several."""
     if value is None and setting in ("negative", *WHOLE):  # among a sweep's values, for the default
         return [None]
     if setting in ("prompt", "negative"):
@@ -272,7 +273,7 @@ def _values(setting: str, value: Any) -> Sequence[Any]:
 
 
 def _file_name(text: str) -> str:
-    """One name in the batch's folder, whatever the text holds."""
+    """Turn any text into a file name that is safe and stays in the batch's folder."""
     suffix = next((x for x in (*PICTURE_SUFFIXES, *VIDEO_SUFFIXES) if text.lower().endswith(x)), "")
     stem = text[: len(text) - len(suffix)].encode(errors="replace")[:_NAME_BYTES]
     return (_NOT_IN_A_NAME.sub("_", stem.decode(errors="ignore")) or "_") + suffix
@@ -300,7 +301,7 @@ def _whole_numbers(setting: str, text: str) -> Sequence[int]:
 
 
 def _listed(text: str) -> Any:
-    """Several things in one cell: JSON, or as on the command line with semicolons between."""
+    """Parse a cell with several items, given as JSON or with semicolons between them."""
     if text.lower() == "none":
         return []
     if text.startswith(("[", "{")):

@@ -18,7 +18,7 @@ def is_job_line(line: str) -> bool:
 
 
 def rows_of(line: str) -> list[dict[str, Any]]:
-    """The cells of the rows that it stands for. Options without a setting here become metadata."""
+    """Parse a job line into rows of cells. An option that is no setting becomes metadata."""
     cells: dict[str, Any] = _options(line)
     count = 1
     for name in cells.keys() & _COUNTS:

@@ -1,4 +1,4 @@
-"""The rows of a prompt file, whatever its format."""
+"""Reading the rows of a prompt file, in whichever format it is."""
 
 import re
 import warnings
@@ -65,7 +65,7 @@ def read_prompt_file(path: Path, encoding: str | None = None) -> PromptFile:
 
 
 def _is_unmistakable(header: tables.Header) -> bool:
-    """Excel saves tables as .txt too."""
+    """Say whether a line in a .txt file is surely a table's header, and not a prompt."""
     has_tabs = header.delimiter == "\t" and len(header.names) > 1
     names = [*map(str.lower, header.names)]
     is_heading = header.line == 1 and "prompt" in names and all(map(_NAME.fullmatch, names))
@@ -73,7 +73,7 @@ def _is_unmistakable(header: tables.Header) -> bool:
 
 
 def _parameters(text: str, name: str) -> Iterator[Row]:
-    """The texts that AUTOMATIC1111 keeps beside its pictures, one after another."""
+    """Yield a row for each block of AUTOMATIC1111's parameters in the text."""
     start, line = 0, 1
     left_out: dict[str, None] = {}
     loras: dict[str, Any] = {}
@@ -135,7 +135,7 @@ def _json_lines(text: str) -> Iterator[Row]:
 
 
 def _from_document(document: Any, path: Path) -> PromptFile:
-    """A list of rows; or a recipe, which may have a list of them under `prompts`."""
+    """Read a list of rows, or a recipe that may list rows under `prompts`."""
     defaults: dict[Any, Any] = {}
     if isinstance(document, dict):
         key = next((key for key in document if str(key).lower() == "prompts"), None)
@@ -149,7 +149,7 @@ def _from_document(document: Any, path: Path) -> PromptFile:
         raise SettingError(
             "It should hold a list of prompts, each on a line that starts with '- '."
         )
-    if isinstance(document, documents.Items):
+    if isinstance(document, documents.NumberedList):
         places = [f"line {number}" for number in document.lines]
     else:
         places = [f"entry {number}" for number in range(1, len(document) + 1)]

@@ -1,4 +1,4 @@
-"""CSV and TSV as spreadsheets and people write them."""
+"""Reading CSV and TSV files as spreadsheets save them and as people type them."""
 
 import csv
 import io
@@ -60,7 +60,7 @@ def find_header(text: str, suffix: str = "") -> Header | None:
 
 
 def choose_header(lines: Mapping[int, Mapping[str, list[str]]]) -> Header | None:
-    """The first line that names a prompt column and is no title. Each is given by delimiter."""
+    """Choose the header among numbered lines, each given as its cells for each delimiter."""
     chosen, is_next = None, False
     for number, readings in lines.items():
         found = [
@@ -83,7 +83,7 @@ def _likelihood(header: Header) -> tuple[int, bool, int]:
 
 
 def _may_be_title(header: Header) -> bool:
-    """Such as "Prompts", or a word alone in a row of several cells."""
+    """Say whether a supposed header could be a title, such as "Prompts" alone in its row."""
     is_alone = len(header.names) > 1 == sum(map(bool, header.names))
     return header.known == 1 and (is_alone or "prompts" in map(str.lower, header.names))
 
@@ -118,7 +118,7 @@ def checked_names(header: Header, noun: str = "line") -> list[str]:
 
 
 def read_table(text: str, header: Header) -> Iterator[tuple[int, dict[str, str] | SettingError]]:
-    """Each row's first line, and its cells or what is wrong with it."""
+    """Yield each row's line number, with its cells or with the error that it has."""
     for number, line in first_lines(text):
         if number < header.line and not line.lower().startswith("sep="):
             warn_of_title(f"line {number}", line.strip(_DELIMITERS + " \n"))
@@ -152,7 +152,7 @@ def read_table(text: str, header: Header) -> Iterator[tuple[int, dict[str, str] 
 
 
 class RowCheck:
-    """Tells the rows of a table that are no prompts."""
+    """Recognises the rows of a table that are totals or headers, and not prompts."""
 
     def __init__(self, header: Header) -> None:
         self._names = [name.lower() for name in header.names]
@@ -232,7 +232,7 @@ def _reader(lines: list[str], header: Header, is_literal: bool = False) -> Any:
 
 
 def _quotes_are_text(lines: list[str], header: Header) -> bool:
-    """Spreadsheets quote the cells of a tab-separated file, and most data sets do not."""
+    """Say whether a tab-separated file leaves its cells unquoted, as most data sets do."""
     if '"' in lines[header.line - 1]:
         return False
     rows = [line for line in itertools.islice(lines, header.line, None) if line.strip()]
@@ -262,7 +262,7 @@ def _explain(error: csv.Error) -> str:
 
 
 def _fitted(cells: list[str], line: str, header: Header) -> list[str] | None:
-    """A row with too many cells, if it can mean only one thing."""
+    """Rejoin the prompt of a row with too many cells, or return None if that is ambiguous."""
     width, at = len(header.names), header.settings.index("prompt")
     is_padded = not "".join(cells[width:]).strip()
     raw = line.split(header.delimiter)  # with the spaces after the delimiters

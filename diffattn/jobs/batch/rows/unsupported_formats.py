@@ -1,4 +1,4 @@
-"""Files that are no lists of prompts, though their lines could be taken for them."""
+"""Refusing files such as RTF, HTML and PDF, whose lines would be mistaken for prompts."""
 
 import re
 

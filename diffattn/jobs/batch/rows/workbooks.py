@@ -1,4 +1,4 @@
-"""The first sheet of an .xlsx workbook, as text cells."""
+"""Reading the first sheet of an .xlsx workbook as rows of text."""
 
 import contextlib
 import datetime
@@ -19,14 +19,14 @@ SUFFIXES = (".xlsx", ".xlsm")
 _EXACT = 10**15  # a spreadsheet keeps 15 digits
 
 
-class _Doubtful(str):
-    """A cell that will do as metadata, but not as a setting."""
+class _DamagedCell(str):
+    """A damaged cell, which is accepted as metadata and refused as a setting."""
 
     reason: str
 
 
 def read_workbook(path: Path) -> Iterator[tuple[int, dict[str, str] | SettingError]]:
-    """Each row's number, and its cells or what is wrong with it."""
+    """Yield each row's number, with its cells or with the error that it has."""
     try:
         with _sheets(path) as (sheet, *others):
             rows, (hidden, merged) = _rows(path, sheet), _layout(path, sheet.title)
@@ -62,8 +62,8 @@ def read_workbook(path: Path) -> Iterator[tuple[int, dict[str, str] | SettingErr
         acting = (cell for cell, setting in zip(cells, header.settings, strict=False) if setting)
         if refusal := check.refusal(cells):
             yield number, refusal
-        elif doubtful := next((cell for cell in acting if isinstance(cell, _Doubtful)), None):
-            yield number, SettingError(doubtful.reason)
+        elif damaged := next((cell for cell in acting if isinstance(cell, _DamagedCell)), None):
+            yield number, SettingError(damaged.reason)
         else:
             unnamed = (f"column {place}" for place in itertools.count(len(names) + 1))
             yield number, dict(zip(itertools.chain(names, unnamed), map(str, cells), strict=False))
@@ -151,26 +151,26 @@ def _text(cell: Any) -> str:
     if (value := cell.value) is None:
         return ""
     if cell.data_type == "e":
-        return _doubtful(value, f"{cell.coordinate} holds the error {value}. Mend its formula.")
+        return _damaged(value, f"{cell.coordinate} holds the error {value}. Mend its formula.")
     if isinstance(value, str):
         return value.replace("_x000D_", "").strip() if "_x000D_" in value else value.strip()
     if isinstance(value, datetime.date | datetime.time | datetime.timedelta):
         reason = "has been turned into a date or time. Format it as text, and type it anew."
-        return _doubtful(str(value), f"{cell.coordinate} {reason}")
+        return _damaged(str(value), f"{cell.coordinate} {reason}")
     if isinstance(value, int | float) and abs(value) >= _EXACT:
         reason = "has lost digits. Format it as text, and type it anew."
-        return _doubtful(str(value), f"{cell.coordinate} {reason}")
+        return _damaged(str(value), f"{cell.coordinate} {reason}")
     return f"{value:.15g}" if isinstance(value, float) else str(value)
 
 
 def _result(cell: Any) -> str:
     if cell.value is None and cell.data_type != "str":
         reason = "is a formula that was never computed. Open the workbook, and save it again."
-        return _doubtful("=", f"{cell.coordinate} {reason}")
+        return _damaged("=", f"{cell.coordinate} {reason}")
     return _text(cell)
 
 
-def _doubtful(text: str, reason: str) -> _Doubtful:
-    cell = _Doubtful(text)
+def _damaged(text: str, reason: str) -> _DamagedCell:
+    cell = _DamagedCell(text)
     cell.reason = reason
     return cell
