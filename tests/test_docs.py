@@ -1,13 +1,19 @@
 """The manual's examples run, on the bundled model where they name a large one."""
 
+import pkgutil
 import re
+import shlex
+import shutil
 
 import pytest
+import typer
 
 import diffattn
+from diffattn import cli
 from diffattn.jobs.batch.plan import plan
 from diffattn.recipe.model import Recipe
 from tests import ROOT
+from tests.command import forks, in_a_fork
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
@@ -45,6 +51,38 @@ def test_recipe_example(text, tmp_path):
     assert any(job.recipe.processors for job in plan(path, Recipe(), {}))
     if "prompts:" not in text:
         assert Recipe.read(path).processors
+
+
+COMMANDS = [
+    shlex.split(line, comments=True)[1:]
+    for line in dict.fromkeys(
+        line for each in examples("sh") for line in each.values[0].replace("\\\n", "").splitlines()
+    )
+    if line.startswith("diffattn ")
+]
+# These name a real checkpoint, or a file that an earlier command on one would make.
+NEEDS_DOWNLOAD = re.compile(r"^ui|--model (?!demo:)|--recipe")
+
+
+@forks  # so that a plugin's methods stay out of other tests
+@pytest.mark.parametrize("words", COMMANDS, ids=" ".join)
+def test_command_example(words, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    for folder in ("assets/examples", "examples"):
+        shutil.copytree(ROOT / folder, folder)
+    if NEEDS_DOWNLOAD.search(" ".join(words)):
+        command = typer.main.get_command(cli.app).commands[words[0]]
+        given = command.make_context(words[0], words[1:]).params
+        Recipe(processors=given.get("use") or (), scheduler=given.get("scheduler"))
+    else:
+        small = ("--size", 64, "--frames", 5) if "demo:video-large" in words else ()
+        assert in_a_fork(lambda: None, *words, "--steps", 2, *small) == 0
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_names_that_a_page_shows_exist(page):
+    for name in re.findall(r"(?<![\w./-])diffattn(?:\.\w+)+", page.read_text("utf-8")):
+        pkgutil.resolve_name(name)
 
 
 def anchors(page):
