@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -17,6 +17,14 @@ from pydantic import (
 
 from diffattn.errors import SettingError, suggest
 from diffattn.prompts import words
+
+if TYPE_CHECKING:
+    from pydantic._internal._model_construction import ModelMetaclass
+
+    # With pydantic's own metaclass, a type checker lets each subclass take keywords alone.
+    class _Metaclass(ModelMetaclass): ...
+else:
+    _Metaclass = type(BaseModel)
 
 
 def _listed(value: Any) -> Any:
@@ -76,7 +84,7 @@ Heads = Annotated[tuple[Annotated[int, Field(ge=0)], ...], Field(min_length=1), 
 Branches = Literal["positive", "negative", "both"]
 
 
-class Settings(BaseModel):
+class Settings(BaseModel, metaclass=_Metaclass):
     """Typed, frozen settings whose errors name the setting and its near matches."""
 
     model_config = ConfigDict(
@@ -87,7 +95,20 @@ class Settings(BaseModel):
         use_attribute_docstrings=True,
     )
 
-    def __init__(self, /, **settings: Any) -> None:
+    # The settings that can be given by position. By default the first that is required.
+    positional_settings: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(self, /, *values: Any, **settings: Any) -> None:
+        cls = type(self)
+        required = [name for name, field in cls.model_fields.items() if field.is_required()]
+        names = cls.positional_settings or required[:1]
+        if len(values) > len(names):
+            allowed = f"only {' and '.join(map(repr, names))}" if names else "no setting"
+            raise SettingError(f"{cls.__name__} takes {allowed} by position. Write name=value.")
+        for name, value in zip(names, values, strict=False):
+            if name in settings:
+                raise SettingError(f"{cls.__name__} is given {name!r} twice. Keep one.")
+            settings[name] = value
         try:
             super().__init__(**settings)
         except ValidationError as error:
@@ -97,10 +118,8 @@ class Settings(BaseModel):
 
     @classmethod
     def from_settings(cls, settings: Mapping[Any, Any]) -> Self:
-        """Build from untrusted names and values, so that a missing one is a SettingError too."""
-        built = cls.__new__(cls)
-        Settings.__init__(built, **{str(name): value for name, value in settings.items()})
-        return built
+        """Build an instance from an untrusted mapping, whose keys need not be strings."""
+        return cls(**{str(name): value for name, value in settings.items()})
 
     @classmethod
     def _explain(cls, error: ValidationError) -> str:
