@@ -55,10 +55,6 @@ class Cast(SubjectSettings, Workflow):
     threshold: Fraction = 0.5
     """A subject lies where its map is above this share of its range."""
 
-    def __init__(self, subjects: Sequence[str], **settings: Any) -> None:
-        settings["subjects"] = subjects
-        super().__init__(**settings)
-
     @model_validator(mode="after")
     def _one_for_each(self) -> Self:
         if len({each.lower() for each in self.subjects}) < len(self.subjects):

@@ -32,10 +32,6 @@ class Insert(BrushStrengths, Workflow):
     subject: Picture
     """A picture of the subject alone, on white or on nothing."""
 
-    def __init__(self, subject: Any, **settings: Any) -> None:
-        settings["subject"] = subject
-        super().__init__(**settings)
-
     def baseline(self) -> Workflow:
         return self.model_copy(update=dict.fromkeys(BrushStrengths.model_fields, 0.0))
 

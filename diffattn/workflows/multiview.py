@@ -1,7 +1,6 @@
 """Several views of one object, from one prompt."""
 
 import inspect
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -26,10 +25,6 @@ class Multiview(ViewSettings, Workflow):
 
     merge: Fraction = 0.75
     """The share of the run in which the views are averaged where they meet. 0 turns it off."""
-
-    def __init__(self, positions: Sequence[Any], **settings: Any) -> None:
-        settings["positions"] = positions
-        super().__init__(**settings)
 
     def baseline(self) -> Workflow:
         return self.model_copy(update={"strength": 0.0, "merge": 0.0})

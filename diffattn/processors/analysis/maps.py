@@ -1,9 +1,8 @@
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator
 
 from torch import Tensor
 
-from diffattn.extend import Call, Edit, Observe, Word
+from diffattn.extend import Call, Edit, Observe
 from diffattn.processors.analysis.observer import WordObserver
 
 
@@ -13,10 +12,6 @@ class Maps(WordObserver):
     maps[word] is the word's final attention probability, summed over its tokens and averaged over
     heads, layers and steps. After DAAM (Tang et al., 2022).
     """
-
-    def __init__(self, words: Sequence[Word], **settings: Any) -> None:
-        settings["words"] = words
-        super().__init__(**settings)
 
     def edits(self, call: Call) -> Iterator[Edit]:
         keys = call.find(self.words)

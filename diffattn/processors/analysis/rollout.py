@@ -1,11 +1,11 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-from diffattn.extend import Call, Edit, Layer, OneOrMore, Output, Recompute, Word, index_of
+from diffattn.extend import Call, Edit, Layer, OneOrMore, Output, Recompute, index_of
 from diffattn.families.base import Family, Kind
 from diffattn.kernels.dense import widen
 from diffattn.processors.analysis.observer import WordObserver
@@ -36,10 +36,6 @@ class Rollout(WordObserver):
 
     per: Annotated[tuple[Literal["step"], ...], OneOrMore] = ()
     """With step, also keep a map for each step."""
-
-    def __init__(self, words: Sequence[Word], **settings: Any) -> None:
-        settings["words"] = words
-        super().__init__(**settings)
 
     @property
     def labels(self) -> tuple[str, ...]:

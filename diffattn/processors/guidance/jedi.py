@@ -1,6 +1,6 @@
 import math
 from collections.abc import Iterable, Sequence
-from typing import Annotated, Any, ClassVar, NamedTuple
+from typing import Annotated, ClassVar, NamedTuple
 
 import torch
 from pydantic import Field, PrivateAttr
@@ -56,10 +56,6 @@ class JEDI(Processor):
     runs_side_passes: ClassVar[bool] = True
     usual_depth: ClassVar[tuple[float, float]] = (4 / 24, 16 / 24)
     _scores: dict[int, list[Tensor]] = PrivateAttr(default_factory=dict)  # by output
-
-    def __init__(self, subjects: Sequence[Word], **settings: Any) -> None:
-        settings["subjects"] = subjects
-        super().__init__(**settings)
 
     @property
     def score(self) -> Tensor:

@@ -1,7 +1,7 @@
 import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Any, ClassVar, NamedTuple
+from typing import Annotated, ClassVar, NamedTuple
 
 import torch
 from pydantic import Field, StringConstraints
@@ -64,10 +64,6 @@ class NAG(Processor):
     prompt_settings: ClassVar[tuple[str, ...]] = ("negative",)
     is_positive_only: ClassVar[bool] = True
     runs_side_passes: ClassVar[bool] = True
-
-    def __init__(self, negative: str, **settings: Any) -> None:
-        settings["negative"] = negative
-        super().__init__(**settings)
 
     def layer_kinds(self) -> Sequence[Kind]:
         return ("cross", "joint")

@@ -1,6 +1,6 @@
 import math
 from collections.abc import Sequence
-from typing import Annotated, Any, ClassVar, NamedTuple, Self
+from typing import Annotated, ClassVar, NamedTuple, Self
 
 import torch
 from pydantic import Field, model_validator
@@ -52,10 +52,6 @@ class OptiPrune(Processor):
     is_positive_only: ClassVar[bool] = True
     runs_side_passes: ClassVar[bool] = True
     usual_depth: ClassVar[tuple[float, float]] = (4 / 16, 10 / 16)
-
-    def __init__(self, subjects: Sequence[Word], **settings: Any) -> None:
-        settings["subjects"] = subjects
-        super().__init__(**settings)
 
     @model_validator(mode="after")
     def _covers_the_start(self) -> Self:

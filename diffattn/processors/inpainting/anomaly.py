@@ -1,7 +1,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated
 
 import torch
 import torch.nn.functional as F
@@ -57,10 +57,6 @@ class AnomalyDiffusion(SelectiveProcessor):
     """How far the mask is widened at first, as a share of the picture's side. It shrinks to 0."""
     mask_part: Part | None = None
     """The part of the mask that is meant, where that is not plain."""
-
-    def __init__(self, words: Sequence[Word], **settings: Any) -> None:
-        settings["words"] = words
-        super().__init__(**settings)
 
     def layer_kinds(self) -> Sequence[Kind]:
         return ("cross", "joint")

@@ -1,6 +1,6 @@
 import functools
 from collections.abc import Iterator, Sequence
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -79,10 +79,6 @@ class PAIntA(PromptInHole):
 
     during: Window = (0.0, 0.5)
     """Fractions of the run. As published, its first half."""
-
-    def __init__(self, mask: Any, **settings: Any) -> None:
-        settings["mask"] = mask
-        super().__init__(**settings)
 
     def unmet_requirement(self, family: Family) -> str | None:
         return None if family.text else "needs a prompt, and this model reads no text"

@@ -1,7 +1,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
@@ -27,10 +27,6 @@ class RASG(PromptInHole):
     """DDIM's η: r as a share of the noise that a fully random step would add."""
     variance: Literal["paper", "released"] | None = None
     """That noise. The released code's is far less, and the default where the betas rise."""
-
-    def __init__(self, mask: Any, **settings: Any) -> None:
-        settings["mask"] = mask
-        super().__init__(**settings)
 
     def layer_kinds(self) -> Sequence[Kind]:
         return ("cross", "joint")

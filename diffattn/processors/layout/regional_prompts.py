@@ -1,9 +1,9 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -74,10 +74,6 @@ class RegionalPrompts(Processor):
     prompt_settings: ClassVar[tuple[str, ...]] = ("texts",)
     needs_grid: ClassVar[bool] = True
     runs_side_passes: ClassVar[bool] = True
-
-    def __init__(self, regions: Mapping[str, Any], **settings: Any) -> None:
-        settings["regions"] = regions
-        super().__init__(**settings)
 
     @property
     def texts(self) -> list[str]:

@@ -1,5 +1,5 @@
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Annotated, Any, ClassVar
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Annotated, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -60,10 +60,6 @@ class Regions(WeightsByPlace):
     """The multiplier on a phrase's attention inside its region."""
     outside: Fraction = 0.0
     """The multiplier elsewhere. 0 makes the regions hard, and more makes them soft."""
-
-    def __init__(self, regions: Mapping[Any, Any], **settings: Any) -> None:
-        settings["regions"] = regions
-        super().__init__(**settings)
 
     def required_words(self) -> Sequence[Word]:
         return list(self.regions)

@@ -1,5 +1,5 @@
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Annotated, Any, Self
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Self
 
 import torch
 from pydantic import model_validator
@@ -53,9 +53,7 @@ class SocialDirector(WeightsByPlace):
     directions: Annotated[tuple[Word, ...], OneOrMore] = DIRECTIONS
     """The words that count as directions."""
 
-    def __init__(self, actors: Mapping[Any, Any], events: Sequence[Any] = (), **settings: Any):
-        settings.update(actors=actors, events=events)
-        super().__init__(**settings)
+    positional_settings = ("actors", "events")
 
     @model_validator(mode="after")
     def _actors_are_known(self) -> Self:

@@ -1,7 +1,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Any
+from typing import Annotated
 
 import numpy as np
 import torch
@@ -41,10 +41,6 @@ class Views(ViewSettings, SelectiveProcessor):
 
     branch: Branches = "both"
     """The guidance branch: positive, negative or both."""
-
-    def __init__(self, positions: Sequence[Any], **settings: Any) -> None:
-        settings["positions"] = positions
-        super().__init__(**settings)
 
     def layer_kinds(self) -> Sequence[Kind]:
         return ("self", "joint")

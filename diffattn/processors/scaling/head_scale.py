@@ -1,5 +1,5 @@
 from collections.abc import Iterator
-from typing import Annotated, Any
+from typing import Annotated
 
 from pydantic import Field
 
@@ -18,9 +18,7 @@ class HeadScale(SelectiveProcessor):
     branch: Branches = "both"
     """The guidance branch: positive, negative or both."""
 
-    def __init__(self, strength: float = 0.5, **settings: Any) -> None:
-        settings["strength"] = strength
-        super().__init__(**settings)
+    positional_settings = ("strength",)
 
     def edits(self, call: Call) -> Iterator[Edit]:
         if self.strength == 1:

@@ -40,9 +40,7 @@ class Piecewise(Blockwise):
     adaptive: bool = True
     """With refine: give more exact pairs to the heads and layers that need them."""
 
-    def __init__(self, density: float = 0.125, **settings: Any) -> None:
-        settings["density"] = density
-        super().__init__(**settings)
+    positional_settings = ("density",)
 
     @model_validator(mode="after")
     def _can_hold_its_tolerance(self) -> Self:

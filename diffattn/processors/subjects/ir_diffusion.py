@@ -1,7 +1,7 @@
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
+from typing import Annotated, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -75,10 +75,6 @@ class IRDiffusion(SubjectSettings, SelectiveProcessor):
     """The guidance branch: positive or both."""
 
     runs_side_passes: ClassVar[bool] = True
-
-    def __init__(self, regions: Mapping[str, Any], **settings: Any) -> None:
-        settings["regions"] = regions
-        super().__init__(**settings)
 
     @model_validator(mode="after")
     def _one_for_each(self) -> Self:

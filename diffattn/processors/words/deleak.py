@@ -1,7 +1,7 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
+from typing import Annotated, ClassVar, Literal, NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
@@ -75,10 +75,6 @@ class DeLeak(SelectiveProcessor):
     """For paper: when the edits begin, on the same clock."""
 
     needs_grid: ClassVar[bool] = True
-
-    def __init__(self, subjects: Sequence[Word], **settings: Any) -> None:
-        settings["subjects"] = subjects
-        super().__init__(**settings)
 
     @model_validator(mode="after")
     def _fits_preset(self) -> Self:

@@ -1,5 +1,5 @@
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Annotated, Any
+from typing import Annotated
 
 import torch
 from pydantic import Field
@@ -68,10 +68,6 @@ class Reweight(WordWeights):
     """The multiplier for each word or phrase."""
     others: Multiplier = 1.0
     """The multiplier for the prompt's other words. PASTA uses 0.01."""
-
-    def __init__(self, weights: Mapping[Any, float], **settings: Any) -> None:
-        settings["weights"] = weights
-        super().__init__(**settings)
 
     def required_words(self) -> Sequence[Word]:
         return list(self.weights)

@@ -54,10 +54,6 @@ class PromptToPrompt(Workflow):
     layers: Layers | None = None
     """Where attention is taken over. By default everywhere but in a UNet's fine self-attention."""
 
-    def __init__(self, target: str, **settings: Any) -> None:
-        settings["target"] = target
-        super().__init__(**settings)
-
     @model_validator(mode="after")
     def _weights_act(self) -> Self:
         if self.weights and not self.cross_attention:

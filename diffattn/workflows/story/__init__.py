@@ -40,10 +40,6 @@ class Story(StorySettings, Workflow):
     scenes_at_once: PositiveInt = 10
     """The most scenes in one prompt. Fewer are taken where the text encoder has no room."""
 
-    def __init__(self, scenes: Sequence[str], **settings: Any) -> None:
-        settings["scenes"] = scenes
-        super().__init__(**settings)
-
     def baseline(self) -> "Story":
         """A shared seed alone: each picture's prompt is the subject and its own scene."""
         return Story(self.scenes, scenes_at_once=1, express=(0, 1), strength=0)
