@@ -3,27 +3,15 @@
 To describe a model of your own, subclass `Family` and `register` it.
 """
 
+import inspect
 from typing import TypeVar
 
 from diffattn.compat import is_modular, uncompiled
 from diffattn.errors import ModelError, SettingError
-from diffattn.families import audio
-from diffattn.families.base import Family, Rotary
-from diffattn.families.image import (
-    chroma,
-    flux,
-    hidream,
-    lumina,
-    pixart,
-    qwen_image,
-    stable_diffusion,
-    unconditional,
-    z_image,
-)
+from diffattn.families import audio, flux, image, video
+from diffattn.families.base import Family, Rotary, Unknown
 from diffattn.families.streams import Stream, TracedStream
 from diffattn.families.tokens import Extras, Order, Tokens
-from diffattn.families.unknown import Unknown
-from diffattn.families.video import cogvideox, hunyuan_video, ltx_video, minimax, mochi, wan
 from diffattn.protocols import Denoiser, Pipeline
 
 __all__ = ["Extras", "Family", "Order", "Rotary", "Stream", "Tokens", "TracedStream", "register"]
@@ -73,32 +61,7 @@ def family_in(pipe: Pipeline) -> Family:
     return family_of(type(denoiser_in(pipe)))
 
 
-for _family in (
-    stable_diffusion.StableDiffusion,
-    stable_diffusion.StableDiffusion3,
-    flux.Flux,
-    flux.Flux2,
-    flux.Flux3,
-    chroma.Chroma,
-    hidream.HiDream,
-    lumina.Lumina2,
-    qwen_image.QwenImage,
-    qwen_image.QwenImage21,
-    z_image.ZImage,
-    pixart.PixArt,
-    pixart.Sana,
-    wan.Wan,
-    wan.WanVACE,
-    wan.WanAnimate,
-    cogvideox.CogVideoX,
-    hunyuan_video.HunyuanVideo,
-    hunyuan_video.HunyuanVideo15,
-    ltx_video.LTXVideo,
-    ltx_video.LTX2,
-    minimax.MiniMaxH3,
-    mochi.Mochi,
-    audio.AudioLDM2,
-    audio.StableAudio,
-    unconditional.UnconditionalUNet,
-):
-    register(_family)
+# Every class in these modules that names a denoiser is a built-in family.
+for _module in (image, flux, video, audio):
+    for _, _family in inspect.getmembers(_module, lambda each: hasattr(each, "denoiser")):
+        register(_family)

@@ -10,8 +10,14 @@ from torch import Tensor
 
 from diffattn import compat
 from diffattn.errors import ModelError
-from diffattn.families import latents, modular
-from diffattn.families.streams import Arguments, Branch, Request, Stream
+from diffattn.families.streams import (
+    Arguments,
+    Branch,
+    Request,
+    Stream,
+    TracedStream,
+    encode_with_blocks,
+)
 from diffattn.families.tokens import Extras, Grid, Tokens
 from diffattn.protocols import Denoiser, Pipeline
 
@@ -174,7 +180,7 @@ class Family:
         """The denoiser's inputs that come from this call's `prompt`."""
         pipe, given = request
         if compat.is_modular(pipe):
-            return modular.encode_text(request, self.encoded)
+            return encode_with_blocks(request, self.encoded)
         options = [value for name, value in given.items() if name.endswith("attention_kwargs")]
         offered = {
             **given,
@@ -191,7 +197,7 @@ class Family:
 
     def with_text(self, inputs: Arguments, text: Arguments) -> Arguments:
         """The inputs that change for a result of `encode_text` with as many rows."""
-        return {name: latents.like(value, inputs.get(name)) for name, value in text.items()}
+        return {name: _cast_like(value, inputs.get(name)) for name, value in text.items()}
 
     def embeddings(self, inputs: Arguments) -> Tensor:
         """The text: (rows, tokens, channels)."""
@@ -224,12 +230,12 @@ class Family:
         """From (rows, 3, [frames,] height, width) in [-1, 1] to a grid of clean latents."""
         if getattr(pipe, "vae", None) is None:
             raise ModelError(f"This {type(pipe).__name__} has no VAE to encode a picture with.")
-        return self.normalised(pipe.vae, latents.posterior_mean(pipe, pixels))
+        return self.normalised(pipe.vae, _posterior_mean(pipe, pixels))
 
     def normalised(self, vae: Any, grid: Tensor) -> Tensor:
         """The VAE's latents on the denoiser's scale."""
         config = vae.config
-        centred = latents.standardised(grid, config.get("latents_mean"), config.get("latents_std"))
+        centred = standardised(grid, config.get("latents_mean"), config.get("latents_std"))
         return (centred - (config.get("shift_factor") or 0)) * config.get("scaling_factor", 1)
 
 
@@ -294,3 +300,66 @@ class Packed(Family):
     def from_grid(self, grid: Tensor, like: Tensor) -> Tensor:
         tokens = torch.pixel_unshuffle(grid[:, :, 0], 2).flatten(2).mT
         return torch.cat([tokens, like[:, tokens.shape[1] :]], 1)
+
+
+class Unknown(Family):
+    """Any other model. Its kinds of attention and its tokens are found by probing it."""
+
+    text = ((TracedStream(),),)
+    halves_grid = True
+    is_guess = True
+    takes_step_hooks = False
+    limits = "diffattn has no description of this model. Give one with diffattn.families.register."
+
+    def kind(self, name: str, model: Denoiser) -> Kind | None:
+        is_cross = getattr(model.get_submodule(name), "is_cross_attention", False)
+        return "cross" if is_cross else "self"
+
+    def main_call(self, module: Any) -> int:
+        return self.BY_SHAPE
+
+    def patch(self, config: Any) -> Grid:
+        size = config.get("patch_size")
+        return (1, size, size) if isinstance(size, int) else (1, 1, 1)
+
+    def latent_size(self, inputs: Arguments) -> Grid:
+        # The axes of a video come in several orders, so only pictures are guessed at.
+        is_picture = getattr(inputs["latents"], "ndim", 0) == 4
+        return super().latent_size(inputs) if is_picture else (0, 0, 0)
+
+    def text_length(self, inputs: Arguments) -> int:
+        return 0
+
+    def trained_latent_size(self, config: Any) -> TrainedSize | None:
+        is_square = isinstance(config.get("sample_size"), int)
+        return super().trained_latent_size(config) if is_square else None
+
+
+def _posterior_mean(pipe: Pipeline, pixels: Tensor) -> Tensor:
+    """(rows, channels, frames, height, width), in the VAE's own scale."""
+    vae, dtype = pipe.vae, pipe.vae.dtype
+    if pixels.ndim == 4 and any(isinstance(each, torch.nn.Conv3d) for each in vae.modules()):
+        pixels = pixels[:, :, None]
+    overflows = dtype == torch.float16 and vae.config.get("force_upcast")
+    try:
+        if overflows:
+            vae.float()
+        encoded = vae.encode(pixels.to(compat.execution_device(pipe), vae.dtype))
+    finally:
+        if overflows:
+            vae.half()
+    mean = encoded.latent_dist.mode() if hasattr(encoded, "latent_dist") else encoded[0]
+    return (mean if mean.ndim == 5 else mean[:, :, None]).float()
+
+
+def standardised(
+    grid: Tensor, mean: Sequence[float] | Tensor | None, spread: Sequence[float] | Tensor | None
+) -> Tensor:
+    if mean is None or spread is None:
+        return grid
+    centre, unit = (torch.as_tensor(x).to(grid).view(-1, 1, 1, 1) for x in (mean, spread))
+    return (grid - centre) / unit
+
+
+def _cast_like(value: Any, other: Any) -> Any:
+    return value.to(other) if isinstance(value, Tensor) and isinstance(other, Tensor) else value

@@ -1,16 +1,18 @@
+"""FLUX and the models that derive from it."""
+
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from diffattn.families.base import Kind, Packed, Rotary, TrainedSize, TwoCallGuidance
-from diffattn.families.latents import standardised
+from diffattn.families.base import Kind, Packed, Rotary, TrainedSize, TwoCallGuidance, standardised
 from diffattn.families.streams import (
     SECOND_STREAM,
     Arguments,
     Branch,
     ChatStream,
     Request,
+    Stream,
     TracedStream,
 )
 from diffattn.families.tokens import Extras, Grid, Order, Tokens
@@ -122,4 +124,15 @@ class Flux3(Flux):
         return None
 
     def trained_latent_size(self, config: Any) -> None:
+        return None
+
+
+class Chroma(Flux):
+    """FLUX.1 without CLIP and the pooled vector, and with true guidance."""
+
+    denoiser = "ChromaTransformer2DModel"
+    text = ((Stream(),),)
+    takes_step_hooks = False
+
+    def checkpoint(self, config: Any) -> None:
         return None

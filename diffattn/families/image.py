@@ -1,0 +1,332 @@
+"""The families of image models, other than FLUX."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from diffattn import compat
+from diffattn.errors import ModelError
+from diffattn.families.base import (
+    Extras,
+    Family,
+    Grid,
+    Kind,
+    Packed,
+    Part,
+    Rotary,
+    SelfThenCross,
+    TrainedSize,
+    TwoCallGuidance,
+    UNet,
+)
+from diffattn.families.streams import (
+    SECOND_STREAM,
+    Arguments,
+    Branch,
+    ChatStream,
+    CroppedStream,
+    Request,
+    Stream,
+    TracedStream,
+)
+from diffattn.families.tokens import Extras, Grid, Order, Tokens
+from diffattn.protocols import Denoiser, Pipeline
+
+Z_IMAGE_MULTIPLE = 32  # learned tokens fill up the picture and the text to a multiple of this
+_HIDREAM_T5 = Stream("tokenizer_3", "text_encoder_3", "prompt_3")
+_HIDREAM_LLAMA = Stream("tokenizer_4", "text_encoder_4", "prompt_4")
+
+
+class _SecondClip(Stream):
+    """SDXL's second encoder. The refiner has no other, and gives this one its first prompt."""
+
+    def argument_in(self, request: Request) -> str:
+        return "prompt" if getattr(request.pipe, "tokenizer", None) is None else self.argument
+
+
+class StableDiffusion(UNet):
+    """SD 1.5, SD 2 and SDXL. SDXL's two CLIPs are joined on channels."""
+
+    denoiser = "UNet2DConditionModel"
+    text = ((Stream(), _SecondClip("tokenizer_2", "text_encoder_2", "prompt_2")),)
+    encoded = ("encoder_hidden_states", None, "text_embeds")
+    controlnet = "ControlNetModel"
+
+    def is_guided(self, request: Request) -> bool:
+        if hasattr(request.pipe, "get_views"):  # the panorama pipeline, whose own flag is never set
+            return request.arguments["guidance_scale"] > 1
+        return super().is_guided(request)
+
+    def with_text(self, inputs: Arguments, text: Arguments) -> Arguments:
+        changed = dict(super().with_text(inputs, text))
+        if (pooled := changed.pop("text_embeds", None)) is not None:  # SDXL
+            added = inputs["added_cond_kwargs"]
+            changed["added_cond_kwargs"] = {**added, "text_embeds": pooled.to(added["text_embeds"])}
+        return changed
+
+
+class StableDiffusion3(Family):
+    """SD3 and SD3.5: two CLIPs joined on channels, then T5, all after the picture."""
+
+    denoiser = "SD3Transformer2DModel"
+    text = ((Stream(), SECOND_STREAM), (Stream("tokenizer_3", "text_encoder_3", "prompt_3"),))
+    text_first = False
+    encoded = ("encoder_hidden_states", None, "pooled_projections")
+    patch_ends = ("pos_embed", "proj_out")
+
+    def kind(self, name: str, model: Denoiser) -> Kind:
+        return "self" if name.endswith("attn2") else "joint"
+
+    def parts(self, request: Request, evaluation: int, rows_per_output: float) -> tuple[Part, ...]:
+        is_skip_layer_guidance = evaluation > 0
+        return ("perturbed",) if is_skip_layer_guidance else super().parts(request, 0, 0)
+
+
+class UnconditionalUNet(UNet):
+    """DDPM, DDIM and their kin."""
+
+    denoiser = "UNet2DModel"
+    text = ()
+    limits = "This model reads no text."
+
+    def text_length(self, inputs: Arguments) -> int:
+        return 0
+
+    def vae_stride(self, pipe: Pipeline | None) -> tuple[int, int]:
+        autoencoder = getattr(pipe, "vqvae", None)
+        return (1, 2 ** (len(autoencoder.config.block_out_channels) - 1) if autoencoder else 1)
+
+    def gpu_dtype(self, config: Any) -> torch.dtype:
+        return torch.float32
+
+    def encode_picture(self, pipe: Pipeline, pixels: Tensor) -> Tensor:
+        if hasattr(pipe, "vqvae"):
+            return super().encode_picture(pipe, pixels)
+        return pixels[:, :, None].to(compat.execution_device(pipe), torch.float32)
+
+
+class _PixArtStream(Stream):
+    def prepare(self, text: str, request: Request, branch: Branch) -> str:
+        return compat.cleaned_caption(request.pipe, text, request.arguments["clean_caption"])
+
+
+class PixArt(SelfThenCross):
+    """PixArt-α and PixArt-Σ."""
+
+    denoiser = "PixArtTransformer2DModel"
+    text = ((_PixArtStream(),),)
+    encoded = ("encoder_hidden_states", "encoder_attention_mask")
+    patch_ends = ("pos_embed", "proj_out")
+
+    def gpu_dtype(self, config: Any) -> torch.dtype:
+        return torch.float16
+
+
+class _SanaStream(_PixArtStream, CroppedStream):
+    def prepare(self, text: str, request: Request, branch: Branch) -> str:
+        instruction = branch == "positive" and request.arguments["complex_human_instruction"]
+        return "\n".join(instruction or ()) + super().prepare(text, request, branch)
+
+
+class Sana(Family):
+    denoiser = "SanaTransformer2DModel"
+    text = ((_SanaStream(),),)
+    usual_stride = (1, 32)
+    encoded = ("encoder_hidden_states", "encoder_attention_mask")
+    limits = "Sana's self-attention is linear, and has no softmax to edit."
+
+    def kind(self, name: str, model: Denoiser) -> Kind | None:
+        return "cross" if name.endswith("attn2") else None
+
+    def is_guided(self, request: Request) -> bool:
+        # Sprint has a guidance scale and no negative branch.
+        return bool(getattr(request.pipe, "do_classifier_free_guidance", False))
+
+    def model_time(self, timestep: Tensor, config: Any) -> Tensor:
+        return timestep * config.timestep_scale
+
+
+class _QwenImageStream(Stream):
+    drops_padding = True
+
+    def is_traced(self, request: Request) -> bool:
+        # In editing, a varying number of tokens of the pictures comes before the words.
+        return compat.is_modular(request.pipe) or hasattr(request.pipe, "processor")
+
+    def prepare(self, text: str, request: Request, branch: Branch) -> str:
+        return request.pipe.prompt_template_encode.format(text)
+
+    def window(self, length: int, request: Request) -> range:
+        start = request.pipe.prompt_template_encode_start_idx
+        return range(start, min(length, start + request.arguments["max_sequence_length"]))
+
+
+class QwenImage(Packed, TwoCallGuidance):
+    denoiser = "QwenImageTransformer2DModel"
+    text = ((_QwenImageStream(),),)
+    encoded = ("encoder_hidden_states", "encoder_hidden_states_mask")
+    listed_inputs = ("img_shapes",)
+
+    def latent_size(self, inputs: Arguments) -> Grid:
+        frames, height, width = _qwen_grids(inputs)[0]
+        return (frames, 2 * height, 2 * width)
+
+    def extras(self, inputs: Arguments) -> Extras:
+        return Extras(references=sum(map(math.prod, _qwen_grids(inputs)[1:])))
+
+    def trained_latent_size(self, config: Any) -> TrainedSize:
+        return (1, 166, 166)  # 1328 × 1328 pixels; the configuration does not record it
+
+    def rotary(self, config: Any) -> Rotary:
+        return Rotary(config.axes_dims_rope, 10_000, is_centred=True)
+
+
+class QwenImage21(TwoCallGuidance):
+    """The text, with references inside it, attends causally and once. The picture sees it all."""
+
+    denoiser = "QwenImage21Transformer2DModel"
+    text = ((TracedStream(),),)
+    usual_stride = (1, 16)
+    takes_step_hooks = False
+
+    def main_call(self, module: Any) -> int:
+        return self.BY_SHAPE
+
+    def patch(self, config: Any) -> Grid:
+        return (1, 1, 1)
+
+    def latent_size(self, inputs: Arguments) -> Grid:
+        return _qwen_grids(inputs)[-1]
+
+    def tokens(self, inputs: Arguments, config: Any, request: Request | None) -> Tokens:
+        found = super().tokens(inputs, config, request)
+        # A token of the encoder that stands for a part of a reference becomes four keys.
+        widths = 1 + 3 * inputs["img_mask"][0, : found.text_length].long()
+        text, start = (widths.cumsum(0) - widths).tolist(), int(widths.sum())
+        count = start + math.prod(found.latent_size)
+        keys = [*text, *range(start, count)]
+        return found._replace(order=Order.of_keys(keys, count, range(len(text), len(keys))))
+
+    def trained_latent_size(self, config: Any) -> None:
+        return None
+
+
+def _qwen_grids(inputs: Arguments) -> list[Grid]:
+    """The picture's and those of any references."""
+    first_row = inputs["img_shapes"][0]
+    return first_row if isinstance(first_row, list) else [first_row]
+
+
+class _ZImageStream(ChatStream):
+    thinking = True
+    drops_padding = True
+
+
+class ZImage(Family):
+    denoiser = "ZImageTransformer2DModel"
+    text = ((_ZImageStream(),),)
+    text_first = False
+    text_input = "cap_feats"
+    encoded = ("cap_feats",)
+    listed_inputs = ("latents", "cap_feats")
+    prediction_sign = -1
+    guides_above = 0
+
+    def kind(self, name: str, model: Denoiser) -> Kind | None:
+        kinds: dict[str, Kind] = {"noise_refiner": "self", "layers": "joint"}
+        return kinds.get(name.partition(".")[0])  # the other refiners see no picture
+
+    def patch(self, config: Any) -> Grid:
+        return (1, 2, 2)
+
+    def latent_size(self, inputs: Arguments) -> Grid:
+        if isinstance(inputs["latents"][0], list):
+            raise ModelError("diffattn does not support Z-Image Omni. Use the plain pipeline.")
+        return tuple(inputs["latents"][0].shape[1:])
+
+    def text_length(self, inputs: Arguments) -> int:
+        return Z_IMAGE_MULTIPLE * math.ceil(max(map(len, inputs["cap_feats"])) / Z_IMAGE_MULTIPLE)
+
+    def extras(self, inputs: Arguments) -> Extras:
+        return Extras(after=-(math.prod(self.latent_size(inputs)) // 4) % Z_IMAGE_MULTIPLE)
+
+    def trained_latent_size(self, config: Any) -> TrainedSize:
+        return (1, 128, 128)  # 1024 × 1024 pixels; the configuration does not record it
+
+    def rotary(self, config: Any) -> Rotary:
+        return Rotary(config.axes_dims, config.rope_theta)
+
+    def parts(self, request: Request, evaluation: int, rows_per_output: float) -> tuple[Part, ...]:
+        # Guidance can stop in the middle of a run.
+        return ("positive", "negative") if rows_per_output == 2 else ("positive",)
+
+    def guidance_scale(self, request: Request) -> float:
+        return 1 + request.arguments["guidance_scale"]
+
+    def unguided(self, pipe: Pipeline) -> dict[str, float]:
+        return {"guidance_scale": 0.0}
+
+    def embeddings(self, inputs: Arguments) -> Tensor:
+        return pad_sequence(inputs["cap_feats"], batch_first=True)
+
+    def with_embeddings(self, inputs: Arguments, embeddings: Tensor) -> Arguments:
+        pairs = zip(embeddings, inputs["cap_feats"], strict=True)
+        return {"cap_feats": [new[: len(old)] for new, old in pairs]}
+
+    def with_timestep(self, inputs: Arguments, timestep: Tensor, config: Any) -> Arguments:
+        return {"t": (1 - timestep / 1000).to(inputs["t"]).expand_as(inputs["t"])}
+
+    def to_grid(self, given: Any, size: Grid) -> Tensor:
+        return torch.stack(given) if isinstance(given, list) else super().to_grid(given, size)
+
+    def from_grid(self, grid: Tensor, like: Any) -> Any:
+        return list(grid) if isinstance(like, list) else super().from_grid(grid, like)
+
+
+class Lumina2(TwoCallGuidance):
+    """Each row has its own words, then the picture, then the padding."""
+
+    denoiser = "Lumina2Transformer2DModel"
+    text = ((TracedStream(),),)
+    takes_step_hooks = False
+
+    def kind(self, name: str, model: Denoiser) -> Kind | None:
+        kinds: dict[str, Kind] = {"noise_refiner": "self", "layers": "joint"}
+        return kinds.get(name.partition(".")[0])  # the other refiner sees no picture
+
+    def tokens(self, inputs: Arguments, config: Any, request: Request | None) -> Tokens:
+        found, words = super().tokens(inputs, config, request), inputs["encoder_attention_mask"]
+        lengths = words.sum(1, keepdim=True).long().cpu()
+        text = torch.arange(int(lengths.max()))
+        if lengths.min() < len(text):
+            picture = torch.arange(math.prod(found.latent_size) // config.patch_size**2)
+            places = torch.cat([text + (text >= lengths) * len(picture), picture + lengths], 1)
+            found = found._replace(order=Order.of_rows(places))
+        return found._replace(text_length=len(text))
+
+
+class HiDream(Family):
+    """Each word is there three times: from T5, from Llama's last layer and from this block's."""
+
+    denoiser = "HiDreamImageTransformer2DModel"
+    text = ((_HIDREAM_T5,), (_HIDREAM_LLAMA,), (_HIDREAM_LLAMA,))
+    text_first = False
+    takes_step_hooks = False
+
+    def text_length(self, inputs: Arguments) -> int:
+        llama = inputs["encoder_hidden_states_llama3"]  # layers, rows, tokens, channels
+        return inputs["encoder_hidden_states_t5"].shape[1] + 2 * llama.shape[2]
+
+    def tokens(self, inputs: Arguments, config: Any, request: Request | None) -> Tokens:
+        found, area = super().tokens(inputs, config, request), config.patch_size**2
+        # A picture that is not square is filled up to the largest.
+        filling = (math.prod(config.max_resolution) - math.prod(found.latent_size)) // area
+        _, height, width = found.latent_size
+        return found._replace(extras=Extras(after=0 if height == width else filling))
+
+    def trained_latent_size(self, config: Any) -> TrainedSize:
+        height, width = config.max_resolution
+        return (1, height, width)

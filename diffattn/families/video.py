@@ -1,0 +1,291 @@
+"""The families of video models."""
+
+import math
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from diffattn.errors import ModelError
+from diffattn.families.base import (
+    Family,
+    Grid,
+    Kind,
+    Part,
+    Rotary,
+    SelfThenCross,
+    TrainedSize,
+    TwoCallGuidance,
+    standardised,
+)
+from diffattn.families.streams import (
+    Arguments,
+    Branch,
+    CroppedStream,
+    Request,
+    Stream,
+    TracedStream,
+)
+from diffattn.families.tokens import Extras, Grid, Order, Tokens
+from diffattn.protocols import Denoiser, Pipeline
+
+# By blocks and heads. The 14B models come in several sizes that share one configuration.
+_WAN_TRAINED_SIZES = {
+    (30, 12): (21, 60, 104),  # 1.3B: 81 frames of 832 × 480
+    (30, 24): (31, 44, 80),  # 5B: 121 frames of 1280 × 704, with a stride of 16
+}
+
+
+class _WanStream(Stream):
+    def prepare(self, text: str, request: Request, branch: Branch) -> str:
+        from diffusers.pipelines.wan.pipeline_wan import prompt_clean
+
+        return prompt_clean(text)
+
+
+class Wan(SelfThenCross, TwoCallGuidance):
+    """Wan 2.1 and 2.2, from text or from a picture."""
+
+    denoiser = "WanTransformer3DModel"
+    text = ((_WanStream(),),)
+    fps = 16
+    float32_parts = ("vae", "image_encoder")
+
+    def main_call(self, module: Any) -> int:
+        return 0 if module.add_k_proj is None else 1  # after the one for the starting picture
+
+    def patch(self, config: Any) -> Grid:
+        return tuple(config.patch_size)
+
+    def trained_latent_size(self, config: Any) -> TrainedSize | None:
+        return _WAN_TRAINED_SIZES.get((config.num_layers, config.num_attention_heads))
+
+    def rotary(self, config: Any) -> Rotary:
+        side = 2 * (config.attention_head_dim // 6)
+        return Rotary((config.attention_head_dim - 2 * side, side, side), 10_000)
+
+    def from_picture(self, pipeline_config: Any) -> str | None:
+        return "WanImageToVideoPipeline" if pipeline_config.get("expand_timesteps") else None
+
+
+class WanVACE(Wan):
+    """Its control blocks run first, on tokens in the video's own grid."""
+
+    denoiser = "WanVACETransformer3DModel"
+    takes_step_hooks = False
+
+    def run_order(self, name: str) -> int:
+        return -name.startswith("vace_blocks")
+
+    def tokens(self, inputs: Arguments, config: Any, request: Request | None) -> Tokens:
+        found = super().tokens(inputs, config, request)
+        if not (request and request.arguments.get("reference_images")):
+            return found
+        frames = (request.arguments["num_frames"] - 1) // self.vae_stride(request.pipe)[0] + 1
+        return _with_reference_frames(found, found.latent_size[0] - frames, config)
+
+
+class WanAnimate(Wan):
+    """The character's picture is the first frame. A long clip is made in segments."""
+
+    denoiser = "WanAnimateTransformer3DModel"
+    takes_step_hooks = False
+
+    def kind(self, name: str, model: Denoiser) -> Kind | None:
+        return None if name.startswith("face_adapter") else super().kind(name, model)
+
+    def tokens(self, inputs: Arguments, config: Any, request: Request | None) -> Tokens:
+        found = _with_reference_frames(super().tokens(inputs, config, request), 1, config)
+        given = request.arguments if request else {}
+        frames = 0 if given.get("pose_video") is None else len(given["pose_video"])
+        return found._replace(is_tile=frames > given.get("segment_frame_length", frames))
+
+
+def _with_reference_frames(tokens: Tokens, references: int, config: Any) -> Tokens:
+    """The first frames are reference pictures, and no part of the clip."""
+    (frames, height, width), (_, high, wide) = tokens.latent_size, config.patch_size
+    before = Extras(before=references * (height // high) * (width // wide))
+    return tokens._replace(latent_size=(frames - references, height, width), extras=before)
+
+
+class CogVideoX(Family):
+    denoiser = "CogVideoXTransformer3DModel"
+    fps = 8
+    shared_inputs = ("image_rotary_emb", "ofs")
+
+    def patch(self, config: Any) -> Grid:
+        return (config.patch_size_t or 1, config.patch_size, config.patch_size)
+
+    def latent_size(self, inputs: Arguments) -> Grid:
+        _, frames, _, height, width = inputs["latents"].shape
+        return (frames, height, width)
+
+    def trained_latent_size(self, config: Any) -> TrainedSize:
+        if config.patch_size_t:  # CogVideoX 1.5 records the size of its RoPE table instead
+            return (21, 96, 170)  # 81 frames of 1360 × 768
+        frames = (config.sample_frames - 1) // config.temporal_compression_ratio + 1
+        return (frames, config.sample_height, config.sample_width)
+
+    def gpu_dtype(self, config: Any) -> torch.dtype:
+        # The 2B model, the only one without RoPE, was trained in float16.
+        return torch.bfloat16 if config.get("use_rotary_positional_embeddings") else torch.float16
+
+    def to_grid(self, given: Tensor, size: Grid) -> Tensor:
+        return given.transpose(1, 2)
+
+    def from_grid(self, grid: Tensor, like: Tensor) -> Tensor:
+        return grid.transpose(1, 2)
+
+
+class _HunyuanStream(CroppedStream):
+    def prepare(self, text: str, request: Request, branch: Branch) -> str:
+        return request.arguments["prompt_template"]["template"].format(text)
+
+
+class HunyuanVideo(TwoCallGuidance):
+    """Only Llama's tokens reach attention; CLIP gives the pooled vector."""
+
+    denoiser = "HunyuanVideoTransformer3DModel"
+    text: ClassVar[tuple[tuple[Stream, ...], ...]] = ((_HunyuanStream(),),)
+    text_first = False
+    fps = 24
+    encoded = ("encoder_hidden_states", "pooled_projections", "encoder_attention_mask")
+
+    def kind(self, name: str, model: Denoiser) -> Kind | None:
+        return None if name.startswith("context_embedder") else "joint"  # it refines text alone
+
+    def patch(self, config: Any) -> Grid:
+        return (config.patch_size_t, config.patch_size, config.patch_size)
+
+    def trained_latent_size(self, config: Any) -> TrainedSize | None:
+        return (33, 90, 160)  # 129 frames of 1280 × 720; the configuration does not record it
+
+    def rotary(self, config: Any) -> Rotary:
+        return Rotary(config.rope_axes_dim, config.rope_theta)
+
+
+class HunyuanVideo15(HunyuanVideo):
+    """After the video come a picture's tokens, ByT5's and Qwen's, and then all their padding."""
+
+    denoiser = "HunyuanVideo15Transformer3DModel"
+    text = ((TracedStream(),),)
+    usual_stride = (4, 16)
+    takes_step_hooks = False
+
+    def tokens(self, inputs: Arguments, config: Any, request: Request | None) -> Tokens:
+        found, seen = super().tokens(inputs, config, request), inputs["image_embeds"]
+        masks = [inputs["encoder_attention_mask_2"], inputs["encoder_attention_mask"]]
+        kept = torch.cat([seen.any().expand(seen.shape[:2]), *(each.bool() for each in masks)], 1)
+        places = (~kept).cpu().int().argsort(dim=1, stable=True).argsort(1)
+        video = torch.arange(math.prod(found.latent_size) // math.prod(self.patch(config)))
+        order = Order.of_rows(torch.cat([video.expand(len(kept), -1), len(video) + places], 1))
+        return found._replace(extras=Extras(after=kept.shape[1] - found.text_length), order=order)
+
+    def trained_latent_size(self, config: Any) -> None:
+        return None  # it comes in several sizes, each trained at many shapes
+
+
+class LTXVideo(SelfThenCross):
+    """It was trained at many sizes at once, so it has no one training size."""
+
+    denoiser = "LTXVideoTransformer3DModel"
+    fps = 25
+    usual_stride = (8, 32)
+    encoded = ("encoder_hidden_states", "encoder_attention_mask")
+
+    def patch(self, config: Any) -> Grid:
+        return (config.patch_size_t, config.patch_size, config.patch_size)
+
+    def latent_size(self, inputs: Arguments) -> Grid:
+        if inputs.get("num_frames") is None:
+            raise ModelError(
+                "This pipeline does not tell LTX-Video its grid. Use LTXPipeline or "
+                "LTXImageToVideoPipeline."
+            )
+        return (inputs["num_frames"], inputs["height"], inputs["width"])
+
+    def vae_stride(self, pipe: Pipeline | None) -> tuple[int, int]:
+        if pipe is None:
+            return self.usual_stride
+        return (pipe.vae_temporal_compression_ratio, pipe.vae_spatial_compression_ratio)
+
+    def to_grid(self, given: Tensor, size: Grid) -> Tensor:
+        return given.mT.unflatten(2, size)
+
+    def from_grid(self, grid: Tensor, like: Tensor) -> Tensor:
+        return grid.flatten(2).mT
+
+    def normalised(self, vae: Any, grid: Tensor) -> Tensor:
+        return standardised(grid, vae.latents_mean, vae.latents_std) * vae.config.scaling_factor
+
+    def from_picture(self, pipeline_config: Any) -> str:
+        return "LTXImageToVideoPipeline"
+
+
+class _LTX2Stream(Stream):
+    drops_padding = True  # the connectors move the words to the front
+
+    def prepare(self, text: str, request: Request, branch: Branch) -> str:
+        return text.strip()
+
+
+class LTX2(LTXVideo):
+    """Only the video's attention to itself and to the text is edited, and not the sound's."""
+
+    denoiser = "LTX2VideoTransformer3DModel"
+    text = ((_LTX2Stream(),),)
+    fps = 24
+    takes_step_hooks = False
+
+    def kind(self, name: str, model: Denoiser) -> Kind | None:
+        return super().kind(name, model) if name.endswith((".attn1", ".attn2")) else None
+
+    def extras(self, inputs: Arguments) -> Extras:
+        return Extras(after=inputs["latents"].shape[1] - math.prod(self.latent_size(inputs)))
+
+    def parts(self, request: Request, evaluation: int, rows_per_output: float) -> tuple[Part, ...]:
+        is_perturbed = evaluation and rows_per_output == 1
+        return ("perturbed",) if is_perturbed else super().parts(request, 0, 0)
+
+    def from_picture(self, pipeline_config: Any) -> str:
+        return "LTX2ImageToVideoPipeline"
+
+
+class MiniMaxH3(Family):
+    """One sequence: the text, any keyframes or references, the sound, and last the video."""
+
+    denoiser = "MiniMaxH3Transformer3DModel"
+    text = ((TracedStream(),),)
+    fps = 24
+    usual_stride = (4, 16)
+    takes_step_hooks = False
+
+    def kind(self, name: str, model: Denoiser) -> Kind | None:
+        return None if name.startswith("token_refiner") else "joint"
+
+    def patch(self, config: Any) -> Grid:
+        return tuple(config.patch_size)
+
+    def tokens(self, inputs: Arguments, config: Any, request: Request | None) -> Tokens:
+        start = int(inputs["audio_indices"].max()) + 1
+        sides = [len(torch.unique(axis)) for axis in inputs["position_ids"][start:].T]
+        frames, height, width = (n * p for n, p in zip(sides, self.patch(config), strict=True))
+        text = self.text_length(inputs)
+        return Tokens((frames, height, width), Extras(before=start - text), text)
+
+    def vae_stride(self, pipe: Pipeline | None) -> tuple[int, int]:
+        return self.usual_stride
+
+
+class Mochi(Family):
+    denoiser = "MochiTransformer3DModel"
+    text_first = False
+    fps = 30
+    usual_stride = (6, 8)
+    encoded = ("encoder_hidden_states", "encoder_attention_mask")
+
+    def main_call(self, module: Any) -> None:
+        return None  # each row attends on its own, with its padding taken out
+
+    def trained_latent_size(self, config: Any) -> TrainedSize:
+        return (28, 60, 106)  # 163 frames of 848 × 480; the configuration does not record it
