@@ -14,8 +14,10 @@ from .processors.guidance.jedi import JEDI as JEDI
 from .processors.guidance.nag import NAG as NAG
 from .processors.guidance.optiprune import OptiPrune as OptiPrune
 from .processors.inpainting.anomaly import AnomalyDiffusion as AnomalyDiffusion
+from .processors.inpainting.brush import InContextBrush as InContextBrush
 from .processors.inpainting.painta import PAIntA as PAIntA
 from .processors.inpainting.rasg import RASG as RASG
+from .processors.layout.ir_diffusion import IRDiffusion as IRDiffusion
 from .processors.layout.regional_prompts import RegionalPrompts as RegionalPrompts
 from .processors.layout.regions import Regions as Regions
 from .processors.layout.social_director import SocialDirector as SocialDirector
@@ -33,8 +35,6 @@ from .processors.sparse.sla import SLA as SLA
 from .processors.sparse.thresholds import BlockThreshold as BlockThreshold
 from .processors.sparse.thresholds import TopTheta as TopTheta
 from .processors.sparse.token_prune import TokenPrune as TokenPrune
-from .processors.subjects.brush import InContextBrush as InContextBrush
-from .processors.subjects.ir_diffusion import IRDiffusion as IRDiffusion
 from .processors.words.deleak import DeLeak as DeLeak
 from .processors.words.emphasis import Emphasis as Emphasis
 from .processors.words.reweight import Reweight as Reweight

@@ -11,8 +11,8 @@ from benchmarks.effects.trials import Options, Prompt, Run, Trial
 from benchmarks.measure import table
 from diffattn.extend import Processor
 from diffattn.images.heat import as_image
+from diffattn.processors.layout.ir_diffusion import IRDiffusion
 from diffattn.processors.layout.regions import Regions
-from diffattn.processors.subjects.ir_diffusion import IRDiffusion
 from training import judge, scenes
 
 VARIANTS: dict[str, dict[str, Any]] = {

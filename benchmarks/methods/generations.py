@@ -28,10 +28,9 @@ from diffattn import (
 )
 from diffattn.extend import Processor
 from diffattn.extend.settings import changed
-from diffattn.fitting import tune
+from diffattn.fitting import psnr, tune
 from diffattn.fitting.calibrate import calibrate
 from diffattn.fitting.distil import distil
-from diffattn.fitting.samples import psnr
 from training.scenes import describe
 
 STEPS, BLOCKS = 10, 32

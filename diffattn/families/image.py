@@ -10,9 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 from diffattn import compat
 from diffattn.errors import ModelError
 from diffattn.families.base import (
-    Extras,
     Family,
-    Grid,
     Kind,
     Packed,
     Part,

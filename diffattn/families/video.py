@@ -9,7 +9,6 @@ from torch import Tensor
 from diffattn.errors import ModelError
 from diffattn.families.base import (
     Family,
-    Grid,
     Kind,
     Part,
     Rotary,

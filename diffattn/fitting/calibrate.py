@@ -11,7 +11,7 @@ from diffattn.errors import SettingError
 from diffattn.extend import Call, Edit, Processor, State
 from diffattn.extend.settings import changed
 from diffattn.families.base import Kind
-from diffattn.fitting.samples import Sample
+from diffattn.fitting import Sample
 from diffattn.processors.sparse.stored import Stored
 from diffattn.processors.sparse.thresholds import Calibrated
 

@@ -20,7 +20,7 @@ from diffattn.errors import ModelError, SettingError
 from diffattn.extend import Call
 from diffattn.extend.settings import changed
 from diffattn.families import denoisers_of
-from diffattn.fitting.samples import Sample
+from diffattn.fitting import Sample
 from diffattn.processors.sparse.learned import Learned
 from diffattn.processors.sparse.stored import Stored
 from diffattn.protocols import Denoiser, Pipeline

@@ -13,7 +13,7 @@ from diffattn.errors import ModelError, SettingError
 from diffattn.extend import Processor, SelectiveProcessor
 from diffattn.extend.settings import changed
 from diffattn.families import denoisers_of
-from diffattn.fitting.samples import Sample
+from diffattn.fitting import Sample
 from diffattn.protocols import Pipeline
 
 Head = tuple[str, int]  # a layer's name, and a number

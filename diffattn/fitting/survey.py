@@ -17,7 +17,7 @@ from diffattn.extend import Call, Edit, Processor, Sparse
 from diffattn.extend.report import Log
 from diffattn.extend.settings import changed
 from diffattn.families.base import Kind
-from diffattn.fitting.samples import Sample
+from diffattn.fitting import Sample
 from diffattn.timing.speed import Stopwatch
 
 SMALLEST_LAYER = 64  # in tokens: below, there are too few blocks to choose among

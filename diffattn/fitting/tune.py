@@ -20,7 +20,7 @@ from torch import Tensor
 from diffattn.errors import ModelError, SettingError
 from diffattn.extend import Processor, Sparse
 from diffattn.extend.settings import changed
-from diffattn.fitting.samples import Sample, psnr, psnrs
+from diffattn.fitting import Sample, psnr, psnrs
 from diffattn.fitting.survey import SMALLEST_LAYER, Cell, Measurement, survey
 from diffattn.processors.sparse.block_sparse import BlockSparse
 from diffattn.processors.sparse.piecewise import Piecewise

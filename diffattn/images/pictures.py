@@ -13,12 +13,11 @@ from typing import Annotated, Any
 
 import numpy as np
 import pillow_heif
-from PIL import ExifTags, Image, ImageFile, ImageOps
+from PIL import ExifTags, Image, ImageCms, ImageFile, ImageOps
 from pydantic import BeforeValidator
 
 from diffattn.errors import SettingError
 from diffattn.images import masks, reading
-from diffattn.images.colours import in_srgb
 from diffattn.images.reading import in_words, say, terms
 
 pillow_heif.register_heif_opener()
@@ -32,6 +31,8 @@ _DISTORTION = 0.1  # of the aspect ratio too
 _ROWS_AT_ONCE = 256  # of an array, which in float64 takes eight times its memory
 _IS_READ = "diffattn mask"  # in the `info` of a mask whose part has been chosen already
 _ONLY_INLINE = contextvars.ContextVar("only_inline", default=False)
+_SRGB_PRIMARIES = (1, 2)  # in a HEIC's numbered profile: BT.709, or none stated
+_PROBE = Image.fromarray((51 * np.indices((6, 6, 6))).astype(np.uint8).T.reshape(6, 36, 3).copy())
 
 
 def read_picture(source: Any, is_data: bool = False) -> Image.Image:
@@ -330,3 +331,37 @@ def _white_of(array: np.ndarray, name: str) -> Any:
     if has_alpha and array[..., -1].max() > white:
         return np.array([white] * (array.shape[-1] - 1) + [65535])
     return white
+
+
+def in_srgb(picture: Image.Image, name: str) -> Image.Image:
+    """Of mode L, RGB, RGBA or CMYK. It is returned as it is if there is nothing to convert."""
+    if not (embedded := picture.info.get("icc_profile")):
+        if picture.info.get("nclx_profile", {}).get("color_primaries", 1) not in _SRGB_PRIMARIES:
+            fact = f"{name} has wide or HDR colours but no ICC profile"
+            if terms().tidy_pictures and terms().levels == "auto":
+                raise SettingError(
+                    f"{fact}, and would come out pale. Export it in sRGB, or set `levels` to fixed "
+                    "to take its values as they are."
+                )
+            say(f"{fact}, and is taken as sRGB.")
+        return picture
+    try:
+        profile = ImageCms.ImageCmsProfile(io.BytesIO(embedded))
+        is_grey = profile.profile.xcolor_space.strip() == "GRAY"
+        mode = "CMYK" if picture.mode == "CMYK" else "L" if is_grey else "RGB"
+        transform = ImageCms.buildTransform(profile, ImageCms.createProfile("sRGB"), mode, "RGB")
+    except (OSError, ImageCms.PyCMSError):
+        say(f"{name} has a colour profile that cannot be used, and is taken as sRGB.")
+        return picture
+    probe = _PROBE.convert(mode)
+    if np.abs(np.asarray(transform.apply(probe), int) - probe.convert("RGB")).max() <= 1:
+        return picture  # one of the many profiles of sRGB itself
+    label = " ".join((profile.profile.profile_description or "unnamed").split())[:60]
+    if not terms().tidy_pictures:
+        say(f"{name} has the colour profile {label!r}, which is ignored without `tidy_pictures`.")
+        return picture
+    say(f"{name} is converted from the colour profile {label!r} to sRGB.")
+    converted = transform.apply(picture if picture.mode == mode else picture.convert(mode))
+    if picture.mode == "RGBA":
+        converted.putalpha(picture.getchannel("A"))
+    return converted

@@ -20,7 +20,7 @@ from diffattn.images.reading import in_words, one_job, say
 from diffattn.images.regions import Region
 from diffattn.protocols import Pipeline
 from diffattn.recipe.model import Recipe
-from diffattn.workflows.canvas import at_usual_area, shape_for, trained_size
+from diffattn.workflows.sizes import at_usual_area, shape_for, trained_size
 
 MARKED_SIDE = 1024  # pixels, at the most, of the picture that shows a mask
 

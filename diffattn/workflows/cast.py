@@ -20,14 +20,23 @@ from diffattn.images.heat import as_image, stretched
 from diffattn.images.regions import Region
 from diffattn.processors.analysis.maps import Maps
 from diffattn.processors.analysis.observer import Observer
-from diffattn.processors.analysis.smoothing import smoothed
+from diffattn.processors.analysis.running_maps import smoothed
+from diffattn.processors.layout.ir_diffusion import IRDiffusion, Pictures, SubjectSettings
 from diffattn.processors.layout.regions import Regions
-from diffattn.processors.subjects.ir_diffusion import IRDiffusion, Pictures, SubjectSettings
 from diffattn.prompts.words import Marked, occurrences
 from diffattn.protocols import Pipeline
-from diffattn.workflows import series
 from diffattn.workflows.pipelines import check_classic
-from diffattn.workflows.series import Generate, Text, Texts
+from diffattn.workflows.scenes import (
+    Generate,
+    Text,
+    Texts,
+    collecting,
+    from_one_noise,
+    plain_text,
+    prompt_of,
+    require_somewhere,
+    stacks_for,
+)
 
 SETTLED = (0.5, 1.0)  # before, a map also shows where its subject might have gone
 ZOOM = 4  # of a map, so that the edge of a mask can run through a token
@@ -81,19 +90,19 @@ class Cast(SubjectSettings, Workflow):
     def run(self, pipe: Pipeline, *processors: Processor, **arguments: Any) -> WorkflowOutput:
         check_classic(self, pipe)
         self.check_pictures(arguments.pop("image", None), arguments.pop("mask", None))
-        start = series.prompt_of(self, pipe, arguments)
+        start = prompt_of(self, pipe, arguments)
         prompts = [f"{start} {scene}".strip() for scene in self.scenes or [""]]
-        plain = [series.plain_text(prompt, processors) for prompt in prompts]
+        plain = [plain_text(prompt, processors) for prompt in prompts]
         self._check(pipe, plain, arguments)
-        stacks = series.stacks_for(plain, processors)
-        generate = series.from_one_noise(pipe, arguments)
+        stacks = stacks_for(plain, processors)
+        generate = from_one_noise(pipe, arguments)
 
         portraits: dict[str, Any] = {}
         if self.strength or self.isolate:
             images = self.images or self._portraits(pipe, generate, arguments.get("generator"))
             portraits = dict(zip(self.subjects, images, strict=True))
         pictures: list[Any] = []
-        with series.collecting(processors):
+        with collecting(processors):
             for prompt, text, stack in zip(prompts, plain, stacks, strict=True):
                 cast = {s: each for s, each in portraits.items() if occurrences(s, Marked(text))}
                 own = self._placed(pipe, generate, prompt, stack, cast) if cast else []
@@ -109,7 +118,7 @@ class Cast(SubjectSettings, Workflow):
                 "Cast makes one picture for each scene. Leave out `num_images_per_prompt`."
             )
         for subject in self.subjects:
-            series.require_somewhere(subject, prompts)
+            require_somewhere(subject, prompts)
 
     def _portraits(self, pipe: Pipeline, generate: Generate, generator: Any) -> list[Image.Image]:
         """Each on a transparent ground. One noise for all would make them alike."""

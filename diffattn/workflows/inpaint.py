@@ -29,8 +29,8 @@ from diffattn.images.pictures import resized_mask
 from diffattn.processors.inpainting.painta import PAIntA
 from diffattn.processors.inpainting.rasg import RASG
 from diffattn.protocols import Pipeline
-from diffattn.workflows.canvas import framed, warn_of_coarser_work, working_size
 from diffattn.workflows.pipelines import check_classic
+from diffattn.workflows.sizes import framed, warn_of_coarser_work, working_size
 
 MARGINS_PER_SIDE = 80
 UPSCALING = {"num_inference_steps": 20, "guidance_scale": 7.5, "noise_level": 20}

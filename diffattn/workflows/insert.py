@@ -9,11 +9,11 @@ from PIL import Image, ImageOps
 from diffattn.extend import Processor, Workflow, WorkflowOutput
 from diffattn.images.pictures import Picture, read_picture
 from diffattn.images.reading import our_limits, say, terms
-from diffattn.processors.subjects.brush import BrushStrengths, InContextBrush
+from diffattn.processors.inpainting.brush import BrushStrengths, InContextBrush
 from diffattn.protocols import Pipeline
-from diffattn.workflows.canvas import framed, warn_of_coarser_work, working_size
 from diffattn.workflows.inpaint import Inpaint
 from diffattn.workflows.pipelines import check_classic
+from diffattn.workflows.sizes import framed, warn_of_coarser_work, working_size
 
 PUBLISHED_AREA = 768 * 768  # of each of the two halves
 MULTIPLE = 32  # of a side, for every model

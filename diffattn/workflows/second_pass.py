@@ -14,8 +14,8 @@ from diffattn.extend import Fraction, Processor, Report, Workflow, WorkflowOutpu
 from diffattn.families import denoiser_in, family_in
 from diffattn.processors.scaling.high_resolution import HighResolution
 from diffattn.protocols import Pipeline
-from diffattn.workflows.canvas import framed
 from diffattn.workflows.pipelines import check_classic, from_picture
+from diffattn.workflows.sizes import framed
 
 # What a refiner takes from the call. Embeddings and the like belong to the first model.
 SHARED = ("prompt", "negative_prompt", "generator", "num_inference_steps", "guidance_scale")

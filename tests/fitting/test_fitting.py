@@ -14,10 +14,9 @@ from accelerate import Accelerator
 
 from diffattn import SLA, BlockThreshold, DiffAttnError, ReHyAt, TopTheta, attach
 from diffattn.extend.settings import changed
-from diffattn.fitting import survey, tune
+from diffattn.fitting import psnr, survey, tune
 from diffattn.fitting.calibrate import calibrate
 from diffattn.fitting.distil import distil
-from diffattn.fitting.samples import psnr
 from diffattn.processors.sparse.stored import Stored
 from diffattn.recipe.model import Recipe
 from tests import tiny

@@ -7,7 +7,7 @@ from PIL import Image
 
 import diffattn
 from diffattn import DiffAttnError, Emphasis, Maps, Regions, Reweight
-from diffattn.processors.subjects.ir_diffusion import IRDiffusion
+from diffattn.processors.layout.ir_diffusion import IRDiffusion
 from diffattn.recipe import catalogue
 from diffattn.workflows import cast
 from diffattn.workflows.cast import Cast

@@ -8,10 +8,9 @@ from unittest import mock
 import torch
 import torch.nn.functional as F
 
-from diffattn.workflows.editing.blend import LocalBlend
 from diffattn.workflows.editing.dpl import DPL, LOSSES
 from diffattn.workflows.editing.inversion import Inversion
-from diffattn.workflows.editing.prompt_to_prompt import PromptToPrompt
+from diffattn.workflows.editing.prompt_to_prompt import LocalBlend, PromptToPrompt
 from tests import naive, tiny
 from tests.checks import distance
 from tests.naive_guidance import (

@@ -6,11 +6,11 @@ import math
 import numpy as np
 import torch
 
+from diffattn.processors.inpainting.brush import InContextBrush
 from diffattn.processors.layout.regions import Regions
 from diffattn.processors.layout.social_director import SocialDirector
 from diffattn.processors.layout.views import Views
 from diffattn.processors.scaling.head_scale import HeadScale
-from diffattn.processors.subjects.brush import InContextBrush
 from tests import naive, tiny
 from tests.trials import WITH_ITSELF, WITH_TEXT, Trial
 

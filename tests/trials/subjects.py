@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 
-from diffattn.processors.subjects.ir_diffusion import IRDiffusion
+from diffattn.processors.layout.ir_diffusion import IRDiffusion
 from tests import naive, tiny
 from tests.checks import check
 from tests.naive_guidance import attentions, evaluations, latents_in, with_latents

@@ -11,8 +11,8 @@ from benchmarks.effects import trials, truth
 from diffattn import BlockSparse, DiffAttnError, Reweight
 from diffattn.prompts.tokens import TokenizedPrompt
 from diffattn.prompts.words import Marked, Span
-from diffattn.workflows.editing.alignment import alignment
 from diffattn.workflows.editing.dpl import DPL
+from diffattn.workflows.editing.injection import alignment
 from diffattn.workflows.editing.prompt_to_prompt import PromptToPrompt
 from tests import naive, naive_sparse, tiny
 from tests.checks import distance, snapshot

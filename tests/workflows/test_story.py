@@ -11,8 +11,7 @@ import pytest
 import torch
 
 from diffattn import DeLeak, DiffAttnError, Emphasis, Maps, Reweight
-from diffattn.workflows.story import Story
-from diffattn.workflows.story.embeddings import decorrelated, reweighted
+from diffattn.workflows.story import Story, decorrelated, reweighted
 from tests import naive, tiny
 from tests.checks import distance, snapshot
 from tests.trials import QUICK, sparse

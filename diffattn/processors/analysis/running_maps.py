@@ -1,6 +1,7 @@
-"""Running means of word maps."""
+"""Running means of word maps, and the blur that several methods apply to them."""
 
 import functools
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
@@ -59,3 +60,14 @@ def _resized(maps: Tensor, grid: Grid) -> Tensor:
         return maps
     frames = F.interpolate(maps.flatten(1, 2), grid[1:], mode="bilinear", antialias=True)
     return frames.unflatten(1, maps.shape[1:3])
+
+
+def smoothed(maps: Tensor, edges: Literal["reflect", "constant"] = "reflect") -> Tensor:
+    """Over the last two axes. The weights go as exp(−x²): 0.212, 0.576 and 0.212."""
+    weights = constant((-1.0, 0.0, -1.0), maps.device, maps.dtype).softmax(0)
+    for _ in range(2):
+        if maps.shape[-1] > 1:
+            lines = F.pad(maps.reshape(-1, 1, maps.shape[-1]), (1, 1), edges)
+            maps = (lines.unfold(-1, 3, 1) @ weights).view(maps.shape)
+        maps = maps.mT
+    return maps

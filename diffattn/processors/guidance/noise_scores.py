@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from diffattn.errors import SettingError
 from diffattn.extend import Call, Word
 from diffattn.kernels.dense import widen
-from diffattn.processors.analysis.smoothing import smoothed
+from diffattn.processors.analysis.running_maps import smoothed
 
 SHARPNESS = 100
 

@@ -26,7 +26,7 @@ from diffattn.extend import (
 )
 from diffattn.families.base import Family
 from diffattn.images.regions import Region, stretches
-from diffattn.processors.analysis.smoothing import smoothed
+from diffattn.processors.analysis.running_maps import smoothed
 
 USUAL_LEVELS = (1, 2)  # of a UNet: half and a quarter of the latent's side
 

@@ -1,1 +1,1 @@
-"""Binding words and views to places."""
+"""Processors that bind words, prompts, reference pictures and views to places."""

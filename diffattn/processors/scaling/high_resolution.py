@@ -1,17 +1,16 @@
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from diffattn.errors import ModelError, SettingError
-from diffattn.extend import Call, Edit, Evaluation, Fraction, Pass, Processor, Size
-from diffattn.families.base import Family, Grid, Kind
+from diffattn.extend import Bias, Call, Edit, Evaluation, Fraction, Inputs, Pass, Processor, Size
+from diffattn.families.base import Family, Grid, Kind, Rotary
 from diffattn.processors.scaling.entropy_scale import entropy_scale
-from diffattn.processors.scaling.interleave import interleave, text_restored
-from diffattn.processors.scaling.rotary import further_turns, turned
-from diffattn.processors.scaling.shrink import shrunk
 
 Method = Literal["auto", "shrink", "interleave", "ntk", "dype", "interpolate", "none"]
 
@@ -21,7 +20,7 @@ DETAILED_SIDE = 256  # in pixels; a model of smaller pictures has no finer detai
 
 
 @dataclass
-class _Now:
+class _State:
     """What holds in this evaluation."""
 
     is_large: bool = False
@@ -29,7 +28,7 @@ class _Now:
     copies: int = 1  # along each side, when interleaved
     stretches: tuple[float, float] | None = None  # of the rotary positions: rows, columns
     interpolates: bool = False
-    turns: Tensor | None = None
+    rotations: Tensor | None = None
 
 
 class HighResolution(Processor):
@@ -62,14 +61,14 @@ class HighResolution(Processor):
     def unmet_requirement(self, family: Family) -> str | None:
         return "needs a model of pictures or video" if family.is_audio else None
 
-    def start(self) -> _Now:
-        return _Now()
+    def start(self) -> _State:
+        return _State()
 
     def change_inputs(self, now: Evaluation) -> Pass:
-        state: _Now = now.state
+        state: _State = now.state
         method, sides, trained = self._chosen(now), now.geometry.grid[1:], self._trained(now)[1:]
         ratio = math.sqrt(math.prod(sides) / math.prod(trained))
-        state.is_large, state.copies, state.turns = ratio > NEARLY, 1, None
+        state.is_large, state.copies, state.rotations = ratio > NEARLY, 1, None
         if not state.is_large:
             now.log.note("this is not above the training size, so there is nothing to do")
             return now.inputs
@@ -90,13 +89,13 @@ class HighResolution(Processor):
         if now.inputs.index >= until * len(now.schedule):
             return now.inputs
         if method == "shrink":
-            return shrunk(now, ratio, self.resize)
+            return _shrink(now, ratio, self.resize)
         state.copies = max(2, round(ratio))
-        interleave(now, state.copies)
+        _interleave(now, state.copies)
         return now.inputs
 
     def edits(self, call: Call) -> Iterator[Edit]:
-        state: _Now = call.state
+        state: _State = call.state
         if not state.is_large:
             return
         if state.stretches and (rotary := call.geometry.family.rotary(call.geometry.config)):
@@ -105,11 +104,13 @@ class HighResolution(Processor):
                     "HighResolution cannot stretch the positions of reference pictures. Set "
                     'method="none", or leave the references out.'
                 )
-            if state.turns is None or len(state.turns) != call.attention.q.shape[2]:
-                state.turns = further_turns(call, rotary, state.stretches, state.interpolates)
-            yield turned(state.turns)
+            if state.rotations is None or len(state.rotations) != call.attention.q.shape[2]:
+                state.rotations = _extra_rotations(
+                    call, rotary, state.stretches, state.interpolates
+                )
+            yield _rotate(state.rotations)
         if state.copies > 1 and call.layer.kind == "joint":
-            yield text_restored(call, state.copies)
+            yield _text_bias(call, state.copies)
         trained = math.prod(call.geometry.trained_grid(self.trained_size) or ()) * state.copies**2
         if self.entropy and math.prod(call.geometry.grid) > trained:
             yield entropy_scale(call, trained, "sqrt")
@@ -166,3 +167,96 @@ class HighResolution(Processor):
         schedule.shift(factor := ratio * trained / present)
         now.log.note(f"timesteps shifted by {factor:.3g}")
         now.state.is_shifted = True
+
+
+def _shrink(now: Evaluation, ratio: float, mode: str) -> Pass:
+    """Shrink what the first downsampler gives by `ratio`, and enlarge it for the last upsampler."""
+    arguments = now.inputs.arguments
+    if any("residual" in name and value is not None for name, value in arguments.items()):
+        raise ModelError(
+            f"{now.log.processor} shrinks the UNet's inner layers, which a ControlNet or adapter "
+            'feeds at their full size. Set method="none", or draw small and use SecondPass.'
+        )
+    resamplers = now.family.resamplers(now.denoiser)
+    assert resamplers is not None
+    multiple = 2 ** (len(now.denoiser.down_blocks) - 2)  # for the halvings that follow
+    sides = now.geometry.latent_size[1:]
+    height, width = (multiple * max(1, round(side / 2 / ratio / multiple)) for side in sides)
+    outer = [math.ceil(side / 2) for side in sides]
+
+    def down(forward: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        return _resized(forward(*args, **kwargs), [height, width], mode)
+
+    def up(forward: Callable[..., Tensor], features: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return forward(_resized(features, outer, mode), *args, **kwargs)
+
+    for module, wrapper in zip(resamplers, (down, up), strict=True):
+        now.around(module, wrapper)
+    return now.inputs.with_geometry(inner=(height, width))
+
+
+def _resized(features: Tensor, size: list[int], mode: str) -> Tensor:
+    return F.interpolate(features.float(), size, mode=mode).to(features.dtype)
+
+
+def _extra_rotations(
+    call: Call, rotary: Rotary, stretches: tuple[float, float], interpolates: bool = False
+) -> Tensor:
+    """From the model's own angles to the scaled ones: complex (tokens, pairs of channels)."""
+    (frames, *sides), device = call.geometry.grid, call.attention.q.device
+    axes = [torch.arange(side, device=device) for side in sides]
+    places = torch.zeros(call.attention.q.shape[2], 2, device=device)
+    places[call.picture] = torch.cartesian_prod(*axes).repeat(frames, 1).float()
+    if rotary.is_centred:
+        places[call.text] = (
+            max(sides) // 2 + torch.arange(len(places[call.text]), device=device)[:, None]
+        )
+        for axis, side in enumerate(sides):
+            places[call.picture, axis] -= side - side // 2
+    angles = [places.new_zeros(len(places), size // 2) for size in rotary.channels]
+    for axis, stretch in enumerate(stretches):
+        pairs = rotary.channels[1 + axis] // 2
+        rates = rotary.base ** -(torch.arange(pairs, device=device) / pairs)
+        slowed = rates / stretch ** torch.linspace(int(interpolates), 1, pairs, device=device)
+        angles[1 + axis] = places[:, axis, None] * (slowed - rates)
+    return torch.exp(1j * torch.cat(angles, 1))
+
+
+def _rotate(rotations: Tensor) -> Inputs:
+    def rotate(x: Tensor) -> Tensor:
+        pairs = torch.view_as_complex(x.float().unflatten(-1, (-1, 2)))
+        return torch.view_as_real(pairs * rotations).flatten(-2).to(x.dtype)
+
+    return Inputs(lambda q, k, v: (rotate(q), rotate(k), v))
+
+
+def _interleave(now: Evaluation, n: int) -> None:
+    _, rows, columns = now.geometry.grid
+    patch = now.family.patch(now.geometry.config)[1]
+    if rows % n or columns % n:
+        raise SettingError(
+            f"{now.log.processor} interleaves {n} × {n} pictures here, so the width and the height "
+            f"must be multiples of {n * patch * now.geometry.vae_stride[1]} pixels."
+        )
+
+    def to_tokens(forward: Callable[[Tensor], Tensor], latents: Tensor) -> Tensor:
+        cells = latents.unflatten(3, (-1, n)).unflatten(2, (-1, n))
+        tokens = forward(torch.einsum("bcyixj->bijcyx", cells).flatten(0, 2))
+        tokens = tokens.reshape(len(latents), n, n, rows // n, columns // n, -1)
+        return torch.einsum("bijyxd->byixjd", tokens).flatten(1, 4)
+
+    def to_cells(forward: Callable[[Tensor], Tensor], tokens: Tensor) -> Tensor:
+        out = forward(tokens)
+        cells = out.reshape(len(out), rows // n, n, columns // n, n, patch, patch, -1)
+        cells = torch.einsum("byixjuvc->byuixvjc", cells)
+        patches = cells.reshape(len(out), rows, patch, columns, patch, -1).transpose(2, 3)
+        return patches.reshape(out.shape)
+
+    for name, wrapper in zip(now.family.patch_ends or (), (to_tokens, to_cells), strict=True):
+        now.around(now.denoiser.get_submodule(name), wrapper)
+
+
+def _text_bias(call: Call, n: int) -> Bias:
+    """Each place has n² keys now, so the text's count n² times too."""
+    amount = torch.full((1, 1, 1, 1), 2 * math.log(n), device=call.attention.q.device)
+    return Bias(tuple(range(call.text.start, call.text.stop)), amount)

@@ -1,7 +1,9 @@
+import contextlib
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -9,17 +11,20 @@ from PIL import Image
 from pydantic import Field
 from torch import Tensor
 
+from diffattn.core.executor.channels import fused_attention
 from diffattn.errors import PromptError
 from diffattn.extend import Call, Evaluation, OneOrMore, Pass, Processor
 from diffattn.processors.guidance.noise_scores import by_kind, on_finest_grid, subject_maps
+from diffattn.prompts.tokens import prepared
 from diffattn.prompts.words import Marked, occurrences
-from diffattn.workflows.editing.background import background, self_attention
 from diffattn.workflows.editing.inversion import Inversion, Inverted, shifted
 from diffattn.workflows.editing.prompt_to_prompt import Iterations, PromptToPrompt
-from diffattn.workflows.editing.vocabulary import Vocabulary
 
 # For each loss, λ, β and α: it counts λ-fold, and is small enough below β · exp(−progress / α).
 LOSSES = {"balance": (1.0, 0.3, 0.5), "overlap": (0.05, 0.9, 0.5), "background": (0.05, 0.7, 1.0)}
+CLUSTERS, ROUNDS = 5, 20
+FOREGROUND = 0.2  # a cluster's mean in a subject's map, which runs to about 1
+MOST_PATCHES = 16  # on a side
 
 
 class DPL(PromptToPrompt):
@@ -56,7 +61,7 @@ class DPL(PromptToPrompt):
 
 @dataclass
 class _State(Inverted):
-    vocabulary: Vocabulary | None = None
+    embeddings: "WordEmbeddings | None" = None
     background: Tensor | None = None  # (rows, 1, places)
 
 
@@ -77,13 +82,13 @@ class PromptLearning(Inversion):
         if not self.iterations:
             return now.inputs
         state, inputs = now.state, self.sources(now, now.inputs, "positive")
-        if state.vocabulary is None:
-            state.vocabulary = Vocabulary(now, self.subjects)
+        if state.embeddings is None:
+            state.embeddings = WordEmbeddings(now, self.subjects)
             state.background = self._background(now, inputs)
         weights, heights, spans = now.latents.new_tensor([*LOSSES.values()]).T
         enough = heights * (-now.step / now.steps / spans).exp()
-        adam = torch.optim.Adam(state.vocabulary.offsets, self.rate)
-        change = state.vocabulary.change(now)
+        adam = torch.optim.Adam(state.embeddings.offsets, self.rate)
+        change = state.embeddings.change(now)
         for _ in range(self.iterations):
             with now.gradients():
                 free = change.requires_grad_()
@@ -91,9 +96,9 @@ class PromptLearning(Inversion):
                 if (losses < enough).all():
                     break
                 (gradient,) = now.gradient(weights @ losses, free)
-            state.vocabulary.backward(now, gradient)
+            state.embeddings.backward(now, gradient)
             adam.step()
-            change = state.vocabulary.change(now)
+            change = state.embeddings.change(now)
         for name, loss in zip(LOSSES, losses.detach(), strict=True):
             now.log.measure(f"{name} loss", loss)
         return shifted(now.inputs, "positive", change.detach())
@@ -123,3 +128,106 @@ def _calls(now: Evaluation, inputs: Pass) -> tuple[list[Call], list[Call]]:
     calls: list[Call] = []
     now.watch(inputs, calls.append)
     return by_kind(on_finest_grid(calls, "DPL"))
+
+
+class _Offsets(NamedTuple):
+    tables: list[Any]  # an encoder's embedding module, and any that are tied to it
+    ids: Tensor
+    offsets: Tensor  # (ids, channels), relative to the root mean square of each embedding
+
+
+class WordEmbeddings:
+    """The tokens of these words, wherever they occur in the call's first and last prompt."""
+
+    def __init__(self, now: Evaluation, words: Sequence[str]) -> None:
+        prompts = now.batch.prompts
+        assert prompts is not None
+        self._texts = [prompts.given["prompt"][n].changed(spans=()) for n in (0, -1)]
+        self._entries = []
+        for stream in (each for segment in prompts.segments for each in segment):
+            if stream.encoder in prompts.encoders():
+                text = prepared(self._texts[0].text, stream, now.request, "positive")
+                ids = _ids(getattr(now.pipe, stream.tokenizer), text, words)
+                tables = _tables(getattr(now.pipe, stream.encoder))
+                offsets = now.latents.new_zeros(len(ids), tables[0].embedding_dim).requires_grad_()
+                self._entries.append(_Offsets(tables, offsets.new_tensor(ids).long(), offsets))
+        self.offsets = [each.offsets for each in self._entries]
+        self._stock = now.encode(self._texts).embeddings.float()
+
+    def change(self, now: Evaluation) -> Tensor:
+        """What the offsets add to the two encoded prompts: (2, tokens, channels)."""
+        with contextlib.ExitStack() as hooks:
+            for each in self._entries:
+                hook = functools.partial(_with_offsets, each)
+                for table in each.tables:
+                    hooks.enter_context(table.register_forward_hook(hook))
+            return now.encode(self._texts).embeddings.float() - self._stock
+
+    def backward(self, now: Evaluation, gradient: Tensor) -> None:
+        """From a gradient by `change` to those of the offsets.
+
+        It encodes anew, since offloading takes the encoders away while the denoiser runs.
+        """
+        with torch.enable_grad():
+            gradients = now.gradient((self.change(now) * gradient).sum(), *self.offsets)
+        for offsets, each in zip(self.offsets, gradients, strict=True):
+            offsets.grad = each
+
+
+def _tables(encoder: Any) -> list[Any]:
+    """By their shape, since offloading unties their weights."""
+    main = encoder.get_input_embeddings()
+    same = (each for each in encoder.modules() if isinstance(each, torch.nn.Embedding))
+    return [each for each in same if each.weight.shape == main.weight.shape]
+
+
+def _ids(tokenizer: Any, text: str, words: Sequence[str]) -> list[int]:
+    encoded = getattr(tokenizer, "tokenizer", tokenizer)(text, return_offsets_mapping=True)
+    places = [place for word in words for place in occurrences(word, Marked(text))]
+    tokens = zip(encoded["input_ids"], encoded["offset_mapping"], strict=True)
+    return sorted({n for n, (a, b) in tokens for p in places if a < p.stop and p.start < b})
+
+
+def _with_offsets(entries: _Offsets, table: Any, args: tuple[Tensor], out: Tensor) -> Tensor:
+    is_entry = (args[0][..., None].to(entries.ids) == entries.ids).float()
+    size = out.float().square().mean(-1, keepdim=True).sqrt()
+    return out + (size * (is_entry @ entries.offsets).to(size)).to(out)
+
+
+def self_attention(calls: Sequence[Call]) -> Tensor:
+    """What each place gives each patch of the picture, over all calls: (rows, places, patches)."""
+    _, height, width = calls[0].geometry.grid
+    y, x = (torch.arange(n) * min(n, MOST_PATCHES) // n for n in (height, width))
+    patches = F.one_hot((y[:, None] * min(width, MOST_PATCHES) + x).flatten())
+
+    def of(call: Call) -> Tensor:
+        q, k = (each[:, :, call.picture] for each in (call.attention.q, call.attention.k))
+        v = patches.to(k).expand(*k.shape[:2], -1, -1)
+        return fused_attention(q, k, v, None, call.attention.scale)[0].float().mean(1)
+
+    return sum(map(of, calls[1:]), of(calls[0]))
+
+
+def background(maps: Tensor, features: Tensor | None) -> Tensor:
+    """From the subjects' maps, (subjects, places), to 1 on the clusters that none of them covers.
+
+    Without `features` to cluster by, each place stands alone.
+    """
+    maps = (maps - maps.amin(1, keepdim=True)) / maps.amax(1, keepdim=True)
+    if features is not None:
+        members = _clusters(features)
+        maps = maps @ (members / members.sum(0).clamp(min=1)) @ members.T
+    return (maps.amax(0) <= FOREGROUND).float()
+
+
+def _clusters(points: Tensor) -> Tensor:
+    """k-means, from points that lie far apart: (points, clusters), with 1 for each member."""
+    centres = points[:1]
+    while len(centres) < CLUSTERS:
+        farthest = torch.cdist(points, centres).amin(1).argmax()
+        centres = torch.cat([centres, points[farthest, None]])
+    for _ in range(ROUNDS):
+        nearest = torch.cdist(points, centres).nan_to_num(math.inf).argmin(1)  # NaN once empty
+        members = F.one_hot(nearest, CLUSTERS).to(points)
+        centres = (members / members.sum(0)).T @ points
+    return members

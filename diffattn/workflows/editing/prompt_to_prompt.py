@@ -1,25 +1,43 @@
 import inspect
 import re
+from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, Literal, Self
 
 import torch
+import torch.nn.functional as F
 from PIL import Image
 from pydantic import Field, model_validator
+from torch import Tensor
 
 from diffattn.core.attach.api import attach
 from diffattn.errors import ModelError, PromptError, SettingError
-from diffattn.extend import Fraction, Layers, OneOrMore, Processor, Word, Workflow, WorkflowOutput
+from diffattn.extend import (
+    PARTS,
+    Call,
+    Edit,
+    Evaluation,
+    Fraction,
+    Layers,
+    Observe,
+    OneOrMore,
+    Processor,
+    Stepped,
+    Word,
+    Workflow,
+    WorkflowOutput,
+)
+from diffattn.families.base import Kind
 from diffattn.images.pictures import read_mask
 from diffattn.images.reading import in_words, say
-from diffattn.images.regions import Region
+from diffattn.images.regions import Region, stretches
+from diffattn.processors.analysis.running_maps import RunningMaps
 from diffattn.prompts.words import Marked, occurrences
 from diffattn.protocols import Pipeline
-from diffattn.workflows.canvas import framed, working_size
-from diffattn.workflows.editing.blend import LocalBlend, MaskBlend
-from diffattn.workflows.editing.injection import Injection
+from diffattn.workflows.editing.injection import Injection, is_coarse
 from diffattn.workflows.editing.inversion import Inversion
 from diffattn.workflows.pipelines import check_classic
-from diffattn.workflows.series import generator_in
+from diffattn.workflows.scenes import generator_in
+from diffattn.workflows.sizes import framed, working_size
 
 Iterations = Annotated[int, Field(ge=0, le=1000)]
 
@@ -148,3 +166,49 @@ def _paired(pipe: Pipeline, target: str, arguments: dict[str, Any]) -> dict[str,
         "prompt": [arguments["prompt"]] * count + [target] * count,
         "generator": [*generators, *map(twins.get, generators)],
     }
+
+
+class MaskBlend(Processor):
+    """Within a mask that the user gives."""
+
+    mask: Region
+
+    def after_step(self, now: Evaluation, stepped: Stepped) -> Tensor:
+        for warning in stretches([self.mask], now.geometry.latent_size):
+            now.log.warn(warning)
+        return _blended(stepped.latents, self.mask.cover(now.geometry.latent_size) > 0)
+
+
+class LocalBlend(Processor):
+    """Within the place where either picture has attended to some words so far."""
+
+    words: tuple[Word, ...]
+    threshold: float
+
+    def layer_kinds(self) -> Sequence[Kind]:
+        return ("cross", "joint")
+
+    def required_words(self) -> Sequence[Word]:
+        return self.words
+
+    def start(self) -> RunningMaps:
+        return RunningMaps()
+
+    def edits(self, call: Call) -> Iterator[Edit]:
+        keys = call.find(self.words)
+        keys = keys._replace(members=keys.members.amax(-1, keepdim=True))
+        if is_coarse(call) and keys.positions:
+            yield Observe(keys.positions, lambda p: call.state.add(call, call.word_maps(p, keys)))
+
+    def after_step(self, now: Evaluation, stepped: Stepped) -> Tensor:
+        maps = now.state.mean()[PARTS.index("positive") :: len(PARTS)]
+        maps = F.max_pool3d(maps, (1, 3, 3), stride=1, padding=(0, 1, 1))
+        low, high = maps.amin((2, 3, 4), keepdim=True), maps.amax((2, 3, 4), keepdim=True)
+        source, target = (maps - low > self.threshold * (high - low)).chunk(2)
+        mask = F.interpolate((source | target).float(), stepped.latents.shape[2:])
+        return _blended(stepped.latents, mask > 0)
+
+
+def _blended(latents: Tensor, mask: Tensor) -> Tensor:
+    source, target = latents.chunk(2)
+    return torch.cat([source, torch.where(mask.to(source.device), target, source)])

@@ -1,1 +1,0 @@
-"""Taking a subject's looks from a reference picture."""
