@@ -54,7 +54,7 @@ class Family:
     is_audio: ClassVar[bool] = False
     halves_grid: ClassVar[bool] = False  # whether deeper layers work on coarser grids
     usual_stride: ClassVar[tuple[int, int]] = (4, 8)  # of its VAE, in time and in space
-    float32_parts: ClassVar[tuple[str, ...]] = ()
+    float32_components: ClassVar[tuple[str, ...]] = ()
     guides_above: ClassVar[float] = 1  # the guidance scale that leaves out the negative branch
     controlnet: ClassVar[str | None] = None  # the class that reads one from a single file
     limits: ClassVar[str] = ""  # a sentence on the layers that `kind` leaves out

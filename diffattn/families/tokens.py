@@ -22,7 +22,9 @@ class Order(NamedTuple):
 
     keys: Tensor  # (rows or 1, tokens): each token's place among the keys
     queries: Tensor  # likewise among the queries; -1 for a token that is only a key
-    aside: Tensor  # the places of keys that are none of these tokens, such as cached references
+    other_keys: (
+        Tensor  # the places of keys that are none of these tokens, such as cached references
+    )
 
     @staticmethod
     def of_rows(places: Tensor) -> "Order":
@@ -34,12 +36,12 @@ class Order(NamedTuple):
         """Some of `count` keys. The queries are the tokens in `asking`."""
         queries = torch.full((len(keys),), -1)
         queries[asking.start : asking.stop] = torch.arange(len(asking))
-        aside = torch.tensor(sorted(set(range(count)).difference(keys)), dtype=torch.long)
-        return Order(torch.tensor(keys)[None], queries[None], aside)
+        other_keys = torch.tensor(sorted(set(range(count)).difference(keys)), dtype=torch.long)
+        return Order(torch.tensor(keys)[None], queries[None], other_keys)
 
     @property
     def key_count(self) -> int:
-        return self.keys.shape[1] + len(self.aside)
+        return self.keys.shape[1] + len(self.other_keys)
 
 
 class Tokens(NamedTuple):

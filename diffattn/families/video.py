@@ -48,7 +48,7 @@ class Wan(SelfThenCross, TwoCallGuidance):
     denoiser = "WanTransformer3DModel"
     text = ((_WanStream(),),)
     fps = 16
-    float32_parts = ("vae", "image_encoder")
+    float32_components = ("vae", "image_encoder")
 
     def main_call(self, module: Any) -> int:
         return 0 if module.add_k_proj is None else 1  # after the one for the starting picture

@@ -9,7 +9,7 @@ from PIL import Image
 from scipy import ndimage
 from torch import Tensor
 
-from diffattn.images.reading import our_limits, terms
+from diffattn.images.reading import current_options, our_limits
 
 ITERATIONS = 30  # on each grid, from the coarsest to the finest
 MOST_CELLS = 2**20  # of the finest. The function is smooth, so a larger part takes it enlarged
@@ -36,7 +36,7 @@ def blended(old: Image.Image, new: Image.Image, mask: Image.Image, margin: int) 
     # Not `dilated`, whose time grows with the margin, which grows with the picture.
     inside = ndimage.maximum_filter(hole > 0, 2 * margin + 1)
     edge = ndimage.maximum_filter(inside, 3) & ~inside
-    step = math.ceil(math.sqrt(inside.size / MOST_CELLS)) if terms().tidy_pictures else 1
+    step = math.ceil(math.sqrt(inside.size / MOST_CELLS)) if current_options().tidy_pictures else 1
     height, width = hole.shape
     for channel, offsets in enumerate(_offsets(before, after, edge, step)):
         fine = Image.fromarray(offsets.numpy()).resize(

@@ -7,9 +7,9 @@ import numpy as np
 from PIL import Image, ImageChops
 
 from diffattn.errors import SettingError
-from diffattn.images.reading import say, terms
+from diffattn.images.reading import current_options, warn_once
 
-Part = Literal["white", "black", "painted", "erased"]
+MaskPart = Literal["white", "black", "painted", "erased"]
 SAMPLE_SIDE = 1024  # pixels of a large mask that tell what kind it is
 COLOURED = 96  # between a pixel's channels: more than a JPEG leaves on black and white
 MOST_LABELS = 32  # a mask with more values than this has soft edges, or a JPEG's noise
@@ -21,24 +21,24 @@ class DoubtfulMask(SettingError):
     """A mask that could mean two things. `doubt` says which, and `parts` are their names."""
 
     doubt: str
-    parts: tuple[Part, Part]
+    parts: tuple[MaskPart, MaskPart]
 
     def naming(self, setting: str) -> SettingError:
         """Return the same refusal, with the setting that decides as its remedy."""
         return SettingError(f"{self.doubt} Set {setting} to {' or '.join(self.parts)}.")
 
 
-def chosen(picture: Image.Image, part: Part | None, name: str, is_plain: bool) -> np.ndarray:
+def chosen(picture: Image.Image, part: MaskPart | None, name: str, is_plain: bool) -> np.ndarray:
     """Return True on that part of an L, RGB or RGBA picture, or on the one that it plainly means.
 
     `is_plain` says that white is known to be the mask's colour, however much of it there is.
     """
     brightness = np.asarray(functools.reduce(ImageChops.lighter, picture.split()[:3]))
     opaque, top = _opaque(picture), brightness.max()
-    is_stated, is_auto = part is not None, terms().levels == "auto" and opaque.all()
+    is_stated, is_auto = part is not None, current_options().levels == "auto" and opaque.all()
     is_dim = is_auto and _is_dim(brightness)
     bright = _off_ground(brightness) if is_dim else brightness > (0 if top == 1 else 127)
-    if part is None and not terms().tidy_pictures:
+    if part is None and not current_options().tidy_pictures:
         part = _guessed(picture, opaque)
     elif part is None:
         part = _meant(picture, opaque, name)
@@ -61,11 +61,15 @@ def chosen(picture: Image.Image, part: Part | None, name: str, is_plain: bool) -
         raise SettingError(f"{name} is empty. Paint the part to change white.")
     share = np.count_nonzero(taken) / taken.size
     if is_dim and not is_stated:
-        say(f"{name} has no white, and is taken to mean all but its ground, {share:.1%} of it.")
+        warn_once(
+            f"{name} has no white, and is taken to mean all but its ground, {share:.1%} of it."
+        )
     elif not is_stated and (not opaque.all() or (not is_plain and 0.5 < share < 1)):
-        say(f"{name} is taken to mean its {part} part, {share:.1%} of it.")
+        warn_once(f"{name} is taken to mean its {part} part, {share:.1%} of it.")
     if part in ("white", "black") and not is_dim and _is_soft(_sample(picture)[..., :3].max(-1)):
-        say(f"{name} has shades of grey, which are cut at half: a part changes fully or stays.")
+        warn_once(
+            f"{name} has shades of grey, which are cut at half: a part changes fully or stays."
+        )
     return taken
 
 
@@ -76,7 +80,7 @@ def marked(picture: Image.Image, mask: Image.Image) -> Image.Image:
     return tinted
 
 
-def _doubt(name: str, kind: str, one: Part, other: Part) -> DoubtfulMask:
+def _doubt(name: str, kind: str, one: MaskPart, other: MaskPart) -> DoubtfulMask:
     text = f"{name} is {kind}, and could mean its {one} part or its {other} part."
     error = DoubtfulMask(
         f"{text} Give an array that is True on the part that you mean, or in a recipe `mask_part`."
@@ -153,7 +157,7 @@ def _is_one_colour(colours: np.ndarray) -> bool:
     return not len(colours) or np.ptp(colours, axis=0).max() <= 16
 
 
-def _meant(picture: Image.Image, opaque: np.ndarray, name: str) -> Part:
+def _meant(picture: Image.Image, opaque: np.ndarray, name: str) -> MaskPart:
     if not opaque.any():
         return "painted"
     sample = _sample(picture)
@@ -187,7 +191,7 @@ def _has_several_hues(colours: np.ndarray) -> bool:
     return bool(len(lit)) and np.ptp(lit / lit.max(-1, keepdims=True), axis=0).max() > 0.5
 
 
-def _guessed(picture: Image.Image, opaque: np.ndarray) -> Part:
+def _guessed(picture: Image.Image, opaque: np.ndarray) -> MaskPart:
     """Return the likeliest part, and refuse nothing."""
     if opaque.all():
         return "white"

@@ -18,7 +18,7 @@ from pydantic import BeforeValidator
 
 from diffattn.errors import SettingError
 from diffattn.images import masks, reading
-from diffattn.images.reading import in_words, say, terms
+from diffattn.images.reading import current_options, size_text, warn_once
 
 pillow_heif.register_heif_opener()
 
@@ -43,7 +43,7 @@ def read_picture(source: Any, is_data: bool = False) -> Image.Image:
     """
     picture = _read(source, "picture", is_data)
     if picture.mode == "RGBA" and picture.getchannel("A").getextrema() != (255, 255):
-        say(f"{_named(source, 'The picture')} has transparent parts, which become white.")
+        warn_once(f"{_named(source, 'The picture')} has transparent parts, which become white.")
         picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture)
     return _bare(picture, "RGB", source)
 
@@ -56,7 +56,7 @@ def read_rgba(source: Any, noun: str = "picture") -> Image.Image:
 def read_mask(
     source: Any,
     size: tuple[int, int] | None = None,
-    part: masks.Part | None = None,
+    part: masks.MaskPart | None = None,
     is_drawn: bool = False,
 ) -> Image.Image:
     """A mask of mode L, which is 255 on the chosen part and 0 elsewhere.
@@ -75,11 +75,13 @@ def read_mask(
         return mask
     if not has_shape(mask.size, size):
         raise SettingError(
-            f"{name} is {in_words(mask.size)} and does not fit the picture, which is "
-            f"{in_words(size)}. Draw it on the picture, or on a scaled copy."
+            f"{name} is {size_text(mask.size)} and does not fit the picture, which is "
+            f"{size_text(size)}. Draw it on the picture, or on a scaled copy."
         )
     if _is_path(source):
-        say(f"{name} is scaled from {in_words(mask.size)} to the picture's {in_words(size)}.")
+        warn_once(
+            f"{name} is scaled from {size_text(mask.size)} to the picture's {size_text(size)}."
+        )
     return resized_mask(mask, size)
 
 
@@ -105,7 +107,7 @@ def cropped(picture: Image.Image, shape: tuple[int, int], noun: str = "picture")
 
     The picture is returned whole if it has that shape, or if the job's `fit` is stretch.
     """
-    if terms().fit == "stretch" or has_shape(picture.size, shape):
+    if current_options().fit == "stretch" or has_shape(picture.size, shape):
         return picture
     scale = min(picture.width / shape[0], picture.height / shape[1])
     width, height = (max(1, round(scale * side)) for side in shape)
@@ -114,13 +116,13 @@ def cropped(picture: Image.Image, shape: tuple[int, int], noun: str = "picture")
         middle = picture.crop((left, top, left + width, top + height))
     if picture.info.get(_IS_READ) and not middle.getbbox():
         raise SettingError(
-            f"The {noun} marks nothing in the middle {in_words(middle.size)} of its "
-            f"{in_words(picture.size)}, which is what fits {in_words(shape)}. Choose a `size` of "
+            f"The {noun} marks nothing in the middle {size_text(middle.size)} of its "
+            f"{size_text(picture.size)}, which is what fits {size_text(shape)}. Choose a `size` of "
             "its shape."
         )
-    say(
-        f"The {noun} is cropped from {in_words(picture.size)} to its middle "
-        f"{in_words(middle.size)}, which has the shape of {in_words(shape)}."
+    warn_once(
+        f"The {noun} is cropped from {size_text(picture.size)} to its middle "
+        f"{size_text(middle.size)}, which has the shape of {size_text(shape)}."
     )
     return middle
 
@@ -222,9 +224,11 @@ def _upright(source: Any, name: str) -> Image.Image:
     with _opened(source) as picture:
         reading.check_size(picture.size)
         if getattr(picture, "is_animated", False) and picture.format not in _STILLS:
-            say(f"{name} has several frames, of which the first is taken.")
+            warn_once(f"{name} has several frames, of which the first is taken.")
         is_deep = picture.mode in ("RGB", "RGBA") and ";16" in str(picture.tile[:1])
-        is_deep = is_deep and picture.format in ("PNG", "TIFF") and terms().levels == "auto"
+        is_deep = (
+            is_deep and picture.format in ("PNG", "TIFF") and current_options().levels == "auto"
+        )
         ImageOps.exif_transpose(picture, in_place=True)
         if is_deep and np.asarray(picture)[..., :3].max() < 64:  # 14 bits at the most
             return _with_low_bytes(picture, source, name)
@@ -307,7 +311,7 @@ def _from_array(source: Any, name: str, is_deep: bool = False) -> Image.Image:
         raise ValueError(f"its values should lie between 0 and {top}")
     if array.dtype.kind in "ui" and array.max() == 1:  # labels, which would all round to black
         top = 1
-    elif top == 65535 and terms().levels == "auto":
+    elif top == 65535 and current_options().levels == "auto":
         top = _white_of(array, name)
     narrow = np.empty(array.shape, np.uint8)
     for start in range(0, len(array), _ROWS_AT_ONCE):
@@ -323,7 +327,7 @@ def _white_of(array: np.ndarray, name: str) -> Any:
     bits = max(8, largest.bit_length() + largest.bit_length() % 2)
     if bits == 16 or not (array % 257).any():  # multiples of 257 were widened from 8 bits
         return 65535
-    say(
+    warn_once(
         f"{name} has no value above {largest:,} in its 16 bits, and is read as one of {bits} bits. "
         "If it is meant to be that dark, set `levels` to fixed."
     )
@@ -338,12 +342,12 @@ def in_srgb(picture: Image.Image, name: str) -> Image.Image:
     if not (embedded := picture.info.get("icc_profile")):
         if picture.info.get("nclx_profile", {}).get("color_primaries", 1) not in _SRGB_PRIMARIES:
             fact = f"{name} has wide or HDR colours but no ICC profile"
-            if terms().tidy_pictures and terms().levels == "auto":
+            if current_options().tidy_pictures and current_options().levels == "auto":
                 raise SettingError(
                     f"{fact}, and would come out pale. Export it in sRGB, or set `levels` to fixed "
                     "to take its values as they are."
                 )
-            say(f"{fact}, and is taken as sRGB.")
+            warn_once(f"{fact}, and is taken as sRGB.")
         return picture
     try:
         profile = ImageCms.ImageCmsProfile(io.BytesIO(embedded))
@@ -351,16 +355,18 @@ def in_srgb(picture: Image.Image, name: str) -> Image.Image:
         mode = "CMYK" if picture.mode == "CMYK" else "L" if is_grey else "RGB"
         transform = ImageCms.buildTransform(profile, ImageCms.createProfile("sRGB"), mode, "RGB")
     except (OSError, ImageCms.PyCMSError):
-        say(f"{name} has a colour profile that cannot be used, and is taken as sRGB.")
+        warn_once(f"{name} has a colour profile that cannot be used, and is taken as sRGB.")
         return picture
     probe = _PROBE.convert(mode)
     if np.abs(np.asarray(transform.apply(probe), int) - probe.convert("RGB")).max() <= 1:
         return picture  # one of the many profiles of sRGB itself
     label = " ".join((profile.profile.profile_description or "unnamed").split())[:60]
-    if not terms().tidy_pictures:
-        say(f"{name} has the colour profile {label!r}, which is ignored without `tidy_pictures`.")
+    if not current_options().tidy_pictures:
+        warn_once(
+            f"{name} has the colour profile {label!r}, which is ignored without `tidy_pictures`."
+        )
         return picture
-    say(f"{name} is converted from the colour profile {label!r} to sRGB.")
+    warn_once(f"{name} is converted from the colour profile {label!r} to sRGB.")
     converted = transform.apply(picture if picture.mode == mode else picture.convert(mode))
     if picture.mode == "RGBA":
         converted.putalpha(picture.getchannel("A"))

@@ -18,7 +18,7 @@ Fit = Literal["crop", "stretch"]
 Levels = Literal["auto", "fixed"]
 
 
-class Terms(NamedTuple):
+class ReadOptions(NamedTuple):
     """The settings of a recipe that say how its pictures are read."""
 
     # If off, colour profiles are ignored, the meaning of every mask is guessed, and large pictures
@@ -40,7 +40,7 @@ class _HasTerms(Protocol):
 
 
 class _Job(NamedTuple):
-    terms: Terms
+    terms: ReadOptions
     is_quiet: bool
     said: set[str]
 
@@ -49,12 +49,12 @@ _JOB = contextvars.ContextVar[_Job | None]("job", default=None)
 
 
 @contextlib.contextmanager
-def one_job(recipe: _HasTerms | None = None, quiet: bool = False) -> Iterator[None]:
+def using_options(recipe: _HasTerms | None = None, quiet: bool = False) -> Iterator[None]:
     """Read pictures on a recipe's terms, in this block and on this thread.
 
     Each warning is given only once, or with `quiet` not at all.
     """
-    own = Terms(recipe.tidy_pictures, recipe.levels, recipe.fit) if recipe else Terms()
+    own = ReadOptions(recipe.tidy_pictures, recipe.levels, recipe.fit) if recipe else ReadOptions()
     outer = _JOB.get() or _Job(own, quiet, set())
     token = _JOB.set(_Job(own, quiet or outer.is_quiet, outer.said))
     try:
@@ -63,12 +63,12 @@ def one_job(recipe: _HasTerms | None = None, quiet: bool = False) -> Iterator[No
         _JOB.reset(token)
 
 
-def terms() -> Terms:
+def current_options() -> ReadOptions:
     """Return the terms of the current job, or the defaults outside a job."""
-    return job.terms if (job := _JOB.get()) else Terms()
+    return job.terms if (job := _JOB.get()) else ReadOptions()
 
 
-def say(text: str) -> None:
+def warn_once(text: str) -> None:
     """Warn of what was assumed, ignored or resized."""
     if job := _JOB.get():
         if job.is_quiet or text in job.said:
@@ -77,13 +77,13 @@ def say(text: str) -> None:
     warnings.warn(text, stacklevel=2)
 
 
-def in_words(size: tuple[int, int]) -> str:
+def size_text(size: tuple[int, int]) -> str:
     return "{}x{}".format(*size)
 
 
 def check_size(size: tuple[int, int]) -> None:
     if size[0] * size[1] > MOST_PIXELS or max(size) > LONGEST_SIDE:
-        raise ValueError(too_large(f"it is {in_words(size)},"))
+        raise ValueError(too_large(f"it is {size_text(size)},"))
 
 
 def too_large(start: str) -> str:

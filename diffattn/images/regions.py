@@ -15,9 +15,9 @@ from torch import Tensor
 
 from diffattn.errors import SettingError
 from diffattn.families.base import Grid
-from diffattn.images.masks import DoubtfulMask, Part
+from diffattn.images.masks import DoubtfulMask, MaskPart
 from diffattn.images.pictures import cropped, has_shape, inline, is_distorted, is_inline, read_mask
-from diffattn.images.reading import in_words, terms
+from diffattn.images.reading import current_options, size_text
 
 _FORMS = (
     "a region is a box (x0, y0, x1, y1), a mask, a list of them, or for video a table of them by "
@@ -148,11 +148,11 @@ def stretches(regions: Iterable[Region], latent_size: Grid) -> Iterator[str]:
     _, height, width = latent_size
     for part in (part for region in regions for part in region.parts):
         for each in dict(part.keyframes).values() if isinstance(part, Moving) else [part]:
-            if not isinstance(each, Mask) or terms().fit == "stretch":
+            if not isinstance(each, Mask) or current_options().fit == "stretch":
                 continue
             if is_distorted(each.size, (width, height)):
                 yield (
-                    f"a mask of {in_words(each.size)} is stretched over an output of another "
+                    f"a mask of {size_text(each.size)} is stretched over an output of another "
                     "shape, so draw it at the output's shape if its outline matters"
                 )
 
@@ -192,7 +192,7 @@ def _files_in(value: Any) -> Iterator[str]:
         for each in value.values() if isinstance(value, Mapping) else value:
             yield from _files_in(each)
     elif isinstance(value, str | os.PathLike) and not is_inline(value):
-        yield re.sub(f":({'|'.join(get_args(Part))})$", "", os.fspath(value))
+        yield re.sub(f":({'|'.join(get_args(MaskPart))})$", "", os.fspath(value))
 
 
 def _is_number(value: Any) -> bool:
@@ -217,8 +217,8 @@ def _mask(source: Any) -> Mask:
     """A file's name may end in the part that is meant, as in sky.png:black."""
     name, _, part = source.rpartition(":") if isinstance(source, str) else ("", "", "")
     try:
-        if name and part in get_args(Part):
-            mask = read_mask(name, part=cast(Part, part))
+        if name and part in get_args(MaskPart):
+            mask = read_mask(name, part=cast(MaskPart, part))
         else:  # text comes from the page's brush, or from a stored region
             mask = read_mask(source, is_drawn=is_inline(source))
     except DoubtfulMask as error:

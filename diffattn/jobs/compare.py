@@ -157,7 +157,7 @@ def compare(
     """
     listed: Sequence[int | None] = [] if seeds is None else checked_seeds(seeds)
     own = _warm_up(pipe, list(recipes.values())[-1])
-    with reading.one_job():
+    with reading.using_options():
         return [column for seed in listed or [own] for column in _row(pipe, recipes, seed)]
 
 

@@ -110,7 +110,7 @@ def generate_together(
     pipe: Pipeline, recipes: Sequence[Recipe], observers: Sequence[Processor] = ()
 ) -> list[Result]:
     """The recipes have one `call_key`. Each result is what its recipe gives alone."""
-    with reading.one_job(recipes[0]):
+    with reading.using_options(recipes[0]):
         return _generated(pipe, recipes, observers)
 
 

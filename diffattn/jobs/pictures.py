@@ -16,7 +16,7 @@ from diffattn.images.pictures import (
     read_picture,
     resized_mask,
 )
-from diffattn.images.reading import in_words, one_job, say
+from diffattn.images.reading import size_text, using_options, warn_once
 from diffattn.images.regions import Region
 from diffattn.protocols import Pipeline
 from diffattn.recipe.model import Recipe
@@ -45,9 +45,9 @@ def pictures_of(recipe: Recipe) -> dict[str, Image.Image]:
     pictures = {name: cropped(each, shape, nouns[name]) for name, each in pictures.items()}
     if not recipe.workflow and (image := pictures["image"]).size != recipe.size:
         verb = "scaled" if has_shape(image.size, recipe.size) else "stretched"
-        say(
-            f"The picture is {verb} from {in_words(image.size)} to the `size` "
-            f"{in_words(recipe.size)}."
+        warn_once(
+            f"The picture is {verb} from {size_text(image.size)} to the `size` "
+            f"{size_text(recipe.size)}."
         )
         pictures["image"] = image.resize(recipe.size, Image.Resampling.LANCZOS)
     return pictures
@@ -62,7 +62,7 @@ def fitted(pipe: Pipeline, recipe: Recipe, parameters: Mapping[str, Any]) -> Rec
     sources = [x for x in (recipe.image, recipe.control and recipe.control.image) if x]
     if not sources or recipe.fit == "stretch":
         return recipe
-    with one_job(recipe, quiet=True):  # the run says what it assumes
+    with using_options(recipe, quiet=True):  # the run says what it assumes
         sizes = [read_picture(each, is_data=True).size for each in sources]
     if not recipe.size and not (recipe.workflow and recipe.image):
         recipe = recipe.changed(size=_size_for(pipe, sizes, parameters, bool(recipe.control)))
@@ -140,15 +140,15 @@ def marked(frames: Sequence[Image.Image], mask: Image.Image) -> list[Image.Image
 def warn_of_other_size(recipe: Recipe, image: Image.Image | None, made: tuple[int, int]) -> None:
     """Pipelines round sizes, and some scale a given picture to their own."""
     if recipe.size and made != recipe.size:
-        reason = f"and not the `size` {in_words(recipe.size)}, which this model cannot draw"
+        reason = f"and not the `size` {size_text(recipe.size)}, which this model cannot draw"
     elif image and made != image.size:
-        reason = f"and the picture was {in_words(image.size)}. Set `size` for another"
+        reason = f"and the picture was {size_text(image.size)}. Set `size` for another"
     else:
         return
-    say(f"The output is {in_words(made)}, {reason}.")
+    warn_once(f"The output is {size_text(made)}, {reason}.")
 
 
 def warn_of_scaled_control(given: tuple[int, int], made: tuple[int, int]) -> None:
     if given != made:
         verb = "scaled" if has_shape(made, given) else "stretched"
-        say(f"The `control` picture is {verb} from {in_words(given)} to {in_words(made)}.")
+        warn_once(f"The `control` picture is {verb} from {size_text(given)} to {size_text(made)}.")

@@ -29,7 +29,7 @@ from diffattn.protocols import Denoiser, Pipeline
 from diffattn.recipe import features
 from diffattn.recipe.emphasis import stack_of
 from diffattn.recipe.model import Recipe
-from diffattn.workflows.pipelines import check_classic, class_from_picture, twin
+from diffattn.workflows.pipelines import check_classic, class_from_picture, from_pipe
 
 _BUILT_IN = ("base", "parts", "quantize", "embeddings", "ip_adapter")  # settings, to a pipeline
 _FURTHER: "weakref.WeakKeyDictionary[Any, dict[str, Any]]" = weakref.WeakKeyDictionary()
@@ -45,13 +45,13 @@ class Checked(NamedTuple):
 def check(recipe: Recipe) -> Checked:
     """It reads configurations and headers. Single files in repositories are downloaded."""
     stack = stack_of(recipe)
-    with reading.one_job(recipe, quiet=True):  # the run says what it assumes
+    with reading.using_options(recipe, quiet=True):  # the run says what it assumes
         pictures.pictures_of(recipe)
     if bool(recipe.ip_adapter) != bool(recipe.reference):
         raise SettingError("`ip_adapter` and `reference`, its picture, need each other. Give both.")
     blueprint = Blueprint.of(recipe.model, recipe.base, recipe.parts)
     cls = _class_for(recipe, blueprint.pipeline, blueprint.family, blueprint.index)
-    with reading.one_job(recipe, quiet=True):
+    with reading.using_options(recipe, quiet=True):
         arguments.arguments_of(cls, [recipe])
     if blueprint.modular:
         modular_calls.check_parts(cls, recipe, [*blueprint.present, *blueprint.parts])
@@ -130,7 +130,7 @@ def load_for(
     blueprint, cls, quantised = check(recipe)
     devices.check_offload(offload, target, is_modular=bool(blueprint.modular))
     pipe = pipelines.build(blueprint, target, recipe.dtype, quantised)
-    pipe = pipe if blueprint.modular or isinstance(pipe, cls) else twin(pipe, cls)
+    pipe = pipe if blueprint.modular or isinstance(pipe, cls) else from_pipe(pipe, cls)
     if recipe.loras:
         loras.load(pipe, recipe.loras)
     embeddings.load(pipe, recipe.embeddings)
@@ -166,7 +166,7 @@ def borrowing(pipe: Pipeline, recipe: Recipe) -> Iterator[Any]:
         modular_calls.check_parts(pipe, recipe, present)
     loras.check(recipe.loras, type(pipe) if is_modular else cls, [*denoisers_of(pipe)])
     _check_on(denoisers_of(pipe), recipe, cls, pipe.config, guiders.of(pipe))
-    running = pipe if is_modular or isinstance(pipe, cls) else twin(pipe, cls)
+    running = pipe if is_modular or isinstance(pipe, cls) else from_pipe(pipe, cls)
     if running is not pipe:
         running.progress_bar = pipe.progress_bar
     with loras.borrowed(running, recipe.loras):

@@ -20,7 +20,7 @@ from diffattn.loading.sources import DEMOS, explained
 from diffattn.loading.spec import Blueprint
 from diffattn.protocols import Pipeline
 from diffattn.recipe.dtypes import dtype_name
-from diffattn.workflows.pipelines import twin
+from diffattn.workflows.pipelines import from_pipe
 
 __all__ = ["BUILDING", "CALL_DEFAULTS", "DEMOS", "empty_denoiser", "hide_loading_bars", "load"]
 
@@ -59,7 +59,7 @@ def build(
     home, family = blueprint.home.place, blueprint.family
     with BUILDING, explained(blueprint.name):
         usual = getattr(torch, dtype) if dtype else _advised_dtype(blueprint, device)
-        dtypes = {"default": usual, **dict.fromkeys(family.float32_parts, torch.float32)}
+        dtypes = {"default": usual, **dict.fromkeys(family.float32_components, torch.float32)}
         given = {name: None for name, x in blueprint.index.items() if x == [None, None]}
         pipe: Any = blueprint.pipeline if blueprint.modular else None
         # A block that is left out takes its other parts along.
@@ -88,7 +88,7 @@ def build(
         _mend_tokenizers(pipe, blueprint)
     if (defaults := Path(home, CALL_DEFAULTS)).is_file():
         set_call_defaults(pipe, json.loads(defaults.read_text()))
-    return twin(pipe, blueprint.pipeline, **added) if added else pipe
+    return from_pipe(pipe, blueprint.pipeline, **added) if added else pipe
 
 
 def _advised_dtype(blueprint: Blueprint, device: torch.device) -> torch.dtype:

@@ -216,7 +216,7 @@ def _index_of(home: Source, left_out: list[str]) -> tuple[dict[str, Any], Modula
 
 
 def _home(file: Path, header: Mapping[str, torch.Tensor]) -> str:
-    homes = published.homes(header)
+    homes = published.base_repos(header)
     if len(homes) == 1:
         return homes[0].repository
     if not homes:

@@ -340,11 +340,11 @@ def _has_settings(line: Document, wanted: Any) -> bool:
 
 def _reads_alike(then: Document, wanted: Any) -> bool:
     """Say whether the job's pictures reach the model today as they did on the terms of `then`."""
-    today = reading.Terms(*(getattr(wanted, name) for name in reading.Terms._fields))
+    today = reading.ReadOptions(*(getattr(wanted, name) for name in reading.ReadOptions._fields))
     earlier = today._replace(**{name: then[name] for name in today._fields if name in then})
 
-    def read(terms: reading.Terms) -> list[Image.Image]:
-        with reading.one_job(terms, quiet=True):
+    def read(terms: reading.ReadOptions) -> list[Image.Image]:
+        with reading.using_options(terms, quiet=True):
             spanning = filter(None, (wanted.image, wanted.control and wanted.control.image))
             masks = [read_mask(wanted.mask, part=wanted.mask_part)] if wanted.mask else []
             return [*map(read_picture, spanning), *masks]

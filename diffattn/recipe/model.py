@@ -22,7 +22,7 @@ from pydantic import (
 from diffattn.errors import SettingError
 from diffattn.extend import OneOrMore, Processor, Settings, Size, Workflow
 from diffattn.extend.settings import changed, given
-from diffattn.images.masks import Part
+from diffattn.images.masks import MaskPart
 from diffattn.images.pictures import Picture
 from diffattn.images.reading import Fit, Levels
 from diffattn.recipe import catalogue, features, limits, migrations
@@ -160,7 +160,7 @@ class Recipe(Settings):
     image: Picture | None = None
     strength: Annotated[float, Field(gt=0, le=1)] | None = None
     mask: Picture | None = None
-    mask_part: Part | None = None  # by default the one that it plainly means
+    mask_part: MaskPart | None = None  # by default the one that it plainly means
     tidy_pictures: bool = True  # whether colour profiles count, and doubtful masks are refused
     levels: Levels = "auto"  # whether a picture's or a mask's white is found from its values
     fit: Fit = "crop"  # for a picture of another shape than the output

@@ -53,8 +53,10 @@ def shareable(settings: dict[str, Any], digests: Mapping[str, str]) -> dict[str,
     names = inputs.bare_names([*digests, *inputs.paths_in(settings)])
     named = {names[path]: digest for path, digest in digests.items()}
     settings = inputs.replaced(settings, lambda text, _: names.get(text, text))
-    terms = reading.Terms(**{x: settings[x] for x in reading.Terms._fields if x in settings})
-    with reading.one_job(terms, quiet=True):
+    terms = reading.ReadOptions(
+        **{x: settings[x] for x in reading.ReadOptions._fields if x in settings}
+    )
+    with reading.using_options(terms, quiet=True):
         numbered = (f"start-{number}.png" for number in itertools.count(2))
         unused = (x for x in itertools.chain([START_NAME], numbered) if x not in names.values())
         stand_ins = dict(zip(dict.fromkeys(_covered(settings)), unused, strict=False))
@@ -102,7 +104,7 @@ def _without_erased(text: str) -> str:
 def pixel_digest(source: str | Path) -> str:
     """Identify a picture that came without a file, by its size and its pixels."""
     picture = read_rgba(source)
-    return f"{reading.in_words(picture.size)}:{hashlib.sha256(picture.tobytes()).hexdigest()[:16]}"
+    return f"{reading.size_text(picture.size)}:{hashlib.sha256(picture.tobytes()).hexdigest()[:16]}"
 
 
 def with_paths(settings: dict[str, Any], output: Path) -> dict[str, Any]:
@@ -122,7 +124,7 @@ def _found(name: str, digest: str, output: Path) -> str:
     others = _pictures_of_size(size, output.parent) if by_pixels else ()
     first = None
     for place in itertools.chain(places, others):
-        with contextlib.suppress(SettingError), reading.one_job(quiet=True):
+        with contextlib.suppress(SettingError), reading.using_options(quiet=True):
             if (pixel_digest if by_pixels else inputs.digest_of)(place) == digest:
                 return str(place)
         first = first or (place if place.name == Path(name).name else None)
@@ -140,5 +142,5 @@ def _pictures_of_size(size: str, beside: Path) -> Iterator[Path]:
         sizes = []
         with contextlib.suppress(Exception), Image.open(path) as picture:
             sizes = [picture.size, picture.size[::-1]]  # its camera may have been turned
-        if size in map(reading.in_words, sizes):
+        if size in map(reading.size_text, sizes):
             yield path

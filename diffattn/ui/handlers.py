@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from diffattn.errors import DiffAttnError, PromptError, SettingError
-from diffattn.images.masks import DoubtfulMask, Part
+from diffattn.images.masks import DoubtfulMask, MaskPart
 from diffattn.images.pictures import only_inline
 from diffattn.recipe import formats, large_pictures
 from diffattn.recipe.formats import VIDEO_SUFFIXES
@@ -113,7 +113,7 @@ class Desk:
             raise SettingError("The server no longer has these maps. Generate again.")
         return {"sides": results.maps(run.comparison, word, self._shelf)}
 
-    def take(self, path: str, kind: str, part: Part | None = None) -> Answer:
+    def take(self, path: str, kind: str, part: MaskPart | None = None) -> Answer:
         """An upload, as its control holds it."""
         found = self._shelf.find(path)
         with noticing() as warnings, media.by_bare_name(found):

@@ -8,7 +8,7 @@ from PIL import Image, ImageOps
 
 from diffattn.extend import Processor, Workflow, WorkflowOutput
 from diffattn.images.pictures import Picture, read_picture
-from diffattn.images.reading import our_limits, say, terms
+from diffattn.images.reading import current_options, our_limits, warn_once
 from diffattn.processors.inpainting.brush import BrushStrengths, InContextBrush
 from diffattn.protocols import Pipeline
 from diffattn.workflows.inpaint import Inpaint
@@ -42,7 +42,7 @@ class Insert(BrushStrengths, Workflow):
         (scene, hole), subject = framed(self, image, mask, arguments), read_picture(self.subject)
         width, height = _size_of_half(pipe, scene.size, arguments)
         warn_of_coarser_work((width, height), scene.size, "crop it or set `size`")
-        if terms().tidy_pictures and (subject.width > width or subject.height > height):
+        if current_options().tidy_pictures and (subject.width > width or subject.height > height):
             subject = ImageOps.contain(subject, (width, height), Image.Resampling.LANCZOS)
         strengths = {name: getattr(self, name) for name in BrushStrengths.model_fields}
         whole = Inpaint(strength=0, painta=False).paint(
@@ -53,7 +53,7 @@ class Insert(BrushStrengths, Workflow):
             arguments | {"width": width, "height": 2 * height},
         )
         if "mask_image" not in inspect.signature(pipe.__call__).parameters:
-            say(
+            warn_once(
                 f"Insert is made for FLUX.1 Fill. {type(pipe).__name__} has not learned to copy a "
                 "subject, and may paint noise or nothing. IRDiffusion needs no such model."
             )

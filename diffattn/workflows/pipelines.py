@@ -51,7 +51,7 @@ def _auto_key(cls: type) -> str:
     return next((key for key, each in pairs if each.__name__ == cls.__name__), "")
 
 
-def twin(pipe: Pipeline, cls: Any, **more: Any) -> Any:
+def from_pipe(pipe: Pipeline, cls: Any, **more: Any) -> Any:
     """A pipeline of that class with these parts and call defaults. `from_pipe` would cast them."""
     known = {**pipe.config, **pipe.components, **more}
     parameters = list(inspect.signature(cls.__init__).parameters.values())[1:]
@@ -63,4 +63,4 @@ def twin(pipe: Pipeline, cls: Any, **more: Any) -> Any:
 
 
 def from_picture(pipe: Pipeline) -> Any:
-    return twin(pipe, class_from_picture(type(pipe), family_in(pipe), pipe.config))
+    return from_pipe(pipe, class_from_picture(type(pipe), family_in(pipe), pipe.config))

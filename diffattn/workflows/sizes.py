@@ -11,7 +11,7 @@ from diffattn.errors import ModelError
 from diffattn.extend import Workflow
 from diffattn.families import denoiser_in, family_in
 from diffattn.images.pictures import cropped, is_distorted, read_mask, read_picture
-from diffattn.images.reading import in_words, say
+from diffattn.images.reading import size_text, warn_once
 from diffattn.protocols import Pipeline
 
 USUAL_AREA = 1024 * 1024  # for a model that does not tell its own
@@ -77,7 +77,7 @@ def framed(
 def warn_of_coarser_work(work: tuple[int, int], size: tuple[int, int], remedy: str) -> None:
     """For a part that is painted at one size, and set into a picture of another."""
     if work[0] < size[0] or work[1] < size[1]:
-        say(
-            f"The picture is {in_words(size)}, and its new part is painted at {in_words(work)} and "
+        warn_once(
+            f"The picture is {size_text(size)}, and its new part is painted at {size_text(work)} and "
             f"scaled to fit. For finer detail, {remedy}."
         )

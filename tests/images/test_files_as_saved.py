@@ -123,9 +123,9 @@ def test_strokes_of_a_faint_brush_count():
 
 
 def test_within_a_job_nothing_is_said_twice():
-    with warnings.catch_warnings(record=True, action="always") as said, reading.one_job():
+    with warnings.catch_warnings(record=True, action="always") as said, reading.using_options():
         for _ in range(2):
-            with reading.one_job():
+            with reading.using_options():
                 read_picture(with_alpha(NOISE, SQUARE))
     assert len(said) == 1
 

@@ -11,14 +11,14 @@ from PIL import Image, ImageFilter
 from diffattn import Recipe
 from diffattn.errors import SettingError
 from diffattn.images.pictures import inline, read_mask, read_picture, read_rgba
-from diffattn.images.reading import Terms, one_job
+from diffattn.images.reading import ReadOptions, using_options
 from diffattn.images.regions import Region
 from tests.images.test_files_as_saved import BLOB, NOISE, SQUARE
 from tests.images.test_pictures import saved
 
 OTHER = BLOB[..., 0] > 0
 ON_WHITE = Image.fromarray(~SQUARE * np.uint8(255))
-FIXED = Terms(levels="fixed")
+FIXED = ReadOptions(levels="fixed")
 
 
 def png_of_16_bits(values, path):
@@ -54,7 +54,7 @@ def test_fewer_bits_stored_in_16_are_read_at_their_own_brightness(tmp_path, writ
     WRITERS[writer](in_bits(values, bits), file := tmp_path / "deep")
     with pytest.warns(UserWarning, match=f"read as one of {bits} bits.*`levels`"):
         assert (np.asarray(read_picture(file)) == np.atleast_3d(values)).all()
-    with one_job(FIXED):
+    with using_options(FIXED):
         assert np.asarray(read_picture(file)).max() <= 2 ** (bits - 8)
 
 
@@ -98,7 +98,7 @@ def test_hdr_without_a_profile_is_refused_unless_its_levels_are_fixed(tmp_path):
     file = saved(Image.new("RGB", (64, 64), (90, 90, 90)), tmp_path / "a.heic", **tags)
     with pytest.raises(SettingError, match=r"^The picture \S+ has wide or HDR colours.*`levels`"):
         read_picture(file)
-    with one_job(FIXED), pytest.warns(UserWarning, match="is taken as sRGB"):
+    with using_options(FIXED), pytest.warns(UserWarning, match="is taken as sRGB"):
         assert np.abs(np.asarray(read_picture(file), int) - 90).max() <= 2
 
 
@@ -135,7 +135,7 @@ def test_black_on_white_is_refused_in_every_form_of_a_picture(tmp_path):
         for mask in (scan, opened, ON_WHITE, np.asarray(ON_WHITE), Recipe(mask=ON_WHITE).mask):
             with pytest.raises(SettingError, match="black on white"):
                 read_mask(mask)
-    with one_job(FIXED), pytest.warns(UserWarning, match="its white part, 87.5% of it"):
+    with using_options(FIXED), pytest.warns(UserWarning, match="its white part, 87.5% of it"):
         assert read_mask(scan).tobytes() == ON_WHITE.tobytes()
 
 

@@ -126,7 +126,7 @@ def test_the_home_of_a_single_file(file, keys, home, prefix):
 
 
 def test_stable_diffusion_2_has_moved():
-    homes = published.homes(header(**{layouts.PREFIX + CROSS: (320, 1024)}))
+    homes = published.base_repos(header(**{layouts.PREFIX + CROSS: (320, 1024)}))
     assert {home.repository.split("/")[0] for home in homes} == {"sd2-community"}
 
 

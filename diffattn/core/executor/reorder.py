@@ -21,10 +21,12 @@ def in_order(a: AttentionInputs, order: Order) -> tuple[AttentionInputs, list[Ex
     k, v = _taken(a.k, order.keys), _taken(a.v, order.keys)
     mask = None if a.mask is None else _taken(a.mask[(None,) * (4 - a.mask.ndim)].mT, order.keys).mT
     ordered = replace(a, q=q, k=k, v=v, mask=mask)
-    if not len(order.aside):
+    if not len(order.other_keys):
         return ordered, []
-    bias = None if a.bias is None else a.bias[..., order.aside]
-    return ordered, [ExtraKeys(a.k[:, :, order.aside], a.v[:, :, order.aside], key_bias=bias)]
+    bias = None if a.bias is None else a.bias[..., order.other_keys]
+    return ordered, [
+        ExtraKeys(a.k[:, :, order.other_keys], a.v[:, :, order.other_keys], key_bias=bias)
+    ]
 
 
 def as_given(out: Tensor, order: Order, queries: int) -> Tensor:

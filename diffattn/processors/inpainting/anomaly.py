@@ -21,9 +21,9 @@ from diffattn.extend import (
     index_of,
 )
 from diffattn.families.base import Family, Kind
-from diffattn.images.masks import DoubtfulMask, Part
+from diffattn.images.masks import DoubtfulMask, MaskPart
 from diffattn.images.pictures import Picture, cropped, read_mask, read_picture
-from diffattn.images.reading import in_words, say
+from diffattn.images.reading import size_text, warn_once
 
 TINY = 1e-8  # keeps 1 / difference finite
 
@@ -55,7 +55,7 @@ class AnomalyDiffusion(SelectiveProcessor):
     """The largest factor on the words' logits. 1 leaves plain masked generation."""
     dilation: Fraction = 0.25
     """How far the mask is widened at first, as a share of the picture's side. It shrinks to 0."""
-    mask_part: Part | None = None
+    mask_part: MaskPart | None = None
     """The part of the mask that is meant, where that is not plain."""
 
     def layer_kinds(self) -> Sequence[Kind]:
@@ -109,9 +109,9 @@ class AnomalyDiffusion(SelectiveProcessor):
             raise error.naming("AnomalyDiffusion's `mask_part`") from None
         picture, hole = cropped(picture, size), cropped(hole, size, "mask")
         if picture.size != size:
-            say(
-                f"The picture is scaled from {in_words(picture.size)} to the output's "
-                f"{in_words(size)}. Set `size` for another."
+            warn_once(
+                f"The picture is scaled from {size_text(picture.size)} to the output's "
+                f"{size_text(size)}. Set `size` for another."
             )
         original = now.encode_picture(picture)
         mask = now.encode_mask(hole)[None, None, None]

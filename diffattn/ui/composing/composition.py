@@ -11,7 +11,7 @@ from pydantic import BaseModel, ValidationError
 from diffattn.errors import DiffAttnError, SettingError
 from diffattn.extend import Settings, Workflow
 from diffattn.images.pictures import only_inline
-from diffattn.images.reading import Terms, one_job
+from diffattn.images.reading import ReadOptions, using_options
 from diffattn.recipe import catalogue
 from diffattn.recipe.model import Recipe
 from diffattn.ui.composing.cards import Card
@@ -28,7 +28,7 @@ class Composition(BaseModel):
 
     @classmethod
     def of(cls, recipe: Recipe, form: Form, shelf: Shelf) -> "Composition":
-        with one_job(recipe):
+        with using_options(recipe):
             cards = [Card.of(each, f"card{n}", shelf) for n, each in enumerate(recipe.methods)]
             return cls(fields=form.shown(recipe, shelf), cards=cards)
 
@@ -49,7 +49,7 @@ class Reading:
     def __init__(self, given: Composition, form: Form, studio: Studio, shelf: Shelf) -> None:
         self.composition, self.form, self._studio, self._shelf = given, form, studio, shelf
         self.problems: list[Remark] = []
-        with one_job(Terms(*(given.fields[name] for name in Terms._fields))):
+        with using_options(ReadOptions(*(given.fields[name] for name in ReadOptions._fields))):
             self.settings = self._settings()  # those of the form that are sound
             built = ((card.id, self._method(card)) for card in given.cards)
             self.methods = {id: method for id, method in built if method}

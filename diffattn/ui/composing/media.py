@@ -11,9 +11,9 @@ from typing import Any, Literal
 from PIL import Image
 
 from diffattn.errors import SettingError
-from diffattn.images.masks import Part
+from diffattn.images.masks import MaskPart
 from diffattn.images.pictures import inline, is_inline, only_inline, read_mask, read_rgba
-from diffattn.images.reading import Terms, one_job, terms
+from diffattn.images.reading import ReadOptions, current_options, using_options
 from diffattn.recipe import documents
 from diffattn.ui.file_store import Shelf
 
@@ -86,7 +86,7 @@ class Pictures(Control):
         ]
 
     def value(self, shown: Any, shelf: Shelf) -> Any:
-        pictures = [_as_inline(_found(each, shelf), terms()) for each in shown]
+        pictures = [_as_inline(_found(each, shelf), current_options()) for each in shown]
         return (pictures if self.are_several else pictures[0]) if pictures else None
 
 
@@ -113,7 +113,7 @@ def uploaded_picture(path: Path, shelf: Shelf) -> Upload:
     return {"name": path.name, "path": str(path), "preview": _preview(read_rgba(path), shelf)}
 
 
-def uploaded_mask(path: Path, part: Part | None) -> str:
+def uploaded_mask(path: Path, part: MaskPart | None) -> str:
     return _as_mask(path, part)
 
 
@@ -137,10 +137,10 @@ def _preview(picture: Image.Image, shelf: Shelf) -> str:
 
 
 @functools.lru_cache(maxsize=8)  # it is asked for at every keystroke, and an upload never changes
-def _as_inline(path: Path, terms: Terms) -> str:
-    with by_bare_name(path), one_job(terms):
+def _as_inline(path: Path, terms: ReadOptions) -> str:
+    with by_bare_name(path), using_options(terms):
         return inline(read_rgba(path))
 
 
-def _as_mask(source: Any, part: Part | None = None, is_drawn: bool = False) -> str:
+def _as_mask(source: Any, part: MaskPart | None = None, is_drawn: bool = False) -> str:
     return inline(read_mask(source, part=part, is_drawn=is_drawn).convert("1"))

@@ -28,7 +28,7 @@ from diffattn.extend import (
 )
 from diffattn.families.base import Kind
 from diffattn.images.pictures import read_mask
-from diffattn.images.reading import in_words, say
+from diffattn.images.reading import size_text, warn_once
 from diffattn.images.regions import Region, stretches
 from diffattn.processors.analysis.running_maps import RunningMaps
 from diffattn.prompts.words import Marked, occurrences
@@ -96,9 +96,9 @@ class PromptToPrompt(Workflow):
             image, mask = framed(self, image, mask, arguments)
             work, _ = working_size(pipe, image.size, arguments)
             if work != image.size:
-                say(
-                    f"The picture is {in_words(image.size)}, and is edited and returned at "
-                    f"{in_words(work)}. Set `size` for another; Inpaint keeps a picture's own."
+                warn_once(
+                    f"The picture is {size_text(image.size)}, and is edited and returned at "
+                    f"{size_text(work)}. Set `size` for another; Inpaint keeps a picture's own."
                 )
             # Rounding may change the shape, and with that the size of a replay or a mask's fit.
             if mask is None and working_size(pipe, work, arguments)[0] == work:
