@@ -36,7 +36,7 @@ def attention_iou(maps: Any, others: Any) -> Tensor:
     masks, for each output or one for all, and are resized to `maps`.
     """
     a = _as_maps(maps, "maps")
-    b = _resized(_beside(a, others, "others"), a.shape[1:])
+    b = _resized(_for_each_output(a, others, "others"), a.shape[1:])
     a, b = (x.flatten(1) / x.flatten(1).sum(1, keepdim=True) for x in (a, b))
     return (a * b).sum(1) / ((a + b) / 2).square().sum(1)
 
@@ -78,7 +78,7 @@ def alignment(maps: Any, target: Any, threshold: float = 0.5) -> Alignment:
     if not 0 <= threshold <= 1:
         raise SettingError(f"The threshold should lie from 0 to 1, and is {threshold}.")
     given = _as_maps(maps, "maps")
-    wanted = _beside(given, target, "target")
+    wanted = _for_each_output(given, target, "target")
     if len(wanted[wanted > 0].unique()) > 1 or not wanted.flatten(1).any(1).all():
         raise SettingError(
             "The target should be a mask of two values, with some cell set for each output. "
@@ -145,7 +145,7 @@ def _as_maps(given: Any, name: str, axes: tuple[int, ...] = (3, 4)) -> Tensor:
     return maps
 
 
-def _beside(maps: Tensor, given: Any, name: str) -> Tensor:
+def _for_each_output(maps: Tensor, given: Any, name: str) -> Tensor:
     """`given`, once for each of the outputs of `maps`."""
     others = _as_maps(given, name, (maps.ndim - 1, maps.ndim))
     others = others if others.ndim == maps.ndim else others[None]

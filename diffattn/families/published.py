@@ -13,69 +13,63 @@ SDXL = "stabilityai/stable-diffusion-xl-base-1.0"
 PREFIX = "model.diffusion_model."
 
 
-class BaseRepo(NamedTuple):
+class Repo(NamedTuple):
     repository: str
     named: str = ""  # a pattern that its files' names match, where their weights look alike
     is_usual: bool = False  # taken, with a warning, if the name does not tell either
 
 
-def base_repos(header: Mapping[str, Tensor]) -> list[BaseRepo]:
+def base_repos(header: Mapping[str, Tensor]) -> list[Repo]:
     """Every repository whose denoiser has these names and shapes, the more special first."""
     own = {key.removeprefix(PREFIX): value for key, value in header.items()}
     kind, repository = compat.single_file_kind(header)
     if kind == "flux-dev":
         return [
-            BaseRepo(f"{BFL}1-Kontext-dev", "kontext"),
-            BaseRepo(repository, r"flux.?1?.?(krea.)?dev", True),
+            Repo(f"{BFL}1-Kontext-dev", "kontext"),
+            Repo(repository, r"flux.?1?.?(krea.)?dev", True),
         ]
     if kind == "flux-2-dev" and "guidance_in.in_layer.weight" not in own:
         size = "9B" if any(key.startswith("double_blocks.7.") for key in own) else "4B"
-        cached = [BaseRepo(f"{BFL}2-klein-9b-kv", "kv")] if size == "9B" else []
+        cached = [Repo(f"{BFL}2-klein-9b-kv", "kv")] if size == "9B" else []
         return [
-            BaseRepo(f"{BFL}2-klein-base-{size}", "base"),
+            Repo(f"{BFL}2-klein-base-{size}", "base"),
             *cached,
-            BaseRepo(f"{BFL}2-klein-{size}", "klein"),
+            Repo(f"{BFL}2-klein-{size}", "klein"),
         ]
     if kind in ("wan-t2v-14B", "wan-i2v-14B") and "patch_embedding.weight" in own:
         return _of_wan(own)
     if kind == "v2":
-        return [BaseRepo(f"{SD2}1-base", "512|base"), BaseRepo(f"{SD2}1", "768", True)]
+        return [Repo(f"{SD2}1-base", "512|base"), Repo(f"{SD2}1", "768", True)]
     if kind == "inpainting_v2":
-        return [BaseRepo(f"{SD2}inpainting")]
+        return [Repo(f"{SD2}inpainting")]
     if kind == "z-image-turbo":
-        return [
-            BaseRepo(repository, "turbo", True),
-            BaseRepo("Tongyi-MAI/Z-Image", "base|z.image.bf16"),
-        ]
+        return [Repo(repository, "turbo", True), Repo("Tongyi-MAI/Z-Image", "base|z.image.bf16")]
     if kind != "v1":
-        return [BaseRepo(repository)]
+        return [Repo(repository)]
     # diffusers takes whatever it does not recognise for Stable Diffusion 1.
     if "transformer_blocks.0.img_mod.1.weight" in own:
-        return [
-            BaseRepo("Qwen/Qwen-Image-Edit", "edit"),
-            BaseRepo("Qwen/Qwen-Image", "qwen.?image"),
-        ]
+        return [Repo("Qwen/Qwen-Image-Edit", "edit"), Repo("Qwen/Qwen-Image", "qwen.?image")]
     if "label_emb.0.0.weight" in own or {"add_embedding.linear_1.weight", "conv_out.weight"} <= {
         *own
     }:
-        return [BaseRepo(SDXL)]
-    return [BaseRepo(repository)] if any(key.startswith("input_blocks.") for key in own) else []
+        return [Repo(SDXL)]
+    return [Repo(repository)] if any(key.startswith("input_blocks.") for key in own) else []
 
 
-def _of_wan(own: Mapping[str, Tensor]) -> list[BaseRepo]:
+def _of_wan(own: Mapping[str, Tensor]) -> list[Repo]:
     channels = own["patch_embedding.weight"].shape[1]
     if channels == 48:
-        return [BaseRepo(f"{WAN}2-TI2V-5B-Diffusers")]
+        return [Repo(f"{WAN}2-TI2V-5B-Diffusers")]
     if channels == 16:
         return [
-            BaseRepo(f"{WAN}2-T2V-A14B-Diffusers", r"wan.?2[._]?2|(high|low).?noise"),
-            BaseRepo(f"{WAN}1-T2V-14B-Diffusers", r"wan.?2[._]?1", True),
+            Repo(f"{WAN}2-T2V-A14B-Diffusers", r"wan.?2[._]?2|(high|low).?noise"),
+            Repo(f"{WAN}1-T2V-14B-Diffusers", r"wan.?2[._]?1", True),
         ]
     if not any(key.startswith("img_emb.") for key in own):
-        return [BaseRepo(f"{WAN}2-I2V-A14B-Diffusers")]
+        return [Repo(f"{WAN}2-I2V-A14B-Diffusers")]
     return [
-        BaseRepo(f"{WAN}1-I2V-14B-720P-Diffusers", "720"),
-        BaseRepo(f"{WAN}1-I2V-14B-480P-Diffusers", "480", True),
+        Repo(f"{WAN}1-I2V-14B-720P-Diffusers", "720"),
+        Repo(f"{WAN}1-I2V-14B-480P-Diffusers", "480", True),
     ]
 
 
@@ -107,47 +101,45 @@ Settings = dict[str, Any]  # of a recipe
 TRAILING = "EulerDiscreteScheduler:timestep_spacing=trailing"
 
 
-def _of_unet(model: Checkpoint) -> Settings:
-    is_xl = model.config.get("addition_embed_type") == "text_time"
-    if model.config.get("time_cond_proj_dim"):  # a whole LCM, whose guidance is an input
+def _of_unet(it: Checkpoint) -> Settings:
+    is_xl = it.config.get("addition_embed_type") == "text_time"
+    if it.config.get("time_cond_proj_dim"):  # a whole LCM, whose guidance is an input
         return {"steps": 4, "guidance": 8, "scheduler": "LCMScheduler"}
-    if model.named(r"(?<![a-z])lcm(?![a-z])"):
+    if it.named(r"(?<![a-z])lcm(?![a-z])"):
         return {"steps": 4, "guidance": 1, "scheduler": "LCMScheduler"}
-    if is_xl and (found := model.named(r"lightning.?([248]).?step")):
+    if is_xl and (found := it.named(r"lightning.?([248]).?step")):
         return {"steps": int(found[1]), "guidance": 0, "scheduler": TRAILING}
-    if model.named(r"sd.?(xl.?)?turbo"):
+    if it.named(r"sd.?(xl.?)?turbo"):
         ancestral = "EulerAncestralDiscreteScheduler:timestep_spacing=trailing"
         scheduler = ancestral if is_xl else TRAILING
         return {"steps": 4, "guidance": 0, "size": (512, 512), "scheduler": scheduler}
     return {}
 
 
-def _of_flux(model: Checkpoint) -> Settings:
-    is_whole = (model.config.get("num_layers"), model.config.get("num_single_layers")) == (19, 38)
-    if not model.config.get("guidance_embeds") and (is_whole or model.named("schnell")):
+def _of_flux(it: Checkpoint) -> Settings:
+    is_whole = (it.config.get("num_layers"), it.config.get("num_single_layers")) == (19, 38)
+    if not it.config.get("guidance_embeds") and (is_whole or it.named("schnell")):
         return {"steps": 4, "guidance": 0, "args": {"max_sequence_length": 256}}
     return {}
 
 
 def _when(holds: Callable[[Checkpoint], Any], **settings: Any) -> Callable[[Checkpoint], Settings]:
-    return lambda model: settings if holds(model) else {}
+    return lambda it: settings if holds(it) else {}
 
 
 _ADVICE: dict[str, Callable[[Checkpoint], Settings]] = {
     "UNet2DConditionModel": _of_unet,
     "FluxTransformer2DModel": _of_flux,
     "Flux2Transformer2DModel": _when(
-        lambda model: model.pipeline.get("is_distilled"), steps=4, guidance=1
+        lambda it: it.pipeline.get("is_distilled"), steps=4, guidance=1
     ),
-    "SD3Transformer2DModel": _when(lambda model: model.named("turbo"), steps=4, guidance=0),
-    "ZImageTransformer2DModel": _when(lambda model: model.named("turbo"), steps=8, guidance=0),
-    "QwenImageTransformer2DModel": _when(
-        lambda model: True, negative=" "
-    ),  # or model does not guide
+    "SD3Transformer2DModel": _when(lambda it: it.named("turbo"), steps=4, guidance=0),
+    "ZImageTransformer2DModel": _when(lambda it: it.named("turbo"), steps=8, guidance=0),
+    "QwenImageTransformer2DModel": _when(lambda it: True, negative=" "),  # or it does not guide
     "WanTransformer3DModel": _when(
-        lambda model: model.pipeline.get("expand_timesteps"), fps=24, size=(1280, 704), frames=121
+        lambda it: it.pipeline.get("expand_timesteps"), fps=24, size=(1280, 704), frames=121
     ),
-    "CogVideoXTransformer3DModel": _when(lambda model: model.config.get("patch_size_t"), fps=16),
+    "CogVideoXTransformer3DModel": _when(lambda it: it.config.get("patch_size_t"), fps=16),
 }
 
 

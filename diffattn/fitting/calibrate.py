@@ -16,7 +16,7 @@ from diffattn.processors.sparse.stored import Stored
 from diffattn.processors.sparse.thresholds import Calibrated
 
 
-class _Gauge(Processor):
+class _ThresholdRecorder(Processor):
     method: Any
     density: float
 
@@ -42,16 +42,16 @@ def calibrate(samples: Iterable[Sample], method: Calibrated, density: float) -> 
     if not 0 < density < 1:
         raise SettingError(f"The density must lie between 0 and 1, not {density}.")
     always = changed(method, warmup_steps=0, warmup_layers=0)
-    gauge = _Gauge(method=always, density=density, layers=method.layers)
+    recorder = _ThresholdRecorder(method=always, density=density, layers=method.layers)
     for sample in samples:
-        sample([gauge])
-    if not gauge._found:
+        sample([recorder])
+    if not recorder._found:
         raise SettingError(
             f"No layer has min_tokens={method.min_tokens} picture tokens. Lower it, or use a "
             "larger size."
         )
     stored = Stored(type(method).__name__)
-    for layer, by_step in gauge._found.items():
+    for layer, by_step in recorder._found.items():
         # One of two denoisers sees only some steps, and the others take the nearest of those.
         seen = [step for step, rows in by_step.items() if rows]
         nearest = (min(seen, key=lambda each: abs(each - step)) for step in by_step)

@@ -29,7 +29,7 @@ from diffattn.protocols import Denoiser, Pipeline
 class Example(NamedTuple):
     """One evaluation of a dense denoiser, kept on the host."""
 
-    part: str
+    denoiser: str
     args: Any
     kwargs: Any
     target: Tensor
@@ -40,7 +40,7 @@ class Distilled(NamedTuple):
     errors: tuple[float, float]  # of the denoiser's output, relative, before and after
 
 
-class _Growing(Stored):
+class _TrainableWeights(Stored):
     """Makes a layer's tensors when they are first asked for, or goes on from the student's file."""
 
     def __init__(self, student: Learned) -> None:
@@ -86,12 +86,12 @@ def distil(
         for example in _record(denoisers, sample, method.warmup_steps)
     ]
     student = changed(method, warmup_steps=0, during=(0, 1))
-    student._in_training = weights = _Growing(student)
+    student._in_training = weights = _TrainableWeights(student)
 
     def loss_of(example: Example) -> Tensor:
-        weights.prefix = f"{example.part}." * (len(denoisers) > 1)
+        weights.prefix = f"{example.denoiser}." * (len(denoisers) > 1)
         args, kwargs, target = send_to_device(example[1:], compat.execution_device(pipe))
-        output = _first(denoisers[example.part](*args, **kwargs)).float()
+        output = _first(denoisers[example.denoiser](*args, **kwargs)).float()
         return (output - target).square().mean() / target.float().square().mean()
 
     @torch.no_grad()
@@ -106,7 +106,7 @@ def distil(
             undo.enter_context(attach(model, student))
         with torch.no_grad(), torch.random.fork_rng([]):
             torch.default_generator.manual_seed(0)  # the same start in every process
-            for example in {each.part: each for each in examples}.values():
+            for example in {each.denoiser: each for each in examples}.values():
                 loss_of(example)
         parameters = [each for named in weights.layers.values() for each in named.values()]
         if not parameters:
@@ -132,12 +132,12 @@ def distil(
 def _record(denoisers: dict[str, Any], sample: Sample, warmup: float) -> list[Example]:
     examples: list[Example] = []
 
-    def keep(part: str, model: Denoiser, args: Any, kwargs: Any, output: Any) -> None:
-        examples.append(Example(part, *send_to_device((args, kwargs, _first(output)), "cpu")))
+    def keep(denoiser: str, model: Denoiser, args: Any, kwargs: Any, output: Any) -> None:
+        examples.append(Example(denoiser, *send_to_device((args, kwargs, _first(output)), "cpu")))
 
     with contextlib.ExitStack() as hooks:
-        for part, model in denoisers.items():
-            hook = functools.partial(keep, part)
+        for denoiser, model in denoisers.items():
+            hook = functools.partial(keep, denoiser)
             hooks.enter_context(model.register_forward_hook(hook, with_kwargs=True))
         sample([])
     return examples[min(math.floor(warmup * len(examples)), len(examples) - 1) :]

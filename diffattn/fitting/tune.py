@@ -59,9 +59,9 @@ def candidates() -> list[Sparse]:
 class Tuner:
     """Measures a model once, on the fitting samples, and can then meet any goal."""
 
-    def __init__(self, samples: Sequence[Sample], say: Callable[[str], None] = lambda _: None):
-        self.samples, self.say, self.candidates = samples, say, candidates()
-        say(f"Trying {len(self.candidates)} settings in every layer")
+    def __init__(self, samples: Sequence[Sample], progress: Callable[[str], None] = lambda _: None):
+        self.samples, self.progress, self.candidates = samples, progress, candidates()
+        progress(f"Trying {len(self.candidates)} settings in every layer")
         self.cells, self.dense = survey(samples, self.candidates, PHASES)
         if not self.cells:
             raise ModelError(f"No layer has {SMALLEST_LAYER} picture tokens. Use a larger size.")
@@ -89,7 +89,7 @@ class Tuner:
             scores, density = psnrs(outputs, dense), self.density(path[stop])
             worst, mean = scores.min().item(), scores.mean().item()
             found = Tuned(processors, density, worst, mean, seconds / took)
-            self.say(
+            self.progress(
                 f"Density {density:.3f}: {worst:.1f} dB at worst, {found.speedup:.2f}× as fast"
             )
             return found
@@ -146,7 +146,7 @@ class Tuner:
             "group of layers": lambda cell: group_of[cell.layer],
         }
         for name, key in groupings.items():
-            self.say(f"Finding how much each {name} matters")
+            self.progress(f"Finding how much each {name} matters")
             for _, members in itertools.groupby(sorted(self.cells, key=key), key):
                 group = dict.fromkeys(members, probe)
                 outputs, _ = _run(self.samples, self.processors(group))

@@ -62,10 +62,10 @@ def _offsets(before: np.ndarray, after: np.ndarray, edge: np.ndarray, step: int)
     np.add.at(counts, cells, 1)
     np.add.at(sums, cells, before[rows, columns].astype(np.float32) - after[rows, columns])
     means = torch.from_numpy(sums / counts.clip(min=1)[..., None]).permute(2, 0, 1)
-    return _membrane(means, torch.from_numpy(counts))
+    return _solve_laplace(means, torch.from_numpy(counts))
 
 
-def _membrane(values: Tensor, fixed: Tensor) -> Tensor:
+def _solve_laplace(values: Tensor, fixed: Tensor) -> Tensor:
     """The harmonic function that takes `values` where `fixed` is above 0.
 
     By conjugate gradients, which start from its solution on a grid of half the side.
@@ -75,7 +75,7 @@ def _membrane(values: Tensor, fixed: Tensor) -> Tensor:
     weights, sums = (
         F.avg_pool2d(x, 2, ceil_mode=True) for x in _padded(fixed[None], values * fixed)
     )
-    coarse = _membrane(sums / weights.clamp(min=1e-12), weights[0])
+    coarse = _solve_laplace(sums / weights.clamp(min=1e-12), weights[0])
     guess = F.interpolate(coarse[None], fixed.shape, mode="bilinear")[0]
     x, free = torch.where(fixed > 0, values, guess), fixed == 0
     direction = residual = -_laplacian(x) * free

@@ -25,10 +25,12 @@ class DoubtfulMask(SettingError):
 
     def naming(self, setting: str) -> SettingError:
         """Return the same refusal, with the setting that decides as its remedy."""
-        return SettingError(f"{self.doubt} Set {setting} to {' or '.join(self.parts)}.")
+        return SettingError(f"{self.doubt} Set {setting} to {' or '.join(self.parts)}.", self.field)
 
 
-def chosen(picture: Image.Image, part: MaskPart | None, name: str, is_plain: bool) -> np.ndarray:
+def select_part(
+    picture: Image.Image, part: MaskPart | None, name: str, is_plain: bool
+) -> np.ndarray:
     """Return True on that part of an L, RGB or RGBA picture, or on the one that it plainly means.
 
     `is_plain` says that white is known to be the mask's colour, however much of it there is.
@@ -37,16 +39,16 @@ def chosen(picture: Image.Image, part: MaskPart | None, name: str, is_plain: boo
     opaque, top = _opaque(picture), brightness.max()
     is_stated, is_auto = part is not None, current_options().levels == "auto" and opaque.all()
     is_dim = is_auto and _is_dim(brightness)
-    bright = _off_ground(brightness) if is_dim else brightness > (0 if top == 1 else 127)
+    bright = _foreground(brightness) if is_dim else brightness > (0 if top == 1 else 127)
     if part is None and not current_options().tidy_pictures:
-        part = _guessed(picture, opaque)
+        part = _guess_part(picture, opaque)
     elif part is None:
-        part = _meant(picture, opaque, name)
+        part = _infer_part(picture, opaque, name)
         if is_auto and top >= MOST_LABELS and not is_plain:
-            if 0.5 < np.count_nonzero(bright) / bright.size < 1 and _rim(bright).mean() > 2 / 3:
-                raise _doubt(name, "black on white", "black", "white")
+            if 0.5 < np.count_nonzero(bright) / bright.size < 1 and _border(bright).mean() > 2 / 3:
+                raise _doubtful(name, "black on white", "black", "white")
             if not is_dim and (_shades(brightness) < 128).sum() > 1:
-                raise _doubt(name, "grey and white on black", "painted", "white")
+                raise _doubtful(name, "grey and white on black", "painted", "white")
     if part == "erased":
         taken = ~opaque
     elif part != "painted":
@@ -54,7 +56,7 @@ def chosen(picture: Image.Image, part: MaskPart | None, name: str, is_plain: boo
     elif not opaque.all():
         taken = opaque
     elif is_dim or not (taken := _coloured(picture)).any():
-        taken = _off_ground(brightness)
+        taken = _foreground(brightness)
     if not taken.any():
         if is_stated:
             raise SettingError(f"{name} has no {part} part. Name another.")
@@ -80,7 +82,7 @@ def marked(picture: Image.Image, mask: Image.Image) -> Image.Image:
     return tinted
 
 
-def _doubt(name: str, kind: str, one: MaskPart, other: MaskPart) -> DoubtfulMask:
+def _doubtful(name: str, kind: str, one: MaskPart, other: MaskPart) -> DoubtfulMask:
     text = f"{name} is {kind}, and could mean its {one} part or its {other} part."
     error = DoubtfulMask(
         f"{text} Give an array that is True on the part that you mean, or in a recipe `mask_part`."
@@ -91,12 +93,12 @@ def _doubt(name: str, kind: str, one: MaskPart, other: MaskPart) -> DoubtfulMask
 
 def _is_dim(brightness: np.ndarray) -> bool:
     """Whether it has labels or grey strokes on a dark ground. A photograph has nothing flat."""
-    if not 1 < (top := brightness.max()) < WHITE or np.median(_rim(brightness)) > 127:
+    if not 1 < (top := brightness.max()) < WHITE or np.median(_border(brightness)) > 127:
         return False
     return bool(top < MOST_LABELS or len(_shades(brightness)))
 
 
-def _rim(plane: np.ndarray) -> np.ndarray:
+def _border(plane: np.ndarray) -> np.ndarray:
     return np.concatenate([plane[0], plane[-1], plane[:, 0], plane[:, -1]])
 
 
@@ -113,9 +115,9 @@ def _shades(brightness: np.ndarray) -> np.ndarray:
     return np.flatnonzero(2 * flat > total)
 
 
-def _off_ground(brightness: np.ndarray) -> np.ndarray:
+def _foreground(brightness: np.ndarray) -> np.ndarray:
     """Return True on whatever was drawn on a black or a white ground, in any shade."""
-    if np.median(_rim(brightness)) > 127:
+    if np.median(_border(brightness)) > 127:
         brightness = 255 - brightness
     low, high = int(brightness.min()), int(brightness.max())
     if high < MOST_LABELS or low == high:
@@ -157,7 +159,7 @@ def _is_one_colour(colours: np.ndarray) -> bool:
     return not len(colours) or np.ptp(colours, axis=0).max() <= 16
 
 
-def _meant(picture: Image.Image, opaque: np.ndarray, name: str) -> MaskPart:
+def _infer_part(picture: Image.Image, opaque: np.ndarray, name: str) -> MaskPart:
     if not opaque.any():
         return "painted"
     sample = _sample(picture)
@@ -165,13 +167,13 @@ def _meant(picture: Image.Image, opaque: np.ndarray, name: str) -> MaskPart:
     if opaque.all():
         has_no_black = colours.max(-1).min() > 127 and not _is_one_colour(colours)
         if has_no_black or _has_several_hues(colours):
-            raise _doubt(name, "a picture in several colours", "painted", "white")
+            raise _doubtful(name, "a picture in several colours", "painted", "white")
         return "white"
-    rim = _rim(opaque).mean()
+    border = _border(opaque).mean()
     area = np.count_nonzero(opaque)
     if _is_one_colour(colours):
-        if rim > 0.5 and area > opaque.size / 2:
-            raise _doubt(name, "a sheet of one colour with a gap", "erased", "painted")
+        if border > 0.5 and area > opaque.size / 2:
+            raise _doubtful(name, "a sheet of one colour with a gap", "erased", "painted")
         return "painted"
     is_framed = area == opaque.any(0).sum() * opaque.any(1).sum()  # only margins are clear
     if _is_drawing(colours):
@@ -179,9 +181,9 @@ def _meant(picture: Image.Image, opaque: np.ndarray, name: str) -> MaskPart:
         if is_on_black and is_framed:
             return "white"
         if is_on_black or is_framed:
-            raise _doubt(name, "black and white with transparency", "erased", "white")
-    if rim < 0.5 and not is_framed:
-        raise _doubt(name, "a cut-out", "painted", "erased")
+            raise _doubtful(name, "black and white with transparency", "erased", "white")
+    if border < 0.5 and not is_framed:
+        raise _doubtful(name, "a cut-out", "painted", "erased")
     return "erased"
 
 
@@ -191,7 +193,7 @@ def _has_several_hues(colours: np.ndarray) -> bool:
     return bool(len(lit)) and np.ptp(lit / lit.max(-1, keepdims=True), axis=0).max() > 0.5
 
 
-def _guessed(picture: Image.Image, opaque: np.ndarray) -> MaskPart:
+def _guess_part(picture: Image.Image, opaque: np.ndarray) -> MaskPart:
     """Return the likeliest part, and refuse nothing."""
     if opaque.all():
         return "white"

@@ -45,12 +45,12 @@ def read_picture(source: Any, is_data: bool = False) -> Image.Image:
     if picture.mode == "RGBA" and picture.getchannel("A").getextrema() != (255, 255):
         warn_once(f"{_named(source, 'The picture')} has transparent parts, which become white.")
         picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture)
-    return _bare(picture, "RGB", source)
+    return _without_metadata(picture, "RGB", source)
 
 
 def read_rgba(source: Any, noun: str = "picture") -> Image.Image:
     """An upright sRGB picture that keeps its transparency. `noun` is for messages."""
-    return _bare(_read(source, noun, is_data=noun == "mask"), "RGBA", source)
+    return _without_metadata(_read(source, noun, is_data=noun == "mask"), "RGBA", source)
 
 
 def read_mask(
@@ -70,7 +70,7 @@ def read_mask(
     """
     name = _named(source, "The mask")
     picture = _read(source, "mask", is_data=True)
-    mask = _as_mask(masks.chosen(picture, part, name, is_drawn or _is_binary(source)))
+    mask = _as_mask(masks.select_part(picture, part, name, is_drawn or _is_binary(source)))
     if size is None or mask.size == size:
         return mask
     if not has_shape(mask.size, size):
@@ -198,7 +198,7 @@ def _read(source: Any, noun: str, is_data: bool) -> Image.Image:
     try:
         with reading.our_limits():
             picture = _in_eight_bits(_upright(source, name), name)
-        picture = picture if is_data else in_srgb(picture, name)
+        picture = picture if is_data else _to_srgb(picture, name)
         return picture.convert("RGB") if picture.mode == "CMYK" else picture
     except SettingError:
         raise
@@ -257,18 +257,11 @@ def _with_low_bytes(high: Image.Image, source: Any, name: str) -> Image.Image:
 
 
 def _opened(source: Any) -> ImageFile.ImageFile:
-    return Image.open(_file(source), formats=[f for f in _FORMATS if _opens(f)])
-
-
-def _opens(format: str) -> bool:
     Image.init()
-    return format in Image.OPEN
-
-
-def _file(source: Any) -> Any:
+    formats = [each for each in _FORMATS if each in Image.OPEN]
     if is_inline(source):
-        return io.BytesIO(base64.b64decode(source.removeprefix(INLINE)))
-    return os.path.expanduser(source)
+        return Image.open(io.BytesIO(base64.b64decode(source.removeprefix(INLINE))), "r", formats)
+    return Image.open(os.path.expanduser(source), "r", formats)
 
 
 def _in_eight_bits(picture: Image.Image, name: str) -> Image.Image:
@@ -281,7 +274,7 @@ def _in_eight_bits(picture: Image.Image, name: str) -> Image.Image:
     return picture if picture.mode == mode else picture.convert(mode)
 
 
-def _bare(picture: Image.Image, mode: str, source: Any) -> Image.Image:
+def _without_metadata(picture: Image.Image, mode: str, source: Any) -> Image.Image:
     """Without its profile and its camera's data, which a user's own PIL image keeps."""
     if picture.mode != mode or (picture is source and picture.info) or picture.format:
         picture = picture.convert(mode)
@@ -312,7 +305,7 @@ def _from_array(source: Any, name: str, is_deep: bool = False) -> Image.Image:
     if array.dtype.kind in "ui" and array.max() == 1:  # labels, which would all round to black
         top = 1
     elif top == 65535 and current_options().levels == "auto":
-        top = _white_of(array, name)
+        top = _white_level(array, name)
     narrow = np.empty(array.shape, np.uint8)
     for start in range(0, len(array), _ROWS_AT_ONCE):
         rows = slice(start, start + _ROWS_AT_ONCE)
@@ -320,7 +313,7 @@ def _from_array(source: Any, name: str, is_deep: bool = False) -> Image.Image:
     return Image.fromarray(narrow)
 
 
-def _white_of(array: np.ndarray, name: str) -> Any:
+def _white_level(array: np.ndarray, name: str) -> Any:
     """Return white in each channel, since cameras store 10, 12 or 14 bits unscaled in 16."""
     has_alpha = array.ndim == 3 and array.shape[-1] in (2, 4)
     largest = int((array[..., :-1] if has_alpha else array).max())
@@ -337,7 +330,7 @@ def _white_of(array: np.ndarray, name: str) -> Any:
     return white
 
 
-def in_srgb(picture: Image.Image, name: str) -> Image.Image:
+def _to_srgb(picture: Image.Image, name: str) -> Image.Image:
     """Of mode L, RGB, RGBA or CMYK. It is returned as it is if there is nothing to convert."""
     if not (embedded := picture.info.get("icc_profile")):
         if picture.info.get("nclx_profile", {}).get("color_primaries", 1) not in _SRGB_PRIMARIES:

@@ -5,9 +5,11 @@ import contextvars
 import threading
 import warnings
 from collections.abc import Iterator
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple
 
 from PIL import Image, PngImagePlugin
+
+from diffattn.errors import DiffAttnError
 
 MOST_PIXELS = 2**28  # the largest sensors of phones have 200 million
 LONGEST_SIDE = 2**16 - 1  # as in a JPEG
@@ -30,33 +32,24 @@ class ReadOptions(NamedTuple):
     fit: Fit = "crop"  # what happens to a picture of another shape than the output
 
 
-class _HasTerms(Protocol):
-    @property
-    def tidy_pictures(self) -> bool: ...
-    @property
-    def levels(self) -> Levels: ...
-    @property
-    def fit(self) -> Fit: ...
-
-
 class _Job(NamedTuple):
-    terms: ReadOptions
+    options: ReadOptions
     is_quiet: bool
-    said: set[str]
+    warned: set[str]
 
 
 _JOB = contextvars.ContextVar[_Job | None]("job", default=None)
 
 
 @contextlib.contextmanager
-def using_options(recipe: _HasTerms | None = None, quiet: bool = False) -> Iterator[None]:
+def using_options(recipe: Any = None, quiet: bool = False) -> Iterator[None]:
     """Read pictures on a recipe's terms, in this block and on this thread.
 
     Each warning is given only once, or with `quiet` not at all.
     """
     own = ReadOptions(recipe.tidy_pictures, recipe.levels, recipe.fit) if recipe else ReadOptions()
     outer = _JOB.get() or _Job(own, quiet, set())
-    token = _JOB.set(_Job(own, quiet or outer.is_quiet, outer.said))
+    token = _JOB.set(_Job(own, quiet or outer.is_quiet, outer.warned))
     try:
         yield
     finally:
@@ -65,16 +58,26 @@ def using_options(recipe: _HasTerms | None = None, quiet: bool = False) -> Itera
 
 def current_options() -> ReadOptions:
     """Return the terms of the current job, or the defaults outside a job."""
-    return job.terms if (job := _JOB.get()) else ReadOptions()
+    return job.options if (job := _JOB.get()) else ReadOptions()
 
 
 def warn_once(text: str) -> None:
     """Warn of what was assumed, ignored or resized."""
     if job := _JOB.get():
-        if job.is_quiet or text in job.said:
+        if job.is_quiet or text in job.warned:
             return
-        job.said.add(text)
+        job.warned.add(text)
     warnings.warn(text, stacklevel=2)
+
+
+@contextlib.contextmanager
+def errors_about(field: str) -> Iterator[None]:
+    """Set `field` on any error of ours that leaves this block without one."""
+    try:
+        yield
+    except DiffAttnError as error:
+        error.field = error.field or field
+        raise
 
 
 def size_text(size: tuple[int, int]) -> str:

@@ -4,7 +4,7 @@ import functools
 import math
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self, cast, get_args
 
@@ -143,7 +143,9 @@ class Region:
         )
 
 
-def stretches(regions: Iterable[Region], latent_size: Grid) -> Iterator[str]:
+def warn_if_stretched(
+    regions: Iterable[Region], latent_size: Grid, warn: Callable[[str], None]
+) -> None:
     """Yield a warning for each mask that is stretched over an output of another shape."""
     _, height, width = latent_size
     for part in (part for region in regions for part in region.parts):
@@ -151,7 +153,7 @@ def stretches(regions: Iterable[Region], latent_size: Grid) -> Iterator[str]:
             if not isinstance(each, Mask) or current_options().fit == "stretch":
                 continue
             if is_distorted(each.size, (width, height)):
-                yield (
+                warn(
                     f"a mask of {size_text(each.size)} is stretched over an output of another "
                     "shape, so draw it at the output's shape if its outline matters"
                 )

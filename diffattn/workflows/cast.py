@@ -25,7 +25,7 @@ from diffattn.processors.layout.ir_diffusion import IRDiffusion, Pictures, Subje
 from diffattn.processors.layout.regions import Regions
 from diffattn.prompts.words import Marked, occurrences
 from diffattn.protocols import Pipeline
-from diffattn.workflows.pipelines import check_classic
+from diffattn.workflows.pipelines import checked_pictures
 from diffattn.workflows.scenes import (
     Generate,
     Text,
@@ -88,8 +88,7 @@ class Cast(SubjectSettings, Workflow):
         return self.model_copy(update={"strength": 0.0, "isolate": False})
 
     def run(self, pipe: Pipeline, *processors: Processor, **arguments: Any) -> WorkflowOutput:
-        check_classic(self, pipe)
-        self.check_pictures(arguments.pop("image", None), arguments.pop("mask", None))
+        checked_pictures(self, pipe, arguments)
         start = prompt_of(self, pipe, arguments)
         prompts = [f"{start} {scene}".strip() for scene in self.scenes or [""]]
         plain = [plain_text(prompt, processors) for prompt in prompts]

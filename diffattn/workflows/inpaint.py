@@ -12,7 +12,7 @@ from pydantic import Field
 from torch import Tensor
 
 from diffattn.core.attach.api import attach
-from diffattn.errors import ModelError, SettingError
+from diffattn.errors import ModelError
 from diffattn.extend import (
     Evaluation,
     Fraction,
@@ -29,8 +29,8 @@ from diffattn.images.pictures import resized_mask
 from diffattn.processors.inpainting.painta import PAIntA
 from diffattn.processors.inpainting.rasg import RASG
 from diffattn.protocols import Pipeline
-from diffattn.workflows.pipelines import check_classic
-from diffattn.workflows.sizes import framed, warn_of_coarser_work, working_size
+from diffattn.workflows.pipelines import checked_pictures, per_picture
+from diffattn.workflows.sizes import read_and_crop, warn_of_coarser_work, working_size
 
 MARGINS_PER_SIDE = 80
 UPSCALING = {"num_inference_steps": 20, "guidance_scale": 7.5, "noise_level": 20}
@@ -65,11 +65,15 @@ class Inpaint(Workflow):
 
     def run(self, pipe: Pipeline, *processors: Processor, **arguments: Any) -> WorkflowOutput:
         """`upscaler` is the loaded pipeline, if there is to be one."""
-        image, mask, upscaler = (arguments.pop(n, None) for n in ("image", "mask", "upscaler"))
-        check_classic(self, pipe, upscaler)
-        self.check_pictures(image, mask)
-        _check_upscaler(upscaler, self.upscaler)
-        image, mask = framed(self, image, mask, arguments)
+        image, mask = checked_pictures(self, pipe, arguments)
+        upscaler = arguments.pop("upscaler", None)
+        if upscaler is not None and not hasattr(upscaler, "low_res_scheduler"):
+            raise ModelError(
+                f"The upscaler is a {type(upscaler).__name__}. Give a "
+                "StableDiffusionUpscalePipeline.",
+                field="Inpaint.upscaler",
+            )
+        image, mask = read_and_crop(self, image, mask, arguments)
         if upscaler is None:
             size, _ = working_size(pipe, image.size, arguments)
             warn_of_coarser_work(size, image.size, "crop it, set `size` or name an `upscaler`")
@@ -108,9 +112,7 @@ class Inpaint(Workflow):
         if upscaler is not None:
             shared = {"generator": arguments.get("generator")}
             for name in ("prompt", "negative_prompt"):  # it wants one of each for each picture
-                texts = arguments.get(name) or ""
-                texts = [texts] if isinstance(texts, str) else texts
-                shared[name] = [each for each in texts for _ in range(len(pictures) // len(texts))]
+                shared[name] = per_picture(arguments.get(name) or "", len(pictures))
             with attach(upscaler, KeepKnownSharp(picture=image, hole=mask)) as run:
                 pictures = upscaler(image=pictures, **shared, **UPSCALING).images
             report = Report(report.entries + run.report().entries, report.speed)
@@ -166,12 +168,3 @@ def _softened(hole: Tensor) -> Tensor:
     bell = (-(offsets**2) / (2 * SOFT_SIGMA**2)).softmax(0)
     wider = F.pad(dilated(hole, SOFT_MARGIN)[None], (SOFT_RADIUS,) * 4, mode="replicate")
     return F.conv2d(wider, torch.outer(bell, bell)[None, None])[0]
-
-
-def _check_upscaler(upscaler: Any, name: str | None) -> None:
-    if name and upscaler is None:
-        raise SettingError(f"Outside a recipe, call run with upscaler=diffattn.load({name!r}).")
-    if upscaler is not None and not hasattr(upscaler, "low_res_scheduler"):
-        raise ModelError(
-            f"The upscaler is a {type(upscaler).__name__}. Give a StableDiffusionUpscalePipeline."
-        )

@@ -8,12 +8,12 @@ from PIL import Image, ImageOps
 
 from diffattn.extend import Processor, Workflow, WorkflowOutput
 from diffattn.images.pictures import Picture, read_picture
-from diffattn.images.reading import current_options, our_limits, warn_once
+from diffattn.images.reading import current_options, errors_about, our_limits, warn_once
 from diffattn.processors.inpainting.brush import BrushStrengths, InContextBrush
 from diffattn.protocols import Pipeline
 from diffattn.workflows.inpaint import Inpaint
-from diffattn.workflows.pipelines import check_classic
-from diffattn.workflows.sizes import framed, warn_of_coarser_work, working_size
+from diffattn.workflows.pipelines import checked_pictures
+from diffattn.workflows.sizes import read_and_crop, warn_of_coarser_work, working_size
 
 PUBLISHED_AREA = 768 * 768  # of each of the two halves
 MULTIPLE = 32  # of a side, for every model
@@ -36,10 +36,10 @@ class Insert(BrushStrengths, Workflow):
         return self.model_copy(update=dict.fromkeys(BrushStrengths.model_fields, 0.0))
 
     def run(self, pipe: Pipeline, *processors: Processor, **arguments: Any) -> WorkflowOutput:
-        image, mask = (arguments.pop(name, None) for name in ("image", "mask"))
-        check_classic(self, pipe)
-        self.check_pictures(image, mask)
-        (scene, hole), subject = framed(self, image, mask, arguments), read_picture(self.subject)
+        image, mask = checked_pictures(self, pipe, arguments)
+        scene, hole = read_and_crop(self, image, mask, arguments)
+        with errors_about("Insert.subject"):
+            subject = read_picture(self.subject)
         width, height = _size_of_half(pipe, scene.size, arguments)
         warn_of_coarser_work((width, height), scene.size, "crop it or set `size`")
         if current_options().tidy_pictures and (subject.width > width or subject.height > height):

@@ -11,7 +11,7 @@ from diffattn.errors import ModelError
 from diffattn.extend import Evaluation, Fraction, Processor, Stepped, Workflow, WorkflowOutput
 from diffattn.processors.layout.views import Views, ViewSettings, places_of, read_map
 from diffattn.protocols import Pipeline
-from diffattn.workflows.pipelines import check_classic
+from diffattn.workflows.pipelines import checked_pictures
 
 CELLS_AT_ONCE = 1024
 
@@ -30,8 +30,7 @@ class Multiview(ViewSettings, Workflow):
         return self.model_copy(update={"strength": 0.0, "merge": 0.0})
 
     def run(self, pipe: Pipeline, *processors: Processor, **arguments: Any) -> WorkflowOutput:
-        check_classic(self, pipe)
-        self.check_pictures(arguments.pop("image", None), arguments.pop("mask", None))
+        checked_pictures(self, pipe, arguments)
         if "num_images_per_prompt" not in inspect.signature(pipe.__call__).parameters:
             raise ModelError(
                 f"Multiview needs a text-to-image pipeline, not a {type(pipe).__name__}."

@@ -1,13 +1,13 @@
 """Other stock pipelines around the same models."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from diffattn import compat
 from diffattn.call_defaults import set_call_defaults
-from diffattn.errors import ModelError
-from diffattn.families import family_in
+from diffattn.errors import ModelError, SettingError
+from diffattn.extend import Workflow
 from diffattn.families.base import Family
 from diffattn.protocols import Pipeline
 
@@ -19,6 +19,19 @@ def check_classic(workflow: object, *pipes: Any) -> None:
             f"{type(workflow).__name__} needs a classic pipeline, and {type(pipe).__name__} is "
             "modular. Use a repository that has a model_index.json, or leave the workflow out."
         )
+
+
+def checked_pictures(
+    workflow: Workflow, pipe: Pipeline, arguments: dict[str, Any]
+) -> tuple[Any, Any]:
+    """Check what a workflow's `run` is given, and take `image` and `mask` out of `arguments`."""
+    image, mask = arguments.pop("image", None), arguments.pop("mask", None)
+    check_classic(workflow, pipe, *map(arguments.get, workflow.loads))
+    workflow.check_pictures(image, mask)
+    for key, name in workflow.models().items():
+        if arguments.get(key) is None:
+            raise SettingError(f"Outside a recipe, call run with {key}=diffattn.load({name!r}).")
+    return image, mask
 
 
 def class_from_picture(cls: type, family: Family, config: Mapping[str, Any]) -> Any:
@@ -62,5 +75,7 @@ def from_pipe(pipe: Pipeline, cls: Any, **more: Any) -> Any:
     return built
 
 
-def from_picture(pipe: Pipeline) -> Any:
-    return from_pipe(pipe, class_from_picture(type(pipe), family_in(pipe), pipe.config))
+def per_picture(prompts: str | Sequence[str], pictures: int) -> list[str]:
+    """Repeat a call's prompts, so that each of its pictures has one."""
+    texts = [prompts] if isinstance(prompts, str) else prompts
+    return [each for each in texts for _ in range(pictures // len(texts))]

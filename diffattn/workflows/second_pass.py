@@ -11,11 +11,16 @@ from pydantic import Field
 from diffattn.core.attach.api import attach
 from diffattn.errors import ModelError, SettingError
 from diffattn.extend import Fraction, Processor, Report, Workflow, WorkflowOutput
-from diffattn.families import denoiser_in, family_in
+from diffattn.families import family_in
 from diffattn.processors.scaling.high_resolution import HighResolution
 from diffattn.protocols import Pipeline
-from diffattn.workflows.pipelines import check_classic, from_picture
-from diffattn.workflows.sizes import framed
+from diffattn.workflows.pipelines import (
+    checked_pictures,
+    class_from_picture,
+    from_pipe,
+    per_picture,
+)
+from diffattn.workflows.sizes import read_and_crop, token_side
 
 # What a refiner takes from the call. Embeddings and the like belong to the first model.
 SHARED = ("prompt", "negative_prompt", "generator", "num_inference_steps", "guidance_scale")
@@ -47,16 +52,12 @@ class SecondPass(Workflow):
 
     def run(self, pipe: Pipeline, *processors: Processor, **arguments: Any) -> WorkflowOutput:
         """`refiner` is the loaded pipeline, if there is to be one."""
-        image, mask, refiner = (arguments.pop(n, None) for n in ("image", "mask", "refiner"))
-        check_classic(self, pipe, refiner)
-        self.check_pictures(image, mask)
-        if self.refiner and refiner is None:
-            raise SettingError(
-                f"Outside a recipe, call run with refiner=diffattn.load({self.refiner!r})."
-            )
+        image, _ = checked_pictures(self, pipe, arguments)
+        refiner = arguments.pop("refiner", None)
         if family_in(pipe).is_video or family_in(pipe).is_audio:
             raise ModelError("SecondPass needs a model of pictures. Use HighResolution instead.")
-        second = from_picture(pipe if refiner is None else refiner)
+        base = pipe if refiner is None else refiner
+        second = from_pipe(base, class_from_picture(type(base), family_in(base), base.config))
         second.progress_bar = pipe.progress_bar  # by which front ends show progress and cancel
         arguments["output_type"] = "pil"
         if image is None:
@@ -64,7 +65,7 @@ class SecondPass(Workflow):
                 small = pipe(**arguments).images
             report = run.report()
         else:
-            small, report = [framed(self, image, None, arguments)[0]], Report(())
+            small, report = [read_and_crop(self, image, None, arguments)[0]], Report(())
 
         size = self._enlarged_size(second, small[0].size)
         pictures = [each.resize(size, Image.Resampling.BICUBIC) for each in small]
@@ -78,9 +79,7 @@ class SecondPass(Workflow):
         return WorkflowOutput(pictures, report, extras={"original": small[0]})
 
     def _enlarged_size(self, pipe: Pipeline, size: tuple[int, int]) -> tuple[int, int]:
-        family = family_in(pipe)
-        token = family.vae_stride(pipe)[1] * family.patch(denoiser_in(pipe).config)[1]
-        multiple = math.lcm(8, token * max(2, round(self.scale)))  # so that it can be interleaved
+        multiple = math.lcm(8, token_side(pipe) * max(2, round(self.scale)))  # for interleaving
         width, height = (multiple * max(1, round(self.scale * side / multiple)) for side in size)
         return width, height
 
@@ -97,8 +96,7 @@ class SecondPass(Workflow):
             )
         arguments = {name: value for name, value in first.items() if name != "latents"}
         for name in filter(arguments.get, PER_PICTURE):
-            texts = [arguments[name]] if isinstance(arguments[name], str) else arguments[name]
-            arguments[name] = [each for each in texts for _ in range(len(pictures) // len(texts))]
+            arguments[name] = per_picture(arguments[name], len(pictures))
             arguments["num_images_per_prompt"] = 1
         width, height = pictures[0].size
         arguments |= {"image": pictures, "strength": self.strength, "output_type": "pil"}
@@ -108,10 +106,10 @@ class SecondPass(Workflow):
 
 def _keep_time_shift(pipe: Pipeline, size: tuple[int, int]) -> None:
     """At the first pass's. FLUX's grows so fast that half its schedule is all but noise."""
-    config, family = pipe.scheduler.config, family_in(pipe)
+    config = pipe.scheduler.config
     if config.get("use_dynamic_shifting"):
-        token = family.patch(denoiser_in(pipe).config)[1] * family.vae_stride(pipe)[1]
+        tokens = math.prod(size) / token_side(pipe) ** 2
         lengths = (config.base_image_seq_len, config.max_image_seq_len)
-        mu = np.interp(math.prod(size) / token**2, lengths, (config.base_shift, config.max_shift))
+        mu = np.interp(tokens, lengths, (config.base_shift, config.max_shift))
         fixed = {"use_dynamic_shifting": False, "shift": math.exp(mu)}
         pipe.scheduler = pipe.scheduler.from_config(config, **fixed)

@@ -11,7 +11,7 @@ from diffattn.errors import ModelError
 from diffattn.extend import Workflow
 from diffattn.families import denoiser_in, family_in
 from diffattn.images.pictures import cropped, is_distorted, read_mask, read_picture
-from diffattn.images.reading import size_text, warn_once
+from diffattn.images.reading import errors_about, size_text, warn_once
 from diffattn.protocols import Pipeline
 
 USUAL_AREA = 1024 * 1024  # for a model that does not tell its own
@@ -27,7 +27,8 @@ def working_size(
     family = family_in(pipe)
     if family.is_video or "height" not in inspect.signature(pipe.__call__).parameters:
         raise ModelError(
-            f"{type(pipe).__name__} cannot work on your `image`. Load a text-to-image pipeline."
+            f"{type(pipe).__name__} cannot work on your `image`. Load a text-to-image pipeline.",
+            field="image",
         )
     x, y = at_usual_area(pipe, size)
     return (arguments.get("width") or x, arguments.get("height") or y), family.vae_stride(pipe)[1]
@@ -41,11 +42,16 @@ def trained_size(pipe: Pipeline) -> tuple[int, int] | None:
     return (width * stride, height * stride) if height and width else None
 
 
+def token_side(pipe: Pipeline) -> int:
+    """Return the side of one token, in pixels."""
+    family = family_in(pipe)
+    return family.vae_stride(pipe)[1] * family.patch(denoiser_in(pipe).config)[1]
+
+
 def at_usual_area(pipe: Pipeline, size: tuple[int, int]) -> tuple[int, int]:
     """Return the size of this shape that the model can draw, at the area that it was trained at."""
-    family = family_in(pipe)
     scale = math.sqrt(math.prod(trained_size(pipe) or [USUAL_AREA]) / math.prod(size))
-    multiple = math.lcm(8, family.vae_stride(pipe)[1] * family.patch(denoiser_in(pipe).config)[1])
+    multiple = math.lcm(8, token_side(pipe))
     x, y = (multiple * max(1, round(scale * side / multiple)) for side in size)
     return x, y
 
@@ -62,16 +68,18 @@ def shape_for(
     return picture if fills_mask and not is_distorted(picture, size) else size
 
 
-def framed(
+def read_and_crop(
     workflow: Workflow, image: Any, mask: Any, arguments: Mapping[str, Any]
 ) -> tuple[Image.Image, Any]:
-    """Read a picture and its mask, if any, and crop both to the shape of `width` and `height`."""
-    picture = read_picture(image)
-    hole = None if mask is None else read_mask(mask, picture.size)
-    if not all(size := (arguments.get("width") or 0, arguments.get("height") or 0)):
-        return picture, hole
-    shape = shape_for(workflow, picture.size, size)
-    return cropped(picture, shape), hole and cropped(hole, shape, "mask")
+    """Read a picture and any mask, and crop both to the shape of `width` and `height`."""
+    with errors_about("image"):
+        picture = read_picture(image)
+    with errors_about("mask"):
+        hole = None if mask is None else read_mask(mask, picture.size)
+        if not all(size := (arguments.get("width") or 0, arguments.get("height") or 0)):
+            return picture, hole
+        shape = shape_for(workflow, picture.size, size)
+        return cropped(picture, shape), hole and cropped(hole, shape, "mask")
 
 
 def warn_of_coarser_work(work: tuple[int, int], size: tuple[int, int], remedy: str) -> None:

@@ -35,7 +35,7 @@ from diffattn.prompts.encoding import Prompts
 from diffattn.prompts.tokens import TokenizedPrompt
 from diffattn.prompts.words import Span
 from diffattn.protocols import Pipeline
-from diffattn.workflows.pipelines import check_classic
+from diffattn.workflows.pipelines import checked_pictures
 from diffattn.workflows.scenes import (
     Generate,
     Texts,
@@ -223,19 +223,18 @@ class Story(StorySettings, Workflow):
     @cutting()  # a scene in another chunk would not see the subject
     def run(self, pipe: Pipeline, *processors: Processor, **arguments: Any) -> WorkflowOutput:
         """`prompt` is the subject. Several outputs for each scene come one after another."""
-        check_classic(self, pipe)
-        self.check_pictures(arguments.pop("image", None), arguments.pop("mask", None))
+        checked_pictures(self, pipe, arguments)
         subject = prompt_of(self, pipe, arguments)
         generate = from_one_noise(pipe, arguments)
-        told = functools.partial(StoryPrompt.of, subject, processors=processors)
-        size = self._fitting_window(pipe, generate, told)
-        story_prompts = [told(*self._window(n, size)) for n in range(len(self.scenes))]
+        build_prompt = functools.partial(StoryPrompt.of, subject, processors=processors)
+        size = self._fitting_window(pipe, generate, build_prompt)
+        story_prompts = [build_prompt(*self._window(n, size)) for n in range(len(self.scenes))]
         stacks = stacks_for([each.plain for each in story_prompts], processors)
 
         keys = SubjectKeys()
         if self.strength:
             with attach(pipe, _Portrait(keys=keys)):
-                generate(told([], 0).plain, output_type="latent")
+                generate(build_prompt([], 0).plain, output_type="latent")
         pictures: list[Any] = []
         with collecting(processors):
             for story_prompt, stack in zip(story_prompts, stacks, strict=True):
@@ -256,12 +255,12 @@ class Story(StorySettings, Workflow):
         return (self.scenes * 2)[scene : scene + size], 0
 
     def _fitting_window(
-        self, pipe: Pipeline, generate: Generate, told: Callable[..., StoryPrompt]
+        self, pipe: Pipeline, generate: Generate, build_prompt: Callable[..., StoryPrompt]
     ) -> int:
         """Only the pipeline knows its templates and limits, so it is asked to encode each one."""
         size = min(self.scenes_at_once, len(self.scenes))
         for scene in range(len(self.scenes)):
-            story_prompt = told((self.scenes * 2)[scene : scene + size], 0)
+            story_prompt = build_prompt((self.scenes * 2)[scene : scene + size], 0)
             size = min(
                 map(story_prompt.whole_scenes, tokenized_by(pipe, generate, story_prompt.plain))
             )

@@ -29,7 +29,7 @@ class _Slots(NamedTuple):
     is_new: bool
 
 
-class _WholePasses(RunningMaps):
+class _CacheAwareMaps(RunningMaps):
     """A block cache runs the first block in every step, which must not outweigh the others.
 
     So once deeper blocks are known to follow it, its maps are taken back where none did.
@@ -46,15 +46,15 @@ class _WholePasses(RunningMaps):
             self._first.clear()
         else:
             if (place := (layer, *slots.outputs)) in self._first:
-                self._take_back()
+                self._remove_cached_steps()
             self._first[place] = (maps, slots)
         self.put(maps, *slots)
 
     def mean(self, grid: Grid | None = None) -> Tensor:
-        self._take_back()
+        self._remove_cached_steps()
         return super().mean(grid)
 
-    def _take_back(self) -> None:
+    def _remove_cached_steps(self) -> None:
         for place, (maps, slots) in self._first.items():
             if place in self._followed:
                 self.put(-maps, slots.outputs, slots.size, is_new=False)
@@ -67,7 +67,7 @@ class Recording:
 
     def __init__(self, branch: Branch, per: Sequence[Axis]) -> None:
         self.branch, self.per, self.is_video = branch, per, False
-        self._whole = _WholePasses()
+        self._whole = _CacheAwareMaps()
         self._cells: dict[tuple[Tick, ...], RunningMaps] = defaultdict(RunningMaps)
         self._waiting: list[tuple[tuple[Tick, ...], Tensor, _Slots]] = []
         self._waiting_bytes = 0

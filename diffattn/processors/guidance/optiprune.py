@@ -17,7 +17,7 @@ ADAM_EPSILON = 1e-3
 NEGLECTED = 0.5  # above this neglect, a subject has no place whose conflicts would matter
 
 
-class _Found(NamedTuple):
+class _Best(NamedTuple):
     noise: Tensor
     cost: Tensor  # of each row; -inf once it is good enough
 
@@ -78,7 +78,7 @@ class OptiPrune(Processor):
         own = now.latents / spread
         is_positive = [row.part == "positive" for row in now.batch.rows]
         has_words = now.find(self.subjects).members[is_positive].flatten(1).any(1)
-        best, start = _Found(own, torch.where(has_words, math.inf, -math.inf)), own
+        best, start = _Best(own, torch.where(has_words, math.inf, -math.inf)), own
         for attempt in range(self.tries):
             noise = torch.stack([_redrawn(each, attempt) for each in own]) if attempt else own
             found = self._optimise(now, inputs, spread, noise, best, self.iterations)
@@ -97,9 +97,9 @@ class OptiPrune(Processor):
         inputs: Pass,
         spread: float,
         noise: Tensor,
-        best: _Found,
+        best: _Best,
         updates: int,
-    ) -> _Found:
+    ) -> _Best:
         """Descend from `noise`, in the rows that still need it, and keep the best that was seen."""
         mean, log_variance = (torch.zeros_like(noise).requires_grad_() for _ in range(2))
         adam = torch.optim.Adam([mean, log_variance], self.rate, eps=ADAM_EPSILON)
@@ -118,7 +118,7 @@ class OptiPrune(Processor):
             cost = torch.full_like(best.cost, math.inf)
             cost[rows] = torch.where(is_good, -math.inf, neglect + conflict).detach().to(cost)
             kept = torch.where(_per_row(cost < best.cost), tried.detach(), best.noise)
-            best = _Found(kept, torch.minimum(cost, best.cost))
+            best = _Best(kept, torch.minimum(cost, best.cost))
             if update < updates:
                 adam.step()
                 self._pull_back(mean, log_variance)

@@ -23,7 +23,7 @@ from diffattn.extend import (
 from diffattn.families.base import Family, Kind
 from diffattn.images.masks import DoubtfulMask, MaskPart
 from diffattn.images.pictures import Picture, cropped, read_mask, read_picture
-from diffattn.images.reading import size_text, warn_once
+from diffattn.images.reading import errors_about, size_text, warn_once
 
 TINY = 1e-8  # keeps 1 / difference finite
 
@@ -100,14 +100,16 @@ class AnomalyDiffusion(SelectiveProcessor):
         return F.max_pool2d(mask[0], 2 * radius + 1, 1, radius)[None]
 
     def _read(self, now: Evaluation) -> _State:
-        picture, latents = read_picture(self.image), now.latents
+        with errors_about("AnomalyDiffusion.image"):
+            picture, latents = read_picture(self.image), now.latents
         (height, width), stride = latents.shape[3:], now.geometry.vae_stride[1]
         size = (width * stride, height * stride)
         try:
-            hole = read_mask(self.mask, picture.size, self.mask_part)
+            with errors_about("AnomalyDiffusion.mask"):
+                hole = read_mask(self.mask, picture.size, self.mask_part)
+                picture, hole = cropped(picture, size), cropped(hole, size, "mask")
         except DoubtfulMask as error:
             raise error.naming("AnomalyDiffusion's `mask_part`") from None
-        picture, hole = cropped(picture, size), cropped(hole, size, "mask")
         if picture.size != size:
             warn_once(
                 f"The picture is scaled from {size_text(picture.size)} to the output's "

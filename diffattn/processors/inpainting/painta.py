@@ -25,7 +25,7 @@ from diffattn.extend import (
     constant,
 )
 from diffattn.families.base import Family
-from diffattn.images.regions import Region, stretches
+from diffattn.images.regions import Region, warn_if_stretched
 from diffattn.processors.analysis.running_maps import smoothed
 
 USUAL_LEVELS = (1, 2)  # of a UNet: half and a quarter of the latent's side
@@ -58,8 +58,7 @@ class PromptInHole(Processor):
 
     def hole(self, call: Call) -> Tensor:
         """Bool, for each token of the picture."""
-        for warning in stretches([self.mask], call.geometry.latent_size):
-            call.log.warn(warning)
+        warn_if_stretched([self.mask], call.geometry.latent_size, call.log.warn)
         return self.mask.tokens(call.geometry.grid).flatten().to(call.attention.q.device)
 
     def _positions(self, call: Call, row: Row) -> set[int]:

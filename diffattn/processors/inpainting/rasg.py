@@ -36,7 +36,7 @@ class RASG(PromptInHole):
         return []
 
     def before_evaluation(self, now: Evaluation) -> None:
-        if "positive" not in now.batch.parts or not self._reach(now.schedule):
+        if "positive" not in now.batch.parts or not self._noise_scale(now.schedule):
             return
         with now.gradients():
             latents = now.latents.clone().requires_grad_()
@@ -49,7 +49,7 @@ class RASG(PromptInHole):
     def after_step(self, now: Evaluation, stepped: Stepped) -> Tensor | None:
         if not now.state:
             return None
-        schedule, r = now.schedule, self._reach(now.schedule)
+        schedule, r = now.schedule, self._noise_scale(now.schedule)
         alpha, sigma = schedule.level(schedule.index)
         clean = schedule.clean(stepped.before, stepped.prediction, schedule.index)
         noise, left = (stepped.before - alpha * clean) / sigma, schedule.level(schedule.index + 1)
@@ -77,7 +77,7 @@ class RASG(PromptInHole):
             logits - 1, holes[level].expand_as(logits), reduction="sum"
         )
 
-    def _reach(self, schedule: Schedule) -> float:
+    def _noise_scale(self, schedule: Schedule) -> float:
         """r, for the coming step. It is 0 for the last."""
         now, then = schedule.level(schedule.index), schedule.level(schedule.index + 1)
         if not then.sigma:

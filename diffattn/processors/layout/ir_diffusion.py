@@ -24,7 +24,7 @@ from diffattn.extend import (
 from diffattn.families.base import Family, Kind
 from diffattn.images.heat import as_image
 from diffattn.images.pictures import Picture, read_rgba
-from diffattn.images.regions import Region, stretches
+from diffattn.images.regions import Region, warn_if_stretched
 
 APART = 100.0  # its square comes off the logits between subjects. Channels cannot hold -inf
 
@@ -118,8 +118,7 @@ class IRDiffusion(SubjectSettings, SelectiveProcessor):
         state.references.follow(now)
 
     def edits(self, call: Call) -> Iterator[Edit]:
-        for warning in stretches(self.regions.values(), call.geometry.latent_size):
-            call.log.warn(warning)
+        warn_if_stretched(self.regions.values(), call.geometry.latent_size, call.log.warn)
         inside, shown = self._tokens(call)
         q, references = call.attention.q, call.state.references
         inside = F.pad(inside, (0, 0, call.picture.start, q.shape[2] - call.picture.stop))

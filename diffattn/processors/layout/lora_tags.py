@@ -13,7 +13,7 @@ from diffattn.families import denoiser_in
 from diffattn.protocols import Pipeline
 
 _TAG = re.compile(r"<lora:([^<>]*+)>")
-# What a recipe loaded each adapter from, by the pipeline's first denoiser, which its twins share.
+# What a recipe loaded each adapter from, keyed by the denoiser, which pipelines may share.
 _SOURCES: "weakref.WeakKeyDictionary[Any, dict[str, str]]" = weakref.WeakKeyDictionary()
 
 
@@ -74,7 +74,7 @@ def lora_layers(pipe: Pipeline) -> list[Any]:
     return [each for part in parts for each in part.modules() if hasattr(each, "set_scale")]
 
 
-class Switchboard:
+class LoraSwitch:
     """The LoRAs of one pipeline that some tags name."""
 
     def __init__(self, pipe: Pipeline, tags: Iterable[Tag]) -> None:

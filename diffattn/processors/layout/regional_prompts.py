@@ -25,16 +25,16 @@ from diffattn.extend import (
     index_of,
 )
 from diffattn.families.base import Family, Kind, Part
-from diffattn.images.regions import Region, stretches
-from diffattn.processors.layout.lora_tags import Switchboard, Tag, tags_in, without_tags
-from diffattn.processors.layout.regions import lack_of_frames
+from diffattn.images.regions import Region, warn_if_stretched
+from diffattn.processors.layout.lora_tags import LoraSwitch, Tag, tags_in, without_tags
+from diffattn.processors.layout.regions import video_requirement
 from diffattn.protocols import Pipeline
 
 FINE = 5  # latent cells
 MOST_REGIONS = 64  # each costs a pass of the denoiser
 
 
-def _says_something(prompt: str) -> str:
+def _not_empty(prompt: str) -> str:
     if not (tags_in(prompt) or prompt.strip()):
         raise ValueError("a region needs a prompt or a LoRA")
     return prompt
@@ -42,13 +42,13 @@ def _says_something(prompt: str) -> str:
 
 @dataclass
 class _State:
-    loras: Switchboard | None = None
+    loras: LoraSwitch | None = None
     texts: dict[str, EncodedText] = field(default_factory=dict)
     batches: dict[Hashable, Batch] = field(default_factory=dict)
     # On the device, and as large as the latents.
     covers: Tensor | None = None
     noise: Tensor | None = None
-    ground: tuple[int, Tensor] | None = None  # with the index of its timestep
+    background: tuple[int, Tensor] | None = None  # with the index of its timestep
 
 
 class RegionalPrompts(Processor):
@@ -60,7 +60,7 @@ class RegionalPrompts(Processor):
     """
 
     regions: Annotated[
-        dict[Annotated[str, AfterValidator(_says_something)], Region],
+        dict[Annotated[str, AfterValidator(_not_empty)], Region],
         Field(min_length=1, max_length=MOST_REGIONS),
     ]
     """For each prompt a box (x0, y0, x1, y1) or a mask. <lora:name:0.8> keeps a LoRA to it."""
@@ -91,36 +91,35 @@ class RegionalPrompts(Processor):
         return ("cross", "joint")
 
     def unmet_requirement(self, family: Family) -> str | None:
-        return lack_of_frames(getattr(self, "regions", {}).values(), family)
+        return video_requirement(getattr(self, "regions", {}).values(), family)
 
     def start(self) -> _State:
         return _State()
 
     def holding(self, pipe: Pipeline) -> contextlib.AbstractContextManager[None]:
-        return Switchboard(pipe, self.loras).off()
+        return LoraSwitch(pipe, self.loras).off()
 
     def change_prediction(self, now: Evaluation, prediction: Tensor) -> Tensor:
         if not self.strength:
             now.log.note("its strength is 0")
             return prediction
         state: _State = now.state
-        state.loras = state.loras or Switchboard(now.pipe, self.loras)
-        for warning in stretches(self.regions.values(), now.geometry.latent_size):
-            now.log.warn(warning)
+        state.loras = state.loras or LoraSwitch(now.pipe, self.loras)
+        warn_if_stretched(self.regions.values(), now.geometry.latent_size, now.log.warn)
         covers = self._covers(state, prediction)
         shares = self.strength * covers / covers.sum(0).clamp(min=1)
         # Of the whole schedule, since image-to-image begins where things have their places.
-        is_alone = now.inputs.index / len(now.schedule) < self.alone
-        ground = _ground(now, prediction) if is_alone else None
+        is_isolated = now.inputs.index / len(now.schedule) < self.alone
+        background = _background(now, prediction) if is_isolated else None
         blend = (1 - shares.sum(0)) * prediction
         for prompt, cover, share in zip(self.regions, covers, shares, strict=True):
             inputs = now.inputs
-            if ground is not None:
-                inputs = inputs.with_latents(now.latents.where(cover > 0, ground))
+            if background is not None:
+                inputs = inputs.with_latents(now.latents.where(cover > 0, background))
             own = prediction.clone()
             with state.loras.on(tags := tags_in(prompt)):
                 for part in inputs.batch.parts:
-                    if part != "negative" or tags or ground is not None:  # or nothing differs
+                    if part != "negative" or tags or background is not None:  # or nothing differs
                         rows = [n for n, row in enumerate(inputs.rows) if row.part == part]
                         own[index_of(rows, own.device)] = self._draw(now, inputs, part, prompt)
             blend += share * own
@@ -176,15 +175,15 @@ def _fine_noise(shape: torch.Size) -> Tensor:
     return fine / fine.std()
 
 
-def _ground(now: Evaluation, prediction: Tensor) -> Tensor:
+def _background(now: Evaluation, prediction: Tensor) -> Tensor:
     """A plain picture of the base prompt's median colour, with this step's amount of noise."""
     state, index, latents = now.state, now.inputs.index, now.latents
     if state.noise is None or state.noise.shape != latents.shape[1:]:
-        state.noise, state.ground = _fine_noise(latents.shape[1:]).to(latents.device), None
-    if state.ground is None or state.ground[0] != index:  # both branches must see the same
+        state.noise, state.background = _fine_noise(latents.shape[1:]).to(latents.device), None
+    if state.background is None or state.background[0] != index:  # both branches must see the same
         parts, outputs = now.batch.parts, now.batch.outputs
         own = prediction.split(outputs)[parts.index("positive") if "positive" in parts else 0]
         values = now.schedule.clean(latents, own, index).flatten(2).sort().values
         colour = values[..., values.shape[2] // 2, None, None, None]
-        state.ground = (index, now.schedule.noised(colour, state.noise, index))
-    return state.ground[1]
+        state.background = (index, now.schedule.noised(colour, state.noise, index))
+    return state.background[1]

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from diffattn.extend import Bias, Call, Edit, Fraction, Keys, SelectiveProcessor, Word
 from diffattn.families.base import Family, Kind
-from diffattn.images.regions import Region, stretches
+from diffattn.images.regions import Region, warn_if_stretched
 
 Strength = Annotated[float, Field(gt=0, le=1000)]
 PlacedWords = Annotated[dict[Word, Region], Field(min_length=1)]
@@ -42,7 +42,7 @@ def by_key(of_words: Tensor, members: Tensor) -> Tensor:
     return (of_words.T.to(members.device)[None, :, None] * members[:, None]).amax(-1)
 
 
-def lack_of_frames(regions: Iterable[Region], family: Family) -> str | None:
+def video_requirement(regions: Iterable[Region], family: Family) -> str | None:
     moves = any(region.moves for region in regions)
     return "needs a video model for regions that move" if moves and not family.is_video else None
 
@@ -65,7 +65,7 @@ class Regions(WeightsByPlace):
         return list(self.regions)
 
     def unmet_requirement(self, family: Family) -> str | None:
-        return lack_of_frames(getattr(self, "regions", {}).values(), family)
+        return video_requirement(getattr(self, "regions", {}).values(), family)
 
     def edits(self, call: Call) -> Iterator[Edit]:
         if self.strength == self.outside == 1:
@@ -74,8 +74,7 @@ class Regions(WeightsByPlace):
         return self.bias(call)
 
     def weights(self, call: Call) -> tuple[Keys, Tensor]:
-        for warning in stretches(self.regions.values(), call.geometry.latent_size):
-            call.log.warn(warning)
+        warn_if_stretched(self.regions.values(), call.geometry.latent_size, call.log.warn)
         keys, grid = call.find(self.regions), call.geometry.grid
         covers = torch.stack([region.cover(grid).flatten() for region in self.regions.values()])
         weights = self.outside + (self.strength - self.outside) * by_key(covers, keys.members)

@@ -8,7 +8,7 @@ from torch import Tensor
 from diffattn.errors import SettingError, suggest
 from diffattn.extend import Call, Edit, Fraction, Keys, OneOrMore, Settings, Window, Word
 from diffattn.families.base import Family
-from diffattn.images.regions import frame_times, stretches
+from diffattn.images.regions import frame_times, warn_if_stretched
 from diffattn.processors.layout.regions import PlacedWords, Strength, WeightsByPlace, by_key
 
 DIRECTIONS = tuple(
@@ -80,8 +80,7 @@ class SocialDirector(WeightsByPlace):
         grid, spans = call.geometry.grid, self.required_words()
         keys = call.find([*spans, *self.directions])
         in_span, in_direction = keys.members.tensor_split([len(spans)], -1)
-        for warning in stretches(self.actors.values(), call.geometry.latent_size):
-            call.log.warn(warning)
+        warn_if_stretched(self.actors.values(), call.geometry.latent_size, call.log.warn)
         boxes = {actor: region.tokens(grid).float() for actor, region in self.actors.items()}
         acts = [boxes[each.actor] * each.frames(grid[0])[:, None, None] for each in self.events]
         places = torch.stack([*boxes.values(), *acts]).flatten(1).to(in_span.device)

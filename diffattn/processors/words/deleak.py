@@ -29,14 +29,14 @@ from diffattn.families.base import Kind
 from diffattn.processors.analysis.running_maps import RunningMaps
 from diffattn.processors.words.subject_masks import compact, thresholded, z_scores
 
-PAPERS_OWN = ("smoothing", "exclusive", "gather", "delay")
+PAPER_SETTINGS = ("smoothing", "exclusive", "gather", "delay")
 # Of the compact preset, on the clock of `gather`: when the edits begin, and how fast maps fade.
 SETTLING, MEMORY = 0.125, 0.11
 UPDATES = 8  # of the masks, in one evaluation
-STRAY = -1.0  # added to the logits of the subjects' words outside all masks
+OUTSIDE_BIAS = -1.0  # added to the logits of the subjects' words outside all masks
 
 
-class _Found(NamedTuple):
+class _Masks(NamedTuple):
     masks: Tensor
     text_edits: list[Gain | Bias]
     empty: list[tuple[Tensor, Tensor]]  # by subject: the rows with no mask, and those that name it
@@ -78,18 +78,18 @@ class DeLeak(SelectiveProcessor):
 
     @model_validator(mode="after")
     def _fits_preset(self) -> Self:
-        if self.preset == "compact" and (name := self._papers_setting()):
+        if self.preset == "compact" and (name := self._paper_setting()):
             raise SettingError(f'DeLeak takes `{name}` only with preset="paper". Leave one out.')
         return self
 
-    def _papers_setting(self) -> str | None:
+    def _paper_setting(self) -> str | None:
         fields = type(self).model_fields
-        return next((x for x in PAPERS_OWN if getattr(self, x) != fields[x].default), None)
+        return next((x for x in PAPER_SETTINGS if getattr(self, x) != fields[x].default), None)
 
     def _is_compact(self, geometry: Geometry) -> bool:
-        is_papers_model = geometry.family.checkpoint(geometry.config) == "FLUX.1"
+        is_paper_model = geometry.family.checkpoint(geometry.config) == "FLUX.1"
         if self.preset == "auto":
-            return not (is_papers_model or self._papers_setting())
+            return not (is_paper_model or self._paper_setting())
         return self.preset == "compact"
 
     def layer_kinds(self) -> Sequence[Kind]:
@@ -126,11 +126,11 @@ class DeLeak(SelectiveProcessor):
             if not acts:
                 return
             if is_compact:
-                found = self._find_anew(call, history)
+                found = self._latest_masks(call, history)
             elif gathers or clock < last:
-                found = self._find(call, history)
+                found = self._find_masks(call, history)
             else:
-                found = call.once(self._find, history)
+                found = call.once(self._find_masks, history)
             for subject, (is_empty, is_named) in zip(self.subjects, found.empty, strict=True):
                 call.log.tally(f"the mask of {subject!r} was empty", is_empty, among=is_named)
             yield from found.text_edits if has_text else ()
@@ -140,27 +140,27 @@ class DeLeak(SelectiveProcessor):
         if gathers or acts:
             yield Probe(keys.positions if has_text else (), respond)
 
-    def _find_anew(self, call: Call, history: RunningMaps) -> _Found:
+    def _latest_masks(self, call: Call, history: RunningMaps) -> _Masks:
         """Only a few times in a step, since finding costs a deep model many small launches."""
         latest = call.once(_no_masks_yet, history, call.layer.kind)
         if (time := (call.step, UPDATES * call.layer.block // call.layer.blocks)) not in latest:
             latest.clear()
-            latest[time] = self._find(call, history)
+            latest[time] = self._find_masks(call, history)
         return latest[time]
 
-    def _find(self, call: Call, history: RunningMaps) -> _Found:
+    def _find_masks(self, call: Call, history: RunningMaps) -> _Masks:
         keys, z = call.find(self.subjects), z_scores(history.of_rows(call))
         if is_compact := self._is_compact(call.geometry):
             on_grid = compact(z, self.mask_threshold)
         else:
             on_grid = thresholded(z, self.mask_threshold, self.smoothing, self.exclusive)
         masks = _among_queries(call, on_grid)
-        text_edits = self._compact_edits if is_compact else self._papers_edits
+        text_edits = self._compact_edits if is_compact else self._paper_edits
         edits = [] if call.layer.kind == "self" else [*text_edits(call, keys, masks)]
         empty = zip(~masks.any(1).T, keys.members.any(1).T, strict=True)
-        return _Found(masks, edits, [*empty])
+        return _Masks(masks, edits, [*empty])
 
-    def _papers_edits(self, call: Call, keys: Keys, masks: Tensor) -> Iterator[Gain | Bias]:
+    def _paper_edits(self, call: Call, keys: Keys, masks: Tensor) -> Iterator[Gain | Bias]:
         inside, members = masks.float()[:, None], keys.members.mT[:, None]
         own, foreign = inside @ members > 0, inside @ (members.amax(2, keepdim=True) - members) > 0
         yield Gain(keys.positions, torch.where(own, self.strength, 1.0))
@@ -173,7 +173,7 @@ class DeLeak(SelectiveProcessor):
         if self.image_text:
             named = members.amax(2, keepdim=True)
             amount[:, :, call.picture] += (
-                STRAY * named * (1 - inside[:, :, call.picture].sum(-1, True))
+                OUTSIDE_BIAS * named * (1 - inside[:, :, call.picture].sum(-1, True))
             )
             if call.layer.kind == "joint":  # a subject's words are inside its mask too
                 inside[:, 0, index_of(keys.positions, inside.device)] = keys.members
@@ -192,7 +192,7 @@ class DeLeak(SelectiveProcessor):
                     yield Forbid(row, queries, keys, strong[None])
 
 
-def _no_masks_yet(call: Call, history: RunningMaps, kind: Kind) -> dict[tuple[int, int], _Found]:
+def _no_masks_yet(call: Call, history: RunningMaps, kind: Kind) -> dict[tuple[int, int], _Masks]:
     return {}
 
 

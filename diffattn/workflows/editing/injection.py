@@ -82,23 +82,23 @@ class Injection(Processor):
         source = call.state.waiting.pop(call.batch.rows[rows[0]].output - _pairs(call))
         targets = index_of(rows, out.device)
         v, is_together = again.attention.v[targets], source.again is again
-        lent = torch.zeros_like(source.again.attention.v)
-        change = lent if is_together else torch.zeros_like(again.attention.v)
+        source_v = torch.zeros_like(source.again.attention.v)
+        change = source_v if is_together else torch.zeros_like(again.attention.v)
         if picture:
-            lent[source.rows, :, _not_text(source.call)] = v[:, :, _not_text(call)]
+            source_v[source.rows, :, _not_text(source.call)] = v[:, :, _not_text(call)]
             change[targets, :, _not_text(call)] = -v[:, :, _not_text(call)]
         if text:
             words = v[:, :, call.text]
             matrix = self._matrix(call)[: _length(source.call.text), : _length(call.text)].to(v)
             weighted = words * self._factors(call)[targets].to(v)[:, None, call.text, None]
             own = (matrix.sum(0) == 0)[:, None]
-            lent[source.rows, :, source.call.text] = matrix @ weighted
+            source_v[source.rows, :, source.call.text] = matrix @ weighted
             change[targets, :, call.text] = own * weighted - words
-        borrowed = source.again(v=lent)
-        changed = borrowed if is_together else again(v=change)
+        from_source = source.again(v=source_v)
+        changed = from_source if is_together else again(v=change)
         out = out.clone()
         out[targets, :, call.picture] += (
-            borrowed[source.rows, :, source.call.picture] + changed[targets, :, call.picture]
+            from_source[source.rows, :, source.call.picture] + changed[targets, :, call.picture]
         )
         return out
 

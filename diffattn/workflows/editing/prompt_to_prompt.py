@@ -28,16 +28,16 @@ from diffattn.extend import (
 )
 from diffattn.families.base import Kind
 from diffattn.images.pictures import read_mask
-from diffattn.images.reading import size_text, warn_once
-from diffattn.images.regions import Region, stretches
+from diffattn.images.reading import errors_about, size_text, warn_once
+from diffattn.images.regions import Region, warn_if_stretched
 from diffattn.processors.analysis.running_maps import RunningMaps
 from diffattn.prompts.words import Marked, occurrences
 from diffattn.protocols import Pipeline
 from diffattn.workflows.editing.injection import Injection, is_coarse
 from diffattn.workflows.editing.inversion import Inversion
-from diffattn.workflows.pipelines import check_classic
+from diffattn.workflows.pipelines import checked_pictures
 from diffattn.workflows.scenes import generator_in
-from diffattn.workflows.sizes import framed, working_size
+from diffattn.workflows.sizes import read_and_crop, working_size
 
 Iterations = Annotated[int, Field(ge=0, le=1000)]
 
@@ -83,9 +83,7 @@ class PromptToPrompt(Workflow):
         return PromptToPrompt(self.target, cross_attention=0, self_attention=0)
 
     def run(self, pipe: Pipeline, *processors: Processor, **arguments: Any) -> WorkflowOutput:
-        image, mask = arguments.pop("image", None), arguments.pop("mask", None)
-        check_classic(self, pipe)
-        self.check_pictures(image, mask)
+        image, mask = checked_pictures(self, pipe, arguments)
         self._check(pipe, arguments, mask)
         own: list[Processor] = []
         if self.cross_attention or self.self_attention:
@@ -93,7 +91,7 @@ class PromptToPrompt(Workflow):
             own.append(Injection(replaces=self.mode == "replace", **shared))
         used = {}
         if image is not None:
-            image, mask = framed(self, image, mask, arguments)
+            image, mask = read_and_crop(self, image, mask, arguments)
             work, _ = working_size(pipe, image.size, arguments)
             if work != image.size:
                 warn_once(
@@ -111,7 +109,8 @@ class PromptToPrompt(Workflow):
             )
         if mask is not None:
             size = image.size if image else (arguments.get("width", 0), arguments.get("height", 0))
-            own.append(MaskBlend(mask=Region.of(read_mask(mask, size if all(size) else None))))
+            with errors_about("mask"):
+                own.append(MaskBlend(mask=Region.of(read_mask(mask, size if all(size) else None))))
         elif self.words:
             own.append(LocalBlend(words=self.words, threshold=self.threshold))
         with attach(pipe, *processors, *own) as run:
@@ -144,7 +143,9 @@ class PromptToPrompt(Workflow):
             if isinstance(word, str) and not occurrences(word, Marked(self.target)):
                 raise PromptError(f"{word!r} has a weight, but is not in the target.")
         if mask is not None and self.words:
-            raise SettingError("`words` and a mask both say what may change. Keep one of them.")
+            raise SettingError(
+                "`words` and a mask both say what may change. Keep one of them.", "mask"
+            )
 
 
 def _paired(pipe: Pipeline, target: str, arguments: dict[str, Any]) -> dict[str, Any]:
@@ -161,10 +162,10 @@ def _paired(pipe: Pipeline, target: str, arguments: dict[str, Any]) -> dict[str,
             paired[name] = value
     given = generator_in(arguments)
     generators = given if isinstance(given, list) else [given] * count
-    twins = {each: each.clone_state() for each in generators}
+    clones = {each: each.clone_state() for each in generators}
     return paired | {
         "prompt": [arguments["prompt"]] * count + [target] * count,
-        "generator": [*generators, *map(twins.get, generators)],
+        "generator": [*generators, *map(clones.get, generators)],
     }
 
 
@@ -174,8 +175,7 @@ class MaskBlend(Processor):
     mask: Region
 
     def after_step(self, now: Evaluation, stepped: Stepped) -> Tensor:
-        for warning in stretches([self.mask], now.geometry.latent_size):
-            now.log.warn(warning)
+        warn_if_stretched([self.mask], now.geometry.latent_size, now.log.warn)
         return _blended(stepped.latents, self.mask.cover(now.geometry.latent_size) > 0)
 
 
