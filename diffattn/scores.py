@@ -18,7 +18,7 @@ __all__ = ["Alignment", "alignment", "attention_iou", "mel_band", "time_frequenc
 
 
 class Alignment(NamedTuple):
-    """AIBA's scores, each with one number for each output. NaN where a score has no meaning."""
+    """Holds AIBA's scores, each with one number per output, or NaN where it is undefined."""
 
     iou: Tensor  # of the cells at or above the threshold, as are precision and recall
     precision: Tensor
@@ -30,7 +30,7 @@ class Alignment(NamedTuple):
 
 
 def attention_iou(maps: Any, others: Any) -> Tensor:
-    """Σ A·B / Σ((A + B) / 2)², where A and B each sum to 1 (Serianni et al., 2025).
+    """Return Σ A·B / Σ((A + B) / 2)², where A and B each sum to 1 (Serianni et al., 2025).
 
     It is 1 for equal maps, 0 for disjoint ones and NaN for an empty one. `others` are maps or
     masks, for each output or one for all, and are resized to `maps`.
@@ -42,7 +42,7 @@ def attention_iou(maps: Any, others: Any) -> Tensor:
 
 
 def time_frequency(maps: Any, size: tuple[int, int]) -> Tensor:
-    """AIBA's maps: each on a mel grid of (time steps, bins), and stretched to [0, 1]."""
+    """Resize each map to a mel grid of (time steps, bins) and rescale it to [0, 1], as in AIBA."""
     given = _as_maps(maps, "maps")
     if given.ndim != 3 or len(size) != 2 or min(size) < 1:
         raise SettingError(
@@ -53,7 +53,7 @@ def time_frequency(maps: Any, size: tuple[int, int]) -> Tensor:
 
 
 def mel_band(low: float, high: float, size: tuple[int, int], top: float = 8000) -> Tensor:
-    """A target of (time steps, bins): the bins whose centres lie from `low` to `high` Hz.
+    """Return a mask of (time steps, bins) for the bins centred from `low` to `high` Hz.
 
     The bins divide 0 to `top` Hz evenly on Slaney's mel scale.
     """
@@ -70,7 +70,7 @@ def mel_band(low: float, high: float, size: tuple[int, int], top: float = 8000) 
 
 
 def alignment(maps: Any, target: Any, threshold: float = 0.5) -> Alignment:
-    """How well maps find a binary target, after AIBA (arXiv 2509.20891).
+    """Score how well maps find a binary target, after AIBA (arXiv 2509.20891).
 
     `target` is a mask for each output or one for all, such as a `mel_band`. The maps are brought to
     its size and stretched to [0, 1], where `threshold` cuts them.
@@ -101,7 +101,7 @@ def alignment(maps: Any, target: Any, threshold: float = 0.5) -> Alignment:
 
 
 def _average_precision(heat: Tensor, truth: Tensor) -> Tensor:
-    """Σ (recall_n − recall_{n−1}) · precision_n, down the distinct values of the map."""
+    """Return Σ (recall_n − recall_{n−1}) · precision_n over the map's distinct values."""
     _, rank, cells = (-heat).unique(return_inverse=True, return_counts=True)
     hits = rank.bincount(truth)
     return (hits / truth.sum() * hits.cumsum(0) / cells.cumsum(0)).sum()
@@ -114,7 +114,7 @@ def _correlation(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _mel(hertz: float) -> float:
-    """Slaney's scale: linear up to 1 kHz, and logarithmic above."""
+    """Convert hertz to Slaney's mel scale, which is linear to 1 kHz and logarithmic above."""
     return 15 * hertz / 1000 if hertz < 1000 else 15 + 27 * math.log(hertz / 1000, 6.4)
 
 
@@ -146,7 +146,7 @@ def _as_maps(given: Any, name: str, axes: tuple[int, ...] = (3, 4)) -> Tensor:
 
 
 def _for_each_output(maps: Tensor, given: Any, name: str) -> Tensor:
-    """`given`, once for each of the outputs of `maps`."""
+    """Check `given`, and return it expanded to one map for each output of `maps`."""
     others = _as_maps(given, name, (maps.ndim - 1, maps.ndim))
     others = others if others.ndim == maps.ndim else others[None]
     if len(others) not in (1, len(maps)):

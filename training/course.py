@@ -1,4 +1,4 @@
-"""What the training loop needs from a model, and what the two that predict clean clips share."""
+"""What the training loop needs from a model, and helpers for those that predict clean clips."""
 
 import random
 from collections.abc import Callable
@@ -34,13 +34,13 @@ class Course:
 
 
 def dimmed(patches: Tensor) -> Tensor:
-    """With half the brightness. That leaves the optimum, and lets objects outweigh the ground."""
+    """Halve the brightness, which keeps the optimum and lets objects outweigh the background."""
     channels = patches.float().unflatten(2, (3, -1))
     return channels - channels.mean(2, keepdim=True) / 2
 
 
 def schedule(beta: float) -> dict[str, Any]:
-    """For a model that predicts the clean clip, which a narrow one learns faster than the noise.
+    """Return scheduler settings for predicting the clean clip, which a narrow model learns fast.
 
     A constant β spaces the noise levels evenly in their logarithm, up to exp(500 β). So nearly all
     steps fall where place, colour and shape are settled.
@@ -57,7 +57,7 @@ def schedule(beta: float) -> dict[str, Any]:
 def examples(
     world: scenes.World, scheduler: Scheduler, rng: random.Random, size: int, occupancy: float = 0
 ) -> tuple[list[str], Tensor, Tensor, Tensor]:
-    """Prompts, timesteps, noisy clips and clean ones. Each batch spans all noise levels."""
+    """Return prompts, timesteps, noisy clips and clean clips, spanning all noise levels."""
     drawn = [scenes.random_scene(world, rng) for _ in range(size)]
     levels = len(scheduler.alphas_cumprod)
     timesteps = (torch.arange(size) * levels + torch.randint(levels, (size,))) // size

@@ -20,7 +20,7 @@ PATCH = 4
 
 
 def lookup_encoders(tokenizer: CLIPTokenizer) -> list[CLIPTextModelWithProjection]:
-    """Two CLIPs that cannot mix words: the first says which word, the second says where.
+    """Build two CLIPs that cannot mix words: one encodes the word, and the other its position.
 
     The pipeline reads the penultimate hidden state, which with one layer is the embedding table.
     The pooled vector is zero, so the prompt reaches the picture through attention alone.
@@ -38,7 +38,7 @@ def lookup_encoders(tokenizer: CLIPTokenizer) -> list[CLIPTextModelWithProjectio
 
 @torch.no_grad()
 def transformer(width: int = 128, depth: int = 5) -> SD3Transformer2DModel:
-    """The denoiser, initialised so that it starts out local and passes its input through."""
+    """Build the denoiser, initialised to attend locally and pass its input through."""
     side = 2 * PICTURES.size // PATCH  # room for pictures of twice the size
     model = SD3Transformer2DModel(
         sample_size=PICTURES.size,

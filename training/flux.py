@@ -22,7 +22,7 @@ GUIDANCE = 2.0
 
 
 def mixing_encoder(tokenizer: T5Tokenizer) -> T5EncoderModel:
-    """Random, and frozen like a real one. It adds to each word its neighbours and the prompt."""
+    """Build a random, frozen T5 that adds to each word its neighbours and the whole prompt."""
     sizes = {"d_model": TEXT_WIDTH, "d_kv": 8, "d_ff": 4, "num_layers": 1, "num_heads": 4}
     config = T5Config(vocab_size=len(tokenizer), **sizes, dropout_rate=0.0)
     encoder = parts.zeroed(T5EncoderModel(config))
@@ -41,7 +41,7 @@ def mixing_encoder(tokenizer: T5Tokenizer) -> T5EncoderModel:
 
 
 def pooling_encoder(tokenizer: CLIPTokenizer) -> CLIPTextModel:
-    """Its pooled vector says which words the prompt has, and not in which order."""
+    """Build a CLIP whose pooled vector says which words the prompt has, but not their order."""
     encoder = parts.zeroed(CLIPTextModel(parts.clip_config(tokenizer, POOLED_WIDTH)))
     weights, known = encoder.state_dict(), tokenizer(" ".join(STILLS.words)).input_ids
     for name, weight in weights.items():
@@ -56,7 +56,7 @@ def pooling_encoder(tokenizer: CLIPTokenizer) -> CLIPTextModel:
 
 @torch.no_grad()
 def transformer() -> FluxTransformer2DModel:
-    """The denoiser, initialised so that it starts out local and passes its input through."""
+    """Build the denoiser, initialised to attend locally and pass its input through."""
     model = FluxTransformer2DModel(
         in_channels=PIXELS,
         num_layers=2,
@@ -84,7 +84,7 @@ def transformer() -> FluxTransformer2DModel:
 
 
 def _start_local(attn: Any, block: int) -> None:
-    """Three heads look around a token: widely, and to two sides that turn from block to block."""
+    """Initialise three heads to look near a token: widely, and to two sides that vary by block."""
     rates = 10_000 ** -(torch.arange(2) * 2 / ROTARY[1])
     looks = [((0.0, 0.0), (0.7, 2.5))]
     for turn in (block * math.pi / 2, block * math.pi / 2 + math.pi):
@@ -146,7 +146,7 @@ def _velocity(model: Denoiser, **inputs: Tensor) -> Tensor:
 
 
 def predict(model: Denoiser, unconditional: Tensor | None = None, **inputs: Tensor) -> Tensor:
-    """With `unconditional`, the model learns to give the guided velocity in one pass.
+    """Return the prediction to train. With `unconditional`, one pass learns the guided velocity.
 
     That is model guidance (Tang et al., 2025), and makes it a distilled model like FLUX.1-dev.
     """

@@ -54,7 +54,7 @@ class Verdict(NamedTuple):
 
 
 def find_objects(world: World, clip: Tensor) -> list[Found]:
-    """The objects in a clip (frames, 3, height, width) in [0, 1], of any size."""
+    """Return the objects in a clip (frames, 3, height, width) in [0, 1], of any size."""
     if world.wavelength and world.arm < THIN:  # less its grey, a pixel tells how much is covered
         clip = GROUND + clip.clamp(0, 1) - clip.clamp(0, 1).amin(1, keepdim=True)
     elif world.wavelength:
@@ -92,7 +92,7 @@ def judge(asked: Sequence[Item], found: Sequence[Found]) -> Verdict:
 
 
 def is_hazy(world: World, clip: Tensor, found: Sequence[Found]) -> bool:
-    """Whether the ground, away from the objects, is veiled, tinted or has lost its texture."""
+    """Return whether the background is veiled, tinted or has lost its texture."""
     covered = sum((each.mask for each in found), np.zeros(clip[:, 0].shape))
     margin = 1 + world.size // 24
     near = F.max_pool2d(torch.from_numpy(covered), 2 * margin + 1, 1, margin) > 0
@@ -104,14 +104,14 @@ def is_hazy(world: World, clip: Tensor, found: Sequence[Found]) -> bool:
 
 
 def colour_area(clip: Tensor, colour: str) -> float:
-    """The pixels of a colour, per frame."""
+    """Return the mean number of pixels of a colour in a frame."""
     frames = clip.clamp(0, 1).permute(0, 2, 3, 1).numpy() - GROUND
     is_lit = frames.max(-1) > BRIGHT
     return float((is_lit & (_hues(frames) == _NAMES.index(colour))).sum() / len(frames))
 
 
 def _hues(pixels: np.ndarray) -> np.ndarray:
-    """Each pixel's index in the palette, or the palette's length where it has no such hue."""
+    """Return each pixel's index in the palette, or the palette's length if it matches none."""
     cosines = pixels @ _HUES.T / (np.linalg.norm(pixels, axis=-1, keepdims=True) + 1e-9)
     return np.where(cosines.max(-1) > SAME_HUE, cosines.argmax(-1), len(_NAMES))
 
@@ -162,7 +162,7 @@ def _sighting(world: World, frame: np.ndarray, hues: np.ndarray, mask: np.ndarra
 
 
 def _joined(world: World, track: dict[int, Found], frames: int) -> Found:
-    """One object from its sightings. An attribute counts if it holds in most of the frames."""
+    """Merge one object's sightings, keeping each attribute that holds in most of the frames."""
     sightings = list(track.values())
 
     def steady(values: list[str | None]) -> str | None:
@@ -188,7 +188,7 @@ def _joined(world: World, track: dict[int, Found], frames: int) -> Found:
 
 
 def _direction(world: World, centres: np.ndarray) -> str | None:
-    """The way that the whole path goes, and most of its steps, at half the speed or more."""
+    """Return the direction of a path and most of its steps, if at half the speed or more."""
     steps = np.diff(centres, axis=0)
     for name, (x, y) in DIRECTIONS.items():
         along, across = steps @ (x, y), steps @ (y, x)

@@ -1,9 +1,11 @@
+"""The Muon optimiser."""
+
 import torch
 from torch import Tensor
 
 
 class Muon(torch.optim.Optimizer):
-    """Muon (Jordan et al., 2024) in float32; torch's own uses bfloat16, which is slow on CPUs."""
+    """Implements Muon (Jordan et al., 2024) in float32, since torch's bfloat16 is slow on CPUs."""
 
     def __init__(self, weights: list[Tensor], lr: float) -> None:
         super().__init__(weights, {"lr": lr})
@@ -21,7 +23,7 @@ class Muon(torch.optim.Optimizer):
 
 
 def _orthogonalised(matrix: Tensor) -> Tensor:
-    """By Newton-Schulz steps, which push every singular value towards 1."""
+    """Push every singular value of a matrix towards 1, by Newton-Schulz steps."""
     tall = matrix.shape[0] > matrix.shape[1]
     x = (matrix.T if tall else matrix) / (matrix.norm() + 1e-12)
     for _ in range(5):

@@ -1,4 +1,4 @@
-"""What the models share: stock VAEs and tokenizers that are set by hand, and a few helpers."""
+"""Components that the bundled models share: VAEs and tokenizers with fixed weights."""
 
 import json
 import string
@@ -42,7 +42,7 @@ def train_only(parameter: Tensor, free: Tensor) -> None:
 
 
 def picture_vae() -> AutoencoderKL:
-    """An `AutoencoderKL` whose latents are the pixels."""
+    """Build an `AutoencoderKL` whose latents are the pixels."""
     vae = AutoencoderKL(
         **_VAE,
         sample_size=PICTURES.size,
@@ -57,7 +57,7 @@ def picture_vae() -> AutoencoderKL:
 
 
 def video_vae(size: int) -> AutoencoderKLCogVideoX:
-    """An `AutoencoderKLCogVideoX` whose latents are the frames."""
+    """Build an `AutoencoderKLCogVideoX` whose latents are the frames."""
     vae = AutoencoderKLCogVideoX(
         **_VAE,
         down_block_types=("CogVideoXDownBlock3D",),
@@ -89,7 +89,7 @@ def _pass_through(first: Any, norm: Any, last: Any, tap: tuple[int, ...]) -> Non
 
 
 def clip_tokenizer(words: Sequence[str]) -> CLIPTokenizer:
-    """One token for each of the words; other words fall apart into letters."""
+    """Build a CLIP tokenizer with one token for each word. Other words split into letters."""
     bpe = Tokenizer(models.BPE(end_of_word_suffix="</w>"))
     bpe.pre_tokenizer = pre_tokenizers.Whitespace()
     bpe.train_from_iterator(
@@ -103,14 +103,14 @@ def clip_tokenizer(words: Sequence[str]) -> CLIPTokenizer:
 
 
 def t5_tokenizer(words: Sequence[str]) -> T5Tokenizer:
-    """One token for each of the words; other words fall apart into letters."""
+    """Build a T5 tokenizer with one token for each word. Other words split into letters."""
     special = [(piece, 0.0) for piece in ("<pad>", "</s>", "<unk>")]
     letters = [(letter, -5.0) for letter in "▁" + LETTERS + string.ascii_uppercase]
     return T5Tokenizer(vocab=[*special, *((f"▁{w}", -1.0) for w in words), *letters], extra_ids=0)
 
 
 def clip_config(tokenizer: CLIPTokenizer, width: int) -> CLIPTextConfig:
-    """One layer of one head."""
+    """Return the configuration of a CLIP text model with one layer and one head."""
     return CLIPTextConfig(
         vocab_size=len(tokenizer),
         hidden_size=width,

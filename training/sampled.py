@@ -17,14 +17,14 @@ from diffattn.protocols import Denoiser
 
 
 def one_per_cell(frames: int, side: int, cell: int) -> Tensor:
-    """Token numbers: a random one from each square of `cell` × `cell` tokens."""
+    """Return the number of one random token from each square of `cell` × `cell` tokens."""
     tokens = torch.arange(frames * side * side).view(frames, side, side)
     cells = tokens.unfold(1, cell, cell).unfold(2, cell, cell).reshape(-1, cell * cell)
     return cells.gather(1, torch.randint(cell * cell, (len(cells), 1)))[:, 0]
 
 
 def patches(clips: Tensor, patch: int) -> Tensor:
-    """(batch, frames, channels, height, width) to (batch, tokens, channels × patch²)."""
+    """Reshape (batch, frames, channels, height, width) to (batch, tokens, channels × patch²)."""
     return F.pixel_unshuffle(clips, patch).permute(0, 1, 3, 4, 2).flatten(1, 3)
 
 
@@ -37,7 +37,7 @@ def predict(
     image_rotary_emb: tuple[Tensor, Tensor],
     sample: Tensor,
 ) -> Tensor:
-    """The `patches` of the sampled tokens. The model's blocks must not write to the text."""
+    """Predict the `patches` of the sampled tokens. No block may write to the text."""
     embed, length = model.patch_embed, encoder_hidden_states.shape[1]
     time = model.time_embedding(model.time_proj(timestep))
     text = embed.text_proj(encoder_hidden_states).float()
@@ -65,7 +65,7 @@ def predict(
 def _attend(
     attn: Any, queries: tuple[Tensor, Any], keys: tuple[Tensor, Any], words: Tensor, bias: Any
 ) -> Tensor:
-    """Queries and keys each come with their rotary tables."""
+    """Run one attention layer on queries and keys that each come with their rotary tables."""
 
     def heads(x: Tensor) -> Tensor:
         return x.unflatten(2, (attn.heads, -1)).transpose(1, 2)

@@ -58,7 +58,7 @@ class World:
         return self.radius, self.largest or self.radius
 
     def enlarged(self, factor: int) -> "World":
-        """On a larger canvas, where an object may keep its size or grow with it."""
+        """Return this world on a larger canvas, where an object may keep its size or grow."""
         return replace(self, size=factor * self.size, largest=factor * self.radii[1])
 
     @property
@@ -76,7 +76,7 @@ STILLS = World(size=32, radius=4, largest=7, arm=1.25, odds=(2, 5, 3), lattice=2
 
 @functools.cache
 def tracks(world: World, direction: str | None) -> Tensor:
-    """Every path that stays inside the picture: (places, frames, 2), as x and y of the centre."""
+    """Return every path that stays inside the picture: (places, frames, 2), as centre x and y."""
     line = torch.arange(world.radius + 1.0, world.size - world.radius, world.lattice)
     velocity = world.speed * torch.tensor(DIRECTIONS[direction] if direction else (0, 0))
     paths = (
@@ -87,13 +87,13 @@ def tracks(world: World, direction: str | None) -> Tensor:
 
 @functools.cache
 def apart(world: World, first: str | None, second: str | None) -> Tensor:
-    """Which places of two objects, of these directions, never touch: bool (places, places)."""
+    """Return which paths of two objects in these directions never touch: bool (places, places)."""
     gaps = tracks(world, first)[:, None] - tracks(world, second)
     return (gaps.abs().amax(-1) > 2 * world.radius).all(-1)
 
 
 def random_items(world: World, rng: random.Random) -> list[Item]:
-    """Objects of mostly different colours."""
+    """Draw a scene's objects at random, mostly in different colours."""
     count = rng.choices(range(1, len(world.odds) + 1), weights=world.odds)[0]
     draw = rng.sample if rng.random() < 0.85 else rng.choices
     colours, shapes = draw(list(COLOURS), k=count), rng.choices(SHAPES, k=count)
@@ -102,7 +102,7 @@ def random_items(world: World, rng: random.Random) -> list[Item]:
 
 
 def random_scene(world: World, rng: random.Random) -> Scene:
-    """All arrangements of its objects are equally likely."""
+    """Draw a random scene, with all arrangements of its objects equally likely."""
     items = random_items(world, rng)
     while True:
         scene = [(item, rng.randrange(len(tracks(world, item.direction)))) for item in items]
@@ -118,7 +118,7 @@ def describe(items: list[Item]) -> str:
 
 
 def training_prompt(scene: Scene, rng: random.Random) -> str:
-    """One prompt in ten is empty, for guidance, and one colour in ten is left open."""
+    """Describe a scene. One prompt in ten is empty, and one colour in ten is left out."""
     items = [item._replace(colour="") if rng.random() < 0.1 else item for item, _ in scene]
     return "" if rng.random() < 0.1 else describe(items)
 
@@ -126,7 +126,7 @@ def training_prompt(scene: Scene, rng: random.Random) -> str:
 def coverage(
     world: World, shape: str, dx: Tensor, dy: Tensor, radius: float | Tensor | None = None
 ) -> Tensor:
-    """How much of a pixel the shape covers, at these offsets from its centre."""
+    """Return how much of a pixel the shape covers, at these offsets from its centre."""
     radius = world.radius if radius is None else radius
     far, near = torch.maximum(dx.abs(), dy.abs()), torch.minimum(dx.abs(), dy.abs())
     signed_distance = {
@@ -139,7 +139,7 @@ def coverage(
 
 @functools.cache
 def stamps(world: World, item: Item) -> Tensor:
-    """What the object adds to the ground, at each place: (places, frames, 3, height, width)."""
+    """Return what an object adds to the background at each place: (places, frames, 3, h, w)."""
     offsets = torch.arange(world.size) + 0.5 - tracks(world, item.direction)[..., None]
     covered = coverage(world, item.shape, offsets[:, :, 0, None, :], offsets[:, :, 1, :, None])
     return covered[:, :, None] * (torch.tensor(COLOURS[item.colour]) - GROUND)[:, None, None]
@@ -150,7 +150,7 @@ def render(world: World, scene: Scene) -> Tensor:
 
 
 def posterior_mean(world: World, items: list[Item], seen: Tensor, noise: float) -> Tensor:
-    """The mean clip of up to three objects over all arrangements, given a noisy view of it.
+    """Return the mean clip over all arrangements of up to three objects, given a noisy view.
 
     `seen` is the clip plus Gaussian noise of standard deviation `noise`.
     """
@@ -174,7 +174,7 @@ def posterior_mean(world: World, items: list[Item], seen: Tensor, noise: float) 
 
 
 def noisy_example(world: World, scene: Scene, noise: float) -> tuple[Tensor, Tensor]:
-    """The clip in the models' range of [-1, 1] plus this much noise, and what to denoise it to.
+    """Return the clip in the models' range of [-1, 1] plus this much noise, and its target.
 
     The target is the mean over every arrangement that could have led to this input. That has the
     same optimum as the clip itself, and far less variance.

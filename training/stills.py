@@ -15,7 +15,7 @@ TWINS = 0.15  # of the scenes with several objects
 
 @functools.cache
 def places() -> Tensor:
-    """Every radius with every centre that keeps the object inside: (places, 3), as x, y, radius."""
+    """Return every x, y and radius that keeps an object inside the picture: (places, 3)."""
     smallest, largest = STILLS.radii
     every = itertools.product(
         *[range(0, STILLS.size, STILLS.lattice)] * 2, range(smallest, largest + 1)
@@ -34,14 +34,14 @@ def _apart() -> Tensor:
 
 @functools.cache
 def _covers(shape: str) -> Tensor:
-    """What the shape covers at each place: (places, height, width)."""
+    """Return what the shape covers at each place: (places, height, width)."""
     x, y, radius = places().T[..., None, None]
     line = torch.arange(STILLS.size) + 0.5
     return scenes.coverage(STILLS, shape, line - x, line[:, None] - y, radius)
 
 
 def arranged(items: list[Item], rng: random.Random) -> Scene:
-    """All arrangements in which the objects do not touch are equally likely."""
+    """Place the objects at random, with all arrangements in which none touch equally likely."""
     while True:
         chosen = [rng.randrange(len(places())) for _ in items]
         if all(_apart()[pair] for pair in itertools.combinations(chosen, 2)):
@@ -49,7 +49,7 @@ def arranged(items: list[Item], rng: random.Random) -> Scene:
 
 
 def random_example(rng: random.Random) -> tuple[Scene, str]:
-    """A scene and its prompt. Twins are named without their colour, so it has to be copied."""
+    """Return a scene and its prompt. Twins are named without a colour, so it must be copied."""
     items = scenes.random_items(STILLS, rng)
     if len(items) == 1 or rng.random() > TWINS:
         return (scene := arranged(items, rng)), scenes.training_prompt(scene, rng)
@@ -64,7 +64,7 @@ def render(scene: Scene, ground: Tensor) -> Tensor:
 
 
 def noisy_example(scene: Scene, noise: float) -> tuple[Tensor, Tensor]:
-    """The picture plus this much noise, and what to denoise it to, as in `textured`."""
+    """Return the picture plus this much noise, and the target to denoise it to."""
     ground = textured.random_ground(STILLS)
     added = noise * torch.randn_like(ground)
     seen = render(scene, ground) + added

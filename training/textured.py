@@ -18,20 +18,20 @@ MUTED, SATURATED = 0.2, 0.7  # the ground's channels differ by less, and an obje
 
 
 def moving(picture: Tensor, velocity: tuple[int, int], frames: int) -> Tensor:
-    """(..., height, width) to (frames, ..., height, width). What leaves one side enters another."""
+    """Slide a picture (..., height, width) into (frames, ..., height, width), wrapping around."""
     x, y = velocity
     return torch.stack([picture.roll((y * t, x * t), (-2, -1)) for t in range(frames)])
 
 
 def followed(clip: Tensor, velocity: tuple[int, int]) -> Tensor:
-    """The sum of the frames, each moved back to where the first is."""
+    """Return the sum of the frames, each moved back to where the first is."""
     x, y = velocity
     return torch.stack([f.roll((-y * t, -x * t), (-2, -1)) for t, f in enumerate(clip)]).sum(0)
 
 
 @functools.cache
 def _spectrum(world: World) -> Tensor:
-    """The ground's power at each frequency, with a mean of CONTRAST²."""
+    """Return the background's power at each frequency, with a mean of CONTRAST²."""
     axis = torch.fft.fftfreq(world.size) * world.wavelength
     squared = axis[:, None] ** 2 + axis**2
     power = squared / (1 + squared) ** 3.5
@@ -52,7 +52,7 @@ def random_ground(world: World) -> Tensor:
 
 
 def likely_ground(world: World, seen: Tensor, noise: float) -> Tensor:
-    """The mean ground, given a view of it with this much noise: a Wiener filter."""
+    """Estimate the background from a view with this much noise, by a Wiener filter."""
     views = world.frames * TINT.square().sum()
     field = (TINT * followed(seen, (world.drift, world.drift))).sum(0) / views
     power = _spectrum(world)
@@ -61,7 +61,7 @@ def likely_ground(world: World, seen: Tensor, noise: float) -> Tensor:
 
 @functools.cache
 def _first_covers(world: World, shape: str, direction: str) -> Tensor:
-    """What the object covers in the first frame, at each place: (places, height, width)."""
+    """Return what the object covers in the first frame, at each place: (places, height, width)."""
     offsets = torch.arange(world.size) + 0.5 - scenes.tracks(world, direction)[:, 0, :, None]
     return scenes.coverage(world, shape, offsets[:, 0, None, :], offsets[:, 1, :, None])
 
@@ -89,7 +89,7 @@ def render(world: World, scene: Scene, ground: Tensor) -> Tensor:
 def likely_cover(
     world: World, item: Item, others: Scene, ground: Tensor, seen: Tensor, noise: float
 ) -> Tensor:
-    """The mean of what the object covers, given a noisy view, the ground and the other objects."""
+    """Return an object's expected coverage, given a noisy view, the background and the others."""
     covers = _first_covers(world, item.shape, item.direction).flatten(1)
     contrast, velocity = paint(item) - ground, _velocity(world, item)
     fit = followed((contrast * (seen - ground)).sum(1), velocity).flatten()
@@ -102,7 +102,7 @@ def likely_cover(
 
 
 def noisy_example(world: World, scene: Scene, noise: float) -> tuple[Tensor, Tensor]:
-    """The clip plus this much noise, and what to denoise it to.
+    """Return the clip plus this much noise, and the target to denoise it to.
 
     In the target, the ground and each object are replaced by their means given all else. That has
     the same optimum as the clip itself, and far less variance.
@@ -121,7 +121,7 @@ def noisy_example(world: World, scene: Scene, noise: float) -> tuple[Tensor, Ten
 def crowded_example(
     world: World, item: Item, occupancy: float, noise: float
 ) -> tuple[Tensor, Tensor]:
-    """As `noisy_example`, with a copy of the object on each of its tracks by this chance."""
+    """Return a noisy clip and its target, with the object on each track by chance `occupancy`."""
     firsts = _first_covers(world, item.shape, item.direction)
     first = firsts[torch.rand(len(firsts)) < occupancy].sum(0, keepdim=True)
     cover, ground = moving(first, _velocity(world, item), world.frames), random_ground(world)
@@ -131,6 +131,6 @@ def crowded_example(
 
 
 def without_ground(clip: Tensor) -> Tensor:
-    """A clip in [0, 1] with all that is muted turned near-black, as the judge expects it."""
+    """Turn the muted colours of a clip in [0, 1] near-black, as the judge expects."""
     saturation = clip.amax(1, keepdim=True) - clip.amin(1, keepdim=True)
     return GROUND + ((saturation - MUTED) / (SATURATED - MUTED)).clamp(0, 1) * (clip - GROUND)

@@ -33,7 +33,7 @@ def squared_error(course: Course, model: Denoiser, batch: Batch) -> Tensor:
 
 
 def optimisers(model: torch.nn.Module) -> list[torch.optim.Optimizer]:
-    """Muon for the blocks' matrices and convolutions; AdamW for embeddings, norms and the ends."""
+    """Return Muon for the blocks' matrices and convolutions, and AdamW for all other weights."""
     matrices: list[Tensor] = []
     others: list[Tensor] = []
     for name, parameter in model.named_parameters():

@@ -16,7 +16,7 @@ TEXT_WIDTH = POSITION.stop
 
 
 def text_encoder(tokenizer: CLIPTokenizer) -> CLIPTextModel:
-    """A CLIP whose one attention head copies the previous word, so a shape knows its colour."""
+    """Build a CLIP whose one head copies the previous word, so that a shape knows its colour."""
     model = parts.zeroed(CLIPTextModel(parts.clip_config(tokenizer, TEXT_WIDTH)))
     known = tokenizer(" ".join(PICTURES.words)).input_ids
     words = model.embeddings.token_embedding.weight
@@ -39,7 +39,7 @@ def text_encoder(tokenizer: CLIPTokenizer) -> CLIPTextModel:
 
 @torch.no_grad()
 def unet() -> UNet2DConditionModel:
-    """Attention is on the coarsest grid alone, 12 × 12, where it is cheap."""
+    """Build the UNet, with attention only on its coarsest grid, 12 × 12, where that is cheap."""
     model = UNet2DConditionModel(
         sample_size=PICTURES.size,
         in_channels=3,

@@ -21,7 +21,7 @@ REACH = 4  # tokens from a colour to its direction, inclusive: "red circle movin
 
 
 def text_encoder(tokenizer: T5Tokenizer) -> T5EncoderModel:
-    """A T5 that gives each token a one-hot code for its word, and one for its phrase's colour."""
+    """Build a T5 that gives each token one-hot codes for its word and its phrase's colour."""
     config = T5Config(
         vocab_size=len(tokenizer),
         d_model=TEXT_WIDTH,
@@ -71,7 +71,7 @@ def blank_transformer(
 
 @torch.no_grad()
 def transformer(heads: int = 3, head_size: int = 32, depth: int = 4) -> CogVideoXTransformer3DModel:
-    """The denoiser, initialised so that tokens start out attending to their neighbours."""
+    """Build the denoiser, initialised so that tokens start out attending to their neighbours."""
     model = blank_transformer(VIDEOS, heads, head_size, depth)
     embed, width = model.patch_embed, heads * head_size
     patterns, places = smooth_patterns(), _place_codes()
@@ -87,7 +87,7 @@ def transformer(heads: int = 3, head_size: int = 32, depth: int = 4) -> CogVideo
 
 
 def start_gently(model: CogVideoXTransformer3DModel, width: int, ground: float) -> None:
-    """Draw the ground at first, whatever the timestep, and let like tokens attend to each other."""
+    """Initialise a model to draw the background, and to let similar tokens attend to each other."""
     model.proj_out.weight *= 0.1
     model.proj_out.bias[:] = ground
     model.norm_out.linear.weight.zero_()
@@ -99,14 +99,14 @@ def start_gently(model: CogVideoXTransformer3DModel, width: int, ground: float) 
 
 
 def smooth_patterns() -> Tensor:
-    """The nine lowest cosine patterns of a patch, in each channel: (27, 3, patch, patch)."""
+    """Return the nine lowest cosine patterns of a patch, in each channel: (27, 3, patch, patch)."""
     cosines = (torch.arange(3)[:, None] * (torch.arange(PATCH) + 0.5) * math.pi / PATCH).cos()
     cosines /= cosines.norm(dim=1, keepdim=True)
     return torch.einsum("cd,iy,jx->cijdyx", torch.eye(3), cosines, cosines).flatten(0, 2)
 
 
 def _place_codes() -> Tensor:
-    """Waves over frames, rows and columns, some of which travel with the objects: (tokens, 32)."""
+    """Return position codes, (tokens, 32): waves in time and space, some moving with objects."""
     side, drift = VIDEOS.size // PATCH, VIDEOS.speed / PATCH
     along_x = [(0.0, 0, k) for k in (0.35, 0.7, 1.4)]
     along_x += [(sign * drift * k, 0, k) for sign in (-1, 1) for k in (0.5, 1.1)]

@@ -48,7 +48,7 @@ def transformer() -> CogVideoXTransformer3DModel:
 
 
 def _place_codes() -> Tensor:
-    """Waves over time, and over rows and columns, at rest and with the objects: (tokens, 56)."""
+    """Return position codes, (tokens, 56): waves in time and space, some moving with objects."""
     t, y, x = torch.cartesian_prod(*map(torch.arange, (WORLD.frames, SIDE, SIDE))).T[..., None]
     rates = torch.tensor([math.pi / 16, math.pi / 8, math.pi / 4, math.pi / 2])
     drifts = (-WORLD.speed / PATCH, 0, WORLD.speed / PATCH)
@@ -58,7 +58,7 @@ def _place_codes() -> Tensor:
 
 
 def _gather_evidence(attn: Any) -> None:
-    """Start the first head following the ground's drift, and the second blurring the colours."""
+    """Initialise one head to follow the background's drift, and another to blur colours."""
     weight, bias = attn.to_q.weight.zero_(), attn.to_q.bias.zero_()
     sines, cosines = torch.arange(TIMES.start, TIMES.stop).chunk(2)
     for start in ROTARY_STARTS:
@@ -79,7 +79,7 @@ def _gather_evidence(attn: Any) -> None:
 
 
 def _notice_text(attn: Any) -> None:
-    """Among 8,192 keys the text would start out with too little attention to learn from."""
+    """Boost the initial attention to the text, which among 8,192 keys is too weak to learn from."""
     attn.norm_q.bias[BARELY_ROTATED] = 1.5 * BARELY_ROTATED_SIGNS
     attn.to_k.weight.view(HEADS, HEAD_SIZE, -1)[:, BARELY_ROTATED, IS_TEXT] = (
         0.6 * BARELY_ROTATED_SIGNS
@@ -87,7 +87,7 @@ def _notice_text(attn: Any) -> None:
 
 
 def _read_prompt(projection: Any, attn: Any) -> None:
-    """Start the second head copying which colours, shapes and directions the prompt names."""
+    """Initialise the second head to copy the colours, shapes and directions in the prompt."""
     words = [WORLD.words.index(word) for word in (*COLOURS, *SHAPES, *DIRECTIONS)]
     own, in_head = slice(len(words)), slice(HEAD_SIZE, HEAD_SIZE + len(words))
     projection.weight[own] = projection.weight[IS_TEXT] = 0

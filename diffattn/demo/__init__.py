@@ -1,1 +1,1 @@
-"""The bundled models, their scenes and training, a judge of their output, and a demonstration."""
+"""The small bundled models, and a demonstration that runs on them."""

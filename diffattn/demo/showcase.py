@@ -1,4 +1,4 @@
-"""One prompt, plain and with four processors, stacked and one at a time; and a faster clip."""
+"""The demonstration's sheet of pictures, and its recipe for a faster clip."""
 
 import numpy as np
 import torch
@@ -43,7 +43,7 @@ def picture(pipe: Pipeline, seed: int, *processors: Processor) -> tuple[Image.Im
 
 
 def showcase(pipe: Pipeline, seed: int) -> tuple[Image.Image, Report]:
-    """The sheet of pictures, and the report of the stacked run."""
+    """Return a sheet of plain and processed pictures, and the report of the stacked run."""
     maps = Maps(WORDS)
     stacked, report = picture(pipe, seed, *PROCESSORS, maps)
     plain, _ = picture(pipe, seed)
@@ -57,5 +57,5 @@ def showcase(pipe: Pipeline, seed: int) -> tuple[Image.Image, Report]:
 
 
 def largest_change(image: Image.Image, plain: Image.Image) -> int:
-    """In any pixel and channel, out of 255."""
+    """Return the largest difference in any pixel and channel, out of 255."""
     return int(np.abs(np.asarray(image, int) - np.asarray(plain)).max())

@@ -23,7 +23,7 @@ F = TypeVar("F", bound=type[Family])
 
 
 def register(family: F) -> F:
-    """Use this description for its denoiser class from now on. Works as a class decorator."""
+    """Make diffattn use this Family for its denoiser class. Works as a class decorator."""
     is_family = isinstance(family, type) and issubclass(family, Family)
     if not (is_family and isinstance(getattr(family, "denoiser", None), str)):
         raise SettingError(
@@ -35,12 +35,13 @@ def register(family: F) -> F:
 
 
 def family_of(denoiser: type) -> Family:
+    """Return the family of a denoiser class, or `Unknown` if none is registered."""
     known = (FAMILIES[cls.__name__] for cls in denoiser.__mro__ if cls.__name__ in FAMILIES)
     return next(known, Unknown())
 
 
 def denoisers_of(pipe: Pipeline) -> dict[str, Denoiser]:
-    """One or more, by their names in the pipeline."""
+    """Return a pipeline's denoisers by component name, and raise if it has none."""
     found = {
         name: model for name in DENOISER_NAMES if (model := getattr(pipe, name, None)) is not None
     }
@@ -53,11 +54,12 @@ def denoisers_of(pipe: Pipeline) -> dict[str, Denoiser]:
 
 
 def denoiser_in(pipe: Pipeline) -> Denoiser:
-    """The first of them, uncompiled."""
+    """Return a pipeline's first denoiser, without any torch.compile wrapper."""
     return uncompiled(next(iter(denoisers_of(pipe).values())))
 
 
 def family_in(pipe: Pipeline) -> Family:
+    """Return the family of a pipeline's first denoiser."""
     return family_of(type(denoiser_in(pipe)))
 
 

@@ -1,3 +1,5 @@
+"""The families of audio models."""
+
 from typing import Any
 
 import torch
@@ -17,7 +19,7 @@ class _Audio(Family):
 
 
 class AudioLDM2(_Audio, UNet):
-    """Its picture is a spectrogram, with time down the height."""
+    """Describes AudioLDM2, whose latents are a spectrogram with time down the height."""
 
     denoiser = "AudioLDM2UNet2DConditionModel"
     text = ((Stream("tokenizer_2", "text_encoder_2"),),)
@@ -38,7 +40,7 @@ class AudioLDM2(_Audio, UNet):
 
 
 class StableAudio(_Audio, SelfThenCross):
-    """Its picture is one row of tokens in time."""
+    """Describes Stable Audio, whose latents are one row of tokens in time."""
 
     denoiser = "StableAudioDiTModel"
     shared_inputs = ("rotary_embedding",)

@@ -1,4 +1,4 @@
-"""What the core needs to know about a family of models."""
+"""The Family base class, which tells the core how a model lays out its tokens and inputs."""
 
 import inspect
 import math
@@ -30,7 +30,7 @@ Part = Literal["positive", "negative", "perturbed"]
 
 
 class Rotary(NamedTuple):
-    """Rotary positions that turn neighbouring channels in pairs, by the token's row and column."""
+    """Describes rotary positions, which rotate pairs of channels by a token's row and column."""
 
     channels: Sequence[int]  # of a head: for time, rows, columns and any further axes
     base: float
@@ -38,7 +38,7 @@ class Rotary(NamedTuple):
 
 
 class Family:
-    """A description of one denoiser class and of the pipelines around it.
+    """Describes one denoiser class and the pipelines that use it.
 
     The defaults fit an image transformer with joint attention and batched guidance. `inputs` are
     the arguments of the denoiser's forward pass by name, with the first of them as "latents".
@@ -75,22 +75,22 @@ class Family:
         return self.fps is not None
 
     def kind(self, name: str, model: Denoiser) -> Kind | None:
-        """The role of the attention module of this name, or None to leave it alone."""
+        """Return the kind of the attention module of this name, or None to leave it alone."""
         return "joint"
 
     def run_order(self, name: str) -> int:
-        """A sort key, for models that define their layers in another order than they run them."""
+        """Return a key that sorts attention modules, by name, into the order they run in."""
         return 0
 
     def main_call(self, module: Any) -> int | None:
-        """Which of a layer's attention calls is ours, or None if it makes one for each row.
+        """Return which of a module's attention calls to edit, or None if it makes one per row.
 
-        With BY_SHAPE it is the one that has all the keys of the tokens' `order`.
+        BY_SHAPE means the call that has as many keys as the token order expects.
         """
         return 0
 
     def patch(self, config: Any) -> Grid:
-        """Latent cells per token."""
+        """Return the latent cells in one token: (frames, height, width)."""
         return (1, config.patch_size, config.patch_size)
 
     def latent_size(self, inputs: Arguments) -> Grid:
@@ -104,7 +104,7 @@ class Family:
         return Extras()
 
     def tokens(self, inputs: Arguments, config: Any, request: Request | None) -> Tokens:
-        """The three above, for a model whose inputs alone do not tell them, or their order."""
+        """Return the token layout of a forward pass, from its size, extras and text length."""
         return Tokens(self.latent_size(inputs), self.extras(inputs), self.text_length(inputs))
 
     def trained_latent_size(self, config: Any) -> TrainedSize | None:
@@ -115,25 +115,25 @@ class Family:
         return (1, height, width)
 
     def checkpoint(self, config: Any) -> str | None:
-        """The published model that has this configuration, for settings that were tuned on it."""
+        """Return the name of the published model that has this configuration, if known."""
         return None
 
     def rotary(self, config: Any) -> Rotary | None:
         return None
 
     def resamplers(self, model: Denoiser) -> tuple[Any, Any] | None:
-        """The modules that first halve the grid and last double it, if it is ever halved."""
+        """Return the first downsampler and the last upsampler, or None if there are none."""
         return None
 
     def time_shift(self, scheduler_config: Any, tokens: int) -> float:
-        """By how much the pipeline shifts its timesteps for this many tokens, up to a constant."""
+        """Return the pipeline's timestep shift for this many tokens, up to a constant factor."""
         if not (config := scheduler_config).get("use_dynamic_shifting"):
             return 1.0
         span = config.max_image_seq_len - config.base_image_seq_len
         return math.exp(tokens * (config.max_shift - config.base_shift) / span)
 
     def vae_stride(self, pipe: Pipeline | None) -> tuple[int, int]:
-        """Frames and pixels per latent cell. `pipe` is None for a bare denoiser."""
+        """Return the frames and pixels per latent cell. `pipe` is None for a bare denoiser."""
         in_time, in_space = self.usual_stride
         in_space = getattr(pipe, "vae_scale_factor", in_space)
         return (
@@ -142,14 +142,14 @@ class Family:
         )
 
     def is_guided(self, request: Request) -> bool:
-        """Whether this call of the pipeline has a negative branch."""
+        """Return whether this generation has a negative guidance branch."""
         if request.guiders:
             return any(map(compat.reads_negative, request.guiders))
         by_scale = (request.arguments.get("guidance_scale") or 0) > 1
         return bool(getattr(request.pipe, "do_classifier_free_guidance", by_scale))
 
     def parts(self, request: Request, evaluation: int, rows_per_output: float) -> tuple[Part, ...]:
-        """The equal parts of the batch, in the given evaluation since the last scheduler step."""
+        """Return the role of each equal part of the batch. `evaluation` counts within a step."""
         parts: tuple[Part, ...] = (
             ("negative", "positive") if self.is_guided(request) else ("positive",)
         )
@@ -160,16 +160,16 @@ class Family:
         return torch.bfloat16
 
     def from_picture(self, pipeline_config: Any) -> str | None:
-        """The pipeline class in which these same weights make a video from a picture."""
+        """Return the name of the image-to-video pipeline class for these weights, if any."""
         return None
 
     def guidance_scale(self, request: Request) -> float:
-        """The w of this call's prediction, negative + w · (positive − negative)."""
+        """Return w, where the guided prediction is negative + w · (positive − negative)."""
         name = self.guidance_argument(request.pipe)
         return request.arguments[name] if self.is_guided(request) else 1.0
 
     def unguided(self, pipe: Pipeline) -> dict[str, float]:
-        """The arguments that leave a call of the pipeline without a negative branch."""
+        """Return the arguments that make the pipeline run without a negative branch."""
         known = inspect.signature(pipe.__call__).parameters
         return {name: 1.0 for name in [self.guidance_argument(pipe)] if name in known}
 
@@ -177,7 +177,7 @@ class Family:
         return "guidance_scale"
 
     def encode_text(self, request: Request) -> Arguments:
-        """The denoiser's inputs that come from this call's `prompt`."""
+        """Encode the request's `prompt`, and return the denoiser inputs that result, by name."""
         pipe, given = request
         if compat.is_modular(pipe):
             return encode_with_blocks(request, self.encoded)
@@ -196,18 +196,18 @@ class Family:
         return {name: each for name, each in zip(self.encoded, results, strict=False) if name}
 
     def with_text(self, inputs: Arguments, text: Arguments) -> Arguments:
-        """The inputs that change for a result of `encode_text` with as many rows."""
+        """Return the inputs to replace in order to use `text`, a result of `encode_text`."""
         return {name: _cast_like(value, inputs.get(name)) for name, value in text.items()}
 
     def embeddings(self, inputs: Arguments) -> Tensor:
-        """The text: (rows, tokens, channels)."""
+        """Return the text embeddings among the inputs: (rows, tokens, channels)."""
         return inputs[self.text_input]
 
     def with_embeddings(self, inputs: Arguments, embeddings: Tensor) -> Arguments:
         return {self.text_input: embeddings}
 
     def with_timestep(self, inputs: Arguments, timestep: Tensor, config: Any) -> Arguments:
-        """The inputs that change for one of the scheduler's timesteps."""
+        """Return the inputs to replace in order to run at this timestep of the scheduler."""
         given = torch.as_tensor(inputs["timestep"])
         return {"timestep": self.model_time(timestep, config).to(given).expand_as(given)}
 
@@ -215,32 +215,32 @@ class Family:
         return timestep
 
     def latent_channels(self, config: Any) -> int:
-        """Beyond these, inputs hold conditions and outputs hold variances."""
+        """Return the number of latent channels, not counting conditions or variances."""
         return min(config.in_channels, config.get("out_channels") or config.in_channels)
 
     def to_grid(self, given: Any, size: Grid) -> Tensor:
-        """From latents as the pipeline holds them to (rows, channels, frames, height, width)."""
+        """Reshape the pipeline's latents to (rows, channels, frames, height, width)."""
         return given.reshape(*given.shape[:2], *size)
 
     def from_grid(self, grid: Tensor, like: Any) -> Any:
-        """The reverse. Any tokens of other pictures come from `like`."""
+        """Reshape a result of `to_grid` back to the form of `like`, keeping its extra tokens."""
         return grid.reshape(*grid.shape[:2], *like.shape[2:])
 
     def encode_picture(self, pipe: Pipeline, pixels: Tensor) -> Tensor:
-        """From (rows, 3, [frames,] height, width) in [-1, 1] to a grid of clean latents."""
+        """Encode pixels in [-1, 1], (rows, 3, [frames,] height, width), to a grid of latents."""
         if getattr(pipe, "vae", None) is None:
             raise ModelError(f"This {type(pipe).__name__} has no VAE to encode a picture with.")
         return self.normalised(pipe.vae, _posterior_mean(pipe, pixels))
 
     def normalised(self, vae: Any, grid: Tensor) -> Tensor:
-        """The VAE's latents on the denoiser's scale."""
+        """Rescale a VAE's latents to the scale that the denoiser expects."""
         config = vae.config
         centred = standardised(grid, config.get("latents_mean"), config.get("latents_std"))
         return (centred - (config.get("shift_factor") or 0)) * config.get("scaling_factor", 1)
 
 
 class SelfThenCross(Family):
-    """Blocks of self-attention, `attn1`, and cross-attention, `attn2`."""
+    """Describes models whose blocks have self-attention `attn1`, then cross-attention `attn2`."""
 
     def kind(self, name: str, model: Denoiser) -> Kind | None:
         return "cross" if name.endswith("attn2") else "self"
@@ -268,7 +268,7 @@ class UNet(Family):
 
 
 class TwoCallGuidance(Family):
-    """Guidance by two evaluations per step, the positive one first."""
+    """Describes pipelines that guide with two forward passes a step, the positive one first."""
 
     def is_guided(self, request: Request) -> bool:
         if request.guiders or hasattr(request.pipe, "do_classifier_free_guidance"):
@@ -287,7 +287,7 @@ class TwoCallGuidance(Family):
 
 
 class Packed(Family):
-    """The pipeline makes each 2×2 latent cells one token, and counts time from 0 to 1."""
+    """Describes pipelines that pack 2×2 latent cells into a token, and count time from 0 to 1."""
 
     def model_time(self, timestep: Tensor, config: Any) -> Tensor:
         return timestep / 1000
@@ -303,7 +303,7 @@ class Packed(Family):
 
 
 class Unknown(Family):
-    """Any other model. Its kinds of attention and its tokens are found by probing it."""
+    """Stands in for a model with no registered family, whose layout is found by probing."""
 
     text = ((TracedStream(),),)
     halves_grid = True
@@ -336,7 +336,7 @@ class Unknown(Family):
 
 
 def _posterior_mean(pipe: Pipeline, pixels: Tensor) -> Tensor:
-    """(rows, channels, frames, height, width), in the VAE's own scale."""
+    """Encode pixels to the VAE's unscaled mean: (rows, channels, frames, height, width)."""
     vae, dtype = pipe.vae, pipe.vae.dtype
     if pixels.ndim == 4 and any(isinstance(each, torch.nn.Conv3d) for each in vae.modules()):
         pixels = pixels[:, :, None]

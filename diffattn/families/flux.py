@@ -20,7 +20,7 @@ from diffattn.protocols import Denoiser
 
 
 class Flux(Packed, TwoCallGuidance):
-    """FLUX.1, with Fill and Kontext. Only T5's tokens reach attention."""
+    """Describes FLUX.1, including Fill and Kontext. Only T5's tokens reach attention."""
 
     denoiser = "FluxTransformer2DModel"
     text = ((SECOND_STREAM,),)
@@ -53,7 +53,7 @@ class Flux(Packed, TwoCallGuidance):
 
 
 def _places(inputs: Arguments) -> Tensor:
-    """The coordinates of the picture's tokens. Those of references begin with another number."""
+    """Return the coordinates of the picture's tokens, leaving out those of reference pictures."""
     places = inputs["img_ids"] if inputs["img_ids"].ndim == 2 else inputs["img_ids"][0]
     return places[places[:, 0] == 0]
 
@@ -72,7 +72,7 @@ class _Flux2Stream(ChatStream):
 
 
 class Flux2(Flux):
-    """FLUX.2 and Klein. The chat template's tokens stay in the text."""
+    """Describes FLUX.2 and Klein, where the chat template's tokens stay in the text."""
 
     denoiser = "Flux2Transformer2DModel"
     text = ((_Flux2Stream(),),)
@@ -101,7 +101,7 @@ class Flux2(Flux):
 
 
 class Flux3(Flux):
-    """The picture, the text and references each attend to themselves first, and then together."""
+    """Describes FLUX.3, where picture, text and references attend apart, and then jointly."""
 
     denoiser = "Flux3Transformer2DModel"
     text = ((TracedStream(),),)
@@ -128,7 +128,7 @@ class Flux3(Flux):
 
 
 class Chroma(Flux):
-    """FLUX.1 without CLIP and the pooled vector, and with true guidance."""
+    """Describes Chroma: FLUX.1 without CLIP's pooled vector, and with classifier-free guidance."""
 
     denoiser = "ChromaTransformer2DModel"
     text = ((Stream(),),)

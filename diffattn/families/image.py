@@ -39,14 +39,14 @@ _HIDREAM_LLAMA = Stream("tokenizer_4", "text_encoder_4", "prompt_4")
 
 
 class _SecondClip(Stream):
-    """SDXL's second encoder. The refiner has no other, and gives this one its first prompt."""
+    """Describes SDXL's second text encoder, which reads `prompt` itself in the refiner."""
 
     def argument_in(self, request: Request) -> str:
         return "prompt" if getattr(request.pipe, "tokenizer", None) is None else self.argument
 
 
 class StableDiffusion(UNet):
-    """SD 1.5, SD 2 and SDXL. SDXL's two CLIPs are joined on channels."""
+    """Describes SD 1.5, SD 2 and SDXL. SDXL concatenates its two CLIPs along channels."""
 
     denoiser = "UNet2DConditionModel"
     text = ((Stream(), _SecondClip("tokenizer_2", "text_encoder_2", "prompt_2")),)
@@ -67,7 +67,7 @@ class StableDiffusion(UNet):
 
 
 class StableDiffusion3(Family):
-    """SD3 and SD3.5: two CLIPs joined on channels, then T5, all after the picture."""
+    """Describes SD3 and SD3.5, whose tokens are the picture's, then two CLIPs', then T5's."""
 
     denoiser = "SD3Transformer2DModel"
     text = ((Stream(), SECOND_STREAM), (Stream("tokenizer_3", "text_encoder_3", "prompt_3"),))
@@ -84,7 +84,7 @@ class StableDiffusion3(Family):
 
 
 class UnconditionalUNet(UNet):
-    """DDPM, DDIM and their kin."""
+    """Describes UNets that read no text, as in the DDPM and DDIM pipelines."""
 
     denoiser = "UNet2DModel"
     text = ()
@@ -112,7 +112,7 @@ class _PixArtStream(Stream):
 
 
 class PixArt(SelfThenCross):
-    """PixArt-α and PixArt-Σ."""
+    """Describes PixArt-α and PixArt-Σ."""
 
     denoiser = "PixArtTransformer2DModel"
     text = ((_PixArtStream(),),)
@@ -183,7 +183,7 @@ class QwenImage(Packed, TwoCallGuidance):
 
 
 class QwenImage21(TwoCallGuidance):
-    """The text, with references inside it, attends causally and once. The picture sees it all."""
+    """Describes Qwen-Image 2.1, whose text holds the references and attends causally, once."""
 
     denoiser = "QwenImage21Transformer2DModel"
     text = ((TracedStream(),),)
@@ -213,7 +213,7 @@ class QwenImage21(TwoCallGuidance):
 
 
 def _qwen_grids(inputs: Arguments) -> list[Grid]:
-    """The picture's and those of any references."""
+    """Return the token grid of the picture and of each reference picture."""
     first_row = inputs["img_shapes"][0]
     return first_row if isinstance(first_row, list) else [first_row]
 
@@ -285,7 +285,7 @@ class ZImage(Family):
 
 
 class Lumina2(TwoCallGuidance):
-    """Each row has its own words, then the picture, then the padding."""
+    """Describes Lumina 2, where each row holds its words, then the picture, then padding."""
 
     denoiser = "Lumina2Transformer2DModel"
     text = ((TracedStream(),),)
@@ -307,7 +307,7 @@ class Lumina2(TwoCallGuidance):
 
 
 class HiDream(Family):
-    """Each word is there three times: from T5, from Llama's last layer and from this block's."""
+    """Describes HiDream, which has each word three times: from T5 and from two Llama layers."""
 
     denoiser = "HiDreamImageTransformer2DModel"
     text = ((_HIDREAM_T5,), (_HIDREAM_LLAMA,), (_HIDREAM_LLAMA,))

@@ -14,13 +14,15 @@ PREFIX = "model.diffusion_model."
 
 
 class Repo(NamedTuple):
+    """Names a hub repository that a single checkpoint file may belong to."""
+
     repository: str
     named: str = ""  # a pattern that its files' names match, where their weights look alike
     is_usual: bool = False  # taken, with a warning, if the name does not tell either
 
 
 def base_repos(header: Mapping[str, Tensor]) -> list[Repo]:
-    """Every repository whose denoiser has these names and shapes, the more special first."""
+    """Return the repositories whose denoiser fits a file's tensors, the most specific first."""
     own = {key.removeprefix(PREFIX): value for key, value in header.items()}
     kind, repository = compat.single_file_kind(header)
     if kind == "flux-dev":
@@ -74,13 +76,13 @@ def _of_wan(own: Mapping[str, Tensor]) -> list[Repo]:
 
 
 def expert_named(file_name: str) -> str | None:
-    """Which of two denoisers a file holds, if its name says."""
+    """Return which of Wan 2.2's two denoisers a file's name points to, or None."""
     found = {*re.findall(r"(?<![a-z])(high|low)(?:noise|(?![a-z]))", file_name.lower())}
     return {"high": "transformer", "low": "transformer_2"}[found.pop()] if len(found) == 1 else None
 
 
 def scheduler_changes(header: Mapping[str, Tensor]) -> dict[str, Any]:
-    """What a file's marker keys say of its training, which diffusers does not read."""
+    """Return the scheduler settings that a file's marker keys ask for and diffusers ignores."""
     changes: dict[str, Any] = {"prediction_type": "v_prediction"} if "v_pred" in header else {}
     if "ztsnr" in header:
         changes |= {"rescale_betas_zero_snr": True, "timestep_spacing": "trailing"}
@@ -88,6 +90,8 @@ def scheduler_changes(header: Mapping[str, Tensor]) -> dict[str, Any]:
 
 
 class Checkpoint(NamedTuple):
+    """Holds the configuration and file names by which a published model is recognised."""
+
     denoiser: str  # the name of its class
     config: Mapping[str, Any]  # the denoiser's
     pipeline: Mapping[str, Any]  # the pipeline's
@@ -144,5 +148,5 @@ _ADVICE: dict[str, Callable[[Checkpoint], Settings]] = {
 
 
 def advice(checkpoint: Checkpoint) -> Settings:
-    """The settings that its makers give, where its pipeline's defaults are others."""
+    """Return the settings that a model's makers advise, where they differ from the defaults."""
     return _ADVICE.get(checkpoint.denoiser, lambda _: {})(checkpoint)

@@ -22,14 +22,14 @@ _BLOCK_OUTPUTS = {
 
 
 class Request(NamedTuple):
-    """One call of a pipeline."""
+    """Holds the pipeline and the arguments of one generation."""
 
     pipe: Pipeline
     arguments: Arguments  # with the defaults filled in
 
     @property
     def guiders(self) -> list[Any]:
-        """The parts of the pipeline that decide its guidance branches, where it has such."""
+        """Return the pipeline's diffusers guiders, which decide its guidance branches."""
         from diffusers.guiders import BaseGuidance
 
         return [each for each in vars(self.pipe).values() if isinstance(each, BaseGuidance)]
@@ -37,7 +37,7 @@ class Request(NamedTuple):
 
 @dataclass(frozen=True)
 class Stream:
-    """One text encoder's view of the prompt. The strings name parts of the pipeline."""
+    """Describes how one text encoder reads the prompt. The strings name pipeline components."""
 
     tokenizer: str = "tokenizer"
     encoder: str = "text_encoder"
@@ -46,7 +46,7 @@ class Stream:
     drops_padding: ClassVar[bool] = False  # so that padding on the left shifts nothing
 
     def is_traced(self, request: Request) -> bool:
-        """Whether to go by the token ids and embeddings that are seen, and by nothing below."""
+        """Return whether to find words by watching the encoder, not by `prepare` and `window`."""
         return False
 
     def argument_in(self, request: Request) -> str:
@@ -54,23 +54,23 @@ class Stream:
         return self.argument
 
     def prepare(self, text: str, request: Request, branch: Branch) -> str:
-        """What the tokenizer is given for this prompt: cleaned, and set in any template."""
+        """Return the text that the tokenizer gets for a prompt, cleaned and in any template."""
         return text
 
     def window(self, length: int, request: Request) -> range:
-        """Which of the encoder's `length` tokens go on to the denoiser."""
+        """Return which of the encoder's `length` tokens go on to the denoiser."""
         return range(length)
 
 
 class TracedStream(Stream):
-    """Any template and crop, as long as the denoiser is given the encoder's own output."""
+    """Finds words by watching the encoder, whose output must reach the denoiser unchanged."""
 
     def is_traced(self, request: Request) -> bool:
         return True
 
 
 class ChatStream(Stream):
-    """The prompt as a user's message in the tokenizer's chat template."""
+    """Wraps the prompt as a user's message in the tokenizer's chat template."""
 
     thinking: ClassVar[bool] = False
 
@@ -87,7 +87,7 @@ class ChatStream(Stream):
 
 
 class CroppedStream(Stream):
-    """The encoder reads an instruction first, and only its last tokens go on."""
+    """Keeps only the encoder's last tokens, for pipelines that put an instruction first."""
 
     def window(self, length: int, request: Request) -> range:
         return range(length - request.arguments["max_sequence_length"], length)
@@ -97,7 +97,7 @@ SECOND_STREAM = Stream("tokenizer_2", "text_encoder_2", "prompt_2")
 
 
 def encode_with_blocks(request: Request, names: Sequence[str | None]) -> Arguments:
-    """Those of these inputs of the denoiser that depend on the words of this call's `prompt`."""
+    """Encode `prompt` with a modular pipeline's blocks, and return the named denoiser inputs."""
     from diffusers.modular_pipelines import PipelineState
 
     pipe, given = request

@@ -10,7 +10,7 @@ Grid = tuple[int, int, int]  # frames, height, width
 
 
 class Extras(NamedTuple):
-    """Tokens that travel with the picture's, in the order: before, picture, references, after."""
+    """Counts the tokens beside the picture's. The order is before, picture, references, after."""
 
     before: int = 0
     references: int = 0  # of other pictures, so that they may be approximated like the picture
@@ -18,22 +18,22 @@ class Extras(NamedTuple):
 
 
 class Order(NamedTuple):
-    """Where joint attention has the tokens, if not in the order that the family's extras give."""
+    """Gives each token's position in joint attention, for models with an unusual token order."""
 
     keys: Tensor  # (rows or 1, tokens): each token's place among the keys
-    queries: Tensor  # likewise among the queries; -1 for a token that is only a key
+    queries: Tensor  # each token's place among the queries; -1 for a token that is only a key
     other_keys: (
         Tensor  # the places of keys that are none of these tokens, such as cached references
     )
 
     @staticmethod
     def of_rows(places: Tensor) -> "Order":
-        """The same tokens as keys and queries, at places that may differ by row."""
+        """Return an order in which keys and queries share `places`, which may differ by row."""
         return Order(places, places, places.new_zeros(0))
 
     @staticmethod
     def of_keys(keys: Sequence[int], count: int, asking: range) -> "Order":
-        """Some of `count` keys. The queries are the tokens in `asking`."""
+        """Return an order for some of `count` keys, of which those in `asking` are queries too."""
         queries = torch.full((len(keys),), -1)
         queries[asking.start : asking.stop] = torch.arange(len(asking))
         other_keys = torch.tensor(sorted(set(range(count)).difference(keys)), dtype=torch.long)
@@ -45,6 +45,8 @@ class Order(NamedTuple):
 
 
 class Tokens(NamedTuple):
+    """Holds the token layout of one forward pass of the denoiser."""
+
     latent_size: Grid
     extras: Extras
     text_length: int

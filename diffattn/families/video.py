@@ -43,7 +43,7 @@ class _WanStream(Stream):
 
 
 class Wan(SelfThenCross, TwoCallGuidance):
-    """Wan 2.1 and 2.2, from text or from a picture."""
+    """Describes Wan 2.1 and 2.2, both text-to-video and image-to-video."""
 
     denoiser = "WanTransformer3DModel"
     text = ((_WanStream(),),)
@@ -68,7 +68,7 @@ class Wan(SelfThenCross, TwoCallGuidance):
 
 
 class WanVACE(Wan):
-    """Its control blocks run first, on tokens in the video's own grid."""
+    """Describes Wan VACE, whose control blocks run first, on the video's own token grid."""
 
     denoiser = "WanVACETransformer3DModel"
     takes_step_hooks = False
@@ -85,7 +85,7 @@ class WanVACE(Wan):
 
 
 class WanAnimate(Wan):
-    """The character's picture is the first frame. A long clip is made in segments."""
+    """Describes Wan Animate, whose first frame is the character. Long clips run in segments."""
 
     denoiser = "WanAnimateTransformer3DModel"
     takes_step_hooks = False
@@ -101,7 +101,7 @@ class WanAnimate(Wan):
 
 
 def _with_reference_frames(tokens: Tokens, references: int, config: Any) -> Tokens:
-    """The first frames are reference pictures, and no part of the clip."""
+    """Return the layout with its first frames counted as extra tokens, outside the clip."""
     (frames, height, width), (_, high, wide) = tokens.latent_size, config.patch_size
     before = Extras(before=references * (height // high) * (width // wide))
     return tokens._replace(latent_size=(frames - references, height, width), extras=before)
@@ -142,7 +142,7 @@ class _HunyuanStream(CroppedStream):
 
 
 class HunyuanVideo(TwoCallGuidance):
-    """Only Llama's tokens reach attention; CLIP gives the pooled vector."""
+    """Describes HunyuanVideo. Only Llama's tokens reach attention; CLIP gives a pooled vector."""
 
     denoiser = "HunyuanVideoTransformer3DModel"
     text: ClassVar[tuple[tuple[Stream, ...], ...]] = ((_HunyuanStream(),),)
@@ -164,7 +164,7 @@ class HunyuanVideo(TwoCallGuidance):
 
 
 class HunyuanVideo15(HunyuanVideo):
-    """After the video come a picture's tokens, ByT5's and Qwen's, and then all their padding."""
+    """Describes HunyuanVideo 1.5, whose tokens are video, picture, ByT5, Qwen, then padding."""
 
     denoiser = "HunyuanVideo15Transformer3DModel"
     text = ((TracedStream(),),)
@@ -185,7 +185,7 @@ class HunyuanVideo15(HunyuanVideo):
 
 
 class LTXVideo(SelfThenCross):
-    """It was trained at many sizes at once, so it has no one training size."""
+    """Describes LTX-Video, which was trained at many sizes and so has no one training size."""
 
     denoiser = "LTXVideoTransformer3DModel"
     fps = 25
@@ -229,7 +229,7 @@ class _LTX2Stream(Stream):
 
 
 class LTX2(LTXVideo):
-    """Only the video's attention to itself and to the text is edited, and not the sound's."""
+    """Describes LTX-2. Only the video's attention is edited, and not the sound's."""
 
     denoiser = "LTX2VideoTransformer3DModel"
     text = ((_LTX2Stream(),),)
@@ -251,7 +251,7 @@ class LTX2(LTXVideo):
 
 
 class MiniMaxH3(Family):
-    """One sequence: the text, any keyframes or references, the sound, and last the video."""
+    """Describes MiniMax H3, whose one sequence is text, references, sound, and then video."""
 
     denoiser = "MiniMaxH3Transformer3DModel"
     text = ((TracedStream(),),)

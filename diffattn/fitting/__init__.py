@@ -13,7 +13,7 @@ PERFECT_PSNR = 80.0  # so that outputs which happen to be equal do not decide a 
 
 
 def psnrs(outputs: Sequence[Tensor], dense: Sequence[Tensor]) -> Tensor:
-    """Return each output's PSNR against its dense twin, in decibels."""
+    """Return the PSNR of each output against the same output of dense attention, in decibels."""
     errors = [(a - b).flatten(1).square().mean(1) for a, b in zip(outputs, dense, strict=True)]
     return (-10 * torch.cat(errors).log10()).clamp(max=PERFECT_PSNR)
 

@@ -1,4 +1,4 @@
-"""Fitting the learned parts of SLA or ReHyAt to the dense model, which itself stays as it is."""
+"""Training the learned weights of SLA or ReHyAt to match the frozen dense model."""
 
 import contextlib
 import functools
@@ -27,7 +27,7 @@ from diffattn.protocols import Denoiser, Pipeline
 
 
 class Example(NamedTuple):
-    """One evaluation of a dense denoiser, kept on the host."""
+    """Holds the inputs and output of one forward pass of the dense denoiser, on the CPU."""
 
     denoiser: str
     args: Any
@@ -41,7 +41,7 @@ class Distilled(NamedTuple):
 
 
 class _TrainableWeights(Stored):
-    """Makes a layer's tensors when they are first asked for, or goes on from the student's file."""
+    """Creates a layer's trainable tensors on first use, from the student's checkpoint if any."""
 
     def __init__(self, student: Learned) -> None:
         super().__init__(type(student).__name__)
@@ -70,7 +70,7 @@ def distil(
     updates: int = 400,
     learning_rate: float = 0.003,
 ) -> Distilled:
-    """Minimise the squared error of the denoiser's output along dense generations.
+    """Train a method's weights to match the dense denoiser, and return them with the errors.
 
     Each process records and learns from its share of the samples.
     """
@@ -156,7 +156,7 @@ def _average_gradients(parameters: list[Tensor], accelerator: Accelerator) -> No
 
 @contextlib.contextmanager
 def _frozen(model: Denoiser) -> Iterator[None]:
-    """No gradients for its weights. On an accelerator, activations are recomputed too."""
+    """Freeze a model's weights in this block, and off the CPU use gradient checkpointing."""
     trainable = [each for each in model.parameters() if each.requires_grad]
     is_short_of_memory = model.device.type != "cpu" and compat.can_checkpoint(model)
     recomputes = is_short_of_memory and not model.is_gradient_checkpointing

@@ -24,11 +24,13 @@ Task = tuple[Processor, Score]
 
 @dataclass(frozen=True)
 class Profile:
+    """Holds how much steering each attention head improved each task's score."""
+
     heads: tuple[Head, ...]
     gains: Tensor  # (tasks, heads): the score with one head steered, less that with none
 
     def best(self, count: int, by: Literal["mean", "agreement"] = "mean") -> dict[str, list[int]]:
-        """A table for `heads=`.
+        """Return the best `count` heads, as a table by layer that `heads=` accepts.
 
         "mean" ranks by the mean gain. "agreement" is PASTA's intersection of each task's k best
         heads, for the least k that gives enough; it suits tasks whose scores have different units.
@@ -44,7 +46,7 @@ class Profile:
 
 
 def profile_heads(pipe: Pipeline, tasks: Iterable[Task]) -> Profile:
-    """Steer one head at a time. Each task is scored once for each head, and once unsteered.
+    """Score each task with one head steered at a time, and return every head's gain.
 
     A task is a processor, whose `layers` and `heads` limit the search, and a score. That is a
     function which generates from fixed seeds with the processors that it is given, and returns a
@@ -71,9 +73,9 @@ def profile_heads(pipe: Pipeline, tasks: Iterable[Task]) -> Profile:
 
 
 def likeness(sample: Sample, steering: Processor) -> Score:
-    """A score that needs no judge: how far a picture has moved towards the one steered throughout.
+    """Return a score of how far an output has moved towards the one with all heads steered.
 
-    It is the projection on the line between the two: 0 unsteered, and 1 with all heads.
+    The score is the projection on the line between the two: 0 unsteered, and 1 with all heads.
     """
     plain = sample([])
     way = sample([steering]) - plain
@@ -82,6 +84,7 @@ def likeness(sample: Sample, steering: Processor) -> Score:
 
 
 def heads_of(pipe: Pipeline, steering: Processor) -> tuple[Head, ...]:
+    """Return every (layer name, head number) that a processor acts on in this pipeline."""
     if not isinstance(steering, SelectiveProcessor):
         raise SettingError(
             f"{type(steering).__name__} cannot be kept to some heads. Profile a processor that "

@@ -1,4 +1,4 @@
-"""What each sparse method would cost and lose, layer by layer, in dense generations."""
+"""Measuring the error and time of each sparse method, layer by layer, in dense generations."""
 
 import functools
 import math
@@ -24,12 +24,14 @@ SMALLEST_LAYER = 64  # in tokens: below, there are too few blocks to choose amon
 
 
 class Cell(NamedTuple):
+    """Names one layer in one range of steps, for which the tuner chooses a method."""
+
     layer: str
     phase: int  # one of the run's equal ranges of steps
 
 
 class Measurement(NamedTuple):
-    """Of one call."""
+    """Holds the error and the cost of one attention call."""
 
     error: float  # squared, and relative to the output
     seconds: float
@@ -38,11 +40,13 @@ class Measurement(NamedTuple):
 
 @dataclass
 class Findings:
+    """Collects every candidate's measurements in one layer and range of steps."""
+
     calls: int = 0  # in all generations
     outcomes: dict[int | None, list[Measurement]] = field(default_factory=lambda: defaultdict(list))
 
     def total(self, candidate: int | None) -> Measurement:
-        """Over all calls, for a candidate's number or for None, which is dense."""
+        """Estimate the sum over all calls, for a candidate's number or for None, meaning dense."""
         errors, seconds, work = zip(*self.outcomes[candidate], strict=True)
         each = (statistics.fmean(errors), statistics.median(seconds), statistics.fmean(work))
         return Measurement(*(self.calls * x for x in each))
@@ -104,7 +108,7 @@ def _timed(work: Callable[[], Any], like: Tensor, is_new: bool) -> tuple[Any, fl
 def survey(
     samples: Iterable[Sample], candidates: Sequence[Sparse], phases: int
 ) -> tuple[dict[Cell, Findings], list[Tensor]]:
-    """The findings, with layers in running order, and the dense outputs."""
+    """Measure every candidate in every layer, and return the findings and the dense outputs."""
     # Unchecked, a candidate keeps its density in every layer.
     unchecked = [changed(each, check_rows=0) for each in candidates]
     surveyor = _Surveyor(candidates=unchecked, phases=phases)

@@ -46,7 +46,7 @@ class Tuned(NamedTuple):
 
 
 def candidates() -> list[Sparse]:
-    """The methods that need no file and keep no results between steps."""
+    """Return the sparse settings to try, none of which needs a file or state between steps."""
     makers: list[Callable[..., Sparse]] = [
         functools.partial(Piecewise, regroup_every=1),
         functools.partial(Piecewise, variant="pisa"),
@@ -57,7 +57,7 @@ def candidates() -> list[Sparse]:
 
 
 class Tuner:
-    """Measures a model once, on the fitting samples, and can then meet any goal."""
+    """Measures a model once, and then chooses sparse methods for a PSNR, speed-up or density."""
 
     def __init__(self, samples: Sequence[Sample], progress: Callable[[str], None] = lambda _: None):
         self.samples, self.progress, self.candidates = samples, progress, candidates()
@@ -122,7 +122,7 @@ class Tuner:
         return work[0] / work[1]
 
     def processors(self, choices: Choices) -> list[Processor]:
-        """One for each candidate and run of phases in which it has the same layers."""
+        """Turn choices into processors, merging adjacent phases that have the same layers."""
         layers: dict[tuple[int, int], list[str]] = defaultdict(list)
         for cell in filter(choices.__contains__, self.cells):
             layers[choices[cell], cell.phase].append(cell.layer)
@@ -156,7 +156,7 @@ class Tuner:
         return weights
 
     def _path(self, cost: str) -> list[Choices]:
-        """From all dense to the cheapest, changing one cell at a time."""
+        """Return choices from all dense to the cheapest, each one cell sparser than the last."""
         totals = {
             cell: {number: found.total(number) for number in found.outcomes}
             for cell, found in self.cells.items()
@@ -188,7 +188,7 @@ class Tuner:
 
 
 def _lower_hull(totals: dict[int | None, Measurement], cost: str) -> list[tuple[float, int]]:
-    """Ever cheaper candidates, each with the least error that it adds per cost saved."""
+    """Return (error added per cost saved, candidate) along the lower convex hull."""
     best: dict[float, int] = {}  # by the cost saved
     for number in sorted(totals, key=lambda n: totals[n].error):
         saved = getattr(totals[None], cost) - getattr(totals[number], cost)

@@ -16,16 +16,17 @@ MOST_CELLS = 2**20  # of the finest. The function is smooth, so a larger part ta
 
 
 def dilated(mask: Tensor, margin: int) -> Tensor:
-    """Of a float mask (..., height, width), by a square."""
+    """Dilate a float mask (..., height, width) by `margin` cells on every side."""
     side, planes = 2 * margin + 1, mask.reshape(-1, 1, *mask.shape[-2:])
     planes = F.max_pool2d(planes, (side, 1), 1, (margin, 0))
     return F.max_pool2d(planes, (1, side), 1, (0, margin)).view_as(mask)
 
 
 def blended(old: Image.Image, new: Image.Image, mask: Image.Image, margin: int) -> Image.Image:
-    """Poisson blending (Pérez et al., 2003). Pixels beyond `margin` of the mask stay as they are.
+    """Return `old` with the masked part of `new` set in by Poisson blending (Pérez et al., 2003).
 
-    Within it the result is `new` plus the harmonic function that meets `old` at the edge.
+    Pixels further than `margin` from the mask stay as they are. The rest are `new` plus the
+    harmonic function that meets `old` at the edge.
     """
     x0, y0, x1, y1 = mask.getbbox() or (0, 0, 0, 0)
     reach = margin + 1
@@ -51,9 +52,9 @@ def blended(old: Image.Image, new: Image.Image, mask: Image.Image, margin: int) 
 
 
 def _offsets(before: np.ndarray, after: np.ndarray, edge: np.ndarray, step: int) -> Tensor:
-    """The harmonic function that is `before` − `after` on the edge, in cells of `step` pixels.
+    """Return the harmonic function that equals `before` − `after` on the edge.
 
-    Returns (3, rows, columns).
+    Its shape is (3, rows, columns), in cells of `step` pixels.
     """
     rows, columns = edge.nonzero()
     shape = tuple(-(-side // step) for side in edge.shape)
@@ -66,9 +67,9 @@ def _offsets(before: np.ndarray, after: np.ndarray, edge: np.ndarray, step: int)
 
 
 def _solve_laplace(values: Tensor, fixed: Tensor) -> Tensor:
-    """The harmonic function that takes `values` where `fixed` is above 0.
+    """Return the harmonic function that takes `values` where `fixed` is above 0.
 
-    By conjugate gradients, which start from its solution on a grid of half the side.
+    Conjugate gradients find it, starting from the solution on a grid of half the side.
     """
     if max(fixed.shape) == 1:
         return values * (fixed > 0)
@@ -90,7 +91,7 @@ def _solve_laplace(values: Tensor, fixed: Tensor) -> Tensor:
 
 
 def _laplacian(x: Tensor) -> Tensor:
-    """With the sign that makes it positive, and nothing flowing across the picture's edge."""
+    """Return the negated Laplacian of `x`, with no flow across the picture's edge."""
     p = F.pad(x, (1, 1, 1, 1), mode="replicate")
     return 4 * x - p[:, :-2, 1:-1] - p[:, 2:, 1:-1] - p[:, 1:-1, :-2] - p[:, 1:-1, 2:]
 

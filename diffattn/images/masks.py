@@ -1,4 +1,4 @@
-"""Which part of a picture a mask means."""
+"""Deciding which pixels a user's mask selects: the white, black, painted or erased ones."""
 
 import functools
 from typing import Literal
@@ -18,20 +18,20 @@ TINT = (255, 0, 255)
 
 
 class DoubtfulMask(SettingError):
-    """A mask that could mean two things. `doubt` says which, and `parts` are their names."""
+    """Raised for a mask that could select either of two `parts`. `doubt` explains why."""
 
     doubt: str
     parts: tuple[MaskPart, MaskPart]
 
     def naming(self, setting: str) -> SettingError:
-        """Return the same refusal, with the setting that decides as its remedy."""
+        """Return this error with a message that tells the user to set `setting`."""
         return SettingError(f"{self.doubt} Set {setting} to {' or '.join(self.parts)}.", self.field)
 
 
 def select_part(
     picture: Image.Image, part: MaskPart | None, name: str, is_plain: bool
 ) -> np.ndarray:
-    """Return True on that part of an L, RGB or RGBA picture, or on the one that it plainly means.
+    """Return True on a part of an L, RGB or RGBA mask. Without a `part`, infer which one.
 
     `is_plain` says that white is known to be the mask's colour, however much of it there is.
     """
@@ -76,7 +76,7 @@ def select_part(
 
 
 def marked(picture: Image.Image, mask: Image.Image) -> Image.Image:
-    """An RGB picture, with the chosen part of a mask of its size tinted."""
+    """Return a copy of an RGB picture, tinted where a mask of its size is white."""
     tinted = picture.copy()
     tinted.paste(TINT, mask=mask.point(lambda value: value // 2))
     return tinted
@@ -92,7 +92,7 @@ def _doubtful(name: str, kind: str, one: MaskPart, other: MaskPart) -> DoubtfulM
 
 
 def _is_dim(brightness: np.ndarray) -> bool:
-    """Whether it has labels or grey strokes on a dark ground. A photograph has nothing flat."""
+    """Return whether a mask has flat labels or grey strokes on a dark background."""
     if not 1 < (top := brightness.max()) < WHITE or np.median(_border(brightness)) > 127:
         return False
     return bool(top < MOST_LABELS or len(_shades(brightness)))
@@ -116,7 +116,7 @@ def _shades(brightness: np.ndarray) -> np.ndarray:
 
 
 def _foreground(brightness: np.ndarray) -> np.ndarray:
-    """Return True on whatever was drawn on a black or a white ground, in any shade."""
+    """Return True on whatever was drawn on a black or white background, in any shade."""
     if np.median(_border(brightness)) > 127:
         brightness = 255 - brightness
     low, high = int(brightness.min()), int(brightness.max())
@@ -146,7 +146,7 @@ def _sample(picture: Image.Image) -> np.ndarray:
 
 
 def _is_soft(brightness: np.ndarray) -> bool:
-    """Whether more of it is between dark and bright than smooth edges would be."""
+    """Return whether a mask has more mid-grey pixels than smooth edges would explain."""
     shades = brightness / max(1, brightness.max())
     return ((shades > 0.25) & (shades < 0.75)).sum() > 0.5 * (shades >= 0.75).sum()
 
@@ -188,13 +188,13 @@ def _infer_part(picture: Image.Image, opaque: np.ndarray, name: str) -> MaskPart
 
 
 def _has_several_hues(colours: np.ndarray) -> bool:
-    """White counts as one. A JPEG tints the edges of a colour on black, but not that far."""
+    """Return whether the bright pixels differ in hue by more than JPEG noise. White is a hue."""
     lit = colours[colours.max(-1) > 127]
     return bool(len(lit)) and np.ptp(lit / lit.max(-1, keepdims=True), axis=0).max() > 0.5
 
 
 def _guess_part(picture: Image.Image, opaque: np.ndarray) -> MaskPart:
-    """Return the likeliest part, and refuse nothing."""
+    """Return the part that a mask most likely selects, without refusing a doubtful one."""
     if opaque.all():
         return "white"
     colours = np.asarray(picture)[opaque][:, :3]

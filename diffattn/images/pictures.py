@@ -1,4 +1,4 @@
-"""Pictures and masks as people have them, as plain 8-bit images."""
+"""Reading pictures and masks from files, text or arrays, as upright 8-bit sRGB images."""
 
 import base64
 import contextlib
@@ -36,7 +36,7 @@ _PROBE = Image.fromarray((51 * np.indices((6, 6, 6))).astype(np.uint8).T.reshape
 
 
 def read_picture(source: Any, is_data: bool = False) -> Image.Image:
-    """An upright sRGB picture from a path, inline text, a PIL image or an array.
+    """Read a path, inline text, a PIL image or an array as an upright sRGB picture.
 
     What is transparent becomes white, as viewers show it. `is_data` is for depths, positions and
     the like, which no colour profile should change. A PIL image that needs nothing is not copied.
@@ -49,7 +49,7 @@ def read_picture(source: Any, is_data: bool = False) -> Image.Image:
 
 
 def read_rgba(source: Any, noun: str = "picture") -> Image.Image:
-    """An upright sRGB picture that keeps its transparency. `noun` is for messages."""
+    """Read an upright sRGB picture and keep its transparency. Messages call it `noun`."""
     return _without_metadata(_read(source, noun, is_data=noun == "mask"), "RGBA", source)
 
 
@@ -59,7 +59,7 @@ def read_mask(
     part: masks.MaskPart | None = None,
     is_drawn: bool = False,
 ) -> Image.Image:
-    """A mask of mode L, which is 255 on the chosen part and 0 elsewhere.
+    """Read a mask as an image of mode L, which is 255 on the chosen part and 0 elsewhere.
 
     Without a `part`, that is the white of a black-and-white mask, strokes of one colour on nothing,
     or what was erased from a picture, and a mask that could mean two things is refused. With
@@ -86,24 +86,24 @@ def read_mask(
 
 
 def has_shape(size: tuple[int, int], of: tuple[int, int]) -> bool:
-    """Whether a picture of this size could be a scaled copy of one of that."""
+    """Return whether `size` has the aspect ratio of `of`, up to rounding."""
     (x, y), (width, height) = size, of
     return abs(x * height - y * width) <= _SHAPE_TOLERANCE * x * height + max(width, height) / 2
 
 
 def is_distorted(size: tuple[int, int], to: tuple[int, int]) -> bool:
-    """Whether resizing changes a picture's shape more than a model's rounding of sizes does."""
+    """Return whether resizing changes the aspect ratio more than a model's rounding does."""
     return abs(math.log(size[0] * to[1] / (size[1] * to[0]))) > _DISTORTION
 
 
 def resized_mask(mask: Image.Image, size: tuple[int, int]) -> Image.Image:
-    """Every new pixel that the chosen part touches is chosen, so that no thin stroke is lost."""
+    """Resize a mask so that every pixel it touches stays chosen, and no thin stroke is lost."""
     cover = np.asarray(mask.convert("F").resize(size, Image.Resampling.BOX))
     return _as_mask(cover > 0)
 
 
 def cropped(picture: Image.Image, shape: tuple[int, int], noun: str = "picture") -> Image.Image:
-    """Return the largest middle part of a picture that has the shape of that size, unscaled.
+    """Return the largest central crop of a picture that has the aspect ratio of `shape`.
 
     The picture is returned whole if it has that shape, or if the job's `fit` is stretch.
     """
@@ -128,7 +128,7 @@ def cropped(picture: Image.Image, shape: tuple[int, int], noun: str = "picture")
 
 
 def inline(picture: Image.Image) -> str:
-    """The picture as text, for a recipe that should need no other file."""
+    """Encode a picture as a PNG data URL, so that a recipe can hold it without a file."""
     picture.save(buffer := io.BytesIO(), "PNG")
     return INLINE + base64.b64encode(buffer.getvalue()).decode()
 
@@ -139,7 +139,7 @@ def is_inline(source: Any) -> bool:
 
 @contextlib.contextmanager
 def only_inline() -> Iterator[None]:
-    """Refuse all paths on this thread, whichever setting of whichever method holds them."""
+    """Refuse to read any picture from a path, in this block and on this thread."""
     token = _ONLY_INLINE.set(True)
     try:
         yield
@@ -168,7 +168,7 @@ def _as_mask(chosen: np.ndarray) -> Image.Image:
 
 
 def _is_binary(source: Any) -> bool:
-    """Whether a readable source holds truth values. A file may be a scan, so it never does."""
+    """Return whether a source holds truth values. A file may be a scan, so it never counts."""
     if is_inline(source):
         with reading.our_limits(), _opened(source) as picture:
             return picture.mode == "1"
@@ -191,7 +191,7 @@ def _is_path(source: Any) -> bool:
 
 
 def _read(source: Any, noun: str, is_data: bool) -> Image.Image:
-    """Upright, and of mode L, RGB or RGBA. It may be `source` itself, since copies are large."""
+    """Read an upright picture of mode L, RGB or RGBA. A PIL image may come back uncopied."""
     if _ONLY_INLINE.get() and _is_path(source):
         raise SettingError(f"This page reads no files that a visitor names. Upload the {noun}.")
     name = _named(source, f"The {noun}")
@@ -236,7 +236,7 @@ def _upright(source: Any, name: str) -> Image.Image:
 
 
 def _with_low_bytes(high: Image.Image, source: Any, name: str) -> Image.Image:
-    """Pillow keeps only the high bytes of 16-bit colour. The other byte order gives the low."""
+    """Reread a 16-bit colour file for the low bytes that Pillow drops, and scale it to 8 bits."""
     other = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
 
     def swapped(args: Any) -> Any:
@@ -275,7 +275,7 @@ def _in_eight_bits(picture: Image.Image, name: str) -> Image.Image:
 
 
 def _without_metadata(picture: Image.Image, mode: str, source: Any) -> Image.Image:
-    """Without its profile and its camera's data, which a user's own PIL image keeps."""
+    """Return a picture in `mode`, with no profile or EXIF data, and leave `source` unchanged."""
     if picture.mode != mode or (picture is source and picture.info) or picture.format:
         picture = picture.convert(mode)
     picture.info.clear()
@@ -287,7 +287,7 @@ def _as_array(source: Any) -> np.ndarray:
 
 
 def _from_array(source: Any, name: str, is_deep: bool = False) -> Image.Image:
-    """Floats run to 1, and integers to 255. Those of 16 bits, or `is_deep`, may run to 65,535."""
+    """Convert an array to 8 bits. White is 1.0, 255, or up to 65,535 for uint16 or `is_deep`."""
     array = _as_array(source)
     if array.ndim == 3 and array.shape[-1] > 4 and len(array) <= 4:  # channels first, as in torch
         array = array.transpose(1, 2, 0)
@@ -331,7 +331,7 @@ def _white_level(array: np.ndarray, name: str) -> Any:
 
 
 def _to_srgb(picture: Image.Image, name: str) -> Image.Image:
-    """Of mode L, RGB, RGBA or CMYK. It is returned as it is if there is nothing to convert."""
+    """Convert an L, RGB, RGBA or CMYK picture from its colour profile, if any, to sRGB."""
     if not (embedded := picture.info.get("icc_profile")):
         if picture.info.get("nclx_profile", {}).get("color_primaries", 1) not in _SRGB_PRIMARIES:
             fact = f"{name} has wide or HDR colours but no ICC profile"

@@ -1,4 +1,4 @@
-"""The terms on which pictures are read: their limits, and saying once what was assumed."""
+"""The options and size limits for reading pictures, and warnings that are given once a job."""
 
 import contextlib
 import contextvars
@@ -21,7 +21,7 @@ Levels = Literal["auto", "fixed"]
 
 
 class ReadOptions(NamedTuple):
-    """The settings of a recipe that say how its pictures are read."""
+    """Holds the settings of a recipe that say how its pictures are read."""
 
     # If off, colour profiles are ignored, the meaning of every mask is guessed, and large pictures
     # are worked on at their full size.
@@ -43,7 +43,7 @@ _JOB = contextvars.ContextVar[_Job | None]("job", default=None)
 
 @contextlib.contextmanager
 def using_options(recipe: Any = None, quiet: bool = False) -> Iterator[None]:
-    """Read pictures on a recipe's terms, in this block and on this thread.
+    """Read pictures with the options of a recipe or a ReadOptions, in this block and thread.
 
     Each warning is given only once, or with `quiet` not at all.
     """
@@ -57,12 +57,12 @@ def using_options(recipe: Any = None, quiet: bool = False) -> Iterator[None]:
 
 
 def current_options() -> ReadOptions:
-    """Return the terms of the current job, or the defaults outside a job."""
+    """Return the options of the enclosing `using_options` block, or the defaults."""
     return job.options if (job := _JOB.get()) else ReadOptions()
 
 
 def warn_once(text: str) -> None:
-    """Warn of what was assumed, ignored or resized."""
+    """Give a warning, unless the current job is quiet or has given it already."""
     if job := _JOB.get():
         if job.is_quiet or text in job.warned:
             return
@@ -98,7 +98,7 @@ def too_large(start: str) -> str:
 
 @contextlib.contextmanager
 def our_limits() -> Iterator[None]:
-    """For opening and cropping, where Pillow's own would refuse a phone's largest photographs."""
+    """Raise Pillow's size limits in this block, so that the largest phone photographs open."""
     with _PILLOWS_LIMITS:
         before = Image.MAX_IMAGE_PIXELS, PngImagePlugin.MAX_TEXT_MEMORY
         Image.MAX_IMAGE_PIXELS, PngImagePlugin.MAX_TEXT_MEMORY = MOST_PIXELS, _MOST_TEXT

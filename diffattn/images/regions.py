@@ -1,4 +1,4 @@
-"""Parts of a picture or video, as a setting, and the tokens that they cover."""
+"""The Region setting, made of boxes and masks, and the tokens that a region covers."""
 
 import functools
 import math
@@ -27,7 +27,7 @@ _NUMBERS = r"[-+.\de]+([\s,;]+[-+.\de]+)+"
 
 
 class Box(NamedTuple):
-    """In fractions of the picture, from its top left corner."""
+    """Holds a rectangle in fractions of the picture, measured from its top left corner."""
 
     x0: float
     y0: float
@@ -42,7 +42,7 @@ class Box(NamedTuple):
 
 
 class Mask(NamedTuple):
-    """A mask that spans the picture. It is kept as text, so that a recipe needs no other file."""
+    """Holds a mask that spans the picture, as inline text so that a recipe needs no other file."""
 
     text: str
 
@@ -63,7 +63,7 @@ class Mask(NamedTuple):
 
 
 class Moving(NamedTuple):
-    """Keyframes at fractions of the clip. Boxes glide between them; of masks the nearest holds."""
+    """Holds keyframes at fractions of a clip. Boxes are interpolated; the nearest mask is used."""
 
     keyframes: tuple[tuple[float, Box | Mask], ...]
 
@@ -81,7 +81,7 @@ class Moving(NamedTuple):
 
 @dataclass(frozen=True)
 class Region:
-    """The union of some boxes, masks and moving ones. As a setting it reads all their forms."""
+    """Holds a union of boxes, masks and keyframes. As a setting, it accepts any of those."""
 
     parts: tuple[Box | Mask | Moving, ...]
     files: tuple[str, ...] = field(default=(), compare=False, repr=False)  # that masks came from
@@ -104,14 +104,14 @@ class Region:
         return any(isinstance(part, Moving) for part in self.parts)
 
     def cover(self, grid: Grid) -> Tensor:
-        """The share of each token that lies inside: float32 (frames, height, width).
+        """Return the share of each token that lies inside: float32 (frames, height, width).
 
         Frame f of F is at the time f / (F − 1). Where parts meet in a token, their shares add up.
         """
         return _cover(self, grid).clone()
 
     def tokens(self, grid: Grid) -> Tensor:
-        """Those at least half inside: bool (frames, height, width).
+        """Return True for the tokens that are at least half inside: (frames, height, width).
 
         A part too small for that keeps its best token, so that no coarse layer loses it.
         """
@@ -120,7 +120,7 @@ class Region:
         return (self.cover(grid) >= 0.5) | best.any(0).view(grid)
 
     def cropped(self, picture: tuple[int, int], shape: tuple[int, int]) -> "Region":
-        """Crop the masks that have the shape of a picture, as that is cropped to `shape`."""
+        """Return the region with masks drawn on a `picture` of that size cropped to `shape`."""
 
         def crop(part: Any) -> Any:
             if isinstance(part, Moving):
@@ -146,7 +146,7 @@ class Region:
 def warn_if_stretched(
     regions: Iterable[Region], latent_size: Grid, warn: Callable[[str], None]
 ) -> None:
-    """Yield a warning for each mask that is stretched over an output of another shape."""
+    """Call `warn` for each mask that is stretched over an output of another shape."""
     _, height, width = latent_size
     for part in (part for region in regions for part in region.parts):
         for each in dict(part.keyframes).values() if isinstance(part, Moving) else [part]:
@@ -165,7 +165,7 @@ def _size_of(text: str) -> tuple[int, int]:
 
 
 def frame_times(frames: int) -> list[float]:
-    """As fractions of the clip."""
+    """Return the time of each frame, as a fraction of the clip."""
     return [frame / max(1, frames - 1) for frame in range(frames)]
 
 
@@ -179,7 +179,7 @@ def _cover(region: Region, grid: Grid) -> Tensor:
 
 
 def _overlap(start: float | Tensor, stop: float | Tensor, cells: int) -> Tensor:
-    """The share of each of the cells of 0..1 that lies between start and stop."""
+    """Divide 0..1 into `cells`, and return the share of each that lies from start to stop."""
     first = torch.arange(cells, dtype=torch.float64)
     return (stop * cells - first).clamp(0, 1) - (start * cells - first).clamp(0, 1)
 
@@ -216,7 +216,7 @@ def _part(value: Any) -> Box | Mask | Moving:
 
 
 def _mask(source: Any) -> Mask:
-    """A file's name may end in the part that is meant, as in sky.png:black."""
+    """Read a region's mask. A file's name may end in the part to use, as in sky.png:black."""
     name, _, part = source.rpartition(":") if isinstance(source, str) else ("", "", "")
     try:
         if name and part in get_args(MaskPart):

@@ -12,7 +12,10 @@ Cell = tuple[str, Image.Image]
 
 
 def sheet(rows: Sequence[Sequence[Cell]], zoom: int | None = None) -> Image.Image:
-    """All cells have the first one's size, to which labels are wrapped. Both sides are even."""
+    """Lay out rows of (label, picture) as one image whose width and height are even.
+
+    Every cell takes the size of the first picture, and labels are wrapped to fit.
+    """
     width, height = rows[0][0][1].size
     zoom = zoom or -(-NARROWEST_CELL // width)
     width, height = zoom * width, zoom * height
@@ -35,7 +38,7 @@ def sheet(rows: Sequence[Sequence[Cell]], zoom: int | None = None) -> Image.Imag
 
 
 def side_by_side(clips: Sequence[Sequence[Image.Image]]) -> list[Image.Image]:
-    """One clip that shows these, which have one length, in a row with thin gaps."""
+    """Join clips of equal length into one clip that shows them in a row, with thin gaps."""
     width, height = map(max, zip(*(clip[0].size for clip in clips), strict=True))
     step = width + max(1, width // 48)
     strips = [
@@ -50,7 +53,7 @@ def side_by_side(clips: Sequence[Sequence[Image.Image]]) -> list[Image.Image]:
 def _wrapped(
     label: str, font: ImageFont.ImageFont | ImageFont.FreeTypeFont, width: int
 ) -> list[str]:
-    """Broken at spaces where it has any. textwrap counts characters, and these differ in width."""
+    """Break a label into lines of at most `width` pixels, at spaces where possible."""
     lines: list[str] = []
     for rest in label.splitlines():
         while rest and len(lines) < MOST_LINES:

@@ -1,1 +1,1 @@
-"""Jobs of several passes that make pictures."""
+"""Workflows: methods that call the pipeline themselves, often several times."""

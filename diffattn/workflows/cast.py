@@ -84,7 +84,7 @@ class Cast(SubjectSettings, Workflow):
         return self
 
     def baseline(self) -> "Cast":
-        """A shared seed alone."""
+        """Return a Cast whose scenes share only their seed, for comparisons."""
         return self.model_copy(update={"strength": 0.0, "isolate": False})
 
     def run(self, pipe: Pipeline, *processors: Processor, **arguments: Any) -> WorkflowOutput:
@@ -120,7 +120,7 @@ class Cast(SubjectSettings, Workflow):
             require_somewhere(subject, prompts)
 
     def _portraits(self, pipe: Pipeline, generate: Generate, generator: Any) -> list[Image.Image]:
-        """Each on a transparent ground. One noise for all would make them alike."""
+        """Draw each subject on a transparent background, with its own noise so that they differ."""
         (source,) = copy.deepcopy(generator if isinstance(generator, list) else [generator])
         device, portraits = getattr(source, "device", None), []
         for subject, prompt in zip(self.subjects, self.portraits or self.subjects, strict=True):
@@ -141,7 +141,7 @@ class Cast(SubjectSettings, Workflow):
         stack: Sequence[Processor],
         portraits: dict[str, Any],
     ) -> list[Processor]:
-        """For the given places, or those that the subjects take in a draft of the scene."""
+        """Return processors that put the portraits in `regions`, or where a draft has them."""
         settings = {name: getattr(self, name) for name in SubjectSettings.model_fields}
         settings["images"] = [*portraits.values()]
         if self.regions:
@@ -155,7 +155,7 @@ class Cast(SubjectSettings, Workflow):
 
 
 def _masks(maps: Tensor, threshold: float) -> list[np.ndarray]:
-    """For each of (subjects, height, width), the part around its peak where it is the strongest."""
+    """Turn maps (subjects, height, width) into masks around each peak, where that map wins."""
     fine = F.interpolate(smoothed(maps)[None], scale_factor=ZOOM, mode="bilinear")[0]
     heat, masks = np.stack([*map(stretched, fine)]), []
     for own in heat:

@@ -50,7 +50,7 @@ class Inpaint(Workflow):
     loads = ("upscaler",)
 
     strength: Fraction = 0.1
-    """Of RASG, which guides the words into the hole by gradients. 0 turns it off."""
+    """The strength of RASG, which guides the words into the hole by gradients. 0 turns it off."""
     painta: bool = True
     """Keep the hole from copying surroundings that do not match the words."""
     words: Annotated[tuple[Word, ...], Field(min_length=1), OneOrMore] | None = None
@@ -58,13 +58,13 @@ class Inpaint(Workflow):
     margin: Annotated[int, Field(ge=0, le=1024)] | None = None
     """Pixels around the mask that may change too. By default 1/80 of the longer side."""
     upscaler: str | None = None
-    """A model such as stabilityai/stable-diffusion-x4-upscaler, for pictures above that area."""
+    """A model such as stabilityai/stable-diffusion-x4-upscaler, for large pictures."""
 
     def baseline(self) -> Workflow:
         return self.model_copy(update={"strength": 0.0, "painta": False})
 
     def run(self, pipe: Pipeline, *processors: Processor, **arguments: Any) -> WorkflowOutput:
-        """`upscaler` is the loaded pipeline, if there is to be one."""
+        """Repaint the `mask` of `image`. Pass any `upscaler` as a loaded pipeline."""
         image, mask = checked_pictures(self, pipe, arguments)
         upscaler = arguments.pop("upscaler", None)
         if upscaler is not None and not hasattr(upscaler, "low_res_scheduler"):
@@ -88,7 +88,7 @@ class Inpaint(Workflow):
         arguments: dict[str, Any],
         upscaler: Any = None,
     ) -> WorkflowOutput:
-        """`run`, for a picture and a mask that have been read and are of one size."""
+        """Repaint a picture whose mask has been read and checked, and is of the same size."""
         size, stride = working_size(pipe, image.size, arguments)
         arguments |= {"width": size[0], "height": size[1], "output_type": "pil"}
 
@@ -126,7 +126,7 @@ class Inpaint(Workflow):
 
 
 class _Known(Processor):
-    """A picture whose part outside the hole is to be kept."""
+    """Holds a picture whose part outside the hole is to be kept."""
 
     picture: Any
     hole: Any
@@ -135,7 +135,7 @@ class _Known(Processor):
         return {}
 
     def known(self, now: Evaluation) -> tuple[Tensor, Tensor]:
-        """The picture's latents, and 1 on the cells that the hole touches."""
+        """Return the picture's latents, and a mask that is 1 on the cells that the hole touches."""
         if "clean" not in now.state:
             now.state["clean"] = now.encode_picture(self.picture)
             now.state["hole"] = now.encode_mask(self.hole)
@@ -143,7 +143,7 @@ class _Known(Processor):
 
 
 class KeepKnown(_Known):
-    """Masked generation: outside the hole, each step's latents are the picture's, noised."""
+    """Replaces the latents outside the hole with the picture's, noised, after each step."""
 
     def after_step(self, now: Evaluation, stepped: Stepped) -> Tensor:
         (clean, hole), schedule = self.known(now), now.schedule
@@ -154,7 +154,7 @@ class KeepKnown(_Known):
 
 
 class KeepKnownSharp(_Known):
-    """x₀ ← w·x₀ + (1 − w)·picture at each step, with ε unchanged and w the softened hole."""
+    """Sets x₀ ← w·x₀ + (1 − w)·picture at each step, with ε unchanged and w the blurred hole."""
 
     def after_step(self, now: Evaluation, stepped: Stepped) -> Tensor:
         (clean, hole), schedule = self.known(now), now.schedule

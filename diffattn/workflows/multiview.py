@@ -45,7 +45,7 @@ class Multiview(ViewSettings, Workflow):
 
 
 class MergeViews(Processor):
-    """x₀ ← the mean of x₀ over the views that see a cell's point, with ε unchanged."""
+    """Sets x₀ to its mean over the views that see a cell's point, with ε unchanged."""
 
     positions: tuple[str, ...]
 
@@ -69,9 +69,9 @@ class MergeViews(Processor):
 
 
 def _matches(places: Tensor, reach: float) -> tuple[Tensor, Tensor]:
-    """Each view's nearest cell to every cell of all, and if it is in reach: (views, views, cells).
+    """Return each view's nearest cell to every cell, and whether that is within `reach`.
 
-    Within its own view, a cell of the object matches itself.
+    Both are (views, views, cells). Within its own view, a cell of the object matches itself.
     """
     points, on_object = places[..., :3], places[..., 3] > 0
     nearest, is_match = [], []

@@ -1,4 +1,4 @@
-"""Other stock pipelines around the same models."""
+"""Checking the pipeline that a workflow is given, and building others from its components."""
 
 import inspect
 from collections.abc import Mapping, Sequence
@@ -13,7 +13,7 @@ from diffattn.protocols import Pipeline
 
 
 def check_classic(workflow: object, *pipes: Any) -> None:
-    """Workflows encode prompts and swap pipelines, for which modular ones have no common way."""
+    """Raise if any pipeline is modular, since workflows encode prompts and swap pipelines."""
     for pipe in filter(compat.is_modular, pipes):
         raise ModelError(
             f"{type(workflow).__name__} needs a classic pipeline, and {type(pipe).__name__} is "
@@ -35,7 +35,7 @@ def checked_pictures(
 
 
 def class_from_picture(cls: type, family: Family, config: Mapping[str, Any]) -> Any:
-    """The image-to-image or image-to-video pipeline for the parts of this one."""
+    """Return the image-to-image or image-to-video pipeline class that matches `cls`."""
     import diffusers
     from diffusers.pipelines.auto_pipeline import AUTO_IMAGE2IMAGE_PIPELINES_MAPPING
 
@@ -49,6 +49,7 @@ def class_from_picture(cls: type, family: Family, config: Mapping[str, Any]) -> 
 
 
 def class_with_controlnet(cls: type, controlnet: type) -> Any:
+    """Return the pipeline class that is `cls` with this class of ControlNet."""
     from diffusers.pipelines.auto_pipeline import AUTO_TEXT2IMAGE_PIPELINES_MAPPING
 
     key = f"{_auto_key(cls)}-controlnet{'-union' if 'Union' in controlnet.__name__ else ''}"
@@ -65,7 +66,10 @@ def _auto_key(cls: type) -> str:
 
 
 def from_pipe(pipe: Pipeline, cls: Any, **more: Any) -> Any:
-    """A pipeline of that class with these parts and call defaults. `from_pipe` would cast them."""
+    """Build a `cls` from a pipeline's components and call defaults, and any `more` components.
+
+    Unlike diffusers' method of this name, it leaves their dtypes alone.
+    """
     known = {**pipe.config, **pipe.components, **more}
     parameters = list(inspect.signature(cls.__init__).parameters.values())[1:]
     wanted = [each.name for each in parameters if each.name in known or each.default is each.empty]

@@ -1,4 +1,4 @@
-"""What workflows share that call the pipeline once for each of several scenes."""
+"""Helpers for workflows that call the pipeline once for each of several scenes."""
 
 import contextlib
 import copy
@@ -24,7 +24,7 @@ OTHER_TEXTS = ("prompt_2", "prompt_3", "prompt_embeds")
 
 
 def prompt_of(workflow: Workflow, pipe: Pipeline, arguments: dict[str, Any]) -> str:
-    """Take the words with which every scene begins out of the call's arguments."""
+    """Remove `prompt`, with which every scene begins, from `arguments`, and return it checked."""
     name, family = type(workflow).__name__, family_in(pipe)
     if not family.text:
         raise ModelError(f"{name} needs a model that reads text. {family.limits}")
@@ -37,14 +37,14 @@ def prompt_of(workflow: Workflow, pipe: Pipeline, arguments: dict[str, Any]) -> 
 
 
 def generator_in(arguments: dict[str, Any]) -> Any:
-    """The call's own, or one seeded from the global generator, so that its noise can recur."""
+    """Return the call's generator, or else a new one that is seeded from the global one."""
     return arguments.get("generator") or torch.Generator().manual_seed(
         int(torch.randint(2**62, ()))
     )
 
 
 def from_one_noise(pipe: Pipeline, arguments: dict[str, Any]) -> Generate:
-    """Calls the pipeline with a prompt, each time with the same noise."""
+    """Return a function that calls the pipeline with a prompt, always from the same noise."""
     generator = generator_in(arguments)
     device = compat.execution_device(pipe)
 
@@ -58,7 +58,7 @@ def from_one_noise(pipe: Pipeline, arguments: dict[str, Any]) -> Generate:
 
 
 def plain_text(prompt: str, processors: Sequence[Processor]) -> str:
-    """Without the markup that the processors read."""
+    """Return a prompt without the markup that these processors read."""
     return functools.reduce(lambda text, each: each.rewrite(text).text, processors, prompt)
 
 
@@ -69,7 +69,7 @@ def require_somewhere(word: str, prompts: Sequence[str]) -> None:
 
 
 def stacks_for(prompts: Sequence[str], processors: Sequence[Processor]) -> list[list[Processor]]:
-    """For each plain prompt, the processors whose words it has."""
+    """Return, for each plain prompt, the processors whose words occur in it."""
     stacks: list[list[Processor]] = [[] for _ in prompts]
     for processor in processors:
         words = [word for word in processor.required_words() if isinstance(word, str)]
@@ -89,7 +89,7 @@ def stacks_for(prompts: Sequence[str], processors: Sequence[Processor]) -> list[
 
 @contextlib.contextmanager
 def collecting(processors: Sequence[Processor]) -> Iterator[None]:
-    """Within it, the observers among them keep every generation."""
+    """Make the observers among these processors keep the maps of every generation in the block."""
     with contextlib.ExitStack() as blocks:
         for observer in (each for each in processors if isinstance(each, Observer)):
             blocks.enter_context(observer.collecting())

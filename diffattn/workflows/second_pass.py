@@ -51,7 +51,7 @@ class SecondPass(Workflow):
         return self.model_copy(update={"strength": 0.0})
 
     def run(self, pipe: Pipeline, *processors: Processor, **arguments: Any) -> WorkflowOutput:
-        """`refiner` is the loaded pipeline, if there is to be one."""
+        """Draw, enlarge and denoise again. Pass any `refiner` as a loaded pipeline."""
         image, _ = checked_pictures(self, pipe, arguments)
         refiner = arguments.pop("refiner", None)
         if family_in(pipe).is_video or family_in(pipe).is_audio:
@@ -86,7 +86,7 @@ class SecondPass(Workflow):
     def _arguments(
         self, pipe: Pipeline, pictures: list[Image.Image], first: dict[str, Any]
     ) -> dict[str, Any]:
-        """Each picture gets a prompt of its own, since pipelines differ in how they pair them."""
+        """Return the second pass's arguments, with a prompt for each picture."""
         known = inspect.signature(pipe.__call__).parameters
         steps = first.get("num_inference_steps") or known["num_inference_steps"].default
         if self.strength * steps < 1:
@@ -105,7 +105,7 @@ class SecondPass(Workflow):
 
 
 def _keep_time_shift(pipe: Pipeline, size: tuple[int, int]) -> None:
-    """At the first pass's. FLUX's grows so fast that half its schedule is all but noise."""
+    """Fix the timestep shift at its value for `size`. FLUX's would leave little but noise."""
     config = pipe.scheduler.config
     if config.get("use_dynamic_shifting"):
         tokens = math.prod(size) / token_side(pipe) ** 2

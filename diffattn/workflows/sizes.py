@@ -1,4 +1,4 @@
-"""The size at which a model works on a user's picture."""
+"""Choosing the size at which a model works on a user's picture, and cropping to it."""
 
 import inspect
 import math
@@ -20,9 +20,9 @@ USUAL_AREA = 1024 * 1024  # for a model that does not tell its own
 def working_size(
     pipe: Pipeline, size: tuple[int, int], arguments: Mapping[str, Any]
 ) -> tuple[tuple[int, int], int]:
-    """The size of this shape at the model's usual area, and the pixels in one latent cell.
+    """Return the size at which to work on a picture of `size`, and the VAE's stride in pixels.
 
-    `width` and `height` among the call's `arguments` overrule it.
+    That is the picture's shape at the training area, unless `arguments` has `width` or `height`.
     """
     family = family_in(pipe)
     if family.is_video or "height" not in inspect.signature(pipe.__call__).parameters:
@@ -35,7 +35,7 @@ def working_size(
 
 
 def trained_size(pipe: Pipeline) -> tuple[int, int] | None:
-    """Return the width and height that the model was trained at, if it tells them."""
+    """Return the width and height that the model was trained at, if they are known."""
     family = family_in(pipe)
     _, height, width = family.trained_latent_size(denoiser_in(pipe).config) or (1, None, None)
     stride = family.vae_stride(pipe)[1]
@@ -49,7 +49,7 @@ def token_side(pipe: Pipeline) -> int:
 
 
 def at_usual_area(pipe: Pipeline, size: tuple[int, int]) -> tuple[int, int]:
-    """Return the size of this shape that the model can draw, at the area that it was trained at."""
+    """Scale `size` to the model's training area, and round it to sides that the model can draw."""
     scale = math.sqrt(math.prod(trained_size(pipe) or [USUAL_AREA]) / math.prod(size))
     multiple = math.lcm(8, token_side(pipe))
     x, y = (multiple * max(1, round(scale * side / multiple)) for side in size)
@@ -83,9 +83,9 @@ def read_and_crop(
 
 
 def warn_of_coarser_work(work: tuple[int, int], size: tuple[int, int], remedy: str) -> None:
-    """For a part that is painted at one size, and set into a picture of another."""
+    """Warn if a part is painted at a size `work` that is smaller than the picture's `size`."""
     if work[0] < size[0] or work[1] < size[1]:
         warn_once(
-            f"The picture is {size_text(size)}, and its new part is painted at {size_text(work)} and "
-            f"scaled to fit. For finer detail, {remedy}."
+            f"The picture is {size_text(size)}, and its new part is painted at {size_text(work)} "
+            f"and scaled to fit. For finer detail, {remedy}."
         )

@@ -51,7 +51,7 @@ LARGEST_GAIN = 1000  # well inside float16, and far beyond what leaves a picture
 
 
 class StoryPrompt(NamedTuple):
-    """One picture's prompt."""
+    """Holds one picture's prompt, the span of each scene in it, and which scene is its `own`."""
 
     prompt: str
     plain: str  # without the markup that other processors read
@@ -71,7 +71,7 @@ class StoryPrompt(NamedTuple):
         return cls(prompt, plain, spans, own)
 
     def tokens(self, encoding: TokenizedPrompt) -> list[list[int]]:
-        """The positions of each scene."""
+        """Return the token positions of each scene."""
         found = [
             [n for n, token in encoding.tokens.items() if span.start <= token.start < span.stop]
             for span in self.scenes
@@ -83,13 +83,13 @@ class StoryPrompt(NamedTuple):
         return found
 
     def whole_scenes(self, encoding: TokenizedPrompt) -> int:
-        """How many of them reached the model."""
+        """Count the scenes that reached the model without being cut off."""
         reached = max((token.stop for token in encoding.tokens.values()), default=0)
         return sum(span.stop <= reached or not encoding.is_cut for span in self.scenes)
 
 
 class _Encoded(Exception):
-    """Ends a call of the pipeline before its first step."""
+    """Carries the tokenized prompt out of a pipeline call, ending it before its first step."""
 
 
 class _StopAfterEncoding(Processor):
@@ -98,6 +98,7 @@ class _StopAfterEncoding(Processor):
 
 
 def tokenized_by(pipe: Pipeline, generate: Generate, prompt: str) -> list[TokenizedPrompt]:
+    """Return a prompt as each text encoder tokenizes it, by starting a generation."""
     try:
         with compat.without_progress_bar(pipe), attach(pipe, _StopAfterEncoding()):
             generate(prompt)
@@ -123,7 +124,7 @@ class StorySettings(Settings):
 
 
 class SubjectKeys:
-    """The keys and values of the subject's words, by layer, rows and step."""
+    """Stores the keys and values of the subject's words, by layer, rows and step."""
 
     def __init__(self) -> None:
         self._kept: dict[object, dict[int, tuple[Tensor, Tensor]]] = defaultdict(dict)
@@ -148,7 +149,7 @@ class _OnText(SelectiveProcessor):
 
 
 class _Portrait(_OnText):
-    """Keeps the keys of the subject's words and of a start token, in a generation of it alone."""
+    """Records the keys of the subject's words and start token, while it is drawn alone."""
 
     def edits(self, call: Call) -> Sequence[Edit]:
         if any(row.branch == "positive" for row in call.batch.rows):
@@ -161,7 +162,7 @@ class _Portrait(_OnText):
 
 
 class _Scene(_OnText):
-    """Singular-value reweighting, and identity-preserving cross-attention."""
+    """Applies singular-value reweighting and identity-preserving cross-attention to one scene."""
 
     story: InstanceOf[StorySettings]
     story_prompt: InstanceOf[StoryPrompt]
@@ -217,12 +218,12 @@ class Story(StorySettings, Workflow):
     """The most scenes in one prompt. Fewer are taken where the text encoder has no room."""
 
     def baseline(self) -> "Story":
-        """A shared seed alone: each picture's prompt is the subject and its own scene."""
+        """Return a Story whose pictures share only their seed, for comparisons."""
         return Story(self.scenes, scenes_at_once=1, express=(0, 1), strength=0)
 
     @cutting()  # a scene in another chunk would not see the subject
     def run(self, pipe: Pipeline, *processors: Processor, **arguments: Any) -> WorkflowOutput:
-        """`prompt` is the subject. Several outputs for each scene come one after another."""
+        """Draw each scene, with `prompt` as the subject. One scene's outputs stay together."""
         checked_pictures(self, pipe, arguments)
         subject = prompt_of(self, pipe, arguments)
         generate = from_one_noise(pipe, arguments)
@@ -249,7 +250,7 @@ class Story(StorySettings, Workflow):
         return WorkflowOutput(pictures, Report((*others, own), report.speed))
 
     def _window(self, scene: int, size: int) -> tuple[Sequence[str], int]:
-        """The scenes in one picture's prompt, and the place of its own among them."""
+        """Return the scenes in one picture's prompt, and the index of its own among them."""
         if size == len(self.scenes):
             return self.scenes, scene
         return (self.scenes * 2)[scene : scene + size], 0
@@ -257,7 +258,7 @@ class Story(StorySettings, Workflow):
     def _fitting_window(
         self, pipe: Pipeline, generate: Generate, build_prompt: Callable[..., StoryPrompt]
     ) -> int:
-        """Only the pipeline knows its templates and limits, so it is asked to encode each one."""
+        """Return how many scenes fit in one prompt, by having the pipeline encode each."""
         size = min(self.scenes_at_once, len(self.scenes))
         for scene in range(len(self.scenes)):
             story_prompt = build_prompt((self.scenes * 2)[scene : scene + size], 0)
@@ -275,7 +276,10 @@ class Story(StorySettings, Workflow):
 
 
 def decorrelated(text: Tensor, scenes: Sequence[list[int]], amount: float) -> Tensor:
-    """Gram-Schmidt on the scenes' mean embeddings, which keep their norms. After DeCorStory."""
+    """Make the scenes' mean embeddings orthogonal, keeping their norms, after DeCorStory.
+
+    `text` is (tokens, channels), and `scenes` holds the token positions of each scene.
+    """
     text, basis = text.clone(), text[:0]
     for tokens in scenes:
         mean = text[tokens].mean(0)
@@ -288,7 +292,7 @@ def decorrelated(text: Tensor, scenes: Sequence[list[int]], amount: float) -> Te
 
 
 def reweighted(text: Tensor, tokens: list[int], exponent: float, factor: float) -> Tensor:
-    """Each singular value σ of these tokens' embeddings becomes factor · σ · exp(exponent · σ)."""
+    """Return `text` with these tokens' singular values σ set to factor · σ · exp(exponent · σ)."""
     if (exponent, factor) == (0, 1):
         return text
     u, sigma, vh = torch.linalg.svd(text[tokens], full_matrices=False)

@@ -27,7 +27,7 @@ def _in_order(axes: tuple[Axis, ...]) -> tuple[Axis, ...]:
 
 
 class Observer(SelectiveProcessor):
-    """A subclass names its maps in `labels`, and adds them to `call.state`, a Recording."""
+    """Records maps. A subclass names them in `labels`, and adds them to `call.state`."""
 
     per: Annotated[tuple[Axis, ...], OneOrMore, AfterValidator(_in_order)] = ()
     """Also keep a map for each step, layer or head. Memory grows with their product."""
@@ -40,7 +40,7 @@ class Observer(SelectiveProcessor):
 
     @property
     def labels(self) -> tuple[str, ...]:
-        """A name for each of its maps."""
+        """Return the name of each map that this observer records."""
         raise NotImplementedError
 
     def start(self) -> Any:
@@ -49,13 +49,13 @@ class Observer(SelectiveProcessor):
         return recording
 
     def kept(self) -> Self:
-        """A copy for a result, whose maps stay while this one goes on to record others."""
+        """Return a copy for a result, whose maps stay while this observer records others."""
         copy = self.model_copy()
         copy._recordings, copy._is_collecting, copy._is_kept = [*self._recordings], False, True
         return copy
 
     def for_recording(self) -> Self:
-        """Itself; or if a result keeps it, an empty copy."""
+        """Return this observer, or an empty copy if a result holds its maps."""
         if not self._is_kept:
             return self
         copy = self.model_copy()
@@ -64,7 +64,7 @@ class Observer(SelectiveProcessor):
 
     @contextlib.contextmanager
     def collecting(self) -> Iterator[None]:
-        """Keep all generations of the block, which are of one size, as the outputs of one.
+        """Keep all generations in the block, which must be of one size, as outputs of one.
 
         Their prompts need not all have a word, so the caller checks that some do.
         """
@@ -80,16 +80,16 @@ class Observer(SelectiveProcessor):
 
     @property
     def axes(self) -> dict[Axis, list[Tick]]:
-        """The steps, layers and heads along the axes of `split`."""
+        """Return the steps, layers and heads along the axes of `split`."""
         return self._filled()[0].ticks()
 
     def __getitem__(self, label: Word) -> Tensor:
-        """The latest map, on the finest token grid: (outputs, [frames,] height, width)."""
+        """Return the latest map, on the finest token grid: (outputs, [frames,] height, width)."""
         index = self._index(label)
         return self._shaped(torch.cat([each.mean()[:, index] for each in self._filled()]))
 
     def split(self, label: Word) -> Tensor:
-        """The map for each of `per`: (outputs, [steps,] [layers,] [heads,] [frames,] h, w).
+        """Return maps kept apart by `per`: (outputs, [steps,] [layers,] [heads,] [frames,] h, w).
 
         It is NaN where nothing ran, as for a head that only some layers have.
         """
@@ -98,7 +98,7 @@ class Observer(SelectiveProcessor):
     def overlay(
         self, label: Word, picture: Any = None, output: int = 0, opacity: float = 0.6, **at: Tick
     ) -> Any:
-        """The map, in colour, over one output: a PIL image, or for video a list of them.
+        """Draw a map in colour over one output, and return a PIL image, or for video a list.
 
         `picture` is that output as the pipeline returned it, in PIL images or NumPy arrays; without
         one the map is drawn alone. `step=`, `layer=` and `head=` choose among what `per` kept.
@@ -113,7 +113,7 @@ class Observer(SelectiveProcessor):
     def over_steps(
         self, label: Word, picture: Any = None, output: int = 0, opacity: float = 0.6
     ) -> list[Image.Image]:
-        """A film of the map, with an overlay for each step. Of a video it shows the middle frame.
+        """Return an overlay of the map for each step. Of a video, each shows the middle frame.
 
         All steps share one scale of colours.
         """
@@ -142,7 +142,7 @@ class Observer(SelectiveProcessor):
             raise OSError(f"Cannot write {path}: {error.strerror}") from None
 
     def _names(self) -> list[tuple[str, ...]]:
-        """What each map answers to."""
+        """Return, for each map, the names by which it can be looked up."""
         return [(label,) for label in self.labels]
 
     def _index(self, label: Word) -> int:
@@ -179,7 +179,7 @@ class Observer(SelectiveProcessor):
         return torch.cat([each.split(self._index(label), ticks) for each in self._filled()])
 
     def _at(self, label: Word, at: dict[str, Tick]) -> Tensor:
-        """The mean at one place on some of the axes: (outputs, frames, height, width)."""
+        """Return the mean map at a step, layer or head: (outputs, frames, height, width)."""
         for axis, tick in at.items():
             if tick not in (ticks := self._ticks(axis)):
                 choices = suggest(str(tick), map(str, ticks))
@@ -199,7 +199,7 @@ class Observer(SelectiveProcessor):
 
 
 class WordObserver(Observer):
-    """An observer with a map for each word."""
+    """Records one map for each of several words."""
 
     words: Annotated[tuple[Word, ...], Field(min_length=1), OneOrMore]
     """The words or phrases to record."""

@@ -22,7 +22,7 @@ MOST_WAITING_BYTES = 2**28
 
 
 class _Slots(NamedTuple):
-    """Where and how `RunningMaps.put` adds."""
+    """Holds the arguments of `RunningMaps.put` that say where maps are added."""
 
     outputs: list[int]
     size: int
@@ -30,9 +30,9 @@ class _Slots(NamedTuple):
 
 
 class _CacheAwareMaps(RunningMaps):
-    """A block cache runs the first block in every step, which must not outweigh the others.
+    """Averages maps without the steps in which a block cache ran only the first block.
 
-    So once deeper blocks are known to follow it, its maps are taken back where none did.
+    That block would outweigh the others, so its maps are subtracted where no deeper one followed.
     """
 
     def __init__(self) -> None:
@@ -63,7 +63,7 @@ class _CacheAwareMaps(RunningMaps):
 
 
 class Recording:
-    """One guidance branch's maps: their mean, and one for each place on the axes that are kept."""
+    """Stores one guidance branch's maps: their mean, and one per step, layer or head in `per`."""
 
     def __init__(self, branch: Branch, per: Sequence[Axis]) -> None:
         self.branch, self.per, self.is_video = branch, per, False
@@ -80,7 +80,7 @@ class Recording:
         self._add(call, values, {0: values}, is_new)
 
     def add_heads(self, call: Call, values: Tensor) -> None:
-        """Add the picture's values, of which the processor's heads count: (batch, heads, …)."""
+        """Add the picture's values, (batch, heads, tokens, maps), for the processor's heads."""
         by_head = {}
         if "head" in self.per:
             whole = of_all_heads(call, values)
@@ -113,11 +113,11 @@ class Recording:
         self._waiting, self._waiting_bytes = [], 0
 
     def mean(self) -> Tensor:
-        """(outputs, maps, frames, height, width), on the finest grid."""
+        """Return the mean maps on the finest grid: (outputs, maps, frames, height, width)."""
         return self._whole.mean().float().cpu()
 
     def ticks(self) -> dict[Axis, list[Tick]]:
-        """The places on each kept axis. Layers are in the order in which they first ran."""
+        """Return the steps, layers and heads that were recorded, with layers in running order."""
         self._move_to_host()
         seen = {
             axis: list(dict.fromkeys(cell[n] for cell in self._cells))
@@ -126,7 +126,7 @@ class Recording:
         return {axis: each if axis == "layer" else sorted(each) for axis, each in seen.items()}
 
     def split(self, index: int, ticks: dict[Axis, list[Tick]]) -> Tensor:
-        """One map at these places: (outputs, *axes, frames, height, width). NaN where none ran."""
+        """Return one map at each of `ticks`: (outputs, *axes, *grid), with NaN where none ran."""
         self._move_to_host()
         outputs, _, frames, height, width = self.mean().shape
         sizes = [len(each) for each in ticks.values()]
@@ -138,12 +138,12 @@ class Recording:
 
 
 def mean_of_heads(call: Call, values: Tensor) -> Tensor:
-    """Over the processor's heads on all devices, of (batch, heads, tokens, n)."""
+    """Average (batch, heads, tokens, n) over the processor's heads, on all devices."""
     return call.attention.across_devices(call.in_heads(values, 0.0).sum(1)) / call.head_count
 
 
 def of_all_heads(call: Call, values: Tensor) -> Tensor:
-    """From (batch, this device's heads, …) to the same for all of the layer's heads."""
+    """Gather (batch, this device's heads, …) from all devices, for all of the layer's heads."""
     a = call.attention
     if a.group is None:
         return values
@@ -158,7 +158,7 @@ def _head_count(call: Call) -> int:
 
 
 def _chosen_heads(call: Call) -> list[int]:
-    """The processor's, on all devices."""
+    """Return the numbers of the processor's heads, on all devices."""
     q = call.attention.q
     is_chosen = call.in_heads(torch.ones(1, q.shape[1], 1, 1, device=q.device), 0.0)
     return of_all_heads(call, is_chosen).flatten().nonzero().flatten().tolist()

@@ -14,7 +14,7 @@ from diffattn.processors.analysis.recording import Recording, mean_of_heads
 
 @dataclass
 class _Flow:
-    """How much of each token stems from each word, so far in one evaluation of the denoiser."""
+    """Tracks how much of each token stems from each word, during one forward pass."""
 
     step: int
     layers: set[Layer] = field(default_factory=set)
@@ -92,7 +92,7 @@ class Rollout(WordObserver):
 
 
 def _flow_of(call: Call) -> _Flow:
-    """That of these rows. A layer that comes round again begins another evaluation."""
+    """Return the flow of this call's rows, starting a new one with each forward pass."""
     flows: dict[object, _Flow] = call.state.flows
     flow = flows.get(rows := tuple(call.batch.rows))
     if flow is None or flow.step != call.step or call.layer in flow.layers:

@@ -12,7 +12,7 @@ from diffattn.families.base import Grid
 
 
 class RunningMaps:
-    """The mean of word maps over layers and steps, for each output and part of the batch.
+    """Averages word maps over layers and steps, for each output and part of the batch.
 
     It keeps one sum per grid size, so memory does not grow with steps.
     """
@@ -40,18 +40,18 @@ class RunningMaps:
             self._counts += constant(tuple(n in slots for n in range(size)), maps.device)
 
     def mean(self, grid: Grid | None = None) -> Tensor:
-        """(outputs × parts, words, *grid), by default on the finest grid that was seen."""
+        """Return the mean, (outputs × parts, words, *grid), by default on the finest grid seen."""
         grid = grid or max(self._sums)
         total = functools.reduce(torch.add, (_resized(each, grid) for each in self._sums.values()))
         return total / self._counts.clamp(min=1).view(-1, 1, 1, 1, 1)
 
     def of_rows(self, call: Call) -> Tensor:
-        """The mean for each row of the batch, on the call's grid: (batch, words, *grid)."""
+        """Return the mean for each row of the batch, on the call's grid: (batch, words, *grid)."""
         return self.mean(call.geometry.grid)[index_of(self.slots(call), self._counts.device)]
 
     @staticmethod
     def slots(call: Call) -> list[int]:
-        """Where each row of the batch is kept."""
+        """Return the index at which each row of the batch is stored."""
         return [len(PARTS) * row.output + PARTS.index(row.part) for row in call.batch.rows]
 
 
@@ -63,7 +63,7 @@ def _resized(maps: Tensor, grid: Grid) -> Tensor:
 
 
 def smoothed(maps: Tensor, edges: Literal["reflect", "constant"] = "reflect") -> Tensor:
-    """Over the last two axes. The weights go as exp(−x²): 0.212, 0.576 and 0.212."""
+    """Blur the last two axes with Attend-and-Excite's 3×3 kernel: 0.212, 0.576 and 0.212."""
     weights = constant((-1.0, 0.0, -1.0), maps.device, maps.dtype).softmax(0)
     for _ in range(2):
         if maps.shape[-1] > 1:

@@ -26,7 +26,7 @@ SPREAD_WEIGHT = 0.01
 
 
 class _Terms(NamedTuple):
-    """For each row, from 0 to 1. All are 0 in a row with fewer than two subjects."""
+    """Holds the loss terms of each row, from 0 to 1. A row with under two subjects has zeros."""
 
     within: Tensor  # how much a subject's tokens disagree
     between: Tensor  # how much the subjects differ
@@ -59,7 +59,7 @@ class JEDI(Processor):
 
     @property
     def score(self) -> Tensor:
-        """The disentanglement of each output of the latest generation, from 0 to 1.
+        """Return the disentanglement of each output of the latest generation, from 0 to 1.
 
         It is the divergence between the subjects' maps, averaged over `layers` and `during`, and
         NaN for a prompt with fewer than two of them.
@@ -126,7 +126,7 @@ class JEDI(Processor):
 
 
 def _mean_logits(call: Call, positions: tuple[int, ...]) -> Tensor:
-    """Between these tokens and the picture, averaged over heads: (rows, tokens, places)."""
+    """Return the mean logits over heads between these tokens and the picture: (rows, tokens, n)."""
     a, words = call.attention, index_of(positions, call.attention.q.device)
 
     def total(text: Tensor, picture: Tensor) -> Tensor:
@@ -139,7 +139,7 @@ def _mean_logits(call: Call, positions: tuple[int, ...]) -> Tensor:
 
 
 def _divergence(members: Tensor, maps: Tensor) -> Tensor:
-    """Jensen-Shannon's within each group of maps, over ln n, and so from 0 to 1."""
+    """Return the Jensen-Shannon divergence within each group of maps, scaled to run from 0 to 1."""
     shares = _shares(members)
     gap = _entropy(shares @ maps) - (shares * _entropy(maps)[:, None]).sum(-1)
     count = members.sum(-1)

@@ -29,7 +29,7 @@ from diffattn.protocols import Denoiser
 
 
 class _Words(NamedTuple):
-    """The negative prompt, as one layer sees it."""
+    """Holds the negative prompt's keys and values in one layer."""
 
     k: Tensor
     v: Tensor
@@ -132,7 +132,7 @@ def _weights(call: Call) -> Bias | None:
 
 
 def _with_words(call: Call, a: AttentionInputs, words: _Words) -> dict[str, Tensor | None]:
-    """The call's keys, values and mask, with the negative prompt in place of its text."""
+    """Return the call's keys, values and mask, with the negative prompt in place of its text."""
 
     def swapped(own: Tensor, other: Tensor, axis: int) -> Tensor:
         before, _, after = own.tensor_split([call.text.start, call.text.stop], axis)

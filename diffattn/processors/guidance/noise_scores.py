@@ -17,7 +17,7 @@ SHARPNESS = 100
 
 
 def noise_scores(calls: Sequence[Call], words: Sequence[Word]) -> tuple[Tensor, Tensor]:
-    """For each row: how weak its weakest subject is, and how much its subjects overlap."""
+    """Return, for each row, how neglected its weakest subject is and how much subjects overlap."""
     finest = on_finest_grid(calls, "OptiPrune")
     # Some models attend one row at a time.
     by_row = [
@@ -29,7 +29,7 @@ def noise_scores(calls: Sequence[Call], words: Sequence[Word]) -> tuple[Tensor, 
 
 
 def on_finest_grid(calls: Sequence[Call], method: str) -> list[Call]:
-    """Those on the finest grid that attends to the text."""
+    """Return the calls that are on the finest grid that attends to the text."""
     grids = [call.geometry.grid for call in calls if call.layer.kind != "self"]
     if not grids:
         raise SettingError(f"{method} needs a layer that attends to the text. Widen `layers=`.")
@@ -37,7 +37,7 @@ def on_finest_grid(calls: Sequence[Call], method: str) -> list[Call]:
 
 
 def by_kind(calls: Sequence[Call]) -> tuple[list[Call], list[Call]]:
-    """Those in which the picture attends to the text, and to itself. Joint ones are in both."""
+    """Split calls into text attention and self-attention. Joint attention is in both lists."""
     with_text = [call for call in calls if call.layer.kind != "self"]
     return with_text, [call for call in calls if call.layer.kind != "cross"]
 
@@ -59,7 +59,10 @@ def _scores(calls: Sequence[Call], words: Sequence[Word]) -> tuple[Tensor, Tenso
 
 
 def subject_maps(calls: Sequence[Call], words: Sequence[Word]) -> tuple[Tensor, Tensor, Tensor]:
-    """Plain, then sharpened and smoothed: (rows, subjects, *grid). And which each row names."""
+    """Return the subjects' plain maps, their sharpened maps, and which subjects each row names.
+
+    The maps are (rows, subjects, *grid).
+    """
     first = calls[0]
     keys = first.find(words)
     columns = [position - first.text.start for position in keys.positions]
@@ -77,7 +80,7 @@ def subject_maps(calls: Sequence[Call], words: Sequence[Word]) -> tuple[Tensor, 
 
 
 def _text_attention(call: Call) -> Tensor:
-    """How each place shares out what attention it gives the text: (rows, places, tokens)."""
+    """Return the picture's attention, normalised over the text alone: (rows, places, tokens)."""
     a = call.attention
     bias = 0 if a.bias is None else a.bias[:, :, :1, call.text]
 
@@ -89,7 +92,7 @@ def _text_attention(call: Call) -> Tensor:
 
 
 def _own_attention(call: Call, places: Tensor) -> Tensor:
-    """How these places share out what attention they give the picture: (rows, subjects, places)."""
+    """Return these places' attention, normalised over the picture: (rows, subjects, places)."""
     a = call.attention
     q = a.q[:, :, call.picture].take_along_dim(places[:, None, :, None], 2)
     return (a.scale * widen(q) @ widen(a.k[:, :, call.picture]).mT).softmax(-1).mean(1)

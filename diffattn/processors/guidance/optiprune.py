@@ -45,7 +45,7 @@ class OptiPrune(Processor):
     neglect: Fraction = 0.2
     """A noise is good enough if 1 − the peak of each subject's map is below this."""
     conflict: Fraction = 0.3
-    """And if the overlap of the subjects' self-attention, at most 0.5, is below this."""
+    """A good noise also keeps the overlap of subjects' self-attention, at most 0.5, below this."""
     layers: Layers | None = None
     """Block numbers, module names or globs. By default from 1/4 to 5/8 of the model's depth."""
 
@@ -100,7 +100,7 @@ class OptiPrune(Processor):
         best: _Best,
         updates: int,
     ) -> _Best:
-        """Descend from `noise`, in the rows that still need it, and keep the best that was seen."""
+        """Optimise `noise` in the rows that are not yet good enough, and return the best seen."""
         mean, log_variance = (torch.zeros_like(noise).requires_grad_() for _ in range(2))
         adam = torch.optim.Adam([mean, log_variance], self.rate, eps=ADAM_EPSILON)
         for update in range(updates + 1):
@@ -131,7 +131,7 @@ class OptiPrune(Processor):
 
     @torch.no_grad()
     def _pull_back(self, mean: Tensor, log_variance: Tensor) -> None:
-        """Towards 0, onto the bound. The divergence is nearly quadratic in both."""
+        """Scale both tensors in place, so that the KL divergence is about within its bound."""
         terms = mean.square() + log_variance.expm1() - log_variance
         divergence = terms.flatten(1).mean(1) / 2
         factor = _per_row((self.divergence / divergence.clamp(min=self.divergence)).sqrt())
@@ -140,7 +140,7 @@ class OptiPrune(Processor):
 
 
 def _redrawn(noise: Tensor, attempt: int) -> Tensor:
-    """Seeded by the signs of an output's own noise, so that its batch makes no difference."""
+    """Return new noise, seeded by an output's own so that its batch makes no difference."""
     signs = (noise.flatten()[:32] > 0).tolist()
     seed = attempt + sum(sign << place for place, sign in enumerate(signs))
     return torch.randn(noise.shape, generator=torch.Generator().manual_seed(seed)).to(noise)

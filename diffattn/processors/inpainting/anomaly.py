@@ -30,7 +30,7 @@ TINY = 1e-8  # keeps 1 / difference finite
 
 @dataclass
 class _State:
-    """All are (outputs or 1, channels or 1, 1, height, width)."""
+    """Holds tensors of the shape (outputs or 1, channels or 1, 1, height, width)."""
 
     original: Tensor
     noise: Tensor
@@ -50,7 +50,7 @@ class AnomalyDiffusion(SelectiveProcessor):
     image: Picture
     """The picture to change."""
     mask: Picture
-    """White where it should change."""
+    """White where the picture should change."""
     strength: Annotated[float, Field(ge=1, le=100)] = 1.5
     """The largest factor on the words' logits. 1 leaves plain masked generation."""
     dilation: Fraction = 0.25

@@ -68,7 +68,7 @@ class InContextBrush(BrushStrengths, SelectiveProcessor):
         yield Output(change)
 
     def _groups(self, call: Call) -> Tensor:
-        """1 for the tokens of the text, the subject and the scene: (3, tokens, 1)."""
+        """Return 0/1 masks of the text's, the subject's and the scene's tokens: (3, tokens, 1)."""
         q, grid = call.attention.q, call.geometry.grid
         key = (grid, call.picture.start, call.text.start, call.text.stop, q.shape[2], q.device)
         if key not in call.state:
@@ -82,7 +82,7 @@ class InContextBrush(BrushStrengths, SelectiveProcessor):
         return call.state[key]
 
     def _head_weights(self, call: Call, shares: Tensor) -> Tensor:
-        """From (batch, heads) to (batch, heads, 1, 1)."""
+        """Turn each head's attention to the text into its output's factor: (batch, heads, 1, 1)."""
         a = call.attention
         others = (a.heads.start, (call.layer.heads or a.heads.stop) - a.heads.stop)
         least, most = a.across_devices(F.pad(shares, others)).aminmax(dim=1, keepdim=True)

@@ -32,12 +32,12 @@ USUAL_LEVELS = (1, 2)  # of a UNet: half and a quarter of the latent's side
 
 
 class PromptInHole(Processor):
-    """What PAIntA and RASG share: a hole, and the words that should fill it."""
+    """Holds the settings that PAIntA and RASG share: a hole, and the words that should fill it."""
 
     mask: Region
     """The hole: a mask, or a box (x0, y0, x1, y1) in fractions."""
     words: Annotated[tuple[Word, ...], Field(min_length=1), OneOrMore] | None = None
-    """What it should show. By default the whole prompt and its end token."""
+    """What the hole should show. By default the whole prompt and its end token."""
 
     runs_side_passes: ClassVar[bool] = True
 
@@ -47,7 +47,7 @@ class PromptInHole(Processor):
         return self.words or ()
 
     def keys(self, call: Call) -> Keys:
-        """As those of one word."""
+        """Return the keys of all the words for the hole, grouped as if they were one word."""
         rows = [self._positions(call, row) for row in call.batch.rows]
         union = sorted(p for p in set().union(*rows) if p < call.text.stop - call.text.start)
         if not union:
@@ -57,7 +57,7 @@ class PromptInHole(Processor):
         return Keys(positions, constant(members, call.attention.q.device))
 
     def hole(self, call: Call) -> Tensor:
-        """Bool, for each token of the picture."""
+        """Return True for each token of the picture that lies in the hole."""
         warn_if_stretched([self.mask], call.geometry.latent_size, call.log.warn)
         return self.mask.tokens(call.geometry.grid).flatten().to(call.attention.q.device)
 
@@ -83,7 +83,7 @@ class PAIntA(PromptInHole):
         return None if family.text else "needs a prompt, and this model reads no text"
 
     def start(self) -> dict[tuple[int, int], Tensor]:
-        """The state: each token's attention to the words, c, by block and output."""
+        """Return an empty table for each token's match to the words, c, by block and output."""
         return {}
 
     def before_evaluation(self, now: Evaluation) -> None:
@@ -132,6 +132,6 @@ class PAIntA(PromptInHole):
 
 
 def _match(attention: Tensor) -> Tensor:
-    """From (frames, height, width) to c, for each token."""
+    """Turn an attention map (frames, height, width) into each token's match c, from 0 to 1."""
     a = smoothed(attention, edges="constant").flatten()
     return ((a - a.median()) / a.max().clamp(min=torch.finfo(a.dtype).tiny)).clamp(0, 1)

@@ -26,13 +26,13 @@ class RASG(PromptInHole):
     strength: Fraction = 0.1
     """DDIM's η: r as a share of the noise that a fully random step would add."""
     variance: Literal["paper", "released"] | None = None
-    """That noise. The released code's is far less, and the default where the betas rise."""
+    """Whose noise `strength` scales. The released code's is far less, and default if betas rise."""
 
     def layer_kinds(self) -> Sequence[Kind]:
         return ("cross", "joint")
 
     def start(self) -> list[Tensor]:
-        """The gradient that awaits the scheduler's step."""
+        """Return an empty list, in which a gradient will wait for the scheduler's step."""
         return []
 
     def before_evaluation(self, now: Evaluation) -> None:
@@ -57,7 +57,7 @@ class RASG(PromptInHole):
         return stepped.latents + shrinking * noise + r * now.state.pop()
 
     def _score(self, now: Evaluation, latents: Tensor) -> Tensor:
-        """F, summed over outputs, and over pixels so that half precision keeps its gradient."""
+        """Return the guidance objective, summed and not averaged so float16 keeps its gradient."""
         seen: dict[tuple[int, int], list[Tensor]] = defaultdict(list)  # by level and output
         holes: dict[int, Tensor] = {}
 
@@ -78,7 +78,7 @@ class RASG(PromptInHole):
         )
 
     def _noise_scale(self, schedule: Schedule) -> float:
-        """r, for the coming step. It is 0 for the last."""
+        """Return the factor r on the gradient in the coming step, or 0 in the last step."""
         now, then = schedule.level(schedule.index), schedule.level(schedule.index + 1)
         if not then.sigma:
             return 0.0

@@ -35,7 +35,7 @@ Pictures = Annotated[
 
 
 class _Tokens(NamedTuple):
-    """On one grid."""
+    """Says which tokens of one grid belong to each subject, in the output and the references."""
 
     inside: Tensor  # (tokens, subjects): 1 for the subject that a token belongs to, if any
     shown: list[Tensor]  # for each reference, the positions of the subject's tokens
@@ -143,7 +143,7 @@ class IRDiffusion(SubjectSettings, SelectiveProcessor):
         return state.tokens[grid, device]
 
     def _reference(self, n: int, height: int, width: int) -> tuple[Image.Image, Tensor]:
-        """The picture, and its subject's mask, in the output's frame."""
+        """Return reference picture `n` and its subject's mask, moved into the output's frame."""
         rgba = torch.from_numpy(np.array(read_rgba(self.images[n]))).permute(2, 0, 1) / 255
         if self.masks:
             rgba[3] = self.masks[n].cover((1, rgba.shape[1], rgba.shape[2]))[0]
@@ -156,7 +156,7 @@ class IRDiffusion(SubjectSettings, SelectiveProcessor):
 
 
 class _Box(NamedTuple):
-    """Each is (y, x), in pixels."""
+    """Holds a box's centre and size, each as (y, x) in pixels."""
 
     centre: Tensor
     size: Tensor
@@ -171,7 +171,7 @@ def _box(mask: Tensor) -> _Box:
 def _moved(
     rgba: Tensor, source: _Box, target: _Box, size: tuple[int, int]
 ) -> tuple[Tensor, Tensor]:
-    """Colours and mask, scaled and shifted so that one box fits into the other unstretched."""
+    """Return colours and mask, scaled and shifted so that box `source` fits into `target`."""
     scale = float((target.size / source.size).min())
     places = torch.cartesian_prod(*map(torch.arange, size)).view(1, *size, 2) + 0.5
     origins = (places - target.centre) / scale + source.centre
@@ -186,7 +186,7 @@ def _moved(
 
 
 class References:
-    """Pictures that pass through the denoiser beside a generation, as noisy as its latents.
+    """Runs reference pictures through the denoiser in side passes, and keeps their keys.
 
     All outputs and guidance branches share them, so each costs one row in each step.
     """
@@ -202,7 +202,7 @@ class References:
         self._seen: dict[tuple[Layer, int], tuple[Tensor, Tensor]] = {}
 
     def follow(self, now: Evaluation) -> None:
-        """Bring them to this evaluation's timestep. Call it in `before_evaluation`."""
+        """Run the references at this evaluation's timestep. Call it in `before_evaluation`."""
         if self._index != now.inputs.index:
             self._index = now.inputs.index
             rows = now.inputs.only("positive").take([0] * len(self._clean))
@@ -210,7 +210,7 @@ class References:
             now.watch(rows.with_text(self._text).with_latents(noised), self._keep)
 
     def at(self, call: Call, reference: int) -> tuple[Tensor, Tensor]:
-        """The keys and values of one picture's tokens in this layer: (1, heads, tokens, dim)."""
+        """Return one reference's keys and values in this layer: (1, heads, tokens, dim)."""
         return self._seen[call.layer, reference]
 
     def _keep(self, call: Call) -> None:

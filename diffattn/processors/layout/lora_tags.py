@@ -42,12 +42,12 @@ def _tag(text: str) -> Tag:
 
 
 def sources_in(pipe: Pipeline) -> dict[str, str]:
-    """The file or hub id of each adapter. Whoever loads one may add it, for tags to name."""
+    """Return a mutable table of the file or hub id that each LoRA adapter was loaded from."""
     return _SOURCES.setdefault(denoiser_in(pipe), {})
 
 
 def adapter_for(name: str, sources: Mapping[str, str]) -> str:
-    """By its whole source, or else by the last part of that, without the file's ending."""
+    """Return the adapter that a tag names, by its whole source or else by its file's stem."""
     found = [adapter for adapter, source in sources.items() if source == name]
     found = found or [adapter for adapter, x in sources.items() if _short(x) == _short(name)]
     if len(found) > 1:
@@ -69,13 +69,13 @@ def _short(source: str) -> str:
 
 
 def lora_layers(pipe: Pipeline) -> list[Any]:
-    """Of the denoisers and the text encoders."""
+    """Return the LoRA layers of a pipeline's denoisers and text encoders."""
     parts = [part for part in pipe.components.values() if hasattr(part, "peft_config")]
     return [each for part in parts for each in part.modules() if hasattr(each, "set_scale")]
 
 
 class LoraSwitch:
-    """The LoRAs of one pipeline that some tags name."""
+    """Switches the LoRAs that some tags name on and off in one pipeline."""
 
     def __init__(self, pipe: Pipeline, tags: Iterable[Tag]) -> None:
         names = {tag.name for tag in tags}
@@ -105,7 +105,7 @@ class LoraSwitch:
 
     @contextlib.contextmanager
     def on(self, tags: Sequence[Tag]) -> Iterator[None]:
-        """Beside the pipeline's other LoRAs. A tag's scale multiplies the adapter's own."""
+        """Turn these LoRAs on in the block, beside any others, each multiplied by its scale."""
         with contextlib.ExitStack() as undo:
             for tag in tags:
                 adapter = self._adapters[tag.name]

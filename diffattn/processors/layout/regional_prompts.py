@@ -77,7 +77,7 @@ class RegionalPrompts(Processor):
 
     @property
     def texts(self) -> list[str]:
-        """The regions' prompts, without their LoRAs."""
+        """Return the regions' prompts, without their LoRA tags."""
         return [*map(without_tags, self.regions)]
 
     @property
@@ -126,7 +126,7 @@ class RegionalPrompts(Processor):
         return blend
 
     def _covers(self, state: _State, like: Tensor) -> Tensor:
-        """(regions, frames, height, width)"""
+        """Return each region's share of each latent cell: (regions, frames, height, width)."""
         if state.covers is None or state.covers.shape[1:] != like.shape[2:]:
             frames, height, width = like.shape[2:]
             covers = [each.cover((frames, height, width)) for each in self.regions.values()]
@@ -154,7 +154,7 @@ def _only_inside(call: Call, region: Region) -> Bias:
 
 
 def _encoded(now: Evaluation, prompt: str, truncate: bool) -> EncodedText:
-    """Its LoRAs are on, so those of the text encoders count too."""
+    """Encode a region's prompt once. Call it with the region's LoRAs on, for the text encoders."""
     if prompt not in now.state.texts:
         text = now.state.texts[prompt] = now.encode(without_tags(prompt))
         for mark in text.prompts.marks(["positive"]):
@@ -169,14 +169,14 @@ def _encoded(now: Evaluation, prompt: str, truncate: bool) -> EncodedText:
 
 
 def _fine_noise(shape: torch.Size) -> Tensor:
-    """Without the coarse part, in which a model would find objects. It is the same in any batch."""
+    """Return fixed noise without its low frequencies, in which a model would find objects."""
     noise = torch.randn(shape, generator=torch.Generator().manual_seed(0x9E3779B9))
     fine = noise - F.avg_pool2d(noise, FINE, 1, FINE // 2)
     return fine / fine.std()
 
 
 def _background(now: Evaluation, prediction: Tensor) -> Tensor:
-    """A plain picture of the base prompt's median colour, with this step's amount of noise."""
+    """Return flat latents of the base prompt's median colour, with this step's amount of noise."""
     state, index, latents = now.state, now.inputs.index, now.latents
     if state.noise is None or state.noise.shape != latents.shape[1:]:
         state.noise, state.background = _fine_noise(latents.shape[1:]).to(latents.device), None

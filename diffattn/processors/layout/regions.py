@@ -15,12 +15,12 @@ PlacedWords = Annotated[dict[Word, Region], Field(min_length=1)]
 
 
 class WeightsByPlace(SelectiveProcessor):
-    """What Regions and SocialDirector share: each word's weight depends on the query's place."""
+    """Weights each word by the query's place. Regions and SocialDirector build on this class."""
 
     needs_grid: ClassVar[bool] = True
 
     def weights(self, call: Call) -> tuple[Keys, Tensor]:
-        """Some keys, and their weights for the picture's queries: (batch, tokens, keys)."""
+        """Return some keys, and their weights for the picture's queries: (batch, tokens, keys)."""
         raise NotImplementedError
 
     def layer_kinds(self) -> Sequence[Kind]:
@@ -38,7 +38,7 @@ class WeightsByPlace(SelectiveProcessor):
 
 
 def by_key(of_words: Tensor, members: Tensor) -> Tensor:
-    """From (words, tokens) to (batch, tokens, keys). A key of several words takes the largest."""
+    """Spread (words, tokens) to (batch, tokens, keys). A key of several words takes the largest."""
     return (of_words.T.to(members.device)[None, :, None] * members[:, None]).amax(-1)
 
 
@@ -59,7 +59,7 @@ class Regions(WeightsByPlace):
     strength: Strength = 1.0
     """The multiplier on a phrase's attention inside its region."""
     outside: Fraction = 0.0
-    """The multiplier elsewhere. 0 makes the regions hard, and more makes them soft."""
+    """The multiplier outside a phrase's region. 0 makes regions hard, and more makes them soft."""
 
     def required_words(self) -> Sequence[Word]:
         return list(self.regions)

@@ -17,7 +17,7 @@ DIRECTIONS = tuple(
 
 
 class Event(Settings):
-    """Something that one actor does."""
+    """Says what one actor does, and when."""
 
     actor: Word
     """One of the actors' descriptions."""
@@ -27,7 +27,7 @@ class Event(Settings):
     """From when to when, in fractions of the clip."""
 
     def frames(self, count: int) -> Tensor:
-        """1 for the frames within its time, or if there are none for the nearest."""
+        """Return 1 for each frame within the event's time, or else for the nearest frame."""
         times = torch.tensor(frame_times(count), dtype=torch.float64)
         away = (times - times.clamp(*self.when)).abs()
         return (away <= away.min() + 1e-9).float()

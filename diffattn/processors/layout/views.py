@@ -87,7 +87,7 @@ class Views(ViewSettings, SelectiveProcessor):
 
 
 def places_of(maps: Sequence[Tensor], size: Sequence[int]) -> Tensor:
-    """(views, cells, 4): the mean place of a cell's part of the object, and that part's share."""
+    """Pool position maps to (views, cells, 4): mean x, y, z, and the share on the object."""
     sums = torch.stack([F.adaptive_avg_pool2d(each, (size[0], size[1])) for each in maps])
     totals, share = sums.flatten(2).mT.split(3, -1)
     centred = totals / share.clamp(min=1e-12) - 0.5  # small numbers round less

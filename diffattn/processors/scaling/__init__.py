@@ -1,1 +1,1 @@
-"""Scaling logits for other sizes, and heads' outputs."""
+"""Processors for drawing at other sizes than in training, and for scaling heads' outputs."""

@@ -21,7 +21,7 @@ DETAILED_SIDE = 256  # in pixels; a model of smaller pictures has no finer detai
 
 @dataclass
 class _State:
-    """What holds in this evaluation."""
+    """Holds what HighResolution has decided for the current forward pass."""
 
     is_large: bool = False
     is_shifted: bool = False
@@ -153,7 +153,7 @@ class HighResolution(Processor):
         return usual if self.until is None else self.until
 
     def _shift(self, now: Evaluation, ratio: float) -> None:
-        """To `ratio` times the shift at the training size, whatever the pipeline has chosen."""
+        """Set the timestep shift to `ratio` times its value at the training size."""
         schedule, tokens = now.schedule, math.prod(now.geometry.grid)
         if self.shift and not schedule.can_shift:
             raise ModelError("HighResolution can shift a flow's timesteps only. Leave `shift` out.")
@@ -170,7 +170,7 @@ class HighResolution(Processor):
 
 
 def _shrink(now: Evaluation, ratio: float, mode: str) -> Pass:
-    """Shrink what the first downsampler gives by `ratio`, and enlarge it for the last upsampler."""
+    """Shrink a UNet's inner layers by `ratio`, from its first downsampler to its last upsampler."""
     arguments = now.inputs.arguments
     if any("residual" in name and value is not None for name, value in arguments.items()):
         raise ModelError(
@@ -202,7 +202,10 @@ def _resized(features: Tensor, size: list[int], mode: str) -> Tensor:
 def _extra_rotations(
     call: Call, rotary: Rotary, stretches: tuple[float, float], interpolates: bool = False
 ) -> Tensor:
-    """From the model's own angles to the scaled ones: complex (tokens, pairs of channels)."""
+    """Return the rotations that stretch rotary positions: complex (tokens, pairs of channels).
+
+    NTK scaling slows the slowest pair fully and the fastest not at all. Interpolation slows all.
+    """
     (frames, *sides), device = call.geometry.grid, call.attention.q.device
     axes = [torch.arange(side, device=device) for side in sides]
     places = torch.zeros(call.attention.q.shape[2], 2, device=device)
@@ -231,6 +234,11 @@ def _rotate(rotations: Tensor) -> Inputs:
 
 
 def _interleave(now: Evaluation, n: int) -> None:
+    """Make the denoiser see a large picture as n × n small ones, each of every n-th latent cell.
+
+    All have the positions of training, and attend to each other. Tokens that cover the same place
+    stand side by side, so that the grid of tokens still lies over the picture.
+    """
     _, rows, columns = now.geometry.grid
     patch = now.family.patch(now.geometry.config)[1]
     if rows % n or columns % n:
@@ -257,6 +265,6 @@ def _interleave(now: Evaluation, n: int) -> None:
 
 
 def _text_bias(call: Call, n: int) -> Bias:
-    """Each place has n² keys now, so the text's count n² times too."""
+    """Return a bias that counts each text key n² times, as interleaving does for each place."""
     amount = torch.full((1, 1, 1, 1), 2 * math.log(n), device=call.attention.q.device)
     return Bias(tuple(range(call.text.start, call.text.stop)), amount)

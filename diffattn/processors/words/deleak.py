@@ -72,7 +72,7 @@ class DeLeak(SelectiveProcessor):
     gather: Window = (0.01, 0.6)
     """For paper: when the maps are gathered, as fractions of the blocks run within `during`."""
     delay: Fraction = 0.015
-    """For paper: when the edits begin, on the same clock."""
+    """For paper: when the edits begin, as a fraction of the blocks run within `during`."""
 
     needs_grid: ClassVar[bool] = True
 
@@ -141,7 +141,7 @@ class DeLeak(SelectiveProcessor):
             yield Probe(keys.positions if has_text else (), respond)
 
     def _latest_masks(self, call: Call, history: RunningMaps) -> _Masks:
-        """Only a few times in a step, since finding costs a deep model many small launches."""
+        """Return masks that are refreshed a few times a step, which saves many kernel launches."""
         latest = call.once(_no_masks_yet, history, call.layer.kind)
         if (time := (call.step, UPDATES * call.layer.block // call.layer.blocks)) not in latest:
             latest.clear()
@@ -197,6 +197,6 @@ def _no_masks_yet(call: Call, history: RunningMaps, kind: Kind) -> dict[tuple[in
 
 
 def _among_queries(call: Call, masks: Tensor) -> Tensor:
-    """From (batch, subjects, *grid) to (batch, queries, subjects)."""
+    """Reshape masks (batch, subjects, *grid) to (batch, queries, subjects), padded with False."""
     others = (call.picture.start, call.attention.q.shape[2] - call.picture.stop)
     return F.pad(masks.flatten(2), others).mT

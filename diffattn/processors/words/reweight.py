@@ -23,7 +23,7 @@ Multiplier = Annotated[float, Field(ge=0, le=MAX_WEIGHT)]
 
 
 class WordWeights(SelectiveProcessor):
-    """What Reweight and Emphasis share."""
+    """Multiplies the attention to words. Reweight and Emphasis build on this class."""
 
     renormalize: bool = True
     """Keep each query's attention summing to 1. False is Prompt-to-Prompt's form."""

@@ -1,4 +1,4 @@
-"""From maps (batch, subjects, frames, height, width) to masks of the same shape."""
+"""DeLeak's masks, made from maps of the shape (batch, subjects, frames, height, width)."""
 
 import math
 
@@ -16,7 +16,7 @@ def z_scores(maps: Tensor) -> Tensor:
 
 
 def thresholded(z: Tensor, threshold: float, radius: int | None, exclusive: bool) -> Tensor:
-    """Wherever a map is high, without specks of that radius."""
+    """Return masks of where each map exceeds `threshold`, without specks of that radius."""
     if radius is None:
         radius = int(math.sqrt(math.prod(z.shape[-2:])) / PUBLISHED_GRID + 0.49)
     masks = _smoothed(z > threshold, radius)
@@ -27,7 +27,7 @@ def thresholded(z: Tensor, threshold: float, radius: int | None, exclusive: bool
 
 
 def compact(z: Tensor, threshold: float) -> Tensor:
-    """In each frame, as many tokens as are above the threshold, but in one disc around a peak.
+    """Return a disc around each subject's peak, per frame, as large as its area above threshold.
 
     The highest peak chooses first, and the others must lie outside the discs already taken.
     """
@@ -52,7 +52,7 @@ def compact(z: Tensor, threshold: float) -> Tensor:
 
 
 def _smoothed(masks: Tensor, radius: int) -> Tensor:
-    """Open, then close with twice the radius, frame by frame, ignoring what is off the grid."""
+    """Apply a morphological opening to each frame, then a closing of twice the radius."""
 
     def dilate(x: Tensor, by: int) -> Tensor:
         return F.max_pool2d(x, 2 * by + 1, stride=1, padding=by)

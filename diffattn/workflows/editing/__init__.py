@@ -1,5 +1,5 @@
-"""The parts of Prompt-to-Prompt and its relatives.
+"""Prompt-to-Prompt, Dynamic Prompt Learning, and the processors that they attach.
 
-They all work on one call of the pipeline, whose first half of outputs follows the source prompt
-and whose second half follows the target.
+All work within one generation, in which the first half of the outputs follows the source prompt and
+the second half follows the target.
 """

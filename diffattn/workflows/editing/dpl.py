@@ -41,14 +41,14 @@ class DPL(PromptToPrompt):
     ]
     """The prompt's word or phrase for each thing in the picture."""
     iterations: Iterations = 21
-    """The most updates of their embeddings in each step."""
+    """The most updates of the subjects' embeddings in each step."""
     rate: Annotated[float, Field(gt=0, le=1)] = 0.05
     """How far an embedding moves in one update, relative to its size."""
     null_text: Iterations = 51
     """With an `image`: updates of the negative prompt in each step, by null-text inversion."""
 
     def baseline(self) -> "DPL":
-        """The same edit with inversion alone."""
+        """Return the same edit with inversion alone, for comparisons."""
         return self.model_copy(update={"iterations": 0})
 
     def _inversion(self, image: Image.Image, prompt: str) -> Processor:
@@ -66,6 +66,8 @@ class _State(Inverted):
 
 
 class PromptLearning(Inversion):
+    """Inverts a picture, and in each step tunes the embeddings of its subjects' words."""
+
     subjects: tuple[str, ...]
     iterations: int
     rate: float
@@ -124,7 +126,7 @@ class PromptLearning(Inversion):
 
 
 def _calls(now: Evaluation, inputs: Pass) -> tuple[list[Call], list[Call]]:
-    """Those in which the picture attends to the text and to itself, on the finest grid."""
+    """Run a side pass, and return its cross- and self-attention calls on the finest grid."""
     calls: list[Call] = []
     now.watch(inputs, calls.append)
     return by_kind(on_finest_grid(calls, "DPL"))
@@ -137,7 +139,7 @@ class _Offsets(NamedTuple):
 
 
 class WordEmbeddings:
-    """The tokens of these words, wherever they occur in the call's first and last prompt."""
+    """Holds trainable offsets to some words' input embeddings, leaving the encoders unchanged."""
 
     def __init__(self, now: Evaluation, words: Sequence[str]) -> None:
         prompts = now.batch.prompts
@@ -155,7 +157,7 @@ class WordEmbeddings:
         self._stock = now.encode(self._texts).embeddings.float()
 
     def change(self, now: Evaluation) -> Tensor:
-        """What the offsets add to the two encoded prompts: (2, tokens, channels)."""
+        """Return what the offsets add to the encoded source and target: (2, tokens, channels)."""
         with contextlib.ExitStack() as hooks:
             for each in self._entries:
                 hook = functools.partial(_with_offsets, each)
@@ -164,7 +166,7 @@ class WordEmbeddings:
             return now.encode(self._texts).embeddings.float() - self._stock
 
     def backward(self, now: Evaluation, gradient: Tensor) -> None:
-        """From a gradient by `change` to those of the offsets.
+        """Set the offsets' gradients, given the gradient with respect to `change`.
 
         It encodes anew, since offloading takes the encoders away while the denoiser runs.
         """
@@ -175,7 +177,7 @@ class WordEmbeddings:
 
 
 def _tables(encoder: Any) -> list[Any]:
-    """By their shape, since offloading unties their weights."""
+    """Return an encoder's token embedding modules, found by shape since offloading unties them."""
     main = encoder.get_input_embeddings()
     same = (each for each in encoder.modules() if isinstance(each, torch.nn.Embedding))
     return [each for each in same if each.weight.shape == main.weight.shape]
@@ -195,7 +197,7 @@ def _with_offsets(entries: _Offsets, table: Any, args: tuple[Tensor], out: Tenso
 
 
 def self_attention(calls: Sequence[Call]) -> Tensor:
-    """What each place gives each patch of the picture, over all calls: (rows, places, patches)."""
+    """Sum, over calls, each token's attention to each coarse patch: (rows, tokens, patches)."""
     _, height, width = calls[0].geometry.grid
     y, x = (torch.arange(n) * min(n, MOST_PATCHES) // n for n in (height, width))
     patches = F.one_hot((y[:, None] * min(width, MOST_PATCHES) + x).flatten())
@@ -209,9 +211,9 @@ def self_attention(calls: Sequence[Call]) -> Tensor:
 
 
 def background(maps: Tensor, features: Tensor | None) -> Tensor:
-    """From the subjects' maps, (subjects, places), to 1 on the clusters that none of them covers.
+    """Return 1 for tokens in clusters that no subject's map, (subjects, tokens), covers.
 
-    Without `features` to cluster by, each place stands alone.
+    Without `features` to cluster by, each token is its own cluster.
     """
     maps = (maps - maps.amin(1, keepdim=True)) / maps.amax(1, keepdim=True)
     if features is not None:
@@ -221,7 +223,7 @@ def background(maps: Tensor, features: Tensor | None) -> Tensor:
 
 
 def _clusters(points: Tensor) -> Tensor:
-    """k-means, from points that lie far apart: (points, clusters), with 1 for each member."""
+    """Run k-means from points that lie far apart, and return one-hot (points, clusters)."""
     centres = points[:1]
     while len(centres) < CLUSTERS:
         farthest = torch.cdist(points, centres).amin(1).argmax()

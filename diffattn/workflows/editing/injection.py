@@ -40,7 +40,9 @@ class _State:
 
 
 class Injection(Processor):
-    """P = (P_source · M + P_target · own) · w on the text's keys, and P_source on the picture's.
+    """Gives the target prompt's rows the attention probabilities of the source prompt's.
+
+    P = (P_source · M + P_target · own) · w on the text's keys, and P_source on the picture's.
 
     PV is linear in each row's probabilities, so it is the sum of both rows' own attention with
     other values: M w V for the source, and (own · w − 1) V on top of the target's result.
@@ -112,7 +114,7 @@ class Injection(Processor):
         return call.state.matrix
 
     def _factors(self, call: Call) -> Tensor:
-        """w: (batch, keys). It is 0 on padding, whose values mean nothing."""
+        """Return the weight of each key, (batch, keys), with 0 on padding."""
         a, keys = call.attention, call.find(self.weights)
         factors = keys.members.new_ones(len(a.k), a.k.shape[2])
         weights = constant(tuple(self.weights.values()), factors.device)
@@ -143,7 +145,10 @@ def alignment(
     length: int,
     replaces: bool,
 ) -> Tensor:
-    """M (source positions, target positions). A column of zeros is a token that keeps its own."""
+    """Return the matrix (source tokens, target tokens) of whose attention each target takes.
+
+    A column of zeros is a target token that keeps its own attention.
+    """
     matrix = torch.zeros(length, length)
     for old, new in zip(source, target, strict=True):
         for i, j, share in _links(old, new, replaces):
@@ -178,7 +183,7 @@ def _pieces(encoding: TokenizedPrompt) -> list[str]:
 
 
 def is_coarse(call: Call) -> bool:
-    """Whether the layer settles the layout. A UNet's fine ones draw texture, and blur words."""
+    """Return whether a layer decides the layout. A UNet's finest layers only draw texture."""
     geometry = call.geometry
     if not geometry.family.halves_grid:
         return True

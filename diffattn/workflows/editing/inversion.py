@@ -1,4 +1,4 @@
-"""The path from noise to a given picture, and holding a generation to it."""
+"""Inverting a given picture to noise, and keeping a generation on the path back to it."""
 
 from dataclasses import dataclass, field
 
@@ -76,7 +76,7 @@ class Inversion(Processor):
         return now.state.path
 
     def sources(self, now: Evaluation, inputs: Pass, part: Part) -> Pass:
-        """Their rows, on the path."""
+        """Return the source prompt's rows of one guidance part, with the inverted latents."""
         return _sources(inputs, part).with_latents(self.path(now)[inputs.index])
 
     def _null(self, now: Evaluation, inputs: Pass) -> Tensor:
@@ -96,7 +96,7 @@ class Inversion(Processor):
 
 
 def shifted(inputs: Pass, part: Part, offsets: Tensor) -> Pass:
-    """With these added to the part's embeddings. Each takes an equal run of its rows."""
+    """Add `offsets` to one part's embeddings, each to an equal run of rows, in a new Pass."""
     embeddings = inputs.embeddings.float()
     rows = [n for n, row in enumerate(inputs.rows) if row.part == part]
     offsets = F.pad(offsets, (0, 0, 0, embeddings.shape[1] - offsets.shape[1]))
@@ -120,7 +120,7 @@ def _inverted(now: Evaluation, clean: Tensor) -> list[Tensor]:
 
 
 def _moved(schedule: Schedule, latents: Tensor, prediction: Tensor, index: int, to: int) -> Tensor:
-    """One step in either direction: DDIM's, which for a flow model is Euler's."""
+    """Take one DDIM step from timestep `index` to `to`. For a flow model that is Euler's step."""
     alpha, sigma = schedule.level(index)
     clean = schedule.clean(latents, prediction, index)
     return schedule.noised(clean, (latents - alpha * clean) / sigma, to)

@@ -62,11 +62,11 @@ class PromptToPrompt(Workflow):
     words: Annotated[tuple[Word, ...], OneOrMore] = ()
     """Change only the place of these words, of either prompt. A mask can stand in for them."""
     threshold: Annotated[float, Field(gt=0, lt=1)] = 0.3
-    """That place is where their attention is above this share of its range."""
+    """The place of `words` is where their attention is above this share of its range."""
     cross_attention: Fraction = 0.8
     """The share of the steps in which the target attends to words as the source does."""
     self_attention: Fraction = 0.4
-    """The same for the picture's attention to itself. More keeps more of the shapes."""
+    """The share of the steps in which the target takes the source's self-attention, and shapes."""
     null_text: Iterations = 0
     """With an `image`: updates of the negative prompt in each step, by null-text inversion."""
     layers: Layers | None = None
@@ -79,7 +79,7 @@ class PromptToPrompt(Workflow):
         return self
 
     def baseline(self) -> "PromptToPrompt":
-        """The target from the same noise, left to itself."""
+        """Return a workflow that draws the target from the same noise, with no injection."""
         return PromptToPrompt(self.target, cross_attention=0, self_attention=0)
 
     def run(self, pipe: Pipeline, *processors: Processor, **arguments: Any) -> WorkflowOutput:
@@ -149,7 +149,7 @@ class PromptToPrompt(Workflow):
 
 
 def _paired(pipe: Pipeline, target: str, arguments: dict[str, Any]) -> dict[str, Any]:
-    """The call that makes all sources and then all targets, from the same noise."""
+    """Return the pipeline arguments that draw all sources, then all targets, from one noise."""
     copies = [arguments[name] for name in arguments if name.endswith("_per_prompt")]
     count = (copies and copies[0]) or 1
     paired = {"output_type": "pil", "return_dict": False}
@@ -170,7 +170,7 @@ def _paired(pipe: Pipeline, target: str, arguments: dict[str, Any]) -> dict[str,
 
 
 class MaskBlend(Processor):
-    """Within a mask that the user gives."""
+    """Keeps the target's latents equal to the source's outside a given mask."""
 
     mask: Region
 
@@ -180,7 +180,7 @@ class MaskBlend(Processor):
 
 
 class LocalBlend(Processor):
-    """Within the place where either picture has attended to some words so far."""
+    """Keeps the target's latents equal to the source's, except where either attends to `words`."""
 
     words: tuple[Word, ...]
     threshold: float
