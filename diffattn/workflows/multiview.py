@@ -17,7 +17,7 @@ CELLS_AT_ONCE = 1024
 
 
 class Multiview(ViewSettings, Workflow):
-    """One picture for each position map, drawn together so that they agree where they meet.
+    """Draw one picture for each position map, together, so that they agree where they meet.
 
     It calls the pipeline once, with Views, and merges the views' latents after each step. The maps
     do not give the object its outline. Built from the abstract of GenesisTex2 (arXiv 2409.18401).

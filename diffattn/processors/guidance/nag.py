@@ -45,7 +45,7 @@ class _State:
 
 
 class NAG(Processor):
-    """A negative prompt that needs no classifier-free guidance.
+    """Apply a negative prompt without classifier-free guidance.
 
     The picture's attention output is extrapolated away from the one that the negative prompt
     gives, its L1 norm is capped, and it is blended back. Normalized Attention Guidance (Chen et

@@ -52,7 +52,7 @@ class _State:
 
 
 class RegionalPrompts(Processor):
-    """A prompt, and LoRAs, for each region. The pipeline's own prompt draws the rest.
+    """Give each region its own prompt and LoRAs. The pipeline's own prompt draws the rest.
 
     Each region costs a pass of the denoiser, with its own text and LoRAs, in which only the region
     attends to the words. The predictions are blended by place, and at first each region is shown
