@@ -3,27 +3,15 @@
 To describe a model of your own, subclass `Family` and `register` it.
 """
 
+import inspect
 from typing import TypeVar
 
 from diffattn.compat import is_modular, uncompiled
 from diffattn.errors import ModelError, SettingError
-from diffattn.families import audio
-from diffattn.families.base import Family, Rotary
-from diffattn.families.image import (
-    chroma,
-    flux,
-    hidream,
-    lumina,
-    pixart,
-    qwen_image,
-    stable_diffusion,
-    unconditional,
-    z_image,
-)
+from diffattn.families import audio, flux, image, video
+from diffattn.families.base import Family, Rotary, Unknown
 from diffattn.families.streams import Stream, TracedStream
 from diffattn.families.tokens import Extras, Order, Tokens
-from diffattn.families.unknown import Unknown
-from diffattn.families.video import cogvideox, hunyuan_video, ltx_video, minimax, mochi, wan
 from diffattn.protocols import Denoiser, Pipeline
 
 __all__ = ["Extras", "Family", "Order", "Rotary", "Stream", "Tokens", "TracedStream", "register"]
@@ -35,7 +23,7 @@ F = TypeVar("F", bound=type[Family])
 
 
 def register(family: F) -> F:
-    """Use this description for its denoiser class from now on. Works as a class decorator."""
+    """Make diffattn use this Family for its denoiser class. Works as a class decorator."""
     is_family = isinstance(family, type) and issubclass(family, Family)
     if not (is_family and isinstance(getattr(family, "denoiser", None), str)):
         raise SettingError(
@@ -47,12 +35,13 @@ def register(family: F) -> F:
 
 
 def family_of(denoiser: type) -> Family:
+    """Return the family of a denoiser class, or `Unknown` if none is registered."""
     known = (FAMILIES[cls.__name__] for cls in denoiser.__mro__ if cls.__name__ in FAMILIES)
     return next(known, Unknown())
 
 
 def denoisers_of(pipe: Pipeline) -> dict[str, Denoiser]:
-    """One or more, by their names in the pipeline."""
+    """Return a pipeline's denoisers by component name, and raise if it has none."""
     found = {
         name: model for name in DENOISER_NAMES if (model := getattr(pipe, name, None)) is not None
     }
@@ -65,40 +54,16 @@ def denoisers_of(pipe: Pipeline) -> dict[str, Denoiser]:
 
 
 def denoiser_in(pipe: Pipeline) -> Denoiser:
-    """The first of them, uncompiled."""
+    """Return a pipeline's first denoiser, without any torch.compile wrapper."""
     return uncompiled(next(iter(denoisers_of(pipe).values())))
 
 
 def family_in(pipe: Pipeline) -> Family:
+    """Return the family of a pipeline's first denoiser."""
     return family_of(type(denoiser_in(pipe)))
 
 
-for _family in (
-    stable_diffusion.StableDiffusion,
-    stable_diffusion.StableDiffusion3,
-    flux.Flux,
-    flux.Flux2,
-    flux.Flux3,
-    chroma.Chroma,
-    hidream.HiDream,
-    lumina.Lumina2,
-    qwen_image.QwenImage,
-    qwen_image.QwenImage21,
-    z_image.ZImage,
-    pixart.PixArt,
-    pixart.Sana,
-    wan.Wan,
-    wan.WanVACE,
-    wan.WanAnimate,
-    cogvideox.CogVideoX,
-    hunyuan_video.HunyuanVideo,
-    hunyuan_video.HunyuanVideo15,
-    ltx_video.LTXVideo,
-    ltx_video.LTX2,
-    minimax.MiniMaxH3,
-    mochi.Mochi,
-    audio.AudioLDM2,
-    audio.StableAudio,
-    unconditional.UnconditionalUNet,
-):
-    register(_family)
+# Every class in these modules that names a denoiser is a built-in family.
+for _module in (image, flux, video, audio):
+    for _, _family in inspect.getmembers(_module, lambda each: hasattr(each, "denoiser")):
+        register(_family)

@@ -13,74 +13,76 @@ SDXL = "stabilityai/stable-diffusion-xl-base-1.0"
 PREFIX = "model.diffusion_model."
 
 
-class Home(NamedTuple):
+class Repo(NamedTuple):
+    """Names a hub repository that a single checkpoint file may belong to."""
+
     repository: str
     named: str = ""  # a pattern that its files' names match, where their weights look alike
     is_usual: bool = False  # taken, with a warning, if the name does not tell either
 
 
-def homes(header: Mapping[str, Tensor]) -> list[Home]:
-    """Every repository whose denoiser has these names and shapes, the more special first."""
+def base_repos(header: Mapping[str, Tensor]) -> list[Repo]:
+    """Return the repositories whose denoiser fits a file's tensors, the most specific first."""
     own = {key.removeprefix(PREFIX): value for key, value in header.items()}
     kind, repository = compat.single_file_kind(header)
     if kind == "flux-dev":
         return [
-            Home(f"{BFL}1-Kontext-dev", "kontext"),
-            Home(repository, r"flux.?1?.?(krea.)?dev", True),
+            Repo(f"{BFL}1-Kontext-dev", "kontext"),
+            Repo(repository, r"flux.?1?.?(krea.)?dev", True),
         ]
     if kind == "flux-2-dev" and "guidance_in.in_layer.weight" not in own:
         size = "9B" if any(key.startswith("double_blocks.7.") for key in own) else "4B"
-        cached = [Home(f"{BFL}2-klein-9b-kv", "kv")] if size == "9B" else []
+        cached = [Repo(f"{BFL}2-klein-9b-kv", "kv")] if size == "9B" else []
         return [
-            Home(f"{BFL}2-klein-base-{size}", "base"),
+            Repo(f"{BFL}2-klein-base-{size}", "base"),
             *cached,
-            Home(f"{BFL}2-klein-{size}", "klein"),
+            Repo(f"{BFL}2-klein-{size}", "klein"),
         ]
     if kind in ("wan-t2v-14B", "wan-i2v-14B") and "patch_embedding.weight" in own:
         return _of_wan(own)
     if kind == "v2":
-        return [Home(f"{SD2}1-base", "512|base"), Home(f"{SD2}1", "768", True)]
+        return [Repo(f"{SD2}1-base", "512|base"), Repo(f"{SD2}1", "768", True)]
     if kind == "inpainting_v2":
-        return [Home(f"{SD2}inpainting")]
+        return [Repo(f"{SD2}inpainting")]
     if kind == "z-image-turbo":
-        return [Home(repository, "turbo", True), Home("Tongyi-MAI/Z-Image", "base|z.image.bf16")]
+        return [Repo(repository, "turbo", True), Repo("Tongyi-MAI/Z-Image", "base|z.image.bf16")]
     if kind != "v1":
-        return [Home(repository)]
+        return [Repo(repository)]
     # diffusers takes whatever it does not recognise for Stable Diffusion 1.
     if "transformer_blocks.0.img_mod.1.weight" in own:
-        return [Home("Qwen/Qwen-Image-Edit", "edit"), Home("Qwen/Qwen-Image", "qwen.?image")]
+        return [Repo("Qwen/Qwen-Image-Edit", "edit"), Repo("Qwen/Qwen-Image", "qwen.?image")]
     if "label_emb.0.0.weight" in own or {"add_embedding.linear_1.weight", "conv_out.weight"} <= {
         *own
     }:
-        return [Home(SDXL)]
-    return [Home(repository)] if any(key.startswith("input_blocks.") for key in own) else []
+        return [Repo(SDXL)]
+    return [Repo(repository)] if any(key.startswith("input_blocks.") for key in own) else []
 
 
-def _of_wan(own: Mapping[str, Tensor]) -> list[Home]:
+def _of_wan(own: Mapping[str, Tensor]) -> list[Repo]:
     channels = own["patch_embedding.weight"].shape[1]
     if channels == 48:
-        return [Home(f"{WAN}2-TI2V-5B-Diffusers")]
+        return [Repo(f"{WAN}2-TI2V-5B-Diffusers")]
     if channels == 16:
         return [
-            Home(f"{WAN}2-T2V-A14B-Diffusers", r"wan.?2[._]?2|(high|low).?noise"),
-            Home(f"{WAN}1-T2V-14B-Diffusers", r"wan.?2[._]?1", True),
+            Repo(f"{WAN}2-T2V-A14B-Diffusers", r"wan.?2[._]?2|(high|low).?noise"),
+            Repo(f"{WAN}1-T2V-14B-Diffusers", r"wan.?2[._]?1", True),
         ]
     if not any(key.startswith("img_emb.") for key in own):
-        return [Home(f"{WAN}2-I2V-A14B-Diffusers")]
+        return [Repo(f"{WAN}2-I2V-A14B-Diffusers")]
     return [
-        Home(f"{WAN}1-I2V-14B-720P-Diffusers", "720"),
-        Home(f"{WAN}1-I2V-14B-480P-Diffusers", "480", True),
+        Repo(f"{WAN}1-I2V-14B-720P-Diffusers", "720"),
+        Repo(f"{WAN}1-I2V-14B-480P-Diffusers", "480", True),
     ]
 
 
 def expert_named(file_name: str) -> str | None:
-    """Which of two denoisers a file holds, if its name says."""
+    """Return which of Wan 2.2's two denoisers a file's name points to, or None."""
     found = {*re.findall(r"(?<![a-z])(high|low)(?:noise|(?![a-z]))", file_name.lower())}
     return {"high": "transformer", "low": "transformer_2"}[found.pop()] if len(found) == 1 else None
 
 
 def scheduler_changes(header: Mapping[str, Tensor]) -> dict[str, Any]:
-    """What a file's marker keys say of its training, which diffusers does not read."""
+    """Return the scheduler settings that a file's marker keys ask for and diffusers ignores."""
     changes: dict[str, Any] = {"prediction_type": "v_prediction"} if "v_pred" in header else {}
     if "ztsnr" in header:
         changes |= {"rescale_betas_zero_snr": True, "timestep_spacing": "trailing"}
@@ -88,6 +90,8 @@ def scheduler_changes(header: Mapping[str, Tensor]) -> dict[str, Any]:
 
 
 class Checkpoint(NamedTuple):
+    """Holds the configuration and file names by which a published model is recognised."""
+
     denoiser: str  # the name of its class
     config: Mapping[str, Any]  # the denoiser's
     pipeline: Mapping[str, Any]  # the pipeline's
@@ -144,5 +148,5 @@ _ADVICE: dict[str, Callable[[Checkpoint], Settings]] = {
 
 
 def advice(checkpoint: Checkpoint) -> Settings:
-    """The settings that its makers give, where its pipeline's defaults are others."""
+    """Return the settings that a model's makers advise, where they differ from the defaults."""
     return _ADVICE.get(checkpoint.denoiser, lambda _: {})(checkpoint)

@@ -11,12 +11,12 @@ from diffattn.errors import SettingError
 from diffattn.extend import Call, Edit, Processor, State
 from diffattn.extend.settings import changed
 from diffattn.families.base import Kind
-from diffattn.fitting.samples import Sample
+from diffattn.fitting import Sample
 from diffattn.processors.sparse.stored import Stored
 from diffattn.processors.sparse.thresholds import Calibrated
 
 
-class _Gauge(Processor):
+class _ThresholdRecorder(Processor):
     method: Any
     density: float
 
@@ -38,20 +38,20 @@ class _Gauge(Processor):
 
 
 def calibrate(samples: Iterable[Sample], method: Calibrated, density: float) -> Stored:
-    """The mean threshold for this density in dense generations, for each layer, step and head."""
+    """Return each layer's, step's and head's mean threshold that gives this density."""
     if not 0 < density < 1:
         raise SettingError(f"The density must lie between 0 and 1, not {density}.")
     always = changed(method, warmup_steps=0, warmup_layers=0)
-    gauge = _Gauge(method=always, density=density, layers=method.layers)
+    recorder = _ThresholdRecorder(method=always, density=density, layers=method.layers)
     for sample in samples:
-        sample([gauge])
-    if not gauge._found:
+        sample([recorder])
+    if not recorder._found:
         raise SettingError(
             f"No layer has min_tokens={method.min_tokens} picture tokens. Lower it, or use a "
             "larger size."
         )
     stored = Stored(type(method).__name__)
-    for layer, by_step in gauge._found.items():
+    for layer, by_step in recorder._found.items():
         # One of two denoisers sees only some steps, and the others take the nearest of those.
         seen = [step for step, rows in by_step.items() if rows]
         nearest = (min(seen, key=lambda each: abs(each - step)) for step in by_step)

@@ -1,4 +1,4 @@
-"""Which part of a picture a mask means."""
+"""Deciding which pixels a user's mask selects: the white, black, painted or erased ones."""
 
 import functools
 from typing import Literal
@@ -7,9 +7,9 @@ import numpy as np
 from PIL import Image, ImageChops
 
 from diffattn.errors import SettingError
-from diffattn.images.reading import say, terms
+from diffattn.images.reading import current_options, warn_once
 
-Part = Literal["white", "black", "painted", "erased"]
+MaskPart = Literal["white", "black", "painted", "erased"]
 SAMPLE_SIDE = 1024  # pixels of a large mask that tell what kind it is
 COLOURED = 96  # between a pixel's channels: more than a JPEG leaves on black and white
 MOST_LABELS = 32  # a mask with more values than this has soft edges, or a JPEG's noise
@@ -18,35 +18,37 @@ TINT = (255, 0, 255)
 
 
 class DoubtfulMask(SettingError):
-    """A mask that could mean two things. `doubt` says which, and `parts` are their names."""
+    """Raised for a mask that could select either of two `parts`. `doubt` explains why."""
 
     doubt: str
-    parts: tuple[Part, Part]
+    parts: tuple[MaskPart, MaskPart]
 
     def naming(self, setting: str) -> SettingError:
-        """Return the same refusal, with the setting that decides as its remedy."""
-        return SettingError(f"{self.doubt} Set {setting} to {' or '.join(self.parts)}.")
+        """Return this error with a message that tells the user to set `setting`."""
+        return SettingError(f"{self.doubt} Set {setting} to {' or '.join(self.parts)}.", self.field)
 
 
-def chosen(picture: Image.Image, part: Part | None, name: str, is_plain: bool) -> np.ndarray:
-    """Return True on that part of an L, RGB or RGBA picture, or on the one that it plainly means.
+def select_part(
+    picture: Image.Image, part: MaskPart | None, name: str, is_plain: bool
+) -> np.ndarray:
+    """Return True on a part of an L, RGB or RGBA mask. Without a `part`, infer which one.
 
     `is_plain` says that white is known to be the mask's colour, however much of it there is.
     """
     brightness = np.asarray(functools.reduce(ImageChops.lighter, picture.split()[:3]))
     opaque, top = _opaque(picture), brightness.max()
-    is_stated, is_auto = part is not None, terms().levels == "auto" and opaque.all()
+    is_stated, is_auto = part is not None, current_options().levels == "auto" and opaque.all()
     is_dim = is_auto and _is_dim(brightness)
-    bright = _off_ground(brightness) if is_dim else brightness > (0 if top == 1 else 127)
-    if part is None and not terms().tidy_pictures:
-        part = _guessed(picture, opaque)
+    bright = _foreground(brightness) if is_dim else brightness > (0 if top == 1 else 127)
+    if part is None and not current_options().tidy_pictures:
+        part = _guess_part(picture, opaque)
     elif part is None:
-        part = _meant(picture, opaque, name)
+        part = _infer_part(picture, opaque, name)
         if is_auto and top >= MOST_LABELS and not is_plain:
-            if 0.5 < np.count_nonzero(bright) / bright.size < 1 and _rim(bright).mean() > 2 / 3:
-                raise _doubt(name, "black on white", "black", "white")
+            if 0.5 < np.count_nonzero(bright) / bright.size < 1 and _border(bright).mean() > 2 / 3:
+                raise _doubtful(name, "black on white", "black", "white")
             if not is_dim and (_shades(brightness) < 128).sum() > 1:
-                raise _doubt(name, "grey and white on black", "painted", "white")
+                raise _doubtful(name, "grey and white on black", "painted", "white")
     if part == "erased":
         taken = ~opaque
     elif part != "painted":
@@ -54,29 +56,33 @@ def chosen(picture: Image.Image, part: Part | None, name: str, is_plain: bool) -
     elif not opaque.all():
         taken = opaque
     elif is_dim or not (taken := _coloured(picture)).any():
-        taken = _off_ground(brightness)
+        taken = _foreground(brightness)
     if not taken.any():
         if is_stated:
             raise SettingError(f"{name} has no {part} part. Name another.")
         raise SettingError(f"{name} is empty. Paint the part to change white.")
     share = np.count_nonzero(taken) / taken.size
     if is_dim and not is_stated:
-        say(f"{name} has no white, and is taken to mean all but its ground, {share:.1%} of it.")
+        warn_once(
+            f"{name} has no white, and is taken to mean all but its ground, {share:.1%} of it."
+        )
     elif not is_stated and (not opaque.all() or (not is_plain and 0.5 < share < 1)):
-        say(f"{name} is taken to mean its {part} part, {share:.1%} of it.")
+        warn_once(f"{name} is taken to mean its {part} part, {share:.1%} of it.")
     if part in ("white", "black") and not is_dim and _is_soft(_sample(picture)[..., :3].max(-1)):
-        say(f"{name} has shades of grey, which are cut at half: a part changes fully or stays.")
+        warn_once(
+            f"{name} has shades of grey, which are cut at half: a part changes fully or stays."
+        )
     return taken
 
 
 def marked(picture: Image.Image, mask: Image.Image) -> Image.Image:
-    """An RGB picture, with the chosen part of a mask of its size tinted."""
+    """Return a copy of an RGB picture, tinted where a mask of its size is white."""
     tinted = picture.copy()
     tinted.paste(TINT, mask=mask.point(lambda value: value // 2))
     return tinted
 
 
-def _doubt(name: str, kind: str, one: Part, other: Part) -> DoubtfulMask:
+def _doubtful(name: str, kind: str, one: MaskPart, other: MaskPart) -> DoubtfulMask:
     text = f"{name} is {kind}, and could mean its {one} part or its {other} part."
     error = DoubtfulMask(
         f"{text} Give an array that is True on the part that you mean, or in a recipe `mask_part`."
@@ -86,13 +92,13 @@ def _doubt(name: str, kind: str, one: Part, other: Part) -> DoubtfulMask:
 
 
 def _is_dim(brightness: np.ndarray) -> bool:
-    """Whether it has labels or grey strokes on a dark ground. A photograph has nothing flat."""
-    if not 1 < (top := brightness.max()) < WHITE or np.median(_rim(brightness)) > 127:
+    """Return whether a mask has flat labels or grey strokes on a dark background."""
+    if not 1 < (top := brightness.max()) < WHITE or np.median(_border(brightness)) > 127:
         return False
     return bool(top < MOST_LABELS or len(_shades(brightness)))
 
 
-def _rim(plane: np.ndarray) -> np.ndarray:
+def _border(plane: np.ndarray) -> np.ndarray:
     return np.concatenate([plane[0], plane[-1], plane[:, 0], plane[:, -1]])
 
 
@@ -109,9 +115,9 @@ def _shades(brightness: np.ndarray) -> np.ndarray:
     return np.flatnonzero(2 * flat > total)
 
 
-def _off_ground(brightness: np.ndarray) -> np.ndarray:
-    """Return True on whatever was drawn on a black or a white ground, in any shade."""
-    if np.median(_rim(brightness)) > 127:
+def _foreground(brightness: np.ndarray) -> np.ndarray:
+    """Return True on whatever was drawn on a black or white background, in any shade."""
+    if np.median(_border(brightness)) > 127:
         brightness = 255 - brightness
     low, high = int(brightness.min()), int(brightness.max())
     if high < MOST_LABELS or low == high:
@@ -140,7 +146,7 @@ def _sample(picture: Image.Image) -> np.ndarray:
 
 
 def _is_soft(brightness: np.ndarray) -> bool:
-    """Whether more of it is between dark and bright than smooth edges would be."""
+    """Return whether a mask has more mid-grey pixels than smooth edges would explain."""
     shades = brightness / max(1, brightness.max())
     return ((shades > 0.25) & (shades < 0.75)).sum() > 0.5 * (shades >= 0.75).sum()
 
@@ -153,7 +159,7 @@ def _is_one_colour(colours: np.ndarray) -> bool:
     return not len(colours) or np.ptp(colours, axis=0).max() <= 16
 
 
-def _meant(picture: Image.Image, opaque: np.ndarray, name: str) -> Part:
+def _infer_part(picture: Image.Image, opaque: np.ndarray, name: str) -> MaskPart:
     if not opaque.any():
         return "painted"
     sample = _sample(picture)
@@ -161,13 +167,13 @@ def _meant(picture: Image.Image, opaque: np.ndarray, name: str) -> Part:
     if opaque.all():
         has_no_black = colours.max(-1).min() > 127 and not _is_one_colour(colours)
         if has_no_black or _has_several_hues(colours):
-            raise _doubt(name, "a picture in several colours", "painted", "white")
+            raise _doubtful(name, "a picture in several colours", "painted", "white")
         return "white"
-    rim = _rim(opaque).mean()
+    border = _border(opaque).mean()
     area = np.count_nonzero(opaque)
     if _is_one_colour(colours):
-        if rim > 0.5 and area > opaque.size / 2:
-            raise _doubt(name, "a sheet of one colour with a gap", "erased", "painted")
+        if border > 0.5 and area > opaque.size / 2:
+            raise _doubtful(name, "a sheet of one colour with a gap", "erased", "painted")
         return "painted"
     is_framed = area == opaque.any(0).sum() * opaque.any(1).sum()  # only margins are clear
     if _is_drawing(colours):
@@ -175,20 +181,20 @@ def _meant(picture: Image.Image, opaque: np.ndarray, name: str) -> Part:
         if is_on_black and is_framed:
             return "white"
         if is_on_black or is_framed:
-            raise _doubt(name, "black and white with transparency", "erased", "white")
-    if rim < 0.5 and not is_framed:
-        raise _doubt(name, "a cut-out", "painted", "erased")
+            raise _doubtful(name, "black and white with transparency", "erased", "white")
+    if border < 0.5 and not is_framed:
+        raise _doubtful(name, "a cut-out", "painted", "erased")
     return "erased"
 
 
 def _has_several_hues(colours: np.ndarray) -> bool:
-    """White counts as one. A JPEG tints the edges of a colour on black, but not that far."""
+    """Return whether the bright pixels differ in hue by more than JPEG noise. White is a hue."""
     lit = colours[colours.max(-1) > 127]
     return bool(len(lit)) and np.ptp(lit / lit.max(-1, keepdims=True), axis=0).max() > 0.5
 
 
-def _guessed(picture: Image.Image, opaque: np.ndarray) -> Part:
-    """Return the likeliest part, and refuse nothing."""
+def _guess_part(picture: Image.Image, opaque: np.ndarray) -> MaskPart:
+    """Return the part that a mask most likely selects, without refusing a doubtful one."""
     if opaque.all():
         return "white"
     colours = np.asarray(picture)[opaque][:, :3]

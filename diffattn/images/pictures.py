@@ -1,4 +1,4 @@
-"""Pictures and masks as people have them, as plain 8-bit images."""
+"""Reading pictures and masks from files, text or arrays, as upright 8-bit sRGB images."""
 
 import base64
 import contextlib
@@ -13,13 +13,12 @@ from typing import Annotated, Any
 
 import numpy as np
 import pillow_heif
-from PIL import ExifTags, Image, ImageFile, ImageOps
+from PIL import ExifTags, Image, ImageCms, ImageFile, ImageOps
 from pydantic import BeforeValidator
 
 from diffattn.errors import SettingError
 from diffattn.images import masks, reading
-from diffattn.images.colours import in_srgb
-from diffattn.images.reading import in_words, say, terms
+from diffattn.images.reading import current_options, size_text, warn_once
 
 pillow_heif.register_heif_opener()
 
@@ -32,33 +31,35 @@ _DISTORTION = 0.1  # of the aspect ratio too
 _ROWS_AT_ONCE = 256  # of an array, which in float64 takes eight times its memory
 _IS_READ = "diffattn mask"  # in the `info` of a mask whose part has been chosen already
 _ONLY_INLINE = contextvars.ContextVar("only_inline", default=False)
+_SRGB_PRIMARIES = (1, 2)  # in a HEIC's numbered profile: BT.709, or none stated
+_PROBE = Image.fromarray((51 * np.indices((6, 6, 6))).astype(np.uint8).T.reshape(6, 36, 3).copy())
 
 
 def read_picture(source: Any, is_data: bool = False) -> Image.Image:
-    """An upright sRGB picture from a path, inline text, a PIL image or an array.
+    """Read a path, inline text, a PIL image or an array as an upright sRGB picture.
 
     What is transparent becomes white, as viewers show it. `is_data` is for depths, positions and
     the like, which no colour profile should change. A PIL image that needs nothing is not copied.
     """
     picture = _read(source, "picture", is_data)
     if picture.mode == "RGBA" and picture.getchannel("A").getextrema() != (255, 255):
-        say(f"{_named(source, 'The picture')} has transparent parts, which become white.")
+        warn_once(f"{_named(source, 'The picture')} has transparent parts, which become white.")
         picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture)
-    return _bare(picture, "RGB", source)
+    return _without_metadata(picture, "RGB", source)
 
 
 def read_rgba(source: Any, noun: str = "picture") -> Image.Image:
-    """An upright sRGB picture that keeps its transparency. `noun` is for messages."""
-    return _bare(_read(source, noun, is_data=noun == "mask"), "RGBA", source)
+    """Read an upright sRGB picture and keep its transparency. Messages call it `noun`."""
+    return _without_metadata(_read(source, noun, is_data=noun == "mask"), "RGBA", source)
 
 
 def read_mask(
     source: Any,
     size: tuple[int, int] | None = None,
-    part: masks.Part | None = None,
+    part: masks.MaskPart | None = None,
     is_drawn: bool = False,
 ) -> Image.Image:
-    """A mask of mode L, which is 255 on the chosen part and 0 elsewhere.
+    """Read a mask as an image of mode L, which is 255 on the chosen part and 0 elsewhere.
 
     Without a `part`, that is the white of a black-and-white mask, strokes of one colour on nothing,
     or what was erased from a picture, and a mask that could mean two things is refused. With
@@ -69,42 +70,44 @@ def read_mask(
     """
     name = _named(source, "The mask")
     picture = _read(source, "mask", is_data=True)
-    mask = _as_mask(masks.chosen(picture, part, name, is_drawn or _is_binary(source)))
+    mask = _as_mask(masks.select_part(picture, part, name, is_drawn or _is_binary(source)))
     if size is None or mask.size == size:
         return mask
     if not has_shape(mask.size, size):
         raise SettingError(
-            f"{name} is {in_words(mask.size)} and does not fit the picture, which is "
-            f"{in_words(size)}. Draw it on the picture, or on a scaled copy."
+            f"{name} is {size_text(mask.size)} and does not fit the picture, which is "
+            f"{size_text(size)}. Draw it on the picture, or on a scaled copy."
         )
     if _is_path(source):
-        say(f"{name} is scaled from {in_words(mask.size)} to the picture's {in_words(size)}.")
+        warn_once(
+            f"{name} is scaled from {size_text(mask.size)} to the picture's {size_text(size)}."
+        )
     return resized_mask(mask, size)
 
 
 def has_shape(size: tuple[int, int], of: tuple[int, int]) -> bool:
-    """Whether a picture of this size could be a scaled copy of one of that."""
+    """Return whether `size` has the aspect ratio of `of`, up to rounding."""
     (x, y), (width, height) = size, of
     return abs(x * height - y * width) <= _SHAPE_TOLERANCE * x * height + max(width, height) / 2
 
 
 def is_distorted(size: tuple[int, int], to: tuple[int, int]) -> bool:
-    """Whether resizing changes a picture's shape more than a model's rounding of sizes does."""
+    """Return whether resizing changes the aspect ratio more than a model's rounding does."""
     return abs(math.log(size[0] * to[1] / (size[1] * to[0]))) > _DISTORTION
 
 
 def resized_mask(mask: Image.Image, size: tuple[int, int]) -> Image.Image:
-    """Every new pixel that the chosen part touches is chosen, so that no thin stroke is lost."""
+    """Resize a mask so that every pixel it touches stays chosen, and no thin stroke is lost."""
     cover = np.asarray(mask.convert("F").resize(size, Image.Resampling.BOX))
     return _as_mask(cover > 0)
 
 
 def cropped(picture: Image.Image, shape: tuple[int, int], noun: str = "picture") -> Image.Image:
-    """Return the largest middle part of a picture that has the shape of that size, unscaled.
+    """Return the largest central crop of a picture that has the aspect ratio of `shape`.
 
     The picture is returned whole if it has that shape, or if the job's `fit` is stretch.
     """
-    if terms().fit == "stretch" or has_shape(picture.size, shape):
+    if current_options().fit == "stretch" or has_shape(picture.size, shape):
         return picture
     scale = min(picture.width / shape[0], picture.height / shape[1])
     width, height = (max(1, round(scale * side)) for side in shape)
@@ -113,19 +116,19 @@ def cropped(picture: Image.Image, shape: tuple[int, int], noun: str = "picture")
         middle = picture.crop((left, top, left + width, top + height))
     if picture.info.get(_IS_READ) and not middle.getbbox():
         raise SettingError(
-            f"The {noun} marks nothing in the middle {in_words(middle.size)} of its "
-            f"{in_words(picture.size)}, which is what fits {in_words(shape)}. Choose a `size` of "
+            f"The {noun} marks nothing in the middle {size_text(middle.size)} of its "
+            f"{size_text(picture.size)}, which is what fits {size_text(shape)}. Choose a `size` of "
             "its shape."
         )
-    say(
-        f"The {noun} is cropped from {in_words(picture.size)} to its middle "
-        f"{in_words(middle.size)}, which has the shape of {in_words(shape)}."
+    warn_once(
+        f"The {noun} is cropped from {size_text(picture.size)} to its middle "
+        f"{size_text(middle.size)}, which has the shape of {size_text(shape)}."
     )
     return middle
 
 
 def inline(picture: Image.Image) -> str:
-    """The picture as text, for a recipe that should need no other file."""
+    """Encode a picture as a PNG data URL, so that a recipe can hold it without a file."""
     picture.save(buffer := io.BytesIO(), "PNG")
     return INLINE + base64.b64encode(buffer.getvalue()).decode()
 
@@ -136,7 +139,7 @@ def is_inline(source: Any) -> bool:
 
 @contextlib.contextmanager
 def only_inline() -> Iterator[None]:
-    """Refuse all paths on this thread, whichever setting of whichever method holds them."""
+    """Refuse to read any picture from a path, in this block and on this thread."""
     token = _ONLY_INLINE.set(True)
     try:
         yield
@@ -165,7 +168,7 @@ def _as_mask(chosen: np.ndarray) -> Image.Image:
 
 
 def _is_binary(source: Any) -> bool:
-    """Whether a readable source holds truth values. A file may be a scan, so it never does."""
+    """Return whether a source holds truth values. A file may be a scan, so it never counts."""
     if is_inline(source):
         with reading.our_limits(), _opened(source) as picture:
             return picture.mode == "1"
@@ -188,14 +191,14 @@ def _is_path(source: Any) -> bool:
 
 
 def _read(source: Any, noun: str, is_data: bool) -> Image.Image:
-    """Upright, and of mode L, RGB or RGBA. It may be `source` itself, since copies are large."""
+    """Read an upright picture of mode L, RGB or RGBA. A PIL image may come back uncopied."""
     if _ONLY_INLINE.get() and _is_path(source):
         raise SettingError(f"This page reads no files that a visitor names. Upload the {noun}.")
     name = _named(source, f"The {noun}")
     try:
         with reading.our_limits():
             picture = _in_eight_bits(_upright(source, name), name)
-        picture = picture if is_data else in_srgb(picture, name)
+        picture = picture if is_data else _to_srgb(picture, name)
         return picture.convert("RGB") if picture.mode == "CMYK" else picture
     except SettingError:
         raise
@@ -221,9 +224,11 @@ def _upright(source: Any, name: str) -> Image.Image:
     with _opened(source) as picture:
         reading.check_size(picture.size)
         if getattr(picture, "is_animated", False) and picture.format not in _STILLS:
-            say(f"{name} has several frames, of which the first is taken.")
+            warn_once(f"{name} has several frames, of which the first is taken.")
         is_deep = picture.mode in ("RGB", "RGBA") and ";16" in str(picture.tile[:1])
-        is_deep = is_deep and picture.format in ("PNG", "TIFF") and terms().levels == "auto"
+        is_deep = (
+            is_deep and picture.format in ("PNG", "TIFF") and current_options().levels == "auto"
+        )
         ImageOps.exif_transpose(picture, in_place=True)
         if is_deep and np.asarray(picture)[..., :3].max() < 64:  # 14 bits at the most
             return _with_low_bytes(picture, source, name)
@@ -231,7 +236,7 @@ def _upright(source: Any, name: str) -> Image.Image:
 
 
 def _with_low_bytes(high: Image.Image, source: Any, name: str) -> Image.Image:
-    """Pillow keeps only the high bytes of 16-bit colour. The other byte order gives the low."""
+    """Reread a 16-bit colour file for the low bytes that Pillow drops, and scale it to 8 bits."""
     other = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
 
     def swapped(args: Any) -> Any:
@@ -252,18 +257,11 @@ def _with_low_bytes(high: Image.Image, source: Any, name: str) -> Image.Image:
 
 
 def _opened(source: Any) -> ImageFile.ImageFile:
-    return Image.open(_file(source), formats=[f for f in _FORMATS if _opens(f)])
-
-
-def _opens(format: str) -> bool:
     Image.init()
-    return format in Image.OPEN
-
-
-def _file(source: Any) -> Any:
+    formats = [each for each in _FORMATS if each in Image.OPEN]
     if is_inline(source):
-        return io.BytesIO(base64.b64decode(source.removeprefix(INLINE)))
-    return os.path.expanduser(source)
+        return Image.open(io.BytesIO(base64.b64decode(source.removeprefix(INLINE))), "r", formats)
+    return Image.open(os.path.expanduser(source), "r", formats)
 
 
 def _in_eight_bits(picture: Image.Image, name: str) -> Image.Image:
@@ -276,8 +274,8 @@ def _in_eight_bits(picture: Image.Image, name: str) -> Image.Image:
     return picture if picture.mode == mode else picture.convert(mode)
 
 
-def _bare(picture: Image.Image, mode: str, source: Any) -> Image.Image:
-    """Without its profile and its camera's data, which a user's own PIL image keeps."""
+def _without_metadata(picture: Image.Image, mode: str, source: Any) -> Image.Image:
+    """Return a picture in `mode`, with no profile or EXIF data, and leave `source` unchanged."""
     if picture.mode != mode or (picture is source and picture.info) or picture.format:
         picture = picture.convert(mode)
     picture.info.clear()
@@ -289,7 +287,7 @@ def _as_array(source: Any) -> np.ndarray:
 
 
 def _from_array(source: Any, name: str, is_deep: bool = False) -> Image.Image:
-    """Floats run to 1, and integers to 255. Those of 16 bits, or `is_deep`, may run to 65,535."""
+    """Convert an array to 8 bits. White is 1.0, 255, or up to 65,535 for uint16 or `is_deep`."""
     array = _as_array(source)
     if array.ndim == 3 and array.shape[-1] > 4 and len(array) <= 4:  # channels first, as in torch
         array = array.transpose(1, 2, 0)
@@ -306,8 +304,8 @@ def _from_array(source: Any, name: str, is_deep: bool = False) -> Image.Image:
         raise ValueError(f"its values should lie between 0 and {top}")
     if array.dtype.kind in "ui" and array.max() == 1:  # labels, which would all round to black
         top = 1
-    elif top == 65535 and terms().levels == "auto":
-        top = _white_of(array, name)
+    elif top == 65535 and current_options().levels == "auto":
+        top = _white_level(array, name)
     narrow = np.empty(array.shape, np.uint8)
     for start in range(0, len(array), _ROWS_AT_ONCE):
         rows = slice(start, start + _ROWS_AT_ONCE)
@@ -315,14 +313,14 @@ def _from_array(source: Any, name: str, is_deep: bool = False) -> Image.Image:
     return Image.fromarray(narrow)
 
 
-def _white_of(array: np.ndarray, name: str) -> Any:
+def _white_level(array: np.ndarray, name: str) -> Any:
     """Return white in each channel, since cameras store 10, 12 or 14 bits unscaled in 16."""
     has_alpha = array.ndim == 3 and array.shape[-1] in (2, 4)
     largest = int((array[..., :-1] if has_alpha else array).max())
     bits = max(8, largest.bit_length() + largest.bit_length() % 2)
     if bits == 16 or not (array % 257).any():  # multiples of 257 were widened from 8 bits
         return 65535
-    say(
+    warn_once(
         f"{name} has no value above {largest:,} in its 16 bits, and is read as one of {bits} bits. "
         "If it is meant to be that dark, set `levels` to fixed."
     )
@@ -330,3 +328,39 @@ def _white_of(array: np.ndarray, name: str) -> Any:
     if has_alpha and array[..., -1].max() > white:
         return np.array([white] * (array.shape[-1] - 1) + [65535])
     return white
+
+
+def _to_srgb(picture: Image.Image, name: str) -> Image.Image:
+    """Convert an L, RGB, RGBA or CMYK picture from its colour profile, if any, to sRGB."""
+    if not (embedded := picture.info.get("icc_profile")):
+        if picture.info.get("nclx_profile", {}).get("color_primaries", 1) not in _SRGB_PRIMARIES:
+            fact = f"{name} has wide or HDR colours but no ICC profile"
+            if current_options().tidy_pictures and current_options().levels == "auto":
+                raise SettingError(
+                    f"{fact}, and would come out pale. Export it in sRGB, or set `levels` to fixed "
+                    "to take its values as they are."
+                )
+            warn_once(f"{fact}, and is taken as sRGB.")
+        return picture
+    try:
+        profile = ImageCms.ImageCmsProfile(io.BytesIO(embedded))
+        is_grey = profile.profile.xcolor_space.strip() == "GRAY"
+        mode = "CMYK" if picture.mode == "CMYK" else "L" if is_grey else "RGB"
+        transform = ImageCms.buildTransform(profile, ImageCms.createProfile("sRGB"), mode, "RGB")
+    except (OSError, ImageCms.PyCMSError):
+        warn_once(f"{name} has a colour profile that cannot be used, and is taken as sRGB.")
+        return picture
+    probe = _PROBE.convert(mode)
+    if np.abs(np.asarray(transform.apply(probe), int) - probe.convert("RGB")).max() <= 1:
+        return picture  # one of the many profiles of sRGB itself
+    label = " ".join((profile.profile.profile_description or "unnamed").split())[:60]
+    if not current_options().tidy_pictures:
+        warn_once(
+            f"{name} has the colour profile {label!r}, which is ignored without `tidy_pictures`."
+        )
+        return picture
+    warn_once(f"{name} is converted from the colour profile {label!r} to sRGB.")
+    converted = transform.apply(picture if picture.mode == mode else picture.convert(mode))
+    if picture.mode == "RGBA":
+        converted.putalpha(picture.getchannel("A"))
+    return converted

@@ -1,13 +1,15 @@
-"""The terms on which pictures are read: their limits, and saying once what was assumed."""
+"""The options and size limits for reading pictures, and warnings that are given once a job."""
 
 import contextlib
 import contextvars
 import threading
 import warnings
 from collections.abc import Iterator
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple
 
 from PIL import Image, PngImagePlugin
+
+from diffattn.errors import DiffAttnError
 
 MOST_PIXELS = 2**28  # the largest sensors of phones have 200 million
 LONGEST_SIDE = 2**16 - 1  # as in a JPEG
@@ -18,8 +20,8 @@ Fit = Literal["crop", "stretch"]
 Levels = Literal["auto", "fixed"]
 
 
-class Terms(NamedTuple):
-    """The settings of a recipe that say how its pictures are read."""
+class ReadOptions(NamedTuple):
+    """Holds the settings of a recipe that say how its pictures are read."""
 
     # If off, colour profiles are ignored, the meaning of every mask is guessed, and large pictures
     # are worked on at their full size.
@@ -30,60 +32,61 @@ class Terms(NamedTuple):
     fit: Fit = "crop"  # what happens to a picture of another shape than the output
 
 
-class _HasTerms(Protocol):
-    @property
-    def tidy_pictures(self) -> bool: ...
-    @property
-    def levels(self) -> Levels: ...
-    @property
-    def fit(self) -> Fit: ...
-
-
 class _Job(NamedTuple):
-    terms: Terms
+    options: ReadOptions
     is_quiet: bool
-    said: set[str]
+    warned: set[str]
 
 
 _JOB = contextvars.ContextVar[_Job | None]("job", default=None)
 
 
 @contextlib.contextmanager
-def one_job(recipe: _HasTerms | None = None, quiet: bool = False) -> Iterator[None]:
-    """Read pictures on a recipe's terms, in this block and on this thread.
+def using_options(recipe: Any = None, quiet: bool = False) -> Iterator[None]:
+    """Read pictures with the options of a recipe or a ReadOptions, in this block and thread.
 
     Each warning is given only once, or with `quiet` not at all.
     """
-    own = Terms(recipe.tidy_pictures, recipe.levels, recipe.fit) if recipe else Terms()
+    own = ReadOptions(recipe.tidy_pictures, recipe.levels, recipe.fit) if recipe else ReadOptions()
     outer = _JOB.get() or _Job(own, quiet, set())
-    token = _JOB.set(_Job(own, quiet or outer.is_quiet, outer.said))
+    token = _JOB.set(_Job(own, quiet or outer.is_quiet, outer.warned))
     try:
         yield
     finally:
         _JOB.reset(token)
 
 
-def terms() -> Terms:
-    """Return the terms of the current job, or the defaults outside a job."""
-    return job.terms if (job := _JOB.get()) else Terms()
+def current_options() -> ReadOptions:
+    """Return the options of the enclosing `using_options` block, or the defaults."""
+    return job.options if (job := _JOB.get()) else ReadOptions()
 
 
-def say(text: str) -> None:
-    """Warn of what was assumed, ignored or resized."""
+def warn_once(text: str) -> None:
+    """Give a warning, unless the current job is quiet or has given it already."""
     if job := _JOB.get():
-        if job.is_quiet or text in job.said:
+        if job.is_quiet or text in job.warned:
             return
-        job.said.add(text)
+        job.warned.add(text)
     warnings.warn(text, stacklevel=2)
 
 
-def in_words(size: tuple[int, int]) -> str:
+@contextlib.contextmanager
+def errors_about(field: str) -> Iterator[None]:
+    """Set `field` on any error of ours that leaves this block without one."""
+    try:
+        yield
+    except DiffAttnError as error:
+        error.field = error.field or field
+        raise
+
+
+def size_text(size: tuple[int, int]) -> str:
     return "{}x{}".format(*size)
 
 
 def check_size(size: tuple[int, int]) -> None:
     if size[0] * size[1] > MOST_PIXELS or max(size) > LONGEST_SIDE:
-        raise ValueError(too_large(f"it is {in_words(size)},"))
+        raise ValueError(too_large(f"it is {size_text(size)},"))
 
 
 def too_large(start: str) -> str:
@@ -95,7 +98,7 @@ def too_large(start: str) -> str:
 
 @contextlib.contextmanager
 def our_limits() -> Iterator[None]:
-    """For opening and cropping, where Pillow's own would refuse a phone's largest photographs."""
+    """Raise Pillow's size limits in this block, so that the largest phone photographs open."""
     with _PILLOWS_LIMITS:
         before = Image.MAX_IMAGE_PIXELS, PngImagePlugin.MAX_TEXT_MEMORY
         Image.MAX_IMAGE_PIXELS, PngImagePlugin.MAX_TEXT_MEMORY = MOST_PIXELS, _MOST_TEXT

@@ -12,7 +12,7 @@ from pydantic import Field
 from torch import Tensor
 
 from diffattn.core.attach.api import attach
-from diffattn.errors import ModelError, SettingError
+from diffattn.errors import ModelError
 from diffattn.extend import (
     Evaluation,
     Fraction,
@@ -29,8 +29,8 @@ from diffattn.images.pictures import resized_mask
 from diffattn.processors.inpainting.painta import PAIntA
 from diffattn.processors.inpainting.rasg import RASG
 from diffattn.protocols import Pipeline
-from diffattn.workflows.canvas import framed, warn_of_coarser_work, working_size
-from diffattn.workflows.pipelines import check_classic
+from diffattn.workflows.pipelines import checked_pictures, per_picture
+from diffattn.workflows.sizes import read_and_crop, warn_of_coarser_work, working_size
 
 MARGINS_PER_SIDE = 80
 UPSCALING = {"num_inference_steps": 20, "guidance_scale": 7.5, "noise_level": 20}
@@ -50,7 +50,7 @@ class Inpaint(Workflow):
     loads = ("upscaler",)
 
     strength: Fraction = 0.1
-    """Of RASG, which guides the words into the hole by gradients. 0 turns it off."""
+    """The strength of RASG, which guides the words into the hole by gradients. 0 turns it off."""
     painta: bool = True
     """Keep the hole from copying surroundings that do not match the words."""
     words: Annotated[tuple[Word, ...], Field(min_length=1), OneOrMore] | None = None
@@ -58,18 +58,22 @@ class Inpaint(Workflow):
     margin: Annotated[int, Field(ge=0, le=1024)] | None = None
     """Pixels around the mask that may change too. By default 1/80 of the longer side."""
     upscaler: str | None = None
-    """A model such as stabilityai/stable-diffusion-x4-upscaler, for pictures above that area."""
+    """A model such as stabilityai/stable-diffusion-x4-upscaler, for large pictures."""
 
     def baseline(self) -> Workflow:
         return self.model_copy(update={"strength": 0.0, "painta": False})
 
     def run(self, pipe: Pipeline, *processors: Processor, **arguments: Any) -> WorkflowOutput:
-        """`upscaler` is the loaded pipeline, if there is to be one."""
-        image, mask, upscaler = (arguments.pop(n, None) for n in ("image", "mask", "upscaler"))
-        check_classic(self, pipe, upscaler)
-        self.check_pictures(image, mask)
-        _check_upscaler(upscaler, self.upscaler)
-        image, mask = framed(self, image, mask, arguments)
+        """Repaint the `mask` of `image`. Pass any `upscaler` as a loaded pipeline."""
+        image, mask = checked_pictures(self, pipe, arguments)
+        upscaler = arguments.pop("upscaler", None)
+        if upscaler is not None and not hasattr(upscaler, "low_res_scheduler"):
+            raise ModelError(
+                f"The upscaler is a {type(upscaler).__name__}. Give a "
+                "StableDiffusionUpscalePipeline.",
+                field="Inpaint.upscaler",
+            )
+        image, mask = read_and_crop(self, image, mask, arguments)
         if upscaler is None:
             size, _ = working_size(pipe, image.size, arguments)
             warn_of_coarser_work(size, image.size, "crop it, set `size` or name an `upscaler`")
@@ -84,7 +88,7 @@ class Inpaint(Workflow):
         arguments: dict[str, Any],
         upscaler: Any = None,
     ) -> WorkflowOutput:
-        """`run`, for a picture and a mask that have been read and are of one size."""
+        """Repaint a picture whose mask has been read and checked, and is of the same size."""
         size, stride = working_size(pipe, image.size, arguments)
         arguments |= {"width": size[0], "height": size[1], "output_type": "pil"}
 
@@ -108,9 +112,7 @@ class Inpaint(Workflow):
         if upscaler is not None:
             shared = {"generator": arguments.get("generator")}
             for name in ("prompt", "negative_prompt"):  # it wants one of each for each picture
-                texts = arguments.get(name) or ""
-                texts = [texts] if isinstance(texts, str) else texts
-                shared[name] = [each for each in texts for _ in range(len(pictures) // len(texts))]
+                shared[name] = per_picture(arguments.get(name) or "", len(pictures))
             with attach(upscaler, KeepKnownSharp(picture=image, hole=mask)) as run:
                 pictures = upscaler(image=pictures, **shared, **UPSCALING).images
             report = Report(report.entries + run.report().entries, report.speed)
@@ -124,7 +126,7 @@ class Inpaint(Workflow):
 
 
 class _Known(Processor):
-    """A picture whose part outside the hole is to be kept."""
+    """Holds a picture whose part outside the hole is to be kept."""
 
     picture: Any
     hole: Any
@@ -133,7 +135,7 @@ class _Known(Processor):
         return {}
 
     def known(self, now: Evaluation) -> tuple[Tensor, Tensor]:
-        """The picture's latents, and 1 on the cells that the hole touches."""
+        """Return the picture's latents, and a mask that is 1 on the cells that the hole touches."""
         if "clean" not in now.state:
             now.state["clean"] = now.encode_picture(self.picture)
             now.state["hole"] = now.encode_mask(self.hole)
@@ -141,7 +143,7 @@ class _Known(Processor):
 
 
 class KeepKnown(_Known):
-    """Masked generation: outside the hole, each step's latents are the picture's, noised."""
+    """Replaces the latents outside the hole with the picture's, noised, after each step."""
 
     def after_step(self, now: Evaluation, stepped: Stepped) -> Tensor:
         (clean, hole), schedule = self.known(now), now.schedule
@@ -152,7 +154,7 @@ class KeepKnown(_Known):
 
 
 class KeepKnownSharp(_Known):
-    """x₀ ← w·x₀ + (1 − w)·picture at each step, with ε unchanged and w the softened hole."""
+    """Sets x₀ ← w·x₀ + (1 − w)·picture at each step, with ε unchanged and w the blurred hole."""
 
     def after_step(self, now: Evaluation, stepped: Stepped) -> Tensor:
         (clean, hole), schedule = self.known(now), now.schedule
@@ -166,12 +168,3 @@ def _softened(hole: Tensor) -> Tensor:
     bell = (-(offsets**2) / (2 * SOFT_SIGMA**2)).softmax(0)
     wider = F.pad(dilated(hole, SOFT_MARGIN)[None], (SOFT_RADIUS,) * 4, mode="replicate")
     return F.conv2d(wider, torch.outer(bell, bell)[None, None])[0]
-
-
-def _check_upscaler(upscaler: Any, name: str | None) -> None:
-    if name and upscaler is None:
-        raise SettingError(f"Outside a recipe, call run with upscaler=diffattn.load({name!r}).")
-    if upscaler is not None and not hasattr(upscaler, "low_res_scheduler"):
-        raise ModelError(
-            f"The upscaler is a {type(upscaler).__name__}. Give a StableDiffusionUpscalePipeline."
-        )

@@ -1,7 +1,6 @@
 """Several views of one object, from one prompt."""
 
 import inspect
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,13 +11,13 @@ from diffattn.errors import ModelError
 from diffattn.extend import Evaluation, Fraction, Processor, Stepped, Workflow, WorkflowOutput
 from diffattn.processors.layout.views import Views, ViewSettings, places_of, read_map
 from diffattn.protocols import Pipeline
-from diffattn.workflows.pipelines import check_classic
+from diffattn.workflows.pipelines import checked_pictures
 
 CELLS_AT_ONCE = 1024
 
 
 class Multiview(ViewSettings, Workflow):
-    """One picture for each position map, drawn together so that they agree where they meet.
+    """Draw one picture for each position map, together, so that they agree where they meet.
 
     It calls the pipeline once, with Views, and merges the views' latents after each step. The maps
     do not give the object its outline. Built from the abstract of GenesisTex2 (arXiv 2409.18401).
@@ -27,16 +26,11 @@ class Multiview(ViewSettings, Workflow):
     merge: Fraction = 0.75
     """The share of the run in which the views are averaged where they meet. 0 turns it off."""
 
-    def __init__(self, positions: Sequence[Any], **settings: Any) -> None:
-        settings["positions"] = positions
-        super().__init__(**settings)
-
     def baseline(self) -> Workflow:
         return self.model_copy(update={"strength": 0.0, "merge": 0.0})
 
     def run(self, pipe: Pipeline, *processors: Processor, **arguments: Any) -> WorkflowOutput:
-        check_classic(self, pipe)
-        self.check_pictures(arguments.pop("image", None), arguments.pop("mask", None))
+        checked_pictures(self, pipe, arguments)
         if "num_images_per_prompt" not in inspect.signature(pipe.__call__).parameters:
             raise ModelError(
                 f"Multiview needs a text-to-image pipeline, not a {type(pipe).__name__}."
@@ -51,7 +45,7 @@ class Multiview(ViewSettings, Workflow):
 
 
 class MergeViews(Processor):
-    """x₀ ← the mean of x₀ over the views that see a cell's point, with ε unchanged."""
+    """Sets x₀ to its mean over the views that see a cell's point, with ε unchanged."""
 
     positions: tuple[str, ...]
 
@@ -75,9 +69,9 @@ class MergeViews(Processor):
 
 
 def _matches(places: Tensor, reach: float) -> tuple[Tensor, Tensor]:
-    """Each view's nearest cell to every cell of all, and if it is in reach: (views, views, cells).
+    """Return each view's nearest cell to every cell, and whether that is within `reach`.
 
-    Within its own view, a cell of the object matches itself.
+    Both are (views, views, cells). Within its own view, a cell of the object matches itself.
     """
     points, on_object = places[..., :3], places[..., 3] > 0
     nearest, is_match = [], []

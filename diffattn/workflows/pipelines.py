@@ -1,19 +1,19 @@
-"""Other stock pipelines around the same models."""
+"""Checking the pipeline that a workflow is given, and building others from its components."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from diffattn import compat
 from diffattn.call_defaults import set_call_defaults
-from diffattn.errors import ModelError
-from diffattn.families import family_in
+from diffattn.errors import ModelError, SettingError
+from diffattn.extend import Workflow
 from diffattn.families.base import Family
 from diffattn.protocols import Pipeline
 
 
 def check_classic(workflow: object, *pipes: Any) -> None:
-    """Workflows encode prompts and swap pipelines, for which modular ones have no common way."""
+    """Raise if any pipeline is modular, since workflows encode prompts and swap pipelines."""
     for pipe in filter(compat.is_modular, pipes):
         raise ModelError(
             f"{type(workflow).__name__} needs a classic pipeline, and {type(pipe).__name__} is "
@@ -21,8 +21,21 @@ def check_classic(workflow: object, *pipes: Any) -> None:
         )
 
 
+def checked_pictures(
+    workflow: Workflow, pipe: Pipeline, arguments: dict[str, Any]
+) -> tuple[Any, Any]:
+    """Check what a workflow's `run` is given, and take `image` and `mask` out of `arguments`."""
+    image, mask = arguments.pop("image", None), arguments.pop("mask", None)
+    check_classic(workflow, pipe, *map(arguments.get, workflow.loads))
+    workflow.check_pictures(image, mask)
+    for key, name in workflow.models().items():
+        if arguments.get(key) is None:
+            raise SettingError(f"Outside a recipe, call run with {key}=diffattn.load({name!r}).")
+    return image, mask
+
+
 def class_from_picture(cls: type, family: Family, config: Mapping[str, Any]) -> Any:
-    """The image-to-image or image-to-video pipeline for the parts of this one."""
+    """Return the image-to-image or image-to-video pipeline class that matches `cls`."""
     import diffusers
     from diffusers.pipelines.auto_pipeline import AUTO_IMAGE2IMAGE_PIPELINES_MAPPING
 
@@ -36,6 +49,7 @@ def class_from_picture(cls: type, family: Family, config: Mapping[str, Any]) -> 
 
 
 def class_with_controlnet(cls: type, controlnet: type) -> Any:
+    """Return the pipeline class that is `cls` with this class of ControlNet."""
     from diffusers.pipelines.auto_pipeline import AUTO_TEXT2IMAGE_PIPELINES_MAPPING
 
     key = f"{_auto_key(cls)}-controlnet{'-union' if 'Union' in controlnet.__name__ else ''}"
@@ -51,8 +65,11 @@ def _auto_key(cls: type) -> str:
     return next((key for key, each in pairs if each.__name__ == cls.__name__), "")
 
 
-def twin(pipe: Pipeline, cls: Any, **more: Any) -> Any:
-    """A pipeline of that class with these parts and call defaults. `from_pipe` would cast them."""
+def from_pipe(pipe: Pipeline, cls: Any, **more: Any) -> Any:
+    """Build a `cls` from a pipeline's components and call defaults, and any `more` components.
+
+    Unlike diffusers' method of this name, it leaves their dtypes alone.
+    """
     known = {**pipe.config, **pipe.components, **more}
     parameters = list(inspect.signature(cls.__init__).parameters.values())[1:]
     wanted = [each.name for each in parameters if each.name in known or each.default is each.empty]
@@ -62,5 +79,7 @@ def twin(pipe: Pipeline, cls: Any, **more: Any) -> Any:
     return built
 
 
-def from_picture(pipe: Pipeline) -> Any:
-    return twin(pipe, class_from_picture(type(pipe), family_in(pipe), pipe.config))
+def per_picture(prompts: str | Sequence[str], pictures: int) -> list[str]:
+    """Repeat a call's prompts, so that each of its pictures has one."""
+    texts = [prompts] if isinstance(prompts, str) else prompts
+    return [each for each in texts for _ in range(pictures // len(texts))]

@@ -1,11 +1,11 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-from diffattn.extend import Call, Edit, Layer, OneOrMore, Output, Recompute, Word, index_of
+from diffattn.extend import Call, Edit, Layer, OneOrMore, Output, Recompute, index_of
 from diffattn.families.base import Family, Kind
 from diffattn.kernels.dense import widen
 from diffattn.processors.analysis.observer import WordObserver
@@ -14,7 +14,7 @@ from diffattn.processors.analysis.recording import Recording, mean_of_heads
 
 @dataclass
 class _Flow:
-    """How much of each token stems from each word, so far in one evaluation of the denoiser."""
+    """Tracks how much of each token stems from each word, during one forward pass."""
 
     step: int
     layers: set[Layer] = field(default_factory=set)
@@ -36,10 +36,6 @@ class Rollout(WordObserver):
 
     per: Annotated[tuple[Literal["step"], ...], OneOrMore] = ()
     """With step, also keep a map for each step."""
-
-    def __init__(self, words: Sequence[Word], **settings: Any) -> None:
-        settings["words"] = words
-        super().__init__(**settings)
 
     @property
     def labels(self) -> tuple[str, ...]:
@@ -96,7 +92,7 @@ class Rollout(WordObserver):
 
 
 def _flow_of(call: Call) -> _Flow:
-    """That of these rows. A layer that comes round again begins another evaluation."""
+    """Return the flow of this call's rows, starting a new one with each forward pass."""
     flows: dict[object, _Flow] = call.state.flows
     flow = flows.get(rows := tuple(call.batch.rows))
     if flow is None or flow.step != call.step or call.layer in flow.layers:

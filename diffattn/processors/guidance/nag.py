@@ -1,7 +1,7 @@
 import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Any, ClassVar, NamedTuple
+from typing import Annotated, ClassVar, NamedTuple
 
 import torch
 from pydantic import Field, StringConstraints
@@ -29,7 +29,7 @@ from diffattn.protocols import Denoiser
 
 
 class _Words(NamedTuple):
-    """The negative prompt, as one layer sees it."""
+    """Holds the negative prompt's keys and values in one layer."""
 
     k: Tensor
     v: Tensor
@@ -45,7 +45,7 @@ class _State:
 
 
 class NAG(Processor):
-    """A negative prompt that needs no classifier-free guidance.
+    """Apply a negative prompt without classifier-free guidance.
 
     The picture's attention output is extrapolated away from the one that the negative prompt
     gives, its L1 norm is capped, and it is blended back. Normalized Attention Guidance (Chen et
@@ -64,10 +64,6 @@ class NAG(Processor):
     prompt_settings: ClassVar[tuple[str, ...]] = ("negative",)
     is_positive_only: ClassVar[bool] = True
     runs_side_passes: ClassVar[bool] = True
-
-    def __init__(self, negative: str, **settings: Any) -> None:
-        settings["negative"] = negative
-        super().__init__(**settings)
 
     def layer_kinds(self) -> Sequence[Kind]:
         return ("cross", "joint")
@@ -136,7 +132,7 @@ def _weights(call: Call) -> Bias | None:
 
 
 def _with_words(call: Call, a: AttentionInputs, words: _Words) -> dict[str, Tensor | None]:
-    """The call's keys, values and mask, with the negative prompt in place of its text."""
+    """Return the call's keys, values and mask, with the negative prompt in place of its text."""
 
     def swapped(own: Tensor, other: Tensor, axis: int) -> Tensor:
         before, _, after = own.tensor_split([call.text.start, call.text.stop], axis)

@@ -1,6 +1,6 @@
 import math
 from collections.abc import Sequence
-from typing import Annotated, Any, ClassVar, NamedTuple, Self
+from typing import Annotated, ClassVar, NamedTuple, Self
 
 import torch
 from pydantic import Field, model_validator
@@ -17,7 +17,7 @@ ADAM_EPSILON = 1e-3
 NEGLECTED = 0.5  # above this neglect, a subject has no place whose conflicts would matter
 
 
-class _Found(NamedTuple):
+class _Best(NamedTuple):
     noise: Tensor
     cost: Tensor  # of each row; -inf once it is good enough
 
@@ -45,17 +45,13 @@ class OptiPrune(Processor):
     neglect: Fraction = 0.2
     """A noise is good enough if 1 − the peak of each subject's map is below this."""
     conflict: Fraction = 0.3
-    """And if the overlap of the subjects' self-attention, at most 0.5, is below this."""
+    """A good noise also keeps the overlap of subjects' self-attention, at most 0.5, below this."""
     layers: Layers | None = None
     """Block numbers, module names or globs. By default from 1/4 to 5/8 of the model's depth."""
 
     is_positive_only: ClassVar[bool] = True
     runs_side_passes: ClassVar[bool] = True
     usual_depth: ClassVar[tuple[float, float]] = (4 / 16, 10 / 16)
-
-    def __init__(self, subjects: Sequence[Word], **settings: Any) -> None:
-        settings["subjects"] = subjects
-        super().__init__(**settings)
 
     @model_validator(mode="after")
     def _covers_the_start(self) -> Self:
@@ -82,7 +78,7 @@ class OptiPrune(Processor):
         own = now.latents / spread
         is_positive = [row.part == "positive" for row in now.batch.rows]
         has_words = now.find(self.subjects).members[is_positive].flatten(1).any(1)
-        best, start = _Found(own, torch.where(has_words, math.inf, -math.inf)), own
+        best, start = _Best(own, torch.where(has_words, math.inf, -math.inf)), own
         for attempt in range(self.tries):
             noise = torch.stack([_redrawn(each, attempt) for each in own]) if attempt else own
             found = self._optimise(now, inputs, spread, noise, best, self.iterations)
@@ -101,10 +97,10 @@ class OptiPrune(Processor):
         inputs: Pass,
         spread: float,
         noise: Tensor,
-        best: _Found,
+        best: _Best,
         updates: int,
-    ) -> _Found:
-        """Descend from `noise`, in the rows that still need it, and keep the best that was seen."""
+    ) -> _Best:
+        """Optimise `noise` in the rows that are not yet good enough, and return the best seen."""
         mean, log_variance = (torch.zeros_like(noise).requires_grad_() for _ in range(2))
         adam = torch.optim.Adam([mean, log_variance], self.rate, eps=ADAM_EPSILON)
         for update in range(updates + 1):
@@ -122,7 +118,7 @@ class OptiPrune(Processor):
             cost = torch.full_like(best.cost, math.inf)
             cost[rows] = torch.where(is_good, -math.inf, neglect + conflict).detach().to(cost)
             kept = torch.where(_per_row(cost < best.cost), tried.detach(), best.noise)
-            best = _Found(kept, torch.minimum(cost, best.cost))
+            best = _Best(kept, torch.minimum(cost, best.cost))
             if update < updates:
                 adam.step()
                 self._pull_back(mean, log_variance)
@@ -135,7 +131,7 @@ class OptiPrune(Processor):
 
     @torch.no_grad()
     def _pull_back(self, mean: Tensor, log_variance: Tensor) -> None:
-        """Towards 0, onto the bound. The divergence is nearly quadratic in both."""
+        """Scale both tensors in place, so that the KL divergence is about within its bound."""
         terms = mean.square() + log_variance.expm1() - log_variance
         divergence = terms.flatten(1).mean(1) / 2
         factor = _per_row((self.divergence / divergence.clamp(min=self.divergence)).sqrt())
@@ -144,7 +140,7 @@ class OptiPrune(Processor):
 
 
 def _redrawn(noise: Tensor, attempt: int) -> Tensor:
-    """Seeded by the signs of an output's own noise, so that its batch makes no difference."""
+    """Return new noise, seeded by an output's own so that its batch makes no difference."""
     signs = (noise.flatten()[:32] > 0).tolist()
     seed = attempt + sum(sign << place for place, sign in enumerate(signs))
     return torch.randn(noise.shape, generator=torch.Generator().manual_seed(seed)).to(noise)

@@ -1,7 +1,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated
 
 import torch
 import torch.nn.functional as F
@@ -21,16 +21,16 @@ from diffattn.extend import (
     index_of,
 )
 from diffattn.families.base import Family, Kind
-from diffattn.images.masks import DoubtfulMask, Part
+from diffattn.images.masks import DoubtfulMask, MaskPart
 from diffattn.images.pictures import Picture, cropped, read_mask, read_picture
-from diffattn.images.reading import in_words, say
+from diffattn.images.reading import errors_about, size_text, warn_once
 
 TINY = 1e-8  # keeps 1 / difference finite
 
 
 @dataclass
 class _State:
-    """All are (outputs or 1, channels or 1, 1, height, width)."""
+    """Holds tensors of the shape (outputs or 1, channels or 1, 1, height, width)."""
 
     original: Tensor
     noise: Tensor
@@ -50,17 +50,13 @@ class AnomalyDiffusion(SelectiveProcessor):
     image: Picture
     """The picture to change."""
     mask: Picture
-    """White where it should change."""
+    """White where the picture should change."""
     strength: Annotated[float, Field(ge=1, le=100)] = 1.5
     """The largest factor on the words' logits. 1 leaves plain masked generation."""
     dilation: Fraction = 0.25
     """How far the mask is widened at first, as a share of the picture's side. It shrinks to 0."""
-    mask_part: Part | None = None
+    mask_part: MaskPart | None = None
     """The part of the mask that is meant, where that is not plain."""
-
-    def __init__(self, words: Sequence[Word], **settings: Any) -> None:
-        settings["words"] = words
-        super().__init__(**settings)
 
     def layer_kinds(self) -> Sequence[Kind]:
         return ("cross", "joint")
@@ -104,18 +100,20 @@ class AnomalyDiffusion(SelectiveProcessor):
         return F.max_pool2d(mask[0], 2 * radius + 1, 1, radius)[None]
 
     def _read(self, now: Evaluation) -> _State:
-        picture, latents = read_picture(self.image), now.latents
+        with errors_about("AnomalyDiffusion.image"):
+            picture, latents = read_picture(self.image), now.latents
         (height, width), stride = latents.shape[3:], now.geometry.vae_stride[1]
         size = (width * stride, height * stride)
         try:
-            hole = read_mask(self.mask, picture.size, self.mask_part)
+            with errors_about("AnomalyDiffusion.mask"):
+                hole = read_mask(self.mask, picture.size, self.mask_part)
+                picture, hole = cropped(picture, size), cropped(hole, size, "mask")
         except DoubtfulMask as error:
             raise error.naming("AnomalyDiffusion's `mask_part`") from None
-        picture, hole = cropped(picture, size), cropped(hole, size, "mask")
         if picture.size != size:
-            say(
-                f"The picture is scaled from {in_words(picture.size)} to the output's "
-                f"{in_words(size)}. Set `size` for another."
+            warn_once(
+                f"The picture is scaled from {size_text(picture.size)} to the output's "
+                f"{size_text(size)}. Set `size` for another."
             )
         original = now.encode_picture(picture)
         mask = now.encode_mask(hole)[None, None, None]

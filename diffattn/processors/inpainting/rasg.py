@@ -1,7 +1,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
@@ -26,21 +26,17 @@ class RASG(PromptInHole):
     strength: Fraction = 0.1
     """DDIM's η: r as a share of the noise that a fully random step would add."""
     variance: Literal["paper", "released"] | None = None
-    """That noise. The released code's is far less, and the default where the betas rise."""
-
-    def __init__(self, mask: Any, **settings: Any) -> None:
-        settings["mask"] = mask
-        super().__init__(**settings)
+    """Whose noise `strength` scales. The released code's is far less, and default if betas rise."""
 
     def layer_kinds(self) -> Sequence[Kind]:
         return ("cross", "joint")
 
     def start(self) -> list[Tensor]:
-        """The gradient that awaits the scheduler's step."""
+        """Return an empty list, in which a gradient will wait for the scheduler's step."""
         return []
 
     def before_evaluation(self, now: Evaluation) -> None:
-        if "positive" not in now.batch.parts or not self._reach(now.schedule):
+        if "positive" not in now.batch.parts or not self._noise_scale(now.schedule):
             return
         with now.gradients():
             latents = now.latents.clone().requires_grad_()
@@ -53,7 +49,7 @@ class RASG(PromptInHole):
     def after_step(self, now: Evaluation, stepped: Stepped) -> Tensor | None:
         if not now.state:
             return None
-        schedule, r = now.schedule, self._reach(now.schedule)
+        schedule, r = now.schedule, self._noise_scale(now.schedule)
         alpha, sigma = schedule.level(schedule.index)
         clean = schedule.clean(stepped.before, stepped.prediction, schedule.index)
         noise, left = (stepped.before - alpha * clean) / sigma, schedule.level(schedule.index + 1)
@@ -61,7 +57,7 @@ class RASG(PromptInHole):
         return stepped.latents + shrinking * noise + r * now.state.pop()
 
     def _score(self, now: Evaluation, latents: Tensor) -> Tensor:
-        """F, summed over outputs, and over pixels so that half precision keeps its gradient."""
+        """Return the guidance objective, summed and not averaged so float16 keeps its gradient."""
         seen: dict[tuple[int, int], list[Tensor]] = defaultdict(list)  # by level and output
         holes: dict[int, Tensor] = {}
 
@@ -81,8 +77,8 @@ class RASG(PromptInHole):
             logits - 1, holes[level].expand_as(logits), reduction="sum"
         )
 
-    def _reach(self, schedule: Schedule) -> float:
-        """r, for the coming step. It is 0 for the last."""
+    def _noise_scale(self, schedule: Schedule) -> float:
+        """Return the factor r on the gradient in the coming step, or 0 in the last step."""
         now, then = schedule.level(schedule.index), schedule.level(schedule.index + 1)
         if not then.sigma:
             return 0.0

@@ -1,5 +1,5 @@
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Annotated, Any, ClassVar
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Annotated, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -8,19 +8,19 @@ from torch import Tensor
 
 from diffattn.extend import Bias, Call, Edit, Fraction, Keys, SelectiveProcessor, Word
 from diffattn.families.base import Family, Kind
-from diffattn.images.regions import Region, stretches
+from diffattn.images.regions import Region, warn_if_stretched
 
 Strength = Annotated[float, Field(gt=0, le=1000)]
 PlacedWords = Annotated[dict[Word, Region], Field(min_length=1)]
 
 
 class WeightsByPlace(SelectiveProcessor):
-    """What Regions and SocialDirector share: each word's weight depends on the query's place."""
+    """Weights each word by the query's place. Regions and SocialDirector build on this class."""
 
     needs_grid: ClassVar[bool] = True
 
     def weights(self, call: Call) -> tuple[Keys, Tensor]:
-        """Some keys, and their weights for the picture's queries: (batch, tokens, keys)."""
+        """Return some keys, and their weights for the picture's queries: (batch, tokens, keys)."""
         raise NotImplementedError
 
     def layer_kinds(self) -> Sequence[Kind]:
@@ -38,11 +38,11 @@ class WeightsByPlace(SelectiveProcessor):
 
 
 def by_key(of_words: Tensor, members: Tensor) -> Tensor:
-    """From (words, tokens) to (batch, tokens, keys). A key of several words takes the largest."""
+    """Spread (words, tokens) to (batch, tokens, keys). A key of several words takes the largest."""
     return (of_words.T.to(members.device)[None, :, None] * members[:, None]).amax(-1)
 
 
-def lack_of_frames(regions: Iterable[Region], family: Family) -> str | None:
+def video_requirement(regions: Iterable[Region], family: Family) -> str | None:
     moves = any(region.moves for region in regions)
     return "needs a video model for regions that move" if moves and not family.is_video else None
 
@@ -59,17 +59,13 @@ class Regions(WeightsByPlace):
     strength: Strength = 1.0
     """The multiplier on a phrase's attention inside its region."""
     outside: Fraction = 0.0
-    """The multiplier elsewhere. 0 makes the regions hard, and more makes them soft."""
-
-    def __init__(self, regions: Mapping[Any, Any], **settings: Any) -> None:
-        settings["regions"] = regions
-        super().__init__(**settings)
+    """The multiplier outside a phrase's region. 0 makes regions hard, and more makes them soft."""
 
     def required_words(self) -> Sequence[Word]:
         return list(self.regions)
 
     def unmet_requirement(self, family: Family) -> str | None:
-        return lack_of_frames(getattr(self, "regions", {}).values(), family)
+        return video_requirement(getattr(self, "regions", {}).values(), family)
 
     def edits(self, call: Call) -> Iterator[Edit]:
         if self.strength == self.outside == 1:
@@ -78,8 +74,7 @@ class Regions(WeightsByPlace):
         return self.bias(call)
 
     def weights(self, call: Call) -> tuple[Keys, Tensor]:
-        for warning in stretches(self.regions.values(), call.geometry.latent_size):
-            call.log.warn(warning)
+        warn_if_stretched(self.regions.values(), call.geometry.latent_size, call.log.warn)
         keys, grid = call.find(self.regions), call.geometry.grid
         covers = torch.stack([region.cover(grid).flatten() for region in self.regions.values()])
         weights = self.outside + (self.strength - self.outside) * by_key(covers, keys.members)

@@ -1,5 +1,5 @@
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Annotated, Any, Self
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Self
 
 import torch
 from pydantic import model_validator
@@ -8,7 +8,7 @@ from torch import Tensor
 from diffattn.errors import SettingError, suggest
 from diffattn.extend import Call, Edit, Fraction, Keys, OneOrMore, Settings, Window, Word
 from diffattn.families.base import Family
-from diffattn.images.regions import frame_times, stretches
+from diffattn.images.regions import frame_times, warn_if_stretched
 from diffattn.processors.layout.regions import PlacedWords, Strength, WeightsByPlace, by_key
 
 DIRECTIONS = tuple(
@@ -17,7 +17,7 @@ DIRECTIONS = tuple(
 
 
 class Event(Settings):
-    """Something that one actor does."""
+    """Says what one actor does, and when."""
 
     actor: Word
     """One of the actors' descriptions."""
@@ -27,7 +27,7 @@ class Event(Settings):
     """From when to when, in fractions of the clip."""
 
     def frames(self, count: int) -> Tensor:
-        """1 for the frames within its time, or if there are none for the nearest."""
+        """Return 1 for each frame within the event's time, or else for the nearest frame."""
         times = torch.tensor(frame_times(count), dtype=torch.float64)
         away = (times - times.clamp(*self.when)).abs()
         return (away <= away.min() + 1e-9).float()
@@ -53,9 +53,7 @@ class SocialDirector(WeightsByPlace):
     directions: Annotated[tuple[Word, ...], OneOrMore] = DIRECTIONS
     """The words that count as directions."""
 
-    def __init__(self, actors: Mapping[Any, Any], events: Sequence[Any] = (), **settings: Any):
-        settings.update(actors=actors, events=events)
-        super().__init__(**settings)
+    positional_settings = ("actors", "events")
 
     @model_validator(mode="after")
     def _actors_are_known(self) -> Self:
@@ -82,8 +80,7 @@ class SocialDirector(WeightsByPlace):
         grid, spans = call.geometry.grid, self.required_words()
         keys = call.find([*spans, *self.directions])
         in_span, in_direction = keys.members.tensor_split([len(spans)], -1)
-        for warning in stretches(self.actors.values(), call.geometry.latent_size):
-            call.log.warn(warning)
+        warn_if_stretched(self.actors.values(), call.geometry.latent_size, call.log.warn)
         boxes = {actor: region.tokens(grid).float() for actor, region in self.actors.items()}
         acts = [boxes[each.actor] * each.frames(grid[0])[:, None, None] for each in self.events]
         places = torch.stack([*boxes.values(), *acts]).flatten(1).to(in_span.device)

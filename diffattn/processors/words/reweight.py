@@ -1,5 +1,5 @@
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Annotated, Any
+from typing import Annotated
 
 import torch
 from pydantic import Field
@@ -23,7 +23,7 @@ Multiplier = Annotated[float, Field(ge=0, le=MAX_WEIGHT)]
 
 
 class WordWeights(SelectiveProcessor):
-    """What Reweight and Emphasis share."""
+    """Multiplies the attention to words. Reweight and Emphasis build on this class."""
 
     renormalize: bool = True
     """Keep each query's attention summing to 1. False is Prompt-to-Prompt's form."""
@@ -68,10 +68,6 @@ class Reweight(WordWeights):
     """The multiplier for each word or phrase."""
     others: Multiplier = 1.0
     """The multiplier for the prompt's other words. PASTA uses 0.01."""
-
-    def __init__(self, weights: Mapping[Any, float], **settings: Any) -> None:
-        settings["weights"] = weights
-        super().__init__(**settings)
 
     def required_words(self) -> Sequence[Word]:
         return list(self.weights)

@@ -1,5 +1,6 @@
 """Giving the target the source's attention probabilities, without ever forming them."""
 
+import difflib
 import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -20,8 +21,9 @@ from diffattn.extend import (
     index_of,
 )
 from diffattn.families.base import Kind
-from diffattn.workflows.editing.alignment import alignment
-from diffattn.workflows.editing.levels import is_coarse
+from diffattn.prompts.tokens import TokenizedPrompt
+
+LAYOUT_LEVEL = 2  # 16 × 16 tokens in Stable Diffusion
 
 
 class _Source(NamedTuple):
@@ -38,7 +40,9 @@ class _State:
 
 
 class Injection(Processor):
-    """P = (P_source · M + P_target · own) · w on the text's keys, and P_source on the picture's.
+    """Gives the target prompt's rows the attention probabilities of the source prompt's.
+
+    P = (P_source · M + P_target · own) · w on the text's keys, and P_source on the picture's.
 
     PV is linear in each row's probabilities, so it is the sum of both rows' own attention with
     other values: M w V for the source, and (own · w − 1) V on top of the target's result.
@@ -80,23 +84,23 @@ class Injection(Processor):
         source = call.state.waiting.pop(call.batch.rows[rows[0]].output - _pairs(call))
         targets = index_of(rows, out.device)
         v, is_together = again.attention.v[targets], source.again is again
-        lent = torch.zeros_like(source.again.attention.v)
-        change = lent if is_together else torch.zeros_like(again.attention.v)
+        source_v = torch.zeros_like(source.again.attention.v)
+        change = source_v if is_together else torch.zeros_like(again.attention.v)
         if picture:
-            lent[source.rows, :, _not_text(source.call)] = v[:, :, _not_text(call)]
+            source_v[source.rows, :, _not_text(source.call)] = v[:, :, _not_text(call)]
             change[targets, :, _not_text(call)] = -v[:, :, _not_text(call)]
         if text:
             words = v[:, :, call.text]
             matrix = self._matrix(call)[: _length(source.call.text), : _length(call.text)].to(v)
             weighted = words * self._factors(call)[targets].to(v)[:, None, call.text, None]
             own = (matrix.sum(0) == 0)[:, None]
-            lent[source.rows, :, source.call.text] = matrix @ weighted
+            source_v[source.rows, :, source.call.text] = matrix @ weighted
             change[targets, :, call.text] = own * weighted - words
-        borrowed = source.again(v=lent)
-        changed = borrowed if is_together else again(v=change)
+        from_source = source.again(v=source_v)
+        changed = from_source if is_together else again(v=change)
         out = out.clone()
         out[targets, :, call.picture] += (
-            borrowed[source.rows, :, source.call.picture] + changed[targets, :, call.picture]
+            from_source[source.rows, :, source.call.picture] + changed[targets, :, call.picture]
         )
         return out
 
@@ -110,7 +114,7 @@ class Injection(Processor):
         return call.state.matrix
 
     def _factors(self, call: Call) -> Tensor:
-        """w: (batch, keys). It is 0 on padding, whose values mean nothing."""
+        """Return the weight of each key, (batch, keys), with 0 on padding."""
         a, keys = call.attention, call.find(self.weights)
         factors = keys.members.new_ones(len(a.k), a.k.shape[2])
         weights = constant(tuple(self.weights.values()), factors.device)
@@ -133,3 +137,54 @@ def _length(part: slice) -> int:
 
 def _not_text(call: Call) -> slice:
     return slice(call.text.start) if call.text.start else slice(call.text.stop, None)
+
+
+def alignment(
+    source: Sequence[TokenizedPrompt],
+    target: Sequence[TokenizedPrompt],
+    length: int,
+    replaces: bool,
+) -> Tensor:
+    """Return the matrix (source tokens, target tokens) of whose attention each target takes.
+
+    A column of zeros is a target token that keeps its own attention.
+    """
+    matrix = torch.zeros(length, length)
+    for old, new in zip(source, target, strict=True):
+        for i, j, share in _links(old, new, replaces):
+            if i in old.rows and j in new.rows and max(i, j) < length:
+                matrix[i, j] = share
+    return matrix
+
+
+def _links(
+    old: TokenizedPrompt, new: TokenizedPrompt, replaces: bool
+) -> Iterator[tuple[int, int, float]]:
+    a, b = sorted(old.tokens), sorted(new.tokens)
+    if not (a and b):
+        return
+    for n in range(1, old.limit):  # start, end, template and padding move with the words
+        yield a[0] - n, b[0] - n, 1.0
+        yield a[-1] + n, b[-1] + n, 1.0
+    matcher = difflib.SequenceMatcher(None, _pieces(old), _pieces(new), autojunk=False)
+    for action, i, i_stop, j, j_stop in matcher.get_opcodes():
+        gone, come = a[i:i_stop], b[j:j_stop]
+        if action != "equal" and not replaces:
+            continue
+        if len(gone) == len(come):
+            yield from ((x, y, 1.0) for x, y in zip(gone, come, strict=True))
+        else:
+            yield from ((x, y, 1 / len(come)) for x in gone for y in come)
+
+
+def _pieces(encoding: TokenizedPrompt) -> list[str]:
+    text = encoding.prompt.text
+    return [text[span.start : span.stop].lower() for _, span in sorted(encoding.tokens.items())]
+
+
+def is_coarse(call: Call) -> bool:
+    """Return whether a layer decides the layout. A UNet's finest layers only draw texture."""
+    geometry = call.geometry
+    if not geometry.family.halves_grid:
+        return True
+    return geometry.level >= min(LAYOUT_LEVEL, len(geometry.config.block_out_channels) - 1)

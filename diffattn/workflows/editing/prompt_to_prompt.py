@@ -1,25 +1,43 @@
 import inspect
 import re
+from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, Literal, Self
 
 import torch
+import torch.nn.functional as F
 from PIL import Image
 from pydantic import Field, model_validator
+from torch import Tensor
 
 from diffattn.core.attach.api import attach
 from diffattn.errors import ModelError, PromptError, SettingError
-from diffattn.extend import Fraction, Layers, OneOrMore, Processor, Word, Workflow, WorkflowOutput
+from diffattn.extend import (
+    PARTS,
+    Call,
+    Edit,
+    Evaluation,
+    Fraction,
+    Layers,
+    Observe,
+    OneOrMore,
+    Processor,
+    Stepped,
+    Word,
+    Workflow,
+    WorkflowOutput,
+)
+from diffattn.families.base import Kind
 from diffattn.images.pictures import read_mask
-from diffattn.images.reading import in_words, say
-from diffattn.images.regions import Region
+from diffattn.images.reading import errors_about, size_text, warn_once
+from diffattn.images.regions import Region, warn_if_stretched
+from diffattn.processors.analysis.running_maps import RunningMaps
 from diffattn.prompts.words import Marked, occurrences
 from diffattn.protocols import Pipeline
-from diffattn.workflows.canvas import framed, working_size
-from diffattn.workflows.editing.blend import LocalBlend, MaskBlend
-from diffattn.workflows.editing.injection import Injection
+from diffattn.workflows.editing.injection import Injection, is_coarse
 from diffattn.workflows.editing.inversion import Inversion
-from diffattn.workflows.pipelines import check_classic
-from diffattn.workflows.series import generator_in
+from diffattn.workflows.pipelines import checked_pictures
+from diffattn.workflows.scenes import generator_in
+from diffattn.workflows.sizes import read_and_crop, working_size
 
 Iterations = Annotated[int, Field(ge=0, le=1000)]
 
@@ -44,19 +62,15 @@ class PromptToPrompt(Workflow):
     words: Annotated[tuple[Word, ...], OneOrMore] = ()
     """Change only the place of these words, of either prompt. A mask can stand in for them."""
     threshold: Annotated[float, Field(gt=0, lt=1)] = 0.3
-    """That place is where their attention is above this share of its range."""
+    """The place of `words` is where their attention is above this share of its range."""
     cross_attention: Fraction = 0.8
     """The share of the steps in which the target attends to words as the source does."""
     self_attention: Fraction = 0.4
-    """The same for the picture's attention to itself. More keeps more of the shapes."""
+    """The share of the steps in which the target takes the source's self-attention, and shapes."""
     null_text: Iterations = 0
     """With an `image`: updates of the negative prompt in each step, by null-text inversion."""
     layers: Layers | None = None
     """Where attention is taken over. By default everywhere but in a UNet's fine self-attention."""
-
-    def __init__(self, target: str, **settings: Any) -> None:
-        settings["target"] = target
-        super().__init__(**settings)
 
     @model_validator(mode="after")
     def _weights_act(self) -> Self:
@@ -65,13 +79,11 @@ class PromptToPrompt(Workflow):
         return self
 
     def baseline(self) -> "PromptToPrompt":
-        """The target from the same noise, left to itself."""
+        """Return a workflow that draws the target from the same noise, with no injection."""
         return PromptToPrompt(self.target, cross_attention=0, self_attention=0)
 
     def run(self, pipe: Pipeline, *processors: Processor, **arguments: Any) -> WorkflowOutput:
-        image, mask = arguments.pop("image", None), arguments.pop("mask", None)
-        check_classic(self, pipe)
-        self.check_pictures(image, mask)
+        image, mask = checked_pictures(self, pipe, arguments)
         self._check(pipe, arguments, mask)
         own: list[Processor] = []
         if self.cross_attention or self.self_attention:
@@ -79,12 +91,12 @@ class PromptToPrompt(Workflow):
             own.append(Injection(replaces=self.mode == "replace", **shared))
         used = {}
         if image is not None:
-            image, mask = framed(self, image, mask, arguments)
+            image, mask = read_and_crop(self, image, mask, arguments)
             work, _ = working_size(pipe, image.size, arguments)
             if work != image.size:
-                say(
-                    f"The picture is {in_words(image.size)}, and is edited and returned at "
-                    f"{in_words(work)}. Set `size` for another; Inpaint keeps a picture's own."
+                warn_once(
+                    f"The picture is {size_text(image.size)}, and is edited and returned at "
+                    f"{size_text(work)}. Set `size` for another; Inpaint keeps a picture's own."
                 )
             # Rounding may change the shape, and with that the size of a replay or a mask's fit.
             if mask is None and working_size(pipe, work, arguments)[0] == work:
@@ -97,7 +109,8 @@ class PromptToPrompt(Workflow):
             )
         if mask is not None:
             size = image.size if image else (arguments.get("width", 0), arguments.get("height", 0))
-            own.append(MaskBlend(mask=Region.of(read_mask(mask, size if all(size) else None))))
+            with errors_about("mask"):
+                own.append(MaskBlend(mask=Region.of(read_mask(mask, size if all(size) else None))))
         elif self.words:
             own.append(LocalBlend(words=self.words, threshold=self.threshold))
         with attach(pipe, *processors, *own) as run:
@@ -130,11 +143,13 @@ class PromptToPrompt(Workflow):
             if isinstance(word, str) and not occurrences(word, Marked(self.target)):
                 raise PromptError(f"{word!r} has a weight, but is not in the target.")
         if mask is not None and self.words:
-            raise SettingError("`words` and a mask both say what may change. Keep one of them.")
+            raise SettingError(
+                "`words` and a mask both say what may change. Keep one of them.", "mask"
+            )
 
 
 def _paired(pipe: Pipeline, target: str, arguments: dict[str, Any]) -> dict[str, Any]:
-    """The call that makes all sources and then all targets, from the same noise."""
+    """Return the pipeline arguments that draw all sources, then all targets, from one noise."""
     copies = [arguments[name] for name in arguments if name.endswith("_per_prompt")]
     count = (copies and copies[0]) or 1
     paired = {"output_type": "pil", "return_dict": False}
@@ -147,8 +162,53 @@ def _paired(pipe: Pipeline, target: str, arguments: dict[str, Any]) -> dict[str,
             paired[name] = value
     given = generator_in(arguments)
     generators = given if isinstance(given, list) else [given] * count
-    twins = {each: each.clone_state() for each in generators}
+    clones = {each: each.clone_state() for each in generators}
     return paired | {
         "prompt": [arguments["prompt"]] * count + [target] * count,
-        "generator": [*generators, *map(twins.get, generators)],
+        "generator": [*generators, *map(clones.get, generators)],
     }
+
+
+class MaskBlend(Processor):
+    """Keeps the target's latents equal to the source's outside a given mask."""
+
+    mask: Region
+
+    def after_step(self, now: Evaluation, stepped: Stepped) -> Tensor:
+        warn_if_stretched([self.mask], now.geometry.latent_size, now.log.warn)
+        return _blended(stepped.latents, self.mask.cover(now.geometry.latent_size) > 0)
+
+
+class LocalBlend(Processor):
+    """Keeps the target's latents equal to the source's, except where either attends to `words`."""
+
+    words: tuple[Word, ...]
+    threshold: float
+
+    def layer_kinds(self) -> Sequence[Kind]:
+        return ("cross", "joint")
+
+    def required_words(self) -> Sequence[Word]:
+        return self.words
+
+    def start(self) -> RunningMaps:
+        return RunningMaps()
+
+    def edits(self, call: Call) -> Iterator[Edit]:
+        keys = call.find(self.words)
+        keys = keys._replace(members=keys.members.amax(-1, keepdim=True))
+        if is_coarse(call) and keys.positions:
+            yield Observe(keys.positions, lambda p: call.state.add(call, call.word_maps(p, keys)))
+
+    def after_step(self, now: Evaluation, stepped: Stepped) -> Tensor:
+        maps = now.state.mean()[PARTS.index("positive") :: len(PARTS)]
+        maps = F.max_pool3d(maps, (1, 3, 3), stride=1, padding=(0, 1, 1))
+        low, high = maps.amin((2, 3, 4), keepdim=True), maps.amax((2, 3, 4), keepdim=True)
+        source, target = (maps - low > self.threshold * (high - low)).chunk(2)
+        mask = F.interpolate((source | target).float(), stepped.latents.shape[2:])
+        return _blended(stepped.latents, mask > 0)
+
+
+def _blended(latents: Tensor, mask: Tensor) -> Tensor:
+    source, target = latents.chunk(2)
+    return torch.cat([source, torch.where(mask.to(source.device), target, source)])

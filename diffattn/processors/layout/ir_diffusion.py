@@ -1,7 +1,7 @@
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
+from typing import Annotated, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -17,14 +17,14 @@ from diffattn.extend import (
     Edit,
     Evaluation,
     ExtraKeys,
+    Layer,
     SelectiveProcessor,
     Settings,
 )
 from diffattn.families.base import Family, Kind
 from diffattn.images.heat import as_image
 from diffattn.images.pictures import Picture, read_rgba
-from diffattn.images.regions import Region, stretches
-from diffattn.processors.subjects.references import References
+from diffattn.images.regions import Region, warn_if_stretched
 
 APART = 100.0  # its square comes off the logits between subjects. Channels cannot hold -inf
 
@@ -35,7 +35,7 @@ Pictures = Annotated[
 
 
 class _Tokens(NamedTuple):
-    """On one grid."""
+    """Says which tokens of one grid belong to each subject, in the output and the references."""
 
     inside: Tensor  # (tokens, subjects): 1 for the subject that a token belongs to, if any
     shown: list[Tensor]  # for each reference, the positions of the subject's tokens
@@ -43,7 +43,7 @@ class _Tokens(NamedTuple):
 
 @dataclass
 class _State:
-    references: References | None = None
+    references: "References | None" = None
     masks: Sequence[Tensor] = ()  # of the subjects in the references, once those have been moved
     tokens: dict[object, _Tokens] = field(default_factory=dict)
 
@@ -75,10 +75,6 @@ class IRDiffusion(SubjectSettings, SelectiveProcessor):
     """The guidance branch: positive or both."""
 
     runs_side_passes: ClassVar[bool] = True
-
-    def __init__(self, regions: Mapping[str, Any], **settings: Any) -> None:
-        settings["regions"] = regions
-        super().__init__(**settings)
 
     @model_validator(mode="after")
     def _one_for_each(self) -> Self:
@@ -122,8 +118,7 @@ class IRDiffusion(SubjectSettings, SelectiveProcessor):
         state.references.follow(now)
 
     def edits(self, call: Call) -> Iterator[Edit]:
-        for warning in stretches(self.regions.values(), call.geometry.latent_size):
-            call.log.warn(warning)
+        warn_if_stretched(self.regions.values(), call.geometry.latent_size, call.log.warn)
         inside, shown = self._tokens(call)
         q, references = call.attention.q, call.state.references
         inside = F.pad(inside, (0, 0, call.picture.start, q.shape[2] - call.picture.stop))
@@ -148,7 +143,7 @@ class IRDiffusion(SubjectSettings, SelectiveProcessor):
         return state.tokens[grid, device]
 
     def _reference(self, n: int, height: int, width: int) -> tuple[Image.Image, Tensor]:
-        """The picture, and its subject's mask, in the output's frame."""
+        """Return reference picture `n` and its subject's mask, moved into the output's frame."""
         rgba = torch.from_numpy(np.array(read_rgba(self.images[n]))).permute(2, 0, 1) / 255
         if self.masks:
             rgba[3] = self.masks[n].cover((1, rgba.shape[1], rgba.shape[2]))[0]
@@ -161,7 +156,7 @@ class IRDiffusion(SubjectSettings, SelectiveProcessor):
 
 
 class _Box(NamedTuple):
-    """Each is (y, x), in pixels."""
+    """Holds a box's centre and size, each as (y, x) in pixels."""
 
     centre: Tensor
     size: Tensor
@@ -176,7 +171,7 @@ def _box(mask: Tensor) -> _Box:
 def _moved(
     rgba: Tensor, source: _Box, target: _Box, size: tuple[int, int]
 ) -> tuple[Tensor, Tensor]:
-    """Colours and mask, scaled and shifted so that one box fits into the other unstretched."""
+    """Return colours and mask, scaled and shifted so that box `source` fits into `target`."""
     scale = float((target.size / source.size).min())
     places = torch.cartesian_prod(*map(torch.arange, size)).view(1, *size, 2) + 0.5
     origins = (places - target.centre) / scale + source.centre
@@ -188,3 +183,37 @@ def _moved(
         F.grid_sample(rgba[None, :3], grid, padding_mode="border", align_corners=False)[0],
         F.grid_sample(rgba[None, 3:], grid, padding_mode="zeros", align_corners=False)[0, 0],
     )
+
+
+class References:
+    """Runs reference pictures through the denoiser in side passes, and keeps their keys.
+
+    All outputs and guidance branches share them, so each costs one row in each step.
+    """
+
+    def __init__(
+        self, now: Evaluation, pictures: Sequence[Image.Image], captions: Sequence[str]
+    ) -> None:
+        self._clean = torch.cat([*map(now.encode_picture, pictures)])
+        # Not an output's own noise, or outputs would depend on the others in their batch.
+        noise = torch.randn(self._clean.shape[1:], generator=torch.Generator().manual_seed(0))
+        self._noise, self._text = noise.to(self._clean), now.encode(captions)
+        self._index: int | None = None
+        self._seen: dict[tuple[Layer, int], tuple[Tensor, Tensor]] = {}
+
+    def follow(self, now: Evaluation) -> None:
+        """Run the references at this evaluation's timestep. Call it in `before_evaluation`."""
+        if self._index != now.inputs.index:
+            self._index = now.inputs.index
+            rows = now.inputs.only("positive").take([0] * len(self._clean))
+            noised = now.schedule.noised(self._clean, self._noise, self._index)
+            now.watch(rows.with_text(self._text).with_latents(noised), self._keep)
+
+    def at(self, call: Call, reference: int) -> tuple[Tensor, Tensor]:
+        """Return one reference's keys and values in this layer: (1, heads, tokens, dim)."""
+        return self._seen[call.layer, reference]
+
+    def _keep(self, call: Call) -> None:
+        a = call.attention
+        for row, k, v in zip(call.batch.rows, a.k, a.v, strict=True):
+            self._seen[call.layer, row.prompt] = k[None, :, call.picture], v[None, :, call.picture]

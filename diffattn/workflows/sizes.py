@@ -1,4 +1,4 @@
-"""The size at which a model works on a user's picture."""
+"""Choosing the size at which a model works on a user's picture, and cropping to it."""
 
 import inspect
 import math
@@ -11,7 +11,7 @@ from diffattn.errors import ModelError
 from diffattn.extend import Workflow
 from diffattn.families import denoiser_in, family_in
 from diffattn.images.pictures import cropped, is_distorted, read_mask, read_picture
-from diffattn.images.reading import in_words, say
+from diffattn.images.reading import errors_about, size_text, warn_once
 from diffattn.protocols import Pipeline
 
 USUAL_AREA = 1024 * 1024  # for a model that does not tell its own
@@ -20,32 +20,38 @@ USUAL_AREA = 1024 * 1024  # for a model that does not tell its own
 def working_size(
     pipe: Pipeline, size: tuple[int, int], arguments: Mapping[str, Any]
 ) -> tuple[tuple[int, int], int]:
-    """The size of this shape at the model's usual area, and the pixels in one latent cell.
+    """Return the size at which to work on a picture of `size`, and the VAE's stride in pixels.
 
-    `width` and `height` among the call's `arguments` overrule it.
+    That is the picture's shape at the training area, unless `arguments` has `width` or `height`.
     """
     family = family_in(pipe)
     if family.is_video or "height" not in inspect.signature(pipe.__call__).parameters:
         raise ModelError(
-            f"{type(pipe).__name__} cannot work on your `image`. Load a text-to-image pipeline."
+            f"{type(pipe).__name__} cannot work on your `image`. Load a text-to-image pipeline.",
+            field="image",
         )
     x, y = at_usual_area(pipe, size)
     return (arguments.get("width") or x, arguments.get("height") or y), family.vae_stride(pipe)[1]
 
 
 def trained_size(pipe: Pipeline) -> tuple[int, int] | None:
-    """Return the width and height that the model was trained at, if it tells them."""
+    """Return the width and height that the model was trained at, if they are known."""
     family = family_in(pipe)
     _, height, width = family.trained_latent_size(denoiser_in(pipe).config) or (1, None, None)
     stride = family.vae_stride(pipe)[1]
     return (width * stride, height * stride) if height and width else None
 
 
-def at_usual_area(pipe: Pipeline, size: tuple[int, int]) -> tuple[int, int]:
-    """Return the size of this shape that the model can draw, at the area that it was trained at."""
+def token_side(pipe: Pipeline) -> int:
+    """Return the side of one token, in pixels."""
     family = family_in(pipe)
+    return family.vae_stride(pipe)[1] * family.patch(denoiser_in(pipe).config)[1]
+
+
+def at_usual_area(pipe: Pipeline, size: tuple[int, int]) -> tuple[int, int]:
+    """Scale `size` to the model's training area, and round it to sides that the model can draw."""
     scale = math.sqrt(math.prod(trained_size(pipe) or [USUAL_AREA]) / math.prod(size))
-    multiple = math.lcm(8, family.vae_stride(pipe)[1] * family.patch(denoiser_in(pipe).config)[1])
+    multiple = math.lcm(8, token_side(pipe))
     x, y = (multiple * max(1, round(scale * side / multiple)) for side in size)
     return x, y
 
@@ -62,22 +68,24 @@ def shape_for(
     return picture if fills_mask and not is_distorted(picture, size) else size
 
 
-def framed(
+def read_and_crop(
     workflow: Workflow, image: Any, mask: Any, arguments: Mapping[str, Any]
 ) -> tuple[Image.Image, Any]:
-    """Read a picture and its mask, if any, and crop both to the shape of `width` and `height`."""
-    picture = read_picture(image)
-    hole = None if mask is None else read_mask(mask, picture.size)
-    if not all(size := (arguments.get("width") or 0, arguments.get("height") or 0)):
-        return picture, hole
-    shape = shape_for(workflow, picture.size, size)
-    return cropped(picture, shape), hole and cropped(hole, shape, "mask")
+    """Read a picture and any mask, and crop both to the shape of `width` and `height`."""
+    with errors_about("image"):
+        picture = read_picture(image)
+    with errors_about("mask"):
+        hole = None if mask is None else read_mask(mask, picture.size)
+        if not all(size := (arguments.get("width") or 0, arguments.get("height") or 0)):
+            return picture, hole
+        shape = shape_for(workflow, picture.size, size)
+        return cropped(picture, shape), hole and cropped(hole, shape, "mask")
 
 
 def warn_of_coarser_work(work: tuple[int, int], size: tuple[int, int], remedy: str) -> None:
-    """For a part that is painted at one size, and set into a picture of another."""
+    """Warn if a part is painted at a size `work` that is smaller than the picture's `size`."""
     if work[0] < size[0] or work[1] < size[1]:
-        say(
-            f"The picture is {in_words(size)}, and its new part is painted at {in_words(work)} and "
-            f"scaled to fit. For finer detail, {remedy}."
+        warn_once(
+            f"The picture is {size_text(size)}, and its new part is painted at {size_text(work)} "
+            f"and scaled to fit. For finer detail, {remedy}."
         )
