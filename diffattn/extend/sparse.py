@@ -1,42 +1,57 @@
-"""What all sparse methods share: when to stay dense, which backend, and exact text."""
+"""The base class of sparse methods, and an attention call as such a method sees it."""
 
+import functools
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar, Literal
 
 import torch
 from pydantic import Field, NonNegativeInt
+from torch import Tensor
 
+from diffattn.extend.attention import AttentionInputs
 from diffattn.extend.call import Call
+from diffattn.extend.edits import Approximation, Attended, Edit, Kernel, Run
 from diffattn.extend.processor import Processor
 from diffattn.extend.settings import Fraction
-from diffattn.extend.sparse_call import SparseCall, picture_of
-from diffattn.families.base import Kind
-from diffattn.kernels import backends
-from diffattn.kernels.backends import selfcheck
+from diffattn.families.base import Grid, Kind
+from diffattn.kernels import backends, operators
 from diffattn.kernels.checks import MAX_BLOCK_SIZE, checked_block_size
-from diffattn.kernels.ordering import block_size_for
+from diffattn.kernels.dense import dense_attention, merged, needs_gradient, widen
+from diffattn.kernels.ordering import block_size_for, cached_tile_order
+from diffattn.kernels.planning.blocks import into_blocks
+from diffattn.kernels.planning.grouping import cached_positions
 from diffattn.kernels.planning.int8 import Precision
+from diffattn.kernels.planning.plan import Filter
+from diffattn.timing.speed import Stopwatch
 
 BlockSize = Annotated[int, Field(ge=1, le=MAX_BLOCK_SIZE)]
 Density = Annotated[float, Field(gt=0, le=1)]
 CHECKED_ROWS, CHECK_EVERY = 32, 4
+OnCheck = Callable[[Tensor], None]  # receives the measured error of each row of the batch
+_HIDDEN_PICTURE = (
+    "This layer masks some of what diffattn takes for the picture's tokens. Use Piecewise, which "
+    "allows that, or keep the layer dense with `layers=`."
+)
 
 
-@dataclass
-class State:
-    kept: dict[Any, Any] = field(default_factory=dict)  # the method's own
-    races: dict[torch.Size, bool] = field(default_factory=dict)  # see SparseCall.kernel
+class State(dict[Any, Any]):
+    """Holds whatever a sparse method keeps during one generation."""
 
     def once(self, key: object, make: Callable[[], Any]) -> Any:
-        if key not in self.kept:
-            self.kept[key] = make()
-        return self.kept[key]
+        """Return the value under `key`, which `make()` gives on first use."""
+        if key not in self:
+            self[key] = make()
+        return self[key]
 
 
 class Sparse(Processor):
-    """A method that approximates the picture's attention to itself. Text is always exact."""
+    """A method that approximates the picture's attention to itself. Text is always exact.
+
+    Override `attend`. To handle the text and its mask too, override `edits` instead, and yield a
+    `Kernel` wherever `sparse_call(call)` is not None.
+    """
 
     warmup_steps: Fraction = 0.2
     """The share of the run's first steps that stays dense, rounded down."""
@@ -51,6 +66,19 @@ class Sparse(Processor):
     check_rows: Annotated[int, Field(ge=0, le=4096)] | None = None
     """Queries computed exactly in each call, to report the error. By default 32, every 4th step."""
 
+    kernel_name: ClassVar[str] = ""  # for the report, if `attend` does not run on `backend`
+    is_general: ClassVar[bool] = True  # as in Kernel
+    feature: ClassVar[str] = ""  # what the Triton backend must check besides block-sparse attention
+
+    def attend(self, sparse: "SparseCall", q: Tensor, k: Tensor, v: Tensor) -> Attended:
+        """Return the picture's attention to itself, given its tokens: (batch, heads, n, dim)."""
+        raise NotImplementedError(f"{type(self).__name__} must define attend(sparse, q, k, v).")
+
+    def edits(self, call: Call) -> Iterator[Edit]:
+        if sparse := self.sparse_call(call):
+            run = functools.partial(self._attend_with_exact_text, sparse)
+            yield from sparse.kernel(run, self.kernel_name, self.is_general)
+
     def layer_kinds(self) -> Sequence[Kind]:
         return ("self", "joint")
 
@@ -60,27 +88,44 @@ class Sparse(Processor):
     def start(self) -> State:
         return State()
 
-    def sparse_call(self, call: Call, feature: str = "") -> SparseCall | None:
-        """The call's grid, blocks and backend, or None to stay dense. `feature` is self-checked."""
+    def sparse_call(self, call: Call, feature: str = "") -> "SparseCall | None":
+        """Return the call's grid, block sizes and backend, or None if it is to stay dense."""
         a, (grid, picture) = call.attention, picture_of(call)
         if reason := self._reason_to_stay_dense(call, math.prod(grid)):
             call.log.note(f"dense {reason}")
             return None
         usual = self._usual_block_size(math.prod(grid), a.q.device)
         sizes = checked_block_size(self.block_size or usual)
-        backend = backends.choose(self.backend, a.q.device)
-        failure = selfcheck.failure(backend, a.q, a.v, sizes, feature, self._precision())
-        backend = "torch" if failure else backend
-        return SparseCall(
-            call,
-            grid,
-            picture,
-            sizes,
-            backend,
-            failure,
-            self._rows_to_check(call),
-            self._precision(),
+        feature, precision = feature or self.feature, self._precision()
+        backend, failure = backends.choose(self.backend, a.q, a.v, sizes, feature, precision)
+        check_rows = self._rows_to_check(call)
+        return SparseCall(call, grid, picture, sizes, backend, failure, check_rows, precision)
+
+    def _attend_with_exact_text(
+        self,
+        sparse: "SparseCall",
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        mask: Tensor | None,
+        scale: float,
+    ) -> Attended:
+        """Run `attend` on the picture, and merge in exact attention to and from other tokens."""
+        own, outside = sparse.picture, sparse.outside
+        if mask is not None:
+            sparse.call.attention.check_once("picture", lambda: mask[:, own], _HIDDEN_PICTURE)
+        part = Attended(*self.attend(sparse, q[:, :, own], k[:, :, own], v[:, :, own]))
+        if not sparse.others:
+            return part
+        bias = None if mask is None else torch.where(mask, 0, -math.inf)[:, None, None]
+        text_bias = None if bias is None else outside(bias, 3)
+        text = dense_attention(q[:, :, own], outside(k), outside(v), text_bias, scale)
+        text_rows = dense_attention(outside(q), k, v, bias, scale)
+        out, lse = (
+            torch.cat([rows[:, :, : own.start], x.to(rows.dtype), rows[:, :, own.start :]], 2)
+            for rows, x in zip(text_rows, merged(part[:2], text), strict=True)
         )
+        return part._replace(out=out, lse=lse)
 
     def _rows_to_check(self, call: Call) -> int:
         if self.check_rows is not None:
@@ -109,10 +154,127 @@ class Sparse(Processor):
 
 
 class Blockwise(Sparse):
-    """A sparse method whose exact pairs are whole blocks, which the kernels can take in 8 bits."""
+    """A sparse method that computes whole blocks exactly, and so can multiply them in 8 bits."""
 
     precision: Precision = "full"
     """int8 multiplies queries and keys in 8 bits. It is meant for speed on a GPU."""
 
     def _precision(self) -> Precision:
         return self.precision
+
+
+def picture_of(call: Call) -> tuple[Grid, slice]:
+    """Return the grid and slice of the tokens to approximate. Reference pictures add whole rows."""
+    frames, height, width = call.geometry.grid
+    references = call.references.stop - call.references.start
+    grid = (frames, height + (references // width if frames == 1 else 0), width)
+    return grid, slice(call.picture.start, call.picture.start + math.prod(grid))
+
+
+def exact_attention(a: AttentionInputs, q: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the dense output and log-sum-exp of some queries of a call that is run sparsely."""
+    bias = None if a.bias is None else a.bias[:, :, :1]  # it only marks padding
+    return dense_attention(q, a.k, a.v, bias, a.scale)
+
+
+@dataclass(frozen=True)
+class SparseCall:
+    """Describes one attention call that runs sparsely, and offers the block kernels for it."""
+
+    call: Call
+    grid: Grid
+    picture: slice
+    block_sizes: tuple[int, int]  # of queries, and of keys
+    backend: str
+    failure: str | None  # of the Triton kernel's self-check
+    check_rows: int
+    precision: Precision
+
+    @property
+    def scale(self) -> float:
+        return self.call.attention.scale
+
+    @property
+    def block_size(self) -> int:
+        return self.block_sizes[1]
+
+    @functools.cached_property
+    def others(self) -> list[int]:
+        """List the tokens outside the picture, which stay exact."""
+        tokens = self.call.attention.q.shape[2]
+        return [*range(self.picture.start), *range(self.picture.stop, tokens)]
+
+    def outside(self, x: Tensor, dim: int = 2) -> Tensor:
+        """Return the part of x along `dim` that belongs to tokens outside the picture."""
+        before, _, after = x.tensor_split([self.picture.start, self.picture.stop], dim)
+        return torch.cat([before, after], dim)
+
+    def blocks(self, order: Tensor | None = None) -> Tensor:
+        """Cut the picture's tokens, in `order` or in tiles, into (batch, heads, blocks, size)."""
+        q = self.call.attention.q
+        order = cached_tile_order(self.grid, self.block_size, q.device) if order is None else order
+        return into_blocks(order.to(q.device), self.block_size).expand(*q.shape[:2], -1, -1)
+
+    def means(self, x: Tensor, blocks: Tensor) -> Tensor:
+        """Return the mean of x in each block: (batch, heads, blocks, dim)."""
+        return backends.get("torch" if needs_gradient(x) else self.backend).moments(x, blocks)[0]
+
+    def attend(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        blocks: Tensor,
+        exact: Tensor,
+        filter: Filter | None = None,
+    ) -> Attended:
+        """Attend within the pairs of these blocks that the boolean table `exact` marks."""
+        pairs = (blocks, blocks, exact.expand(*blocks.shape[:3], -1), *(filter or Filter()))
+        out, lse = operators.masked_attention(
+            q, k, v, *pairs, self.scale, self.backend, self.precision
+        )
+        order = self.picture.start + blocks[:1, :1].flatten(2)[..., : q.shape[2]]
+        return Attended(out, lse, exact.float().mean(), order)
+
+    def kernel(
+        self, run: Run, name: str = "", is_general: bool = True, on_check: OnCheck | None = None
+    ) -> Iterator[Kernel]:
+        """Yield the Kernel for `run`, unless Triton failed and dense attention beats torch's."""
+        if self.failure:
+            a = self.call.attention
+            wins = self.call.state.once(("beats dense", a.q.shape), lambda: _beats_dense(run, a))
+            instead = "the torch backend" if wins else "dense attention, which beat that"
+            self.call.log.warn(
+                f"the Triton kernel cannot be used, since {self.failure}; using {instead}"
+            )
+            if not wins:
+                return
+        audit = functools.partial(self._audit, on_check) if self.check_rows else None
+        yield Kernel(run, name or self.backend, audit=audit, is_general=is_general)
+
+    @torch.no_grad()
+    def _audit(self, on_check: OnCheck | None, found: Approximation) -> None:
+        """Compare a few queries' output with exact attention, and log the relative error."""
+        a, tokens = found.attention, math.prod(self.grid)
+        rows = cached_positions(min(self.check_rows, tokens), tokens, a.q.device, fine=True)
+        rows = self.picture.start + (rows + self.call.step) % tokens
+        exact = widen(exact_attention(a, a.q[:, :, rows])[0])
+        squares = torch.stack([found.out[:, :, rows] - exact, exact]).square().nansum((2, 3, 4))
+        error, norm = a.across_devices(squares)
+        errors = (error / norm.clamp(min=1e-30)).sqrt()
+        self.call.log.errors.append(errors)
+        if on_check:
+            on_check(errors)
+
+
+def _beats_dense(run: Run, a: AttentionInputs) -> bool:
+    sparse = functools.partial(run, a.q, a.k, a.v, None, a.scale)
+    return _seconds(sparse, a.q.device) < _seconds(a.stock, a.q.device)
+
+
+def _seconds(work: Callable[[], object], device: torch.device) -> float:
+    work()  # the first call sets things up
+    stopwatch = Stopwatch(device)
+    work()
+    stopwatch.stop()
+    return stopwatch.seconds()

@@ -1,4 +1,4 @@
-"""Sparse attention on plain tensors. Needs only torch."""
+"""Sparse attention functions on plain tensors, which need only torch."""
 
 from diffattn.kernels.api import block_sparse_attention, piecewise_attention
 

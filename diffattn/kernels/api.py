@@ -1,19 +1,15 @@
-"""The two public kernels."""
+"""The two public functions: `block_sparse_attention` and `piecewise_attention`."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from diffattn.errors import SettingError, suggest
-from diffattn.kernels import backends, checks, masked, operators, ordering
-from diffattn.kernels.backends import selfcheck
+from diffattn.kernels import backends, checks, operators, ordering
 from diffattn.kernels.planning.blocks import into_blocks, without_masked
-from diffattn.kernels.planning.int8 import PRECISIONS
-from diffattn.kernels.planning.plan import Plan
-from diffattn.kernels.planning.selection import VARIANTS, method_of
+from diffattn.kernels.planning.plan import Filter
+from diffattn.kernels.planning.selection import GROUPED, VARIANTS, resolve_variant
 
 
 def block_sparse_attention(
@@ -29,7 +25,7 @@ def block_sparse_attention(
     backend: str | None = None,
     precision: str = "full",
 ) -> Any:
-    """Softmax attention over the chosen blocks alone.
+    """Compute softmax attention over only the pairs of blocks that `block_mask` marks.
 
     Args:
         q, k, v: (batch, heads, tokens, dim), with any strides and a head size up to 256.
@@ -44,16 +40,17 @@ def block_sparse_attention(
 
     A query with no keys gives zeros, and a log-sum-exp of -inf.
     """
-    scale, key_mask = _checked(q, k, v, scale, key_mask, precision)
+    scale, key_mask = checks.checked_inputs(q, k, v, scale, key_mask, precision)
     block_size = checks.checked_block_size(block_size)
-    backend = _working_backend(backend, q, v, block_size, "", precision)
+    backend = backends.choose_or_warn(backend, q, v, block_size, "", precision)
     queries, keys = (
         into_blocks(torch.arange(x.shape[2], device=x.device), size).expand(*x.shape[:2], -1, -1)
         for x, size in zip((q, k), block_size, strict=True)
     )
     exact = checks.checked_mask("block_mask", block_mask, (*queries.shape[:3], keys.shape[2]), 2, q)
     keys = without_masked(keys, key_mask)
-    out, lse = masked.attend(q, k, v, Plan(queries, keys, exact), scale, backend, precision)
+    plan = (queries, keys, exact, *Filter())
+    out, lse = operators.masked_attention(q, k, v, *plan, scale, backend, precision)
     return (out, lse) if return_lse else out
 
 
@@ -79,7 +76,7 @@ def piecewise_attention(
     adaptive: bool = True,
     return_density: bool = False,
 ) -> Any:
-    """Exact attention to the most important key blocks, and an approximation of all the others.
+    """Attend exactly to the most important key blocks, and approximate all the others.
 
     Args:
         density: the share of block pairs that is exact, as a mean over the heads. 1 gives dense
@@ -104,60 +101,28 @@ def piecewise_attention(
 
     The other arguments are those of `block_sparse_attention`.
     """
-    scale, key_mask = _checked(q, k, v, scale, key_mask, precision)
-    if variant not in VARIANTS:
-        raise SettingError(f"There is no variant {variant!r}. {suggest(str(variant), VARIANTS)}")
-    method = method_of(variant, refine, adaptive)
-    checks.check_budget(density, tolerance, method, q)
+    scale, key_mask = checks.checked_inputs(q, k, v, scale, key_mask, precision)
+    checks.check_choice("variant", variant, VARIANTS)
+    variant = resolve_variant(variant, refine, adaptive)
+    checks.check_budget(density, tolerance, variant, q)
     text_queries = checks.checked_positions("exact_queries", exact_queries, q.shape[2])
     text_keys = checks.checked_positions("exact_keys", exact_keys, k.shape[2])
     if block_size is None:
-        block_size = ordering.piecewise_block_size(k.shape[2] - len(text_keys), q.device, method)
+        block_size = ordering.piecewise_block_size(k.shape[2] - len(text_keys), q.device, variant)
     query_size, key_size = checks.checked_block_size(block_size)
-    feature = method if tolerance is None else "tolerance"
-    backend = _working_backend(backend, q, v, (query_size, key_size), feature, precision)
+    feature = variant if tolerance is None else "tolerance"
+    backend = backends.choose_or_warn(backend, q, v, (query_size, key_size), feature, precision)
     queries = ordering.by_position(q, text_queries, text_queries or text_keys, grid, query_size)
     keys = ordering.by_position(k, text_keys, text_keys or text_queries, grid, key_size)
-    if variant == "grouped":
+    if variant in GROUPED:
         queries, keys = ordering.by_content(
-            q, k, queries, keys, key_mask, scale, backend, groups, method == "adaptive"
+            q, k, queries, keys, key_mask, scale, backend, groups, variant == "adaptive"
         )
-    slots = operators.blocks(queries, keys, key_mask, backend)
+    slots = operators.blocks(*queries, *keys, key_mask, backend)
     text_blocks = (queries.exact_blocks(), keys.exact_blocks())
     densities, mean = (density.float(), 1.0) if isinstance(density, Tensor) else (None, density)
     out, lse, found = operators.piecewise_attention(
-        q, k, v, *slots, densities, text_blocks, mean, tolerance, scale, method, backend, precision
+        q, k, v, *slots, densities, text_blocks, mean, tolerance, scale, variant, backend, precision
     )
     extras = [lse] * return_lse + [found] * return_density
     return (out, *extras) if extras else out
-
-
-def _checked(
-    q: Tensor, k: Tensor, v: Tensor, scale: float | None, key_mask: Tensor | None, precision: str
-) -> tuple[float, Tensor | None]:
-    checks.check_qkv(q, k, v)
-    if precision not in PRECISIONS:
-        hint = suggest(str(precision), PRECISIONS)
-        raise SettingError(f"There is no precision {precision!r}. {hint}")
-    if key_mask is not None:
-        key_mask = checks.checked_mask("key_mask", key_mask, (k.shape[0], k.shape[2]), 1, q)
-    return checks.checked_scale(scale, q), key_mask
-
-
-def _working_backend(
-    asked: str | None,
-    q: Tensor,
-    v: Tensor,
-    block_size: tuple[int, int],
-    variant: str,
-    precision: str,
-) -> str:
-    backend = backends.choose(asked, q.device)
-    if (failure := selfcheck.failure(backend, q, v, block_size, variant, precision)) is None:
-        return backend
-    if asked:
-        raise SettingError(
-            f"backend={asked!r} cannot be used here: {failure}. Try backend='torch'."
-        )
-    warnings.warn(f"The Triton kernel is set aside for the torch backend: {failure}.", stacklevel=3)
-    return "torch"

@@ -1,4 +1,4 @@
-"""Checking the kernels' arguments before any pointer is touched."""
+"""Checks of the kernels' arguments, which run before any pointer is touched."""
 
 import math
 from collections.abc import Sequence
@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from diffattn.errors import SettingError
+from diffattn.errors import SettingError, suggest
+from diffattn.kernels.planning.int8 import PRECISIONS
 
 MAX_HEAD_SIZE = 256
 MAX_BLOCK_SIZE = 1024
@@ -19,7 +20,7 @@ NEEDS_ADAPTIVE = (
 Positions = slice | Sequence[int] | Tensor
 
 
-def check_qkv(q: Tensor, k: Tensor, v: Tensor) -> None:
+def _check_qkv(q: Tensor, k: Tensor, v: Tensor) -> None:
     def refuse(rule: str) -> SettingError:
         found = ", ".join(f"{tuple(x.shape)} {x.dtype} on {x.device}" for x in (q, k, v))
         return SettingError(f"q, k and v {rule}; got {found}.")
@@ -38,13 +39,27 @@ def check_qkv(q: Tensor, k: Tensor, v: Tensor) -> None:
         raise refuse("must be on one device")
 
 
-def checked_scale(scale: float | None, q: Tensor) -> float:
+def check_choice(name: str, value: str, choices: Sequence[str]) -> None:
+    """Raise, with a suggestion, unless the value of this argument is one of the choices."""
+    if value not in choices:
+        raise SettingError(f"There is no {name} {value!r}. {suggest(str(value), choices)}")
+
+
+def checked_inputs(
+    q: Tensor, k: Tensor, v: Tensor, scale: float | None, key_mask: Tensor | None, precision: str
+) -> tuple[float, Tensor | None]:
+    """Check the arguments that both kernels take. Return the scale and key mask to use."""
+    _check_qkv(q, k, v)
+    check_choice("precision", precision, PRECISIONS)
+    if key_mask is not None:
+        key_mask = checked_mask("key_mask", key_mask, (k.shape[0], k.shape[2]), 1, q)
     if scale is not None and not -math.inf < scale < math.inf:
         raise SettingError(f"scale must be a finite number, not {scale}.")
-    return q.shape[3] ** -0.5 if scale is None else scale
+    return q.shape[3] ** -0.5 if scale is None else scale, key_mask
 
 
-def check_budget(density: float | Tensor, tolerance: float | None, method: str, q: Tensor) -> None:
+def check_budget(density: float | Tensor, tolerance: float | None, variant: str, q: Tensor) -> None:
+    """Raise unless the density and the tolerance are in range and suit the variant."""
     if isinstance(density, Tensor):
         if density.shape != q.shape[:1] or density.device != q.device:
             raise SettingError(
@@ -55,11 +70,12 @@ def check_budget(density: float | Tensor, tolerance: float | None, method: str, 
         raise SettingError(f"density must be above 0 and at most 1, not {density}.")
     if tolerance is not None and not 0 < tolerance < 1:
         raise SettingError(f"tolerance must be above 0 and below 1, as in 0.05, not {tolerance}.")
-    if method != "adaptive" and (tolerance is not None or isinstance(density, Tensor)):
+    if variant != "adaptive" and (tolerance is not None or isinstance(density, Tensor)):
         raise SettingError(NEEDS_ADAPTIVE)
 
 
 def checked_block_size(block_size: int | Sequence[int]) -> tuple[int, int]:
+    """Return the sizes of query blocks and key blocks, given one size or a pair."""
     sizes = tuple(block_size) if isinstance(block_size, Sequence) else (block_size, block_size)
     if len(sizes) != 2 or not all(isinstance(n, int) and 1 <= n <= MAX_BLOCK_SIZE for n in sizes):
         raise SettingError(
@@ -70,7 +86,7 @@ def checked_block_size(block_size: int | Sequence[int]) -> tuple[int, int]:
 
 
 def checked_mask(name: str, mask: Tensor, shape: Sequence[int], free: int, q: Tensor) -> Tensor:
-    """A boolean mask on q's device. Its first `free` axes may be 1, and are then expanded."""
+    """Return a boolean mask on q's device, in `shape`. Its first `free` axes may be given as 1."""
     fits = mask.ndim == len(shape) and all(
         have == want or (axis < free and have == 1)
         for axis, (have, want) in enumerate(zip(mask.shape, shape, strict=False))
@@ -84,7 +100,7 @@ def checked_mask(name: str, mask: Tensor, shape: Sequence[int], free: int, q: Te
 
 
 def checked_positions(name: str, positions: Positions | None, tokens: int) -> list[int]:
-    """Sorted token numbers from a slice, a list of positions or a boolean mask."""
+    """Return sorted token numbers, given a slice, a list of positions or a boolean mask."""
     if positions is None:
         return []
     if isinstance(positions, slice):

@@ -15,7 +15,7 @@ CHUNK_ELEMENTS = 1 << 22  # the most logits that a fallback holds at once
 
 
 def softmax_with_lse(logits: Tensor) -> tuple[Tensor, Tensor]:
-    """Softmax and log-sum-exp over the last axis. A row of -inf gives zeros and -inf, not NaN."""
+    """Return softmax and log-sum-exp over the last axis. A row of -inf gives zeros and -inf."""
     peak = logits.detach().amax(-1, keepdim=True).nan_to_num(math.nan, neginf=0.0)
     weights = (logits - peak).exp()
     total = weights.sum(-1, keepdim=True)
@@ -25,7 +25,7 @@ def softmax_with_lse(logits: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def merged(*parts: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-    """One (output, log-sum-exp) from those over disjoint sets of keys."""
+    """Combine (output, log-sum-exp) pairs over disjoint sets of keys into the pair over all."""
     shares, lse = softmax_with_lse(torch.stack([part[1] for part in parts], dim=-1))
     terms = (
         share[..., None] * part[0] for share, part in zip(shares.unbind(-1), parts, strict=True)
@@ -34,18 +34,19 @@ def merged(*parts: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
 
 
 def widen(x: Tensor) -> Tensor:
-    """x in at least float32."""
+    """Convert x to float32, unless its dtype is already as wide."""
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
 def needs_gradient(*tensors: Tensor) -> bool:
+    """Return whether autograd is recording operations on any of the tensors."""
     return torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
 
 
 def dense_attention(
     q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float, recompute: bool = True
 ) -> tuple[Tensor, Tensor]:
-    """Output and log-sum-exp, from the fused kernel that SDPA itself would choose.
+    """Return attention's output and log-sum-exp, from the fused kernel that SDPA would choose.
 
     `bias` is added to the logits and broadcasts to (batch, heads, queries, keys). With `recompute`
     a backward pass computes the weights anew and need not hold them, but torch.func cannot do so.
@@ -64,7 +65,7 @@ def dense_attention(
 
 
 def aligned(bias: Tensor, q: Tensor) -> Tensor:
-    """As CUDA kernels want it: in q's dtype, with a row for each query, and rows aligned."""
+    """Return the bias in q's dtype, with one memory-aligned row per query, as CUDA kernels need."""
     keys = bias.shape[-1]
     return F.pad(bias.to(q.dtype), (0, -keys % 16))[..., :keys].expand(*q.shape[:3], keys)
 
@@ -72,6 +73,7 @@ def aligned(bias: Tensor, q: Tensor) -> Tensor:
 def _chunked(
     q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float, recompute: bool
 ) -> tuple[Tensor, Tensor]:
+    """Compute attention and its log-sum-exp in plain torch, a few queries at a time."""
     rows = max(1, CHUNK_ELEMENTS // math.prod(k.shape[:3]))
     keys, values = widen(k).mT, widen(v)
 

@@ -1,8 +1,8 @@
-"""Piecewise attention as torch.library operators, so that it compiles and has gradients."""
+"""The kernels as torch.library operators, so that they compile and have gradients."""
 
-import functools
-from collections.abc import Sequence
-from typing import Any, cast
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -10,60 +10,198 @@ from torch import Tensor
 from diffattn.kernels import backends
 from diffattn.kernels.backends import torch_backend
 from diffattn.kernels.planning import grouping, int8
-from diffattn.kernels.planning.blocks import Order, empty_results, tile_order, without_masked
-from diffattn.kernels.planning.plan import Blocked, Plan, Probing, Sparsity
+from diffattn.kernels.planning.blocks import TokenOrder, empty_results, without_masked
+from diffattn.kernels.planning.plan import (
+    BackwardInputs,
+    BlockedInputs,
+    Filter,
+    Plan,
+    PlanningBackend,
+    Sparsity,
+)
 from diffattn.kernels.planning.selection import plan_piecewise
 
 
-@torch.library.custom_op("diffattn::token_order", mutates_args=())
-def token_order(
-    tokens: int,
-    exact: Sequence[int],
-    text: Sequence[int],
-    grid: Sequence[int],
-    block_size: int,
-    device: torch.device,
-) -> Tensor:
-    """The exact tokens, then the others: in tiles where a grid covers all that are not `text`."""
-    return _token_order(tokens, tuple(exact), tuple(text), tuple(grid), block_size, device).clone()
+class PiecewiseArguments(NamedTuple):
+    """The arguments of the operator `piecewise_attention`, which can only take a flat list."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    queries: Tensor  # blocks of token numbers as in a Plan, like keys
+    keys: Tensor
+    densities: Tensor | None  # one for each row of the batch, in place of `density`
+    text_blocks: Sequence[int]
+    density: float
+    tolerance: float | None
+    scale: float
+    variant: str
+    backend: str
+    precision: str
+
+    def plan(self) -> Plan:
+        """Choose the exact pairs of blocks, and approximate the others."""
+        density = self.density if self.densities is None else self.densities
+        sparsity = Sparsity(self.variant, density, self.text_blocks, self.tolerance)
+        return plan_piecewise(
+            BlockedInputs(*self[:5], self.scale), sparsity, backends.get(self.backend)
+        )
 
 
-@token_order.register_fake
-def _(
-    tokens: int, exact: Any, text: Any, grid: Any, block_size: int, device: torch.device
-) -> Tensor:
-    return torch.empty(tokens, dtype=torch.int32, device=device)
+class MaskedArguments(NamedTuple):
+    """The arguments of the operator `masked_attention`, which can only take a flat list."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    queries: Tensor  # as in a Plan, like keys and exact
+    keys: Tensor
+    exact: Tensor
+    positions: Tensor | None  # as in a Filter, like floors and substitute
+    floors: Tensor | None
+    substitute: Tensor | None
+    scale: float
+    backend: str
+    precision: str
+
+    def plan(self) -> Plan:
+        """Return the Plan that these arguments describe."""
+        filter = Filter(self.positions, self.floors, self.substitute)
+        is_filtered = any(each is not None for each in filter)
+        return Plan(self.queries, self.keys, self.exact, filter=filter if is_filtered else None)
 
 
-def shared_token_order(
-    tokens: int,
-    exact: Sequence[int],
-    text: Sequence[int],
-    grid: Sequence[int],
-    block_size: int,
-    device: torch.device,
-) -> Tensor:
-    """`token_order` without its copy, so not to be written to."""
-    if torch.compiler.is_compiling():
-        return token_order(tokens, exact, text, grid, block_size, device)
-    return _token_order(tokens, tuple(exact), tuple(text), tuple(grid), block_size, device)
+_SCHEMA_TYPES = {
+    Tensor: "Tensor",
+    Tensor | None: "Tensor?",
+    float: "float",
+    float | None: "float?",
+    str: "str",
+    Sequence[int]: "SymInt[]",
+}
 
 
-@functools.lru_cache(maxsize=32)  # copying it to a GPU in every call would stall that
-@torch.inference_mode(False)
-def _token_order(
-    tokens: int,
-    exact: tuple[int, ...],
-    text: tuple[int, ...],
-    grid: tuple[int, ...],
-    block_size: int,
-    device: torch.device,
-) -> Tensor:
-    order = torch.arange(tokens)
-    first, last = torch.tensor(exact, dtype=torch.int64), torch.tensor(text, dtype=torch.int64)
-    if grid:
-        order = torch.cat([order[~torch.isin(order, last)][tile_order(grid, block_size)], last])
-    return torch.cat([first, order[~torch.isin(order, first)]]).to(device, torch.int32)
+def _operator(name: str, arguments: type, returns: str, first: str = "") -> Any:
+    """Return a decorator that defines an operator on `first` and then the fields of `arguments`."""
+    fields = [f"{_SCHEMA_TYPES[kind]} {key}" for key, kind in arguments.__annotations__.items()]
+    schema = f"({', '.join(filter(None, [first, *fields]))}) -> {returns}"
+    return torch.library.custom_op(f"diffattn::{name}", mutates_args=(), schema=schema)
+
+
+def _attend(a: PiecewiseArguments | MaskedArguments) -> tuple[Tensor, Tensor, Plan]:
+    """Plan and run the attention. Return its output, its log-sum-exp and the plan."""
+    backend = backends.get(a.backend)
+    with torch.autocast(a.q.device.type, enabled=False):
+        plan = int8.in_precision(a.plan(), a.precision, a.k, backend)
+        return *backend.attend(a.q, a.k, a.v, plan, a.scale), plan
+
+
+def _differentiate(
+    forward: Callable[..., Any], inputs: Sequence[Tensor], d_out: Tensor, d_lse: Tensor
+) -> list[Tensor]:
+    """Return the gradients of `forward`'s inputs, computed in float32."""
+    gradients = torch.func.vjp(forward, *(x.float() for x in inputs))[1]((d_out.float(), d_lse))
+    return [each.to(x.dtype).contiguous() for each, x in zip(gradients, inputs, strict=True)]
+
+
+@_operator("piecewise_attention", PiecewiseArguments, "(Tensor, Tensor, Tensor)")
+def piecewise_attention(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the output, the log-sum-exp and each head's density."""
+    out, lse, plan = _attend(PiecewiseArguments(*arguments))
+    return out, lse, lse.new_ones(lse.shape[:2]) if plan.densities is None else plan.densities
+
+
+@piecewise_attention.register_fake
+def _(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
+    return *empty_results(q, v), q.new_empty(q.shape[:2], dtype=torch.float32)
+
+
+@_operator("piecewise_attention_backward", PiecewiseArguments, "Tensor[]", "Tensor[] upstream")
+def _piecewise_gradients(upstream: list[Tensor], *arguments: Any) -> list[Tensor]:
+    """Differentiate the torch backend in full precision, on the forward pass's exact pairs."""
+    a = PiecewiseArguments(*arguments)
+
+    def forward(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        inputs = BlockedInputs(q, k, v, a.queries, a.keys, a.scale)
+        sparsity = Sparsity(a.variant, a.density, a.text_blocks)
+        plan = plan_piecewise(inputs, sparsity, torch_backend, exact)
+        return torch_backend.attend(q, k, v, plan, a.scale)
+
+    with torch.autocast(a.q.device.type, enabled=False):
+        exact = a.plan().exact
+        return _differentiate(forward, a[:3], *upstream)
+
+
+@_piecewise_gradients.register_fake
+def _(upstream: Any, *arguments: Any) -> list[Tensor]:
+    return [x.new_empty(x.shape) for x in arguments[:3]]
+
+
+def _save_piecewise(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    ctx.save_for_backward(*inputs[:6])
+    ctx.mark_non_differentiable(output[2])
+    ctx.settings = inputs[6:]
+
+
+def _piecewise_backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+    return *_piecewise_gradients(upstream[:2], *ctx.saved_tensors, *ctx.settings), *[None] * 10
+
+
+piecewise_attention.register_autograd(_piecewise_backward, setup_context=_save_piecewise)
+
+
+@_operator("masked_attention", MaskedArguments, "(Tensor, Tensor)")
+def masked_attention(*arguments: Any) -> tuple[Tensor, Tensor]:
+    """Return the output and log-sum-exp of attention within the exact pairs of blocks.
+
+    A filter cannot be combined with 8 bits.
+    """
+    return _attend(MaskedArguments(*arguments))[:2]
+
+
+@masked_attention.register_fake
+def _(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return empty_results(q, v)
+
+
+@_operator("masked_attention_backward", MaskedArguments, "Tensor[]", "Tensor[] upstream")
+def _masked_gradients(upstream: list[Tensor], *arguments: Any) -> list[Tensor]:
+    """Return the gradients of q, k, v and any substitute. They pass straight through rounding."""
+    a, (d_out, d_lse, out, lse) = MaskedArguments(*arguments), upstream
+    plan, sizes = a.plan(), (a.queries.shape[3], a.keys.shape[3])
+
+    def forward(q: Tensor, k: Tensor, v: Tensor, *substitute: Tensor) -> tuple[Tensor, Tensor]:
+        filter = Filter(a.positions, a.floors, *substitute)
+        return torch_backend.attend(q, k, v, plan._replace(filter=filter), a.scale)
+
+    with torch.autocast(a.q.device.type, enabled=False):
+        if plan.filter:
+            inputs = [x for x in (*a[:3], a.substitute) if x is not None]
+            return _differentiate(forward, inputs, d_out, d_lse)
+        backend = backends.get(backends.choose(a.backend, a.q, a.v, sizes, "gradients")[0])
+        delta = (d_out.float() * out).sum(-1) - d_lse
+        lse = lse.masked_fill(lse == -math.inf, math.inf)  # so that its probabilities are 0
+        return [*backend.gradients(*a[:3], plan, a.scale, BackwardInputs(d_out, lse, delta))]
+
+
+@_masked_gradients.register_fake
+def _(upstream: Any, *arguments: Any) -> list[Tensor]:
+    a = MaskedArguments(*arguments)
+    return [x.new_empty(x.shape) for x in (*a[:3], a.substitute) if x is not None]
+
+
+def _save_masked(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*output, *inputs[:9])
+    ctx.settings = inputs[9:]
+
+
+def _masked_backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+    out, lse, *inputs = ctx.saved_tensors
+    dq, dk, dv, *rest = _masked_gradients([*upstream, out, lse], *inputs, *ctx.settings)
+    return dq, dk, dv, *[None] * 5, next(iter(rest), None), *[None] * 3
+
+
+masked_attention.register_autograd(_masked_backward, setup_context=_save_masked)
 
 
 @torch.library.custom_op("diffattn::group", mutates_args=())
@@ -77,12 +215,15 @@ def group(
     backend: str,
     measure: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    chosen, problem = backends.named(backend), (q, k, queries, keys, (block_size[0], block_size[1]))
+    """Return the token orders of queries and of keys that `grouping.by_content` describes."""
+    chosen, problem = backends.get(backend), (q, k, queries, keys, (block_size[0], block_size[1]))
     with torch.autocast(q.device.type, enabled=False):
         if hasattr(chosen, "by_content"):
             queries, keys = chosen.by_content(*problem, scale, measure)
         else:
-            queries, keys = grouping.by_content(*problem, scale, cast(Probing, chosen), measure)
+            queries, keys = grouping.by_content(
+                *problem, scale, cast(PlanningBackend, chosen), measure
+            )
     return queries.contiguous(), keys.contiguous()
 
 
@@ -92,136 +233,23 @@ def _(q: Tensor, k: Tensor, queries: Tensor, keys: Tensor, *_: Any) -> tuple[Ten
 
 
 @torch.library.custom_op("diffattn::blocks", mutates_args=())
-def _blocks(
+def blocks(
     exact_queries: Tensor,
     queries: Tensor,
+    query_size: int,
     exact_keys: Tensor,
     keys: Tensor,
-    block_size: Sequence[int],
+    key_size: int,
     key_mask: Tensor | None,
     backend: str,
 ) -> tuple[Tensor, Tensor]:
-    sides = Order(exact_queries, queries, block_size[0]), Order(exact_keys, keys, block_size[1])
-    if hasattr(chosen := backends.named(backend), "into_blocks"):
+    """Cut the fields of two token orders into a Plan's blocks, leaving out the masked keys."""
+    sides = TokenOrder(exact_queries, queries, query_size), TokenOrder(exact_keys, keys, key_size)
+    if hasattr(chosen := backends.get(backend), "into_blocks"):
         return chosen.into_blocks(*sides, key_mask)
     return sides[0].blocks(), without_masked(sides[1].blocks(), key_mask)
 
 
-@_blocks.register_fake
+@blocks.register_fake
 def _(*arguments: Any) -> tuple[Tensor, Tensor]:
-    exact_queries, queries, exact_keys, keys, block_size = arguments[:5]
-    sides = Order(exact_queries, queries, block_size[0]), Order(exact_keys, keys, block_size[1])
-    return sides[0].empty_blocks(), sides[1].empty_blocks()
-
-
-def blocks(
-    queries: Order, keys: Order, key_mask: Tensor | None, backend: str
-) -> tuple[Tensor, Tensor]:
-    """A Plan's blocks of queries, and of keys without the masked ones."""
-    sizes = (queries.block_size, keys.block_size)
-    return _blocks(queries.exact, queries.rest, keys.exact, keys.rest, sizes, key_mask, backend)
-
-
-def planned(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    queries: Tensor,
-    keys: Tensor,
-    densities: Tensor | None,
-    text_blocks: Sequence[int],
-    density: float,
-    tolerance: float | None,
-    scale: float,
-    variant: str,
-    backend: str,
-) -> Plan:
-    """Make the Plan that `piecewise_attention` executes for the same arguments."""
-    sparsity = Sparsity(
-        variant, density if densities is None else densities, text_blocks, tolerance
-    )
-    return plan_piecewise(Blocked(q, k, v, queries, keys, scale), sparsity, backends.named(backend))
-
-
-@torch.library.custom_op("diffattn::piecewise_attention", mutates_args=())
-def piecewise_attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    queries: Tensor,
-    keys: Tensor,
-    densities: Tensor | None,
-    text_blocks: Sequence[int],
-    density: float,
-    tolerance: float | None,
-    scale: float,
-    variant: str,
-    backend: str,
-    precision: str,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the output, the log-sum-exp and each head's density.
-
-    `densities` gives each row of the batch its own, in place of `density`.
-    """
-    chosen, settings = backends.named(backend), (text_blocks, density, tolerance, scale, variant)
-    with torch.autocast(q.device.type, enabled=False):
-        plan = planned(q, k, v, queries, keys, densities, *settings, backend)
-        out, lse = chosen.attend(q, k, v, int8.in_precision(plan, precision, k, chosen), scale)
-    return out, lse, lse.new_ones(q.shape[:2]) if plan.densities is None else plan.densities
-
-
-@piecewise_attention.register_fake
-def _(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
-    return *empty_results(q, v), q.new_empty(q.shape[:2], dtype=torch.float32)
-
-
-@torch.library.custom_op("diffattn::piecewise_attention_backward", mutates_args=())
-def _gradients(
-    out_gradient: Tensor,
-    lse_gradient: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    queries: Tensor,
-    keys: Tensor,
-    densities: Tensor | None,
-    text_blocks: Sequence[int],
-    density: float,
-    tolerance: float | None,
-    scale: float,
-    variant: str,
-    backend: str,
-) -> list[Tensor]:
-    """Differentiate the torch backend, on the blocks that the forward pass chose."""
-
-    def forward(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        inputs = Blocked(q, k, v, queries, keys, scale)
-        plan = plan_piecewise(inputs, Sparsity(variant, density, text_blocks), torch_backend, exact)
-        return torch_backend.attend(q, k, v, plan, scale)
-
-    with torch.autocast(q.device.type, enabled=False):
-        settings = (text_blocks, density, tolerance, scale, variant, backend)
-        exact = planned(q, k, v, queries, keys, densities, *settings).exact
-        pull_back = torch.func.vjp(forward, q.float(), k.float(), v.float())[1]
-        gradients = pull_back((out_gradient.float(), lse_gradient))
-    return [each.to(q.dtype).contiguous() for each in gradients]
-
-
-@_gradients.register_fake
-def _(
-    out_gradient: Tensor, lse_gradient: Tensor, q: Tensor, k: Tensor, v: Tensor, *_: Any
-) -> list[Tensor]:
-    return [x.new_empty(x.shape) for x in (q, k, v)]
-
-
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-    ctx.save_for_backward(*inputs[:6])
-    ctx.mark_non_differentiable(output[2])
-    ctx.settings = inputs[6:-1]  # gradients pass straight through any rounding
-
-
-def _backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
-    return *_gradients(*upstream[:2], *ctx.saved_tensors, *ctx.settings), *[None] * 10
-
-
-piecewise_attention.register_autograd(_backward, setup_context=_remember)
+    return TokenOrder(*arguments[:3]).empty_blocks(), TokenOrder(*arguments[3:6]).empty_blocks()

@@ -1,5 +1,6 @@
-"""Forming the blocks of piecewise attention."""
+"""Choosing the block sizes and the token order from which piecewise attention cuts its blocks."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -9,29 +10,61 @@ from torch import Tensor
 
 from diffattn.errors import SettingError
 from diffattn.kernels import operators
-from diffattn.kernels.planning.blocks import Order, hide_masked
+from diffattn.kernels.planning.blocks import TokenOrder, hide_masked, tile_order
 
 LONG = 16_384  # tokens, from which a CPU takes a GPU's blocks
+Numbers = Sequence[int]
 
 
 def block_size_for(tokens: int) -> int:
-    """Return the largest size that leaves at least 32 blocks to choose from."""
+    """Return the largest block size, up to 64, that cuts the tokens into at least 32 blocks."""
     return next((size for size in (64, 32, 16, 8) if tokens >= 32 * size), 4)
 
 
-def piecewise_block_size(tokens: int, device: torch.device, method: str) -> tuple[int, int]:
+def piecewise_block_size(tokens: int, device: torch.device, variant: str) -> tuple[int, int]:
     """Return the default sizes of query blocks and of key blocks.
 
     A GPU is fastest on 128 queries. A CPU gains less from that, so there it waits for LONG tokens.
     """
     size = block_size_for(tokens)
-    is_wide = method in ("refined", "adaptive") and (device.type == "cuda" or tokens >= LONG)
+    is_wide = variant in ("refined", "adaptive") and (device.type == "cuda" or tokens >= LONG)
     return (128, 64) if size == 64 and is_wide else (size, size)
+
+
+@functools.lru_cache(maxsize=32)  # copying it to a GPU in every call would stall that
+@torch.inference_mode(False)
+def _cached_order(
+    tokens: int, exact: Numbers, text: Numbers, grid: Numbers, block_size: int, device: torch.device
+) -> Tensor:
+    """List the exact tokens, then the others: in tiles if a grid covers all that are not `text`."""
+    order = torch.arange(tokens)
+    first, last = torch.tensor(exact, dtype=torch.int64), torch.tensor(text, dtype=torch.int64)
+    if grid:
+        order = torch.cat([order[~torch.isin(order, last)][tile_order(grid, block_size)], last])
+    return torch.cat([first, order[~torch.isin(order, first)]]).to(device, torch.int32)
+
+
+@torch.library.custom_op("diffattn::token_order", mutates_args=())
+def _order_operator(
+    tokens: int, exact: Numbers, text: Numbers, grid: Numbers, block_size: int, device: torch.device
+) -> Tensor:
+    return _cached_order(tokens, *map(tuple, (exact, text, grid)), block_size, device).clone()
+
+
+@_order_operator.register_fake
+def _(tokens: int, *others: Any) -> Tensor:
+    return torch.empty(tokens, dtype=torch.int32, device=others[-1])
+
+
+def cached_tile_order(grid: tuple[int, ...], block_size: int, device: torch.device) -> Tensor:
+    """Return the grid's token numbers, tile by tile. The tensor is shared: do not write to it."""
+    return _cached_order(math.prod(grid), (), (), grid, block_size, device)
 
 
 def by_position(
     x: Tensor, exact: list[int], text: list[int], grid: Sequence[int] | None, block_size: int
-) -> Order:
+) -> TokenOrder:
+    """Order x's tokens with the exact ones first, and the others in tiles if there is a grid."""
     tokens = x.shape[2]
     if grid is not None:
         text = [] if math.prod(grid) == tokens else text
@@ -40,22 +73,24 @@ def by_position(
                 f"grid={tuple(grid)} does not hold the {tokens - len(text)} tokens of the picture. "
                 "Name any other tokens in exact_keys and exact_queries."
             )
-    order = operators.shared_token_order(tokens, exact, text, grid or (), block_size, x.device)
+    make = _order_operator if torch.compiler.is_compiling() else _cached_order
+    order = make(tokens, tuple(exact), tuple(text), tuple(grid or ()), block_size, x.device)
     order = order.expand(x.shape[:3])
-    return Order(order[..., : len(exact)], order[..., len(exact) :], block_size)
+    return TokenOrder(order[..., : len(exact)], order[..., len(exact) :], block_size)
 
 
 def by_content(
     q: Tensor,
     k: Tensor,
-    queries: Order,
-    keys: Order,
+    queries: TokenOrder,
+    keys: TokenOrder,
     key_mask: Tensor | None,
     scale: float,
     backend: str,
     groups: dict[Any, Any] | None,
     measure: bool,
-) -> tuple[Order, Order]:
+) -> tuple[TokenOrder, TokenOrder]:
+    """Reorder queries and keys so that similar tokens share a block. `groups` caches the result."""
     if not (queries.rest.shape[2] and keys.rest.shape[2]):
         return queries, keys
     sizes = (queries.block_size, keys.block_size)
@@ -74,6 +109,6 @@ def by_content(
             fits = backend == "cuda" and max(q.shape[2], k.shape[2]) <= 2**16
             groups[problem] = [x.to(torch.uint16) if fits else x for x in (new_queries, new_keys)]
     # torch 2.8 cannot compile `_replace`.
-    return Order(queries.exact, new_queries, queries.block_size), Order(
-        keys.exact, new_keys, keys.block_size
+    return TokenOrder(queries.exact, new_queries, sizes[0]), TokenOrder(
+        keys.exact, new_keys, sizes[1]
     )

@@ -22,9 +22,16 @@ from triton.backends.compiler import GPUTarget
 from diffattn.kernels import checks
 from diffattn.kernels.backends import cuda
 from diffattn.kernels.backends.cuda import programs, tiling
-from diffattn.kernels.explicit import Explicit
-from diffattn.kernels.planning.blocks import Order, into_blocks
-from diffattn.kernels.planning.plan import Blocked, Filter, Plan, Sparsity, Tail, Upstream
+from diffattn.kernels.explicit_keys import ExplicitKeys
+from diffattn.kernels.planning.blocks import TokenOrder, into_blocks
+from diffattn.kernels.planning.plan import (
+    BackwardInputs,
+    BlockedInputs,
+    Filter,
+    Plan,
+    Sparsity,
+    Tail,
+)
 
 SHARED_KIB = {80: 163, 89: 99, 90: 227, 100: 227, 120: 99}  # per block, by compute capability
 
@@ -63,28 +70,27 @@ def launch_everything(dtype, dim):
     plan, per_query = Plan(keys, keys, torch.ones(1, 2, 4, 4).bool()), torch.zeros(1, 2, 256)
     for each in (Filter(torch.zeros(256)), Filter(None, per_query, per_block[:, :, :1])):
         cuda.attend(x, x, x, plan._replace(filter=each), 0.1)
-    cuda.gradients(x, x, x, plan, 0.1, Upstream(x, per_query, per_query))
+    cuda.gradients(x, x, x, plan, 0.1, BackwardInputs(x, per_query, per_query))
     cuda.probe_peak(per_block, x, keys)
     cuda.moments(x, keys)
-    cuda.probe_mass(per_block, x, keys)
     cuda.covariance(x, x, keys, per_block)
     budgets = [Sparsity("adaptive", each) for each in (0.5, torch.ones(1))]
     budgets += [Sparsity("grouped", 0.5), Sparsity("adaptive", 0.5, tolerance=0.1)]
     for blocks in (keys, *(into_blocks(order.new_zeros(1, 2, n * 64), 64) for n in (40, 128))):
         for sparsity in budgets:
-            cuda.plan_grouped(Blocked(x, x, x, blocks, blocks, 0.1), sparsity)
+            cuda.plan_grouped(BlockedInputs(x, x, x, blocks, blocks, 0.1), sparsity)
     long = torch.zeros(1, 1, 2**14, dim, dtype=dtype)
     order = torch.arange(2**14).int().view(1, 1, -1)
     for measure in (False, True):
         cuda.by_content(long, long, order, order, (256, 256), 0.1, measure)
     for rest in (order, order.to(torch.uint16)):
-        side = Order(order[..., :3], rest, 64)
+        side = TokenOrder(order[..., :3], rest, 64)
         for key_mask in (None, torch.ones(1, 2**14).bool()):
             cuda.into_blocks(side, side, key_mask)
     for size in (16, 2**11, 2**14):
         cuda.best(torch.zeros(1, size), 3)
     table, mask = torch.zeros(1, 1, 256, 3), torch.zeros(1, 1, 1, 256)
-    words = Explicit(torch.arange(5), 3, table, table, mask)
+    words = ExplicitKeys(torch.arange(5), 3, table, table, mask)
     cuda.merge(x, x, x, words, (x, per_query), 0.1)
     cuda.merged_lse(x, x, words, per_query, 0.1)
     cuda.probabilities(x, x, words, per_query, 0.1)
@@ -118,7 +124,9 @@ def check(chip, dtype, dim):
     triton.runtime.driver.set_active(AbsentGpu(chip))
     tiling.is_hopper = lambda _: chip == 90
     kernels = {}
-    for program in (p for p in vars(programs).values() if isinstance(p, triton.JITFunction)):
+    shipped = {name: p for name, p in vars(programs).items() if isinstance(p, triton.JITFunction)}
+    assert shipped
+    for program in shipped.values():
 
         def compile_only(*args, program=program, **kwargs):
             kernel = triton.JITFunction.run(program, *args, **{**kwargs, "warmup": True})
@@ -129,7 +137,7 @@ def check(chip, dtype, dim):
 
     names = {kernel.name for kernel in kernels.values()}
     names |= {"round_keys", "round_queries"} if dtype == torch.float32 else set()  # simulated
-    faults = [f"{name} is never compiled here" for name in programs.__all__ if name not in names]
+    faults = [f"{name} is never compiled here" for name in shipped if name not in names]
     for number, kernel in enumerate(kernels.values()):
         name = f"sm_{chip} {dtype} head {dim}, {kernel.name} ({number})"
         if kernel.metadata.shared > SHARED_KIB[chip] * 1024:

@@ -28,7 +28,7 @@ class Backend:
 @pytest.fixture(params=backends.BACKENDS)
 def backend(request):
     backend = Backend(request.param)
-    if reason := backends.obstacle(backend.name, backend.device):
+    if reason := backends.why_unavailable(backend.name, backend.device):
         pytest.skip(reason)
     return backend
 

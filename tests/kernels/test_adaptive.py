@@ -13,7 +13,7 @@ from diffattn.kernels import backends, piecewise_attention
 from diffattn.kernels.backends import reference, torch_backend
 from diffattn.kernels.planning import budget
 from diffattn.kernels.planning.blocks import into_blocks
-from diffattn.kernels.planning.plan import Blocked, Sampled, Sparsity
+from diffattn.kernels.planning.plan import BlockedInputs, SampledQueries, Sparsity
 from diffattn.kernels.planning.selection import plan_piecewise
 from tests.checks import distance
 from tests.kernels.conftest import Backend, random_qkv
@@ -37,8 +37,8 @@ def dense(q, k, v):
 def test_heads_get_their_pairs_among_the_best_of_all_heads(backend):
     q, k, v = smooth(128, [0.3, 0.6, 1.5])
     (_, _, densities), *sides = run(backend, q, k, v, 0.4, (16, 16), return_density=True)
-    heads = [(q[0, h], k[0, h], v[0, h], *(side(0, h) for side in sides)) for h in range(3)]
-    scores = torch.stack([reference.adaptive_scores(*head, 0.25) for head in heads]).flatten(1)
+    heads = [((q[0, h], k[0, h], v[0, h]), [side(0, h) for side in sides]) for h in range(3)]
+    scores = torch.stack([reference.Head(*x, 0.25, "adaptive").scores() for x in heads]).flatten(1)
     last = scores.flatten().topk(round(0.4 * scores.numel())).values[-1]
     counts, bin_width = (densities[0] * 64).round(), 1 / budget.BINS_PER_UNIT
     assert densities.mean() == pytest.approx(0.4, abs=0.5 / 64)
@@ -73,7 +73,7 @@ def test_tokens_that_attend_to_themselves_get_their_own_blocks():
     order = torch.arange(512).int().view(1, 1, -1)
     # Each query block's tokens lie in two of the 32 key blocks, which its mean does not single out.
     queries, keys = into_blocks(order.roll(1, 2), 16), into_blocks(order, 16)
-    inputs = Blocked(q, 1.5 * q, v, queries, keys, 0.125)
+    inputs = BlockedInputs(q, 1.5 * q, v, queries, keys, 0.125)
     exact = plan_piecewise(inputs, Sparsity("adaptive", 1 / 16), torch_backend).exact[0, 0]
     own = torch.eye(32, dtype=torch.bool)
     assert torch.equal(exact, own | own.roll(-1, 1))
@@ -94,19 +94,19 @@ def test_each_head_keeps_the_order_that_serves_it_better(backend):
 
 @pytest.mark.parametrize("name", ["cpu", "torch"])
 def test_sampled_errors_are_those_that_the_kernel_makes(name):
-    if reason := backends.obstacle(name, torch.device("cpu")):
+    if reason := backends.why_unavailable(name, torch.device("cpu")):
         pytest.skip(reason)
-    backend, (q, k, v) = backends.named(name), random_qkv(40, 24, keys=150, value_dim=20)
+    backend, (q, k, v) = backends.get(name), random_qkv(40, 24, keys=150, value_dim=20)
     queries, keys = (into_blocks(torch.arange(n).expand(1, 2, -1), 20) for n in (40, 150))
     probes = 0.4 * backend.moments(q, queries)[0]
     levels = torch.randint(budget.LEVELS, (1, 2, 2, 8))
     summaries = backend.tilted(probes.mean(2, keepdim=True), k, v, keys)
-    sampled = Sampled(probes, 0.4 * q, levels)
+    sampled = SampledQueries(probes, 0.4 * q, levels)
     errors, norms = backend.sampled_errors(sampled, k, v, keys, summaries, budget.LEVELS)
     truth = reference.attention(q, k, v, torch.tensor(True), 0.4)[0].float()
     torch.testing.assert_close(norms, truth.square().sum(-1))
     for level in range(budget.LEVELS):
-        inputs = Blocked(q, k, v, queries, keys, 0.4)
+        inputs = BlockedInputs(q, k, v, queries, keys, 0.4)
         plan = plan_piecewise(inputs, Sparsity("adaptive", 1), torch_backend, levels <= level)
         out = torch_backend.attend(q, k, v, plan, 0.4)[0]
         torch.testing.assert_close(errors[..., level], (out - truth).square().sum(-1))
@@ -115,7 +115,7 @@ def test_sampled_errors_are_those_that_the_kernel_makes(name):
 @pytest.mark.parametrize("name", ["cpu", "torch"])
 @pytest.mark.parametrize("tolerance", [0.01, 0.02, 0.05])
 def test_a_tolerance_is_held_at_about_the_least_density(name, tolerance):
-    if reason := backends.obstacle(name, torch.device("cpu")):
+    if reason := backends.why_unavailable(name, torch.device("cpu")):
         pytest.skip(reason)
     q, k, v = smooth(2048, [0.5, 1, 2, 4])
     settings = {"backend": name, "block_size": 32}

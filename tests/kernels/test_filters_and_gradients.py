@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from diffattn.kernels import backends, block_sparse_attention, masked
+from diffattn.kernels import backends, block_sparse_attention, operators
 from diffattn.kernels.backends import reference
 from diffattn.kernels.planning.blocks import into_blocks
 from diffattn.kernels.planning.plan import Filter, Plan
@@ -26,9 +26,8 @@ def shuffled_plan(tokens, size):
 
 def filtered(backend, inputs, plan, filters):
     def kernel(q, k, v, backend, return_lse):
-        moved = Filter(*(x if x is None else x.to(q.device) for x in filters))
-        on_device = Plan(*(x.to(q.device) for x in plan[:3]), filter=moved)
-        return masked.attend(q, k, v, on_device, 0.3, backend, "full")
+        moved = (x if x is None else x.to(q.device) for x in (*plan[:3], *filters))
+        return operators.masked_attention(q, k, v, *moved, 0.3, backend, "full")
 
     return backend(kernel, *inputs)
 
@@ -73,7 +72,7 @@ def test_peaks(backend):
     q, k, _ = (x.to(backend.device) for x in random_qkv(21, 24, keys=100))
     blocks = into_blocks(torch.arange(100, device=q.device).expand(1, 2, -1), 40)
     expected = torch.stack([part.amax(-1) for part in (q @ k.mT).split(40, -1)], -1)
-    torch.testing.assert_close(backends.named(backend.name).probe_peak(q, k, blocks), expected)
+    torch.testing.assert_close(backends.get(backend.name).probe_peak(q, k, blocks), expected)
 
 
 @pytest.mark.parametrize(

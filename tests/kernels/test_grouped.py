@@ -141,7 +141,7 @@ def test_refining_lowers_the_error_where_values_follow_keys():
 def test_the_best_scores_are_marked_even_among_ties(backend, size, count):
     scores = (3 * torch.randn(2, size)).round()
     scores[:, ::7], scores[:, 3] = -math.inf, math.inf
-    chosen = backends.named(backend.name).best(scores.to(backend.device), count).cpu()
+    chosen = backends.get(backend.name).best(scores.to(backend.device), count).cpu()
     assert torch.equal(
         scores[chosen].view(2, count).sort().values, scores.sort().values[:, -count:]
     )

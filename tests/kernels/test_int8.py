@@ -56,19 +56,19 @@ def test_piecewise_equals_the_formula(backend, dtype):
 
     scale, visible = 40**-0.5, key_mask.nonzero()[:, 1].tolist()
     blocks = queries(0, 0), [[n for n in block if n in visible] for block in keys(0, 0)]
-    head = q[0, 0].double(), k[0, 0].double(), v[0, 0].double()
-    select, terms = reference.VARIANTS["refined"]
-    selection = select(*head, *blocks, 0.5, scale)
-    logits, approximate, correction = terms(*head, *blocks, selection, scale)
+    head = reference.Head((q[0, 0], k[0, 0], v[0, 0]), blocks, scale, "refined")
+    logits, approximate, correction = head.terms(head.select(0.5))
     logits[:, ~key_mask[0]] = -math.inf
-    unrounded = reference.output(logits, approximate, correction, head[2])[0]
+    unrounded = head.output(logits, approximate, correction)[0]
 
-    q8, k8, lacking = reference.in_8_bits(*head[:2], visible)
-    means, slope = reference.summaries(*head, *blocks, scale, refine=True)
-    moved = scale * (q8 - head[0])
+    q8, k8, lacking = reference.in_8_bits(head.q, head.k, visible)
+    means, slope = torch.zeros_like(head.k), head.slope()
+    for block, mean in zip(head.key_blocks, head.moments(head.k)[0], strict=True):
+        means[block] = mean
+    moved = scale * (q8 - head.q)
     logits = torch.where(approximate, logits + moved @ means.T, scale * q8 @ k8.T)
     logits[:, ~key_mask[0]] = -math.inf
-    out, lse = reference.output(logits, approximate, correction + moved @ slope, head[2])
+    out, lse = head.output(logits, approximate, correction + moved @ slope)
     assert_rounded(actual, (out, lse + scale * lacking), unrounded)
 
 

@@ -12,7 +12,7 @@ from tests.kernels.conftest import Backend
 def call(monkeypatch):
     """`Piecewise()`'s call on 32,760 tokens, whose constant tables are already made."""
     device = Backend("cuda").device
-    if reason := backends.obstacle("cuda", device):
+    if reason := backends.why_unavailable("cuda", device):
         pytest.skip(reason)
     from benchmarks.launches import counting
 

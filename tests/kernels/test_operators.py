@@ -8,7 +8,6 @@ from diffattn.errors import SettingError
 from diffattn.kernels import (
     backends,
     block_sparse_attention,
-    masked,
     operators,
     piecewise_attention,
 )
@@ -92,18 +91,18 @@ def test_the_operators_describe_their_outputs_truly(backend):
         "int8",
     )
     torch.library.opcheck(operators.piecewise_attention, arguments, test_utils=tests)
-    arguments = (order[..., :3], order[..., 3:], order[..., :0], order, (8, 4), None, backend.name)
-    torch.library.opcheck(operators._blocks, arguments, test_utils=tests)
+    arguments = (order[..., :3], order[..., 3:], 8, order[..., :0], order, 4, None, backend.name)
+    torch.library.opcheck(operators.blocks, arguments, test_utils=tests)
     exact = torch.ones(1, 2, 3, 3, dtype=torch.bool, device=q.device)
     arguments = (q, k, v, blocks, blocks, exact, None, None, None, 0.3, backend.name, "int8")
-    torch.library.opcheck(masked.attention, arguments, test_utils=tests)
+    torch.library.opcheck(operators.masked_attention, arguments, test_utils=tests)
 
 
 @pytest.fixture(params=["cuda"])
 def triton(request, monkeypatch):
     """The Triton backend, made to check itself here too."""
     backend = Backend(request.param)
-    if reason := backends.obstacle("cuda", backend.device):
+    if reason := backends.why_unavailable("cuda", backend.device):
         pytest.skip(reason)
     monkeypatch.setattr(selfcheck, "CHECKED_DEVICES", (backend.device.type,))
     selfcheck._failure.cache_clear()
@@ -127,7 +126,7 @@ def test_the_self_check_passes_once_and_is_remembered(triton, feature):
 
 
 def test_a_wrong_kernel_is_caught(triton, monkeypatch):
-    cuda = backends.named("cuda")
+    cuda = backends.get("cuda")
     right = cuda.plan_grouped
 
     def wrong(*arguments):
@@ -139,18 +138,18 @@ def test_a_wrong_kernel_is_caught(triton, monkeypatch):
     with pytest.raises(SettingError, match=r"off by 0\.1 in the fitted values"):
         piecewise_attention(q, k, v, block_size=8, backend="cuda")
     portable = piecewise_attention(q, k, v, block_size=8, backend="torch")
-    monkeypatch.setattr(backends, "choose", lambda *_: "cuda")
+    monkeypatch.setattr(backends, "for_device", lambda *_: "cuda")
     with pytest.warns(match="set aside"):
         assert torch.equal(piecewise_attention(q, k, v, block_size=8), portable)
 
 
 @pytest.mark.parametrize(("times", "routes"), [([1, 2], {"torch": 16}), ([2, 1], {})])
 def test_a_processor_warns_and_takes_the_faster_fallback(triton, monkeypatch, times, routes):
-    from diffattn.extend import sparse_call
+    from diffattn.extend import sparse
     from tests import tiny
 
-    monkeypatch.setattr(backends.named("cuda"), "attend", lambda *_: 1 / 0)
-    monkeypatch.setattr(sparse_call, "_seconds", lambda work, _: (work(), times.pop(0))[1])
+    monkeypatch.setattr(backends.get("cuda"), "attend", lambda *_: 1 / 0)
+    monkeypatch.setattr(sparse, "_seconds", lambda work, _: (work(), times.pop(0))[1])
     case = tiny.CASES["wan"]
     pipe = case.pipe().to(triton.device)
     with (

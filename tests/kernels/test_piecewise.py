@@ -21,8 +21,11 @@ def expected(q, k, v, query_blocks, key_blocks, density, variant="pisa", key_mas
         hidden = [] if key_mask is None else (~key_mask[b]).nonzero().flatten().tolist()
         blocks = (each(b, h) if callable(each) else each for each in (query_blocks, key_blocks))
         own = float(density[b, h]) if isinstance(density, torch.Tensor) else density
-        settings = (own, q.shape[3] ** -0.5, variant, hidden)
-        results.append(reference.piecewise(q[b, h], k[b, h], v[b, h], *blocks, *settings))
+        queries, keys = blocks
+        keys = [[n for n in block if n not in hidden] for block in keys]
+        qkv = (q[b, h], k[b, h], v[b, h])
+        head = reference.Head(qkv, (queries, keys), q.shape[3] ** -0.5, variant)
+        results.append(head.attend(own, hidden))
     return [torch.stack(part).unflatten(0, q.shape[:2]) for part in zip(*results, strict=True)]
 
 

@@ -1,8 +1,7 @@
-"""Attention in two parts, merged by their log-sum-exp."""
+"""Attention split into a few explicit keys and all the others, merged by their log-sum-exp."""
 
 import functools
 import math
-import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -25,28 +24,25 @@ from diffattn.extend import (
     index_of,
 )
 from diffattn.extend.edits import Positions, all_of
-from diffattn.kernels import backends, checks, explicit
-from diffattn.kernels.backends import selfcheck
+from diffattn.kernels import backends, checks, explicit_keys
 from diffattn.kernels.dense import CHUNK_ELEMENTS, merged, needs_gradient, widen
-from diffattn.kernels.explicit import Explicit
+from diffattn.kernels.explicit_keys import ExplicitKeys
 
 FEW_KEYS = 128  # which the Triton program takes whole, in place of the stock kernel
 FEW_UNEDITED = 16  # the most that torch computes explicitly, to leave the rest in one piece
 
 
 def runs_on_triton(a: AttentionInputs) -> bool:
-    """Whether the explicit keys of this call can go to the Triton programs."""
+    """Return whether the Triton programs can compute the explicit keys of this call."""
     fits = a.q.dtype == a.k.dtype == a.v.dtype and a.q.dtype in checks.DTYPES
     fits &= max(a.q.shape[3], a.v.shape[3]) <= checks.MAX_HEAD_SIZE
-    if not fits or needs_gradient(a.q, a.k, a.v) or backends.choose(None, a.q.device) != "cuda":
+    if not fits or needs_gradient(a.q, a.k, a.v):
         return False
-    if failure := selfcheck.failure("cuda", a.q, a.v, (64, 64), "explicit"):
-        warnings.warn(f"The Triton kernel for words is set aside: {failure}.", stacklevel=1)
-    return not failure
+    return backends.choose_or_warn(None, a.q, a.v, (64, 64), "explicit") == "cuda"
 
 
 class KeySplit:
-    """Attention in two parts: explicit logits for the edited keys, a kernel for the rest.
+    """Computes attention in two parts: explicit logits for edited keys, a kernel for the rest.
 
     Text lies at one end of the keys. So with the keys between the edited ones and that end
     explicit too, the rest is a view. Keys that are only watched change nothing here.
@@ -54,14 +50,18 @@ class KeySplit:
 
     def __init__(self, a: AttentionInputs, kernel: Kernel | None, edited: Positions) -> None:
         self.a, self.kernel, self.edited = a, kernel, edited
-        self._on_triton = runs_on_triton(a)
         self.explicit = edited
         self.attended = Attended(*part) if (part := self._attend_to_rest()) else None
         # Output and log-sum-exp. None if every key is explicit.
         self.rest = self.attended and self.attended[:2]
         self.extra: tuple[Tensor, Tensor] | None = None
 
+    @functools.cached_property
+    def _on_triton(self) -> bool:
+        return runs_on_triton(self.a)
+
     def _attend_to_rest(self) -> Attended | tuple[Tensor, Tensor] | None:
+        """Attend to the keys that are not explicit, and return None if there are none."""
         a, keys = self.a, self.a.k.shape[2]
         if self.kernel:
             key_mask = None
@@ -71,9 +71,9 @@ class KeySplit:
         if not self.edited:
             return fused_attention(a.q, a.k, a.v, a.bias, a.scale)
 
-        rest, unedited = _cut(self.edited, keys, whole=self._on_triton and keys <= FEW_KEYS)
+        rest, unedited = _split_keys(self.edited, keys, whole=self._on_triton and keys <= FEW_KEYS)
         if not self._on_triton and len(unedited) > FEW_UNEDITED:
-            hidden = _hiding(self.edited, keys, a.k.device)
+            hidden = _hiding_bias(self.edited, keys, a.k.device)
             mask = hidden if a.bias is None else a.bias + hidden
             return fused_attention(a.q, a.k, a.v, mask, a.scale)
         self.explicit = self.edited + unedited
@@ -82,39 +82,38 @@ class KeySplit:
         bias = None if a.bias is None else a.bias[..., rest]
         return fused_attention(a.q, a.k[:, :, rest], a.v[:, :, rest], bias, a.scale)
 
-    def _some_rest(self) -> tuple[Tensor, Tensor]:
-        """The rest, even if that is attention to no keys."""
+    def _rest_or_empty(self) -> tuple[Tensor, Tensor]:
+        """Return output and log-sum-exp over the keys that are not explicit, even if none are."""
         a = self.a
         return self.rest or fused_attention(a.q, a.k[:, :, :0], a.v[:, :, :0], None, a.scale)
 
     def _keys(
         self, keys: Positions, edited: Positions = (), edits: Sequence[object] = ()
-    ) -> Explicit:
-        """`keys`, which start with the `edited` ones, and what the edits do to those."""
+    ) -> ExplicitKeys:
+        """Describe `keys`, which start with the `edited` ones, with the edits' gains and biases."""
         device = self.a.k.device
         gains = [(each.keys, each.factor) for each in all_of(Gain, edits)]
         biases = [(each.keys, each.amount) for each in all_of(Bias, edits)]
         gain = _table(gains, edited, torch.mul, 1.0, device)
         bias = _table(biases, edited, torch.add, 0.0, device)
-        return Explicit(index_of(keys, device), len(edited), gain, bias, self.a.bias)
+        return ExplicitKeys(index_of(keys, device), len(edited), gain, bias, self.a.bias)
 
-    def _functions(self, keys: Explicit) -> Any:
-        """`kernels.explicit` or its Triton twin, which has no gradients."""
+    def _backend(self, keys: ExplicitKeys) -> Any:
+        """Return the module that computes explicit keys: Triton's, unless gradients are needed."""
         given = [x for x in (*keys[2:], *(self.rest or ())) if x is not None]
-        return (
-            backends.named("cuda") if self._on_triton and not needs_gradient(*given) else explicit
-        )
+        is_on_triton = self._on_triton and not needs_gradient(*given)
+        return backends.get("cuda") if is_on_triton else explicit_keys
 
     def correct(
         self,
         others: Sequence[Callable[[Approximation], Correction]],
         audit: Callable[[Approximation], None] | None,
     ) -> None:
-        """Apply the kernel's own correction and then the others, all to the rest."""
+        """Apply the kernel's correction and then the others to its result, and audit that."""
         assert self.attended is not None
         for respond in filter(None, [self.attended.correct, *others]):
-            (out, lse), found = self._some_rest(), self._approximation()
-            share = explicit.share(lse[..., None], found.lse)
+            (out, lse), found = self._rest_or_empty(), self._approximation()
+            share = explicit_keys.share(lse[..., None], found.lse)
             queries, keep, residual = respond(found)
             padding = (0, 0, queries.start, found.out.shape[2] - queries.stop)
             keep = keep if isinstance(keep, Tensor) else share.new_full((), keep)
@@ -127,35 +126,37 @@ class KeySplit:
             audit(self._approximation())
 
     def include(self, out: Tensor, lse: Tensor) -> None:
-        """Let the attention to further keys join the rest."""
+        """Merge the output and log-sum-exp of attention to extra keys into the kernel's result."""
         self.extra = (out, lse)
         self.rest = merged(self.rest, self.extra) if self.rest else self.extra
 
     def _approximation(self) -> Approximation:
-        """The whole row with no key edited."""
+        """Return the attention to all keys as it stands, before any key is edited."""
         assert self.attended is not None
-        a, (out, lse) = self.a, self._some_rest()
+        a, (out, lse) = self.a, self._rest_or_empty()
         whole = (widen(out), lse)
         if self.explicit:
-            whole = explicit.merge(a.q, a.k, a.v, self._keys(self.explicit), whole, a.scale)
+            whole = explicit_keys.merge(a.q, a.k, a.v, self._keys(self.explicit), whole, a.scale)
         return Approximation(a, *whole, self.attended.query_order)
 
     @functools.cached_property
     def _unedited_lse(self) -> Tensor:
         if not self.explicit:
-            return self._some_rest()[1]
+            return self._rest_or_empty()[1]
         a, keys = self.a, self._keys(self.explicit)
-        return self._functions(keys).merged_lse(a.q, a.k, keys, self.rest and self.rest[1], a.scale)
+        return self._backend(keys).merged_lse(a.q, a.k, keys, self.rest and self.rest[1], a.scale)
 
     @torch.no_grad()
-    def _probabilities(self, keys: Explicit, lse: Tensor) -> Tensor:
-        return self._functions(keys).probabilities(self.a.q, self.a.k, keys, lse, self.a.scale)
+    def _probabilities(self, keys: ExplicitKeys, lse: Tensor) -> Tensor:
+        return self._backend(keys).probabilities(self.a.q, self.a.k, keys, lse, self.a.scale)
 
     def of(self, keys: Positions) -> Tensor:
+        """Return these keys' unedited probabilities: (batch, heads, queries, len(keys))."""
         return self._probabilities(self._keys(keys), self._unedited_lse)
 
     @torch.no_grad()
     def between(self, row: int, queries: Tensor, keys: Tensor, heads: Iterable[int]) -> Tensor:
+        """Return one batch row's unedited probabilities, summed over heads: (queries, keys)."""
         if self.kernel:
             raise SettingError(
                 "A processor needs picture-to-picture probabilities on a sparse layer, which does "
@@ -167,22 +168,23 @@ class KeySplit:
             logits = a.scale * widen(a.q[row, head, queries]) @ widen(a.k[row, head, keys]).T
             if a.bias is not None:
                 logits += a.bias.expand(*a.q.shape[:3], -1)[row, head][queries[:, None], keys]
-            total += explicit.share(logits, self._unedited_lse[row, head, queries])
+            total += explicit_keys.share(logits, self._unedited_lse[row, head, queries])
         return a.across_devices(total)
 
     def finish(self, edits: Sequence[Gain | Bias | Forbid]) -> Tensor:
+        """Apply the edits to the logits, merge the two parts, and return the output."""
         a, self.edits = self.a, edits
         for row in {edit.row for edit in all_of(Forbid, edits)}:
             self._forbid(row, [edit for edit in all_of(Forbid, edits) if edit.row == row])
         if self.explicit:
             keys = self._keys(self.explicit, self.edited, edits)
-            out, self.lse = self._functions(keys).merge(a.q, a.k, a.v, keys, self.rest, a.scale)
+            out, self.lse = self._backend(keys).merge(a.q, a.k, a.v, keys, self.rest, a.scale)
         else:
-            out, self.lse = self._some_rest()
+            out, self.lse = self._rest_or_empty()
         return out.to(a.v.dtype)
 
     def final(self, keys: Positions) -> Tensor:
-        """These keys' probabilities after `finish`: (batch, heads, queries, len(keys))."""
+        """Return these keys' probabilities after `finish`: (batch, heads, queries, len(keys))."""
         return self._probabilities(self._keys(keys, keys, self.edits), self.lse)
 
     def _forbid(self, row: int, edits: list[Forbid]) -> None:
@@ -190,7 +192,7 @@ class KeySplit:
         a, batch = self.a, slice(row, row + 1)
         heads, keys = max(len(edit.pairs) for edit in edits), a.k.shape[2]
         affected = torch.cat([edit.queries for edit in edits]).unique()
-        rest_out, rest_lse = (x.clone() for x in self._some_rest())
+        rest_out, rest_lse = (x.clone() for x in self._rest_or_empty())
         for queries in affected.split(max(1, CHUNK_ELEMENTS // (heads * keys))):
             bias = rest_lse.new_zeros(heads, len(queries), keys)
             bias[..., index_of(self.explicit, a.k.device)] = -math.inf
@@ -212,8 +214,8 @@ class KeySplit:
 
 
 @functools.lru_cache(maxsize=64)
-def _cut(edited: Positions, keys: int, whole: bool) -> tuple[slice, Positions]:
-    """The longer run of keys before or after the edited ones, and the unedited keys outside it."""
+def _split_keys(edited: Positions, keys: int, whole: bool) -> tuple[slice, Positions]:
+    """Return the longer run of keys before or after the edited ones, and the unedited others."""
     before, after = range(min(edited)), range(max(edited) + 1, keys)
     rest = range(0) if whole else max(before, after, key=len)
     outside = {*range(rest.start), *range(rest.stop, keys)}
@@ -222,7 +224,7 @@ def _cut(edited: Positions, keys: int, whole: bool) -> tuple[slice, Positions]:
 
 @functools.lru_cache(maxsize=16)
 @torch.inference_mode(False)
-def _hiding(hidden: Positions, keys: int, device: torch.device) -> Tensor:
+def _hiding_bias(hidden: Positions, keys: int, device: torch.device) -> Tensor:
     bias = torch.zeros(1, 1, 1, keys, device=device)
     return bias.index_fill_(3, index_of(hidden, device), -math.inf)
 
@@ -234,7 +236,7 @@ def _table(
     neutral: float,
     device: torch.device,
 ) -> Tensor | None:
-    """From numbers for some keys each to one table for `keys`. None if none of them has any."""
+    """Join tables over a few keys each into one table over `keys`, or return None if none apply."""
     tables = []
     for own, numbers in terms:
         if set(own).isdisjoint(keys):

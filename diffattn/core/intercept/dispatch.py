@@ -1,4 +1,4 @@
-"""Handing an intercepted call to the generation, in one layout, compiled or not."""
+"""Passing an intercepted attention call to its generation, with or without torch.compile."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -19,7 +19,7 @@ _OPERATOR_OPTIONS = ("scale", "backend", "parallel_config")
 
 
 class StockCall(NamedTuple):
-    """A call of the model's own attention function, for (batch, heads, tokens, dim)."""
+    """Holds a call of the model's own attention function, on (batch, heads, tokens, dim)."""
 
     run: Callable[..., Tensor]  # run(q, k, v, mask, **options)
     q: Tensor
@@ -34,24 +34,25 @@ def run_sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, **options: An
 
 
 def run_dispatch(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, **options: Any) -> Tensor:
+    """Call diffusers' `dispatch_attention_fn` on tensors of (batch, heads, tokens, dim)."""
     qkv = [x.transpose(1, 2) for x in (q, k, v)]
     return attention_dispatch.dispatch_attention_fn(*qkv, mask, **options).transpose(1, 2)
 
 
 def attend(stock: StockCall) -> Tensor:
-    """The call's result, with any edits of the running layer: (batch, heads, queries, dim)."""
+    """Run an intercepted call with the current layer's edits: (batch, heads, queries, dim)."""
     call = current.call
     is_ours, row = (False, None) if call is None else call.count()
     try:
         current.call = None  # attention within this one is not the processor's
         if call is not None and is_ours:
-            return _hand_over(call.hook, row, stock)
+            return _attend_with_edits(call.hook, row, stock)
         return stock.run(stock.q, stock.k, stock.v, stock.mask, **stock.options)
     finally:
         current.call = call
 
 
-def _hand_over(hook: AttentionHook, row: int | None, stock: StockCall) -> Tensor:
+def _attend_with_edits(hook: AttentionHook, row: int | None, stock: StockCall) -> Tensor:
     run, q, k, v, mask, options = stock
     device = q.device.type
     if torch.is_autocast_enabled(device):  # as SDPA would
@@ -59,7 +60,7 @@ def _hand_over(hook: AttentionHook, row: int | None, stock: StockCall) -> Tensor
     has_others = [name for name in options if name not in _OPERATOR_OPTIONS and options[name]]
     is_plain = not has_others and (mask is None or isinstance(mask, Tensor))
     if not (torch.compiler.is_compiling() and is_plain) or needs_gradient(q, k, v):
-        return _eagerly(hook, row, StockCall(run, q, k, v, mask, options))
+        return _attend_eagerly(hook, row, StockCall(run, q, k, v, mask, options))
     backend, is_parallel = options.get("backend"), options.get("parallel_config") is not None
     settings = (options.get("scale"), getattr(backend, "value", backend), is_parallel)
     return _operator(hook.handle, row, run is run_dispatch, q, k, v, mask, *settings)
@@ -85,7 +86,7 @@ def _operator(
         config = compat.parallel_config(hook.layer.module.processor) if is_parallel else None
         options.update(backend=backend, parallel_config=config)
     run = run_dispatch if is_dispatched else run_sdpa
-    out = _eagerly(hook, row, StockCall(run, q, k, v, mask, options))
+    out = _attend_eagerly(hook, row, StockCall(run, q, k, v, mask, options))
     return out.transpose(1, 2).contiguous().transpose(1, 2)
 
 
@@ -97,7 +98,7 @@ def _(
 
 
 @torch.compiler.disable
-def _eagerly(hook: AttentionHook, row: int | None, stock: StockCall) -> Tensor:
+def _attend_eagerly(hook: AttentionHook, row: int | None, stock: StockCall) -> Tensor:
     if (receiver := hook.receiver()) is None:
         return stock.run(stock.q, stock.k, stock.v, stock.mask, **stock.options)
     unsupported = {
@@ -117,6 +118,7 @@ def _eagerly(hook: AttentionHook, row: int | None, stock: StockCall) -> Tensor:
 
 
 def _inputs_of(stock: StockCall, row: int | None) -> AttentionInputs:
+    """Convert a stock call to AttentionInputs, with as many key heads as query heads."""
     run, q, k, v, mask, options = stock
     if k.shape[1] != q.shape[1]:  # grouped queries
         k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))

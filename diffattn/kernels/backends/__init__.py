@@ -1,14 +1,17 @@
-"""Choosing a backend."""
+"""Choosing the backend that runs an attention call, and falling back if it fails its self-check."""
 
 import functools
 import importlib.util
 import sys
 import warnings
+from typing import Any
 
 import torch
+from torch import Tensor
 
-from diffattn.errors import SettingError, suggest
-from diffattn.kernels.backends import cpu
+from diffattn.errors import SettingError
+from diffattn.kernels.backends import cpu, selfcheck
+from diffattn.kernels.checks import check_choice
 from diffattn.kernels.planning.plan import Backend
 
 _MODULES = {"cuda": "cuda", "cpu": "cpu", "torch": "torch_backend"}
@@ -16,8 +19,8 @@ BACKENDS = tuple(_MODULES)
 _HAS_TRITON = importlib.util.find_spec("triton") is not None
 
 
-def obstacle(backend: str, device: torch.device) -> str | None:
-    """Why a backend cannot serve tensors on this device, or None if it can."""
+def why_unavailable(backend: str, device: torch.device) -> str | None:
+    """Return why a backend cannot serve tensors on this device, or None if it can."""
     if backend == "cpu":
         if device.type != "cpu":
             return f"the tensors are on {device}"
@@ -31,23 +34,50 @@ def obstacle(backend: str, device: torch.device) -> str | None:
             return f"Triton is not installed: `pip install {package}`"
         from diffattn.kernels.backends import cuda
 
-        return cuda.obstacle(device)
+        return cuda.why_unavailable(device)
     return None
 
 
+def choose(
+    asked: str | None,
+    q: Tensor,
+    v: Tensor,
+    block_size: tuple[int, int],
+    feature: str = "",
+    precision: str = "full",
+) -> tuple[str, str | None]:
+    """Choose the backend for one attention call: the one asked for, or else the fastest.
+
+    Return its name and None. If it fails its self-check of `feature` (see `selfcheck.failure`),
+    return "torch" and the reason.
+    """
+    backend = for_device(asked, q.device)
+    failure = selfcheck.failure(backend, q, v, block_size, feature, precision)
+    return "torch" if failure else backend, failure
+
+
+def choose_or_warn(asked: str | None, *problem: Any) -> str:
+    """Return the backend that `choose` picks. On a fallback, warn, or raise if one was `asked`."""
+    backend, failure = choose(asked, *problem)
+    if failure and asked:
+        raise SettingError(f"backend={asked!r} cannot be used: {failure}. Try backend='torch'.")
+    if failure:
+        warnings.warn(f"The Triton kernel is set aside for torch: {failure}.", stacklevel=3)
+    return backend
+
+
 @torch.compiler.assume_constant_result
-def choose(backend: str | None, device: torch.device) -> str:
-    """The backend asked for, checked; or for None the fastest that works."""
+def for_device(backend: str | None, device: torch.device) -> str:
+    """Return `backend` if it can run on the device, or for None the fastest that can."""
     if backend is None:
         native = device.type
         if native not in BACKENDS:
             return "torch"
-        if (reason := obstacle(native, device)) and native == "cuda":
+        if (reason := why_unavailable(native, device)) and native == "cuda":
             _warn_once(reason)
         return "torch" if reason else native
-    if backend not in BACKENDS:
-        raise SettingError(f"There is no backend {backend!r}. {suggest(str(backend), BACKENDS)}")
-    if reason := obstacle(backend, device):
+    check_choice("backend", backend, BACKENDS)
+    if reason := why_unavailable(backend, device):
         raise SettingError(f"backend={backend!r} cannot run because {reason}. Or leave it unset.")
     return backend
 
@@ -61,6 +91,7 @@ def _warn_once(reason: str) -> None:
     )
 
 
-def named(backend: str) -> Backend:
+def get(backend: str) -> Backend:
+    """Import and return the module of the backend with this name."""
     module: Backend = importlib.import_module(f"{__package__}.{_MODULES[backend]}")
     return module

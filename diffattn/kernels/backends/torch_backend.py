@@ -1,4 +1,7 @@
-"""The torch backend: any device, no compiler, and differentiable."""
+"""The torch backend, which runs on any device, needs no compiler and is differentiable.
+
+`planning.plan.Backend` and `PlanningBackend` document its functions.
+"""
 
 import math
 from collections.abc import Iterator
@@ -18,13 +21,13 @@ from diffattn.kernels.planning.blocks import (
 from diffattn.kernels.planning.grouping import group as group
 from diffattn.kernels.planning.plan import (
     EMPTY,
-    Blocked,
+    BackwardInputs,
+    BlockedInputs,
     Filter,
     Plan,
-    Sampled,
+    SampledQueries,
     Summaries,
     Tail,
-    Upstream,
 )
 
 
@@ -59,11 +62,9 @@ def attend(q: Tensor, k: Tensor, v: Tensor, plan: Plan, scale: float) -> tuple[T
             logits = scale * widen(own_q) @ widen(own_k).mT + bias
             is_low = logits < floors.flatten(0, 1)[head[:, None], tokens][:, None, :, None]
             shares, part_lse = softmax_with_lse(logits)
+            low_share = (shares * is_low).sum(-1, keepdim=True)
             part = (shares * ~is_low) @ widen(own_v)
-            part = (
-                part
-                + (shares * is_low).sum(-1, keepdim=True) * substitute.flatten(0, 1)[head, None]
-            )
+            part = part + low_share * substitute.flatten(0, 1)[head, None]
         if plan.tail is not None:
             part, part_lse = _with_tail(part, part_lse, scale * widen(own_q), plan.tail, rows, head)
         row, slot = (tokens != EMPTY).nonzero(as_tuple=True)
@@ -73,9 +74,9 @@ def attend(q: Tensor, k: Tensor, v: Tensor, plan: Plan, scale: float) -> tuple[T
 
 
 def gradients(
-    q: Tensor, k: Tensor, v: Tensor, plan: Plan, scale: float, upstream: Upstream
+    q: Tensor, k: Tensor, v: Tensor, plan: Plan, scale: float, upstream: BackwardInputs
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """A few pairs of blocks at a time, so that memory does not grow with their number."""
+    """Return dq, dk and dv, summed a few pairs of blocks at a time to bound the memory."""
     out_gradient, lse, delta = upstream
     per_query = torch.stack([lse, delta], dim=-1)
     qs, dos, numbers = (
@@ -98,7 +99,7 @@ def gradients(
 
 
 def _rows_of_like_width(exact: Tensor, block_elements: int) -> Iterator[tuple[Tensor, int]]:
-    """Rows of the bitmap, widest first so that little is padded, and the most blocks among them."""
+    """Yield groups of rows with about equally many exact blocks, and each group's most."""
     widths, rows = exact.sum(-1).clamp(min=1).sort(descending=True, stable=True)
     start, widths = 0, widths.cpu()  # torch 2.8 has no `tolist` under `vjp`
     while start < len(widths):
@@ -111,6 +112,8 @@ def _rows_of_like_width(exact: Tensor, block_elements: int) -> Iterator[tuple[Te
 def _with_tail(
     out: Tensor, lse: Tensor, q: Tensor, tail: Tail, rows: Tensor, head: Tensor
 ) -> tuple[Tensor, Tensor]:
+    """Merge attention to the approximated blocks into the output and log-sum-exp of some rows."""
+
     def pick(x: Tensor, index: Tensor, axes: int) -> Tensor:
         return x.flatten(0, axes - 1).index_select(0, index)[:, None]
 
@@ -149,9 +152,8 @@ def covariance(k: Tensor, v: Tensor, blocks: Tensor, k_means: Tensor) -> Tensor:
     for chunk in in_chunks(blocks, k.shape[3]):
         # Empty slots have zero values, so their deviations add nothing.
         deviations = gather(k, blocks[:, :, chunk]).float() - k_means[:, :, chunk, None]
-        total = total + deviations.flatten(2, 3).mT @ gather(
-            v, blocks[:, :, chunk]
-        ).float().flatten(2, 3)
+        values = gather(v, blocks[:, :, chunk]).float()
+        total = total + deviations.flatten(2, 3).mT @ values.flatten(2, 3)
     return total
 
 
@@ -209,7 +211,7 @@ def probe_values(probes: Tensor, k: Tensor, v: Tensor, blocks: Tensor, shifts: T
     return total
 
 
-def own_logits(inputs: Blocked, centres: Tensor) -> Tensor:
+def own_logits(inputs: BlockedInputs, centres: Tensor) -> Tensor:
     q, k, _, queries, keys, scale = inputs
     columns = block_of_each_token(keys, k.shape[2])
     columns = columns.gather(2, queries.clamp(min=0).flatten(2).long()).view(queries.shape).long()
@@ -224,9 +226,9 @@ def own_logits(inputs: Blocked, centres: Tensor) -> Tensor:
 
 
 def sampled_errors(
-    sampled: Sampled, k: Tensor, v: Tensor, blocks: Tensor, summaries: Summaries, levels: int
+    sampled: SampledQueries, k: Tensor, v: Tensor, blocks: Tensor, summaries: Summaries, levels: int
 ) -> tuple[Tensor, Tensor]:
-    """Compute each sampled query's output at every level as `attend` would, and compare."""
+    """Return the sampled queries' squared errors at each level, and their squared outputs."""
     k_means, _, v_means, slope, _, bounds = summaries
     assert slope is not None
     assert bounds is not None
@@ -251,7 +253,7 @@ def sampled_errors(
 
 
 def _by_block(rows: Tensor, k: Tensor, v: Tensor, blocks: Tensor) -> tuple[Tensor, Tensor]:
-    """Return each row's log mass in each block, and its mean value there."""
+    """Return each query's log mass in each key block, and its mean value within that block."""
     masses, values = [], []
     for chunk in in_chunks(blocks, max(rows.shape[2:])):
         shares, mass = softmax_with_lse(_probe_logits(rows, k, blocks[:, :, chunk]))

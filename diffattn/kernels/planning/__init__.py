@@ -1,1 +1,1 @@
-"""Which tokens form blocks, which pairs of blocks are exact, and what stands in for the rest."""
+"""Planning which tokens form blocks, which pairs are exact, and how to approximate the rest."""

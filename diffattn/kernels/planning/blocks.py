@@ -1,6 +1,7 @@
-"""Arranging tokens into blocks."""
+"""Ordering tokens in tiles or along a curve, cutting them into blocks, and gathering those."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -13,24 +14,26 @@ from diffattn.kernels.planning.plan import EMPTY
 TABLE_ELEMENTS = 1 << 17  # for each head
 
 
-class Order(NamedTuple):
-    """One side's token numbers, each (batch, heads, n): the always exact ones, and the rest."""
+class TokenOrder(NamedTuple):
+    """Lists queries or keys by number, as (batch, heads, n): the always exact, and the rest."""
 
     exact: Tensor
     rest: Tensor
     block_size: int
 
     def blocks(self) -> Tensor:
+        """Cut the exact tokens and then the rest into blocks: (batch, heads, blocks, size)."""
         rest = into_blocks(self.rest, self.block_size)
         if not self.exact.shape[2]:
             return rest
         return torch.cat([into_blocks(self.exact, self.block_size), rest], dim=2)
 
     def exact_blocks(self) -> int:
+        """Count the blocks that the exact tokens fill."""
         return -(-self.exact.shape[2] // self.block_size)
 
     def empty_blocks(self) -> Tensor:
-        """Room for `blocks`."""
+        """Allocate an uninitialised tensor with the shape and dtype that `blocks` returns."""
         count = self.exact_blocks() + -(-self.rest.shape[2] // self.block_size)
         return self.rest.new_empty(*self.rest.shape[:2], count, self.block_size, dtype=torch.int32)
 
@@ -43,7 +46,7 @@ def into_blocks(tokens: Tensor, size: int) -> Tensor:
 
 
 def hide_masked(slots: Tensor, key_mask: Tensor | None) -> Tensor:
-    """Token numbers (batch, ...) with each masked one n as ~n: negative, and so read as empty."""
+    """Replace each masked token number n by ~n, which is negative and so reads as an empty slot."""
     if key_mask is None:
         return slots
     visible = key_mask.gather(1, slots.flatten(1).clamp(min=0).long()).view(slots.shape)
@@ -70,7 +73,7 @@ def block_of_each_token(blocks: Tensor, tokens: int) -> Tensor:
 
 
 def gather(x: Tensor, blocks: Tensor) -> Tensor:
-    """The rows of x (batch, heads, tokens, dim) in each slot of `blocks`; zeros if negative."""
+    """Return x's row for each slot of `blocks`, or zeros: (batch, heads, blocks, size, dim)."""
     _, heads, tokens, dim = x.shape
     b, h = (torch.arange(n, device=x.device) for n in x.shape[:2])
     b, h, n = b[:, None, None, None], h[:, None, None], blocks.clamp(min=0).long()
@@ -85,7 +88,7 @@ def gather(x: Tensor, blocks: Tensor) -> Tensor:
 
 
 def scatter(rows: Tensor, blocks: Tensor, like: Tensor) -> Tensor:
-    """The reverse of `gather`, into a tensor like the given one. Tokens in no slot get zeros."""
+    """Put the rows of blocks back in token order, in a tensor like `like`. Other tokens get 0."""
     batch, heads, tokens, dim = like.shape
     slots = blocks.where(blocks != EMPTY, tokens).flatten(2)[..., None].long()
     rows = rows.reshape(batch, heads, -1, dim).to(like.dtype)
@@ -94,7 +97,7 @@ def scatter(rows: Tensor, blocks: Tensor, like: Tensor) -> Tensor:
 
 
 def in_chunks(blocks: Tensor, per_slot: int) -> list[slice]:
-    """Runs of blocks small enough to hold `per_slot` numbers for each of their slots."""
+    """Return slices of the blocks that are small enough to hold `per_slot` numbers a slot."""
     step = max(1, CHUNK_ELEMENTS // (blocks[:, :, 0].numel() * per_slot))
     return [slice(start, start + step) for start in range(0, blocks.shape[2], step)]
 
@@ -106,14 +109,14 @@ def table_rows(table: Tensor) -> list[slice]:
 
 
 def empty_results(q: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-    """Output and log-sum-exp. Tokens come before heads in memory, so merging heads is free."""
+    """Allocate an attention output and log-sum-exp, laid out so that merging heads is free."""
     batch, heads, tokens, _ = q.shape
     out = v.new_empty(batch, tokens, heads, v.shape[3]).transpose(1, 2)
     return out, q.new_empty(batch, heads, tokens, dtype=torch.float32)
 
 
-def tile_shape(grid: tuple[int, ...], size: int) -> tuple[int, ...]:
-    """The most cube-like tile of `size` tokens that fits the grid: 8×8 or 4×4×4 for 64."""
+def tile_shape(grid: Sequence[int], size: int) -> tuple[int, ...]:
+    """Return the most cube-like tile of `size` tokens that fits the grid: 8×8 or 4×4×4 for 64."""
     tile = [1] * len(grid)
     for factor in reversed(_prime_factors(size)):
         axes = reversed(range(len(grid)))
@@ -127,8 +130,8 @@ def _prime_factors(n: int) -> list[int]:
     return [] if factor is None else [factor, *_prime_factors(n // factor)]
 
 
-def tile_order(grid: tuple[int, ...], size: int) -> Tensor:
-    """The grid's tokens tile by tile. Tiles cut by the edge come last, so the rest align."""
+def tile_order(grid: Sequence[int], size: int) -> Tensor:
+    """List the grid's tokens tile by tile. Tiles cut by the edge come last, so the rest align."""
     tile_number = torch.zeros((), dtype=torch.int64)
     is_cut = torch.zeros((), dtype=torch.bool)
     for length, side in zip(grid, tile_shape(grid, size), strict=True):
@@ -136,3 +139,28 @@ def tile_order(grid: tuple[int, ...], size: int) -> Tensor:
         tile_number = tile_number[..., None] * math.ceil(length / side) + along
         is_cut = is_cut[..., None] | (along == length // side)
     return (tile_number + is_cut * math.prod(grid)).flatten().argsort(stable=True)
+
+
+def hilbert_order(grid: tuple[int, ...]) -> Tensor:
+    """List the grid's tokens along the Hilbert curve through the smallest 2ⁿ cube that holds it.
+
+    Each token's place is found by Skilling's method ("Programming the Hilbert curve", 2004).
+    """
+    sides = [side for side in grid if side > 1] or [1]
+    axes = [*torch.unravel_index(torch.arange(torch.Size(sides).numel()), sides)]
+    bits = range((max(sides) - 1).bit_length() - 1, -1, -1)
+    # From the coarsest level down, turn each sub-cube into the standard orientation.
+    for bit in bits[:-1]:
+        below = (1 << bit) - 1
+        for n in range(len(axes)):
+            is_upper = axes[n] >> bit & 1 == 1
+            exchanged = torch.where(is_upper, 0, (axes[0] ^ axes[n]) & below)
+            axes[0] = axes[0] ^ torch.where(is_upper, below, exchanged)
+            axes[n] = axes[n] ^ exchanged
+    # The interleaved bits are now the Gray code of the place.
+    place, parity = torch.zeros_like(axes[0]), torch.zeros_like(axes[0])
+    for bit in bits:
+        for axis in axes:
+            parity = parity ^ (axis >> bit & 1)
+            place = place << 1 | parity
+    return place.argsort()

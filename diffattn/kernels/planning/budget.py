@@ -1,4 +1,4 @@
-"""How many pairs of blocks each head computes exactly, for a mean density or for a tolerance.
+"""Counting the pairs of blocks that each head computes exactly, for a mean density or a tolerance.
 
 Scores are counted in a histogram and never sorted, which a GPU can do in few launches.
 """
@@ -9,7 +9,13 @@ from torch import Tensor
 
 from diffattn.kernels.planning.blocks import gather, table_rows
 from diffattn.kernels.planning.grouping import jitter
-from diffattn.kernels.planning.plan import EMPTY, Blocked, Probing, Sampled, Summaries
+from diffattn.kernels.planning.plan import (
+    EMPTY,
+    BlockedInputs,
+    PlanningBackend,
+    SampledQueries,
+    Summaries,
+)
 
 BINS, LOWEST_SCORE, BINS_PER_UNIT = 256, -96.0, 2.0  # the last bin is for infinite scores
 LEVELS = 16  # densities at which errors are measured: the least, and from 1/128 to 1 in steps of √2
@@ -34,19 +40,19 @@ def for_density(scores: Tensor, density: float | Tensor) -> Tensor:
 
 
 def for_tolerance(
-    inputs: Blocked,
+    inputs: BlockedInputs,
     probes: Tensor,
     q_variances: Tensor,
     summaries: Summaries,
     scores: Tensor,
     tolerance: float,
-    backend: Probing,
+    backend: PlanningBackend,
 ) -> Tensor:
     """Count the fewest pairs in each head that hold the call's relative error: (batch, heads).
 
     Sampled queries give each head's error at every level. At a given price of density each head
     takes the level with the least error + price × density, and the highest price that passes wins.
-    `inputs` and `summaries` have all key blocks, and `scores` lacks the first, which are text.
+    `inputs` has all key blocks. `summaries` and `scores` lack the first ones, which are text.
     """
     counts, pairs = _counts_from_each_bin(scores), scores.shape[2:].numel()
     numbers = torch.arange(LEVELS, device=scores.device)
@@ -59,9 +65,12 @@ def for_tolerance(
     rows, queries, weights = _sample(inputs, q_variances)
     levels = _bins(scores.take_along_dim(rows[..., None], 2))
     levels = level_of_bins.gather(-1, levels.flatten(2)).view(levels.shape)
-    levels = F.pad(levels, (inputs.keys.shape[2] - scores.shape[3], 0))
+    text = inputs.keys.shape[2] - scores.shape[3]
+    levels = F.pad(levels, (text, 0))
+    k_means, v_means = (F.pad(x, (0, 0, text, 0)) for x in (summaries.k_means, summaries.v_means))
+    summaries = summaries._replace(k_means=k_means, v_means=v_means)
     queries = backend.as_multiplied(inputs.scale * queries, inputs.k)
-    sampled = Sampled(probes.take_along_dim(rows[..., None], 2), queries, levels)
+    sampled = SampledQueries(probes.take_along_dim(rows[..., None], 2), queries, levels)
     errors, norms = backend.sampled_errors(
         sampled, inputs.k, inputs.v, inputs.keys, summaries, LEVELS
     )
@@ -105,7 +114,7 @@ def _at_limit(totals: Tensor, counts: Tensor, limit: Tensor) -> Tensor:
     return (before + share * (after - before) + 0.5).int()
 
 
-def _sample(inputs: Blocked, q_variances: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _sample(inputs: BlockedInputs, q_variances: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Draw query blocks, and then queries in each of them, at fixed steps through their odds.
 
     Returns the blocks' numbers, the queries, and weights that undo the uneven odds.

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from diffattn.kernels.planning.blocks import block_of_each_token, gather, into_blocks, without_empty
-from diffattn.kernels.planning.plan import Probing
+from diffattn.kernels.planning.plan import PlanningBackend
 
 METRIC_SAMPLES = 256
 AXIS_SAMPLES = 32
@@ -36,10 +36,14 @@ def by_content(
     keys: Tensor,
     block_size: tuple[int, int],
     scale: float,
-    backend: Probing,
+    backend: PlanningBackend,
     measure: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """New orders for the token numbers (batch, heads, n). Negative ones count as zero vectors."""
+    """Reorder queries and keys, as (batch, heads, n) numbers, so that similar ones share a block.
+
+    Negative numbers count as zero vectors. With `measure`, each head keeps the better of the given
+    and the new order; without it, heads that attend locally keep the given one.
+    """
     if measure:
         wanted = q.new_ones(q.shape[:2], dtype=torch.bool)
     else:
@@ -50,17 +54,33 @@ def by_content(
     )
     if not measure:
         return grouped
-    tokens = queries.index_select(2, scattered_places(COMPARED_SAMPLES, queries.shape[2], q.device))
-    by_tiles, by_groups = (
-        _misplaced(q, k, tokens.long(), orders, block_size, scale, backend)
-        for orders in ((queries, keys), grouped)
-    )
-    is_better = (by_groups <= by_tiles + TIE)[..., None]
+    samples = cached_positions(COMPARED_SAMPLES, queries.shape[2], q.device, fine=True)
+    tokens = queries.index_select(2, samples).long()
+    rows = scale * q.take_along_dim(tokens[..., None], 2).float()
+
+    def misplaced(*orders: Tensor) -> Tensor:
+        """Sum |exact − approximate share| over the samples and their approximated key blocks."""
+        queries, keys = map(into_blocks, orders, block_size)
+        keys = without_empty(keys)
+        own = block_of_each_token(queries, q.shape[2]).gather(2, tokens).long()
+        probes = scale * backend.moments(q, queries.take_along_dim(own[..., None], 2))[0]
+        exact, probed = backend.probe_mass(torch.cat([rows, probes], 2), k, keys).chunk(2, dim=2)
+        approximate = probed + (rows - probes) @ backend.moments(k, keys)[0].mT
+        is_tail = ~backend.best(probed, math.ceil(COMPARED_DENSITY * keys.shape[2]))
+        return ((exact.softmax(-1) - approximate.softmax(-1)).abs() * is_tail).nansum((2, 3))
+
+    is_better = (misplaced(*grouped) <= misplaced(queries, keys) + TIE)[..., None]
     return grouped[0].where(is_better, queries), grouped[1].where(is_better, keys)
 
 
 def _local_mass(
-    q: Tensor, k: Tensor, queries: Tensor, keys: Tensor, size: int, scale: float, backend: Probing
+    q: Tensor,
+    k: Tensor,
+    queries: Tensor,
+    keys: Tensor,
+    size: int,
+    scale: float,
+    backend: PlanningBackend,
 ) -> Tensor:
     """Return the share of a head's attention that its sampled queries put on their best tiles."""
     tiles = without_empty(into_blocks(keys, size)[..., :: tile_stride(size)])
@@ -70,71 +90,45 @@ def _local_mass(
     return nearby.mean(-1)
 
 
-def _misplaced(
-    q: Tensor,
-    k: Tensor,
-    tokens: Tensor,
-    orders: tuple[Tensor, Tensor],
-    block_size: tuple[int, int],
-    scale: float,
-    backend: Probing,
-) -> Tensor:
-    """Sum, over these tokens and their approximated key blocks, |exact − approximate share|."""
-    queries, keys = map(into_blocks, orders, block_size)
-    keys = without_empty(keys)
-    own = block_of_each_token(queries, q.shape[2]).gather(2, tokens).long()
-    probes = scale * backend.moments(q, queries.take_along_dim(own[..., None], 2))[0]
-    rows = scale * q.take_along_dim(tokens[..., None], 2).float()
-    exact, probed = backend.probe_mass(torch.cat([rows, probes], dim=2), k, keys).chunk(2, dim=2)
-    approximate = probed + (rows - probes) @ backend.moments(k, keys)[0].mT
-    is_tail = ~backend.best(probed, math.ceil(COMPARED_DENSITY * keys.shape[2]))
-    return ((exact.softmax(-1) - approximate.softmax(-1)).abs() * is_tail).nansum((2, 3))
-
-
 def tile_stride(block_size: int) -> int:
-    """A few keys of each tile are enough, at an odd step so that they do not form a column."""
+    """Return the step at which a tile's keys are sampled. It is odd, to avoid forming a column."""
     return block_size // 12 | 1
 
 
 def jitter(samples: int) -> int:
+    """Return an odd multiplier near 0.618 · samples, which scatters consecutive numbers."""
     return int(0.618 * samples) | 1
 
 
-def spread_out(samples: int, count: int | Tensor, device: torch.device | None = None) -> Tensor:
-    """Positions below `count`, one in each equal stretch, jittered so as to miss any pattern."""
-    stretch = torch.arange(samples, device=device)
-    return (samples * stretch + stretch * jitter(samples) % samples) * count // samples**2
+def sample_positions(
+    samples: int, count: int | Tensor, device: torch.device | None = None, fine: bool = False
+) -> Tensor:
+    """Return `samples` positions below `count`, one in each equal interval, at uneven offsets.
+
+    The offsets keep them from following a pattern. With `fine` they reach all parts of a tile.
+    """
+    interval, steps = torch.arange(samples, device=device), 1021 if fine else samples
+    return (steps * interval + interval * jitter(steps) % steps) * count // (steps * samples)
 
 
-@functools.lru_cache(maxsize=32)
-@torch.inference_mode(False)
-def sample_places(samples: int, count: int, device: torch.device) -> Tensor:
-    return spread_out(samples, count, device)
-
-
-@functools.lru_cache(maxsize=32)
-@torch.inference_mode(False)
-def scattered_places(samples: int, count: int, device: torch.device) -> Tensor:
-    """Return positions as `spread_out` does, on a finer scale that reaches all parts of a tile."""
-    stretch = torch.arange(samples, device=device)
-    return (1021 * stretch + stretch * jitter(1021) % 1021) * count // (1021 * samples)
+cached_positions = functools.lru_cache(maxsize=64)(torch.inference_mode(False)(sample_positions))
 
 
 def _samples(x: Tensor, order: Tensor, count: int) -> Tensor:
-    tokens = order.index_select(2, sample_places(count, order.shape[2], x.device))[..., None]
+    tokens = order.index_select(2, cached_positions(count, order.shape[2], x.device))[..., None]
     rows = x.gather(2, tokens.clamp(min=0).long().expand(-1, -1, -1, x.shape[3]))
     return rows.float().nan_to_num_(0, 0, 0).masked_fill_(tokens < 0, 0)
 
 
 def _covariance(x: Tensor, order: Tensor) -> Tensor:
-    """Up to a factor: (batch, heads, dim, dim)."""
+    """Estimate the tokens' covariance from samples, up to a factor: (batch, heads, dim, dim)."""
     samples = _samples(x, order, METRIC_SAMPLES)
     samples = samples - samples.mean(2, keepdim=True)
     return samples.mT @ samples
 
 
 class _Level(NamedTuple):
-    """One round of halving. A part is a run of slots, padded to the length of the longest."""
+    """Describes one round of halving. Its parts are runs of slots, padded to the longest one."""
 
     slots: Tensor  # (parts, longest)
     is_padding: Tensor
@@ -144,7 +138,7 @@ class _Level(NamedTuple):
 
 
 def halvings(tokens: int, block_size: int) -> Iterator[tuple[Tensor, Tensor]]:
-    """For each round, the sizes of its parts and of their left halves."""
+    """Yield for each round of halving the sizes of its parts, and of their left halves."""
     sizes = torch.tensor([tokens])
     while sizes.max() > block_size:
         left_sizes = (sizes + block_size - 1) // block_size // 2 * block_size
@@ -160,7 +154,7 @@ def _levels(tokens: int, block_size: int, device: torch.device) -> list[_Level]:
         starts, places = (sizes.cumsum(0) - sizes)[:, None], torch.arange(int(sizes.max()))
         is_padding = places >= sizes[:, None]
         slots = (starts + places).masked_fill(is_padding, 0)
-        samples = starts + spread_out(AXIS_SAMPLES, sizes[:, None])
+        samples = starts + sample_positions(AXIS_SAMPLES, sizes[:, None])
         unpadded = (~is_padding).flatten().nonzero()[:, 0]
         parts = (slots, is_padding, samples, left_sizes[:, None], unpadded)
         levels.append(_Level(*(part.to(device) for part in parts)))
@@ -168,6 +162,7 @@ def _levels(tokens: int, block_size: int, device: torch.device) -> list[_Level]:
 
 
 def group(x: Tensor, metric: Tensor, order: Tensor, wanted: Tensor, block_size: int) -> Tensor:
+    """Reorder the tokens of the `wanted` heads by halving them until each part is one block."""
     given = order
     for level in _levels(order.shape[-1], block_size, x.device):
         axes = _main_axes(gather(x, order[..., level.samples]).float(), metric)
@@ -185,7 +180,7 @@ def group(x: Tensor, metric: Tensor, order: Tensor, wanted: Tensor, block_size: 
 
 
 def _main_axes(samples: Tensor, metric: Tensor) -> Tensor:
-    """For samples (batch, heads, parts, n, dim), the direction in which each part varies most."""
+    """Return the direction in which each part of (batch, heads, parts, n, dim) varies most."""
 
     def in_metric(direction: Tensor) -> Tensor:
         axis = direction @ metric

@@ -1,4 +1,4 @@
-"""q·k in 8 bits, with smoothed keys. After SageAttention (Zhang et al., 2024, arXiv 2410.02367).
+"""Multiplying q·k in 8 bits, with smoothed keys, after SageAttention (arXiv 2410.02367).
 
     s q·k ≈ s [q]·[k − μ] + s q·μ
 
@@ -21,7 +21,7 @@ Attend = Callable[[Tensor, Tensor, Tensor, Plan, float], tuple[Tensor, Tensor]]
 
 
 def in_precision(plan: Plan, precision: str, k: Tensor, backend: Backend) -> Plan:
-    """The plan, with the mean of the keys that it attends to if the precision is int8."""
+    """Return the plan, adding the mean of its keys if the precision is int8."""
     if precision == "full":
         return plan
     counts = (plan.keys != EMPTY).sum(-1, keepdim=True).float().mT
@@ -30,13 +30,13 @@ def in_precision(plan: Plan, precision: str, k: Tensor, backend: Backend) -> Pla
 
 
 def rounded(x: Tensor) -> Tensor:
-    """x rounded to 8 bits per token, in floats of the same shape."""
+    """Round each token of x to 255 levels of its own, and return the result as floats."""
     step = x.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
     return (x / step + 0.5).floor_().mul_(step)
 
 
 def simulating(attend: Attend) -> Attend:
-    """Where only floats are multiplied: the numbers of 8 bits, without their speed."""
+    """Make a backend's `attend` give the results of int8 while it only multiplies floats."""
 
     @functools.wraps(attend)
     def wrapper(q: Tensor, k: Tensor, v: Tensor, plan: Plan, scale: float) -> tuple[Tensor, Tensor]:

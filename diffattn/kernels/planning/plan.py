@@ -1,4 +1,7 @@
-"""The one description of sparse attention that every backend executes."""
+"""The Plan that describes a sparse attention call, and the operations that backends provide.
+
+A probe is the scaled mean query of a block. The tail is all key blocks that are approximated.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
@@ -9,7 +12,7 @@ EMPTY = -1
 
 
 class Tail(NamedTuple):
-    """Stand-ins for the key blocks that are not computed exactly.
+    """Holds the keys and values that replace the key blocks which are not computed exactly.
 
     They are float32, unless the backend that executes them made them in a layout of its own.
 
@@ -27,7 +30,7 @@ class Tail(NamedTuple):
 
 
 class Summaries(NamedTuple):
-    """Of each key block: (batch, heads, blocks, dim). Zeros where it is empty."""
+    """Holds statistics of each key block, as (batch, heads, blocks, dim). An empty block has 0."""
 
     k_means: Tensor
     k_variances: Tensor
@@ -37,8 +40,8 @@ class Summaries(NamedTuple):
     v_bounds: Tensor | None = None  # the largest |v| of all blocks together, as in a Tail
 
 
-class Sampled(NamedTuple):
-    """A few queries of each head, scaled, at which the error of approximating is measured."""
+class SampledQueries(NamedTuple):
+    """Holds a few scaled queries of each head, at which the approximation's error is measured."""
 
     probes: Tensor  # (batch, heads, probes, dim): the means of the sampled query blocks
     queries: Tensor  # (batch, heads, samples, dim): equally many from each of those blocks, in turn
@@ -46,7 +49,7 @@ class Sampled(NamedTuple):
 
 
 class Filter(NamedTuple):
-    """Single pairs to take out of the exact blocks, in float32. Of one kind, and with no tail."""
+    """Removes single pairs from a tailless plan's exact blocks, by a band or by a threshold."""
 
     # A band: (tokens,). A query does not see keys whose position is over 1 from its own.
     positions: Tensor | None = None
@@ -56,7 +59,7 @@ class Filter(NamedTuple):
 
 
 class Sparsity(NamedTuple):
-    """Which method chooses the exact pairs, and how many it may choose."""
+    """Says which variant chooses the exact pairs of blocks, and how many it may choose."""
 
     variant: str
     density: float | Tensor  # a tensor has one for each row of the batch, and needs "adaptive"
@@ -65,7 +68,7 @@ class Sparsity(NamedTuple):
 
 
 class Plan(NamedTuple):
-    """Which tokens form each block, and which pairs of blocks are computed exactly.
+    """Says which tokens form each block, and which pairs of blocks are computed exactly.
 
     `queries` and `keys` hold token numbers as int32, with any EMPTY slots last in their block.
     Every query lies in exactly one slot; a key in no slot is not attended to.
@@ -78,13 +81,11 @@ class Plan(NamedTuple):
     filter: Filter | None = None
     packed: tuple[Tensor, ...] = ()  # k and v in the backend's own layout, if planning made that
     mean_key: Tensor | None = None  # (batch, heads, 1, dim). With it, q·k is in 8 bits; see int8
-    densities: Tensor | None = (
-        None  # (batch, heads), the share of the picture's pairs that is exact
-    )
+    densities: Tensor | None = None  # (batch, heads): the exact share of the picture's pairs
 
 
-class Blocked(NamedTuple):
-    """Attention's inputs, with their tokens in blocks as a Plan holds them."""
+class BlockedInputs(NamedTuple):
+    """Holds attention's inputs, with their token numbers cut into blocks as in a Plan."""
 
     q: Tensor
     k: Tensor
@@ -94,8 +95,8 @@ class Blocked(NamedTuple):
     scale: float
 
 
-class Upstream(NamedTuple):
-    """What a backward pass starts from."""
+class BackwardInputs(NamedTuple):
+    """Holds what the backward pass of attention needs besides q, k and v."""
 
     out_gradient: Tensor  # do: (batch, heads, queries, value dim)
     lse: Tensor  # (batch, heads, queries), like delta; +inf for a query with no keys
@@ -103,45 +104,42 @@ class Upstream(NamedTuple):
 
 
 class Backend(Protocol):
-    """The operations that touch every token. All statistics are float32."""
+    """Lists the operations that every backend module provides. All statistics are float32."""
 
     def attend(
         self, q: Tensor, k: Tensor, v: Tensor, plan: Plan, scale: float
     ) -> tuple[Tensor, Tensor]:
-        """Output and log-sum-exp."""
+        """Run the plan, and return the output and the log-sum-exp."""
 
     def gradients(
-        self, q: Tensor, k: Tensor, v: Tensor, plan: Plan, scale: float, upstream: Upstream
+        self, q: Tensor, k: Tensor, v: Tensor, plan: Plan, scale: float, upstream: BackwardInputs
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Those of q, k and v, for a plan with neither tail nor filter.
+        """Return the gradients of q, k and v, for a plan with neither tail nor filter.
 
         Over the exact pairs, with P = exp(s q·k − lse) and dS = s P (do·v − delta):
         dq = Σ dS k,  dk = Σ dS q,  dv = Σ P do.
         """
 
     def moments(self, x: Tensor, blocks: Tensor) -> tuple[Tensor, Tensor]:
-        """Each block's mean and variance by channel: (batch, heads, blocks, dim). 0 if empty.
+        """Return each block's mean and variance by channel, or 0: (batch, heads, blocks, dim).
 
         Numbers that are not finite count as 0, so that one bad token cannot spoil the others.
         """
 
     def covariance(self, k: Tensor, v: Tensor, blocks: Tensor, k_means: Tensor) -> Tensor:
-        """Σ_j Σ_{n∈j} (k_n − k_means_j)ᵀ v_n: (batch, heads, dim, value dim)."""
-
-    def probe_mass(self, probes: Tensor, k: Tensor, blocks: Tensor) -> Tensor:
-        """ln Σ_{n∈j} exp(probe_i·k_n): (batch, heads, probes, blocks)."""
+        """Return Σ_j Σ_{n∈j} (k_n − k_means_j)ᵀ v_n, as (batch, heads, dim, value dim)."""
 
     def probe_peak(self, probes: Tensor, k: Tensor, blocks: Tensor) -> Tensor:
-        """max_{n∈j} probe_i·k_n, for blocks that are not empty: (batch, heads, probes, blocks)."""
+        """Return max_{n∈j} probe_i·k_n for each filled block j: (batch, heads, probes, blocks)."""
 
     def best(self, scores: Tensor, count: int) -> Tensor:
         """Mark the `count` highest along the last axis, as booleans of the same shape."""
 
 
-class Probing(Backend, Protocol):
-    """A backend that leaves forming blocks to `grouping`, and fitting the tail to `selection`.
+class PlanningBackend(Backend, Protocol):
+    """Lists the further operations with which `grouping` and `selection` plan on a backend.
 
-    One that does not has `by_content`, `into_blocks` and `plan_grouped` of its own.
+    The Triton backend lacks them, and has its own `by_content`, `into_blocks` and `plan_grouped`.
     """
 
     def best(self, scores: Tensor, count: int | Tensor) -> Tensor:
@@ -153,27 +151,31 @@ class Probing(Backend, Protocol):
     def group(
         self, x: Tensor, metric: Tensor, order: Tensor, wanted: Tensor, block_size: int
     ) -> Tensor:
-        """Reorder the `wanted` heads of (batch, heads, tokens) into alike blocks; see grouping."""
+        """Reorder the `wanted` heads of `order` so that similar tokens of x share a block."""
 
     def tilted(self, probe: Tensor, k: Tensor, v: Tensor, blocks: Tensor) -> Summaries:
-        """With each block's tokens weighed by softmax(probe·k), for a probe (batch, heads, 1, dim).
+        """Summarise the key blocks, weighing their tokens by softmax(probe·k) for one probe a head.
 
         The slope is the mean over tokens of their block's covariance of k and v.
         """
 
+    def probe_mass(self, probes: Tensor, k: Tensor, blocks: Tensor) -> Tensor:
+        """Return ln Σ_{n∈j} exp(probe_i·k_n) for each block j: (batch, heads, probes, blocks)."""
+
     def probe_values(
         self, probes: Tensor, k: Tensor, v: Tensor, blocks: Tensor, shifts: Tensor
     ) -> Tensor:
-        """Σ_j Σ_{n∈j} exp(probe_i·k_n + shifts_ij) v_n, for shifts that keep each term below 1."""
+        """Return Σ_j Σ_{n∈j} exp(probe_i·k_n + shifts_ij) v_n. Shifts must keep weights below 1."""
 
-    def own_logits(self, inputs: Blocked, centres: Tensor) -> Tensor:
-        """max s q_n·(k_n − centres_i) over the tokens n that lie in both query block i and key
-        block j, or -inf if there are none: (batch, heads, query blocks, key blocks).
+    def own_logits(self, inputs: BlockedInputs, centres: Tensor) -> Tensor:
+        """Return max s q_n·(k_n − centres_i) over tokens n in both query block i and key block j.
+
+        The shape is (batch, heads, query blocks, key blocks), with -inf where there is no such n.
         """
 
     def sampled_errors(
         self,
-        sampled: Sampled,
+        sampled: SampledQueries,
         k: Tensor,
         v: Tensor,
         blocks: Tensor,

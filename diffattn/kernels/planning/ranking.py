@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from diffattn.kernels.planning.blocks import table_rows
-from diffattn.kernels.planning.plan import EMPTY, Blocked, Probing, Summaries
+from diffattn.kernels.planning.plan import EMPTY, BlockedInputs, PlanningBackend, Summaries
 
 # How far the variance of a block's logits flattens its mean query's attention.
 TEMPERING = 0.2
@@ -22,57 +22,46 @@ def within_heads(mass: Tensor, q_variances: Tensor, k_variances: Tensor) -> Tens
 
 
 def across_heads(
-    inputs: Blocked,
+    inputs: BlockedInputs,
     probes: Tensor,
     q_variances: Tensor,
     summaries: Summaries,
     mass: Tensor,
-    backend: Probing,
+    backend: PlanningBackend,
 ) -> Tensor:
     """Score each pair by the log of its squared error: share² × variance of logits × of values.
 
     The share is the mean query's, flattened where the block's queries differ much. A token often
     attends to itself far more than its block's mean does, so that share counts if it is larger.
     """
-    k_means, k_variances = summaries[:2]
+    k_means, k_variances, v_means, _, v_variances, _ = summaries
+    assert v_variances is not None
     q_variances = inputs.scale**2 * q_variances
     sizes = (inputs.keys != EMPTY).sum(-1)[:, :, None]
     weights = sizes / sizes.sum(-1, keepdim=True).clamp(min=1)
     all_keys = weights @ (k_variances + (k_means - weights @ k_means).square())
     temperatures = (1 + TEMPERING * q_variances @ all_keys.mT).sqrt()
+
+    def log_errors(rows: slice) -> Tensor:
+        log_shares = (mass[:, :, rows] / temperatures[:, :, rows]).log_softmax(-1)
+        shares = log_shares.nan_to_num_(-math.inf, neginf=-math.inf).exp()
+        centres, outputs = shares @ k_means, shares @ v_means
+
+        if inputs.q.shape[2] == inputs.k.shape[2]:
+            # To first order, a query's log-sum-exp is its probe's plus (q − probe)·centre.
+            totals = mass[:, :, rows].logsumexp(-1) - (probes[:, :, rows] * centres).sum(-1)
+            own = backend.own_logits(inputs._replace(queries=inputs.queries[:, :, rows]), centres)
+            log_shares = torch.fmax(log_shares, own.sub_(totals[..., None]).clamp_(max=0), out=own)
+
+        spreads = (outputs @ v_means.mT).mul_(-2).add_(outputs.square().sum(-1, keepdim=True))
+        spreads.add_(v_means.square().sum(-1)[:, :, None]).clamp_(min=0)
+        spreads.add_(v_variances[:, :, None]).mul_(q_variances[:, :, rows] @ k_variances.mT)
+        return spreads.add_(1e-30).log_().add_(log_shares, alpha=2)
+
     scores = torch.empty_like(mass)
     for rows in table_rows(mass):
-        own = (x[:, :, rows] for x in (probes, q_variances, temperatures, mass))
-        some = inputs._replace(queries=inputs.queries[:, :, rows])
-        scores[:, :, rows] = _log_errors(some, summaries, backend, *own)
+        scores[:, :, rows] = log_errors(rows)
     return _with_best_of_rows(scores)
-
-
-def _log_errors(
-    inputs: Blocked,
-    summaries: Summaries,
-    backend: Probing,
-    probes: Tensor,
-    q_variances: Tensor,
-    temperatures: Tensor,
-    mass: Tensor,
-) -> Tensor:
-    k_means, k_variances, v_means, _, v_variances, _ = summaries
-    assert v_variances is not None
-    log_shares = (mass / temperatures).log_softmax(-1).nan_to_num_(-math.inf, neginf=-math.inf)
-    shares = log_shares.exp()
-    centres, outputs = shares @ k_means, shares @ v_means
-
-    if inputs.q.shape[2] == inputs.k.shape[2]:
-        # To first order, a query's log-sum-exp is its probe's plus (q − probe)·centre.
-        totals = mass.logsumexp(-1, keepdim=True) - (probes * centres).sum(-1, keepdim=True)
-        own = backend.own_logits(inputs, centres).sub_(totals).clamp_(max=0)
-        log_shares = torch.fmax(log_shares, own, out=own)
-
-    spreads = (outputs @ v_means.mT).mul_(-2).add_(outputs.square().sum(-1, keepdim=True))
-    spreads.add_(v_means.square().sum(-1)[:, :, None]).clamp_(min=0).add_(v_variances[:, :, None])
-    scores = spreads.mul_(q_variances @ k_variances.mT).add_(1e-30).log_()
-    return scores.add_(log_shares, alpha=2)
 
 
 def _with_best_of_rows(scores: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """Choosing the exact blocks, and approximating the others.
 
-Each variant returns the bitmap and the Tail for given blocks. With `exact` passed in it returns
-the Tail alone anew, which is how gradients are computed.
+Each variant returns the bitmap and the Tail for given blocks. With `exact` passed in, only
+the Tail is computed, which is how gradients are found.
 """
 
 import math
@@ -17,9 +17,9 @@ from diffattn.kernels.planning.blocks import gather, in_chunks, table_rows
 from diffattn.kernels.planning.plan import (
     EMPTY,
     Backend,
-    Blocked,
+    BlockedInputs,
     Plan,
-    Probing,
+    PlanningBackend,
     Sparsity,
     Summaries,
     Tail,
@@ -30,21 +30,23 @@ VARIANTS = get_args(Variant)
 GROUPED = ("grouped", "refined", "adaptive")
 
 
-def method_of(variant: str, refine: bool, adaptive: bool) -> str:
-    """Name the method that the public settings select: one of GROUPED, or one of PISA's."""
+def resolve_variant(variant: str, refine: bool, adaptive: bool) -> str:
+    """Return the variant that the public settings select: one of GROUPED, or one of PISA's."""
     if variant != "grouped" or not refine:
         return variant
     return "adaptive" if adaptive else "refined"
 
 
 def exact_block_count(density: float | Tensor, blocks: int) -> int:
+    """Return how many of the key blocks are exact at this density, which is at least one."""
     # The epsilon keeps 0.29 * 100 from rounding down to 28.
     return min(blocks, max(1, math.floor(density * blocks + 1e-9)))
 
 
 def plan_piecewise(
-    inputs: Blocked, sparsity: Sparsity, backend: Backend, exact: Tensor | None = None
+    inputs: BlockedInputs, sparsity: Sparsity, backend: Backend, exact: Tensor | None = None
 ) -> Plan:
+    """Choose the exact pairs of blocks, unless `exact` gives them, and approximate the others."""
     (q, _, _, queries, keys, _), (rows, columns) = inputs, sparsity.text_blocks
     if rows == queries.shape[2] or columns == keys.shape[2]:
         return Plan(queries, keys, q.new_ones(*queries.shape[:3], keys.shape[2], dtype=torch.bool))
@@ -53,7 +55,7 @@ def plan_piecewise(
     given = None if exact is None else exact[:, :, rows:, columns:]
     picture = inputs._replace(queries=queries[:, :, rows:], keys=keys[:, :, columns:])
     if sparsity.variant in GROUPED:
-        exact, tail = _probed(picture, keys, sparsity, cast(Probing, backend), given)
+        exact, tail = _grouped(picture, keys, sparsity, cast(PlanningBackend, backend), given)
     else:
         exact, tail = _pisa(picture, sparsity, backend, given)
     counts = torch.stack([exact[:, :, some].sum((2, 3)) for some in table_rows(exact)]).sum(0)
@@ -70,9 +72,9 @@ def plan_piecewise(
 
 
 def _pisa(
-    inputs: Blocked, sparsity: Sparsity, backend: Backend, exact: Tensor | None
+    inputs: BlockedInputs, sparsity: Sparsity, backend: Backend, exact: Tensor | None
 ) -> tuple[Tensor, Tail]:
-    """PISA (arXiv 2602.01077): expand exp(s q·k) to first order around each block's mean key.
+    """Return the exact pairs and the tail of PISA (arXiv 2602.01077), a first-order expansion.
 
     o = (Σ e_n v_n + Σ_j n_j a_j (v̄_j + s qC/T)) / (Σ e_n + Σ_j n_j a_j),   a_j = exp(s q·k̄_j)
     """
@@ -91,7 +93,7 @@ def _pisa(
 
 
 def _covariance_norms(k: Tensor, v: Tensor, keys: Tensor, k_mean: Tensor) -> Tensor:
-    """‖C_j‖, from ‖DᵀV‖² = ⟨DDᵀ, VVᵀ⟩, which needs no dim × dim matrix for each block."""
+    """Return the norm of each block's key-value covariance, as ‖DᵀV‖² = ⟨DDᵀ, VVᵀ⟩ gives it."""
     squares = []
     for chunk in in_chunks(keys, max(k.shape[3], keys.shape[3])):
         deviations = gather(k, keys[:, :, chunk]).float() - k_mean[:, :, chunk, None]
@@ -100,8 +102,12 @@ def _covariance_norms(k: Tensor, v: Tensor, keys: Tensor, k_mean: Tensor) -> Ten
     return torch.cat(squares, dim=2).clamp(min=0).sqrt()
 
 
-def _probed(
-    inputs: Blocked, all_keys: Tensor, sparsity: Sparsity, backend: Probing, exact: Tensor | None
+def _grouped(
+    inputs: BlockedInputs,
+    all_keys: Tensor,
+    sparsity: Sparsity,
+    backend: PlanningBackend,
+    exact: Tensor | None,
 ) -> tuple[Tensor, Tail]:
     """Attend exactly with each block's mean query q̄, and fit the tail so that it is right for q̄.
 
@@ -118,12 +124,17 @@ def _probed(
     k_mean, k_variance, v_mean, slope, _, bounds = summaries
     mass = backend.probe_mass(probes, k, keys)
     if exact is None:
-        if sparsity.variant == "adaptive":
-            scores = ranking.across_heads(inputs, probes, q_variance, summaries, mass, backend)
-        else:
+        counts: int | Tensor  # of exact pairs in each head
+        if sparsity.variant != "adaptive":
             scores = ranking.within_heads(mass, q_variance, k_variance)
-        whole = inputs._replace(keys=all_keys)
-        counts = _exact_pairs(whole, (probes, q_variance), summaries, scores, sparsity, backend)
+            counts = scores.shape[2] * exact_block_count(sparsity.density, scores.shape[3])
+        else:
+            scores = ranking.across_heads(inputs, probes, q_variance, summaries, mass, backend)
+            if sparsity.tolerance is None:
+                counts = budget.for_density(scores, sparsity.density)
+            else:
+                sampled_from = (inputs._replace(keys=all_keys), probes, q_variance, summaries)
+                counts = budget.for_tolerance(*sampled_from, scores, sparsity.tolerance, backend)
         exact = backend.best(scores.flatten(2), counts).view(scores.shape)
         del scores
 
@@ -138,7 +149,7 @@ def _probed(
 
 
 def _summaries(
-    inputs: Blocked, all_keys: Tensor, probes: Tensor, variant: str, backend: Probing
+    inputs: BlockedInputs, all_keys: Tensor, probes: Tensor, variant: str, backend: PlanningBackend
 ) -> Summaries:
     """Summarise the picture's key blocks. The bounds on values cover those of the text too."""
     _, k, v, _, keys, _ = inputs
@@ -155,27 +166,8 @@ def _summaries(
     return found._replace(k_means=k_means, v_means=v_means)
 
 
-def _exact_pairs(
-    inputs: Blocked,
-    q_moments: tuple[Tensor, Tensor],
-    summaries: Summaries,
-    scores: Tensor,
-    sparsity: Sparsity,
-    backend: Probing,
-) -> int | Tensor:
-    """Count the pairs that each head may compute exactly. `inputs` has the text's keys too."""
-    if sparsity.variant != "adaptive":
-        return scores.shape[2] * exact_block_count(sparsity.density, scores.shape[3])
-    if sparsity.tolerance is None:
-        return budget.for_density(scores, sparsity.density)
-    text = (0, 0, sparsity.text_blocks[1], 0)
-    k_means, v_means = F.pad(summaries.k_means, text), F.pad(summaries.v_means, text)
-    summaries = summaries._replace(k_means=k_means, v_means=v_means)
-    return budget.for_tolerance(inputs, *q_moments, summaries, scores, sparsity.tolerance, backend)
-
-
 def _averaged(values: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
-    """softmax(logits) @ values, and the log-sum-exp, with no temporary as large as the logits."""
+    """Return softmax(logits) @ values and the log-sum-exp, without a full-size temporary."""
     parts = (softmax_with_lse(logits[:, :, rows]) for rows in table_rows(logits))
     means, totals = zip(*((shares @ values, total) for shares, total in parts), strict=True)
     return torch.cat(means, dim=2), torch.cat(totals, dim=2)

@@ -1,1 +1,1 @@
-"""Approximating the picture's attention to itself. Text is always exact."""
+"""Methods that approximate the picture's attention to itself, and keep the text exact."""

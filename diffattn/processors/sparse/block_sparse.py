@@ -1,20 +1,18 @@
-import functools
-from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 import torch
 from pydantic import NonNegativeInt
 from torch import Tensor
 
-from diffattn.extend import Attended, Blockwise, Call, Density, Edit, SparseCall
+from diffattn.extend import Attended, Blockwise, Density, SparseCall
 from diffattn.kernels import backends
 from diffattn.kernels.dense import CHUNK_ELEMENTS
 from diffattn.kernels.planning.plan import EMPTY
 from diffattn.kernels.planning.selection import exact_block_count
 
 
-class Places(NamedTuple):
-    """Where tokens lie on the grid."""
+class Position(NamedTuple):
+    """Holds the frame, row and column of some tokens on the picture's grid."""
 
     frame: Tensor
     row: Tensor
@@ -36,53 +34,50 @@ class BlockSparse(Blockwise):
     window: tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt] = (2, 4, 4)
     """For pattern: how far a token sees, in frames, rows and columns."""
 
-    def allows(self, query: Places, key: Places) -> Tensor:
-        """Whether each query should see each key. The two broadcast against each other."""
+    def allows(self, query: Position, key: Position) -> Tensor:
+        """Return whether each query should see each key. The two broadcast against each other."""
         near = [(a - b).abs() <= reach for a, b, reach in zip(query, key, self.window, strict=True)]
         return near[0] & near[1] & near[2]
 
-    def edits(self, call: Call) -> Iterator[Edit]:
-        if sparse := self.sparse_call(call):
-            yield from sparse.kernel(
-                sparse.with_exact_text(functools.partial(self._attend, sparse))
-            )
-
-    def _attend(self, sparse: SparseCall, q: Tensor, k: Tensor, v: Tensor) -> Attended:
+    def attend(self, sparse: SparseCall, q: Tensor, k: Tensor, v: Tensor) -> Attended:
         blocks = sparse.blocks()
         if self.select == "pattern":
-            exact = sparse.call.state.once(sparse.grid, lambda: self._touched(sparse, blocks[0, 0]))
+            exact = sparse.call.state.once(
+                sparse.grid, lambda: self._allowed_blocks(sparse, blocks[0, 0])
+            )
         elif self.select == "top-k":
             exact = top_k(sparse, q, k, blocks, self.density)
         else:
             sizes = (blocks != EMPTY).sum(-1)[:, :, None]
-            exact = top_p(
-                (pooled_logits(sparse, q, k, blocks) + sizes.log()).softmax(-1), self.mass
-            )
+            shares = (pooled_logits(sparse, q, k, blocks) + sizes.log()).softmax(-1)
+            exact = top_p(shares, self.mass)
         return sparse.attend(q, k, v, blocks, exact)
 
-    def _touched(self, sparse: SparseCall, blocks: Tensor) -> Tensor:
-        """The pairs of blocks that hold any allowed pair, and each block with itself."""
+    def _allowed_blocks(self, sparse: SparseCall, blocks: Tensor) -> Tensor:
+        """Mark the pairs of blocks that hold any allowed pair, and each block with itself."""
         tokens = blocks.where(blocks != EMPTY, blocks[:, :1]).long()  # a repeat changes nothing
-        keys = Places(*torch.unravel_index(tokens.flatten(), sparse.grid))
+        keys = Position(*torch.unravel_index(tokens.flatten(), sparse.grid))
         rows = []
         for part in tokens.split(max(1, CHUNK_ELEMENTS // (tokens.numel() * tokens.shape[1]))):
-            queries = Places(*torch.unravel_index(part.reshape(-1, 1), sparse.grid))
+            queries = Position(*torch.unravel_index(part.reshape(-1, 1), sparse.grid))
             allowed = self.allows(queries, keys).expand(part.numel(), tokens.numel())
             rows.append(allowed.reshape(*part.shape, *tokens.shape).any(3).any(1))
         return torch.cat(rows).fill_diagonal_(True)
 
 
 def pooled_logits(sparse: SparseCall, q: Tensor, k: Tensor, blocks: Tensor) -> Tensor:
+    """Return the logits between the blocks' mean queries and mean keys."""
     return sparse.scale * sparse.means(q.detach(), blocks) @ sparse.means(k.detach(), blocks).mT
 
 
 def top_k(sparse: SparseCall, q: Tensor, k: Tensor, blocks: Tensor, density: float) -> Tensor:
+    """Mark each query block's best key blocks by pooled logit, to the given density."""
     count = exact_block_count(density, blocks.shape[2])
-    return backends.named(sparse.backend).best(pooled_logits(sparse, q, k, blocks), count)
+    return backends.get(sparse.backend).best(pooled_logits(sparse, q, k, blocks), count)
 
 
 def top_p(shares: Tensor, mass: float, at_least: int = 1) -> Tensor:
-    """The largest shares of each row, up to the one that takes their sum past `mass`."""
+    """Mark the largest shares of each row, up to the one that takes their sum past `mass`."""
     ranked, order = shares.sort(dim=-1, descending=True, stable=True)
     is_kept = ranked.cumsum(-1) - ranked <= mass
     is_kept[..., :at_least] = True

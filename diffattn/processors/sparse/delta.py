@@ -11,12 +11,11 @@ from diffattn.extend import (
     Correction,
     Edit,
     Processor,
+    exact_attention,
     picture_of,
-    tile_order,
 )
 from diffattn.families.base import Kind
-from diffattn.kernels.dense import dense_attention
-from diffattn.kernels.ordering import block_size_for
+from diffattn.kernels.ordering import block_size_for, cached_tile_order
 
 
 class Delta(Processor):
@@ -42,10 +41,9 @@ class Delta(Processor):
         a, (grid, own) = sparse.attention, picture_of(call)
         stride = self.stride or block_size_for(own.stop - own.start)
         order = sparse.query_order
-        order = own.start + tile_order(grid, stride, a.q.device) if order is None else order
+        order = own.start + cached_tile_order(grid, stride, a.q.device) if order is None else order
         order = order.long().expand(*a.q.shape[:2], -1)
         anchors = order[..., ::stride, None]
-        bias = None if a.bias is None else a.bias[:, :, :1]  # it only marks padding
-        exact = dense_attention(a.q.take_along_dim(anchors, 2), a.k, a.v, bias, a.scale)[0]
+        exact = exact_attention(a, a.q.take_along_dim(anchors, 2))[0]
         errors = exact - sparse.out.take_along_dim(anchors, 2)
         return Correction(own, 1.0, errors.take_along_dim(order.argsort()[..., None] // stride, 2))

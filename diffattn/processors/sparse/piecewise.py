@@ -8,12 +8,13 @@ from pydantic import Field, PositiveInt, model_validator
 from torch import Tensor
 
 from diffattn.errors import SettingError
-from diffattn.extend import Attended, BlockSize, Blockwise, Call, Density, Edit
+from diffattn.extend import Attended, BlockSize, Blockwise, Call, Density, Edit, Layer
 from diffattn.kernels import piecewise_attention
 from diffattn.kernels.checks import NEEDS_ADAPTIVE
 from diffattn.kernels.ordering import piecewise_block_size
-from diffattn.kernels.planning.selection import Variant, method_of
-from diffattn.processors.sparse.layer_budget import LayerBudget
+from diffattn.kernels.planning.selection import Variant, resolve_variant
+
+LARGEST_RATIO = 4  # between a layer's need and the mean need, either way; see LayerBudget
 
 
 class Piecewise(Blockwise):
@@ -46,7 +47,7 @@ class Piecewise(Blockwise):
 
     @model_validator(mode="after")
     def _can_hold_its_tolerance(self) -> Self:
-        if self.tolerance is not None and self._method != "adaptive":
+        if self.tolerance is not None and self._full_variant != "adaptive":
             raise SettingError(NEEDS_ADAPTIVE)
         return self
 
@@ -54,7 +55,7 @@ class Piecewise(Blockwise):
         return "own" if self.tolerance or self.density < 1 else None
 
     def edits(self, call: Call) -> Iterator[Edit]:
-        sparse = self.sparse_call(call, "tolerance" if self.tolerance else self._method)
+        sparse = self.sparse_call(call, "tolerance" if self.tolerance else self._full_variant)
         if sparse is None:
             return
         groups, budget = self._groups(call), self._budget(call)
@@ -89,26 +90,54 @@ class Piecewise(Blockwise):
         yield from sparse.kernel(run, on_check=record)
 
     @property
-    def _method(self) -> str:
-        return method_of(self.variant, self.refine, self.adaptive)
+    def _full_variant(self) -> str:
+        return resolve_variant(self.variant, self.refine, self.adaptive)
 
     def _usual_block_size(self, tokens: int, device: torch.device) -> tuple[int, int]:
-        return piecewise_block_size(tokens, device, self._method)
+        return piecewise_block_size(tokens, device, self._full_variant)
 
-    def _budget(self, call: Call) -> LayerBudget | None:
-        if self.tolerance or self._method != "adaptive":
+    def _budget(self, call: Call) -> "LayerBudget | None":
+        if self.tolerance or self._full_variant != "adaptive":
             return None
         owner = ("budget", call.batch, call.attention.q.shape)
         return call.state.once(owner, lambda: LayerBudget(self.density))
 
     def _groups(self, call: Call) -> dict[Any, Any]:
-        """This layer's and branch's blocks, if they were formed recently enough."""
+        """Return the cache of this layer's and branch's blocks, or a new one if it is too old."""
         # Blocks of the first step are formed on pure noise, and in a short run each step is large.
         steps = self.regroup_every or (min(4, math.ceil(call.steps / 4)) if call.step else 1)
-        kept, owner = call.state.kept, (call.layer, call.batch)
+        kept, owner = call.state, (call.layer, call.batch)
         if owner in kept and call.step < kept[owner][0]:
             return kept[owner][1]
         groups: dict[Any, Any] = {}
         if steps > 1:
             kept[owner] = (call.step + steps, groups)
         return groups
+
+
+class LayerBudget:
+    """Shares a mean density among layers of one shape, by their errors at an earlier step.
+
+    A layer's error is roughly c / density. The sum of errors is then least when densities are in
+    proportion to √c, which is called the layer's need here. Nothing is read back from the device.
+    """
+
+    def __init__(self, density: float) -> None:
+        self._mean = density
+        self._densities: dict[Layer, Tensor] = {}
+        self._step, self._needs = 0, dict[Layer, Tensor]()
+
+    def density(self, layer: Layer, step: int) -> float | Tensor:
+        """Return the layer's density at this step: the mean, or one for each row of the batch."""
+        if self._needs and step != self._step:
+            needs = torch.stack([*self._needs.values()])
+            needs = (needs / needs.mean(0)).nan_to_num(1.0).clamp(1 / LARGEST_RATIO, LARGEST_RATIO)
+            densities = (self._mean * needs / needs.mean(0)).clamp(max=1)
+            self._densities |= zip(self._needs, densities, strict=True)
+            self._needs = {}
+        return self._densities.get(layer, self._mean)
+
+    def record(self, layer: Layer, step: int, errors: Tensor) -> None:
+        """Note the relative errors that the layer had at this step's density."""
+        self._needs[layer] = (self.density(layer, step) * errors).sqrt()
+        self._step = step

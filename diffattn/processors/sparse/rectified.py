@@ -1,7 +1,5 @@
-import functools
 import itertools
 import math
-from collections.abc import Iterator
 
 import torch
 import torch.nn.functional as F
@@ -11,16 +9,13 @@ from diffattn.extend import (
     Approximation,
     Attended,
     Blockwise,
-    Call,
     Correction,
     Density,
-    Edit,
     Fraction,
     SparseCall,
 )
 from diffattn.kernels.dense import softmax_with_lse, widen
-from diffattn.kernels.planning.blocks import gather, in_chunks
-from diffattn.kernels.planning.curve import hilbert_order
+from diffattn.kernels.planning.blocks import gather, hilbert_order, in_chunks
 from diffattn.kernels.planning.plan import EMPTY
 from diffattn.kernels.planning.selection import exact_block_count
 from diffattn.processors.sparse.block_sparse import top_p
@@ -40,13 +35,7 @@ class Rectified(Blockwise):
     gain_test: bool = True
     """Stand in only for blocks whose pooled logit exceeds its likely error."""
 
-    def edits(self, call: Call) -> Iterator[Edit]:
-        if sparse := self.sparse_call(call):
-            yield from sparse.kernel(
-                sparse.with_exact_text(functools.partial(self._attend, sparse))
-            )
-
-    def _attend(self, sparse: SparseCall, q: Tensor, k: Tensor, v: Tensor) -> Attended:
+    def attend(self, sparse: SparseCall, q: Tensor, k: Tensor, v: Tensor) -> Attended:
         order, block_of, touching = sparse.call.state.once(sparse.grid, lambda: _curve(sparse))
         blocks = sparse.blocks(order)
         q_mean, k_mean, v_mean = (sparse.means(x, blocks) for x in (q, k, v))
@@ -72,7 +61,7 @@ class Rectified(Blockwise):
 
 
 def _text_mass(sparse: SparseCall, q_mean: Tensor) -> Tensor:
-    """Text keys are too unlike each other to pool, so each of them counts."""
+    """Return each mean query's log mass on the text, whose keys differ too much to be pooled."""
     a = sparse.call.attention
     logits = sparse.scale * q_mean @ widen(sparse.outside(a.k)).mT
     logits = logits if a.bias is None else logits + sparse.outside(a.bias, 3)
@@ -81,7 +70,7 @@ def _text_mass(sparse: SparseCall, q_mean: Tensor) -> Tensor:
 
 @torch.no_grad()
 def _deviation(x: Tensor, means: Tensor, blocks: Tensor) -> Tensor:
-    """Each block's mean absolute deviation, by channel."""
+    """Return each block's mean absolute deviation, by channel."""
     parts = []
     for chunk in in_chunks(blocks, x.shape[3]):
         filled = blocks[:, :, chunk, :, None] != EMPTY
@@ -91,7 +80,7 @@ def _deviation(x: Tensor, means: Tensor, blocks: Tensor) -> Tensor:
 
 
 def _curve(sparse: SparseCall) -> tuple[Tensor, ...]:
-    """The order of the tokens, the block of each, and which blocks touch."""
+    """Return the Hilbert order of the tokens, each token's block, and which blocks touch."""
     order = hilbert_order(sparse.grid)
     block_of = order.argsort() // sparse.block_size
     count, own = int(block_of.max()) + 1, block_of.view(sparse.grid)

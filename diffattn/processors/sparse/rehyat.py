@@ -1,12 +1,9 @@
-import functools
-from collections.abc import Iterator
-
 import torch
 import torch.nn.functional as F
 from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor
 
-from diffattn.extend import Attended, Call, Edit, SparseCall
+from diffattn.extend import Attended, SparseCall
 from diffattn.families.base import Family
 from diffattn.kernels import block_sparse_attention
 from diffattn.kernels.planning.blocks import empty_results
@@ -49,12 +46,7 @@ class ReHyAt(Learned):
         # The memory starts out faint, so that training starts from plain window attention.
         return torch.randn(shape) * shape[1] ** (-1.0 if name.endswith("out") else -0.5)
 
-    def edits(self, call: Call) -> Iterator[Edit]:
-        if sparse := self.sparse_call(call):
-            run = sparse.with_exact_text(functools.partial(self._attend, sparse))
-            yield from sparse.kernel(run, is_general=False)
-
-    def _attend(self, sparse: SparseCall, q: Tensor, k: Tensor, v: Tensor) -> Attended:
+    def attend(self, sparse: SparseCall, q: Tensor, k: Tensor, v: Tensor) -> Attended:
         heads, tokens = sparse.call.attention.heads, q.shape[2]
         learned = {name: each[heads] for name, each in self._learned(sparse.call).items()}
         chunk, overlap = (n * tokens // sparse.grid[0] for n in (self.chunk, self.overlap))
@@ -66,9 +58,8 @@ class ReHyAt(Learned):
             own, window = slice(start, start + chunk), slice(max(0, start - overlap), start + chunk)
             leaving, remembered = slice(remembered, window.start), window.start
             values = F.pad(v[:, :, leaving].float(), (0, 1), value=1)
-            memory = memory + _features(k[:, :, leaving], "k", learned).mT @ values / (
-                chunk + overlap
-            )
+            leaving_features = _features(k[:, :, leaving], "k", learned)
+            memory = memory + leaving_features.mT @ values / (chunk + overlap)
             near, near_lse = _exact(sparse, q[:, :, own], k[:, :, window], v[:, :, window])
             far = _features(q[:, :, own], "q", learned) @ memory
             out[:, :, own] = (near + far[..., :-1]) / (1 + far[..., -1:])
@@ -79,10 +70,8 @@ class ReHyAt(Learned):
 
 def _features(x: Tensor, side: str, learned: dict[str, Tensor]) -> Tensor:
     hidden = F.gelu(x.float() @ learned[f"{side}_in"] + learned[f"{side}_in_bias"])
-    parts = F.relu(hidden @ learned[f"{side}_out"] + learned[f"{side}_out_bias"]).tensor_split(
-        DEGREES, -1
-    )
-    return torch.cat([part**degree for degree, part in enumerate(parts, 1)], dim=-1)
+    out = F.relu(hidden @ learned[f"{side}_out"] + learned[f"{side}_out_bias"])
+    return torch.cat([x**degree for degree, x in enumerate(out.tensor_split(DEGREES, -1), 1)], -1)
 
 
 def _exact(sparse: SparseCall, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,6 +1,5 @@
 import functools
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
@@ -15,13 +14,12 @@ from diffattn.extend import (
     Call,
     Correction,
     Density,
-    Edit,
     Fraction,
     Sparse,
     SparseCall,
+    exact_attention,
 )
-from diffattn.kernels.dense import dense_attention
-from diffattn.kernels.planning.plan import EMPTY, Filter
+from diffattn.kernels.planning.plan import Filter
 
 
 @dataclass
@@ -54,12 +52,15 @@ class Rettention(Sparse):
     warmup_layers: Fraction = 0.0
     """The share of the model's first blocks that stays dense, to the nearest block."""
 
-    def edits(self, call: Call) -> Iterator[Edit]:
-        if (sparse := self.sparse_call(call, "band")) and (cache := self._cache(sparse)):
-            run = sparse.with_exact_text(functools.partial(self._attend, sparse, cache))
-            yield from sparse.kernel(run, is_general=False)
+    feature = "band"
+    is_general = False
+
+    def sparse_call(self, call: Call, feature: str = "") -> SparseCall | None:
+        sparse = super().sparse_call(call, feature)
+        return sparse if sparse and self._cache(sparse) else None
 
     def _cache(self, sparse: SparseCall) -> _Cache | None:
+        """Return the cache of this layer and branch, or None if `cache_gib` has no room for it."""
         call, v = sparse.call, sparse.call.attention.v
         caches, owner = call.state.once("caches", dict), (call.layer, call.batch)
         if owner not in caches:
@@ -72,9 +73,9 @@ class Rettention(Sparse):
             caches[owner] = _Cache(size)
         return caches[owner]
 
-    def _attend(
-        self, sparse: SparseCall, cache: _Cache, q: Tensor, k: Tensor, v: Tensor
-    ) -> Attended:
+    def attend(self, sparse: SparseCall, q: Tensor, k: Tensor, v: Tensor) -> Attended:
+        cache = self._cache(sparse)
+        assert cache is not None
         order, positions, exact = sparse.call.state.once(sparse.grid, lambda: self._band(sparse))
         window = sparse.attend(q, k, v, sparse.blocks(order), exact, Filter(positions))
         age = 0 if cache.step is None else sparse.call.step - cache.step
@@ -86,25 +87,23 @@ class Rettention(Sparse):
         return window._replace(correct=lambda _: correction)
 
     def _refresh(self, sparse: SparseCall, cache: _Cache, window: Approximation) -> Correction:
+        """Attend densely, cache what the window missed, and return that as a correction."""
         a, own = window.attention, sparse.picture
-        out, lse = dense_attention(a.q[:, :, own], a.k, a.v, a.bias, a.scale)
+        out, lse = exact_attention(a, a.q[:, :, own])
         ratio = (window.lse[:, :, own] - lse).exp().clamp(SMALLEST_KEEP, 1)[..., None]
         residual = out - ratio * window.out[:, :, own]
-        home = "cpu" if self.cache_on == "host" else out.device
-        cache.step, cache.ratio = sparse.call.step, ratio.detach().to(home)
-        cache.residual = residual.detach().to(home, out.dtype)
+        device = "cpu" if self.cache_on == "host" else out.device
+        cache.step, cache.ratio = sparse.call.step, ratio.detach().to(device)
+        cache.residual = residual.detach().to(device, out.dtype)
         return Correction(own, ratio, residual)
 
     def _band(self, sparse: SparseCall) -> tuple[Tensor, Tensor, Tensor]:
-        """With frames fastest, the band is narrow in blocks too."""
+        """Return the token order (frames vary fastest), band positions and exact blocks."""
         frames, places = sparse.grid[0], sparse.grid[1] * sparse.grid[2]
         reach = math.floor(self.density * places) // 2
         tokens = torch.arange(frames * places, device=sparse.call.attention.q.device)
         order = tokens.view(frames, places).T.flatten()
         blocks = sparse.blocks(order)[0, 0]
-        first, last = (
-            blocks[:, 0] % places,
-            (blocks % places).masked_fill(blocks == EMPTY, 0).amax(1),
-        )
+        first, last = blocks[:, 0] % places, (blocks.clamp(min=0) % places).amax(1)
         exact = (first <= last[:, None] + reach) & (first[:, None] <= last + reach)
         return order, tokens % places / (reach + 0.5), exact

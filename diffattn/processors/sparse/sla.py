@@ -1,6 +1,3 @@
-import functools
-from collections.abc import Iterator
-
 import torch
 from torch import Tensor
 
@@ -8,10 +5,8 @@ from diffattn.extend import (
     Approximation,
     Attended,
     Blockwise,
-    Call,
     Correction,
     Density,
-    Edit,
     SparseCall,
 )
 from diffattn.processors.sparse.block_sparse import top_k
@@ -32,16 +27,9 @@ class SLA(Learned, Blockwise):
         return {"weight": (dim, dim), "bias": (dim,), "damping": (heads, 1, 1)}
 
     def initial(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        return torch.full(
-            shape, 0.01 * (name == "damping")
-        )  # so it starts as all but plain dropping
+        return torch.full(shape, 0.01 * (name == "damping"))  # starts out near BlockSparse
 
-    def edits(self, call: Call) -> Iterator[Edit]:
-        if sparse := self.sparse_call(call):
-            run = sparse.with_exact_text(functools.partial(self._attend, sparse))
-            yield from sparse.kernel(run, is_general=False)
-
-    def _attend(self, sparse: SparseCall, q: Tensor, k: Tensor, v: Tensor) -> Attended:
+    def attend(self, sparse: SparseCall, q: Tensor, k: Tensor, v: Tensor) -> Attended:
         blocks, learned = sparse.blocks(), self._learned(sparse.call)
 
         def correct(_: Approximation) -> Correction:

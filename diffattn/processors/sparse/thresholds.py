@@ -4,23 +4,21 @@ Logits are measured from the query's mean logit over the picture. Softmax ignore
 without it no one threshold would suit all queries.
 """
 
-import functools
 import math
-from collections.abc import Iterator
+from abc import abstractmethod
 from pathlib import Path
-from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from diffattn.errors import SettingError
-from diffattn.extend import Attended, Blockwise, Call, Edit, Sparse, SparseCall, State
+from diffattn.extend import Attended, Blockwise, Call, Sparse, SparseCall, State
 from diffattn.kernels import backends
 from diffattn.kernels.dense import widen
 from diffattn.kernels.planning.blocks import gather, in_chunks
-from diffattn.kernels.planning.grouping import spread_out
+from diffattn.kernels.planning.grouping import sample_positions
 from diffattn.kernels.planning.plan import EMPTY, Filter
-from diffattn.processors.sparse.stored import Stored
+from diffattn.processors.sparse.learned import LayerTensors
 
 SAMPLED_ROWS = 32
 
@@ -29,33 +27,24 @@ class Calibrated(Sparse):
     calibration: Path | None = None
     """A file of thresholds for each layer, head and step, from `diffattn calibrate`."""
 
-    feature: ClassVar[str]
-
     def start(self) -> State:
         name = type(self).__name__
         if self.calibration is None:
             raise SettingError(
                 f"{name} needs thresholds. Run `diffattn calibrate PROMPT --model M --use "
-                f"{name.lower()} --out FILE`, and pass calibration=FILE."
+                f"{name.lower()} --out FILE`, and pass calibration=FILE.",
+                field=f"{name}.calibration",
             )
-        return State({"stored": Stored.read(self.calibration, name)})
+        return State(tensors=LayerTensors.read(self.calibration, name))
 
+    @abstractmethod
     def measure(self, sparse: SparseCall, q: Tensor, k: Tensor, density: float) -> Tensor:
-        """The thresholds that give this density on this picture: (batch, heads)."""
-        raise NotImplementedError
+        """Return the thresholds that give this density on this picture: (batch, heads)."""
 
-    def _attend(
-        self, sparse: SparseCall, threshold: Tensor, q: Tensor, k: Tensor, v: Tensor
-    ) -> Attended:
-        raise NotImplementedError
-
-    def _kernel(self, call: Call) -> Iterator[Edit]:
-        if sparse := self.sparse_call(call, self.feature):
-            shapes = {"thresholds": (-1, call.head_count)}
-            table = call.state.kept["stored"].get(call, shapes)["thresholds"]
-            threshold = table[call.step * len(table) // call.steps, call.attention.heads]
-            method = functools.partial(self._attend, sparse, threshold[:, None, None])
-            yield from sparse.kernel(sparse.with_exact_text(method))
+    def _thresholds(self, call: Call) -> Tensor:
+        """Return the calibrated thresholds of the call's layer and step: (heads, 1, 1)."""
+        table = call.state["tensors"].get(call, {"thresholds": (-1, call.head_count)})["thresholds"]
+        return table[call.step * len(table) // call.steps, call.attention.heads, None, None]
 
 
 class BlockThreshold(Calibrated, Blockwise):
@@ -67,17 +56,13 @@ class BlockThreshold(Calibrated, Blockwise):
 
     feature = "peaks"
 
-    def edits(self, call: Call) -> Iterator[Edit]:
-        return self._kernel(call)
-
     def measure(self, sparse: SparseCall, q: Tensor, k: Tensor, density: float) -> Tensor:
         peaks = _peaks(sparse, q, k).clamp(max=torch.finfo(torch.float32).max)
         return _threshold(peaks.flatten(2), density, at_least=peaks.shape[2] + 1)
 
-    def _attend(
-        self, sparse: SparseCall, threshold: Tensor, q: Tensor, k: Tensor, v: Tensor
-    ) -> Attended:
-        return sparse.attend(q, k, v, sparse.blocks(), _peaks(sparse, q, k) >= threshold)
+    def attend(self, sparse: SparseCall, q: Tensor, k: Tensor, v: Tensor) -> Attended:
+        exact = _peaks(sparse, q, k) >= self._thresholds(sparse.call)
+        return sparse.attend(q, k, v, sparse.blocks(), exact)
 
 
 class TopTheta(Calibrated):
@@ -92,16 +77,11 @@ class TopTheta(Calibrated):
 
     feature = "floors"
 
-    def edits(self, call: Call) -> Iterator[Edit]:
-        return self._kernel(call)
-
     def measure(self, sparse: SparseCall, q: Tensor, k: Tensor, density: float) -> Tensor:
         return _threshold(_sampled_logits(sparse, q, k), density).mean(-1)
 
-    def _attend(
-        self, sparse: SparseCall, threshold: Tensor, q: Tensor, k: Tensor, v: Tensor
-    ) -> Attended:
-        blocks = sparse.blocks()
+    def attend(self, sparse: SparseCall, q: Tensor, k: Tensor, v: Tensor) -> Attended:
+        blocks, threshold = sparse.blocks(), self._thresholds(sparse.call)
         every = blocks.new_ones(blocks.shape[2], blocks.shape[2], dtype=torch.bool)
         floors = threshold + sparse.scale * q.detach().float() @ _mean(k.detach()).mT
         below = Filter(floors=floors[..., 0], substitute=self.mean_value * _mean(v))
@@ -115,14 +95,13 @@ def _mean(x: Tensor) -> Tensor:
 
 @torch.no_grad()
 def _peaks(sparse: SparseCall, q: Tensor, k: Tensor) -> Tensor:
-    """The largest logit of each pair of tiles; infinite for a tile and itself, so none is empty."""
-    blocks, backend, k_mean, rows = sparse.blocks(), backends.named(sparse.backend), _mean(k), []
+    """Return the largest logit of each pair of tiles, with +inf for a tile and itself."""
+    blocks, backend, k_mean, rows = sparse.blocks(), backends.get(sparse.backend), _mean(k), []
     for chunk in in_chunks(blocks, max(q.shape[3], blocks.shape[2])):
         slots = blocks[:, :, chunk]
         probes = sparse.scale * gather(q, slots).flatten(2, 3).float()
-        peaks = (backend.probe_peak(probes, k, blocks) - probes @ k_mean.mT).unflatten(
-            2, slots.shape[2:]
-        )
+        peaks = backend.probe_peak(probes, k, blocks) - probes @ k_mean.mT
+        peaks = peaks.unflatten(2, slots.shape[2:])
         rows.append(peaks.masked_fill_(slots[..., None] == EMPTY, -math.inf).amax(3))
     peaks = torch.cat(rows, dim=2)
     peaks.diagonal(dim1=2, dim2=3).fill_(math.inf)
@@ -131,13 +110,12 @@ def _peaks(sparse: SparseCall, q: Tensor, k: Tensor) -> Tensor:
 
 @torch.no_grad()
 def _sampled_logits(sparse: SparseCall, q: Tensor, k: Tensor) -> Tensor:
-    logits = (
-        sparse.scale * widen(q[:, :, spread_out(SAMPLED_ROWS, q.shape[2], q.device)]) @ widen(k).mT
-    )
+    rows = sample_positions(SAMPLED_ROWS, q.shape[2], q.device)
+    logits = sparse.scale * widen(q[:, :, rows]) @ widen(k).mT
     return logits - logits.mean(-1, keepdim=True)
 
 
 def _threshold(scores: Tensor, density: float, at_least: int = 1) -> Tensor:
-    """Midway between the last score that is kept and the first that is not."""
+    """Return the value midway between the last score that `density` keeps and the next one."""
     kept = max(at_least, math.floor(density * scores.shape[-1]))
     return scores.topk(min(kept + 1, scores.shape[-1])).values[..., -2:].mean(-1)

@@ -1,6 +1,4 @@
-import functools
 import math
-from collections.abc import Iterator
 from typing import Annotated, Literal
 
 import torch
@@ -8,7 +6,7 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor
 
-from diffattn.extend import Attended, Call, Edit, Sparse, SparseCall
+from diffattn.extend import Attended, Call, Sparse, SparseCall
 from diffattn.kernels.dense import CHUNK_ELEMENTS, dense_attention, widen
 
 
@@ -24,15 +22,13 @@ class TokenPrune(Sparse):
     noise: Annotated[float, Field(ge=0)] = 0.1
     """Noise on the scores, so that other tokens are dropped at each step."""
 
+    kernel_name = "sdpa"
+    is_general = False
+
     def required_kernel(self) -> Literal["own"] | None:
         return "own" if self.ratio else None
 
-    def edits(self, call: Call) -> Iterator[Edit]:
-        if sparse := self.sparse_call(call):
-            run = sparse.with_exact_text(functools.partial(self._attend, sparse))
-            yield from sparse.kernel(run, backend="sdpa", is_general=False)
-
-    def _attend(self, sparse: SparseCall, q: Tensor, k: Tensor, v: Tensor) -> Attended:
+    def attend(self, sparse: SparseCall, q: Tensor, k: Tensor, v: Tensor) -> Attended:
         survivors, source = self._prune(sparse, widen(v.detach()).transpose(1, 2).flatten(2))
         tokens = q.shape[2]
         q, k, v = (x.take_along_dim(survivors[:, None, :, None], 2) for x in (q, k, v))
@@ -42,12 +38,12 @@ class TokenPrune(Sparse):
         return Attended(out, lse.take_along_dim(source[:, None], 2), density)
 
     def _prune(self, sparse: SparseCall, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The surviving tokens, and for each token which of them it takes its output from."""
+        """Return the surviving tokens, and for each token the survivor whose output it takes."""
         summed, tokens = sparse.call.attention.across_devices, x.shape[1]
         x = x / summed(x.square().sum(-1, keepdim=True)).sqrt().clamp(min=1e-12)
 
         def nearest(candidates: Tensor) -> list[Tensor]:
-            """Each token's similarity to the nearest candidate, and which that is."""
+            """Return each token's similarity to the nearest candidate, and which one that is."""
             others = x.take_along_dim(candidates[..., None], 1).mT
             rows = max(1, CHUNK_ELEMENTS // candidates.numel())
             found = [summed(part @ others).max(-1) for part in x.split(rows, 1)]
@@ -55,10 +51,8 @@ class TokenPrune(Sparse):
 
         noise = sparse.call.once(_noise, tokens)[sparse.call.step]
         scores = summed(x @ x.sum(1)[..., None])[..., 0] + self.noise * noise
-        frames = scores.view(-1, *sparse.grid)
-        bases = F.max_pool3d(frames[:, None], (1, 2, 2), ceil_mode=True, return_indices=True)[
-            1
-        ].flatten(1)
+        frames = scores.view(-1, 1, *sparse.grid)
+        bases = F.max_pool3d(frames, (1, 2, 2), ceil_mode=True, return_indices=True)[1].flatten(1)
         redundancy = nearest(bases)[0].scatter(1, bases, -math.inf)
         count = max(tokens - math.floor(self.ratio * tokens), bases.shape[1])
         survivors = redundancy.argsort(dim=1, stable=True)[:, :count]
@@ -67,7 +61,7 @@ class TokenPrune(Sparse):
 
 
 def _noise(call: Call, tokens: int) -> Tensor:
-    """(steps, tokens). The CPU's generator gives the same on every machine."""
+    """Return noise of shape (steps, tokens), drawn on the CPU to be the same on every machine."""
     generators = (torch.Generator().manual_seed(step) for step in range(call.steps))
     noise = torch.stack([torch.randn(tokens, generator=each) for each in generators])
     return noise.to(call.attention.q.device)

@@ -1,4 +1,4 @@
-"""The C++ backend."""
+"""The C++ backend. `planning.plan.Backend` and `PlanningBackend` document its functions."""
 
 import math
 
@@ -13,19 +13,20 @@ from diffattn.kernels.planning import int8
 from diffattn.kernels.planning.blocks import block_of_each_token, empty_results
 from diffattn.kernels.planning.plan import (
     EMPTY,
-    Blocked,
+    BackwardInputs,
+    BlockedInputs,
     Filter,
     Plan,
-    Sampled,
+    SampledQueries,
     Summaries,
     Tail,
-    Upstream,
 )
 
 _OVERHANG = 64  # the widest kOverhang of vector.inc
 
 
 def _multiply(name: str, tensors: list[Tensor | None], number: float, k: Tensor) -> None:
+    """Run a C++ kernel that multiplies matrices, with the best instructions for k's dtype."""
     call(name, tensors, number, native.instructions_for(k.dtype))
 
 
@@ -47,7 +48,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, plan: Plan, scale: float) -> tuple[T
 
 
 def gradients(
-    q: Tensor, k: Tensor, v: Tensor, plan: Plan, scale: float, upstream: Upstream
+    q: Tensor, k: Tensor, v: Tensor, plan: Plan, scale: float, upstream: BackwardInputs
 ) -> tuple[Tensor, Tensor, Tensor]:
     out_gradient, lse, delta = upstream
     dq, dk, dv = (x.new_zeros(x.shape) for x in (q, k, v))
@@ -107,7 +108,7 @@ def probe_values(probes: Tensor, k: Tensor, v: Tensor, blocks: Tensor, shifts: T
     return sums.sum(2)
 
 
-def own_logits(inputs: Blocked, centres: Tensor) -> Tensor:
+def own_logits(inputs: BlockedInputs, centres: Tensor) -> Tensor:
     q, k, _, queries, keys, scale = inputs
     table = _floats(k, *queries.shape[:3], keys.shape[2]).fill_(-math.inf)
     columns = block_of_each_token(keys, k.shape[2])
@@ -116,7 +117,7 @@ def own_logits(inputs: Blocked, centres: Tensor) -> Tensor:
 
 
 def sampled_errors(
-    sampled: Sampled, k: Tensor, v: Tensor, blocks: Tensor, summaries: Summaries, levels: int
+    sampled: SampledQueries, k: Tensor, v: Tensor, blocks: Tensor, summaries: Summaries, levels: int
 ) -> tuple[Tensor, Tensor]:
     rows = torch.cat([sampled.probes, sampled.queries], dim=2)
     norms = _floats(k, *sampled.queries.shape[:3])
@@ -139,7 +140,7 @@ def _floats(like: Tensor, *shape: int) -> Tensor:
 
 
 def _parts(blocks: Tensor) -> int:
-    """Into how many tasks a head's keys are cut. Threads play no part, so results repeat."""
+    """Count the tasks for one head's keys. The count ignores threads, so that results repeat."""
     return min(blocks.shape[2], -(-16 // blocks.shape[1]))
 
 

@@ -16,7 +16,7 @@ _DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.int32, torch.bool
 
 
 class _Array(ctypes.Structure):
-    """A tensor as `Array` of array.h describes it."""
+    """Describes a tensor to the C++ library, and mirrors `Array` in array.h."""
 
     _fields_ = (
         ("data", ctypes.c_void_p),
@@ -59,7 +59,7 @@ def instructions_for(dtype: torch.dtype) -> str:
 
 @functools.cache
 def float_instructions() -> str:
-    """Name the widest vectors. torch has looked at the processor, and obeys ATEN_CPU_CAPABILITY."""
+    """Name the widest vector instructions that torch finds, which obeys ATEN_CPU_CAPABILITY."""
     found = torch.backends.cpu.get_cpu_capability().lower()
     return found if found in FLOAT_INSTRUCTIONS else "baseline"
 
@@ -75,7 +75,7 @@ def bfloat16_instructions() -> str | None:
 
 
 def passes_self_check(instructions: str) -> bool:
-    """Compare one attention call with float32 instructions' result, and warn if they differ."""
+    """Return whether these instructions agree with float32 on one attention call. Warn if not."""
     generator, on_cpu = torch.Generator().manual_seed(0), torch.device("cpu")
     q, k, v = torch.randn(3, 1, 1, 80, 72, generator=generator, device=on_cpu).bfloat16()
     blocks = torch.arange(80, dtype=torch.int32, device=on_cpu).view(1, 1, 2, 40)

@@ -1,4 +1,4 @@
-// The error of sampled queries at each level of density; torch_backend.py's sampled_errors is the formula.
+// The error of sampled queries at each level of density; torch_backend.py has the formula.
 
 // A softmax-weighted mean of vectors, built up one term at a time.
 struct RunningMean {

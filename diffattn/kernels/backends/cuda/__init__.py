@@ -1,34 +1,20 @@
-"""The Triton backend."""
+"""The Triton backend, for NVIDIA GPUs."""
+
+# ruff: noqa: F401  (these imports are the backend's interface)
 
 import torch
 
 from diffattn.kernels.backends.cuda.attention import attend, gradients
-from diffattn.kernels.backends.cuda.explicit import merge, merged_lse, probabilities
+from diffattn.kernels.backends.cuda.explicit_keys import merge, merged_lse, probabilities
 from diffattn.kernels.backends.cuda.grouping import by_content, into_blocks
 from diffattn.kernels.backends.cuda.launching import INTERPRETED
-from diffattn.kernels.backends.cuda.planning import plan_grouped, probe_mass, probe_peak
+from diffattn.kernels.backends.cuda.planning import plan_grouped, probe_peak
 from diffattn.kernels.backends.cuda.selection import best
 from diffattn.kernels.backends.cuda.summaries import covariance, moments
 
-__all__ = [
-    "attend",
-    "best",
-    "by_content",
-    "covariance",
-    "gradients",
-    "into_blocks",
-    "merge",
-    "merged_lse",
-    "moments",
-    "obstacle",
-    "plan_grouped",
-    "probabilities",
-    "probe_mass",
-    "probe_peak",
-]
 
-
-def obstacle(device: torch.device) -> str | None:
+def why_unavailable(device: torch.device) -> str | None:
+    """Return why the Triton programs cannot run on this device, or None if they can."""
     if INTERPRETED:
         return None
     if device.type != "cuda":

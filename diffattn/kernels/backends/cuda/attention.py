@@ -1,4 +1,4 @@
-"""Laying a Plan out in whole tiles, and executing it."""
+"""Launching the Triton programs for sparse attention and its gradients."""
 
 from collections.abc import Sequence
 
@@ -19,11 +19,12 @@ from diffattn.kernels.backends.cuda.launching import (
 from diffattn.kernels.backends.cuda.summaries import summarise
 from diffattn.kernels.planning import int8
 from diffattn.kernels.planning.blocks import empty_results, gather, scatter
-from diffattn.kernels.planning.plan import Filter, Plan, Tail, Upstream
+from diffattn.kernels.planning.plan import BackwardInputs, Filter, Plan, Tail
 
 
 @on_device
 def attend(q: Tensor, k: Tensor, v: Tensor, plan: Plan, scale: float) -> tuple[Tensor, Tensor]:
+    """Pad the plan's blocks to whole tiles, run it, and return the output and log-sum-exp."""
     if plan.mean_key is not None and q.itemsize == 4:  # integers beside float32 spill registers
         return int8.simulating(attend)(q, k, v, plan, scale)
     if scale < 0:  # the program takes the largest product for the largest logit
@@ -100,8 +101,9 @@ def attend(q: Tensor, k: Tensor, v: Tensor, plan: Plan, scale: float) -> tuple[T
 
 @on_device
 def gradients(
-    q: Tensor, k: Tensor, v: Tensor, plan: Plan, scale: float, upstream: Upstream
+    q: Tensor, k: Tensor, v: Tensor, plan: Plan, scale: float, upstream: BackwardInputs
 ) -> tuple[Tensor, Tensor, Tensor]:
+    """Return dq, dk and dv for a plan with neither tail nor filter."""
     out_gradient, lse, delta = upstream
     tiles = tiling.for_gradients(q.itemsize, max(q.shape[3], v.shape[3]))
     own_tile, other_tile = tiles[:2]
@@ -146,7 +148,7 @@ def gradients(
 
 
 def _in_8_bits(q: Tensor, slots: Tensor, packed_keys: Tensor, mean_key: Tensor) -> list[Tensor]:
-    """Keys and queries as int8, both packed; the queries' notes; and the keys' steps."""
+    """Return packed int8 keys and queries, three numbers for each query, and each key's step."""
     keys, width = torch.empty_like(packed_keys, dtype=torch.int8), packed_keys.shape[4]
     steps, tile = mean_key.new_empty(keys.shape[:4]), tiling.streaming_tile(width, keys.shape[3])
     launch(programs.round_keys, steps.numel() // tile)(
@@ -163,6 +165,7 @@ def _in_8_bits(q: Tensor, slots: Tensor, packed_keys: Tensor, mean_key: Tensor) 
 
 
 def _listed(exact: Tensor, filled: Tensor | None = None, slots: int = 0) -> tuple[Tensor, Tensor]:
+    """Turn each row of the bitmap of exact pairs into lists of key blocks, and their lengths."""
     exact = exact.contiguous().view(torch.uint8)
     lists = torch.empty_like(exact, dtype=torch.int32)
     lengths = lists.new_empty(*exact.shape[:3], 2)

@@ -1,4 +1,4 @@
-"""Forming blocks: queries and keys share every launch, of which a round of halving takes two."""
+"""Launching the Triton programs that group queries and keys into blocks, both sides at once."""
 
 import functools
 import itertools
@@ -12,7 +12,7 @@ from torch import Tensor
 from diffattn.kernels.backends.cuda import programs, tiling
 from diffattn.kernels.backends.cuda.launching import launch, on_device, with_strides
 from diffattn.kernels.planning import grouping
-from diffattn.kernels.planning.blocks import Order
+from diffattn.kernels.planning.blocks import TokenOrder
 
 
 @functools.lru_cache(maxsize=8)
@@ -20,7 +20,7 @@ from diffattn.kernels.planning.blocks import Order
 def _rounds(
     counts: tuple[int, int], block_size: tuple[int, int], device: torch.device
 ) -> list[tuple[Tensor, int]]:
-    """For each round, the table of parts that the programs read, and the largest part's size."""
+    """Return for each round of halving its table of parts, and the size of the largest part."""
     halvings = [list(grouping.halvings(*side)) for side in zip(counts, block_size, strict=True)]
     rounds = []
     for sides in itertools.zip_longest(*halvings):
@@ -50,7 +50,7 @@ def by_content(
     scale: float,
     measure: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """As `grouping.by_content`."""
+    """Return orders of queries and of keys in which similar tokens share a block."""
     (batch, heads, _, dim), counts = q.shape, (queries.shape[2], keys.shape[2])
     order = given = torch.cat([queries, keys], dim=2)
     heights = torch.empty_like(order, dtype=torch.float32)
@@ -151,7 +151,7 @@ def _better(
     (batch, heads, _, dim), blocks = q.shape, triton.cdiv(counts[1], block_size[1])
     channels = {"DIM": dim, "WIDTH": tiling.width(dim), "TILE": 16 if q.itemsize == 4 else 32}
     samples = batch * heads * 2 * grouping.COMPARED_SAMPLES
-    places = grouping.scattered_places(grouping.COMPARED_SAMPLES, counts[0], q.device)
+    places = grouping.cached_positions(grouping.COMPARED_SAMPLES, counts[0], q.device, fine=True)
     rows, orders = q.new_empty(2 * samples, channels["WIDTH"]), (given, grouped)
     launch(programs.sample_probes, samples)(
         *with_strides(q),
@@ -180,8 +180,10 @@ def _better(
     return queries, keys
 
 
-def into_blocks(queries: Order, keys: Order, key_mask: Tensor | None) -> tuple[Tensor, Tensor]:
-    """The `blocks` of both sides, without the masked keys."""
+def into_blocks(
+    queries: TokenOrder, keys: TokenOrder, key_mask: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Cut the token orders of queries and keys into blocks, leaving out the masked keys."""
     slots = queries.empty_blocks(), keys.empty_blocks()
     sides: list[Any] = []
     for (exact, rest, size), own in zip((queries, keys), slots, strict=True):

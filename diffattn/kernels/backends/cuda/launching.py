@@ -1,4 +1,4 @@
-"""What every launch needs: the right device, and tensors in whole tiles."""
+"""Helpers for launching Triton programs: selecting the device, and padding to whole tiles."""
 
 import contextlib
 import functools
@@ -12,7 +12,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from diffattn.errors import SettingError
-from diffattn.kernels.planning.plan import EMPTY, Blocked
+from diffattn.kernels.planning.plan import EMPTY, BlockedInputs
 
 INTERPRETED = triton.knobs.runtime.interpret
 
@@ -21,12 +21,14 @@ R = TypeVar("R")
 
 
 def on_device(function: Callable[P, R]) -> Callable[P, R]:
-    """Triton launches on the current device, which need not be that of the tensors."""
+    """Make a function launch on its tensors' GPU, since Triton uses the current device."""
 
     @functools.wraps(function)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
         tensors = [
-            x for x in (args[0] if isinstance(args[0], Blocked) else args) if isinstance(x, Tensor)
+            x
+            for x in (args[0] if isinstance(args[0], BlockedInputs) else args)
+            if isinstance(x, Tensor)
         ]
         if INTERPRETED and any(x.dtype == torch.bfloat16 for x in tensors):
             raise SettingError("Triton's interpreter multiplies bfloat16 wrongly. Use float16.")
@@ -39,12 +41,13 @@ def on_device(function: Callable[P, R]) -> Callable[P, R]:
 
 
 def launch(program: Any, *grid: int) -> Callable[..., None]:
+    """Return a function that runs the Triton program on this grid."""
     # Triton is changing its default for fused multiply-adds, and warns unless it is told.
     return functools.partial(program[grid], enable_fp_fusion=True)
 
 
 def with_strides(*tensors: Tensor | None) -> list[Any]:
-    """As the programs take them: each tensor, and then its strides."""
+    """List each tensor followed by its strides, as the Triton programs take them."""
     return [part for x in tensors for part in (x, None if x is None else x.stride())]
 
 
@@ -53,19 +56,20 @@ def rounded_up(count: int, multiple: int) -> int:
 
 
 def in_tiles(blocks: Tensor, tile: int) -> Tensor:
-    """(batch, heads, blocks, size), with the size a multiple of the tile's."""
+    """Pad blocks (batch, heads, blocks, size) with EMPTY slots to a multiple of the tile size."""
     spare = -blocks.shape[3] % tile
     return (F.pad(blocks, (0, spare), value=EMPTY) if spare else blocks).contiguous()
 
 
 def padded(x: Tensor, rows: int, columns: int) -> Tensor:
+    """Pad x's last two axes with zeros to these sizes, and make it contiguous."""
     if x.shape[2:] != (rows, columns):
         x = F.pad(x, (0, columns - x.shape[3], 0, rows - x.shape[2]))
     return x.contiguous()
 
 
 def tiled(x: Tensor, tile: int) -> Any:
-    """Contiguous rows, to be read a tile at a time: from sm_90 on, by the chip's copy engine."""
+    """Wrap contiguous rows in a descriptor, which the copy engine of sm_90 reads by tiles."""
     width = x.shape[-1]
     if x.itemsize == 4 and width > 128:  # copied that way, these spill registers
         return x

@@ -1,4 +1,4 @@
-"""Planning the grouped variant in a few launches, on keys that are packed only once."""
+"""Launching the Triton programs that plan the grouped variants of piecewise attention."""
 
 import torch
 import triton
@@ -14,11 +14,12 @@ from diffattn.kernels.backends.cuda.launching import (
     tiled,
 )
 from diffattn.kernels.backends.cuda.summaries import per_block, summarise, summarise_keys
-from diffattn.kernels.planning.plan import Blocked, Plan, Sparsity, Tail
+from diffattn.kernels.planning.plan import BlockedInputs, Plan, Sparsity, Tail
 
 
 @on_device
-def plan_grouped(inputs: Blocked, sparsity: Sparsity) -> Plan:
+def plan_grouped(inputs: BlockedInputs, sparsity: Sparsity) -> Plan:
+    """Choose the exact pairs of blocks and fit the tail, packing the keys only once."""
     q, k, v, queries, keys, scale = inputs
     tiles = tiling.for_attention(q, max(q.shape[3], v.shape[3]), queries.shape[3])
     queries, keys = in_tiles(queries, tiles.query_tile), in_tiles(keys, tiles.key_tile)
@@ -82,26 +83,20 @@ def plan_grouped(inputs: Blocked, sparsity: Sparsity) -> Plan:
     return Plan(queries, keys, exact, fitted, packed=key_blocks.packed, densities=densities)
 
 
-def probe_mass(probes: Tensor, k: Tensor, blocks: Tensor) -> Tensor:
-    return _probe(probes, k, blocks, peaks=False)
-
-
-def probe_peak(probes: Tensor, k: Tensor, blocks: Tensor) -> Tensor:
-    return _probe(probes, k, blocks, peaks=True)
-
-
 @on_device
-def _probe(probes: Tensor, k: Tensor, blocks: Tensor, peaks: bool) -> Tensor:
+def probe_peak(probes: Tensor, k: Tensor, blocks: Tensor) -> Tensor:
+    """Return each probe's largest logit in each key block: (batch, heads, probes, blocks)."""
     slots = in_tiles(blocks, tiling.SMALLEST_TILE)
     filled = slots.new_empty(slots.shape[:3])
     packed, count = summarise(k, slots, True, filled), probes.shape[2]
     probes = padded(probes.to(k.dtype), rounded_up(count, tiling.LARGEST_TILE), packed.shape[4])
-    return _probe_blocks(probes, count, packed, filled, 1.0, peaks)
+    return _probe_blocks(probes, count, packed, filled, 1.0, peaks=True)
 
 
 def _probe_blocks(
     probes: Tensor, count: int, packed: Tensor, filled: Tensor, scale: float, peaks: bool = False
 ) -> Tensor:
+    """Return each probe's log mass in each packed key block, or with `peaks` its largest logit."""
     batch, heads, blocks, size, width = packed.shape
     tiles = tiling.for_probes(packed, width, size)
     table = probes.new_empty(batch, heads, count, blocks, dtype=torch.float32)

@@ -1,4 +1,4 @@
-"""Scoring pairs of blocks and marking the exact ones."""
+"""Launching the Triton programs that score pairs of blocks and mark the exact ones."""
 
 from typing import Any, NamedTuple
 
@@ -10,12 +10,12 @@ from diffattn.kernels.backends.cuda import programs, tiling
 from diffattn.kernels.backends.cuda.launching import launch, on_device, with_strides
 from diffattn.kernels.backends.cuda.summaries import KeyBlocks
 from diffattn.kernels.planning import budget
-from diffattn.kernels.planning.plan import Blocked, Sparsity
+from diffattn.kernels.planning.plan import BlockedInputs, Sparsity
 from diffattn.kernels.planning.selection import exact_block_count
 
 
 class QueryBlocks(NamedTuple):
-    """The statistics of a call's query blocks. The first two have spare rows to fill a tile."""
+    """Holds statistics of a call's query blocks. Means and variances are padded to whole tiles."""
 
     means: Tensor
     variances: Tensor
@@ -25,6 +25,7 @@ class QueryBlocks(NamedTuple):
 
 @on_device
 def best(scores: Tensor, count: int) -> Tensor:
+    """Mark the `count` highest scores along the last axis, as booleans of the same shape."""
     scores, size = scores.contiguous(), scores.shape[-1]
     chosen = torch.empty_like(scores, dtype=torch.uint8)
     launch(programs.mark_best, scores.numel() // size)(
@@ -48,7 +49,7 @@ def within_heads(
 
 
 def across_heads(
-    inputs: Blocked, queries: QueryBlocks, keys: KeyBlocks, sparsity: Sparsity
+    inputs: BlockedInputs, queries: QueryBlocks, keys: KeyBlocks, sparsity: Sparsity
 ) -> tuple[Tensor, Tensor]:
     """Return the bitmap of exact pairs and each head's density, for a density or a tolerance."""
     q, k, _, query_slots, key_slots, scale = inputs
@@ -121,7 +122,7 @@ def _table(
 
 
 def _sampled_errors(
-    inputs: Blocked,
+    inputs: BlockedInputs,
     queries: QueryBlocks,
     keys: KeyBlocks,
     scores: Tensor,

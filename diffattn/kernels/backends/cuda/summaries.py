@@ -1,4 +1,4 @@
-"""Packing blocks, and their statistics."""
+"""Launching the Triton programs that copy blocks of tokens side by side and summarise them."""
 
 import math
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from diffattn.kernels.planning.plan import Summaries
 
 
 class KeyBlocks(NamedTuple):
-    """A call's keys and values, block by block, and their summaries with spare rows."""
+    """Holds a call's keys and values block by block, and their summaries padded to whole tiles."""
 
     keys: Tensor
     values: Tensor
@@ -33,7 +33,7 @@ def summarise(
     means: Tensor | None = None,
     variances: Tensor | None = None,
 ) -> Tensor:
-    """Fill in the given statistics. With `pack`, gives the blocks' tokens side by side."""
+    """Write each block's statistics into the given tensors. With `pack`, return its tokens too."""
     width = tiling.width(x.shape[3])
     tile = tiling.streaming_tile(width, slots.shape[3])
     packed = x.new_empty(*slots.shape, width * pack)
@@ -55,7 +55,7 @@ def summarise_keys(
     text_blocks: int,
     scale: float,
 ) -> KeyBlocks:
-    """Pack the blocks, and summarise them in `rows` rows: plainly, or as `tilt` weighs them."""
+    """Pack the key blocks and summarise them in `rows` rows, weighing keys by any query `tilt`."""
     k_means, k_variances = per_block(k, rows, k.dtype), per_block(k, rows)
     v_means, filled = per_block(v, rows, v.dtype), slots.new_empty(slots.shape[:3])
     if tilt is None:
@@ -108,7 +108,7 @@ def summarise_keys(
 
 
 def per_block(x: Tensor, rows: int, dtype: torch.dtype = torch.float32) -> Tensor:
-    """Room for a statistic of x's blocks."""
+    """Allocate a tensor for one statistic of x's blocks: (batch, heads, rows, padded dim)."""
     return x.new_empty(*x.shape[:2], rows, tiling.width(x.shape[3]), dtype=dtype)
 
 

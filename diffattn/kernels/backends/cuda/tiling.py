@@ -18,6 +18,8 @@ ENOUGH_PROGRAMS = 1024  # to fill a large chip several times
 
 
 class Tiling(NamedTuple):
+    """Holds the tile sizes and launch options of one Triton program."""
+
     query_tile: int
     key_tile: int
     num_warps: int
@@ -30,11 +32,12 @@ class Tiling(NamedTuple):
 
 
 def width(head_size: int) -> int:
+    """Return the compiled width to which a head of this size is padded."""
     return next(each for each in WIDTHS if each >= head_size)
 
 
 def precision(item_size: int) -> str:
-    """Of products of float32 statistics, which only rank and order."""
+    """Return Triton's input precision for products of statistics, which only rank and order."""
     return "ieee" if item_size == 4 else "tf32"
 
 
@@ -44,7 +47,7 @@ def is_hopper(device: torch.device) -> bool:
 
 
 def for_attention(x: Tensor, head_size: int, query_block: int) -> Tiling:
-    """For tensors of x's dtype and device."""
+    """Return the tiling of the main attention program, for x's dtype and device."""
     if x.itemsize == 4:  # without tensor cores, every operand passes through registers
         return Tiling(16, 16, 4 if head_size <= 64 else 8, 1)
     if head_size > 128:
@@ -58,61 +61,62 @@ def for_attention(x: Tensor, head_size: int, query_block: int) -> Tiling:
 
 
 def in_8_bits(tiles: Tiling, device: torch.device) -> Tiling:
-    """The keys' steps take registers too."""
+    """Adapt a tiling to int8, where the keys' quantisation steps take registers too."""
     key_tile = tiles.key_tile if is_hopper(device) else min(tiles.key_tile, 32)
     return tiles._replace(key_tile=key_tile, maxnreg=None)
 
 
 def for_probes(x: Tensor, head_size: int, slots: int) -> Tiling:
+    """Return the tiling of the programs that multiply probes with key blocks of `slots` tokens."""
     tiles = for_attention(x, head_size, LARGEST_TILE)
     return tiles._replace(key_tile=math.gcd(slots, tiles.key_tile))
 
 
 def for_tables(item_size: int, head_size: int) -> Tiling:
-    """Rows and columns of a table of block pairs."""
+    """Return how many rows and columns of a table of block pairs a program takes at a time."""
     return Tiling(16, 16 if item_size == 4 or head_size > 128 else 64, 4, 1)
 
 
 def for_samples(item_size: int, head_size: int, slots: int) -> Tiling:
-    """Sampled queries, and keys for each step."""
+    """Return how many sampled queries and keys a program takes at a time."""
     if item_size == 4 or head_size > 128:
         return Tiling(16, 16, 4, 1)
     return Tiling(32, math.gcd(slots, 64), 4, 2)
 
 
 def for_covariance(item_size: int, value_size: int) -> Tiling:
-    """Channels of k, and tokens."""
+    """Return how many channels of k and tokens the covariance program takes at a time."""
     return Tiling(16, 16, 4, 1) if item_size == 4 else Tiling(64, 32, 4 + 4 * (value_size > 128), 3)
 
 
 def for_gradients(item_size: int, head_size: int) -> Tiling:
-    """Its two tiles are those of the side whose gradient is summed, and of the other side."""
+    """Return the tile sizes of the side whose gradient is summed, and of the other side."""
     if item_size == 4:
         return Tiling(16, 16, 8 if head_size <= 128 else 16, 1)
     return Tiling(64, 32, 4, 2) if head_size <= 128 else Tiling(64, 16, 8, 1)
 
 
 def for_projection(width: int) -> Tiling:
-    """Tokens for each program, and for each of its steps."""
+    """Return how many tokens the projection program takes in all, and at a time."""
     return Tiling(1024, 8192 // width, 4, 1)
 
 
 def for_selection(longest: int) -> dict[str, int]:
-    """Numbers per step, and warps."""
+    """Return the launch options of a program that picks the highest of `longest` numbers."""
     step, warps = (8192, 32) if longest > 8192 else (2048, 8) if longest > 1024 else (256, 1)
     return {"STEP": step, "num_warps": warps}
 
 
 def for_explicit(item_size: int, head_size: int) -> Tiling:
-    """Queries, and keys for each step."""
+    """Return how many queries and explicit keys a program takes at a time."""
     return Tiling(16, 16, 4, 1) if item_size == 4 else Tiling(64, 32, 4 + 4 * (head_size > 128), 2)
 
 
 def streaming_tile(width: int, slots: int) -> int:
-    """Rows per step, for programs that only read each token once."""
+    """Return how many rows to take at a time in a program that reads each token only once."""
     return math.gcd(8192 // width, slots)
 
 
 def chunks(programs: int, blocks: int) -> int:
-    """Into how many runs to cut the blocks, where there would be too few programs."""
+    """Return into how many chunks to cut the key blocks, so that enough programs fill the GPU."""
     return max(1, min(blocks // 8, ENOUGH_PROGRAMS // programs, 16))

@@ -1,9 +1,9 @@
-"""Executing a Plan."""
+"""The Triton programs that run a Plan, and that round its queries and keys to 8 bits."""
 
 import triton
 import triton.language as tl
 
-from diffattn.kernels.backends.cuda.programs.pointers import (
+from diffattn.kernels.backends.cuda.programs.common import (
     LOG2E,
     load_tile,
     sliced_rows,
@@ -41,7 +41,7 @@ def list_exact_blocks(
 
 @triton.jit
 def _products(query, keys, key_steps, first):
-    """q·k for the tile of keys that starts at `first`. In 8 bits, it lacks the queries' steps."""
+    """Return q·k for the tile of keys that starts at `first`. In 8 bits it lacks q's steps."""
     if key_steps is None:
         return tl.dot(query, tl.trans(keys), input_precision="ieee")
     else:
@@ -50,10 +50,10 @@ def _products(query, keys, key_steps, first):
 
 
 @triton.jit
-def _absorb(products, values, bias, floor, scale, peak, sums):
-    """One step of the online softmax, in base 2, with a scale for each row that is not negative.
+def _softmax_tile(products, values, bias, floor, scale, peak, sums):
+    """Add a tile of keys to an online softmax in base 2. Each row's scale must not be negative.
 
-    Also returns the old terms' decay, the new mass, and how much of that lies below the floor.
+    Return the new peak and sums, the old terms' decay, the added mass, and its part below `floor`.
     """
     if bias is None:  # one multiply-add for each pair, which the tensor cores wait for
         new_peak = tl.maximum(peak, tl.max(products, 1) * scale)
@@ -115,7 +115,7 @@ def attend(
     KEY_PARTS: tl.constexpr,
     FIXED_PEAK: tl.constexpr,
 ):
-    """One tile of queries: its exact key blocks and then the centroids, in one online softmax.
+    """Attend from one tile of queries to its exact key blocks and then to the centroids.
 
     With `key_steps`, queries and keys are in 8 bits. The offsets are a sum of `terms` tables.
     """
@@ -167,7 +167,7 @@ def attend(
                     mass += tl.sum(weights, 1)
                     sums = tl.dot(weights.to(v.dtype), v, sums, input_precision="ieee")
                 else:
-                    peak, sums, decay, added, _lost = _absorb(
+                    peak, sums, decay, added, _lost = _softmax_tile(
                         products, v, None, None, factor, peak, sums
                     )
                     mass = mass * decay + added
@@ -191,7 +191,7 @@ def attend(
         bias = tl.where(is_seen, 0.0, -float("inf"))
         k = load_tile(keys, first, KEY_TILE, WIDTH)
         v = load_tile(values, first, KEY_TILE, VALUE_WIDTH)
-        peak, sums, decay, added, lost = _absorb(
+        peak, sums, decay, added, lost = _softmax_tile(
             _products(query, k, key_steps, first), v, bias, floor, factor, peak, sums
         )
         mass = mass * decay + added
@@ -212,7 +212,7 @@ def attend(
             bias = tl.load(log_weights, blocks < key_blocks, other=-float("inf")) * LOG2E
             k = load_tile(tail_keys, first, KEY_TILE, WIDTH)
             v = load_tile(tail_values, first, KEY_TILE, VALUE_WIDTH)
-            peak, sums, decay, added, _ = _absorb(
+            peak, sums, decay, added, _ = _softmax_tile(
                 _products(query, k, None, first), v, bias[None, :], None, factor, peak, sums
             )
             mass = mass * decay + added
@@ -248,3 +248,46 @@ def attend(
     tl.store(targets, sums.to(out.dtype.element_ty), wanted)
     total = (peak + tl.log2(mass) + lacking) / LOG2E
     tl.store(lse + head * tokens + query_tokens, total, query_tokens >= 0)
+
+
+@triton.jit
+def _rounded(rows):
+    """Return the rows rounded to whole floats from −127 to 127, and each row's step size."""
+    step = tl.maximum(tl.max(tl.abs(rows), 1), 1e-30) / 127
+    return tl.floor(rows / step[:, None] + 0.5), step
+
+
+@triton.jit(do_not_specialize=["tiles"])
+def round_keys(keys, mean_key, rounded, steps, tiles, WIDTH: tl.constexpr, TILE: tl.constexpr):
+    """Subtract the head's mean key from one tile of packed keys, and round them to 8 bits."""
+    tile = tl.program_id(0).to(tl.int64)
+    mean = tl.load(tile_at(mean_key, tile // tiles, 1, WIDTH))
+    levels, step = _rounded(tl.load(tile_at(keys, tile * TILE, TILE, WIDTH)) - mean)
+    tl.store(tile_at(rounded, tile * TILE, TILE, WIDTH), levels.to(tl.int8))
+    tl.store(steps + tile * TILE + tl.arange(0, TILE), step)
+
+
+@triton.jit(do_not_specialize=["heads", "tiles"])
+def round_queries(
+    q,
+    q_strides,
+    slots,
+    mean_key,
+    rounded,
+    notes,
+    heads,
+    tiles,
+    DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TILE: tl.constexpr,
+):
+    """Round one tile of queries to 8 bits. Store each one's step, [q]·μ and q·μ in `notes`."""
+    tile = tl.program_id(0).to(tl.int64)
+    head, places = tile // tiles, tile * TILE + tl.arange(0, TILE)
+    tokens, mean = tl.load(slots + places), tl.load(tile_at(mean_key, head, 1, WIDTH))
+    query = sliced_rows(q, head, heads, tokens, q_strides, 0, DIM, WIDTH).to(tl.float32)
+    levels, step = _rounded(query)
+    tl.store(tile_at(rounded, tile * TILE, TILE, WIDTH), levels.to(tl.int8))
+    tl.store(notes + 3 * places, step)
+    tl.store(notes + 3 * places + 1, tl.sum(levels * mean, 1) * step)
+    tl.store(notes + 3 * places + 2, tl.sum(query * mean, 1))

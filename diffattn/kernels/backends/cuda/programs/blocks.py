@@ -1,4 +1,4 @@
-"""From orders of tokens to a Plan's blocks, as `layout.Order.blocks` does."""
+"""The Triton program that cuts token orders into a Plan's blocks, as `TokenOrder.blocks` does."""
 
 import triton
 import triton.language as tl
@@ -24,6 +24,7 @@ def _fill(
     size,
     STEP: tl.constexpr,
 ):
+    """Write one block's visible token numbers into its slots, and -1 into the remaining ones."""
     exact_blocks = tl.cdiv(exact_count, size)
     is_exact = block < exact_blocks
     first = tl.where(is_exact, block, block - exact_blocks) * size
@@ -72,7 +73,7 @@ def fill_blocks(
     heads,
     STEP: tl.constexpr,
 ):
-    """One block of queries or of keys. Masked keys are left out."""
+    """Fill one block of queries or of keys with token numbers, leaving out masked keys."""
     both = q_blocks + k_blocks
     head, block = (tl.program_id(0) // both).to(tl.int64), tl.program_id(0) % both
     if block < q_blocks:

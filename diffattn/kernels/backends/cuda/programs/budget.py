@@ -1,4 +1,4 @@
-"""Each head's number of exact pairs, as `planning.budget` finds it, and marking that many.
+"""The Triton programs that count each head's exact pairs as `planning.budget` does, and mark them.
 
 `histograms` is (heads, tiles, BINS). Its lowest bin also counts padding, and is never read.
 """
@@ -6,7 +6,7 @@
 import triton
 import triton.language as tl
 
-from diffattn.kernels.backends.cuda.programs.selection import mark_highest
+from diffattn.kernels.backends.cuda.programs.top_k import mark_highest
 from diffattn.kernels.planning import budget
 
 BINS, LEVELS = tl.constexpr(budget.BINS), tl.constexpr(budget.LEVELS)
@@ -25,7 +25,7 @@ def bins_of(scores):
 
 @triton.jit
 def counts_from_each_bin(histograms, first, count, pairs):
-    """The number of scores in or above each bin, over `count` histograms that hold `pairs`."""
+    """Count the scores in or above each bin, over `count` histograms with `pairs` scores in all."""
     bins, sums = tl.arange(0, BINS), tl.zeros([BINS], tl.int32)
     for start in range(0, count, 16):
         rows = start + tl.arange(0, 16)[:, None]
@@ -55,7 +55,7 @@ def _mark(scores, chosen, found_densities, size, pairs, count, STEP: tl.constexp
 
 @triton.jit(do_not_specialize=["count", "size", "pairs"])
 def mark_for_count(scores, chosen, found_densities, count, size, pairs, STEP: tl.constexpr):
-    """Mark the same number of pairs in every head."""
+    """Mark the `count` best pairs of blocks of one head as exact."""
     _mark(scores, chosen, found_densities, size, pairs, count, STEP)
 
 
@@ -73,7 +73,7 @@ def mark_for_density(
     pairs,
     STEP: tl.constexpr,
 ):
-    """Mark one head's pairs among the best of all heads."""
+    """Mark as exact those of one head's pairs of blocks that are among the best of all heads."""
     row = tl.program_id(0) // heads
     if densities is not None:
         density = tl.load(densities + row)
@@ -97,7 +97,7 @@ def mark_for_tolerance(
     pairs,
     STEP: tl.constexpr,
 ):
-    """Mark the fewest of one head's pairs that, with those of the other heads, hold the error."""
+    """Mark the fewest exact pairs of one head that, with the other heads', hold the tolerance."""
     first, samples = tl.program_id(0) // heads * heads, tl.arange(0, SAMPLES)
     allowed = 0.0
     for head in range(first, first + heads):

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from diffattn.kernels.backends.cuda.programs.pointers import LOG2E, tile_at
+from diffattn.kernels.backends.cuda.programs.common import LOG2E, tile_at
 
 
 @triton.jit(do_not_specialize=["own_blocks", "other_blocks"])
@@ -29,7 +29,7 @@ def pull_back(
     OTHER_PARTS: tl.constexpr,
     OWNS_KEYS: tl.constexpr,
 ):
-    """The gradients of one tile of one side, from all its exact tiles of the other side.
+    """Sum the gradients of one tile of queries or keys over its exact tiles of the other side.
 
     Each side has a first tensor, for the logits, and a second: (q, do) or (k, v). All are packed,
     and their zeros for empty slots add nothing. Either gradient may be left out.

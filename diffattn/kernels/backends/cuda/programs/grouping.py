@@ -1,4 +1,4 @@
-"""One round of halving, as in `grouping.group`, for the queries and the keys at once.
+"""The Triton programs for one round of `grouping.group`, which halves queries and keys at once.
 
 `parts` holds each part's start in its head's order, its size, the size of its left half, and
 whether it is of keys. A head is halved unless there are `shares`, and they show it to be local.
@@ -7,14 +7,14 @@ whether it is of keys. A head is halved unless there are `shares`, and they show
 import triton
 import triton.language as tl
 
+from diffattn.kernels.backends.cuda.programs.common import sliced_rows, tile_at
 from diffattn.kernels.backends.cuda.programs.locality import sampled
-from diffattn.kernels.backends.cuda.programs.pointers import sliced_rows, tile_at
-from diffattn.kernels.backends.cuda.programs.selection import boundary, ranks, within
+from diffattn.kernels.backends.cuda.programs.top_k import boundary, ranks, within
 
 
 @triton.jit
 def _own_part(parts, part_count, tokens, shares, local_mass, SHARES: tl.constexpr):
-    """Its head, start, size, left half's size, which is 0 if it stays as it is, and side."""
+    """Return this program's head, and its part's start, size, left size (0 if uncut) and side."""
     head, part = (tl.program_id(0) // part_count).to(tl.int64), tl.program_id(0) % part_count
     row = parts + 4 * part
     left_size = tl.load(row + 2)
@@ -96,7 +96,7 @@ def project(
     TILE: tl.constexpr,
     PRECISION: tl.constexpr,
 ):
-    """The heights of a piece of a part along the part's main axis."""
+    """Store the coordinates of some of a part's tokens along the part's main axis in `heights`."""
     head, start, size, left_size, side = _own_part(
         parts, part_count, tokens, shares, local_mass, SHARES
     )

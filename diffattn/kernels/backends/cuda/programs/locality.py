@@ -1,4 +1,4 @@
-"""What grouping learns from samples before it starts, as in `grouping.by_content`.
+"""The Triton programs that estimate a head's locality and covariance from samples, for grouping.
 
 A head's `order` holds its `queries` token numbers, and then its `keys`.
 """
@@ -6,13 +6,13 @@ A head's `order` holds its `queries` token numbers, and then its `keys`.
 import triton
 import triton.language as tl
 
-from diffattn.kernels.backends.cuda.programs.pointers import finite, sliced_rows, token_rows
-from diffattn.kernels.backends.cuda.programs.selection import boundary, ranks, within
+from diffattn.kernels.backends.cuda.programs.common import finite, sliced_rows, token_rows
+from diffattn.kernels.backends.cuda.programs.top_k import boundary, ranks, within
 
 
 @triton.jit
 def sampled(order, size, numbers, SAMPLES: tl.constexpr, JITTER: tl.constexpr):
-    """The tokens of these samples, among `SAMPLES` that `grouping.spread_out` places."""
+    """Load the token numbers of these samples, placed as `grouping.sample_positions` does."""
     spread = SAMPLES * numbers + numbers * JITTER % SAMPLES
     return tl.load(order + spread.to(tl.int64) * size // (SAMPLES * SAMPLES))
 
@@ -38,7 +38,7 @@ def probe_tiles(
     JITTER: tl.constexpr,
     KEYS: tl.constexpr,
 ):
-    """The sampled queries' log mass on every `stride`th key of one tile."""
+    """Store the sampled queries' log mass on every `stride`th key of one tile."""
     head, tile = (tl.program_id(0) // tiles).to(tl.int64), tl.program_id(0) % tiles
     own, numbers = order + head * (queries + keys), tl.arange(0, SAMPLES)
     chosen = sampled(own, queries, numbers, SAMPLES, JITTER)
@@ -57,7 +57,7 @@ def probe_tiles(
 
 @triton.jit(do_not_specialize=["tiles", "count"])
 def share_of_best(mass, shares, tiles, count, STEP: tl.constexpr):
-    """The share of one sampled query's attention that its `count` best tiles hold."""
+    """Store the share of one sampled query's attention that its `count` best tiles hold."""
     row = mass + tl.program_id(0).to(tl.int64) * tiles
     last, room = boundary(row, tiles, count, True, STEP)
     peak, total, best = tl.full([], -3e38, tl.float32), 0.0, 0.0
@@ -87,7 +87,7 @@ def _covariance(
     JITTER: tl.constexpr,
     PRECISION: tl.constexpr,
 ):
-    """Its 16 rows from channel `first` on, up to a factor."""
+    """Return 16 rows of the sampled tokens' covariance from channel `first` on, up to a factor."""
     mean, own_mean = tl.zeros([WIDTH], tl.float32), tl.zeros([16], tl.float32)
     for start in range(0, SAMPLES, 16):
         tokens = sampled(order, size, start + tl.arange(0, 16), SAMPLES, JITTER)
@@ -120,7 +120,7 @@ def metrics(
     JITTER: tl.constexpr,
     PRECISION: tl.constexpr,
 ):
-    """(heads, 2, WIDTH, WIDTH): the keys' covariance, for the queries, and then the reverse."""
+    """Store 16 rows of `results` (heads, 2, WIDTH, WIDTH): the covariance of keys, then queries."""
     head, side, first = tl.program_id(0).to(tl.int64), tl.program_id(1), 16 * tl.program_id(2)
     own = order + head * (queries + keys)
     if side == 0:

@@ -1,15 +1,17 @@
-"""Probing blocks and fitting the tail, as `selection._probed` does."""
+"""The Triton programs that probe the key blocks and fit the tail, as `selection._grouped` does."""
 
 import triton
 import triton.language as tl
 
-from diffattn.kernels.backends.cuda.programs.pointers import LOG2E, load_tile, tile_at
-from diffattn.kernels.backends.cuda.programs.tables import (
+from diffattn.kernels.backends.cuda.programs.common import (
     LENGTHS,
+    LOG2E,
     empty_softmax,
+    load_tile,
     mean_step,
     own_blocks,
     own_probes,
+    tile_at,
 )
 
 
@@ -29,7 +31,7 @@ def probe_blocks(
     KEY_PARTS: tl.constexpr,
     PEAKS: tl.constexpr,
 ):
-    """A tile of probes against one chunk of the blocks: each block's log mass, or its peak."""
+    """Store a tile of probes' log mass, or largest logit, in each key block of one chunk."""
     head, first, places, rows = own_probes(probe_count, probe_rows, blocks, TILE)
     query = tl.load(tile_at(probes, first, TILE, WIDTH))
     start, stop = own_blocks(blocks)
@@ -71,9 +73,9 @@ def weigh_tail(
     TILE: tl.constexpr,
     STEP: tl.constexpr,
 ):
-    """Turn `mass` into the tail's log weights.
+    """Overwrite `mass` with the log weights of the approximated blocks, for one tile of probes.
 
-    Gives its log total, and minus the value that the centroids and the slope give the probe.
+    Also store their log total, and minus the value that the centroids and slope give each probe.
     """
     head, first, places, rows = own_probes(probe_count, probe_rows, blocks, TILE)
     query = tl.load(tile_at(probes, first, TILE, WIDTH))
@@ -120,7 +122,7 @@ def probe_tail(
     KEY_TILE: tl.constexpr,
     KEY_PARTS: tl.constexpr,
 ):
-    """What one chunk of the blocks adds to the exact mean value of each probe's tail."""
+    """Store what one chunk of the key blocks adds to the exact mean value of each probe's tail."""
     head, first, places, rows = own_probes(probe_count, probe_rows, blocks, TILE)
     query = tl.load(tile_at(probes, first, TILE, WIDTH))
     total = tl.load(totals + first + tl.arange(0, TILE), rows < probe_count, other=0.0) * LOG2E
@@ -143,7 +145,7 @@ def probe_tail(
 def _store_term(
     terms, number, term, head, rows, probe_count, TILE: tl.constexpr, WIDTH: tl.constexpr
 ):
-    """`terms` is (terms, heads, probes, width), and its sum is the tail's offsets."""
+    """Store one of the `terms` (terms, heads, probes, width) that add up to the tail's offsets."""
     heads = tl.num_programs(0) // tl.cdiv(probe_count, TILE)
     places = ((number * heads + head) * probe_count + rows[:, None]) * WIDTH + tl.arange(0, WIDTH)
     tl.store(terms + places, term, (rows < probe_count)[:, None])

@@ -1,15 +1,19 @@
-"""Scoring pairs of blocks, as `planning.ranking` does. Text and each row's best get +inf."""
+"""The Triton programs that score pairs of blocks, as `planning.ranking` does.
+
+Pairs with text, and the best pair of each row, get +inf.
+"""
 
 import triton
 import triton.language as tl
 
 from diffattn.kernels.backends.cuda.programs.budget import BINS, bins_of
-from diffattn.kernels.backends.cuda.programs.pointers import sliced_rows, tile_at
-from diffattn.kernels.backends.cuda.programs.tables import (
+from diffattn.kernels.backends.cuda.programs.common import (
     LENGTHS,
     empty_softmax,
     own_probes,
+    sliced_rows,
     softmax_step,
+    tile_at,
 )
 from diffattn.kernels.planning import ranking
 
@@ -86,7 +90,7 @@ def rank_within_heads(
 def _variance_of_keys(
     k_means, k_variances, filled, text_blocks, blocks, WIDTH: tl.constexpr, STEP: tl.constexpr
 ):
-    """By channel, over all of one head's picture."""
+    """Return each channel's variance over all of one head's picture keys."""
     count, sums, squares = 0.0, tl.zeros([WIDTH], tl.float32), tl.zeros([WIDTH], tl.float32)
     for start in range(0, blocks, STEP):
         columns = start + tl.arange(0, STEP)

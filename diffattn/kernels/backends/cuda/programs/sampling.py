@@ -1,4 +1,4 @@
-"""The error of sampled queries at each density, as in `torch_backend.sampled_errors`.
+"""The Triton programs that measure sampled queries' errors, as `torch_backend.sampled_errors` does.
 
 A head's sampled rows are its PROBES mean queries, and then its SAMPLES queries.
 """
@@ -12,12 +12,14 @@ from diffattn.kernels.backends.cuda.programs.budget import (
     bins_of,
     counts_from_each_bin,
 )
-from diffattn.kernels.backends.cuda.programs.pointers import finite, sliced_rows, tile_at
-from diffattn.kernels.backends.cuda.programs.tables import (
+from diffattn.kernels.backends.cuda.programs.common import (
     LENGTHS,
     empty_softmax,
+    finite,
     mean_step,
     own_blocks,
+    sliced_rows,
+    tile_at,
 )
 from diffattn.kernels.planning import budget, grouping
 
@@ -30,7 +32,7 @@ SIZES = [*LENGTHS, "heads"]
 
 @triton.jit
 def _block_distances(variances, sizes, start, end, WIDTH: tl.constexpr):
-    """For 16 query blocks, Σ |q − mean|² and the number of queries."""
+    """Return Σ |q − mean|² and the number of queries for each of 16 query blocks."""
     rows = start + tl.arange(0, 16)
     size = tl.load(sizes + rows, rows < end, other=0).to(tl.float32)
     variance = tl.load(tile_at(variances, start, 16, WIDTH), (rows < end)[:, None], other=0.0)
@@ -122,7 +124,7 @@ def sample_blocks(
     KEY_TILE: tl.constexpr,
     KEY_PARTS: tl.constexpr,
 ):
-    """A tile of sampled rows against one chunk of the blocks: each block's mass and mean value."""
+    """Store a tile of sampled rows' log mass and mean value in each key block of one chunk."""
     head = (tl.program_id(0) // (ROWS // TILE)).to(tl.int64)
     rows = tl.program_id(0) % (ROWS // TILE) * TILE + tl.arange(0, TILE)
     sample = head * SAMPLES + tl.where(rows < PROBES, rows * (SAMPLES // PROBES), rows - PROBES)
@@ -185,7 +187,7 @@ def sample_errors(
     VALUE_WIDTH: tl.constexpr,
     STEP: tl.constexpr,
 ):
-    """One sampled query's squared error at each level and its squared output, times its weight."""
+    """Store one sampled query's weighted squared error at each level, and its squared output."""
     head, sample = (tl.program_id(0) // SAMPLES).to(tl.int64), tl.program_id(0) % SAMPLES
     probe, levels = sample // (SAMPLES // PROBES), tl.arange(0, LEVELS)
     counts = counts_from_each_bin(histograms, head * tiles, tiles, pairs)[None, :]

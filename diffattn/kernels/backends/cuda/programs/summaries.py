@@ -1,9 +1,9 @@
-"""One pass over the tokens of each block."""
+"""The Triton programs that pack blocks of tokens and compute their statistics in one pass."""
 
 import triton
 import triton.language as tl
 
-from diffattn.kernels.backends.cuda.programs.pointers import finite, tile_at, token_rows
+from diffattn.kernels.backends.cuda.programs.common import finite, tile_at, token_rows
 
 
 @triton.jit(do_not_specialize=["heads", "blocks", "rows"])
@@ -23,9 +23,9 @@ def summarise(
     TILE: tl.constexpr,
     PARTS: tl.constexpr,
 ):
-    """One block's tokens side by side, their number, mean and variance, each if it is wanted.
+    """Store one block's packed tokens, their number, mean and variance, each unless it is None.
 
-    The last two have `rows` rows for each head. Empty slots and spare rows get zeros.
+    Means and variances have `rows` rows for each head. Empty slots and spare rows get zeros.
     """
     row = tl.program_id(0).to(tl.int64)
     head, is_block = row // rows, row % rows < blocks
@@ -77,7 +77,7 @@ def covariance(
     PARTS: tl.constexpr,
     SLICE: tl.constexpr,
 ):
-    """Σ (k − k̄)ᵀ v over one chunk of the tiles, for one slice of k's channels."""
+    """Sum (k − k̄)ᵀ v over one chunk of the tiles, for one slice of k's channels."""
     program, first_channel = tl.program_id(0).to(tl.int64), tl.program_id(1) * SLICE
     head, channels = program // chunks, first_channel + tl.arange(0, SLICE)
     start = k + first_channel.to(tl.int64) * k_strides[3]

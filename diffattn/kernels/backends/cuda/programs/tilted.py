@@ -1,9 +1,9 @@
-"""The summaries of key blocks as the head's mean query sees them; see `Probing.tilted`."""
+"""The Triton programs that summarise key blocks, weighing keys by the mean query's attention."""
 
 import triton
 import triton.language as tl
 
-from diffattn.kernels.backends.cuda.programs.pointers import tile_at, token_rows
+from diffattn.kernels.backends.cuda.programs.common import tile_at, token_rows
 
 
 @triton.jit(do_not_specialize=["heads", "tokens", "blocks", "rows"])
@@ -37,7 +37,7 @@ def summarise_tilted(
     TILE: tl.constexpr,
     PARTS: tl.constexpr,
 ):
-    """As `summarise`, for one block's keys and values, with each token weighed by its logit.
+    """Pack one block's keys and values, and store their statistics weighed by softmax(probe·k).
 
     exp(logit + shift) is a token's weight, and a block's weights sum to its number of tokens.
     """
@@ -99,7 +99,7 @@ def summarise_tilted(
 
 @triton.jit
 def _deviations(packed, means, tile, row, first, WIDTH: tl.constexpr, TILE: tl.constexpr):
-    """64 channels of a tile of tokens, less their block's mean."""
+    """Load 64 channels of a tile of tokens, and subtract their block's mean."""
     channels = first + tl.arange(0, 64)
     tokens = tl.load(packed + (tile * TILE + tl.arange(0, TILE))[:, None] * WIDTH + channels)
     return tokens.to(tl.float32) - tl.load(means + row * WIDTH + channels).to(tl.float32)[None, :]
@@ -124,9 +124,9 @@ def tilted_slope(
     TILE: tl.constexpr,
     PARTS: tl.constexpr,
 ):
-    """64 × 64 entries of the weighted covariance of keys and values within a head's blocks.
+    """Store 64 × 64 entries of the weighted covariance of keys and values within a head's blocks.
 
-    It also finds the largest |v| of those 64 channels, the text's included.
+    Also store the largest |v| of those 64 channels, the text's included.
     """
     head = tl.program_id(0).to(tl.int64)
     first, first_value = 64 * tl.program_id(1), 64 * tl.program_id(2)

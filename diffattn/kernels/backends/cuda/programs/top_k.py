@@ -1,4 +1,4 @@
-"""Finding the lowest so many of a run of numbers, without sorting them."""
+"""Triton helpers that find the k highest or lowest of some numbers without sorting them."""
 
 import triton
 import triton.language as tl
@@ -8,7 +8,7 @@ LAST = tl.constexpr(2**31 - 1)
 
 @triton.jit
 def ranks(numbers, places, size, HIGHEST: tl.constexpr):
-    """Integers that are least for the lowest floats, or for the highest. NaN counts as 0."""
+    """Load floats as integers that sort alike, or in reverse if HIGHEST. NaN counts as 0."""
     x = tl.load(numbers + places, places < size, other=0.0)
     bits = tl.where(tl.abs(x) > 0, x, 0.0).to(tl.int32, bitcast=True)
     order = bits ^ (bits >> 31 & LAST)
@@ -19,9 +19,9 @@ def ranks(numbers, places, size, HIGHEST: tl.constexpr):
 
 @triton.jit
 def boundary(numbers, size, count, HIGHEST: tl.constexpr, STEP: tl.constexpr):
-    """A rank with at most `count` numbers below it, and how many of that very rank fill them up.
+    """Return a rank with at most `count` numbers below it, and how many ties complete the count.
 
-    It is found two bits at a time, until it parts the numbers exactly.
+    The rank is found two bits at a time, until it separates the numbers exactly.
     """
     last, below, gap = tl.full([], -(2**31), tl.int32), tl.full([], 0, tl.int32), 2**30
     while (gap > 0) & (below < count):
@@ -41,7 +41,7 @@ def boundary(numbers, size, count, HIGHEST: tl.constexpr, STEP: tl.constexpr):
 
 @triton.jit
 def within(rank, last, room):
-    """Which of the next ranks are inside the `boundary`, and the room that is left for ties."""
+    """Return which ranks lie inside the result of `boundary`, and how many more ties may follow."""
     is_tie = (rank == last).to(tl.int32)
     is_inside = (rank < last) | ((rank == last) & (tl.cumsum(is_tie, 0) <= room))
     return is_inside, room - tl.sum(is_tie, 0)

@@ -1,4 +1,4 @@
-"""The functions of `kernels.explicit`, in one launch each and with no copy of q, k or v."""
+"""The functions of `kernels.explicit_keys` on Triton, in one launch each and without copies."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from diffattn.kernels.backends.cuda import programs, tiling
 from diffattn.kernels.backends.cuda.launching import launch, on_device, with_strides
-from diffattn.kernels.explicit import Explicit
+from diffattn.kernels.explicit_keys import ExplicitKeys
 from diffattn.kernels.planning.blocks import empty_results
 
 
@@ -17,7 +17,7 @@ def merge(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    keys: Explicit,
+    keys: ExplicitKeys,
     rest: tuple[Tensor, Tensor] | None,
     scale: float,
 ) -> tuple[Tensor, Tensor]:
@@ -29,7 +29,7 @@ def merge(
 
 @on_device
 def merged_lse(
-    q: Tensor, k: Tensor, keys: Explicit, rest_lse: Tensor | None, scale: float
+    q: Tensor, k: Tensor, keys: ExplicitKeys, rest_lse: Tensor | None, scale: float
 ) -> Tensor:
     lse = q.new_empty(q.shape[:3], dtype=torch.float32)
     further = with_strides(None, None, rest_lse, None)
@@ -38,8 +38,8 @@ def merged_lse(
 
 
 @on_device
-def probabilities(q: Tensor, k: Tensor, keys: Explicit, lse: Tensor, scale: float) -> Tensor:
-    results = q.new_empty(*q.shape[:3], len(keys.places), dtype=torch.float32)
+def probabilities(q: Tensor, k: Tensor, keys: ExplicitKeys, lse: Tensor, scale: float) -> Tensor:
+    results = q.new_empty(*q.shape[:3], len(keys.positions), dtype=torch.float32)
     _launch(programs.key_probabilities, q, k, keys, scale, [*with_strides(lse), results])
     return results
 
@@ -48,7 +48,7 @@ def _launch(
     program: Any,
     q: Tensor,
     k: Tensor,
-    keys: Explicit,
+    keys: ExplicitKeys,
     scale: float,
     further: list[Any],
     value_dim: int = 0,
@@ -66,12 +66,12 @@ def _launch(
     values = {"VALUE_DIM": value_dim, "VALUE_WIDTH": tiling.width(value_dim)} if value_dim else {}
     launch(program, batch * heads * triton.cdiv(queries, tiles.query_tile))(
         *with_strides(q, k),
-        keys.places,
+        keys.positions,
         *with_strides(*tables),
         float(scale),
         heads,
         queries,
-        len(keys.places),
+        len(keys.positions),
         keys.edited,
         *further,
         DIM=dim,

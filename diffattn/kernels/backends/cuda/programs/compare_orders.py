@@ -1,4 +1,4 @@
-"""Keeping for each head the better of two orders, as `grouping.by_content` measures them.
+"""The Triton programs that keep the better of two token orders, as `grouping.by_content` does.
 
 `given` and `grouped` each hold a head's `queries` token numbers, and then its `keys`. Results are
 by head, then by order, then by sampled query.
@@ -7,9 +7,14 @@ by head, then by order, then by sampled query.
 import triton
 import triton.language as tl
 
-from diffattn.kernels.backends.cuda.programs.pointers import finite, sliced_rows, tile_at
-from diffattn.kernels.backends.cuda.programs.selection import boundary, ranks, within
-from diffattn.kernels.backends.cuda.programs.tables import empty_softmax, softmax_step
+from diffattn.kernels.backends.cuda.programs.common import (
+    empty_softmax,
+    finite,
+    sliced_rows,
+    softmax_step,
+    tile_at,
+)
+from diffattn.kernels.backends.cuda.programs.top_k import boundary, ranks, within
 from diffattn.kernels.planning import grouping
 
 SAMPLES, TIE = tl.constexpr(grouping.COMPARED_SAMPLES), tl.constexpr(grouping.TIE)
@@ -18,7 +23,7 @@ SIZES = ["heads", "queries", "keys", "block_size"]
 
 @triton.jit
 def _own_order(given, grouped, number, length):
-    """The head, and the start of its order, for a number that counts through both."""
+    """Return a head and a pointer to its given (even `number`) or grouped (odd) token order."""
     head = (number // 2).to(tl.int64)
     return head, tl.where(number % 2 == 0, given, grouped) + head * length
 
@@ -77,7 +82,7 @@ def compare_blocks(
     WIDTH: tl.constexpr,
     TILE: tl.constexpr,
 ):
-    """One key block's log mass for each sampled query: exact, its probe's, and approximate."""
+    """Store one key block's log mass for each sampled query: exact, its probe's and approximate."""
     number, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks
     head, order = _own_order(given, grouped, number, queries + keys)
     number = number.to(tl.int64)
@@ -121,7 +126,7 @@ def _log_total(row, blocks, STEP: tl.constexpr):
 
 @triton.jit(do_not_specialize=["blocks", "count"])
 def misplaced_share(tables, misplaced, blocks, count, STEP: tl.constexpr):
-    """Σ |exact − approximate share| of a sampled query, outside its probe's `count` best blocks."""
+    """Sum a sampled query's |exact − approximate share| outside its probe's `count` best blocks."""
     exact = tables + 3 * tl.program_id(0).to(tl.int64) * blocks
     probed, approximate = exact + blocks, exact + 2 * blocks
     exact_total, total = _log_total(exact, blocks, STEP), _log_total(approximate, blocks, STEP)
@@ -141,7 +146,7 @@ def misplaced_share(tables, misplaced, blocks, count, STEP: tl.constexpr):
 def keep_better(
     given, grouped, misplaced, new_queries, new_keys, queries, keys, STEP: tl.constexpr
 ):
-    """Copy a piece of the order that misplaces less of one head's attention."""
+    """Copy a piece of the token order that misplaces less of one head's attention."""
     own = misplaced + 2 * tl.program_id(0) * SAMPLES + tl.arange(0, SAMPLES)
     is_grouped = tl.sum(tl.load(own + SAMPLES), 0) <= tl.sum(tl.load(own), 0) + TIE
     number = 2 * tl.program_id(0) + is_grouped.to(tl.int32)

@@ -1,16 +1,16 @@
-"""A few keys with edited logits, as in `kernels.explicit`."""
+"""The Triton programs for a few keys with edited logits, as in `kernels.explicit_keys`."""
 
 import triton
 import triton.language as tl
 
-from diffattn.kernels.backends.cuda.programs.pointers import sliced_rows, token_rows
+from diffattn.kernels.backends.cuda.programs.common import sliced_rows, token_rows
 
 LENGTHS = ["heads", "queries", "count", "edited"]
 
 
 @triton.jit
 def _own_queries(queries, TILE: tl.constexpr):
-    """This program's head, and its queries' numbers, which are negative past the last."""
+    """Return this program's head and its queries' numbers, which are -1 past the last query."""
     tiles = tl.cdiv(queries, TILE)
     rows = tl.program_id(0) % tiles * TILE + tl.arange(0, TILE)
     return (tl.program_id(0) // tiles).to(tl.int64), tl.where(rows < queries, rows, -1)
@@ -18,7 +18,7 @@ def _own_queries(queries, TILE: tl.constexpr):
 
 @triton.jit
 def _entries(table, strides, head, heads, rows, columns, exists, other):
-    """Of a table (batch, heads, queries, keys), in float32."""
+    """Load these rows and columns of a table (batch, heads, queries, keys), as float32."""
     start = table + head // heads * strides[0] + head % heads * strides[1]
     places = rows.to(tl.int64)[:, None] * strides[2] + columns.to(tl.int64)[None, :] * strides[3]
     inside = (rows >= 0)[:, None] & exists[None, :]
@@ -47,7 +47,7 @@ def _logits(
     DIM: tl.constexpr,
     WIDTH: tl.constexpr,
 ):
-    """Those of some columns, and their keys' places."""
+    """Return the edited logits of some explicit keys, and those keys' token numbers."""
     tokens = tl.load(places + columns, columns < count, other=-1)
     keys = sliced_rows(k, head, heads, tokens, k_strides, 0, DIM, WIDTH)
     logits = scale * tl.dot(query, tl.trans(keys), input_precision="ieee")
@@ -94,7 +94,7 @@ def merge_keys(
     VALUE_DIM: tl.constexpr,
     VALUE_WIDTH: tl.constexpr,
 ):
-    """Go on with one tile of queries' softmax from where the rest left it. `v` may be absent."""
+    """Add the explicit keys to a tile of queries' softmax over the other keys. `v` may be None."""
     head, rows = _own_queries(queries, TILE)
     query = sliced_rows(q, head, heads, rows, q_strides, 0, DIM, WIDTH)
     peak, mass = tl.full([TILE], -3e38, tl.float32), tl.zeros([TILE], tl.float32)
@@ -171,6 +171,7 @@ def key_probabilities(
     TILE: tl.constexpr,
     KEY_TILE: tl.constexpr,
 ):
+    """Store the explicit keys' probabilities for one tile of queries, given their log-sum-exp."""
     head, rows = _own_queries(queries, TILE)
     query = sliced_rows(q, head, heads, rows, q_strides, 0, DIM, WIDTH)
     own = lse + head // heads * lse_strides[0] + head % heads * lse_strides[1]
