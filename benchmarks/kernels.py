@@ -43,7 +43,7 @@ def main() -> None:
     if unknown := set(options.sections) - set(sections):
         parser.error(f"no section {', '.join(unknown)}; choose from {', '.join(sections)}")
 
-    print(f"{measure.machine()}; backend {backends.choose(None, measure.DEVICE)}")
+    print(f"{measure.machine()}; backend {backends.for_device(None, measure.DEVICE)}")
     for name in options.sections or sections:
         try:
             with torch.no_grad():

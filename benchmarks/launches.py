@@ -34,6 +34,8 @@ class _Operators(TorchDispatchMode):
 @contextlib.contextmanager
 def counting() -> Iterator[list[str]]:
     """The names of the torch operators and Triton programs that the block launches."""
+    from triton.runtime.jit import KernelInterface
+
     from diffattn.kernels.backends.cuda import programs
 
     names: list[str] = []
@@ -42,8 +44,8 @@ def counting() -> Iterator[list[str]]:
         names.append(name)
 
     with contextlib.ExitStack() as undo:
-        for name in programs.__all__:
-            program = getattr(programs, name)
-            undo.enter_context(mock.patch.object(program, "run", functools.partial(note, name)))
+        for name, program in vars(programs).items():
+            if isinstance(program, KernelInterface):
+                undo.enter_context(mock.patch.object(program, "run", functools.partial(note, name)))
         undo.enter_context(_Operators(names))
         yield names

@@ -16,8 +16,7 @@ from benchmarks.tensors import Sample
 from diffattn import families
 from diffattn.extend import Processor, Report
 from diffattn.extend.settings import changed
-from diffattn.processors.sparse.learned import Learned
-from diffattn.processors.sparse.stored import Stored
+from diffattn.processors.sparse.learned import LayerTensors, Learned
 
 EVERYWHERE: dict[str, Any] = {"warmup_steps": 0, "warmup_layers": 0, "min_tokens": 0}
 _FOLDER = tempfile.TemporaryDirectory()
@@ -84,13 +83,13 @@ def run_layers(
     return outs, attached.report()
 
 
-def saved(stored: Stored) -> Path:
+def saved(stored: LayerTensors) -> Path:
     stored.write(path := Path(tempfile.mkstemp(dir=_FOLDER.name)[1]))
     return path
 
 
 def untrained(method: Learned, heads: int, dim: int) -> Learned:
-    stored = Stored(type(method).__name__)
+    stored = LayerTensors(type(method).__name__)
     shapes = method.shapes(heads, dim)
     stored.layers["attn"] = {name: method.initial(name, shape) for name, shape in shapes.items()}
     return changed(method, checkpoint=saved(stored))

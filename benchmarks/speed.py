@@ -12,7 +12,7 @@ from benchmarks.measure import DEVICE, DTYPE, ON_GPU, Work, extra_bytes, peak_fl
 from diffattn.kernels import backends, block_sparse_attention, piecewise_attention
 from diffattn.kernels.backends import reference
 from diffattn.kernels.planning.blocks import into_blocks
-from diffattn.kernels.planning.plan import Blocked, Sparsity
+from diffattn.kernels.planning.plan import BlockedInputs, Sparsity
 from diffattn.kernels.planning.selection import exact_block_count, plan_piecewise
 
 TOLERANCE = 1e-4 if torch.float32 == DTYPE else 2e-2  # of a block's output, relative to its norm
@@ -147,8 +147,8 @@ def _piecewise_deviation(
     scale, size = problem.dim**-0.5, problem.block_size
     orders = orders or [torch.arange(problem.tokens).expand(q.shape[:3])] * 2
     blocks = [into_blocks(order.to(DEVICE), side) for order, side in zip(orders, size, strict=True)]
-    backend = backends.named(backends.choose(None, DEVICE))
-    inputs = Blocked(q, k, v, blocks[0], blocks[1], scale)
+    backend = backends.get(backends.for_device(None, DEVICE))
+    inputs = BlockedInputs(q, k, v, blocks[0], blocks[1], scale)
     plan = plan_piecewise(inputs, Sparsity(variant, problem.density), backend)
     *others, rows = reference.runs(orders[0][0, -1].tolist(), size[0])
     key_blocks = reference.runs(orders[1][0, -1].tolist(), size[1])
@@ -158,5 +158,5 @@ def _piecewise_deviation(
     query_blocks = [list(range(len(rows))), *[[len(rows)]] * len(others)]
     selection: list[Any] = [plan.exact[0, -1, -1].nonzero().flatten().tolist()]
     selection += [range(len(key_blocks))] * len(others)
-    terms = reference.VARIANTS[variant][1](q, k, v, query_blocks, key_blocks, selection, scale)
-    return _relative(out[0, -1, rows], reference.output(*terms, v)[0][:-1])
+    head = reference.Head((q, k, v), (query_blocks, key_blocks), scale, variant)
+    return _relative(out[0, -1, rows], head.output(*head.terms(selection))[0][:-1])

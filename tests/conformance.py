@@ -13,7 +13,7 @@ from pathlib import Path
 
 import diffattn
 from diffattn import DeLeak, Emphasis, EntropyScale, Maps, Piecewise, Reweight
-from diffattn.processors.sparse.stored import Stored
+from diffattn.processors.sparse.learned import LayerTensors
 from tests import naive, naive_sparse, tiny, trials
 from tests.trials import FORCED, QUICK, WITH_ITSELF, WITH_TEXT, Trial, sparse
 
@@ -36,7 +36,7 @@ _FOLDER = tempfile.TemporaryDirectory()
 @functools.cache
 def stored_file(method, name):
     """A file with the same numbers in every layer as the reference uses."""
-    pipe, stored = tiny.shared_pipe(name), Stored(method)
+    pipe, stored = tiny.shared_pipe(name), LayerTensors(method)
     parts = {
         part: model for part, model in pipe.components.items() if model in tiny.denoisers(pipe)
     }

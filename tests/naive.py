@@ -238,17 +238,11 @@ class Naive(TorchFunctionMode):
             sparse = torch.arange(math.prod(tall)) + first_picture
             in_tiles = [sparse[tiles(tall)].expand(len(q), -1)] * 2
             orders = next(stack.orders) if stack.orders else in_tiles
-            select, terms = reference.VARIANTS[stack.variant]
             for h in range(len(q)):
-                head = (
-                    q[h],
-                    k[h],
-                    v[h],
-                    *(reference.runs(order[h].tolist(), 4) for order in orders[:2]),
-                )
+                blocks = [reference.runs(order[h].tolist(), 4) for order in orders[:2]]
+                head = reference.Head((q[h], k[h], v[h]), blocks, scale, stack.variant)
                 density = float(orders[2][h]) if stack.variant == "adaptive" else stack.density
-                selection = select(*head, density, scale)
-                logits[h], approximate[h], first_order[h] = terms(*head, selection, scale)
+                logits[h], approximate[h], first_order[h] = head.terms(head.select(density))
 
         logits[..., hidden] = -math.inf
         # A correction is one more key, without a value, and a term of the numerator.

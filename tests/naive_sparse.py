@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 
-from diffattn.kernels.planning.curve import hilbert_order  # it has a test of its own
+from diffattn.kernels.planning.blocks import hilbert_order  # it has a test of its own
 
 BLOCK = 4
 

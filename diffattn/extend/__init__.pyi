@@ -56,9 +56,9 @@ from .sparse import BlockSize as BlockSize
 from .sparse import Blockwise as Blockwise
 from .sparse import Density as Density
 from .sparse import Sparse as Sparse
+from .sparse import SparseCall as SparseCall
 from .sparse import State as State
-from .sparse_call import SparseCall as SparseCall
-from .sparse_call import picture_of as picture_of
-from .sparse_call import tile_order as tile_order
+from .sparse import exact_attention as exact_attention
+from .sparse import picture_of as picture_of
 from .workflow import Workflow as Workflow
 from .workflow import WorkflowOutput as WorkflowOutput

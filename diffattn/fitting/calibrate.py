@@ -12,7 +12,7 @@ from diffattn.extend import Call, Edit, Processor, State
 from diffattn.extend.settings import changed
 from diffattn.families.base import Kind
 from diffattn.fitting.samples import Sample
-from diffattn.processors.sparse.stored import Stored
+from diffattn.processors.sparse.learned import LayerTensors
 from diffattn.processors.sparse.thresholds import Calibrated
 
 
@@ -37,7 +37,7 @@ class _Gauge(Processor):
         return ()
 
 
-def calibrate(samples: Iterable[Sample], method: Calibrated, density: float) -> Stored:
+def calibrate(samples: Iterable[Sample], method: Calibrated, density: float) -> LayerTensors:
     """The mean threshold for this density in dense generations, for each layer, step and head."""
     if not 0 < density < 1:
         raise SettingError(f"The density must lie between 0 and 1, not {density}.")
@@ -50,7 +50,7 @@ def calibrate(samples: Iterable[Sample], method: Calibrated, density: float) -> 
             f"No layer has min_tokens={method.min_tokens} picture tokens. Lower it, or use a "
             "larger size."
         )
-    stored = Stored(type(method).__name__)
+    stored = LayerTensors(type(method).__name__)
     for layer, by_step in gauge._found.items():
         # One of two denoisers sees only some steps, and the others take the nearest of those.
         seen = [step for step, rows in by_step.items() if rows]

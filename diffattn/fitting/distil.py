@@ -21,8 +21,7 @@ from diffattn.extend import Call
 from diffattn.extend.settings import changed
 from diffattn.families import denoisers_of
 from diffattn.fitting.samples import Sample
-from diffattn.processors.sparse.learned import Learned
-from diffattn.processors.sparse.stored import Stored
+from diffattn.processors.sparse.learned import LayerTensors, Learned
 from diffattn.protocols import Denoiser, Pipeline
 
 
@@ -36,18 +35,18 @@ class Example(NamedTuple):
 
 
 class Distilled(NamedTuple):
-    weights: Stored
+    weights: LayerTensors
     errors: tuple[float, float]  # of the denoiser's output, relative, before and after
 
 
-class _Growing(Stored):
+class _Growing(LayerTensors):
     """Makes a layer's tensors when they are first asked for, or goes on from the student's file."""
 
     def __init__(self, student: Learned) -> None:
         super().__init__(type(student).__name__)
         self.initial, self.prefix = student.initial, ""
         self.earlier = (
-            Stored.read(student.checkpoint, self.method).layers if student.checkpoint else {}
+            LayerTensors.read(student.checkpoint, self.method).layers if student.checkpoint else {}
         )
 
     def get(self, call: Call, shapes: dict[str, tuple[int, ...]]) -> dict[str, Tensor]:

@@ -62,7 +62,7 @@ def kernel_backends() -> list[Finding]:
         device = devices.choose_device(None) if backend == "torch" else torch.device(backend)
         if backend == "cuda" and not torch.cuda.is_available():
             findings.append(Finding(backend, "not usable: torch sees no NVIDIA GPU"))
-        elif reason := backends.obstacle(backend, device):
+        elif reason := backends.why_unavailable(backend, device):
             findings.append(Finding(backend, f"not usable: {reason}"))
         elif faults := [
             f for dtype in selfcheck.TOLERANCE if (f := _fault(backend, device, dtype))

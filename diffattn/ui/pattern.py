@@ -39,8 +39,8 @@ class PatternRecorder(TorchFunctionMode):
         if self._operator is torch.ops.diffattn.masked_attention.default:
             mask = arguments[5]  # of the picture alone
         else:  # this operator does not return its choice, so make it again
-            last_row = (None if x is None else x[-1:] for x in arguments[:6])
-            mask = operators.planned(*last_row, *arguments[6:-1]).exact  # type: ignore[arg-type]
+            last_row: list[Any] = [x[-1:] if isinstance(x, Tensor) else x for x in arguments]
+            mask = operators.PiecewiseArguments(*last_row).plan().exact
             self.text_blocks = tuple(arguments[6])
         self.exact = mask[-1, :HEADS_SHOWN].cpu()
 

@@ -288,8 +288,8 @@ def test_the_advice_on_windows(monkeypatch):
     monkeypatch.setattr(backends, "sys", SimpleNamespace(platform="win32"))
     monkeypatch.setattr(backends, "_HAS_TRITON", False)
     monkeypatch.setattr(backends.cpu, "library", lambda: None)
-    assert "not available on Windows" in backends.obstacle("cpu", torch.device("cpu"))
-    assert "pip install triton-windows" in backends.obstacle("cuda", torch.device("cuda"))
+    assert "not available on Windows" in backends.why_unavailable("cpu", torch.device("cpu"))
+    assert "pip install triton-windows" in backends.why_unavailable("cuda", torch.device("cuda"))
 
 
 @pytest.mark.parametrize("mslk", ["0.0.0", "1.0.0"])

@@ -8,9 +8,9 @@ import torch
 import diffattn
 from diffattn import DeLeak, Maps, Regions, Reweight
 from diffattn.core.generation.generation import Generation
-from diffattn.kernels import backends, explicit
+from diffattn.kernels import backends, explicit_keys
 from diffattn.kernels.backends import selfcheck
-from diffattn.kernels.explicit import Explicit
+from diffattn.kernels.explicit_keys import ExplicitKeys
 from tests import naive, tiny
 from tests.checks import check
 from tests.kernels.conftest import Backend, assert_matches, random_qkv
@@ -18,14 +18,14 @@ from tests.trials import QUICK
 
 DEVICE = Backend("cuda").device
 pytestmark = pytest.mark.skipif(
-    bool(reason := backends.obstacle("cuda", DEVICE)), reason=str(reason)
+    bool(reason := backends.why_unavailable("cuda", DEVICE)), reason=str(reason)
 )
 
 
 @pytest.fixture
 def on_triton(monkeypatch):
     monkeypatch.setattr(selfcheck, "CHECKED_DEVICES", ())
-    monkeypatch.setattr(backends, "choose", lambda *_: "cuda")
+    monkeypatch.setattr(backends, "for_device", lambda *_: "cuda")
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
@@ -41,9 +41,9 @@ def test_the_programs_equal_the_formula(dtype, has_rest):
     logits += mask
     expected = logits.softmax(-1) @ v.double(), logits.logsumexp(-1)
 
-    for functions, device in ((backends.named("cuda"), DEVICE), (explicit, "cpu")):
+    for functions, device in ((backends.get("cuda"), DEVICE), (explicit_keys, "cpu")):
         moved = functools.partial(torch.Tensor.to, device=device)
-        keys = Explicit(moved(places), 3, *map(moved, (gain, bias, mask)))
+        keys = ExplicitKeys(moved(places), 3, *map(moved, (gain, bias, mask)))
         given = (moved(rest[0].to(dtype)), moved(rest[1].float())) if has_rest else None
         out, lse = functions.merge(*map(moved, (q, k, v)), keys, given, 0.3)
         assert_matches((out.cpu().to(dtype), lse.cpu()), expected)

@@ -97,7 +97,7 @@ def test_each_of_the_four_changes_the_picture_alone(pipe):
     for processor in showcase.PROCESSORS:
         image, report = showcase.picture(pipe, 0, processor)
         assert showcase.largest_change(image, plain) > 2
-    assert list(report.entries[0].backends) == [backends.choose(None, torch.device("cpu"))]
+    assert list(report.entries[0].backends) == [backends.for_device(None, torch.device("cpu"))]
 
 
 def test_a_map_finds_its_colour_and_weight_zero_removes_one(pipe):

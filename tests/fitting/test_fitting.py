@@ -18,7 +18,7 @@ from diffattn.fitting import survey, tune
 from diffattn.fitting.calibrate import calibrate
 from diffattn.fitting.distil import distil
 from diffattn.fitting.samples import psnr
-from diffattn.processors.sparse.stored import Stored
+from diffattn.processors.sparse.learned import LayerTensors
 from diffattn.recipe.model import Recipe
 from tests import tiny
 from tests.command import command  # noqa: F401
@@ -244,5 +244,5 @@ def test_two_processes_distil_one_file(tmp_path):
         timeout=600,
     )
     assert run.stdout.count("Saved.") == 1, run.stderr
-    layers = Stored.read(tmp_path / "a.safetensors", "SLA").layers
+    layers = LayerTensors.read(tmp_path / "a.safetensors", "SLA").layers
     assert all(each["weight"].any() for each in layers.values())

@@ -14,7 +14,7 @@ from diffattn.errors import SettingError
 from diffattn.extend import Report
 from diffattn.images.pictures import read_picture
 from diffattn.jobs.outputs.result import Result
-from diffattn.processors.sparse.stored import Stored
+from diffattn.processors.sparse.learned import LayerTensors
 from diffattn.recipe import large_pictures
 from tests import FROZEN
 from tests.command import command, pixels  # noqa: F401
@@ -130,5 +130,5 @@ def test_a_result_owns_its_maps(pipe):
     assert [x.read_bytes() for x in first.save("after.png")] == [x.read_bytes() for x in files]
     assert load_file("after.maps.safetensors")["mean/red"].equal(recorded)
 
-    Stored("Piecewise").write(weights := Path("weights.safetensors"))
+    LayerTensors("Piecewise").write(weights := Path("weights.safetensors"))
     assert len({file.stat().st_mode for file in (*files, weights)}) == 1

@@ -8,8 +8,8 @@ from safetensors.torch import save_file
 
 import diffattn
 from diffattn import SLA, BlockSparse, Delta, DiffAttnError, Piecewise, Rettention, TopTheta
-from diffattn.kernels.planning.curve import hilbert_order
-from diffattn.processors.sparse.stored import Stored
+from diffattn.kernels.planning.blocks import hilbert_order
+from diffattn.processors.sparse.learned import LayerTensors
 from tests import FROZEN, conformance, naive, naive_sparse, tiny
 from tests.checks import check, distance
 from tests.conformance import FORCED, METHODS, QUICK
@@ -205,7 +205,7 @@ def test_stored_files_of_version_1_open_whole():
         naive.Stack(method=naive_sparse.top_theta),
         **QUICK,
     )
-    weights = Stored.read(FROZEN / "weights-1.safetensors", "SLA").layers
+    weights = LayerTensors.read(FROZEN / "weights-1.safetensors", "SLA").layers
     torch.testing.assert_close(weights["blocks.1.attn1"], naive_sparse.sla_weights(12))
 
 
