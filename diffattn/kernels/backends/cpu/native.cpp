@@ -128,7 +128,7 @@ PUBLIC int diffattn_bfloat16_support() {
 #endif
 }
 
-// `instructions` is a place in the list of kernels, as in INSTRUCTIONS of instructions.py.
+// `instructions` is a place in the list of kernels, as in INSTRUCTIONS of native.py.
 #define EXPORT(name, ...)                                                                         \
   PUBLIC int diffattn_##name(const Array* arrays, double number, int threads, int instructions) { \
     const Kernel kernels[] = {baseline::name, avx2::name, avx512::name, __VA_ARGS__};             \
