@@ -1,4 +1,4 @@
-"""The `diffattn` command. Each subcommand imports torch late, so that --help is instant."""
+"""The `diffattn` command. Each subcommand imports torch late, so that --help is fast."""
 
 import os
 import sys
@@ -9,13 +9,10 @@ import typer
 
 from diffattn.cli.batch import batch
 from diffattn.cli.compare import compare
-from diffattn.cli.doctor import doctor
-from diffattn.cli.fitting import calibrate, distil, tune
-from diffattn.cli.generate import generate
-from diffattn.cli.listing import list_methods
-from diffattn.cli.profile import profile
+from diffattn.cli.fitting import calibrate, distil, profile, tune
+from diffattn.cli.generate import edit, generate, inpaint, story
+from diffattn.cli.info import doctor, list_methods
 from diffattn.cli.ui import ui
-from diffattn.cli.workflows import edit, inpaint, story
 from diffattn.errors import DiffAttnError
 from diffattn.jobs import interrupts
 
@@ -26,18 +23,10 @@ app = typer.Typer(
     rich_markup_mode=None,  # prompts are full of square brackets
     pretty_exceptions_enable=False,
 )
-app.command("generate")(generate)
-app.command("edit")(edit)
-app.command("story")(story)
-app.command("inpaint")(inpaint)
-app.command("batch")(batch)
-app.command("compare")(compare)
-app.command("ui")(ui)
-app.command("tune")(tune)
-app.command("calibrate")(calibrate)
-app.command("distil")(distil)
-app.command("profile")(profile)
-app.command("doctor")(doctor)
+for command in (generate, edit, story, inpaint, batch, compare, ui):
+    app.command()(command)
+for command in (tune, calibrate, distil, profile, doctor):
+    app.command()(command)
 app.command("list")(list_methods)
 
 
@@ -45,12 +34,12 @@ def quieten_libraries() -> None:
     """Keep standard error for our progress bar and for what the user must know."""
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 
-    said: set[str] = set()
+    shown: set[str] = set()
 
     def one_line(message: Any, *_: Any, **__: Any) -> str:
-        """Python forgets what it has shown whenever a library touches the filters."""
-        line = "" if str(message) in said else f"warning: {message}\n"
-        said.add(str(message))
+        """Format each warning only once. Python forgets when a library touches the filters."""
+        line = "" if str(message) in shown else f"warning: {message}\n"
+        shown.add(str(message))
         return line
 
     warnings.formatwarning = one_line

@@ -1,3 +1,5 @@
+"""The `batch` command, which generates every row of a file."""
+
 import contextlib
 import gc
 import sys
@@ -7,7 +9,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from diffattn.cli.options import Options, introduce, option, with_options
+from diffattn.cli.options import Options, announce_demo, flag, with_options
 from diffattn.errors import SettingError
 
 
@@ -18,23 +20,23 @@ def batch(
         Path,
         typer.Argument(help="One prompt per line; or CSV, TSV, XLSX, JSON (Lines), YAML or TOML."),
     ],
-    out: Annotated[Path | None, option("DIR", "The folder for outputs and manifest.jsonl.")] = None,
+    out: Annotated[Path | None, flag("DIR", "The folder for outputs and manifest.jsonl.")] = None,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Check the file and print its jobs as JSON Lines.")
     ] = False,
     sweep: Annotated[
         list[str] | None,
-        option(
+        flag(
             "KEY=A,B,...",
             "Run every row with each value, as in seed=1-4 or piecewise:density=0.5,1. Repeatable.",
         ),
     ] = None,
     batch_size: Annotated[
-        int | None, option("N", "Most jobs at once; by default 4 pictures or 1 video.", min=1)
+        int | None, flag("N", "Most jobs at once; by default 4 pictures or 1 video.", min=1)
     ] = None,
     format: Annotated[Literal["png", "jpg", "webp"], typer.Option(help="Of the pictures.")] = "png",
     encoding: Annotated[
-        str | None, option("NAME", "The file's, such as cp1251. By default it is detected.")
+        str | None, flag("NAME", "The file's, such as cp1251. By default it is detected.")
     ] = None,
 ) -> None:
     """Generate every row of a file. The options are defaults for rows. Run it again to resume."""
@@ -44,7 +46,7 @@ def batch(
     with _no_garbage_collection():
         from diffattn.jobs.batch.plan import plan
 
-        jobs = plan(file, options.start(), options.settings(), sweep or (), encoding)
+        jobs = plan(file, options.base_recipe(), options.settings, sweep or (), encoding)
     if dry_run or out is None:
         sys.stdout.writelines(f"{job.as_json()}\n" for job in jobs)
         return
@@ -57,7 +59,7 @@ def batch(
     for name in (manifest.NAME, folder.FAILURES):
         files.check_writable(out / name, inputs=[file])
     workers = Workers()
-    introduce(jobs[0].setup.recipe.model)
+    announce_demo(jobs[0].setup.recipe.model)
     try:
         machine = (options.device, options.offload, options.compile)
         outcome = runner.run(jobs, out, workers, batch_size, *machine, f".{format}")
@@ -77,7 +79,7 @@ def batch(
 
 @contextlib.contextmanager
 def _no_garbage_collection() -> Iterator[None]:
-    """It would walk torch's modules and all rows again and again, and find nothing."""
+    """Pause the garbage collector, which would walk all rows again and again and find nothing."""
     gc.disable()
     try:
         yield

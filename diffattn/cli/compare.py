@@ -1,3 +1,5 @@
+"""The `compare` command, which puts a recipe's output beside the plain one."""
+
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -5,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from diffattn.cli.options import Options, option, with_options
+from diffattn.cli.options import Options, flag, with_options
 from diffattn.errors import SettingError
 
 
@@ -17,14 +19,14 @@ def compare(
     ] = None,
     sweep: Annotated[
         str | None,
-        option("[NAME:]key=a,b,...", "One run for each value, as in reweight:red=0,0.5,2."),
+        flag("[NAME:]key=a,b,...", "One run for each value, as in reweight:red=0,0.5,2."),
     ] = None,
     seeds: Annotated[
-        str | None, option("A-B|A,B,...", "A row for each of these seeds, as in 0-3.")
+        str | None, flag("A-B|A,B,...", "A row for each of these seeds, as in 0-3.")
     ] = None,
     out: Annotated[
         Path | None,
-        option("FILE", "A .png, .mp4 or .gif. By default a new file named after the prompt."),
+        flag("FILE", "A .png, .mp4 or .gif. By default a new file named after the prompt."),
     ] = None,
 ) -> None:
     """Put the plain output beside a recipe's or a sweep's, with PSNR, SSIM, times and memory.
@@ -32,19 +34,13 @@ def compare(
     One seed cannot tell whether a method helps, so give several with --seeds. Add --use maps:WORD
     for a row of that word's maps.
     """
-    if prompt is None and options.recipe is None:
-        raise SettingError("Give a prompt, as in: diffattn compare 'a (red:2) circle'")
-
     if seeds is not None and options.seed is not None:
         raise SettingError("--seed and --seeds both say which seeds to run. Keep one.")
+    wanted = options.prompted_recipe(prompt, "compare 'a (red:2) circle'")
 
     from diffattn.jobs import compare as job
     from diffattn.jobs.outputs import saving
 
-    given = options.settings() | ({} if prompt is None else {"prompt": prompt})
-    wanted = options.start().overridden(**given)
-    if wanted.prompt is None:
-        raise SettingError(f"{options.recipe} holds no prompt. Give one on the command line.")
     recipes = job.variants(wanted, sweep)
     chosen = None if seeds is None else job.checked_seeds(_seeds_in(seeds))
     saving.check_destination(out, inputs=(inputs := options.inputs(wanted)))

@@ -1,44 +1,50 @@
-"""The commands that fit sparse attention to one model: tune, calibrate and distil."""
+"""The commands that fit a method to one model: tune, calibrate, distil and profile."""
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+import runpy
+import shlex
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
+import numpy as np
 import typer
 
-from diffattn.cli.options import Options, option, with_options
+from diffattn import files
+from diffattn.cli.options import Options, flag, with_options
 from diffattn.errors import SettingError
+from diffattn.extend.settings import changed
 from diffattn.protocols import Pipeline
-
-if TYPE_CHECKING:
-    from diffattn.recipe.model import Recipe
+from diffattn.recipe import catalogue, stored
+from diffattn.recipe.formats import check_recipe_path
+from diffattn.recipe.model import Recipe
 
 Prompts = Annotated[
     list[str], typer.Argument(help="A few that are like those you will use.", show_default=False)
 ]
-Tensors = Annotated[Path, option("FILE", "The .safetensors file to write.")]
+RecipeFile = Annotated[Path, flag("FILE", "The recipe to write: .yaml, .toml or .json.")]
+Tensors = Annotated[Path, flag("FILE", "The .safetensors file to write.")]
 
 
 @with_options
 def tune(
     options: Options,
     prompts: Prompts,
-    out: Annotated[Path, option("FILE", "The recipe to write: .yaml, .toml or .json.")],
+    out: RecipeFile,
     psnr: Annotated[
         float | None,
-        option("DB", "As fast as possible with at least this PSNR on every seed.", min=0),
+        flag("DB", "As fast as possible with at least this PSNR on every seed.", min=0),
     ] = None,
     speedup: Annotated[
         float | None,
-        option("X", "As faithful as possible at this speed-up of a generation.", min=1),
+        flag("X", "As faithful as possible at this speed-up of a generation.", min=1),
     ] = None,
     density: Annotated[
-        float | None, option("X", "As faithful as possible at this mean density.", min=0, max=1)
+        float | None, flag("X", "As faithful as possible at this mean density.", min=0, max=1)
     ] = None,
     checks: Annotated[
-        int, option("N", "Seeds on which to check each prompt; 4 by default.", min=1, max=1000)
+        int, flag("N", "Seeds on which to check each prompt; 4 by default.", min=1, max=1000)
     ] = 4,
 ) -> None:
     """Choose a sparse method and density for each layer and range of steps, and write a recipe."""
@@ -48,18 +54,17 @@ def tune(
         raise SettingError("Give one goal: --psnr 30, --speedup 1.5 or --density 0.25.")
 
     from diffattn.fitting.tune import Tuner
-    from diffattn.recipe.formats import check_recipe_path
 
-    recipe = recipe_of(options)
+    recipe = options.full_recipe()
     check_recipe_path(out, options.inputs(recipe))
     if any(each.required_kernel() for each in recipe.processors):
         raise SettingError(
             "tune chooses the kernels itself. Leave out the processors that need one."
         )
-    pipe = pipeline_for(options, recipe, options.device)
-    tuner = Tuner(samples_of(pipe, recipe, prompts), functools.partial(typer.echo, err=True))
+    pipe = _load(options, recipe)
+    tuner = Tuner(_samplers(pipe, recipe, prompts), functools.partial(typer.echo, err=True))
     ((goal, value),) = goals
-    tuned = tuner.meet(goal, value, samples_of(pipe, recipe, [*prompts] * checks, len(prompts)))
+    tuned = tuner.meet(goal, value, _samplers(pipe, recipe, [*prompts] * checks, len(prompts)))
     outputs = len(prompts) * checks
     figures = {name: round(x, 3) for name, x in tuned._asdict().items() if name != "processors"}
     record = {"goal": goal, "target": value, "outputs": outputs, **figures}
@@ -81,18 +86,17 @@ def calibrate(
     options: Options,
     prompts: Prompts,
     out: Tensors,
-    density: Annotated[float, option("X", "The share to keep; 0.125 by default.")] = 0.125,
+    density: Annotated[float, flag("X", "The share to keep; 0.125 by default.")] = 0.125,
 ) -> None:
     """Find the thresholds for --use block-threshold or --use top-theta."""
-    from diffattn import files
-    from diffattn.fitting import calibrate as workflow
+    from diffattn.fitting import calibrate as fitting
     from diffattn.processors.sparse.thresholds import Calibrated
 
-    recipe, method = _method(options, Calibrated, "block-threshold or top-theta", out)
-    pipe = pipeline_for(options, recipe, options.device)
-    stored = workflow.calibrate(samples_of(pipe, recipe, prompts), method, density)
+    recipe, method = _method_to_fit(options, Calibrated, "block-threshold or top-theta", out)
+    pipe = _load(options, recipe)
+    thresholds = fitting.calibrate(_samplers(pipe, recipe, prompts), method, density)
     with files.atomically(out) as partial:
-        stored.write(partial, model=_model_name(recipe), density=density)
+        thresholds.write(partial, model=_model_name(recipe), density=density)
     _say_how_to_use(method, calibration=out)
 
 
@@ -101,22 +105,22 @@ def distil(
     options: Options,
     prompts: Prompts,
     out: Tensors,
-    updates: Annotated[int, option("N", "Training steps; 400 by default.", min=1)] = 400,
-    learning_rate: Annotated[float, option("X", "0.003 by default.", min=0, max=1)] = 0.003,
+    updates: Annotated[int, flag("N", "Training steps; 400 by default.", min=1)] = 400,
+    learning_rate: Annotated[float, flag("X", "0.003 by default.", min=0, max=1)] = 0.003,
 ) -> None:
     """Train the learned parts of --use sla or --use rehyat. It works under `accelerate launch`."""
     from accelerate import Accelerator
 
-    from diffattn import files
-    from diffattn.fitting import distil as workflow
+    from diffattn.fitting import distil as fitting
     from diffattn.processors.sparse.learned import Learned
 
-    recipe, method = _method(options, Learned, "sla or rehyat", out)
+    recipe, method = _method_to_fit(options, Learned, "sla or rehyat", out)
     accelerator = Accelerator(cpu=options.device == "cpu")
-    is_spread = accelerator.num_processes > 1
-    pipe = pipeline_for(options, recipe, str(accelerator.device) if is_spread else options.device)
-    samples = samples_of(pipe, recipe, prompts)
-    weights, errors = workflow.distil(pipe, samples, method, accelerator, updates, learning_rate)
+    if accelerator.num_processes > 1:
+        options = dataclasses.replace(options, device=str(accelerator.device))
+    pipe = _load(options, recipe)
+    samples = _samplers(pipe, recipe, prompts)
+    weights, errors = fitting.distil(pipe, samples, method, accelerator, updates, learning_rate)
     if accelerator.is_main_process:
         with files.atomically(out) as partial:
             weights.write(partial, model=_model_name(recipe), updates=updates)
@@ -127,48 +131,92 @@ def distil(
     accelerator.end_training()
 
 
-def recipe_of(options: Options) -> "Recipe":
-    return options.start().overridden(**options.settings())
+@with_options
+def profile(
+    options: Options,
+    prompts: Prompts,
+    out: RecipeFile,
+    count: Annotated[int, flag("N", "How many heads to keep.", min=1)],
+    score: Annotated[
+        Path | None,
+        flag(
+            "FILE.py",
+            "Run this file, and rate outputs by its score(frames, prompt); higher is better. By "
+            "default: by their likeness to steering all heads.",
+        ),
+    ] = None,
+) -> None:
+    """Find the heads in which the last --use steers best, and write a recipe that keeps to them."""
+    from diffattn.fitting import profile as fitting
+
+    recipe = options.full_recipe()
+    check_recipe_path(out, options.inputs(recipe))
+    if not recipe.processors:
+        raise SettingError("Name the processor to profile, as in --use reweight:cat=4.")
+    *others, steering = recipe.processors
+    rate = _read_score(score) if score else None
+    pipe = _load(options, recipe)
+    heads = fitting.heads_of(pipe, steering)
+    fitting.check_count(count, heads)
+    typer.echo(f"Trying {len(heads)} heads, with a generation each for each prompt.", err=True)
+    scores = (
+        _rated(rate, sample, prompt) if rate else fitting.likeness(sample, steering)
+        for sample, prompt in zip(
+            _samplers(pipe, recipe.changed(processors=others), prompts), prompts, strict=True
+        )
+    )
+    best = fitting.profile_heads(pipe, [(steering, each) for each in scores]).best(count)
+    recipe.changed(processors=[*others, changed(steering, heads=best)]).save(out)
+    typer.echo(f"Saved {out}, with heads={best}.")
 
 
-def _model_name(recipe: "Recipe") -> str:
+def _read_score(path: Path) -> Callable[..., float]:
+    path = path.expanduser()
+    is_there = path.suffix == ".py" and path.is_file()
+    if not (is_there and callable(score := runpy.run_path(str(path)).get("score"))):
+        raise SettingError(f"{path} should be a .py file that defines score(frames, prompt).")
+    return score
+
+
+def _rated(rate: Callable[..., float], sample: Any, prompt: str) -> Callable[[Any], float]:
+    """Return a function that generates with some processors and rates the frames as PIL images."""
+    from diffattn.images.heat import as_image
+
+    return lambda added: rate([as_image(frame) for frame in sample(added)[0]], prompt)
+
+
+def _model_name(recipe: Recipe) -> str:
     """Return the model's name without the user's folders, since such files get shared."""
-    from diffattn.recipe import stored
-
     return stored.shareable({"model": recipe.model}, {})["model"]
 
 
-def _method(options: Options, kind: type, names: str, out: Path) -> tuple["Recipe", Any]:
-    """The recipe without processors, and the one that is to be fitted."""
-    from diffattn import files
-
+def _method_to_fit(options: Options, kind: type, names: str, out: Path) -> tuple[Recipe, Any]:
+    """Return the recipe without processors, and the one processor that is to be fitted."""
     if out.suffix != ".safetensors" or out.is_dir():
         raise SettingError(f"Cannot save this as {out}. Name a .safetensors file.")
-    recipe = recipe_of(options)
+    recipe = options.full_recipe()
     files.check_writable(out, options.inputs(recipe))
     if [isinstance(each, kind) for each in recipe.processors] != [True]:
         raise SettingError(f"Name one method with --use, and no other processor: {names}.")
     return recipe.changed(processors=()), recipe.processors[0]
 
 
-def pipeline_for(options: Options, recipe: "Recipe", device: str | None) -> Any:
+def _load(options: Options, recipe: Recipe) -> Any:
     from diffattn.core.steps.modular import progress_owners
 
-    pipe = dataclasses.replace(options, device=device).pipeline(recipe)
+    pipe = options.pipeline(recipe)
     for owner in progress_owners(pipe):
         owner.set_progress_bar_config(leave=False)
     return pipe
 
 
-def samples_of(
-    pipe: Pipeline, recipe: "Recipe", prompts: Sequence[str], first: int = 0
-) -> list[Any]:
-    import numpy as np
+def _samplers(pipe: Pipeline, recipe: Recipe, prompts: Sequence[str], first: int = 0) -> list[Any]:
+    """Return for each prompt a function that generates it with further processors, as a tensor."""
     import torch
 
     from diffattn.jobs import generate
 
-    def sample(own: "Recipe", processors: Sequence[Any]) -> torch.Tensor:
+    def sample(own: Recipe, processors: Sequence[Any]) -> torch.Tensor:
         return (
             torch.from_numpy(np.array(generate.generate(pipe, own, processors).frames))[None] / 255
         )
@@ -181,11 +229,6 @@ def samples_of(
 
 
 def _say_how_to_use(method: Any, **file: Path) -> None:
-    import shlex
-
-    from diffattn.extend.settings import changed
-    from diffattn.recipe import catalogue
-
     typer.echo(
         f"Saved. Generate with: --use {shlex.quote(catalogue.to_use(changed(method, **file)))}"
     )

@@ -1,22 +1,26 @@
+"""The `generate` command, and `edit`, `story` and `inpaint`, which add a workflow to it."""
+
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated, Any
 
 import typer
 
-from diffattn.cli.options import Options, option, with_options
+from diffattn.cli.options import Options, flag, with_options
 from diffattn.errors import SettingError
-
-if TYPE_CHECKING:
-    from diffattn.recipe.model import Recipe
+from diffattn.recipe import catalogue
+from diffattn.recipe.formats import check_recipe_path
+from diffattn.recipe.model import Recipe
 
 Out = Annotated[
     Path | None,
-    option(
-        "FILE", "A .png, .jpg, .webp, .mp4 or .gif. By default a new one named after the prompt."
-    ),
+    flag("FILE", "A .png, .jpg, .webp, .mp4 or .gif. By default a new one named after the prompt."),
 ]
 SaveRecipe = Annotated[
-    Path | None, option("FILE", "Also write the output's recipe, as .yaml, .toml or .json.")
+    Path | None, flag("FILE", "Also write the output's recipe, as .yaml, .toml or .json.")
+]
+Settings = Annotated[
+    list[str] | None,
+    flag("key=value,...", "The workflow's settings; see `diffattn list`.", "--set"),
 ]
 
 
@@ -30,20 +34,74 @@ def generate(
     save_recipe: SaveRecipe = None,
 ) -> None:
     """Generate one picture or video. Settings that are left out take the model's defaults."""
-    if prompt is None and options.recipe is None:
-        raise SettingError("Give a prompt, as in: diffattn generate 'a red circle'")
-    given = options.settings() | ({} if prompt is None else {"prompt": prompt})
-    wanted = options.start().overridden(**given)
-    if wanted.prompt is None:
-        raise SettingError(f"{options.recipe} holds no prompt. Give one on the command line.")
-    run_and_save(wanted, options, out, save_recipe)
+    recipe = options.prompted_recipe(prompt, "generate 'a red circle'")
+    _run_and_save(recipe, options, out, save_recipe)
 
 
-def run_and_save(
-    wanted: "Recipe", options: Options, out: Path | None, save_recipe: Path | None
+@with_options
+def edit(
+    options: Options,
+    prompt: Annotated[str, typer.Argument(help="What the picture shows.")],
+    target: Annotated[str, typer.Argument(help="What it should show.")],
+    settings: Settings = None,
+    out: Out = None,
+    save_recipe: SaveRecipe = None,
+) -> None:
+    """Change a picture by changing its prompt: a generated one, or with --image your own."""
+    recipe = _with_workflow(options, prompt, "PromptToPrompt", settings, target=target)
+    _run_and_save(recipe, options, out, save_recipe)
+
+
+@with_options
+def story(
+    options: Options,
+    identity: Annotated[str, typer.Argument(help="Who it is about, as in 'a fox'.")],
+    scenes: Annotated[list[str], typer.Argument(help="What follows that in each scene.")],
+    settings: Settings = None,
+    out: Out = None,
+    save_recipe: SaveRecipe = None,
+) -> None:
+    """Show one subject in several scenes. They are saved as OUT.png, OUT.2.png and so on."""
+    recipe = _with_workflow(options, identity, "Story", settings, scenes=scenes)
+    _run_and_save(recipe, options, out, save_recipe)
+
+
+@with_options
+def inpaint(
+    options: Options,
+    prompt: Annotated[str, typer.Argument(help="What the hole should show.")],
+    settings: Settings = None,
+    out: Out = None,
+    save_recipe: SaveRecipe = None,
+) -> None:
+    """Repaint the part of --image that --mask marks."""
+    _run_and_save(_with_workflow(options, prompt, "Inpaint", settings), options, out, save_recipe)
+
+
+def _with_workflow(
+    options: Options, prompt: str, name: str, texts: list[str] | None, **given: Any
+) -> Recipe:
+    """Return the recipe with the workflow `name`, or a variant from --workflow or --recipe."""
+    start, cls, settings = options.base_recipe(), catalogue.workflow_class(name), {}
+    if given_workflow := options.settings.get("workflow"):
+        variant, _, text = given_workflow.partition(":")
+        if not issubclass(chosen := catalogue.workflow_class(variant), cls):
+            raise SettingError(f"{chosen.__name__} is no kind of {name}. Run it with `generate`.")
+        cls, texts = chosen, [text, *(texts or ())]
+    elif isinstance(start.workflow, cls):
+        cls, settings = type(start.workflow), dict(start.workflow)
+    for text in texts or ():
+        settings |= (parsed := catalogue.parse_settings(cls, text))
+        if given.keys() & parsed.keys():
+            raise SettingError(f"Cannot read {text!r}. Write settings as key=value.")
+    workflow = cls.from_settings(settings | given)
+    return start.overridden(**options.settings | {"prompt": prompt, "workflow": workflow})
+
+
+def _run_and_save(
+    wanted: Recipe, options: Options, out: Path | None, save_recipe: Path | None
 ) -> None:
     from diffattn.jobs.outputs import saving
-    from diffattn.recipe.formats import check_recipe_path
 
     wanted.check_pictures()
     inputs = options.inputs(wanted)

@@ -1,4 +1,4 @@
-"""A recipe's settings: everything that decides a generation."""
+"""The `Recipe` class, whose fields hold everything that decides a generation."""
 
 import json
 import math
@@ -27,6 +27,7 @@ from diffattn.images.pictures import Picture
 from diffattn.images.reading import Fit, Levels
 from diffattn.recipe import catalogue, features, limits, migrations
 from diffattn.recipe.dtypes import dtype_name
+from diffattn.recipe.options import Group, option, options_of
 
 if TYPE_CHECKING:
     from diffattn.jobs.outputs.result import Result
@@ -48,6 +49,8 @@ def _workflow(value: Any) -> Any:
 
 
 class Lora(Settings):
+    """A LoRA to load, and its scale."""
+
     name: str
     """A hub id, a folder, a .safetensors file or owner/repo/file."""
     scale: float = 1.0
@@ -87,7 +90,7 @@ class Tuning(Settings):
 
 
 def _scaled(text: str, key: str) -> dict[str, Any]:
-    """TEXT[:SCALE]. A colon that no number follows is part of the text, as on Windows."""
+    """Parse TEXT[:SCALE]. A colon that no number follows is part of the text, as on Windows."""
     name, _, scale = text.rpartition(":")
     try:
         return {key: name, "scale": float(scale.replace(",", "."))} if name else {key: text}
@@ -109,7 +112,7 @@ def _guide(value: Any) -> Any:
 
 
 def _table(read: Callable[[str], Any]) -> BeforeValidator:
-    """From KEY=VALUE, or a list of those."""
+    """Return a validator that builds a dictionary from KEY=VALUE, or from a list of such texts."""
 
     def parsed(value: Any) -> Any:
         if not isinstance(value, str | list | tuple):
@@ -131,11 +134,15 @@ def _feature(check: Callable[[str], object]) -> AfterValidator:
 
 
 def _text(value: Any) -> Any:
-    """YAML reads the prompt 1984 as a number."""
+    """Turn a number back into text, since YAML reads the prompt 1984 as a number."""
     return json.dumps(value) if isinstance(value, int | float) else value
 
 
 Prompt = Annotated[str, BeforeValidator(_text), AfterValidator(limits.checked_prompt)]
+_Processor = Annotated[
+    Processor, PlainValidator(_processor), PlainSerializer(catalogue.to_settings)
+]
+_NAMED = "NAME[:key=value,...]"
 
 
 class Recipe(Settings):
@@ -144,55 +151,109 @@ class Recipe(Settings):
     A setting that is left as None takes the model's default.
     """
 
+    # Each field becomes a flag and a control in the page, with its docstring as the help.
     version: Literal[2] = 2
-    prompt: Prompt | None = None
-    negative: Prompt | None = None
-    model: str = DEMO
-    base: str | None = None
-    parts: Annotated[dict[str, str], _table(str)] = Field(default={})
-    quantize: Annotated[str, _feature(features.quantisation)] | None = None
-    dtype: Annotated[str, BeforeValidator(dtype_name)] | None = None
-    loras: Annotated[tuple[Annotated[Lora, BeforeValidator(_lora)], ...], OneOrMore] = ()
-    embeddings: Annotated[tuple[str, ...], OneOrMore] = ()
-    ip_adapter: str | None = None
-    reference: Annotated[Guide | None, BeforeValidator(_guide)] = None
-    control: Annotated[Guide | None, BeforeValidator(_guide)] = None
-    image: Picture | None = None
-    strength: Annotated[float, Field(gt=0, le=1)] | None = None
-    mask: Picture | None = None
-    mask_part: Part | None = None  # by default the one that it plainly means
-    tidy_pictures: bool = True  # whether colour profiles count, and doubtful masks are refused
-    levels: Levels = "auto"  # whether a picture's or a mask's white is found from its values
-    fit: Fit = "crop"  # for a picture of another shape than the output
-    seed: Annotated[int, Field(ge=0, lt=limits.SEEDS)] | None = None
+    prompt: Prompt | None = option(None, Group.MAIN, placeholder="a (red:1.5) circle")
+    """The text that describes the output."""
+    negative: Prompt | None = option(None, label="Negative prompt", placeholder="")
+    """The negative prompt."""
+    model: str = option(DEMO, Group.MAIN, metavar="M")
+    """A hub id, a folder, a .safetensors or .gguf file, owner/repo/file, demo:unet, demo:flux,
+    demo:video, demo:video-large, or demo:dit (the default)."""
+    base: str | None = option(None, Group.COMPONENTS, label="Base of a single file", metavar="REPO")
+    """The repository that a single file's configuration and other components come from."""
+    parts: Annotated[dict[str, str], _table(str)] = option(
+        {}, Group.COMPONENTS, flag="part", metavar="NAME=SOURCE", placeholder="vae=name"
+    )
+    """Replace or add a component, such as vae, transformer or controlnet."""
+    quantize: Annotated[str, _feature(features.quantisation)] | None = option(
+        None, Group.COMPONENTS, label="Quantise", metavar="METHOD[@PART+...]"
+    )
+    """Quantise the denoisers, or the components named after @, to nf4, fp4, int8 or fp8."""
+    dtype: Annotated[str, BeforeValidator(dtype_name)] | None = option(None, label="Precision")
+    """One of float32, float16 and bfloat16. By default it is what the model advises."""
+    loras: Annotated[tuple[Annotated[Lora, BeforeValidator(_lora)], ...], OneOrMore] = option(
+        (), label="LoRAs", flag="lora", metavar="NAME[:SCALE][@PART]", placeholder="name:0.5; other"
+    )
+    """Load a LoRA. `--lora none` drops those of a recipe."""
+    embeddings: Annotated[tuple[str, ...], OneOrMore] = option(
+        (), flag="embedding", metavar="WORD.safetensors", placeholder="name; other"
+    )
+    """Load a textual inversion, as the word that its file is named after."""
+    ip_adapter: str | None = option(None, Group.COMPONENTS, label="IP-Adapter", metavar="SOURCE")
+    """An IP-Adapter's .safetensors file."""
+    reference: Annotated[Guide | None, BeforeValidator(_guide)] = option(
+        None, Group.GUIDES, label="Reference picture", metavar="IMAGE[:SCALE]"
+    )
+    """The picture for an IP-Adapter."""
+    control: Annotated[Guide | None, BeforeValidator(_guide)] = option(
+        None, Group.GUIDES, label="Control picture", metavar="IMAGE[:SCALE]"
+    )
+    """The picture for a ControlNet, which is added as a part."""
+    image: Picture | None = option(None, Group.PICTURE, label="Starting picture", metavar="FILE")
+    """A picture to start from, for a workflow, image-to-image or image-to-video."""
+    strength: Annotated[float, Field(gt=0, le=1)] | None = option(
+        None, Group.PICTURE, label="Share to redraw"
+    )
+    """How much of the starting picture is redrawn without a workflow, up to 1."""
+    mask: Picture | None = option(None, Group.PICTURE, metavar="FILE")
+    """Marks the part of the picture that a workflow changes: paint it, or make it white."""
+    mask_part: Part | None = option(None, Group.PICTURE)
+    """Which part of the mask is meant, where that is not obvious."""
+    tidy_pictures: bool = option(True, Group.PICTURE, label="Convert colour profiles")
+    """Convert colour profiles to sRGB, and refuse doubtful masks."""
+    levels: Levels = option("auto", Group.PICTURE)
+    """Find white from a picture's values (auto), as for 12 bits stored in 16, or not (fixed)."""
+    fit: Fit = option("crop", Group.PICTURE)
+    """What is done to a picture of another shape than the output."""
+    seed: Annotated[int, Field(ge=0, lt=limits.SEEDS)] | None = option(
+        None, Group.MAIN, placeholder="random"
+    )
+    """The seed of the noise. By default one is chosen."""
     steps: Annotated[int, Field(gt=0, le=limits.STEPS)] | None = None
-    size: Size | None = None
+    """The number of denoising steps."""
+    size: Size | None = option(None, metavar="WxH", placeholder="W×H")
+    """The width and height in pixels."""
     frames: Annotated[int, Field(gt=0, le=limits.FRAMES)] | None = None
-    fps: Annotated[int, Field(gt=0, le=limits.FPS)] | None = None
+    """The length of a video."""
+    fps: Annotated[int, Field(gt=0, le=limits.FPS)] | None = option(None, label="Frame rate")
+    """The frame rate of a video."""
     guidance: Annotated[float, Field(ge=0)] | None = None
-    true_cfg: Annotated[float, Field(ge=1)] | None = None
-    guider: Annotated[str, _feature(features.guider)] | None = None
-    scheduler: Annotated[str, _feature(features.scheduler)] | None = None
-    args: Annotated[dict[str, JsonValue], _table(features.value_of)] = Field(default={})
-    cache: Annotated[str, _feature(features.cache)] | None = None
-    attention: Annotated[str, _feature(features.attention)] | None = None
-    advised: bool = True  # whether what is left out follows the checkpoint's makers
-    emphasis: bool = True
-    chunks: bool = True  # whether CLIP reads a long prompt in chunks, or cuts it off
-    processors: Annotated[
-        tuple[
-            Annotated[
-                Processor, PlainValidator(_processor), PlainSerializer(catalogue.to_settings)
-            ],
-            ...,
-        ],
-        OneOrMore,
-    ] = ()
+    """The guidance scale."""
+    true_cfg: Annotated[float, Field(ge=1)] | None = option(None, label="True CFG")
+    """The strength of the negative prompt on FLUX; 4 by default."""
+    guider: Annotated[str, _feature(features.guider)] | None = option(None, metavar=_NAMED)
+    """For a model that has a guider: a class of diffusers, apg, pag, or just :stop=0.8."""
+    scheduler: Annotated[str, _feature(features.scheduler)] | None = option(None, metavar=_NAMED)
+    """A class of diffusers, a name such as "DPM++ 2M Karras", or just :shift=5."""
+    args: Annotated[dict[str, JsonValue], _table(features.value_of)] = option(
+        {}, label="Other arguments", flag="arg", metavar="KEY=VALUE", placeholder="a=1; b=text"
+    )
+    """Any other argument of the pipeline, as in clip_skip=2."""
+    cache: Annotated[str, _feature(features.cache)] | None = option(
+        None, Group.COMPONENTS, metavar=_NAMED, placeholder="first-block:threshold=0.1"
+    )
+    """Skip work with a cache: first-block, taylorseer, mag, sea, pyramid or faster."""
+    attention: Annotated[str, _feature(features.attention)] | None = option(
+        None, Group.COMPONENTS, label="Attention backend", metavar="NAME"
+    )
+    """An attention backend of diffusers."""
+    advised: bool = option(True, Group.COMPONENTS, label="Makers' defaults")
+    """For a known checkpoint, default to the steps and other settings that its makers advise."""
+    emphasis: bool = option(True, label="Read weights")
+    """Read (word:1.5) as a weight. Otherwise it is text."""
+    chunks: bool = option(True, label="Read in chunks")
+    """Give CLIP a long prompt in chunks. Otherwise the prompt is cut off."""
+    processors: Annotated[tuple[_Processor, ...], OneOrMore] = option(
+        (), Group.MAIN, flag="use", metavar=_NAMED
+    )
+    """Add a processor; see `diffattn list`."""
     workflow: Annotated[
         Workflow | None,
         PlainValidator(_workflow),
         PlainSerializer(catalogue.to_settings, when_used="unless-none"),
-    ] = None
+    ] = option(None, Group.MAIN, metavar=_NAMED)
+    """Run a job of several generations; see `diffattn list`."""
     tuned: Tuning | None = None
 
     @model_validator(mode="before")
@@ -212,14 +273,15 @@ class Recipe(Settings):
 
     @property
     def methods(self) -> list[Settings]:
-        """The workflow, if there is one, and the processors."""
+        """List the workflow, if there is one, and then the processors."""
         return [*filter(None, [self.workflow]), *self.processors]
 
     def changed(self, **changes: Any) -> Self:
+        """Return a copy with these settings changed, and checked anew."""
         return changed(self, **changes)
 
     def overridden(self, **changes: Any) -> Self:
-        """As `changed`, but processors, parts and args add to those of other names."""
+        """Return a changed copy that keeps the processors, parts and args of other names."""
         new = self.changed(**{"processors": (), **changes})
         if (self.parts or self.args) and changes.keys() & {"parts", "args"}:
             new = new.changed(parts=self.parts | new.parts, args=self.args | new.args)
@@ -227,7 +289,7 @@ class Recipe(Settings):
         return new.changed(processors=[*kept, *new.processors]) if kept else new
 
     def with_setting(self, name: str, key: str, value: Any) -> Self:
-        """Change a setting of the workflow or of a processor, by name. An absent one is added."""
+        """Return a copy with one setting of a method changed. An absent processor is added."""
         plain, current = catalogue.plain_name(name), self.workflow
         if current and plain in ("workflow", catalogue.plain_name(type(current).__name__)):
             return self.changed(
@@ -251,7 +313,10 @@ class Recipe(Settings):
         return self.changed(processors=stack)
 
     def check_pictures(self) -> None:
-        """Not part of validation, since a batch's rows may bring what its top lacks."""
+        """Raise if the picture, the mask and the workflow do not go together.
+
+        Validation leaves this out, since a batch's rows may bring what its defaults lack.
+        """
         if self.mask_part and not self.mask:
             raise SettingError("`mask_part` says which part of a mask to change. Give a `mask`.")
         if self.workflow:
@@ -261,16 +326,16 @@ class Recipe(Settings):
 
     @classmethod
     def read(cls, path: str | Path) -> "Recipe":
-        """From YAML, TOML or JSON, an earlier output, or a picture of AUTOMATIC1111 or Forge.
+        """Read a recipe from a YAML, TOML or JSON file, or from an earlier output.
 
-        For the last, one warning lists what was not carried over.
+        A picture of AUTOMATIC1111 or Forge works too; one warning lists what was not carried over.
         """
         from diffattn.recipe import formats
 
         return formats.read(Path(path))
 
     def save(self, path: str | Path) -> None:
-        """As YAML, TOML or JSON, by the file's suffix."""
+        """Write the recipe as YAML, TOML or JSON, depending on the file's suffix."""
         from diffattn.recipe import formats
 
         formats.save(self, Path(path))
@@ -293,3 +358,6 @@ class Recipe(Settings):
                 "Your `pipe` runs as you placed it. Leave out device, offload and compile."
             )
         return generate.run_on(pipe, self)
+
+
+OPTIONS = options_of(Recipe, without={"version", "tuned"})

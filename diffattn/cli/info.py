@@ -1,3 +1,5 @@
+"""The commands that only print information: `list` and `doctor`."""
+
 import inspect
 import textwrap
 from typing import Annotated, Any
@@ -5,6 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from diffattn.cli.options import Plugins
+from diffattn.recipe import catalogue, verdicts
 
 _EXAMPLES = """\
 Verdicts are from tiny bundled models, at the defaults. [Brackets] are 95% intervals of the change.
@@ -18,8 +21,6 @@ def list_methods(
     plugin: Plugins = None,
 ) -> None:
     """Show the processors and the workflows, with their settings."""
-    from diffattn.recipe import catalogue
-
     if name:
         _show(catalogue.named(name, catalogue.all_classes(), "processor or workflow"), in_full=True)
         return
@@ -35,8 +36,6 @@ def list_methods(
 
 
 def _show(cls: Any, in_full: bool) -> None:
-    from diffattn.recipe import catalogue, verdicts
-
     description = inspect.getdoc(cls) or "\n"
     typer.secho(cls.__name__, bold=True, nl=False)
     typer.echo(f": {description if in_full else description.splitlines()[0]}")
@@ -50,3 +49,25 @@ def _show(cls: Any, in_full: bool) -> None:
         wrapper = textwrap.TextWrapper(100, f"{label:<27} ", " " * 28)
         typer.echo(wrapper.fill(field.description or "") or label)
     typer.echo()
+
+
+def doctor(
+    model: Annotated[
+        str | None, typer.Argument(help="Also show which processors fit this model.")
+    ] = None,
+    plugin: Plugins = None,
+) -> None:
+    """Show versions, check the kernels, and say what works on a model, without its weights."""
+    from diffattn.jobs import doctor as job
+
+    sections = {"Versions": job.versions, "Kernel backends": job.kernel_backends}
+    if model is not None:
+        sections[model] = lambda: job.fit(model)
+    has_faults = False
+    for title, examine in sections.items():
+        findings = examine()
+        typer.secho(title, bold=True)
+        for name, text, is_fault in findings:
+            typer.echo(f"  {name:<14}  {text}")
+            has_faults |= is_fault
+    raise typer.Exit(int(has_faults))
