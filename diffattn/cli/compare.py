@@ -34,7 +34,7 @@ def compare(
     One seed cannot tell whether a method helps, so give several with --seeds. Add --use maps:WORD
     for a row of that word's maps.
     """
-    if seeds is not None and options.seed is not None:
+    if seeds is not None and "seed" in options.settings:
         raise SettingError("--seed and --seeds both say which seeds to run. Keep one.")
     wanted = options.prompted_recipe(prompt, "compare 'a (red:2) circle'")
 

@@ -51,8 +51,8 @@ def ui(
 
     if not model:
         pipelines.hide_loading_bars()
-    offers = [each or () for each in (model, lora, embedding, part, base, ip_adapter)]
-    runner = Runner(*offers, device=device, dtype=dtype, offload=offload, compile=compile)
+    offers = (model or (), lora or (), embedding or (), part or (), base or (), ip_adapter or ())
+    runner = Runner(*offers, device, dtype, offload, compile)
     runner.pipeline(runner.default)  # so that a mistake shows here, and not in the page
     if not password and (share or host not in ("127.0.0.1", "localhost", "::1")):
         typer.echo("warning: others can reach this page. Consider --password.", err=True)

@@ -163,7 +163,7 @@ class Recipe(Settings):
     base: str | None = option(None, Group.COMPONENTS, label="Base of a single file", metavar="REPO")
     """The repository that a single file's configuration and other components come from."""
     parts: Annotated[dict[str, str], _table(str)] = option(
-        {}, Group.COMPONENTS, flag="part", metavar="NAME=SOURCE", placeholder="vae=name"
+        {}, Group.COMPONENTS, flag="part", metavar="NAME=SOURCE", placeholder="vae=name; unet=name"
     )
     """Replace or add a component, such as vae, transformer or controlnet."""
     quantize: Annotated[str, _feature(features.quantisation)] | None = option(
@@ -322,7 +322,9 @@ class Recipe(Settings):
         if self.workflow:
             self.workflow.check_pictures(self.image, self.mask)
         elif self.mask:
-            raise SettingError("A mask needs a workflow that uses it, such as inpaint. Name one.")
+            raise SettingError(
+                "A mask needs a workflow that uses it, such as inpaint. Name one.", field="mask"
+            )
 
     @classmethod
     def read(cls, path: str | Path) -> "Recipe":

@@ -1,1 +1,1 @@
-"""The Gradio page. It needs the `ui` extra."""
+"""The web page for trying processors, which needs Gradio from the `ui` extra."""

@@ -1,4 +1,4 @@
-"""The warnings that one visitor's request causes, while other threads serve other visitors."""
+"""Captures the warnings of one thread, while other threads serve other visitors."""
 
 import contextlib
 import contextvars
@@ -7,11 +7,11 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-_NOTICED: contextvars.ContextVar[list[str] | None] = contextvars.ContextVar("noticed", default=None)
+_CAPTURED = contextvars.ContextVar[list[str] | None]("captured", default=None)
 
 
 class _Listener:
-    """catch_warnings is for the whole process, so the first in enters it and the last leaves."""
+    """Keeps one `catch_warnings` open for all threads that need it, since that is process-wide."""
 
     def __init__(self) -> None:
         self._lock, self._users, self._undo = threading.Lock(), 0, contextlib.ExitStack()
@@ -31,22 +31,22 @@ class _Listener:
                 self._undo.close()
 
     def _show(self, message: Warning | str, category: type[Warning], *a: Any, **k: Any) -> None:
-        if (noticed := _NOTICED.get()) is None or not issubclass(category, UserWarning):
+        if (captured := _CAPTURED.get()) is None or not issubclass(category, UserWarning):
             self._usual(message, category, *a, **k)
-        elif str(message) not in noticed:
-            noticed.append(str(message))
+        elif str(message) not in captured:
+            captured.append(str(message))
 
 
 _LISTENER = _Listener()
 
 
 @contextlib.contextmanager
-def noticing() -> Iterator[list[str]]:
-    """Yields a list that gains each warning of this thread, once."""
-    noticed: list[str] = []
-    token = _NOTICED.set(noticed)
+def capture_warnings() -> Iterator[list[str]]:
+    """Yield a list that collects each distinct warning of this thread during the block."""
+    captured: list[str] = []
+    token = _CAPTURED.set(captured)
     try:
         with _LISTENER:
-            yield noticed
+            yield captured
     finally:
-        _NOTICED.reset(token)
+        _CAPTURED.reset(token)

@@ -1,138 +1,140 @@
-"""What the browser can ask of the server. Each request brings all that it is about."""
+"""The server's answers to the browser, which sends its whole composition with each question."""
 
 import functools
 import shutil
 import traceback
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from diffattn.errors import DiffAttnError, PromptError, SettingError
 from diffattn.images.masks import DoubtfulMask, Part
-from diffattn.images.pictures import only_inline
+from diffattn.images.pictures import only_inline, read_rgba
 from diffattn.recipe import formats, large_pictures
 from diffattn.recipe.formats import VIDEO_SUFFIXES
 from diffattn.recipe.model import Recipe
-from diffattn.ui import results, tokens
-from diffattn.ui.capture_warnings import noticing
-from diffattn.ui.composing import media
-from diffattn.ui.composing.advice import advice
-from diffattn.ui.composing.composition import Composition, Reading, Remark
+from diffattn.ui import file_cache, results, tokens
+from diffattn.ui.capture_warnings import capture_warnings
+from diffattn.ui.composing import advice
+from diffattn.ui.composing.composition import Composition, ParsedForm
 from diffattn.ui.composing.form import Form
-from diffattn.ui.composing.wording import labels_of, placed, reworded, worded
-from diffattn.ui.file_store import Shelf
-from diffattn.ui.runner import Cancelled, Comparison, Progress, Studio, files_of
-from diffattn.ui.runs import Answer, Run, Runs
+from diffattn.ui.composing.media import inline_mask
+from diffattn.ui.composing.wording import Message, reword
+from diffattn.ui.job_queue import Answer, Job, JobQueue
+from diffattn.ui.runner import Cancelled, Request, Runner, files_of
 
-REQUESTS = ("check", "tokens", "export", "generate", "follow", "drop", "maps", "take", "open")
+HANDLERS = ("check", "tokens", "export", "generate", "poll", "drop", "maps", "upload", "open")
 
 
-class Desk:
-    def __init__(self, studio: Studio, shelf: Shelf) -> None:
-        self._studio, self._shelf, self.runs = studio, shelf, Runs()
+class Handlers:
+    """Has one method for each kind of question that the browser asks."""
 
-    @property
-    def form(self) -> Form:
-        return Form(self._studio)  # anew, since the studio learns of bases as it loads
+    def __init__(self, runner: Runner) -> None:
+        self._runner, self.queue = runner, JobQueue()
 
-    def answer(self, request: dict[str, Any]) -> Answer:
-        """Never an exception, which the browser could not tell from a lost connection."""
-        return _mapped(self._answer(request), self._for_visitor)
+    def answer(self, question: dict[str, Any]) -> Answer:
+        """Call the handler that `question["ask"]` names, and hide the server's folders."""
+        cache = str(file_cache.folder())
+        return _map_texts(
+            self._answer(question),
+            lambda text: text if text.startswith(cache) else self._runner.without_folders(text),
+        )
 
-    def _for_visitor(self, text: str) -> str:
-        is_download = text.startswith(str(self._shelf.folder))
-        return text if is_download else self._studio.without_folders(text)
-
-    def _answer(self, request: dict[str, Any]) -> Answer:
+    def _answer(self, question: dict[str, Any]) -> Answer:
         try:
-            if (name := request.pop("ask")) not in REQUESTS:
+            if (name := question.pop("ask")) not in HANDLERS:
                 raise SettingError("The server has changed. Reload the page.")
-            if "composition" in request:
-                given = Composition.model_validate(request.pop("composition"))
-                with noticing():  # a run tells of the same, and only once
-                    request["reading"] = Reading(given, self.form, self._studio, self._shelf)
-            return getattr(self, name)(**request)
+            if "composition" in question:
+                given = Composition.model_validate(question.pop("composition"))
+                with capture_warnings():  # a run gives the same ones
+                    question["parsed"] = ParsedForm(given, self._runner)
+            return getattr(self, name)(**question)
         except DiffAttnError as error:
-            return {"problems": [vars(Remark("", str(error)))]}
-        except Exception as error:
+            return {"problems": [vars(Message("", str(error)))]}
+        except Exception as error:  # the browser could not tell it from a lost connection
             return _failed("The server", error)
 
-    def check(self, reading: Reading) -> Answer:
+    def check(self, parsed: ParsedForm) -> Answer:
+        """Return the problems and the notes that need no model."""
         return {
-            "problems": _told(reading.problems, reading),
-            "notes": _told(advice(reading), reading),
+            "problems": parsed.to_browser(parsed.problems),
+            "notes": parsed.to_browser(advice.before_run(parsed)),
             "is_checked": True,  # the next check tells whether they are mended
         }
 
-    def tokens(self, reading: Reading) -> Answer:
+    def tokens(self, parsed: ParsedForm) -> Answer:
+        """Return the tokens of the prompt and of the negative prompt."""
         shown, problems, notes = {}, [], []
-        sound = {name: x for name, x in reading.settings.items() if name in tokens.SETTINGS}
-        if "model" not in sound:
+        valid = {name: x for name, x in parsed.settings.items() if name in tokens.SETTINGS}
+        if "model" not in valid:
             return {"tokens": {}}
-        recipe = Recipe.from_settings(sound | {"processors": reading.processors})
-        recipe = self._studio.with_paths(recipe)
+        recipe = Recipe.from_settings(valid | {"processors": parsed.processors})
+        recipe = self._runner.with_paths(recipe)
         for name, branch in (("prompt", "positive"), ("negative", "negative")):
-            if not (text := reading.settings.get(name)):
+            if not (text := parsed.settings.get(name)):
                 continue
             try:
                 shown[name] = tokens.describe(recipe, text, branch)
             except PromptError as error:
-                problems.append(Remark(name, str(error)))
+                problems.append(Message(name, str(error)))
             except DiffAttnError as error:
-                notes.append(Remark(name, f"Its tokens cannot be shown. {error}"))
+                notes.append(Message(name, f"Its tokens cannot be shown. {error}"))
         return {
             "tokens": shown,
-            "problems": _told(problems, reading),
-            "notes": _told(notes, reading),
+            "problems": parsed.to_browser(problems),
+            "notes": parsed.to_browser(notes),
         }
 
-    def export(self, reading: Reading) -> Answer:
-        if reading.problems:
-            return self.check(reading)
-        order = reading.order()
-        return {"exports": results.exports(order.recipe, order, self._shelf)}
+    def export(self, parsed: ParsedForm) -> Answer:
+        """Return the current settings as a recipe, as Python and as a command."""
+        if parsed.problems:
+            return self.check(parsed)
+        request = parsed.request()
+        return {"exports": results.exports(request.recipe, request)}
 
-    def generate(self, ticket: str, reading: Reading) -> Answer:
-        if reading.problems:
-            return self.check(reading)
+    def generate(self, job_id: str, parsed: ParsedForm) -> Answer:
+        """Queue a comparison under an id that the browser chose."""
+        if parsed.problems:
+            return self.check(parsed)
         try:
-            self.runs.place(ticket, reading.order(), functools.partial(self._work, reading))
+            self.queue.submit(job_id, functools.partial(self._work, parsed, parsed.request()))
         except DiffAttnError as error:
-            return {"problems": _told([placed(error, reading)], reading)}
-        return self.follow(ticket)
+            return {"problems": parsed.to_browser([parsed.locate(error)])}
+        return self.poll(job_id)
 
-    def follow(self, ticket: str) -> Answer:
-        return self.runs.follow(ticket)
+    def poll(self, job_id: str) -> Answer:
+        return self.queue.poll(job_id)
 
-    def drop(self, ticket: str) -> Answer:
-        self.runs.drop(ticket)
+    def drop(self, job_id: str) -> Answer:
+        self.queue.drop(job_id)
         return {}
 
-    def maps(self, ticket: str, word: str) -> Answer:
-        if not ((run := self.runs.get(ticket)) and run.comparison):
+    def maps(self, job_id: str, word: str) -> Answer:
+        """Return one word's attention maps for both sides of a finished job."""
+        if not ((job := self.queue.jobs.get(job_id)) and job.comparison):
             raise SettingError("The server no longer has these maps. Generate again.")
-        return {"sides": results.maps(run.comparison, word, self._shelf)}
+        return {"sides": results.maps(job.comparison, word)}
 
-    def take(self, path: str, kind: str, part: Part | None = None) -> Answer:
-        """An upload, as its control holds it."""
-        found = self._shelf.find(path)
-        with noticing() as warnings, media.by_bare_name(found):
+    def upload(self, path: str, kind: str, part: Part | None = None) -> Answer:
+        """Return an uploaded file as the value of a control of this kind."""
+        found = file_cache.find(path)
+        with capture_warnings() as warnings, file_cache.hiding_folder(found):
             value: Any = {"name": found.name, "path": str(found)}
             if kind == "pictures":
-                value = media.uploaded_picture(found, self._shelf)
+                value["preview"] = file_cache.save_preview(read_rgba(found))
             elif kind == "sketch":
                 try:
-                    value = media.uploaded_mask(found, part)
+                    value = inline_mask(found, part)
                 except DoubtfulMask as error:
-                    return {"warnings": self._tidied([error.doubt], found), "parts": error.parts}
-        return {"value": value, "warnings": self._tidied(warnings, found)}
+                    return {"warnings": self._reworded([error.doubt], found), "parts": error.parts}
+        return {"value": value, "warnings": self._reworded(warnings, found)}
 
-    def open(self, paths: list[str], reading: Reading) -> Answer:
-        """A recipe, an earlier output or another tool's picture, as a composition."""
-        path, before = self._recipe_among(paths), reading.composition.fields
-        with noticing() as warnings, media.by_bare_name(path), only_inline():
+    def open(self, paths: list[str], parsed: ParsedForm) -> Answer:
+        """Return the composition for an uploaded recipe, output or picture from another tool."""
+        path, before = self._recipe_among(paths), parsed.composition.fields
+        with capture_warnings() as warnings, file_cache.hiding_folder(path), only_inline():
             recipe = formats.read(path, finds_inputs=False)
-            opened = Composition.of(self._studio.as_offered(recipe), self.form, self._shelf)
+            opened = Composition.of(self._runner.as_offered(recipe), Form(self._runner))
         if "model" not in recipe.model_fields_set:
             opened.fields |= {name: before[name] for name in ("model", "base")}
         # The visitor may have uploaded already what it only names.
@@ -143,72 +145,55 @@ class Desk:
         warnings += [f"It only names its `{name}`, so the one here is kept." for name in kept]
         if recipe.mask in files_of(recipe) and "mask" not in kept:
             warnings.append(f"It only names its `mask`. Upload {Path(str(recipe.mask)).name!r}.")
-        after = Reading(opened, self.form, self._studio, self._shelf)
+        after = ParsedForm(opened, self._runner)
         return {
             "composition": opened.model_dump(),
-            "left": _told(after.problems, after),  # for the visitor to do
+            "left": after.to_browser(after.problems),  # for the visitor to do
             "name": path.name,
-            "warnings": self._tidied(warnings, path),
+            "warnings": self._reworded(warnings, path),
         }
 
     def _recipe_among(self, uploads: list[str]) -> Path:
-        """Each upload has a folder of its own, and a recipe needs its large pictures beside it."""
-        found = [
-            x for x in map(self._shelf.find, uploads) if x.suffix.lower() not in VIDEO_SUFFIXES
-        ]
+        """Copy a recipe and its large pictures into one folder, and return the recipe's path."""
+        found = [x for x in map(file_cache.find, uploads) if x.suffix.lower() not in VIDEO_SUFFIXES]
         pictures = [each for each in found if large_pictures.FILE_NAME.fullmatch(each.name)]
         if len(recipes := [each for each in found if each not in pictures]) != 1:
             raise SettingError("Open one recipe or picture, or the .json beside a video.")
-        path = self._shelf.new_path(recipes[0].name)
-        self._shelf.expire(*(Path(shutil.copy(each, path.parent)) for each in found))
+        path = file_cache.new_path(recipes[0].name)
+        file_cache.expire(*(Path(shutil.copy(each, path.parent)) for each in found))
         return path
 
-    def _tidied(self, warnings: list[str], path: Path) -> list[str]:
-        labels = {name: each.label for name, each in self.form.controls.items()}
-        return [worded(each.replace(str(path), path.name), labels) for each in warnings]
+    def _reworded(self, warnings: list[str], path: Path) -> list[str]:
+        labels = Form(self._runner).labels
+        return [reword(each.replace(str(path), path.name), labels) for each in warnings]
 
-    def _work(self, reading: Reading, run: Run, progress: Progress) -> Answer:
-        in_words = functools.partial(worded, labels=labels_of(reading))
+    def _work(self, parsed: ParsedForm, request: Request, job: Job) -> Answer:
         try:
-            with noticing() as warnings:
-                run.comparison = comparison = self._studio.compare(run.order, progress)
-                result = results.describe(comparison, run.order, self._shelf, in_words)
+            with capture_warnings() as warnings:
+                job.comparison = comparison = self._runner.compare(request, job.report)
+                result = results.describe(comparison, request)
         except Cancelled:
             raise
         except DiffAttnError as error:
-            return {"problems": _told([placed(error, reading)], reading)}
+            return {"problems": parsed.to_browser([parsed.locate(error)])}
         except Exception as error:  # whatever a pipeline does, the page stays usable
             return _failed("The model", error)
-        said = [in_words(each) for each in (*warnings, comparison.note) if each]
-        notes = _told(_idle(comparison, reading), reading)
-        return {"result": result | {"warnings": said}, "notes": notes}
+        labels = parsed.labels()
+        result["report"] = reword(result["report"], labels)
+        result["warnings"] = [reword(x, labels) for x in (*warnings, comparison.note) if x]
+        return {"result": result, "notes": parsed.to_browser(advice.after_run(parsed, comparison))}
 
 
-def _idle(comparison: Comparison, reading: Reading) -> Iterator[Remark]:
-    """Why a card did nothing."""
-    entries = comparison.processed.result.report.entries
-    for kind in dict.fromkeys(each.processor for each in entries):
-        cards = [each for each in reading.composition.cards if each.kind == kind]
-        for card, entry in zip(cards, (x for x in entries if x.processor == kind), strict=False):
-            if comparison.did_nothing(entry):
-                why = f": {'; '.join(entry.notes)}" if entry.notes else ""
-                yield Remark(card.id, f"It did nothing in the last run{why}.")
-
-
-def _mapped(value: Any, change: Callable[[str], str]) -> Any:
+def _map_texts(value: Any, change: Callable[[str], str]) -> Any:
     """Pass every text of an answer through `change`."""
     if isinstance(value, dict):
-        return {key: _mapped(each, change) for key, each in value.items()}
+        return {key: _map_texts(each, change) for key, each in value.items()}
     if isinstance(value, list | tuple):
-        return [_mapped(each, change) for each in value]
+        return [_map_texts(each, change) for each in value]
     return change(value) if isinstance(value, str) else value
-
-
-def _told(remarks: Iterable[Remark], reading: Reading) -> list[dict[str, Any]]:
-    return [vars(reworded(each, reading)) for each in remarks]
 
 
 def _failed(who: str, error: Exception) -> Answer:
     traceback.print_exception(error)
     text = f"{who} failed in a way that was not foreseen. The server's log says how."
-    return {"problems": [vars(Remark("", text))]}
+    return {"problems": [vars(Message("", text))]}

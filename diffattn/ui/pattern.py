@@ -1,4 +1,4 @@
-"""A picture of the blocks that sparse attention computed exactly."""
+"""Records and draws the blocks that sparse attention computed exactly."""
 
 from typing import Any
 
@@ -45,6 +45,7 @@ class PatternRecorder(TorchFunctionMode):
         self.exact = mask[-1, :HEADS_SHOWN].cpu()
 
     def picture(self) -> Image.Image | None:
+        """Draw one square for each head, or return None if there was no sparse call."""
         if self.exact is None:
             return None
         rows, columns = self.text_blocks

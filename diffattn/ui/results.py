@@ -1,7 +1,7 @@
-"""A comparison as results.js shows it: files on the shelf, and text."""
+"""Turns a comparison into the texts and the cached files that results.js shows."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,21 +13,18 @@ from diffattn.jobs.outputs import naming
 from diffattn.jobs.outputs.result import Result
 from diffattn.recipe import formats, large_pictures, stored
 from diffattn.recipe.model import Recipe
-from diffattn.ui import snippets
-from diffattn.ui.composing.media import shelved
-from diffattn.ui.file_store import Shelf
-from diffattn.ui.runner import Comparison, Order
+from diffattn.ui import file_cache, snippets
+from diffattn.ui.runner import Comparison, Request
 
 SMALL = 384  # pixels; anything smaller is enlarged without smoothing
 
 
-def describe(
-    comparison: Comparison, order: Order, shelf: Shelf, worded: Callable[[str], str]
-) -> dict[str, Any]:
+def describe(comparison: Comparison, request: Request) -> dict[str, Any]:
+    """Save a comparison's outputs, and return all that the page shows of it."""
     plain, processed = comparison.plain, comparison.processed
     result, pattern = processed.result, comparison.pattern.picture()
-    files = result.save(_new_path(result, shelf))
-    shelf.expire(*files)
+    files = result.save(_new_path(result))
+    file_cache.expire(*files)
     times = (
         "Nothing acts on the picture, so both sides are the same."
         if plain is processed
@@ -35,46 +32,45 @@ def describe(
     )
     if idle := [each.processor for each in result.report.entries if comparison.did_nothing(each)]:
         times += f" {' and '.join(idle)} did nothing."
-    extras = result.extras and _view(side_by_side([*result.extras.values()]), result, shelf)
+    extras = result.extras and _view(side_by_side([*result.extras.values()]), result)
     return {
         "seed": str(result.recipe.seed),
         "summary": f"Seed {result.recipe.seed}. {times}",
-        "sides": [_view(x.result.strip(), x.result, shelf) for x in (plain, processed)],
+        "sides": [_view(x.result.strip(), x.result) for x in (plain, processed)],
         "extras": extras and extras | {"title": ", ".join(result.extras).capitalize()},
         "words": comparison.labels(),
-        "pattern": pattern and shelf.put(pattern, "pattern.png"),
-        "report": worded(str(result.report)),
+        "pattern": pattern and file_cache.save(pattern, "pattern.png"),
+        "report": str(result.report),
         "files": [*map(str, files)],
-        "latest": shelved(result.frames[-1], shelf, "result.png"),
-        "exports": exports(result.recipe, order, shelf, result.inputs),
+        "latest": file_cache.as_upload(result.frames[-1], "result.png"),
+        "exports": exports(result.recipe, request, result.inputs),
     }
 
 
-def maps(comparison: Comparison, label: str, shelf: Shelf) -> list[dict[str, Any]]:
+def maps(comparison: Comparison, label: str) -> list[dict[str, Any]]:
+    """Return the plain and the processed output, each with one attention map laid over it."""
     sides = (comparison.plain, comparison.processed)
-    return [_view(x.result.strip(*x.maps[label]), x.result, shelf) for x in sides]
+    return [_view(x.result.strip(*x.maps[label]), x.result) for x in sides]
 
 
-def exports(
-    recipe: Recipe, order: Order, shelf: Shelf, digests: Mapping[str, str] = {}
-) -> dict[str, Any]:
+def exports(recipe: Recipe, request: Request, digests: Mapping[str, str] = {}) -> dict[str, Any]:
     """Return the recipe in three forms, and the files that these name, for the visitor to keep."""
     named = recipe.changed(image=recipe.image and stored.START_NAME)
     record = stored.shareable(named.model_dump(mode="json"), digests)
     kept = Recipe.from_settings({key: x for key, x in record.items() if key != stored.OUTPUT})
     pictures = {name: text for text, name in snippets.long_pictures(kept).items()}
-    for shown, given in zip(_pictured(kept), _pictured(order.recipe), strict=True):
+    for shown, given in zip(_pictured(kept), _pictured(request.recipe), strict=True):
         if shown and given and not is_inline(shown):
             pictures[shown] = given
-    files = [shelf.put(read_rgba(text), name) for name, text in pictures.items()]
-    path = shelf.new_path("recipe.yaml")
+    files = [file_cache.save(read_rgba(text), name) for name, text in pictures.items()]
+    path = file_cache.new_path("recipe.yaml")
     text = large_pictures.fitted(formats.stored_text(record, ".yaml"), path.parent)
-    shelf.expire(*(too_large := sorted(path.parent.iterdir())))
+    file_cache.expire(*(too_large := sorted(path.parent.iterdir())))
     return {
         "recipe": text,
         "python": snippets.as_python(kept),
         "command": snippets.as_command(kept),
-        "files": [*files, *map(str, [*too_large, *sorted(order.uploads)])],
+        "files": [*files, *map(str, [*too_large, *sorted(request.uploads)])],
     }
 
 
@@ -84,13 +80,13 @@ def _pictured(recipe: Recipe) -> list[str | None]:
     return [recipe.image, recipe.control.image if recipe.control else None, *own]
 
 
-def _view(frames: list[Image.Image], result: Result, shelf: Shelf) -> dict[str, Any]:
-    """Several outputs come as a strip, which gets a row of its own."""
-    zoom, path = max(1, SMALL // min(frames[0].size)), _new_path(result, shelf)
+def _view(frames: list[Image.Image], result: Result) -> dict[str, Any]:
+    """Save frames as a picture or a video, and return its path and how to display it."""
+    zoom, path = max(1, SMALL // min(frames[0].size)), _new_path(result)
     if result.is_video:  # before encoding, which would blur small frames' colours
         size = (frames[0].width * zoom, frames[0].height * zoom)
         frames = [frame.resize(size, Image.Resampling.NEAREST) for frame in frames]
-    shelf.expire(*dataclasses.replace(result.showing(frames), sound=result.sound).save(path))
+    file_cache.expire(*dataclasses.replace(result.showing(frames), sound=result.sound).save(path))
     return {
         "path": str(path),
         "is_video": result.is_video,
@@ -99,5 +95,5 @@ def _view(frames: list[Image.Image], result: Result, shelf: Shelf) -> dict[str, 
     }
 
 
-def _new_path(result: Result, shelf: Shelf) -> Path:
-    return shelf.new_path(naming.stem_of(result.recipe) + result.suffix)
+def _new_path(result: Result) -> Path:
+    return file_cache.new_path(naming.stem_of(result.recipe) + result.suffix)

@@ -1,4 +1,4 @@
-"""What the page's visitors may run, and running it: plain and processed, one visitor at a time."""
+"""Checks a visitor's request against what the page offers, and runs it plain and processed."""
 
 import contextlib
 import dataclasses
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from tqdm import tqdm
 
 from diffattn.core.steps.modular import progress_owners
-from diffattn.errors import DiffAttnError, ModelError, SettingError, suggest
+from diffattn.errors import ModelError, SettingError, suggest
 from diffattn.extend import Settings, Workflow
 from diffattn.extend.report import Entry
 from diffattn.images.pictures import is_inline, only_inline
@@ -28,83 +28,97 @@ from diffattn.prompts.words import Word
 from diffattn.protocols import Pipeline
 from diffattn.recipe import catalogue, inputs, stored
 from diffattn.recipe.emphasis import prompts_of, texts_of, unweighted, without_markup
-from diffattn.recipe.model import Recipe
+from diffattn.recipe.model import OPTIONS, Recipe
 from diffattn.ui.pattern import PatternRecorder
 
 MOST_WORDS = 100
+# The settings that may only name what was given at launch, and what messages call each.
+_OFFERED = {
+    "model": "model",
+    "loras": "LoRA",
+    "embeddings": "embedding",
+    "parts": "part",
+    "base": "base",
+    "ip_adapter": "IP-Adapter",
+}
 
-Progress = Callable[[float, str], object]
+Progress = Callable[[float, str], object]  # takes the share that is done, and a text
 
 
 class Cancelled(Exception):
-    pass
+    """A progress callback raises this to stop a comparison."""
 
 
-@dataclasses.dataclass(eq=False)
-class Order:
+class Request(NamedTuple):
+    """Holds what a visitor asks to have run."""
+
     recipe: Recipe
-    uploads: frozenset[Path] = frozenset()  # the only files that it may name
+    uploads: frozenset[Path] = frozenset()  # the only files that the recipe may name
     wants_maps: bool = True
-    is_cancelled: bool = False
-    is_over: bool = False
 
 
 class Side(NamedTuple):
+    """Holds the plain or the processed half of a comparison."""
+
     result: Result
     seconds: float
     maps: dict[str, tuple[Observer, str]]  # by what the page calls each
 
 
 class Comparison(NamedTuple):
+    """Holds the plain and the processed result of one seed."""
+
     plain: Side
     processed: Side  # the same, if nothing in the recipe acts
     pattern: PatternRecorder
     note: str
 
     def labels(self) -> list[str]:
-        """Of the maps that both sides have."""
+        """List the labels of the maps that both sides have."""
         return [label for label in self.processed.maps if label in self.plain.maps]
 
     def did_nothing(self, entry: Entry) -> bool:
-        """Emphasis may act on the text or its embeddings, and then edits no step."""
+        """Tell whether a processor had no effect. Emphasis can have one without editing a step."""
         recipe = self.processed.result.recipe
         has_markup = any(without_markup(recipe, text) != text for text in texts_of(recipe))
         return not (entry.steps or (entry.processor == Emphasis.__name__ and has_markup))
 
 
 class _PromptMaps(Maps):
-    """Maps of whichever words reach the model."""
+    """Records maps like `Maps`, but accepts words that do not reach the model."""
 
     def required_words(self) -> Sequence[Word]:
         return ()
 
 
-class Studio:
+class Runner:
+    """Keeps one pipeline loaded, and runs visitors' requests on it one at a time."""
+
     def __init__(
         self,
         models: Sequence[str] = (),
         loras: Sequence[str] = (),
         embeddings: Sequence[str] = (),
+        parts: Sequence[str] = (),
+        bases: Sequence[str] = (),
+        ip_adapters: Sequence[str] = (),
         device: str | None = None,
         dtype: str | None = None,
         offload: str | None = None,
         compile: bool = False,
-        parts: Sequence[str] = (),
-        bases: Sequence[str] = (),
-        ip_adapters: Sequence[str] = (),
     ) -> None:
         bundled = [f"demo:{folder.name}" for folder in sorted(pipelines.DEMOS.iterdir())]
+        models = [*dict.fromkeys([*models, *bundled])]
         parts = [re.sub(r"^\w+=", "", each) for each in parts]
         self._names: dict[str, str] = {}  # by path, what visitors call each local file on offer
-        self.models = self._offer([*dict.fromkeys([*models, *bundled])])
-        self.loras, self.embeddings = self._offer(loras), self._offer(embeddings)
-        self.parts, self.bases = self._offer(parts), self._offer(bases)
-        self.ip_adapters = self._offer(ip_adapters)
-        is_file = Path(self.models[0]).suffix.lower() in sources.WEIGHTS
-        base = self.bases[0] if bases and is_file else None
-        self.default = Recipe(model=self.models[0], base=base, dtype=dtype, seed=0)
+        given = (models, loras, embeddings, parts, bases, ip_adapters)
+        self.offers = dict(zip(_OFFERED, map(self._offer, given), strict=True))
+        model = self.offers["model"][0]
+        is_file = Path(model).suffix.lower() in sources.WEIGHTS
+        base = self.offers["base"][0] if bases and is_file else None
+        self.default = Recipe(model=model, base=base, dtype=dtype, seed=0)
         self._machine = (device, offload, compile)
-        self._turn = threading.Lock()
+        self._lock = threading.Lock()
         self._loaded: dict[Hashable, Any] = {}
 
     def _offer(self, sources: Sequence[str]) -> list[str]:
@@ -120,40 +134,30 @@ class Studio:
         """Rewrite a message for a visitor, so that it shows no path of a file on offer."""
         return inputs.without_folders(text, self._names)
 
-    def vet(self, order: Order) -> None:
+    def _check_access(self, request: Request) -> None:
         """Refuse whatever would make the server read something that it was not given."""
-        for settings in (order.recipe, *order.recipe.methods):
+        for settings in (request.recipe, *request.recipe.methods):
             for _, reason in self.not_offered(settings):
                 raise SettingError(reason)
-        if any(Path(each) not in order.uploads for each in files_of(order.recipe)):
+        if any(Path(each) not in request.uploads for each in files_of(request.recipe)):
             raise SettingError("This page reads no files that a recipe names. Upload them.")
 
     def not_offered(self, settings: Settings) -> Iterator[tuple[str, str]]:
-        """Each setting of a recipe or a method that names what was not named at launch, and why."""
-        offers = {
-            "model": self.models,
-            "LoRA": self.loras,
-            "embedding": self.embeddings,
-            "part": self.parts,
-            "base": self.bases,
-            "IP-Adapter": self.ip_adapters,
-        }
+        """Yield each setting that names something not given at launch, with a message for it."""
         for setting, kind, name in _sources_in(settings):
-            if self._names.get(name, name) not in offers[kind]:
-                yield (
-                    setting,
-                    (
-                        f"This page does not offer the {kind} {name!r}; it would have to be named "
-                        f"with --{kind.lower()} at launch. {suggest(name, offers[kind])}"
-                    ),
+            if self._names.get(name, name) not in self.offers[kind]:
+                reason = (
+                    f"This page does not offer the {_OFFERED[kind]} {name!r}; it would have to be "
+                    f"named with --{OPTIONS[kind].flag} at launch."
                 )
+                yield setting, f"{reason} {suggest(name, self.offers[kind])}"
 
     def as_offered(self, recipe: Recipe) -> Recipe:
         """Replace the paths of files on offer in a recipe with the names that the page shows."""
         return _renamed(recipe, self._names)
 
     def pipeline(self, recipe: Recipe) -> Any:
-        """One is kept, since two real models seldom fit."""
+        """Return a recipe's pipeline. Only the latest is kept, since two real models seldom fit."""
         recipe = self.with_paths(recipe)
         if (key := preparing.pipeline_key(recipe)) not in self._loaded:
             preparing.check(recipe)  # a mistake must not cost the model that is loaded
@@ -162,21 +166,19 @@ class Studio:
             self._loaded[key] = preparing.load_for(recipe, *self._machine)
             inputs.digests(stored.paths_of(recipe))  # so that no run's time includes that
             if base := preparing.base_of(self._loaded[key]):  # the outputs name it
-                self.bases = [*dict.fromkeys([*self.bases, *self._offer([base])])]
+                self.offers["base"] = [*dict.fromkeys(self.offers["base"] + self._offer([base]))]
         return self._loaded[key]
 
-    def compare(self, order: Order, progress: Progress) -> Comparison:
-        self.vet(order)
-        recipe = order.recipe
-        with self._turn, only_inline():
-            if order.is_cancelled:
-                raise Cancelled
-            progress(0, f"Loading {recipe.model}")
-            run = _Run(self.pipeline(recipe), order, progress, 2 if acting_in(recipe) else 1)
+    def compare(self, request: Request, progress: Progress) -> Comparison:
+        """Run a request with its methods and without them, and call `progress` at each step."""
+        self._check_access(request)
+        with self._lock, only_inline():
+            progress(0, f"Loading {request.recipe.model}")
+            pipe = self.pipeline(request.recipe)
             try:
-                return run.compare(self.with_paths(recipe))
+                return _compare(pipe, self.with_paths(request.recipe), request.wants_maps, progress)
             except BaseException:
-                devices.release(run.pipe)
+                devices.release(pipe)
                 raise
 
 
@@ -193,20 +195,23 @@ def _renamed(recipe: Recipe, names: Mapping[str, str]) -> Recipe:
 
 
 def _sources_in(settings: Settings) -> Iterator[tuple[str, str, str]]:
-    """What would be loaded for it: the setting, the kind and the name."""
+    """Yield the setting, the key in `_OFFERED` and the name of each thing that would be loaded."""
     if isinstance(settings, Workflow):
         yield from ((key, "model", name) for key, name in settings.models().items())
-    if isinstance(recipe := settings, Recipe):
-        yield "model", "model", recipe.model
-        yield from (("loras", "LoRA", each.name) for each in recipe.loras)
-        yield from (("embeddings", "embedding", name) for name in recipe.embeddings)
-        yield from (("parts", "part", name) for name in recipe.parts.values() if name != NO_PART)
-        yield from (("base", "base", name) for name in [recipe.base] if name)
-        yield from (("ip_adapter", "IP-Adapter", name) for name in [recipe.ip_adapter] if name)
+    if isinstance(settings, Recipe):
+        names: dict[str, Sequence[str | None]] = {
+            "model": [settings.model],
+            "loras": [each.name for each in settings.loras],
+            "embeddings": settings.embeddings,
+            "parts": [name for name in settings.parts.values() if name != NO_PART],
+            "base": [settings.base or None],
+            "ip_adapter": [settings.ip_adapter or None],
+        }
+        yield from ((key, key, name) for key in names for name in names[key] if name is not None)
 
 
 def files_of(recipe: Recipe) -> list[str]:
-    """Those that it names, for pictures or anything else."""
+    """List the files that a recipe names, for pictures or anything else."""
     pictures = [
         recipe.image,
         recipe.mask,
@@ -229,7 +234,7 @@ def _leaves(value: Any) -> list[Any]:
     return [value]
 
 
-def with_named_upload(result: Result, recipe: Recipe) -> Result:
+def _with_named_upload(result: Result, recipe: Recipe) -> Result:
     """Make a result name the starting picture that `recipe` holds, as it would name any file."""
     if not recipe.image:
         return result
@@ -237,7 +242,7 @@ def with_named_upload(result: Result, recipe: Recipe) -> Result:
         result,
         recipe=result.recipe.changed(image=stored.START_NAME),
         inputs=result.inputs | {stored.START_NAME: stored.pixel_digest(recipe.image)},
-        later=tuple(with_named_upload(each, recipe) for each in result.later),
+        later=tuple(_with_named_upload(each, recipe) for each in result.later),
     )
 
 
@@ -247,68 +252,64 @@ def _words_of(recipe: Recipe) -> list[str]:
 
 
 def _has_map(result: Result, observer: Observer, label: str) -> bool:
-    """A word that was truncated away has none, and nor has one that only a by-product shows."""
+    """Tell whether a word has a map. One that was cut off, or is only in a by-product, has none."""
     places = {each.place_in(observer) for each in result.outputs} - {None}
     return any(observer[label][place].any() for place in places)
 
 
-class _Run:
-    def __init__(self, pipe: Pipeline, order: Order, progress: Progress, passes: int) -> None:
-        self.pipe, self._order, self._progress, self._passes = pipe, order, progress, passes
+def _compare(pipe: Pipeline, recipe: Recipe, wants_maps: bool, progress: Progress) -> Comparison:
+    titles = ["Processed", "Plain"] if acting_in(recipe) else ["Plain"]
 
-    def compare(self, recipe: Recipe) -> Comparison:
-        words, note = _words_of(recipe) if self._order.wants_maps else [], ""
-        pattern = PatternRecorder()
-        is_sparse = any(each.required_kernel() == "own" for each in recipe.processors)
-        # The processed one goes first, so that a mistake shows at once.
-        with pattern if is_sparse else contextlib.nullcontext():
-            try:
-                processed = self._side(recipe, words, 0)
-            except DiffAttnError as error:
-                if not words or not isinstance(error, ModelError | SettingError):
-                    raise
-                words, note = [], f"There are no word maps. {error}"
-                processed = self._side(recipe, words, 0)
-        if self._passes == 1:
-            return Comparison(processed, processed, pattern, note)
-        plain = plain_of(recipe)
-        # Observers of its own, since each holds only its latest generation.
-        watching = [each.from_settings(dict(each)) for each in plain.processors]
-        plain = plain.changed(seed=processed.result.recipe.seed, processors=watching)
-        return Comparison(self._side(plain, words, 1), processed, pattern, note)
-
-    def _side(self, recipe: Recipe, words: list[str], number: int) -> Side:
-        own = [_PromptMaps(words=tuple(words))] if words else []
-        start = time.perf_counter()
-        with self._watching(number, "Processed" if number + 1 < self._passes else "Plain"):
-            result = generate.generate(self.pipe, recipe, own)
-        seconds = time.perf_counter() - start
-        maps = {
-            label if each in own else f"{type(each).__name__}: {label}": (each, label)
-            for each in (*own, *recipe.processors)
-            if isinstance(each, Observer) and each.has_maps
-            for label in each.labels
-            if _has_map(result, each, label)
-        }
-        return Side(with_named_upload(result, recipe), seconds, maps)
-
-    @contextlib.contextmanager
-    def _watching(self, number: int, label: str) -> Iterator[None]:
-        """Through the progress bar, which every pipeline has, unlike a step callback."""
-
+    def side(number: int, recipe: Recipe, words: list[str]) -> Side:
         def on_step(step: int, steps: int) -> None:
-            if self._order.is_cancelled:
-                raise Cancelled
-            self._progress((number + step / steps) / self._passes, f"{label}: {step} of {steps}")
+            progress((number + step / steps) / len(titles), f"{titles[number]}: {step} of {steps}")
 
-        def bar(iterable: Any = None, total: Any = None) -> _Bar:
-            return _Bar(on_step, iterable, total)
+        with _reporting_steps(pipe, on_step):
+            return _generate(pipe, recipe, words)
 
-        with contextlib.ExitStack() as undo:
-            for owner in progress_owners(self.pipe):
-                owner.progress_bar = bar
-                undo.callback(delattr, owner, "progress_bar")
-            yield
+    words, note, pattern = _words_of(recipe) if wants_maps else [], "", PatternRecorder()
+    is_sparse = any(each.required_kernel() == "own" for each in recipe.processors)
+    # The processed one goes first, so that a mistake shows at once.
+    with pattern if is_sparse else contextlib.nullcontext():
+        try:
+            processed = side(0, recipe, words)
+        except (ModelError, SettingError) as error:
+            if not words:
+                raise
+            words, note = [], f"There are no word maps. {error}"
+            processed = side(0, recipe, words)
+    if len(titles) == 1:
+        return Comparison(processed, processed, pattern, note)
+    plain = plain_of(recipe)
+    # Observers of its own, since each holds only its latest generation.
+    watching = [each.from_settings(dict(each)) for each in plain.processors]
+    plain = plain.changed(seed=processed.result.recipe.seed, processors=watching)
+    return Comparison(side(1, plain, words), processed, pattern, note)
+
+
+def _generate(pipe: Pipeline, recipe: Recipe, words: list[str]) -> Side:
+    own = [_PromptMaps(words=tuple(words))] if words else []
+    start = time.perf_counter()
+    result = generate.generate(pipe, recipe, own)
+    seconds = time.perf_counter() - start
+    maps = {
+        label if each in own else f"{type(each).__name__}: {label}": (each, label)
+        for each in (*own, *recipe.processors)
+        if isinstance(each, Observer) and each.has_maps
+        for label in each.labels
+        if _has_map(result, each, label)
+    }
+    return Side(_with_named_upload(result, recipe), seconds, maps)
+
+
+@contextlib.contextmanager
+def _reporting_steps(pipe: Pipeline, on_step: Callable[[int, int], None]) -> Iterator[None]:
+    """Call `on_step` from the progress bar, which every pipeline has, unlike a step callback."""
+    with contextlib.ExitStack() as undo:
+        for owner in progress_owners(pipe):
+            owner.progress_bar = lambda iterable=None, total=None: _Bar(on_step, iterable, total)
+            undo.callback(delattr, owner, "progress_bar")
+        yield
 
 
 class _Bar(tqdm):

@@ -1,4 +1,4 @@
-"""A recipe as Python and as a command."""
+"""Writes a recipe as Python code or as a command, for the visitor to copy."""
 
 import json
 import re
@@ -9,14 +9,14 @@ import diffattn
 from diffattn.extend import Settings
 from diffattn.images.pictures import INLINE
 from diffattn.recipe import catalogue, features, plugins
-from diffattn.recipe.model import Recipe
+from diffattn.recipe.model import OPTIONS, Recipe
 
 # A drawn mask is shorter, and a photograph would not fit on a command line.
 _LONG_PICTURE = re.compile(re.escape(INLINE) + r"[\w+/=]{20000,}")
 
 
 def _chosen(recipe: Recipe) -> dict[str, Any]:
-    """The settings that differ from a recipe's defaults, and always the model."""
+    """Return the settings that differ from the defaults, and always the prompt and the model."""
     settings: dict[str, Any] = {"prompt": recipe.prompt, "model": recipe.model}
     apart = {"processors", "workflow", "loras"}
     settings |= recipe.model_dump(exclude_defaults=True, exclude=apart)
@@ -27,7 +27,7 @@ def _chosen(recipe: Recipe) -> dict[str, Any]:
 
 
 def long_pictures(recipe: Recipe) -> dict[str, str]:
-    """The name of the file that each becomes."""
+    """Return a file name for each inline picture that is too long for a command line."""
     found = dict.fromkeys(_LONG_PICTURE.findall(recipe.model_dump_json()))
     return {text: f"upload-{number}.png" for number, text in enumerate(found, 1)}
 
@@ -39,11 +39,14 @@ def _with_files(text: str, recipe: Recipe) -> str:
 
 
 def as_python(recipe: Recipe) -> str:
-    homes: dict[str, set[str]] = {"diffattn": {"Recipe"}}
+    """Return a Python program that runs the recipe."""
+    imports: dict[str, set[str]] = {"diffattn": {"Recipe"}}
     for cls in map(type, recipe.methods):
-        home = "diffattn" if getattr(diffattn, cls.__name__, None) is cls else cls.__module__
-        homes.setdefault(home, set()).add(cls.__name__)
-    lines = [f"from {home} import {', '.join(sorted(homes[home]))}" for home in sorted(homes)]
+        module = "diffattn" if getattr(diffattn, cls.__name__, None) is cls else cls.__module__
+        imports.setdefault(module, set()).add(cls.__name__)
+    lines = [
+        f"from {module} import {', '.join(sorted(imports[module]))}" for module in sorted(imports)
+    ]
     lines += ["", "recipe = Recipe(", *(f"    {k}={v!r}," for k, v in _chosen(recipe).items())]
     if recipe.workflow:
         lines.append(f"    workflow={_call(recipe.workflow)},")
@@ -61,27 +64,33 @@ def _call(method: Settings) -> str:
 
 
 def as_command(recipe: Recipe) -> str:
-    """For a POSIX shell."""
+    """Return the `diffattn generate` command that runs the recipe, quoted for a POSIX shell."""
     settings = _chosen(recipe)
     prompt = settings.pop("prompt")
-    switches = [name for name, value in settings.items() if value is False]
-    options = [f"--no-{name.replace('_', '-')}" for name in switches if not settings.pop(name)]
-    for name, source in settings.pop("parts", {}).items():
-        options += ["--part", f"{name}={source}"]
-    for name, value in settings.pop("args", {}).items():
-        is_bare = isinstance(value, str) and features.value_of(value.strip()) == value
-        options += ["--arg", f"{name}={value if is_bare else json.dumps(value)}"]
-    for name in ("lora", "embedding"):
-        options += [word for each in settings.pop(f"{name}s", ()) for word in (f"--{name}", each)]
-    for name, value in settings.items():
-        text = "x".join(map(str, value)) if name == "size" else str(value)
-        options += [f"--{name.replace('_', '-')}", text]
+    options = [word for name, value in settings.items() for word in _flags(name, value)]
     for module in sorted({type(each).__module__ for each in recipe.methods} & {*plugins.LOADED}):
         options += ["--plugin", plugins.LOADED[module].name]
     for method in recipe.methods:
-        options += [
-            "--workflow" if method is recipe.workflow else "--use",
-            catalogue.to_use(method),
-        ]
+        flag = "--workflow" if method is recipe.workflow else "--use"
+        options += [flag, catalogue.to_use(method)]
     words = [*options, "--", prompt] if prompt.startswith("-") else [prompt, *options]
     return _with_files(shlex.join(["diffattn", "generate", *words]), recipe)
+
+
+def _flags(name: str, value: Any) -> list[str]:
+    """Return the words of a command line that give a recipe's setting this value."""
+    flag = OPTIONS[name].flag
+    if isinstance(value, bool):
+        return [f"--{flag}" if value else f"--no-{flag}"]
+    if name == "args":
+        value = {key: _argument_text(each) for key, each in value.items()}
+    if isinstance(value, dict):
+        value = [f"{key}={each}" for key, each in value.items()]
+    elif OPTIONS[name].type != list[str]:
+        value = ["x".join(map(str, value)) if name == "size" else str(value)]
+    return [word for each in value for word in (f"--{flag}", each)]
+
+
+def _argument_text(value: Any) -> str:
+    is_bare = isinstance(value, str) and features.value_of(value.strip()) == value
+    return value if is_bare else json.dumps(value)

@@ -1,4 +1,4 @@
-"""A prompt as the model will read it: tokens, chunks and weights. It loads tokenizers alone."""
+"""Splits a prompt into tokens, chunks and weights for the page, with the tokenizers alone."""
 
 import functools
 import json
@@ -50,7 +50,7 @@ def _readers(model: str, base: str | None, replaced: tuple[tuple[str, str], ...]
 
 
 def describe(recipe: Recipe, text: str, branch: str = "positive") -> list[dict[str, Any]]:
-    """For each text encoder that reads it otherwise than those before."""
+    """Return a prompt's tokens and weights for each text encoder that splits it differently."""
     prompt = markup.parse(text, grammar_of(recipe)) if recipe.emphasis else Marked(text)
     weights, described = _weights(recipe, prompt, branch), []
     readers = _readers(recipe.model, recipe.base, tuple(recipe.parts.items()))
@@ -70,7 +70,7 @@ def describe(recipe: Recipe, text: str, branch: str = "positive") -> list[dict[s
 
 
 def _split(reader: _Reader, recipe: Recipe, text: str) -> tuple[list[list[Token]], list[Token]]:
-    """The chunks, and what is cut off."""
+    """Return a text's tokens in chunks, and the tokens that are cut off."""
     tokenizer, length = reader.tokenizer, recipe.args.get(_LENGTH, reader.length)
     if reader.name == "CLIP" and recipe.chunks:
         return chunks.chunked(tokenizer, text), []
@@ -86,7 +86,7 @@ def _split(reader: _Reader, recipe: Recipe, text: str) -> tuple[list[list[Token]
 
 
 def _weights(recipe: Recipe, prompt: Marked, branch: str) -> list[float]:
-    """Of each character."""
+    """Return the weight of each character of a prompt, from its markup and any Reweight."""
     weights, spans = [1.0] * len(prompt.text), list(prompt.spans)
     for each in recipe.processors:
         if isinstance(each, Reweight) and each.branch in (branch, "both"):
@@ -98,7 +98,7 @@ def _weights(recipe: Recipe, prompt: Marked, branch: str) -> list[float]:
 
 
 def _words(tokens: Sequence[Token], text: str, weights: Sequence[float]) -> list[dict[str, Any]]:
-    """Each with its weight, and its tokens' texts. A character of several tokens shows once."""
+    """Group tokens into words, each with its weight. A character of several tokens shows once."""
     words: list[dict[str, Any]] = []
     end = 0
     for _, start, stop in tokens:

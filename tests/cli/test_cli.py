@@ -16,7 +16,8 @@ from diffattn.kernels import backends
 from diffattn.loading import embeddings
 from diffattn.loading.pipelines import set_call_defaults
 from diffattn.recipe.catalogue import parse_use
-from diffattn.recipe.model import Recipe
+from diffattn.recipe.model import OPTIONS, Recipe
+from diffattn.recipe.options import options_of
 from tests import tiny
 from tests.command import command, pixels  # noqa: F401
 
@@ -226,6 +227,22 @@ def test_mistakes_get_one_line_and_write_nothing(diffattn, arguments, message):
 )
 def test_use(text, expected):
     assert parse_use(text).model_dump() == expected.model_dump()
+
+
+def test_every_field_of_a_recipe_has_a_flag_with_help(diffattn):
+    words = diffattn("generate", "--help")[1].split()
+    assert Recipe.model_fields.keys() - OPTIONS.keys() == {"version", "tuned"}
+    assert all(x.help and f"--{x.flag}" in words for x in OPTIONS.values() if x.name != "prompt")
+
+
+def test_a_new_field_needs_only_a_type_and_a_docstring():
+    class Later(Recipe):
+        clip_skip: int | None = None
+        """The number of layers to skip."""
+
+    option = options_of(Later, without=set())["clip_skip"]
+    assert (option.flag, option.label, option.type) == ("clip-skip", "Clip skip", int)
+    assert option.help == "The number of layers to skip."
 
 
 def test_list_shows_every_setting(diffattn):

@@ -24,8 +24,8 @@ playwright = pytest.importorskip("playwright.sync_api", reason="it drives the br
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="there is no chromium on PATH")
 
-from diffattn.ui.runner import Studio  # noqa: E402
-from diffattn.ui.serve import serving  # noqa: E402
+from diffattn.ui.page import serving  # noqa: E402
+from diffattn.ui.runner import Runner  # noqa: E402
 from tests.ui.visitor import Visitor  # noqa: E402
 
 expect = playwright.expect
@@ -66,18 +66,18 @@ def lora(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def studio(tmp_path_factory, lora):
+def runner(tmp_path_factory, lora):
     case, folder = tiny.CASES["wan"], tmp_path_factory.mktemp("wan")
     pipelines.set_call_defaults(pipe := case.pipe(), case.arguments)
     pipe.save_pretrained(folder)
-    return Studio(["demo:dit", str(folder)], [str(lora)], device="cpu")
+    return Runner(["demo:dit", str(folder)], [str(lora)], device="cpu")
 
 
 @pytest.fixture(scope="module")
-def server(studio, tmp_path_factory):
+def server(runner, tmp_path_factory):
     (path := tmp_path_factory.mktemp("plugin") / "softening.py").write_text(PLUGIN)
     plugins.load(path)
-    with serving(studio) as blocks:
+    with serving(runner) as blocks:
         yield blocks
 
 
@@ -116,7 +116,7 @@ def visit(context, server):
     assert not mishaps
 
 
-def test_compose_generate_inspect_save_and_load(visit, studio, tmp_path):
+def test_compose_generate_inspect_save_and_load(visit, runner, tmp_path):
     me = visit()
     me.click("Remove", me.card("Reweight"))
     me.field("density").fill("0.5")
@@ -131,7 +131,7 @@ def test_compose_generate_inspect_save_and_load(visit, studio, tmp_path):
     recipe = Recipe(prompt="a red circle and a blue square", seed=7, steps=4, processors=stack)
     assert me.stored(tmp_path).processors == recipe.processors
     for side, wanted in (("processed", recipe), ("plain", recipe.changed(processors=()))):
-        (frame,) = generate.generate(studio.pipeline(wanted), wanted).frames
+        (frame,) = generate.generate(runner.pipeline(wanted), wanted).frames
         assert np.abs(me.picture(f"#result-{side}") - frame).mean() < 0.1
     picture = me.page.locator("#result-processed img")
     expect(picture).to_have_css("image-rendering", "pixelated")
@@ -263,7 +263,7 @@ def test_whatever_acts_is_visible_and_whatever_would_not_says_so(visit, tmp_path
     me = visit()
     (tmp_path / "a.yaml").write_text("{prompt: a red circle, frames: 8, size: 32x32, steps: 2}")
     me.load(tmp_path / "a.yaml")
-    expect(me.drawer()).to_contain_text("Size 32x32 · Steps 2 · Frames 8")
+    expect(me.drawer()).to_contain_text("Steps 2 · Size 32x32 · Frames 8")
     me.is_refused(me.control("Frames"), "makes pictures")
     me.click("Clear it")
     expect(me.drawer()).not_to_contain_text("Frames")
@@ -340,9 +340,9 @@ def test_a_prompt_and_a_lora_for_each_region_of_which_only_those_on_offer_are_re
     assert not changed[24:].any()
 
 
-def test_a_video_with_the_processor_of_a_plugin(visit, studio):
+def test_a_video_with_the_processor_of_a_plugin(visit, runner):
     me = visit()
-    me.field("Model").select_option(studio.models[1])
+    me.field("Model").select_option(runner.offers["model"][1])
     me.field("Prompt").fill("a cow")
     me.click("Remove", me.card("Reweight"))
     me.add("Soften")
@@ -461,8 +461,8 @@ def test_it_is_private_unless_asked(server):
     )
 
 
-def test_a_password_keeps_others_out(browser, studio):
-    with serving(studio, password="sésame") as blocks, browser.new_context() as context:
+def test_a_password_keeps_others_out(browser, runner):
+    with serving(runner, password="sésame") as blocks, browser.new_context() as context:
         client, address = context.request, blocks.local_url
         for password, status in (("wrong", 401), ("sésame", 200)):
             client.post(f"{address}login", form={"username": "me", "password": password})
@@ -472,6 +472,6 @@ def test_a_password_keeps_others_out(browser, studio):
                 "component_id": next(iter(blocks.blocks)),
                 "fn_name": "answer",
             }
-            asked["data"] = {"ask": "follow", "ticket": "a"}
+            asked["data"] = {"ask": "poll", "job_id": "a"}
             answer = client.post(f"{address}gradio_api/component_server/", data=asked)
             assert answer.status == status

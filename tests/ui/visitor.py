@@ -21,7 +21,7 @@ class Visitor:
         return self.page.get_by_label(label, exact=True).locator("visible=true").first
 
     def control(self, label):
-        """With its remarks."""
+        """Return the control with this label, with its messages."""
         own = self.page.locator("label", has_text=re.compile(f"^{label}$"))
         return self.page.locator(".control").filter(has=own).first
 

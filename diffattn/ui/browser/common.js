@@ -69,14 +69,14 @@ addEventListener(
 );
 
 // The server. A request is repeated until it is answered, so losing the network loses nothing.
-class Line {
-  constructor(server, upload, onReach) {
-    Object.assign(this, { server, send: upload, onReach });
+class Server {
+  constructor(gradio, upload, onReach) {
+    Object.assign(this, { gradio, send: upload, onReach });
   }
 
   async ask(ask, request, isWanted = () => true) {
     while (isWanted()) {
-      const answer = await this.server.answer({ ask, ...request });
+      const answer = await this.gradio.answer({ ask, ...request });
       await handsOff;
       this.onReach(Boolean(answer));
       if (answer) return isWanted() ? answer : null;

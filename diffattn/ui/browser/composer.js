@@ -2,7 +2,7 @@
 // that what is being typed in it stays too.
 class Composer {
   controls = new Map(); // by address
-  cards = new Map(); // by id: {element, remarks, drawer, up, down}
+  cards = new Map(); // by id: {element, messages, drawer, up, down}
 
   constructor(plan, page) {
     Object.assign(this, { plan, page });
@@ -123,7 +123,7 @@ class Composer {
     for (const name of this.plan.kinds[kind].needs) this.open(name);
   }
 
-  // The changes of a remark's button.
+  // The changes of a message's button.
   apply(changes) {
     this.page.remember();
     for (const [address, value] of Object.entries(changes)) {
@@ -167,7 +167,7 @@ class Composer {
     drawer.element.hidden = !drawer.controls.length && !about;
     const up = button("↑", () => this.move(card, -1), { title: "Move up" });
     const down = button("↓", () => this.move(card, 1), { title: "Move down" });
-    const remarks = make("div", { className: "remarks" });
+    const messages = make("div", { className: "messages" });
     const element = make(
       "section",
       { className: "card stack", "data-at": card.id },
@@ -179,7 +179,7 @@ class Composer {
         button("Remove", () => this.remove(card)),
       ),
       hint(`${kind.summary} ${kind.verdict}`),
-      remarks,
+      messages,
       make(
         "div",
         { className: "controls" },
@@ -187,14 +187,14 @@ class Composer {
       ),
       drawer.element,
     );
-    return { element, remarks, drawer, up, down };
+    return { element, messages, drawer, up, down };
   }
 
   placeOf(address) {
     return this.controls.get(address) ?? this.cards.get(address);
   }
 
-  // The names of a remark's place that its text does not give.
+  // The names of a message's place that its text does not give.
   titleOf({ at, text }) {
     const card = this.state.cards.find(each => each.id === at.split(".")[0]);
     const names = [card?.kind, this.controls.get(at)?.plan.label];
@@ -208,7 +208,7 @@ class Composer {
 
   reveal(address) {
     this.open(address);
-    this.placeOf(address)?.remarks.scrollIntoView({ block: "center" });
+    this.placeOf(address)?.messages.scrollIntoView({ block: "center" });
   }
 
   summarise() {
@@ -217,13 +217,13 @@ class Composer {
     }
   }
 
-  showRemarks(remarks) {
+  showMessages(messages) {
     for (const [address, place] of [...this.controls, ...this.cards]) {
-      const own = remarks.filter(each => each.at === address);
+      const own = messages.filter(each => each.at === address);
       const unique = [...new Map(own.map(each => [each.text, each])).values()];
       if (isSame(unique, place.shown ?? [])) continue;
       place.shown = unique;
-      place.remarks.replaceChildren(...unique.map(each => this.remark(each)));
+      place.messages.replaceChildren(...unique.map(each => this.message(each)));
       if (place.input) place.input.ariaInvalid = own.some(each => each.kind === "problem");
     }
     for (const drawer of this.element.querySelectorAll("details.drawer")) {
@@ -231,7 +231,7 @@ class Composer {
     }
   }
 
-  remark({ kind, text, offers = {} }) {
+  message({ kind, text, offers = {} }) {
     const buttons = Object.entries(offers).map(([label, offer]) =>
       button(label, typeof offer === "function" ? offer : () => this.apply(offer)),
     );

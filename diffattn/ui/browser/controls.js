@@ -11,10 +11,10 @@ class Control {
       plan.kind === "switch" ? [body, label] : label,
       plan.help && hint(plan.help),
       plan.kind !== "switch" && body,
-      // Below it, so that a remark does not move what is being typed in or drawn on.
-      (this.remarks = make("div", { className: "remarks", id: `remarks-${address}` })),
+      // Below it, so that a message does not move what is being typed in or drawn on.
+      (this.messages = make("div", { className: "messages", id: `messages-${address}` })),
     );
-    this.input?.setAttribute("aria-describedby", this.remarks.id);
+    this.input?.setAttribute("aria-describedby", this.messages.id);
     this.refresh();
   }
 

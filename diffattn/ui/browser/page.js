@@ -5,13 +5,13 @@ const PAUSE = 200; // milliseconds: after a keystroke, and between questions abo
 
 class Page {
   history = []; // compositions, from before each change that took something away
-  remarks = {}; // by where they came from, since each source replaces only its own
+  messages = {}; // by where they came from, since each source replaces only its own
   revision = 0; // of the composition
   checking = new Set();
   uploads = new Set(); // those under way, for which Generate waits
 
-  constructor(root, plan, server, upload) {
-    this.line = new Line(server, upload, isReached => (this.offline.hidden = isReached));
+  constructor(root, plan, gradio, upload) {
+    this.server = new Server(gradio, upload, isReached => (this.offline.hidden = isReached));
     this.composer = new Composer(plan, this);
     this.results = new Results(this);
     root.append(this.top(plan), this.bar());
@@ -23,7 +23,7 @@ class Page {
     } catch {
       this.load(plan.first); // what was stored is damaged
     }
-    this.resume(memory.read("runs") ?? {});
+    this.resume(memory.read("jobs") ?? {});
   }
 
   top(plan) {
@@ -58,13 +58,13 @@ class Page {
       "The server does not answer. The page keeps trying, and a reload loses nothing.",
     );
     const see = () => this.results.element.scrollIntoView();
-    this.glimpse = button("Result", see, { id: "glimpse", hidden: true });
+    this.jump = button("Result", see, { id: "jump", hidden: true });
     return make(
       "div",
       { id: "bar" },
       button("Generate", () => this.generate(), { className: "primary" }),
       button("Cancel", () => this.cancel()),
-      [this.glimpse, this.status, this.progress, this.alert, this.offline],
+      [this.jump, this.status, this.progress, this.alert, this.offline],
     );
   }
 
@@ -80,7 +80,7 @@ class Page {
 
   load(composition) {
     this.composer.load(composition);
-    this.remarks = {};
+    this.messages = {};
     this.changed();
   }
 
@@ -110,8 +110,8 @@ class Page {
     // What a run said of a control stays until that changes, or the model does.
     const concernsAll = !address || address === "model";
     const concerns = ({ at }) => concernsAll || !at || `${address}.`.startsWith(`${at}.`);
-    this.remarks.run = this.remarks.run?.filter(each => !concerns(each));
-    delete this.remarks[`upload ${address}`];
+    this.messages.run = this.messages.run?.filter(each => !concerns(each));
+    delete this.messages[`upload ${address}`];
     const isKept = memory.write("composition", this.composer.state, EVERYWHERE);
     const text =
       "The browser cannot store these settings, so a reload would lose them. Save the recipe.";
@@ -128,7 +128,7 @@ class Page {
     let answer;
     while (!answer) {
       const { revision, composition } = this;
-      answer = await this.line.ask(ask, { composition }, () => this.revision === revision);
+      answer = await this.server.ask(ask, { composition }, () => this.revision === revision);
     }
     this.checking.delete(ask);
     if (ask === "tokens") this.composer.showTokens(answer.tokens ?? {});
@@ -143,9 +143,9 @@ class Page {
 
   tell(source, { problems = [], notes = [] }) {
     const as = kind => each => ({ ...each, kind });
-    this.remarks[source] = [...problems.map(as("problem")), ...notes.map(as("note"))];
-    const all = Object.values(this.remarks).flat().filter(Boolean);
-    this.composer.showRemarks(all);
+    this.messages[source] = [...problems.map(as("problem")), ...notes.map(as("note"))];
+    const all = Object.values(this.messages).flat().filter(Boolean);
+    this.composer.showMessages(all);
     // While one types, a problem shows at its control alone. After a click, in the bar too.
     const open = all.filter(each => each.kind === "problem");
     if (!open.length) this.insists = false;
@@ -173,13 +173,14 @@ class Page {
     if (!this.run) this.say(this.uploads.size ? "Waiting for the upload" : "Starting", 0);
     const haveArrived = (await Promise.all(this.uploads)).every(Boolean);
     if (this.placing !== turn) return;
-    if (!haveArrived) return this.giveUp();
-    const run = { ticket: newId(), composition: this.composition };
-    const answer = await this.line.ask("generate", run, () => this.placing === turn);
+    if (!haveArrived) return this.abortStart();
+    const run = { id: newId(), composition: this.composition };
+    const question = { job_id: run.id, composition: run.composition };
+    const answer = await this.server.ask("generate", question, () => this.placing === turn);
     if (!answer) return this.drop(run);
     this.tell("run", {});
     if (answer.problems) {
-      this.giveUp();
+      this.abortStart();
       return this.refuse(answer);
     }
     this.placing = null;
@@ -188,13 +189,13 @@ class Page {
     this.follow(run);
   }
 
-  giveUp() {
+  abortStart() {
     this.placing = null;
     if (!this.run) this.say("Nothing ran.");
   }
 
   drop(run) {
-    if (run) this.line.ask("drop", { ticket: run.ticket });
+    if (run) this.server.ask("drop", { job_id: run.id });
   }
 
   cancel() {
@@ -206,14 +207,14 @@ class Page {
 
   setRun(run) {
     this.run = run;
-    memory.write("runs", { run, shown: this.shown });
+    memory.write("jobs", { run, shown: this.shown });
   }
 
   async follow(run) {
     this.setRun(run);
     let answer;
     while (
-      (answer = await this.line.ask("follow", { ticket: run.ticket }, () => this.run === run))
+      (answer = await this.server.ask("poll", { job_id: run.id }, () => this.run === run))
     ) {
       if (!answer.progress) break;
       this.say(answer.progress, answer.share);
@@ -236,16 +237,16 @@ class Page {
 
   showResult(run, answer) {
     this.shown = run;
-    this.results.show(answer.result, run.ticket);
+    this.results.show(answer.result, run.id);
     this.compareWithShown();
-    this.glimpse.hidden = false;
+    this.jump.hidden = false;
     this.say(answer.result.summary);
     if (!run.composition.fields.seed.trim()) {
       const keep = () => this.composer.apply({ seed: answer.result.seed });
       this.status.append(" ", button("Keep this seed", keep));
     }
     // A card's own note, which came before the run, says more.
-    const isNew = ({ at }) => !this.remarks.check?.some(each => each.at === at);
+    const isNew = ({ at }) => !this.messages.check?.some(each => each.at === at);
     this.tell("run", { notes: answer.notes.filter(isNew) });
   }
 
@@ -253,9 +254,9 @@ class Page {
     this.shown = shown;
     if (run) this.follow(run);
     if (!shown) return;
-    const answer = await this.line.ask(
-      "follow",
-      { ticket: shown.ticket },
+    const answer = await this.server.ask(
+      "poll",
+      { job_id: shown.id },
       () => this.shown === shown,
     );
     if (answer?.result) this.showResult(shown, answer);
@@ -263,7 +264,7 @@ class Page {
 
   async exports() {
     await Promise.all(this.uploads);
-    const answer = await this.line.ask("export", { composition: this.composition });
+    const answer = await this.server.ask("export", { composition: this.composition });
     if (answer.problems) this.refuse(answer);
     return answer.exports;
   }
@@ -291,9 +292,9 @@ class Page {
   take(control, file, use) {
     const [at, source] = [control.address, `upload ${control.address}`];
     const read = async (path, part) => {
-      const answer = await this.line.ask("take", { path, kind: control.plan.kind, part });
+      const answer = await this.server.ask("upload", { path, kind: control.plan.kind, part });
       if (answer.problems) throw new Error(answer.problems[0].text);
-      const remarks = answer.warnings.map(text => ({ at, text }));
+      const messages = answer.warnings.map(text => ({ at, text }));
       if (answer.parts) {
         const offer = x => [
           `Take its ${x} part`,
@@ -303,16 +304,16 @@ class Page {
         throw Object.assign(new Error(answer.warnings[0]), { offers });
       }
       use(answer.value);
-      this.tell(source, { notes: remarks });
+      this.tell(source, { notes: messages });
     };
     this.tell(source, { notes: [{ at, text: `Uploading ${file.name}…` }] });
-    this.uploading(source, at, async () => read(await this.line.upload(file)));
+    this.uploading(source, at, async () => read(await this.server.upload(file)));
   }
 
   open(files) {
     this.uploading("run", "", async () => {
-      const paths = await Promise.all(files.map(file => this.line.upload(file)));
-      const answer = await this.line.ask("open", { paths, composition: this.composition });
+      const paths = await Promise.all(files.map(file => this.server.upload(file)));
+      const answer = await this.server.ask("open", { paths, composition: this.composition });
       if (answer.problems) throw new Error(answer.problems[0].text);
       this.replace(answer.composition);
       if (!this.run) this.say(`Loaded ${answer.name}.`);

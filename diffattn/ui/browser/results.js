@@ -75,8 +75,8 @@ class Results {
     this.element = make(
       "div",
       { id: "results", className: "stack" },
-      part("div", "stale", "remarks"),
-      part("div", "warnings", "remarks"),
+      part("div", "stale", "messages"),
+      part("div", "warnings", "messages"),
       part("div", "pictures", "sides"),
       make(
         "div",
@@ -89,8 +89,8 @@ class Results {
     setInterval(() => this.keepInStep(), 100);
   }
 
-  show(result, ticket) {
-    [this.result, this.ticket] = [result, ticket];
+  show(result, jobId) {
+    [this.result, this.jobId] = [result, jobId];
     const { extras, words = [], warnings = [], files = [] } = result ?? {};
     const before = extras?.path ? [figure("result-extras", extras.title, extras)] : [];
     this.pictures.replaceChildren(...before, ...pair("result", result?.sides));
@@ -114,8 +114,8 @@ class Results {
     for (const each of this.words.children) each.ariaPressed = each.textContent === word;
     this.maps.replaceChildren(...(word ? pair("map") : []));
     if (!word) return;
-    const request = { ticket: this.ticket, word };
-    const answer = await this.page.line.ask("maps", request, () => this.turn === turn);
+    const request = { job_id: this.jobId, word };
+    const answer = await this.page.server.ask("maps", request, () => this.turn === turn);
     if (answer?.sides) this.maps.replaceChildren(...pair("map", answer.sides));
     else if (answer) this.maps.replaceChildren(hint(answer.problems[0].text));
   }

@@ -1,1 +1,1 @@
-"""From what a visitor has typed and drawn to a recipe, and back."""
+"""Converts between a recipe and what a visitor has typed and drawn in the page."""

@@ -1,4 +1,4 @@
-"""Notes on what is sound and yet would not do what it seems to."""
+"""Notes on valid settings that would do nothing, or did nothing in the last run."""
 
 import math
 from collections.abc import Iterator
@@ -8,39 +8,44 @@ from diffattn.extend import Sparse
 from diffattn.processors.words.emphasis import Emphasis
 from diffattn.recipe.catalogue import workflow_classes
 from diffattn.recipe.model import Recipe
-from diffattn.ui.composing.composition import Reading, Remark
+from diffattn.ui.composing.composition import ParsedForm
+from diffattn.ui.composing.wording import Message
+from diffattn.ui.runner import Comparison
 
 
-class Canvas(NamedTuple):
+class OutputShape(NamedTuple):
+    """Describes the default output of a bundled model."""
+
     side: int  # pixels, by default
     token: int  # pixels on a token's side
     frames: int = 1
 
 
 LARGE = "demo:video-large"
-CANVASES = {
-    "demo:dit": Canvas(48, 4),
-    "demo:unet": Canvas(48, 4),
-    "demo:flux": Canvas(32, 2),
-    "demo:video": Canvas(32, 4, 8),
-    LARGE: Canvas(128, 4, 8),
+SHAPES = {
+    "demo:dit": OutputShape(48, 4),
+    "demo:unet": OutputShape(48, 4),
+    "demo:flux": OutputShape(32, 2),
+    "demo:video": OutputShape(32, 4, 8),
+    LARGE: OutputShape(128, 4, 8),
 }
 
 
 def tokens_of(recipe: Recipe) -> int | None:
-    """Of a bundled model's picture. Of others the run itself tells."""
-    if not (canvas := CANVASES.get(recipe.model)):
+    """Return the number of picture tokens on a bundled model, or None on any other."""
+    if not (shape := SHAPES.get(recipe.model)):
         return None
-    sides = recipe.size or (canvas.side, canvas.side)
-    return (recipe.frames or canvas.frames) * math.prod(side // canvas.token for side in sides)
+    sides = recipe.size or (shape.side, shape.side)
+    return (recipe.frames or shape.frames) * math.prod(side // shape.token for side in sides)
 
 
-def advice(reading: Reading) -> Iterator[Remark]:
-    settings = reading.settings
-    has_own_size = settings.get("image") or reading.workflow
+def before_run(parsed: ParsedForm) -> Iterator[Message]:
+    """Yield a note for each setting that will not do what it seems to."""
+    settings = parsed.settings
+    has_own_size = settings.get("image") or parsed.workflow
     shape = {name: settings[name] for name in ("model", "size", "frames") if name in settings}
     tokens = None if has_own_size else tokens_of(Recipe.model_validate(shape))
-    for id, method in reading.methods.items():
+    for id, method in parsed.methods.items():
         if isinstance(method, Sparse) and tokens and tokens < method.min_tokens:
             offers = {"Set min tokens to 0": {f"{id}.min_tokens": "0"}}
             if method.min_tokens <= (tokens_of(Recipe(model=LARGE)) or 0):
@@ -49,11 +54,22 @@ def advice(reading: Reading) -> Iterator[Remark]:
                 f"It will do nothing here: {shape['model']} has {tokens} tokens, and layers with "
                 f"fewer than {method.min_tokens} (`min_tokens`) stay dense."
             )
-            yield Remark(id, text, offers)
+            yield Message(id, text, offers)
         if isinstance(method, Emphasis) and not settings.get("emphasis", True):
             text = "It will do nothing while `emphasis` is off."
-            yield Remark(id, text, {"Turn that on": {"emphasis": True}})
+            yield Message(id, text, {"Turn that on": {"emphasis": True}})
     if settings.get("image") and not any(
-        x.kind in workflow_classes() for x in reading.composition.cards
+        x.kind in workflow_classes() for x in parsed.composition.cards
     ):
-        yield Remark("image", "With no workflow, the model starts from this picture.")
+        yield Message("image", "With no workflow, the model starts from this picture.")
+
+
+def after_run(parsed: ParsedForm, comparison: Comparison) -> Iterator[Message]:
+    """Yield a note for each card whose processor did nothing, with the report's reason."""
+    entries = comparison.processed.result.report.entries
+    for kind in dict.fromkeys(each.processor for each in entries):
+        cards = [each for each in parsed.composition.cards if each.kind == kind]
+        for card, entry in zip(cards, (x for x in entries if x.processor == kind), strict=False):
+            if comparison.did_nothing(entry):
+                why = f": {'; '.join(entry.notes)}" if entry.notes else ""
+                yield Message(card.id, f"It did nothing in the last run{why}.")

@@ -1,73 +1,83 @@
-"""The page's one state, which the browser holds, and the order that it stands for."""
+"""The composition, which is all that a visitor has entered, and its parsing into a request."""
 
-import dataclasses
-import re
-import reprlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
-from diffattn.errors import DiffAttnError, SettingError
+from diffattn.errors import DiffAttnError
 from diffattn.extend import Settings, Workflow
 from diffattn.images.pictures import only_inline
 from diffattn.images.reading import Terms, one_job
 from diffattn.recipe import catalogue
 from diffattn.recipe.model import Recipe
-from diffattn.ui.composing.cards import Card
-from diffattn.ui.composing.controls import controls_of
+from diffattn.ui.composing.controls import controls_of, default_of
 from diffattn.ui.composing.form import GUIDES, MAPS, Form
 from diffattn.ui.composing.media import Control, File
-from diffattn.ui.file_store import Shelf
-from diffattn.ui.runner import Order, Studio
+from diffattn.ui.composing.wording import Message, reasons_by_setting
+from diffattn.ui.runner import Request, Runner
+
+
+class Card(BaseModel):
+    """Holds what was entered for one processor or workflow, which may be unfinished."""
+
+    id: str
+    kind: str  # the name of its class
+    values: dict[str, Any]  # as its controls show them
+
+    @classmethod
+    def of(cls, method: Settings, id: str) -> "Card":
+        kind, stored = type(method), method.model_dump(mode="json")
+        # A setting may leave itself out of the stored form while it has its default.
+        values = {
+            each.name: each.to_browser(stored.get(each.name, default_of(kind, each.name)))
+            for each in controls_of(kind)
+        }
+        return cls(id=id, kind=kind.__name__, values=values)
+
+    def address(self, setting: str = "") -> str:
+        """Return the name by which the browser knows this card, or one of its controls."""
+        return f"{self.id}.{setting}" if setting else self.id
 
 
 class Composition(BaseModel):
+    """Holds all that a visitor has entered. The browser keeps it, and sends it when it asks."""
+
     fields: dict[str, Any]  # as the form's controls show them
     cards: list[Card]
 
     @classmethod
-    def of(cls, recipe: Recipe, form: Form, shelf: Shelf) -> "Composition":
+    def of(cls, recipe: Recipe, form: Form) -> "Composition":
         with one_job(recipe):
-            cards = [Card.of(each, f"card{n}", shelf) for n, each in enumerate(recipe.methods)]
-            return cls(fields=form.shown(recipe, shelf), cards=cards)
+            cards = [Card.of(each, f"card{n}") for n, each in enumerate(recipe.methods)]
+            return cls(fields=form.to_browser(recipe), cards=cards)
 
 
-@dataclasses.dataclass(frozen=True)
-class Remark:
-    """A problem or a note, with the address of the control or the card that it stands beside."""
+class ParsedForm:
+    """Parses a composition into settings and methods, and lists what is wrong without a model."""
 
-    at: str
-    text: str
-    # Buttons, by label. Each gives new values by address, or a "workflow", or a "grammar".
-    offers: Mapping[str, Mapping[str, Any]] = dataclasses.field(default_factory=dict)
-
-
-class Reading:
-    """A composition's order, or else every problem that shows without the model."""
-
-    def __init__(self, given: Composition, form: Form, studio: Studio, shelf: Shelf) -> None:
-        self.composition, self.form, self._studio, self._shelf = given, form, studio, shelf
-        self.problems: list[Remark] = []
+    def __init__(self, given: Composition, runner: Runner) -> None:
+        self.composition, self._form, self._runner = given, Form(runner), runner
+        self.problems: list[Message] = []
         with one_job(Terms(*(given.fields[name] for name in Terms._fields))):
-            self.settings = self._settings()  # those of the form that are sound
+            self.settings = self._settings()  # those of the form that are valid
             built = ((card.id, self._method(card)) for card in given.cards)
             self.methods = {id: method for id, method in built if method}
         self.problems += self._unused_or_lacking()
 
-    def order(self) -> Order:
-        """Only where there are no problems. It may yet raise for what concerns the whole."""
+    def request(self) -> Request:
+        """Return the request of a form without problems. A check of the whole may still raise."""
         methods = {"processors": self.processors, "workflow": self.workflow}
         with only_inline():
             recipe = Recipe.from_settings(self.settings | methods)
-        # A File's value is a path on the shelf. Any other was typed, and the studio refuses it.
+        # A File's value is a path in the cache. Any other was typed, and the runner refuses it.
         uploads = frozenset(
             getattr(self.methods[card.id], each.name)
             for card in self.composition.cards
             for each in controls_of(type(self.methods[card.id]))
             if isinstance(each, File)
         )
-        return Order(recipe, uploads - {None}, self.composition.fields[MAPS])
+        return Request(recipe, uploads - {None}, self.composition.fields[MAPS])
 
     @property
     def processors(self) -> list[Settings]:
@@ -77,8 +87,31 @@ class Reading:
     def workflow(self) -> Workflow | None:
         return next((x for x in self.methods.values() if isinstance(x, Workflow)), None)
 
+    def locate(self, error: DiffAttnError) -> Message:
+        """Return an error as a message beside the control or the card that its `field` names."""
+        name, _, setting = (error.field or "").partition(".")
+        fields, cards = self.composition.fields, self.composition.cards
+        if len(named := [each for each in cards if each.kind == name]) == 1:
+            (card,) = named
+            return Message(card.address(setting if setting in card.values else ""), str(error))
+        # Without a card, Emphasis stands for the markup in the prompt.
+        at = name if name in fields else "prompt" if name == "Emphasis" else ""
+        is_optional = at not in ("prompt", "model") and isinstance(fields.get(at), str)
+        return Message(at, str(error), {"Clear it": {at: ""}} if is_optional and fields[at] else {})
+
+    def labels(self, at: str = "") -> dict[str, str]:
+        """Return all labels by setting. The cards' win over the form's if `at` is on a card."""
+        kinds, of_form = catalogue.all_classes(), self._form.labels
+        classes = [kinds[each.kind] for each in self.composition.cards if each.kind in kinds]
+        of_cards = {each.name: each.label for cls in classes for each in controls_of(cls)}
+        return of_form | of_cards if at and at not in of_form else of_cards | of_form
+
+    def to_browser(self, messages: Iterable[Message]) -> list[dict[str, Any]]:
+        """Return messages as the browser takes them, in the words of this form's labels."""
+        return [each.to_browser(self.labels(each.at)) for each in messages]
+
     def _settings(self) -> dict[str, Any]:
-        controls = [each for name, each in self.form.controls.items() if name != MAPS]
+        controls = [each for name, each in self._form.controls.items() if name != MAPS]
         values = self._values(controls, self.composition.fields, str)
         for name in GUIDES:
             scale, at = values.pop(f"{name}_scale", None), f"{name}_scale"
@@ -86,18 +119,17 @@ class Reading:
                 values[name] = {"image": values[name], "scale": scale or 1}
             elif scale and not self.composition.fields[name]:
                 text = f"There is no `{name}` for it. Upload one."
-                self.problems.append(Remark(at, text, {"Clear it": {at: ""}}))
-        sound = {}
-        for name, value in values.items():
-            at = f"{name}_scale" if name in GUIDES else name
-            if value is not None and self._built(Recipe, {name: value}, controls, _always(at)):
-                sound[name] = value
-        return sound
+                self.problems.append(Message(at, text, {"Clear it": {at: ""}}))
+        return {
+            name: value
+            for name, value in values.items()
+            if value is not None and self._built(Recipe, {name: value}, controls, _address(name))
+        }
 
     def _method(self, card: Card) -> Settings | None:
         if not (cls := catalogue.all_classes().get(card.kind)):
             text = "This page was launched without the plugin for it. Remove it."
-            self.problems.append(Remark(card.id, text))
+            self.problems.append(Message(card.id, text))
             return None
         controls, fields = controls_of(cls), cls.model_fields
         values = self._values(controls, card.values, card.address)
@@ -112,9 +144,9 @@ class Reading:
         values = {}
         for each in controls:
             try:
-                values[each.name] = each.value(shown[each.name], self._shelf)
+                values[each.name] = each.from_browser(shown[each.name])
             except DiffAttnError as error:
-                self.problems.append(Remark(address(each.name), str(error)))
+                self.problems.append(Message(address(each.name), str(error)))
         return values
 
     def _built(
@@ -128,58 +160,34 @@ class Reading:
             with only_inline():
                 built = cls.from_settings(values)
         except DiffAttnError as error:
-            labels = {each.name: each.label for each in controls}
-            self.problems += [Remark(address(x), why) for x, why in _reasons(error, labels).items()]
+            reasons = reasons_by_setting(error, {each.name: each.label for each in controls})
+            self.problems += [Message(address(name), why) for name, why in reasons.items()]
             return None
-        refused = [Remark(address(name), why) for name, why in self._studio.not_offered(built)]
+        refused = [Message(address(name), why) for name, why in self._runner.not_offered(built)]
         self.problems += refused
         return None if refused else built
 
-    def _unused_or_lacking(self) -> Iterator[Remark]:
+    def _unused_or_lacking(self) -> Iterator[Message]:
         fields, workflows = self.composition.fields, catalogue.workflow_classes()
         chosen = next(
             (workflows[x.kind] for x in self.composition.cards if x.kind in workflows), None
         )
         needs, takes = (chosen.needs, chosen.takes) if chosen else ((), ("image",))
         if not fields["model"]:
-            yield Remark("model", "Choose a model.")
+            yield Message("model", "Choose a model.")
         if not fields["prompt"].strip():
-            yield Remark("prompt", "Write a prompt first.")
+            yield Message("prompt", "Write a prompt first.")
         for name, empty in (("image", []), ("mask", "")):
             remove: dict[str, Any] = {"Remove it": {name: empty}}
             if chosen and name in needs and not fields[name]:
                 verb = "Paint" if name == "mask" else "Upload"
-                yield Remark(name, f"{chosen.__name__} needs a `{name}`. {verb} one.")
+                yield Message(name, f"{chosen.__name__} needs a `{name}`. {verb} one.")
             elif fields[name] and name not in (*needs, *takes):
                 who = f"{chosen.__name__} takes no" if chosen else "No workflow uses this"
                 inpaint = {"Inpaint with it": {"workflow": "Inpaint"}} if name == "mask" else {}
-                yield Remark(name, f"{who} `{name}`.", inpaint | remove)
+                yield Message(name, f"{who} `{name}`.", inpaint | remove)
 
 
-def _always(address: str) -> Callable[[str], str]:
-    return lambda _: address
-
-
-def _reasons(error: DiffAttnError, labels: Mapping[str, str]) -> dict[str, str]:
-    """By setting. The error itself tells only of the first, and in Python's names."""
-    if not isinstance(invalid := error.__context__, ValidationError):
-        return {"": str(error)}
-    reasons: dict[str, str] = {}
-    for problem in invalid.errors():
-        name = str(problem["loc"][0]) if problem["loc"] else ""
-        label = f"“{labels[name]}”" if name in labels else "It"
-        if isinstance(cause := problem.get("ctx", {}).get("error"), SettingError):
-            reason = str(cause)
-        elif problem["type"] == "missing" and len(problem["loc"]) == 1:
-            reason = f"Fill in {label}."
-        elif problem["type"] == "missing":
-            reason = f"{label} lacks a part. Write it as its help says."
-        else:
-            why = re.sub(
-                r"^Value error, |, unable to parse.*| after validation", "", problem["msg"]
-            )
-            why = re.sub(r"^(Input|Tuple|String|Dictionary|List) should", "it should", why)
-            why = why.replace("valid tuple", "list, with commas").replace("dictionary", "table")
-            reason = f"{label} cannot take {reprlib.repr(problem['input'])}: {why}."
-        reasons.setdefault(name, reason)
-    return reasons
+def _address(name: str) -> Callable[[str], str]:
+    """Return a function that puts any problem with a recipe's setting at that setting's control."""
+    return lambda _: f"{name}_scale" if name in GUIDES else name

@@ -1,4 +1,4 @@
-"""A control for any setting of any method, chosen by the setting's type."""
+"""The controls on a method's card, each chosen by the type of its setting."""
 
 import contextlib
 import functools
@@ -14,13 +14,13 @@ from diffattn.images.pictures import PICTURE
 from diffattn.images.regions import Region
 from diffattn.recipe import catalogue, documents
 from diffattn.ui.composing.media import Control, File, Pictures, Sketch
-from diffattn.ui.file_store import Shelf
 
 AUTOMATIC = "automatic"
 
 
 @functools.cache
 def controls_of(cls: type[Settings]) -> list[Control]:
+    """Return a control for each setting of a processor or workflow, the main one first."""
     return [_control(cls, name) for name in catalogue.setting_names(cls)]
 
 
@@ -28,17 +28,19 @@ def _control(cls: type[Settings], name: str) -> Control:
     field, types = cls.model_fields[name], catalogue.types_in(cls, name)
     texts = (name, name.replace("_", " "), field.description or "")
     if Region in types and tuple not in types:
-        return Sketch(*texts, "regions" if dict in types else "region")
+        return Sketch(*texts, shape="regions" if dict in types else "region")
     if PICTURE in types and dict not in types:
         are_several = tuple in types or list in types
-        is_mask = name == "mask" and not are_several
-        return Sketch(*texts, "mask") if is_mask else Pictures(*texts, are_several)
+        if name == "mask" and not are_several:
+            return Sketch(*texts, shape="mask")
+        return Pictures(*texts, are_several=are_several)
     if field.annotation in (Path, Path | None):
         return File(*texts)
     return Typed(cls, *texts)
 
 
 def default_of(cls: type[Settings], name: str) -> Any:
+    """Return a setting's default in its JSON form, or None if the setting is required."""
     field = cls.model_fields[name]
     if field.is_required():
         return None
@@ -49,7 +51,7 @@ def default_of(cls: type[Settings], name: str) -> Any:
 
 
 class Typed(Control):
-    """Text, a number or a choice."""
+    """A text field, a choice or a switch, depending on the JSON schema of a method's setting."""
 
     def __init__(self, cls: type[Settings], name: str, label: str, help: str) -> None:
         super().__init__(name, label, help)
@@ -65,8 +67,8 @@ class Typed(Control):
         self._is_optional = len(kinds) < len(options)
         self._schema = kinds[0] if len(kinds) == 1 else {}
         self._choices = self._schema.get("enum")
-        self._kind = self._schema.get("type")
-        self._is_switch = self._kind == "boolean" and not self._is_optional
+        self._type = self._schema.get("type")
+        self._is_switch = self._type == "boolean" and not self._is_optional
         item = self._schema.get("items", {})
         self._has_tables = "$ref" in item
         # Texts may hold commas, and tables do, so these have a line each.
@@ -79,21 +81,21 @@ class Typed(Control):
         if self._is_switch:
             return super().describe() | {"kind": "switch"}
         least = self._schema.get("minimum", self._schema.get("exclusiveMinimum"))
-        is_share = self._kind == "number" and (least, self._schema.get("maximum")) == (0, 1)
+        is_share = self._type == "number" and (least, self._schema.get("maximum")) == (0, 1)
         kind = "lines" if self._has_lines else "share" if is_share else "text"
         return super().describe() | {"kind": kind, "placeholder": self._placeholder()}
 
     def _placeholder(self) -> str:
-        """What an empty field means, or else how to fill it."""
+        """Return the grey text, which says what an empty field means, or else how to fill it."""
         if self._default not in (None, [], {}) and not self._is_optional:
             return self._text(self._default)
         if self._has_lines:
             return "One on each line"
-        if self._is_main and self._kind != "string":
+        if self._is_main and self._type != "string":
             return "red=2, blue square=0.5" if self._takes_table else "red circle, blue square"
         return "" if self._field.is_required() else AUTOMATIC
 
-    def shown(self, value: Any, shelf: Shelf) -> Any:
+    def to_browser(self, value: Any) -> Any:
         if self._is_switch:
             return bool(value)
         if value is None or (value in ([], {}) and value == self._default):
@@ -101,7 +103,7 @@ class Typed(Control):
         return self._text(value)
 
     def _text(self, value: Any) -> str:
-        if self._choices or self._kind in ("string", "number", "integer"):
+        if self._choices or self._type in ("string", "number", "integer"):
             return str(value)
         if self._has_lines:
             text = "\n".join(json.dumps(each) if self._has_tables else each for each in value)
@@ -114,7 +116,7 @@ class Typed(Control):
                 return text
         return json.dumps(value, ensure_ascii=False)
 
-    def value(self, shown: Any, shelf: Shelf) -> Any:
+    def from_browser(self, shown: Any) -> Any:
         if self._is_switch:
             return shown
         if self._choices:
@@ -125,7 +127,7 @@ class Typed(Control):
         return None if self._is_optional else self._default
 
     def _read(self, text: str) -> Any:
-        if self._kind in ("string", "number", "integer"):
+        if self._type in ("string", "number", "integer"):
             return text
         if self._has_lines and not text.startswith(('["', "[{", "[]")):
             lines = [each.strip() for each in text.splitlines() if each.strip()]

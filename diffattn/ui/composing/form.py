@@ -1,153 +1,115 @@
-"""The page's controls for everything in a recipe but the settings of its methods."""
+"""The page's form, which has a control for each of a recipe's options."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, get_args
 
 from diffattn.images.pictures import inline, is_inline, read_mask
-from diffattn.images.reading import Fit, Levels
 from diffattn.recipe import catalogue
 from diffattn.recipe.documents import parse_json
 from diffattn.recipe.dtypes import DtypeName
-from diffattn.recipe.model import Recipe
+from diffattn.recipe.model import OPTIONS, Recipe
+from diffattn.recipe.options import Group, Option
 from diffattn.ui.composing.media import Control, Pictures, Sketch
-from diffattn.ui.file_store import Shelf
-from diffattn.ui.runner import Studio
+from diffattn.ui.runner import Runner
 
 GUIDES = ("control", "reference")  # settings of two controls: a picture and its scale
 MAPS = "maps"  # the one control that is no setting
+# Methods have cards, and a mask is shown as the part that is meant.
+_WITHOUT_CONTROL = ("processors", "workflow", "mask_part")
 
 
 @dataclass
 class Plain(Control):
-    """Numbers are text too, since a browser's own cannot hold every seed."""
+    """A text field, a choice or a switch. Numbers are text, since JavaScript rounds seeds."""
 
-    kind: str = "text"
     placeholder: str = "default"
     choices: Sequence[str] = ()
     is_short: bool = False
     is_offered: bool = True  # if not, it is hidden while it is empty
 
-    def describe(self) -> dict[str, Any]:
-        return dict(vars(self))
-
-    def shown(self, value: Any, shelf: Shelf) -> Any:
+    def to_browser(self, value: Any) -> Any:
         if self.kind == "switch":
             return value
         if self.name == "size" and value:
             return "x".join(map(str, value))
         return "" if value is None else str(value)
 
-    def value(self, shown: Any, shelf: Shelf) -> Any:
+    def from_browser(self, shown: Any) -> Any:
         return shown if self.kind == "switch" else shown.strip() or None
 
 
 class Listed(Plain):
-    """Entries between semicolons, or as JSON."""
+    """A text field for several entries, between semicolons or as JSON."""
 
-    def shown(self, value: Any, shelf: Shelf) -> str:
+    def to_browser(self, value: Any) -> str:
         if self.name == "args":
             return json.dumps(value, ensure_ascii=False) if value else ""
         if isinstance(value, dict):
             value = [f"{name}={source}" for name, source in value.items()]
         return "; ".join(map(str, value))
 
-    def value(self, shown: Any, shelf: Shelf) -> Any:
+    def from_browser(self, shown: Any) -> Any:
         if (text := shown.strip()).startswith("{"):
             return parse_json(text)
         return [each.strip() for each in catalogue.split(text, ";")]
 
 
 class Form:
-    def __init__(self, studio: Studio) -> None:
-        self._drawers = _drawers(studio)
-        self.controls = {each.name: each for some in self._drawers.values() for each in some}
+    """Holds the controls for everything in a recipe but its methods, in one drawer per group."""
 
-    def describe(self, shelf: Shelf) -> list[dict[str, Any]]:
-        usual = self.shown(Recipe(), shelf)
+    def __init__(self, runner: Runner) -> None:
+        self._drawers: dict[Group, list[Control]] = {group: [] for group in Group}
+        for name, option in OPTIONS.items():
+            if name not in _WITHOUT_CONTROL:
+                self._drawers[option.group] += _controls(option, runner.offers.get(name))
+        self._drawers[Group.GENERAL] += [Plain(MAPS, "Record word maps", "It is slower.", "switch")]
+        self.controls = {each.name: each for some in self._drawers.values() for each in some}
+        self.labels = {name: each.label for name, each in self.controls.items()}
+
+    def describe(self) -> list[dict[str, Any]]:
+        """Return the drawers and their controls, for composer.js to draw."""
+        usual = self.to_browser(Recipe())
         return [
             {"title": title, "controls": [x.describe() | {"default": usual[x.name]} for x in some]}
             for title, some in self._drawers.items()
         ]
 
-    def shown(self, recipe: Recipe, shelf: Shelf) -> dict[str, Any]:
+    def to_browser(self, recipe: Recipe) -> dict[str, Any]:
+        """Return what each control shows for a recipe, by name."""
         values: dict[str, Any] = dict(recipe) | {MAPS: True}
-        if recipe.mask_part and is_inline(recipe.mask):  # the page shows the part that is meant
+        if recipe.mask_part and is_inline(recipe.mask):
             values["mask"] = inline(read_mask(recipe.mask, part=recipe.mask_part))
         for name in GUIDES:
             guide = values[name]
             values |= {name: guide and guide.image, f"{name}_scale": guide and guide.scale}
-        return {name: each.shown(values[name], shelf) for name, each in self.controls.items()}
+        return {name: each.to_browser(values[name]) for name, each in self.controls.items()}
 
 
-def _drawers(studio: Studio) -> dict[str, list[Control]]:
-    def short(name: str, label: str, placeholder: str = "default") -> Plain:
-        return Plain(name, label, placeholder=placeholder, is_short=True)
-
-    def listed(name: str, label: str, example: str, offered: Sequence[str]) -> Listed:
-        help = f"On offer: {', '.join(offered) or 'none'}"
-        return Listed(name, label, help, placeholder=example, is_offered=bool(offered))
-
-    def choice(name: str, label: str, offered: Sequence[str], blank: str = "none") -> Plain:
-        return Plain(name, label, "", "choice", blank, ["", *offered], is_offered=bool(offered))
-
-    return {
-        "": [
-            Plain("prompt", "Prompt", kind="lines", placeholder="a (red:1.5) circle"),
-            Plain("model", "Model", kind="choice", choices=studio.models, is_short=True),
-            short("seed", "Seed", "random"),
-        ],
-        "Size, steps and more": [
-            Plain("negative", "Negative prompt", kind="lines", placeholder=""),
-            short("size", "Size", "W×H"),
-            short("steps", "Steps"),
-            short("guidance", "Guidance"),
-            short("frames", "Frames"),
-            short("fps", "Frame rate"),
-            short("true_cfg", "True CFG"),
-            Plain("guider", "Guider", "Of a model that has one.", placeholder="apg, or :stop=0.8"),
-            Plain("scheduler", "Scheduler", placeholder="DPM++ 2M Karras, or :shift=5"),
-            Listed("args", "Other arguments", placeholder="clip_skip=2; prompt_2=an oil painting"),
-            listed("loras", "LoRAs", "name:0.5; other", studio.loras),
-            listed("embeddings", "Embeddings", "name; other", studio.embeddings),
-            choice("dtype", "Precision", get_args(DtypeName), "automatic"),
-            Plain("emphasis", "Read weights", "As in (word:1.5). Otherwise it is text.", "switch"),
-            Plain("chunks", "Read in chunks", "Otherwise CLIP cuts a long prompt off.", "switch"),
-            Plain(MAPS, "Record word maps", "It is slower.", "switch"),
-        ],
-        "Parts and speed": [
-            listed("parts", "Parts", "vae=name; controlnet=name", studio.parts),
-            choice("base", "Base of a single file", studio.bases),
-            choice("ip_adapter", "IP-Adapter", studio.ip_adapters),
-            Plain("quantize", "Quantise", placeholder="nf4, int8 or fp8"),
-            Plain("cache", "Cache", placeholder="first-block:threshold=0.1"),
-            Plain("attention", "Attention backend"),
-            Plain("advised", "Makers' defaults", "For a checkpoint that is known.", "switch"),
-        ],
-        "Picture and mask": [
-            Pictures("image", "Starting picture", "For a workflow, image-to-image or to video."),
-            Plain("strength", "Share to redraw", "Of the starting picture, without a workflow."),
-            Plain(
-                "tidy_pictures",
-                "Convert colour profiles",
-                "To sRGB.",
-                "switch",
-            ),
-            Plain("fit", "Fit", "For a picture of another shape.", "choice", choices=get_args(Fit)),
-            Plain(
-                "levels",
-                "Levels",
-                "Fixed reads a 16-bit picture as 16 bits, however dark it is.",
-                "choice",
-                choices=get_args(Levels),
-            ),
-            Sketch("mask", "Mask", "Paint the part to change.", "mask"),
-        ],
-        "Control and reference": [
-            Pictures("control", "Control picture", "For a ControlNet, which is added as a part."),
-            Plain("control_scale", "Scale of the control", placeholder="1"),
-            Pictures("reference", "Reference picture", "For an IP-Adapter."),
-            Plain("reference_scale", "Scale of the reference", placeholder="1"),
-        ],
-    }
+def _controls(option: Option, offered: Sequence[str] | None) -> Iterator[Control]:
+    """Yield an option's controls. `offered` lists all that it may name, if that is limited."""
+    name, label, help = option.name, option.label, option.help
+    if name in ("prompt", "negative"):
+        yield Plain(name, label, "", "lines", option.placeholder)
+    elif name == "model":
+        yield Plain(name, label, "", "choice", choices=offered or (), is_short=True)
+    elif name == "dtype":
+        yield Plain(name, label, "", "choice", "automatic", ["", *get_args(DtypeName)])
+    elif name == "mask":
+        yield Sketch(name, label, help, shape="mask")
+    elif name in ("image", *GUIDES):
+        yield Pictures(name, label, help)
+        if name in GUIDES:
+            yield Plain(f"{name}_scale", f"Scale of the {name}", placeholder="1")
+    elif option.type == list[str]:
+        help = help if offered is None else f"On offer: {', '.join(offered) or 'none'}"
+        yield Listed(name, label, help, placeholder=option.placeholder, is_offered=offered != [])
+    elif offered is not None:
+        yield Plain(name, label, "", "choice", "none", ["", *offered], is_offered=bool(offered))
+    elif name == "size" or (option.type in (int, float) and option.group != Group.PICTURE):
+        yield Plain(name, label, placeholder=option.placeholder, is_short=True)  # no room for help
+    else:
+        kind = "switch" if option.type is bool else "choice" if option.choices else "text"
+        blank = [""] if option.default is None else []
+        yield Plain(name, label, help, kind, option.placeholder, [*blank, *option.choices])

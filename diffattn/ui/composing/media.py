@@ -1,25 +1,18 @@
 """Controls for what is drawn or uploaded: regions, masks, pictures and files."""
 
-import contextlib
 import functools
 import json
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
-
-from PIL import Image
 
 from diffattn.errors import SettingError
 from diffattn.images.masks import Part
 from diffattn.images.pictures import inline, is_inline, only_inline, read_mask, read_rgba
 from diffattn.images.reading import Terms, one_job, terms
 from diffattn.recipe import documents
-from diffattn.ui.file_store import Shelf
-
-PREVIEW_SIDE = 768
-
-Upload = dict[str, str]  # its name; its path, unless a recipe only names it; a picture's preview
+from diffattn.ui import file_cache
+from diffattn.ui.file_cache import Upload
 
 
 @dataclass
@@ -29,34 +22,34 @@ class Control:
     name: str
     label: str
     help: str = ""
+    kind: str = "text"  # the method of controls.js that draws it
 
     def describe(self) -> dict[str, Any]:
-        """For controls.js, which draws it."""
-        return {"name": self.name, "label": self.label, "help": self.help}
+        """Return the attributes that controls.js draws the control from."""
+        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
 
-    def shown(self, value: Any, shelf: Shelf) -> Any:
+    def to_browser(self, value: Any) -> Any:
+        """Return what the browser shows for a setting's value."""
         raise NotImplementedError
 
-    def value(self, shown: Any, shelf: Shelf) -> Any:
-        """None if it is empty."""
+    def from_browser(self, shown: Any) -> Any:
+        """Return the setting's value for what the browser shows, or None if that is empty."""
         raise NotImplementedError
 
 
 @dataclass
 class Sketch(Control):
-    """Boxes and strokes, drawn by sketch.js, which holds the setting as JSON."""
+    """A canvas for boxes and strokes. Its script, sketch.js, holds the setting as JSON."""
 
+    kind: str = "sketch"
     shape: Literal["region", "regions", "mask"] = "region"
 
-    def describe(self) -> dict[str, Any]:
-        return super().describe() | {"kind": "sketch", "shape": self.shape}
-
-    def shown(self, value: Any, shelf: Shelf) -> str:
+    def to_browser(self, value: Any) -> str:
         if self.shape == "mask":
-            value = _as_mask(value, is_drawn=True) if is_inline(value) else None
+            value = inline_mask(value, is_drawn=True) if is_inline(value) else None
         return json.dumps(value, ensure_ascii=False) if value else ""
 
-    def value(self, shown: Any, shelf: Shelf) -> Any:
+    def from_browser(self, shown: Any) -> Any:
         if not shown.strip():
             return None
         try:
@@ -69,78 +62,52 @@ class Sketch(Control):
             if bare := [phrase for phrase, region in value.items() if region is None]:
                 raise SettingError(f"{bare[0]!r} has no place yet. Choose it and draw one.")
         with only_inline():
-            return _as_mask(value, is_drawn=True) if self.shape == "mask" else value
+            return inline_mask(value, is_drawn=True) if self.shape == "mask" else value
 
 
 @dataclass
 class Pictures(Control):
+    """A control for uploading one picture or several."""
+
+    kind: str = "pictures"
     are_several: bool = False
 
-    def describe(self) -> dict[str, Any]:
-        return super().describe() | {"kind": "pictures", "are_several": self.are_several}
-
-    def shown(self, value: Any, shelf: Shelf) -> list[Upload]:
+    def to_browser(self, value: Any) -> list[Upload]:
         return [
-            shelved(read_rgba(each), shelf) if is_inline(each) else {"name": Path(each).name}
+            file_cache.as_upload(read_rgba(each)) if is_inline(each) else {"name": Path(each).name}
             for each in (value if self.are_several else value and [value]) or ()
         ]
 
-    def value(self, shown: Any, shelf: Shelf) -> Any:
-        pictures = [_as_inline(_found(each, shelf), terms()) for each in shown]
+    def from_browser(self, shown: Any) -> Any:
+        pictures = [_as_inline(_found(each), terms()) for each in shown]
         return (pictures if self.are_several else pictures[0]) if pictures else None
 
 
 @dataclass
 class File(Control):
-    """Weights or thresholds."""
+    """A control for uploading a file of weights or thresholds."""
 
-    def describe(self) -> dict[str, Any]:
-        return super().describe() | {"kind": "file"}
+    kind: str = "file"
 
-    def shown(self, value: Any, shelf: Shelf) -> list[Upload]:
+    def to_browser(self, value: Any) -> list[Upload]:
         return [{"name": Path(value).name}] if value else []
 
-    def value(self, shown: Any, shelf: Shelf) -> Path | None:
-        return _found(shown[0], shelf) if shown else None
+    def from_browser(self, shown: Any) -> Path | None:
+        return _found(shown[0]) if shown else None
 
 
-def shelved(picture: Image.Image, shelf: Shelf, name: str = "picture.png") -> Upload:
-    return {"name": name, "path": shelf.put(picture, name), "preview": _preview(picture, shelf)}
-
-
-def uploaded_picture(path: Path, shelf: Shelf) -> Upload:
-    """With a preview as the model will get it, since browsers cannot show HEIC or TIFF."""
-    return {"name": path.name, "path": str(path), "preview": _preview(read_rgba(path), shelf)}
-
-
-def uploaded_mask(path: Path, part: Part | None) -> str:
-    return _as_mask(path, part)
-
-
-@contextlib.contextmanager
-def by_bare_name(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except SettingError as error:
-        raise SettingError(str(error).replace(str(path), path.name)) from None
-
-
-def _found(upload: Upload, shelf: Shelf) -> Path:
+def _found(upload: Upload) -> Path:
     if "path" not in upload:
         raise SettingError(f"The recipe names {upload['name']!r}. Upload that here, or remove it.")
-    return shelf.find(upload["path"])
-
-
-def _preview(picture: Image.Image, shelf: Shelf) -> str:
-    (small := picture.copy()).thumbnail((PREVIEW_SIDE, PREVIEW_SIDE))
-    return shelf.put(small, "preview.png")
+    return file_cache.find(upload["path"])
 
 
 @functools.lru_cache(maxsize=8)  # it is asked for at every keystroke, and an upload never changes
 def _as_inline(path: Path, terms: Terms) -> str:
-    with by_bare_name(path), one_job(terms):
+    with file_cache.hiding_folder(path), one_job(terms):
         return inline(read_rgba(path))
 
 
-def _as_mask(source: Any, part: Part | None = None, is_drawn: bool = False) -> str:
+def inline_mask(source: Any, part: Part | None = None, is_drawn: bool = False) -> str:
+    """Return a mask as the text of a black and white PNG, which is how sketch.js holds it."""
     return inline(read_mask(source, part=part, is_drawn=is_drawn).convert("1"))

@@ -1,12 +1,15 @@
-"""The library's messages in the page's own words, and the control that each belongs beside."""
+"""Rewrites the library's error messages and help texts in the words of the page's labels."""
 
+import dataclasses
 import re
-from collections.abc import Iterator, Mapping
+import reprlib
+from collections.abc import Mapping
+from typing import Any
 
-from diffattn.errors import DiffAttnError, PromptError
-from diffattn.recipe import catalogue
-from diffattn.ui.composing.composition import Reading, Remark
-from diffattn.ui.composing.controls import controls_of
+from pydantic import ValidationError
+
+from diffattn.errors import DiffAttnError, SettingError
+from diffattn.recipe.model import OPTIONS
 
 # Messages quote what the user wrote, or a command to run, and those stay as they are.
 _QUOTED = re.compile(r"""((?<!\w)(?:'[^'\n]*'|"[^"\n]*"|`diffattn [^`]*`)(?!\w))""")
@@ -29,15 +32,28 @@ _OTHER_NAMES = {
     "guidance_scale": "guidance",
     "true_cfg_scale": "true_cfg",
     "negative_prompt": "negative",
-    "lora": "loras",
-    "part": "parts",
-    "arg": "args",
-    "embedding": "embeddings",
+    **{each.flag.replace("-", "_"): name for name, each in OPTIONS.items()},
 }
-_SIGNS = {"quantise": "quantize", **dict.fromkeys(("width", "height", "resolution"), "size")}
 
 
-def worded(text: str, labels: Mapping[str, str]) -> str:
+@dataclasses.dataclass(frozen=True)
+class Message:
+    """A problem or a note, which the page shows beside a control or a card."""
+
+    at: str  # "steps", a card's id, "ID.strength", or "" for the bar at the top
+    text: str
+    # Buttons, by label. Each gives new values by address, or a "workflow", or a "grammar".
+    offers: Mapping[str, Mapping[str, Any]] = dataclasses.field(default_factory=dict)
+
+    def to_browser(self, labels: Mapping[str, str]) -> dict[str, Any]:
+        """Return the message reworded, with a button for any other grammar that it advises."""
+        grammars = {f"Read it as {x} does": {"grammar": x} for x in _GRAMMAR.findall(self.text)}
+        return vars(Message(self.at, reword(self.text, labels), {**grammars, **self.offers}))
+
+
+def reword(text: str, labels: Mapping[str, str]) -> str:
+    """Replace the names of settings, flags and model classes in a text with the page's words."""
+
     def label(match: re.Match[str]) -> str:
         name = match[match.lastgroup or 0].replace("-", "_")
         known = labels.get(name) or labels.get(_OTHER_NAMES.get(name, ""))
@@ -55,59 +71,24 @@ def worded(text: str, labels: Mapping[str, str]) -> str:
     return "".join(parts)
 
 
-def reworded(remark: Remark, reading: Reading) -> Remark:
-    """Where it advises another grammar, with a button for that."""
-    grammars = {f"Read it as {x} does": {"grammar": x} for x in _GRAMMAR.findall(remark.text)}
-    text = worded(remark.text, labels_of(reading, remark.at))
-    return Remark(remark.at, text, {**grammars, **remark.offers})
+def reasons_by_setting(error: DiffAttnError, labels: Mapping[str, str]) -> dict[str, str]:
+    """Explain each setting that failed validation. The error's own text covers only the first."""
+    if not isinstance(invalid := error.__context__, ValidationError):
+        return {"": str(error)}
+    reasons: dict[str, str] = {}
+    for problem in invalid.errors():
+        name = str(problem["loc"][0]) if problem["loc"] else ""
+        reasons.setdefault(name, _reason(problem, f"“{labels[name]}”" if name in labels else "It"))
+    return reasons
 
 
-def labels_of(reading: Reading, at: str = "") -> dict[str, str]:
-    """Of all controls. Where a card and the form share a name, the one at this address counts."""
-    kinds, cards = catalogue.all_classes(), reading.composition.cards
-    labels: dict[str, str] = {}
-    for card in (each for each in cards if each.kind in kinds):
-        labels |= {each.name: each.label for each in controls_of(kinds[card.kind])}
-    of_form = {name: each.label for name, each in reading.form.controls.items()}
-    return of_form | labels if at and at not in of_form else labels | of_form
-
-
-def placed(error: DiffAttnError, reading: Reading) -> Remark:
-    """Beside the control that it speaks of, if it can be told which."""
-    usual = "prompt" if isinstance(error, PromptError) else ""
-    at, fields = next(_places(str(error), reading), usual), reading.composition.fields
-    is_optional = at not in ("prompt", "model") and isinstance(fields.get(at), str)
-    return Remark(at, str(error), {"Clear it": {at: ""}} if is_optional and fields[at] else {})
-
-
-def _places(text: str, reading: Reading) -> Iterator[str]:
-    """Addresses, the likeliest first."""
-    parts, fields = _QUOTED.split(text), reading.composition.fields
-    own, quoted = " ".join(parts[::2]), [each[1:-1] for each in parts[1::2]]
-    words = re.findall(r"\w+", own)
-    names = [x[x.lastgroup or 0].replace("-", "_") for x in _NAME.finditer(own)]
-    named = [
-        x for word in dict.fromkeys(words) for x in reading.composition.cards if x.kind == word
-    ]
-    for card in named:
-        if len(named) == 1:  # a clash of two is no one setting's fault
-            given = (*names, *re.findall(r"(\w+)=", own))
-            yield from (card.address(name) for name in given if name in card.values)
-    for card in named or reading.composition.cards:
-        for name, shown in card.values.items():
-            if quoted and quoted[0] and isinstance(shown, str) and quoted[0] in shown:
-                yield card.address(name)
-    aliases = _OTHER_NAMES | _SIGNS
-    lower = ("scheduler" if word.endswith("Scheduler") else word.lower() for word in words)
-    mentioned = [aliases.get(word, word) for word in lower]
-    filled = [
-        name
-        for name in mentioned
-        if name not in ("prompt", "model") and fields.get(name) not in (None, "", [], True, False)
-    ]
-    yield from (card.id for card in named)
-    yield from filled
-    yield from (aliases.get(name, name) for name in names if aliases.get(name, name) in fields)
-    for name, shown in fields.items():
-        if quoted and quoted[0] and isinstance(shown, str) and quoted[0] in shown:
-            yield name
+def _reason(problem: Mapping[str, Any], label: str) -> str:
+    if isinstance(cause := problem.get("ctx", {}).get("error"), SettingError):
+        return str(cause)
+    if problem["type"] == "missing":
+        partial = f"{label} lacks a part. Write it as its help says."
+        return partial if len(problem["loc"]) > 1 else f"Fill in {label}."
+    why = re.sub(r"^Value error, |, unable to parse.*| after validation", "", problem["msg"])
+    why = re.sub(r"^(Input|Tuple|String|Dictionary|List) should", "it should", why)
+    why = why.replace("valid tuple", "list, with commas").replace("dictionary", "table")
+    return f"{label} cannot take {reprlib.repr(problem['input'])}: {why}."

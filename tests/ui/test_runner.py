@@ -25,7 +25,7 @@ from diffattn.recipe.model import Recipe
 from diffattn.ui import snippets
 from diffattn.ui.examples import EXAMPLES
 from diffattn.ui.pattern import PatternRecorder
-from diffattn.ui.runner import Cancelled, Order, Studio
+from diffattn.ui.runner import Cancelled, Request, Runner
 from tests import replicas
 from tests.command import command, largest_difference  # noqa: F401
 from tests.replicas import hub_fixture  # noqa: F401
@@ -50,21 +50,21 @@ class _Later(Processor):
 
 
 @pytest.fixture(scope="module")
-def studio():
-    return Studio(device="cpu")
+def runner():
+    return Runner(device="cpu")
 
 
-def compare(studio, recipe, **more):
-    return studio.compare(Order(recipe, **more), lambda *_: None)
+def compare(runner, recipe, **more):
+    return runner.compare(Request(recipe, **more), lambda *_: None)
 
 
 def difference(result, other):
     return np.abs(np.array(result.frames, int) - np.array(other.frames)).max()
 
 
-def test_both_sides_share_a_seed_and_their_recipes_make_them_again(studio):
+def test_both_sides_share_a_seed_and_their_recipes_make_them_again(runner):
     recipe = QUICK.changed(prompt="a (red:3) circle", seed=None, processors=["entropyscale"])
-    comparison = compare(studio, recipe)
+    comparison = compare(runner, recipe)
     plain, processed = comparison.plain.result, comparison.processed.result
     assert (plain.recipe.prompt, plain.recipe.processors) == ("a red circle", ())
     assert plain.recipe.seed == processed.recipe.seed
@@ -72,19 +72,19 @@ def test_both_sides_share_a_seed_and_their_recipes_make_them_again(studio):
     assert comparison.labels() == ["a", "red", "circle"]
     assert difference(plain, processed) > 1
     for result in (plain, processed):
-        assert difference(result, generate.generate(studio.pipeline(recipe), result.recipe)) <= 1
+        assert difference(result, generate.generate(runner.pipeline(recipe), result.recipe)) <= 1
 
 
-def test_a_truncated_word_has_no_map_and_is_no_error(studio):
+def test_a_truncated_word_has_no_map_and_is_no_error(runner):
     words = compare(
-        studio, QUICK.changed(prompt="a red circle " * 30 + "blue", chunks=False)
+        runner, QUICK.changed(prompt="a red circle " * 30 + "blue", chunks=False)
     ).labels()
     assert words == ["a", "red", "circle"]
 
 
-def test_an_uploaded_picture_is_started_from_and_not_carried_by_the_output(studio):
+def test_an_uploaded_picture_is_started_from_and_not_carried_by_the_output(runner):
     results = [
-        compare(studio, QUICK.changed(image=Image.new("RGB", (48, 48), colour))).processed.result
+        compare(runner, QUICK.changed(image=Image.new("RGB", (48, 48), colour))).processed.result
         for colour in ("black", "white")
     ]
     assert difference(*results) > 1
@@ -92,8 +92,8 @@ def test_an_uploaded_picture_is_started_from_and_not_carried_by_the_output(studi
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
-def test_each_example_changes_its_picture(studio, name):
-    comparison = compare(studio, EXAMPLES[name].changed(steps=3), wants_maps=False)
+def test_each_example_changes_its_picture(runner, name):
+    comparison = compare(runner, EXAMPLES[name].changed(steps=3), wants_maps=False)
     assert difference(comparison.plain.result, comparison.processed.result) > 1
 
 
@@ -105,15 +105,15 @@ def test_the_pattern_shows_the_blocks_that_pisa_picks():
     assert torch.equal(pattern.exact, mean_logits >= mean_logits.topk(2).values[..., 1:])
 
 
-def test_the_pattern_of_another_sparse_method(studio):
+def test_the_pattern_of_another_sparse_method(runner):
     recipe = QUICK.changed(processors=["block-sparse:density=0.25,min_tokens=0"])
-    assert compare(studio, recipe).pattern.exact.float().mean() == 0.25
+    assert compare(runner, recipe).pattern.exact.float().mean() == 0.25
 
 
-def test_a_workflow_is_set_against_its_baseline_and_its_words_and_observers_have_maps(studio):
+def test_a_workflow_is_set_against_its_baseline_and_its_words_and_observers_have_maps(runner):
     story = {"name": "story", "scenes": ["and a red square", "and a cross"]}
     recipe = QUICK.changed(prompt="a circle", steps=2, workflow=story, processors=["entropy"])
-    comparison = compare(studio, recipe)
+    comparison = compare(runner, recipe)
     plain, processed = comparison.plain, comparison.processed
     assert plain.result.recipe.workflow == recipe.workflow.baseline()
     assert len(processed.result.outputs) == 2
@@ -123,32 +123,33 @@ def test_a_workflow_is_set_against_its_baseline_and_its_words_and_observers_have
     assert not torch.equal(first[label], second[label])
 
 
-def test_only_an_uploaded_file_is_read_and_the_output_gives_its_bare_name(studio, tmp_path):
+def test_only_an_uploaded_file_is_read_and_the_output_gives_its_bare_name(runner, tmp_path):
     (upload := tmp_path / "a.json").write_text("{}")
     recipe = QUICK.changed(steps=1, processors=[_Later(boxes={}, source=upload)])
-    compare(studio, recipe, uploads={upload}).processed.result.save(tmp_path / "a.png")
+    compare(runner, recipe, uploads={upload}).processed.result.save(tmp_path / "a.png")
     assert formats.stored_in(tmp_path / "a.png")["processors"][0]["source"] == "a.json"
 
 
-def test_cancelling_stops_at_the_next_step_and_leaves_the_model_clean(studio):
-    order, seen = Order(QUICK.changed(steps=50, processors=["reweight:red=3"])), []
-    before = compare(studio, QUICK).plain.result
+def test_cancelling_stops_at_the_next_step_and_leaves_the_model_clean(runner):
+    request, seen = Request(QUICK.changed(steps=50, processors=["reweight:red=3"])), []
+    before = compare(runner, QUICK).plain.result
 
     def progress(_, text):
         seen.append(text)
-        order.is_cancelled = "2 of 50" in text
+        if "2 of 50" in text:
+            raise Cancelled
 
     with pytest.raises(Cancelled):
-        studio.compare(order, progress)
+        runner.compare(request, progress)
     assert seen[-1] == "Processed: 2 of 50"
-    assert difference(before, compare(studio, QUICK).plain.result) == 0
+    assert difference(before, compare(runner, QUICK).plain.result) == 0
 
 
-def test_two_visitors_at_once_get_what_they_would_alone(studio):
+def test_two_visitors_at_once_get_what_they_would_alone(runner):
     recipes = [QUICK.changed(processors=[f"reweight:{word}=4"]) for word in ("red", "blue")]
     together = {}
     threads = [
-        threading.Thread(target=lambda n=n: together.update({n: compare(studio, recipes[n])}))
+        threading.Thread(target=lambda n=n: together.update({n: compare(runner, recipes[n])}))
         for n in (0, 1)
     ]
     for thread in threads:
@@ -156,7 +157,7 @@ def test_two_visitors_at_once_get_what_they_would_alone(studio):
     for thread in threads:
         thread.join()
     for n, recipe in enumerate(recipes):
-        alone = compare(studio, recipe).processed
+        alone = compare(runner, recipe).processed
         assert difference(together[n].processed.result, alone.result) == 0
         assert torch.equal(*(side.maps["red"][0]["red"] for side in (together[n].processed, alone)))
 
@@ -183,7 +184,7 @@ def test_two_visitors_at_once_get_what_they_would_alone(studio):
 def test_a_visitor_cannot_name_models_or_files(settings, monkeypatch):
     monkeypatch.setattr(preparing, "load_for", lambda *_: pytest.fail("it was loaded"))
     with pytest.raises(DiffAttnError, match="This page"):
-        compare(Studio(), QUICK.changed(**settings))
+        compare(Runner(), QUICK.changed(**settings))
 
 
 def test_a_long_picture_is_copied_as_a_file_name():
@@ -219,11 +220,11 @@ def test_copied_python_and_command_make_the_same_picture(diffattn):
 
 
 def test_a_visitor_can_use_the_parts_on_offer_and_no_file_among_the_arguments(hub):
-    studio = Studio([replicas.SDXL, replicas.WAN_5B], parts=[f"controlnet={replicas.CONTROLNET}"])
+    runner = Runner([replicas.SDXL, replicas.WAN_5B], parts=[f"controlnet={replicas.CONTROLNET}"])
     recipe = Recipe(prompt="a cow", model=replicas.SDXL, steps=1, size=(32, 32), seed=1)
     guided = recipe.changed(parts={"controlnet": replicas.CONTROLNET}, control=DOT)
-    assert compare(studio, guided).processed.result.frames == guided.run("cpu").frames
+    assert compare(runner, guided).processed.result.frames == guided.run("cpu").frames
     with pytest.raises(DiffAttnError, match="file"):
         compare(
-            studio, recipe.changed(model=replicas.WAN_5B, image=DOT, args="last_image=photo.png")
+            runner, recipe.changed(model=replicas.WAN_5B, image=DOT, args="last_image=photo.png")
         )

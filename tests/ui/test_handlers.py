@@ -27,31 +27,41 @@ from diffattn.loading import pipelines
 from diffattn.loading.sources import DEMOS
 from diffattn.recipe import catalogue, large_pictures
 from diffattn.recipe.model import Recipe
-from diffattn.ui import runs, tokens
-from diffattn.ui.capture_warnings import noticing
-from diffattn.ui.composing import advice
-from diffattn.ui.composing.cards import describe_kinds
-from diffattn.ui.composing.composition import Composition, Reading
-from diffattn.ui.composing.wording import worded
-from diffattn.ui.file_store import Shelf
-from diffattn.ui.handlers import Desk
-from diffattn.ui.runner import Order, Studio
 from tests import replicas
 from tests.reference import opened, stored_methods
 from tests.replicas import hub_fixture  # noqa: F401
-from tests.ui.test_studio import BOX, DOT, QUICK, _Later
+from tests.ui.test_runner import BOX, DOT, QUICK, _Later
+
+pytest.importorskip("gradio", reason="the page needs the ui extra")
+
+from diffattn.ui import file_cache, job_queue, tokens
+from diffattn.ui.capture_warnings import capture_warnings
+from diffattn.ui.composing import advice
+from diffattn.ui.composing.composition import Composition, ParsedForm
+from diffattn.ui.composing.form import Form
+from diffattn.ui.composing.wording import reword
+from diffattn.ui.handlers import Handlers
+from diffattn.ui.page import describe_card
+from diffattn.ui.runner import Runner
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    (folder := tmp_path / "cache").mkdir()
+    monkeypatch.setenv("GRADIO_TEMP_DIR", str(folder))
+    return folder
 
 
 class Client:
-    """It holds a composition, as a browser does."""
+    """Holds a composition, as a browser does."""
 
-    def __init__(self, folder, studio):
-        self.shelf, self.studio = Shelf(folder), studio
-        self.desk, self._tickets = Desk(studio, self.shelf), map(str, itertools.count())
-        self.kinds = describe_kinds(self.shelf)
+    def __init__(self, runner):
+        self.runner, self.form = runner, Form(runner)
+        self.handlers, self._ids = Handlers(runner), map(str, itertools.count())
+        self.kinds = {name: describe_card(cls) for name, cls in catalogue.all_classes().items()}
 
     def compose(self, recipe=QUICK, cards=None, **fields):
-        composition = Composition.of(recipe, self.desk.form, self.shelf).model_dump()
+        composition = Composition.of(recipe, self.form).model_dump()
         composition["fields"] |= fields
         for kind, values in (cards or {}).items():
             usual = {each["name"]: each["default"] for each in self.kinds[kind]["controls"]}
@@ -59,30 +69,28 @@ class Client:
         return composition
 
     def read(self, composition):
-        return Reading(Composition(**composition), self.desk.form, self.studio, self.shelf)
+        return ParsedForm(Composition(**composition), self.runner)
 
     def ask(self, ask, **request):
-        return self.desk.answer({"ask": ask, **request})
+        return self.handlers.answer({"ask": ask, **request})
 
     def generate(self, composition):
-        answer = self.ask(
-            "generate", ticket=(ticket := next(self._tickets)), composition=composition
-        )
+        answer = self.ask("generate", job_id=(job_id := next(self._ids)), composition=composition)
         while "progress" in answer:
             time.sleep(0.01)
-            answer = self.ask("follow", ticket=ticket)
+            answer = self.ask("poll", job_id=job_id)
         return answer
 
 
 @pytest.fixture(scope="module")
-def client(tmp_path_factory):
-    return Client(tmp_path_factory.mktemp("shelf"), Studio(device="cpu"))
+def client():
+    return Client(Runner(device="cpu"))
 
 
 def test_every_setting_of_a_recipe_has_a_control(client):
     # A mask is shown as the part that is meant, and `tuned` is a record.
     apart = {"version", "tuned", "processors", "workflow", "mask_part"}
-    assert Recipe.model_fields.keys() - client.desk.form.controls.keys() == apart
+    assert Recipe.model_fields.keys() - client.form.controls.keys() == apart
 
 
 @pytest.mark.parametrize(
@@ -103,7 +111,7 @@ def test_every_setting_of_a_recipe_has_a_control(client):
 )
 def test_controls_show_and_return_every_setting(client, method, monkeypatch):
     monkeypatch.setattr(catalogue, "all_classes", lambda: {type(method).__name__: type(method)})
-    monkeypatch.setattr(client.studio, "not_offered", lambda _: ())
+    monkeypatch.setattr(client.runner, "not_offered", lambda _: ())
     method = method.from_settings({k: x for k, x in method if not isinstance(x, Path)})
     recipe = QUICK.changed(**{"workflow" if hasattr(method, "baseline") else "processors": method})
     assert client.read(client.compose(recipe)).methods["card0"].model_dump() == method.model_dump()
@@ -111,12 +119,12 @@ def test_controls_show_and_return_every_setting(client, method, monkeypatch):
 
 @pytest.mark.parametrize(("name", "cls"), catalogue.all_classes().items())
 def test_every_method_has_a_card_which_starts_with_its_defaults(client, name, cls):
-    reading = client.read(client.compose(cards={name: {}}))
+    parsed = client.read(client.compose(cards={name: {}}))
     assert len(client.kinds[name]["controls"]) == len(cls.model_fields)
     if main := catalogue.main_setting(cls)[0]:
-        assert (f"{name}.{main}", "Fill") in [(x.at, x.text[:4]) for x in reading.problems]
+        assert (f"{name}.{main}", "Fill") in [(x.at, x.text[:4]) for x in parsed.problems]
     else:
-        assert reading.methods[name].model_dump() == cls().model_dump()
+        assert parsed.methods[name].model_dump() == cls().model_dump()
 
 
 def test_an_emptied_field_means_what_its_placeholder_says(client):
@@ -158,20 +166,37 @@ def test_a_problem_is_addressed_to_its_control_and_has_no_python_names(client, g
     )
 
 
+@pytest.mark.parametrize(
+    ("field", "at"),
+    [
+        ("steps", "steps"),
+        ("DeLeak", "DeLeak"),
+        ("DeLeak.strength", "DeLeak.strength"),
+        ("DeLeak.nothing", "DeLeak"),
+        ("NAG.scale", ""),
+        ("Emphasis", "prompt"),
+        ("mask_part", ""),
+        (None, ""),
+    ],
+)
+def test_an_error_is_placed_by_its_field_and_not_by_its_wording(client, field, at):
+    parsed = client.read(client.compose(cards={"DeLeak": {"subjects": "red, blue"}}))
+    assert parsed.locate(DiffAttnError("`size` is wrong.", field)).at == at
+
+
 def test_what_a_message_quotes_is_not_reworded():
     text = "'min_tokens' and a/min_tokens.png, `diffattn x --min-tokens`, but min_tokens"
-    assert worded(text, {"min_tokens": "least"}) == f"{text[:-10]}“least”"
+    assert reword(text, {"min_tokens": "least"}) == f"{text[:-10]}“least”"
 
 
-def test_a_visitor_can_point_at_no_file_off_the_shelf(tmp_path, monkeypatch):
+def test_a_visitor_can_point_at_no_file_outside_the_cache(cache, tmp_path, monkeypatch):
     monkeypatch.setattr(preparing, "load_for", lambda *_: pytest.fail("it was loaded"))
-    client = Client(shelf := tmp_path / "shelf", Studio())
-    shelf.mkdir()
+    client = Client(Runner())
     DOT.save(private := tmp_path / "private.png")
-    for path in map(str, (private, shelf / ".." / private.name)):
+    for path in map(str, (private, cache / ".." / private.name)):
         upload = [{"name": "a.png", "path": path}]
         for answer in (
-            client.ask("take", path=path, kind="pictures"),
+            client.ask("upload", path=path, kind="pictures"),
             client.ask("open", paths=[path], composition=client.compose()),
             client.generate(client.compose(image=upload)),
             client.generate(client.compose(cards={"SLA": {"checkpoint": upload}})),
@@ -195,7 +220,7 @@ def test_a_file_that_a_recipe_names_is_asked_for_and_not_dropped(client):
 
 
 def test_a_mask_that_an_opened_recipe_only_names_is_asked_for(client):
-    QUICK.changed(mask="a/part.png").save(path := client.shelf.new_path("a.yaml"))
+    QUICK.changed(mask="a/part.png").save(path := file_cache.new_path("a.yaml"))
     answer = client.ask("open", paths=[str(path)], composition=client.compose())
     assert answer["warnings"] == ["It only names its “Mask”. Upload 'part.png'."]
 
@@ -206,10 +231,10 @@ def test_a_recipe_that_is_too_large_is_offered_and_opened_with_its_picture(clien
     composition = client.compose(recipe := QUICK.changed(processors=[Views([noise, DOT])]))
     with pytest.warns(UserWarning, match="too large"):
         exports = client.ask("export", composition=composition)["exports"]
-    (path := client.shelf.new_path("a.yaml")).write_text(exports["recipe"])
+    (path := file_cache.new_path("a.yaml")).write_text(exports["recipe"])
     paths = [str(path), exports["files"][-1]]
     answer = client.ask("open", paths=paths, composition=client.compose())
-    assert client.read(answer["composition"]).order().recipe == recipe
+    assert client.read(answer["composition"]).request().recipe == recipe
 
 
 @pytest.mark.parametrize(("prompt", "is_idle"), [("a (red) circle", False), ("a circle", True)])
@@ -223,18 +248,18 @@ def test_visitors_see_and_name_the_files_on_offer_without_their_folders(tmp_path
     (folder := tmp_path / "alice").mkdir()
     (lora := folder / "ink.safetensors").write_text("damaged")
     model = shutil.copytree(DEMOS / "dit", folder / "tiny")
-    client = Client(tmp_path / "shelf", studio := Studio([str(model)], [str(lora)], device="cpu"))
-    assert studio.with_paths(Recipe(loras="ink.safetensors:0.5")).loras[0].name == str(lora)
+    client = Client(runner := Runner([str(model)], [str(lora)], device="cpu"))
+    assert runner.with_paths(Recipe(loras="ink.safetensors:0.5")).loras[0].name == str(lora)
     plain = client.compose(model="tiny", steps="1")
     failed = client.generate(client.compose(model="tiny", loras="ink.safetensors"))
     made, tokens = client.generate(plain), client.ask("tokens", composition=plain)
     assert "ink.safetensors" in failed["problems"][0]["text"]
     assert tokens["tokens"]["prompt"]
-    assert "alice" not in str([failed, made, tokens, client.desk.form.describe(client.shelf)])
+    assert "alice" not in str([failed, made, tokens, client.form.describe()])
     assert not any(b"alice" in Path(file).read_bytes() for file in made["result"]["files"])
 
 
-@pytest.mark.parametrize("model", Studio().models)
+@pytest.mark.parametrize("model", Runner().offers["model"])
 def test_a_sparse_card_counts_the_tokens_that_the_run_does(client, model):
     cards = {"Piecewise": {"min_tokens": "99999"}}
     composition = client.compose(QUICK.changed(model=model, steps=1), cards, maps=False)
@@ -246,7 +271,7 @@ def test_a_sparse_card_counts_the_tokens_that_the_run_does(client, model):
 
 def test_tokens_are_the_tokenizers_own_and_need_no_weights(client, monkeypatch):
     recipe = QUICK.changed(model="demo:flux", prompt="a (red:1.5) circle, " * 30)
-    tokenizer = client.studio.pipeline(recipe).tokenizer_2
+    tokenizer = client.runner.pipeline(recipe).tokenizer_2
     monkeypatch.setattr(pipelines, "build", lambda *_: pytest.fail("it was loaded"))
     (t5,) = tokens.describe(recipe, recipe.prompt)
     kept, cut = (sum(len(word["tokens"]) for word in x) for x in (*t5["chunks"], t5["cut"]))
@@ -263,10 +288,10 @@ def test_tokens_of_a_published_checkpoint(hub, model, encoder):
 
 
 def test_each_visitor_gets_their_own_warnings_every_time():
-    noticed, both = {}, threading.Barrier(2)
+    captured, both = {}, threading.Barrier(2)
 
     def visit(name):
-        with noticing() as noticed[name]:
+        with capture_warnings() as captured[name]:
             both.wait()
             for text in ("shared", name, name):
                 warnings.warn(text, stacklevel=1)
@@ -277,26 +302,26 @@ def test_each_visitor_gets_their_own_warnings_every_time():
         thread.start()
     for thread in threads:
         thread.join()
-    assert noticed == {"a": ["shared", "a"], "b": ["shared", "b"]}
+    assert captured == {"a": ["shared", "a"], "b": ["shared", "b"]}
 
 
-def test_a_ticket_runs_once_the_queue_is_bounded_and_a_deserted_run_stops(monkeypatch):
-    monkeypatch.setattr(runs, "MOST_WAITING", 1)
-    queue, gate, done = runs.Runs(), threading.Event(), []
+def test_a_job_runs_once_the_queue_is_bounded_and_a_deserted_run_stops(monkeypatch):
+    monkeypatch.setattr(job_queue, "MOST_WAITING", 1)
+    queue, gate, done = job_queue.JobQueue(), threading.Event(), []
 
-    def work(run, progress):
+    def work(job):
         gate.wait()
-        progress(0, "")
-        done.append(run)
+        job.report(0, "")
+        done.append(job)
         return {"result": 1}
 
-    for ticket in "aab":
-        queue.place(ticket, Order(QUICK), work)
+    for job_id in "aab":
+        queue.submit(job_id, work)
     with pytest.raises(DiffAttnError, match="waiting already"):
-        queue.place("c", Order(QUICK), work)
-    assert queue.follow("b")["progress"] == "In the queue, behind 1"
-    (last := queue.get("b")).asked_at -= runs.PATIENCE + 1
+        queue.submit("c", work)
+    assert queue.poll("b")["progress"] == "In the queue, behind 1"
+    (last := queue.jobs.get("b")).polled_at -= job_queue.TIMEOUT + 1
     gate.set()
     while not last.outcome:
         time.sleep(0.01)
-    assert (done, last.outcome) == ([queue.get("a")], {"is_abandoned": True})
+    assert (done, last.outcome) == ([queue.jobs.get("a")], {"is_abandoned": True})

@@ -1,0 +1,66 @@
+"""Uploads and results in Gradio's cache folder, which is all that a visitor can fetch or name."""
+
+import contextlib
+import secrets
+from collections.abc import Iterator
+from pathlib import Path
+
+from gradio.utils import get_upload_folder, is_in_or_equal
+from PIL import Image
+
+from diffattn.errors import SettingError
+
+PREVIEW_SIDE = 768
+EXPIRING: set[str] = set()  # Gradio deletes these files when they are old
+
+Upload = dict[str, str]  # its name; its path, unless a recipe only names it; a picture's preview
+
+
+def folder() -> Path:
+    return Path(get_upload_folder()).resolve()
+
+
+def find(given: str) -> Path:
+    """Return a path that the browser sent, or raise unless it names a file in the cache."""
+    path = Path(given).resolve()
+    if not (is_in_or_equal(path, folder()) and path.is_file()):
+        raise SettingError(f"The server does not have {Path(given).name!r}. Upload it.")
+    return path
+
+
+def new_path(name: str) -> Path:
+    """Return a path for a file of this name, in a new folder that nobody can guess."""
+    (parent := folder() / secrets.token_hex(16)).mkdir(parents=True)
+    expire(parent / name)
+    return parent / name
+
+
+def expire(*paths: Path) -> None:
+    """Have Gradio delete these files when they are old."""
+    EXPIRING.update(map(str, paths))
+
+
+def save(picture: Image.Image, name: str) -> str:
+    """Write a picture to the cache as a PNG, and return its path."""
+    picture.save(path := new_path(name), "PNG")
+    return str(path)
+
+
+def save_preview(picture: Image.Image) -> str:
+    """Write a small copy of a picture, since browsers show no HEIC or TIFF, and return its path."""
+    (small := picture.copy()).thumbnail((PREVIEW_SIDE, PREVIEW_SIDE))
+    return save(small, "preview.png")
+
+
+def as_upload(picture: Image.Image, name: str = "picture.png") -> Upload:
+    """Write a picture to the cache, and describe it as if the visitor had uploaded it."""
+    return {"name": name, "path": save(picture, name), "preview": save_preview(picture)}
+
+
+@contextlib.contextmanager
+def hiding_folder(path: Path) -> Iterator[None]:
+    """Make the errors in this block name a file without its folder."""
+    try:
+        yield
+    except SettingError as error:
+        raise SettingError(str(error).replace(str(path), path.name)) from None

@@ -1,0 +1,85 @@
+"""The queue of the page's jobs. A job is known by an id, so it outlives a reload.
+
+Gradio's own queue ties an event to a connection: it drops the event when that closes, and cannot
+hand a result to the reloaded page.
+"""
+
+import dataclasses
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from diffattn.errors import SettingError
+from diffattn.ui.runner import Cancelled, Comparison
+
+MOST_WAITING = 64
+MOST_KEPT = 32  # finished jobs, which hold their maps
+TIMEOUT = 180  # seconds without a poll from its page; a hidden tab polls once a minute
+
+Answer = dict[str, Any]
+
+
+@dataclasses.dataclass(eq=False)
+class Job:
+    """Holds the state of one comparison, from waiting to finished."""
+
+    polled_at: float = dataclasses.field(default_factory=time.monotonic)
+    is_cancelled: bool = False
+    progress: Answer | None = None
+    comparison: Comparison | None = None
+    outcome: Answer | None = None
+
+    def report(self, share: float, text: str) -> None:
+        """Record the job's progress, or raise `Cancelled` if nobody waits for it any more."""
+        if self.is_cancelled or time.monotonic() - self.polled_at > TIMEOUT:
+            raise Cancelled
+        self.progress = {"share": share, "progress": text}
+
+    def run(self, work: Callable[["Job"], Answer]) -> None:
+        try:
+            self.outcome = work(self)
+        except Cancelled:
+            self.outcome = {"is_abandoned": True}
+
+
+class JobQueue:
+    """Runs one job at a time, and keeps the latest outcomes."""
+
+    def __init__(self) -> None:
+        self.jobs: dict[str, Job] = {}
+        self._lock, self._worker = threading.Lock(), ThreadPoolExecutor(1)
+
+    def submit(self, job_id: str, work: Callable[[Job], Answer]) -> None:
+        """Queue a job, unless its id is known: a page asks again when an answer is lost."""
+        with self._lock:
+            if job_id in self.jobs:
+                return
+            if sum(not each.outcome for each in self.jobs.values()) > MOST_WAITING:
+                raise SettingError(f"{MOST_WAITING} runs are waiting already. Try again later.")
+            self.jobs[job_id] = job = Job()
+            for old in [key for key, each in self.jobs.items() if each.outcome][:-MOST_KEPT]:
+                del self.jobs[old]
+        self._worker.submit(job.run, work)
+
+    def poll(self, job_id: str) -> Answer:
+        """Return a job's outcome, or else its progress or its place in the queue."""
+        with self._lock:
+            if not (job := self.jobs.get(job_id)):
+                return {"is_unknown": True}
+            job.polled_at = time.monotonic()
+            ahead = [x for x in self.jobs.values() if x is job or not x.outcome].index(job)
+        text = f"In the queue, behind {ahead}" if ahead else "Starting"
+        return job.outcome or job.progress or {"share": 0, "progress": text}
+
+    def drop(self, job_id: str) -> None:
+        """Stop a job, or forget its outcome."""
+        with self._lock:
+            if job := self.jobs.pop(job_id, None):
+                job.is_cancelled = True
+
+    def close(self) -> None:
+        for job_id in list(self.jobs):
+            self.drop(job_id)
+        self._worker.shutdown(wait=False, cancel_futures=True)
