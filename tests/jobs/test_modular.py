@@ -21,7 +21,7 @@ from diffattn.jobs import generate
 from diffattn.loading import components, devices
 from diffattn.loading.modular import Modular
 from diffattn.loading.sources import Source
-from diffattn.ui.runner import Cancelled, Order, Studio
+from diffattn.ui.runner import Cancelled, Request, Runner
 from tests import FROZEN, tiny
 from tests import replicas as r
 from tests.command import command, largest_difference, pixels  # noqa: F401
@@ -226,16 +226,21 @@ def test_the_command_and_a_batch(diffattn, job):
 
 def test_the_page_compares_shows_progress_and_cancels(job):
     recipe, said = job("sdxl", processors=[Reweight({"cow": 4})]), []
-    studio = Studio([recipe.model])
-    shown = studio.compare(Order(recipe), lambda _, text: said.append(text))
+    runner = Runner([recipe.model])
+    shown = runner.compare(Request(recipe), lambda _, text: said.append(text))
     assert {"Processed: 2 of 2", "Plain: 1 of 2"} <= {*said}
     assert "cow" in shown.labels()
     assert not same(shown.plain.result.frames, shown.processed.result.frames)
-    order = Order(job("sdxl"), wants_maps=False)
+    request = Request(job("sdxl"), wants_maps=False)
+
+    def cancel(share, _):
+        if share > 0:
+            raise Cancelled
+
     with pytest.raises(Cancelled):
-        studio.compare(order, lambda share, _: setattr(order, "is_cancelled", share > 0))
-    plain = studio.compare(Order(order.recipe, wants_maps=False), lambda *_: None).plain
-    assert same(plain.result.frames, order.recipe.run().frames)
+        runner.compare(request, cancel)
+    plain = runner.compare(Request(request.recipe, wants_maps=False), lambda *_: None).plain
+    assert same(plain.result.frames, request.recipe.run().frames)
 
 
 def test_a_video_keeps_its_sound(tmp_path):
