@@ -100,7 +100,7 @@ class ParsedForm:
         return Message(at, str(error), {"Clear it": {at: ""}} if is_optional and fields[at] else {})
 
     def labels(self, at: str = "") -> dict[str, str]:
-        """Return all labels by setting. The cards' win over the form's if `at` is on a card."""
+        """Return all labels by setting. Of two alike, a card's counts if `at` is on a card."""
         kinds, of_form = catalogue.all_classes(), self._form.labels
         classes = [kinds[each.kind] for each in self.composition.cards if each.kind in kinds]
         of_cards = {each.name: each.label for cls in classes for each in controls_of(cls)}
@@ -123,7 +123,8 @@ class ParsedForm:
         return {
             name: value
             for name, value in values.items()
-            if value is not None and self._built(Recipe, {name: value}, controls, _address(name))
+            if value is not None
+            and self._built(Recipe, {name: value}, controls, _problem_address(name))
         }
 
     def _method(self, card: Card) -> Settings | None:
@@ -188,6 +189,6 @@ class ParsedForm:
                 yield Message(name, f"{who} `{name}`.", inpaint | remove)
 
 
-def _address(name: str) -> Callable[[str], str]:
+def _problem_address(name: str) -> Callable[[str], str]:
     """Return a function that puts any problem with a recipe's setting at that setting's control."""
     return lambda _: f"{name}_scale" if name in GUIDES else name
