@@ -16,7 +16,8 @@ def stub():
     kept = [x for x in lines if not x.startswith(("from .processors", "from .workflows"))]
     homes = sorted((cls.__module__, name) for name, cls in built_in_methods().items())
     methods = [f"from {home.removeprefix('diffattn')} import {x} as {x}" for home, x in homes]
-    return "\n".join([*kept, *methods, ""])
+    imports = [x for x in kept if x.startswith("from")] + methods
+    return "\n".join([*kept[:2], *sorted(imports, key=lambda line: line.split()[1]), ""])
 
 
 if __name__ == "__main__":

@@ -107,3 +107,13 @@ def test_a_batch_that_was_made_with_earlier_defaults_resumes(diffattn, given):
     before = {*Path("out").glob("*.png")}
     assert "found 2 already made" in diffattn("batch", "prompts.csv", "--out", "out", *given)[1]
     assert {*Path("out").glob("*.png")} == before
+
+
+def test_heads_too_wide_for_the_native_kernels_run_on_torch():
+    q, k, v = torch.randn(3, 1, 1, 256, 320)
+    method = BlockSparse(density=0.5, **rig.EVERYWHERE)
+    (out, expected) = (
+        rig.run(Sample("", q, k, v, (1, 16, 16)), [each])[0]
+        for each in (method, method.model_copy(update={"backend": "torch"}))
+    )
+    assert torch.equal(out, expected)

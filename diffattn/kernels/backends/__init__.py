@@ -11,7 +11,7 @@ from torch import Tensor
 
 from diffattn.errors import SettingError
 from diffattn.kernels.backends import cpu, selfcheck
-from diffattn.kernels.checks import check_choice
+from diffattn.kernels.checks import MAX_HEAD_SIZE, check_choice
 from diffattn.kernels.planning.plan import Backend
 
 _MODULES = {"cuda": "cuda", "cpu": "cpu", "torch": "torch_backend"}
@@ -52,6 +52,8 @@ def choose(
     return "torch" and the reason.
     """
     backend = for_device(asked, q.device)
+    if max(q.shape[3], v.shape[3]) > MAX_HEAD_SIZE:  # which the native kernels have no room for
+        return "torch", None
     failure = selfcheck.failure(backend, q, v, block_size, feature, precision)
     return "torch" if failure else backend, failure
 
