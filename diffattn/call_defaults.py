@@ -1,4 +1,4 @@
-"""The arguments that a model needs in its pipeline's call, which diffusers does not save."""
+"""Default arguments for one pipeline's call, which its model needs and diffusers does not save."""
 
 import functools
 import inspect

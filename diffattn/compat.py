@@ -1,4 +1,4 @@
-"""Every private name of torch and diffusers that diffattn relies on. Of transformers, none.
+"""Every private name of torch and diffusers that diffattn relies on, in one place.
 
 When a new release of theirs breaks something, tests/test_compat.py says what. diffusers is
 imported late, since the kernels need only torch.
@@ -41,14 +41,14 @@ COMPILED_CALL = "_compiled_call_impl"  # the attribute that `module.compile()` s
 
 
 def uncompiled(model: Denoiser) -> Denoiser:
-    """The module inside `torch.compile(module)`, or the model itself."""
+    """Return the module inside `torch.compile(module)`, or the model itself."""
     return getattr(model, "_orig_mod", model)
 
 
 def sdpa_with_lse(
     q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float
 ) -> tuple[Tensor, Tensor] | None:
-    """Output and log-sum-exp of the fused kernel that SDPA would choose. None if there is none."""
+    """Return output and log-sum-exp from the fused kernel that SDPA would choose, or None."""
     aten = torch.ops.aten
     choice = SDPBackend(torch._fused_sdp_choice(q, k, v, bias, scale=scale))
     if choice == SDPBackend.FLASH_ATTENTION and not q.is_cuda:
@@ -72,7 +72,7 @@ MASKABLE_BACKENDS = ("xformers", "_native_cudnn", "_native_efficient", "_native_
 
 
 def chosen_backend(of_layer: str | None) -> str | None:
-    """The attention backend that the user chose, for this layer or for all. None for SDPA's own."""
+    """Return the attention backend chosen for this layer or for all, or None for plain SDPA."""
     from diffusers.models import attention_dispatch
 
     active = attention_dispatch._AttentionBackendRegistry.get_active_backend()[0]
@@ -81,7 +81,7 @@ def chosen_backend(of_layer: str | None) -> str | None:
 
 
 def backend_of(attn_processor: object) -> str | None:
-    """`chosen_backend` for a processor, and None for one that does not go by backends."""
+    """Return an attention processor's backend, or None if it uses plain SDPA or has no choice."""
     if not hasattr(attn_processor, "_attention_backend"):
         return None
     return chosen_backend(attn_processor._attention_backend)
@@ -89,7 +89,7 @@ def backend_of(attn_processor: object) -> str | None:
 
 @contextlib.contextmanager
 def attention_backend(models: Sequence[Denoiser], name: str) -> Iterator[int]:
-    """Let the models use this backend for a while. Gives the number of layers that go by one."""
+    """Set the models' attention backend in this context, and yield how many layers obey it."""
     from diffusers.models.attention_dispatch import _AttentionBackendRegistry as registry
 
     active = registry._active_backend  # a model sets that of the whole process too
@@ -110,17 +110,17 @@ def attention_backend(models: Sequence[Denoiser], name: str) -> Iterator[int]:
 
 
 def parallel_config(attn_processor: object) -> Any:
-    """Its ParallelConfig, or None on one device."""
+    """Return an attention processor's ParallelConfig, or None on one device."""
     return getattr(attn_processor, "_parallel_config", None)
 
 
 def ulysses_group(context_parallel_config: Any) -> Any:
-    """The process group of the devices that share the heads."""
+    """Return the process group of the devices that share the heads."""
     return context_parallel_config._ulysses_mesh.get_group()
 
 
 def pag_processors(pipe: Pipeline) -> Sequence[object]:
-    """The attention processors that perturbed-attention guidance sets during a call."""
+    """Return the attention processors that perturbed-attention guidance sets during a call."""
     return getattr(pipe, "_pag_attn_processors", ())
 
 
@@ -133,7 +133,7 @@ class ModelHook(NamedTuple):
 
 
 def model_hooks(model: Denoiser) -> list[ModelHook]:
-    """diffusers' hooks on any of its modules: offloading, casting, caches."""
+    """Return diffusers' hooks on the model's modules, as for offloading, casting and caches."""
     registries = filter(None, (getattr(m, "_diffusers_hook", None) for m in model.modules()))
     return [
         ModelHook(name, hook._is_stateful)
@@ -143,7 +143,7 @@ def model_hooks(model: Denoiser) -> list[ModelHook]:
 
 
 def register_like(stock: type, wrapped: type) -> None:
-    """Guiders that skip layers look a processor up by its exact class."""
+    """Register a wrapped processor class like the stock one, for guiders that skip layers."""
     from diffusers.hooks._helpers import AttentionProcessorRegistry as registry
 
     with contextlib.suppress(ValueError):  # they do not know the stock one either
@@ -151,7 +151,7 @@ def register_like(stock: type, wrapped: type) -> None:
 
 
 def skips_scores(attention_module: Any) -> bool:
-    """Whether a guider now has the layer return its values, as perturbed attention does."""
+    """Return whether a guider now makes the layer return its values, to perturb attention."""
     registry = getattr(attention_module, "_diffusers_hook", None)
     hooks = registry.hooks.values() if registry else ()
     return any(getattr(hook, "skip_attention_scores", False) for hook in hooks)
@@ -162,27 +162,27 @@ def can_checkpoint(model: Denoiser) -> bool:
 
 
 def has_repeated_blocks(model: Denoiser) -> bool:
-    """Whether `compile_repeated_blocks` knows what to compile."""
+    """Return whether `compile_repeated_blocks` knows what to compile in this model."""
     return bool(model._repeated_blocks)
 
 
 def stated_settings(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Without those that only took their class's default, which no other should inherit."""
+    """Return a configuration without the entries that only took their class's default."""
     return {k: x for k, x in config.items() if k not in config.get("_use_default_values", ())}
 
 
 def class_name(config: Mapping[str, Any]) -> str | None:
-    """The class that a saved configuration is for."""
+    """Return the name of the class that a saved configuration is for."""
     return config.get("_class_name")
 
 
 def single_file_kind(checkpoint: Mapping[str, Tensor]) -> tuple[str, str]:
-    """What diffusers takes these weights for, and the repository that it has for those."""
+    """Return the model type that diffusers sees in these weights, and that type's repository."""
     from diffusers.loaders import single_file_utils
 
     kind = single_file_utils.infer_diffusers_model_type(checkpoint)
-    home = single_file_utils.DIFFUSERS_DEFAULT_PIPELINE_PATHS[kind]
-    return kind, home["pretrained_model_name_or_path"]
+    paths = single_file_utils.DIFFUSERS_DEFAULT_PIPELINE_PATHS[kind]
+    return kind, paths["pretrained_model_name_or_path"]
 
 
 def single_file_error() -> type[Exception]:
@@ -202,7 +202,7 @@ GUIDER_BATCHES = ("_prepare_batch", "_prepare_batch_from_block_state")
 
 
 def reads_negative(guider: Any) -> bool:
-    """Whether it may have a branch with the negative prompt, in any step."""
+    """Return whether the guider uses the negative prompt in any step."""
     whole_run = copy.copy(guider)
     whole_run._num_inference_steps = None  # or it answers for the step at which it last was
     return whole_run.num_conditions > 1
@@ -213,7 +213,7 @@ def is_modular(pipe: object) -> bool:
 
 
 def modular_blocks(pipe: Pipeline) -> list[Any]:
-    """All that a modular pipeline runs, the outermost first. Its `blocks` are only a copy."""
+    """Return all blocks that a modular pipeline runs, the outermost first, and not copies."""
     found = [pipe._blocks]
     for block in found:
         found += block.sub_blocks.values()
@@ -221,7 +221,7 @@ def modular_blocks(pipe: Pipeline) -> list[Any]:
 
 
 def execution_device(pipe: Pipeline) -> torch.device:
-    """Where it computes, even while its weights are offloaded."""
+    """Return the device on which the pipeline computes, even while its weights are offloaded."""
     return pipe._execution_device
 
 
@@ -236,17 +236,17 @@ def without_progress_bar(pipe: Pipeline) -> Iterator[None]:
 
 
 def cleaned_caption(pipe: Pipeline, text: str, clean_caption: bool) -> str:
-    """The text as PixArt's and Sana's pipelines hand it to their tokenizer."""
+    """Return the text as PixArt's and Sana's pipelines hand it to their tokenizer."""
     return pipe._text_preprocessing(text, clean_caption)[0]
 
 
 def rotary_embeddings(pipe: Pipeline, size: int, frames: int, device: torch.device) -> Any:
-    """The cosines and sines that CogVideoX's pipeline gives its denoiser for a square clip."""
+    """Return the cosines and sines that CogVideoX's pipeline computes for a square clip."""
     return pipe._prepare_rotary_positional_embeddings(size, size, frames, device)
 
 
 def alpha_and_sigma(scheduler: Scheduler, sigma: Tensor) -> tuple[float, float] | None:
-    """A multistep solver's weights of the clean latents and of the noise. None for others."""
+    """Return a multistep solver's weights of clean latents and of noise, or None for others."""
     if not hasattr(scheduler, "_sigma_to_alpha_sigma_t"):
         return None
     of_clean, of_noise = scheduler._sigma_to_alpha_sigma_t(sigma)
@@ -254,10 +254,10 @@ def alpha_and_sigma(scheduler: Scheduler, sigma: Tensor) -> tuple[float, float] 
 
 
 def blocks_name(index: Mapping[str, Any]) -> str | None:
-    """The class of the blocks that a modular index is for."""
+    """Return the name of the blocks' class in a modular pipeline's index."""
     return index.get("_blocks_class_name")
 
 
 def modular_origin(pipe: Pipeline) -> str | None:
-    """The folder or repository that a modular pipeline was loaded from."""
+    """Return the folder or repository that a modular pipeline was loaded from."""
     return pipe._pretrained_model_name_or_path

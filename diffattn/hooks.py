@@ -23,13 +23,13 @@ class _Wrapped:
         return self._wrapper(self._method, *args, **kwargs)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        """A copy of the owner gets its own method. A copy of its attributes alone keeps ours."""
+        """Give a copy of the owner the plain method, but a copy of its attributes the wrapper."""
         return copy.deepcopy(self._method, memo) if id(self._owner) in memo else self
 
 
 @contextlib.contextmanager
 def around(owner: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
-    """For a while, let `owner.name(...)` call `wrapper(the method, ...)`."""
+    """Within this context, let `owner.name(...)` call `wrapper(the method, ...)`."""
     method, attributes = getattr(owner, name), vars(owner)
     own = {name: method} if name in attributes else {}
 
@@ -49,17 +49,17 @@ def override(owner: Any, **members: Any) -> None:
 
 
 def as_instance_of(cls: type, owner: Any) -> Any:
-    """An object of that class with the same attributes."""
-    twin: Any = object.__new__(cls)
-    vars(twin).update(vars(owner))
-    return twin
+    """Return a new object of the class `cls` with the same attributes as `owner`."""
+    instance: Any = object.__new__(cls)
+    vars(instance).update(vars(owner))
+    return instance
 
 
 ForwardHook = Callable[[Any, Any, Any], Any]
 
 
-class _Uncopied:
-    """A hook that copies of its module leave behind."""
+class _UncopiedHook:
+    """Wraps a forward hook, so that it does nothing in copies and pickles of its module."""
 
     def __init__(self, hook: ForwardHook | None = None) -> None:
         self._hook = hook
@@ -69,7 +69,7 @@ class _Uncopied:
         return self._hook(module, args, kwargs) if self._hook else None
 
     def __reduce__(self) -> Any:
-        return _Uncopied, ()
+        return _UncopiedHook, ()
 
 
 def before_forward(
@@ -77,10 +77,12 @@ def before_forward(
 ) -> contextlib.AbstractContextManager[Any]:
     """Call hook(module, args, kwargs) before each forward pass, outside any compiled graph.
 
-    It returns None, or other (args, kwargs).
+    The hook returns None, or other (args, kwargs). Leaving the returned context removes it.
     """
     if getattr(module, compat.COMPILED_CALL, None) is None:
-        return module.register_forward_pre_hook(_Uncopied(hook), prepend=is_first, with_kwargs=True)
+        return module.register_forward_pre_hook(
+            _UncopiedHook(hook), prepend=is_first, with_kwargs=True
+        )
 
     def call(compiled: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         args, kwargs = hook(module, args, kwargs) or (args, kwargs)
@@ -92,7 +94,7 @@ def before_forward(
 def after_forward(module: Any, hook: ForwardHook) -> contextlib.AbstractContextManager[Any]:
     """Call hook(args, kwargs, output) after each forward pass, outside any compiled graph.
 
-    It returns None, or another output.
+    The hook returns None, or another output. Leaving the returned context removes it.
     """
 
     if getattr(module, compat.COMPILED_CALL, None) is None:
@@ -107,14 +109,14 @@ def after_forward(module: Any, hook: ForwardHook) -> contextlib.AbstractContextM
 
 
 def inputs_of(model: Denoiser, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """The arguments of a forward pass by name, with the first of them as "latents"."""
+    """Return the arguments of a forward pass by name, with the first of them as "latents"."""
     names = _parameters(model)
     inputs = {**dict(zip(names, args, strict=False)), **kwargs}
     return {"latents": inputs.pop(names[0], ()), **inputs}
 
 
 def keywords_of(model: Denoiser, inputs: Mapping[str, Any]) -> dict[str, Any]:
-    """The reverse of `inputs_of`."""
+    """Return the inputs as keywords for the model, with "latents" under the model's own name."""
     first = _parameters(model)[0]
     return {first if name == "latents" else name: value for name, value in inputs.items()}
 

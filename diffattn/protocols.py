@@ -1,4 +1,4 @@
-"""What diffattn uses of diffusers' objects, whose own classes declare little of it."""
+"""Types for diffusers' pipelines, denoisers and schedulers, whose own classes declare little."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 class Scheduler(Protocol):
-    """All have this much. The other attributes depend on the kind of sampler."""
+    """Declares what every diffusers scheduler has. Other attributes depend on the sampler."""
 
     config: Any
     timesteps: Tensor
@@ -22,7 +22,7 @@ class Scheduler(Protocol):
 
 
 class Denoiser(Protocol):
-    """A UNet or a transformer, which may be compiled."""
+    """Declares what diffattn uses of a UNet or a transformer, which may be compiled."""
 
     @property
     def config(self) -> Any: ...
@@ -42,7 +42,7 @@ class Denoiser(Protocol):
 
 
 class Pipeline(Protocol):
-    """A diffusers pipeline. Its further attributes are its parts, such as `vae` and `tokenizer`."""
+    """Declares a diffusers pipeline. Other attributes are components, such as `vae`."""
 
     scheduler: Scheduler
     progress_bar: Callable[..., Any]

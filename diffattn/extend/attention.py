@@ -1,4 +1,4 @@
-"""One attention call, in one layout whatever the model's own."""
+"""The tensors of one attention call, in one layout whatever the model's own."""
 
 import functools
 import math
@@ -17,6 +17,8 @@ HIDDEN = -1000  # models write padding as -10000 or below
 
 @dataclass(frozen=True)
 class AttentionInputs:
+    """Holds q, k, v, mask and scale of one attention call, and the model's function for it."""
+
     q: Tensor  # (batch, heads, tokens, dim), like k and v
     k: Tensor
     v: Tensor
@@ -34,21 +36,22 @@ class AttentionInputs:
 
     @property
     def heads(self) -> slice:
-        """Which of the layer's heads these are."""
+        """Return which of the layer's heads this device computes."""
         return slice(self.first_head, self.first_head + self.q.shape[1])
 
     def stock(self) -> Tensor:
+        """Return the result of the model's own attention function on these inputs."""
         return self.run(self.q, self.k, self.v, self.mask)
 
     def across_devices(self, total: Tensor) -> Tensor:
-        """The sum of `total` over the devices that share the heads, in the same shape."""
+        """Return the sum of `total` over the devices that share the heads, in the same shape."""
         if self.group is not None:
             torch.distributed.all_reduce(total := total.contiguous(), group=self.group)
         return total
 
     @functools.cached_property
     def bias(self) -> Tensor | None:
-        """The mask as a term of the logits, broadcastable to (batch, heads, queries, keys)."""
+        """Return the mask as a term of the logits, for (batch, heads, queries, keys), or None."""
         if self.mask is None:
             return None
         mask = self.mask[(None,) * (4 - self.mask.ndim)]
@@ -56,19 +59,19 @@ class AttentionInputs:
         return bias.expand(-1, -1, -1, self.k.shape[2])
 
     def visible_keys(self) -> Tensor:
-        """How many keys the mask leaves to each row: (batch or 1, 1, 1, 1)."""
+        """Return how many keys the mask leaves to each row: (batch or 1, 1, 1, 1)."""
         assert self.bias is not None
         return (self.bias[:, :1, :1] > HIDDEN).sum(-1, keepdim=True)
 
     def check_once(self, name: str, holds: Callable[[], Tensor], otherwise: str) -> None:
-        """Raise unless something `holds` of the mask, which is alike in all of a layer's calls."""
+        """Raise `otherwise` unless `holds()` is all true. A layer's mask is checked only once."""
         if self.mask is not None and (name, self.mask.shape) not in self.checked:
             if not holds().all():
                 raise ModelError(otherwise)
             self.checked.add((name, self.mask.shape))
 
     def padding_mask(self) -> Tensor:
-        """Which keys each row may see: bool (batch, keys). Refuses a mask that says more."""
+        """Return which keys each row may see, as bool (batch, keys). Raise for any other mask."""
         if (bias := self.bias) is None:
             return self.k.new_ones(self.k.shape[0], self.k.shape[2], dtype=torch.bool)
         kept = bias[:, :1, :1] == 0

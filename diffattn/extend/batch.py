@@ -1,4 +1,4 @@
-"""One evaluation of the denoiser: which prompt and guidance branch each row belongs to."""
+"""Which prompt and guidance branch each row of the denoiser's batch belongs to."""
 
 import functools
 import itertools
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from diffattn.errors import ModelError, PromptError
-from diffattn.extend.constants import constant
+from diffattn.extend.tensors import constant
 from diffattn.families.base import Branch, Part
 from diffattn.prompts.encoding import Prompts
 from diffattn.prompts.words import Target
@@ -19,6 +19,8 @@ PARTS: tuple[Part, ...] = ("positive", "negative", "perturbed")
 
 
 class Row(NamedTuple):
+    """Says which guidance branch, output and prompt one row of the batch belongs to."""
+
     part: Part
     output: int
     prompt: int
@@ -33,14 +35,14 @@ def _branch(part: Part) -> Branch:
 
 
 def rows_of(sources: Sequence[tuple[Branch, int]]) -> tuple[tuple[Part, ...], tuple[Row, ...]]:
-    """A batch's parts and rows, from the branch and the prompt of each row."""
+    """Return a batch's parts and rows, given the branch and the prompt of each row."""
     parts = tuple(part for part, _ in itertools.groupby(branch for branch, _ in sources))
     outputs = len(sources) // len(parts)
     return parts, tuple(Row(part, n % outputs, prompt) for n, (part, prompt) in enumerate(sources))
 
 
 class Keys(NamedTuple):
-    """The keys of some words."""
+    """Holds the positions of some words among the keys, and which word each belongs to."""
 
     positions: tuple[int, ...]
     members: Tensor  # (batch, len(positions), words): 1 where the key belongs to the word
@@ -48,6 +50,8 @@ class Keys(NamedTuple):
 
 @dataclass(eq=False)
 class Batch:
+    """Describes the rows of one forward pass, and finds words in their prompts."""
+
     size: int
     parts: tuple[Part, ...]  # equal ones, in order
     text_length: int
@@ -66,7 +70,7 @@ class Batch:
         self._attended: dict[object, Batch] = {}
 
     def attended(self, size: int, row: int | None, text_length: int) -> "Batch":
-        """As one attention call sees it."""
+        """Return the batch as an attention call sees it, which may have other rows or only one."""
         if (size, row) == (self.size, None):
             return self
         seen = (size, row, text_length)
@@ -103,7 +107,7 @@ class Batch:
         start: int,
         device: torch.device,
     ) -> Keys:
-        """The targets' keys in the rows of these branches, where the text begins at key `start`."""
+        """Return the targets' keys in the rows of these branches. Text begins at key `start`."""
         question = (targets, tuple(branches), start, device)
         if question not in self._found:
             found = [
@@ -121,6 +125,7 @@ class Batch:
         return self._found[question]
 
     def positions(self, target: Target, row: Row) -> set[int]:
+        """Return the positions of a word's tokens in one row's text."""
         if isinstance(target, int | tuple):
             positions = {target} if isinstance(target, int) else set(target)
             if not all(0 <= position < self.text_length for position in positions):

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from diffattn.extend.attention import AttentionInputs
 from diffattn.extend.batch import Batch, Keys
-from diffattn.extend.constants import constant
 from diffattn.extend.geometry import Geometry
 from diffattn.extend.layers import Layer
 from diffattn.extend.report import Log
+from diffattn.extend.tensors import constant
 from diffattn.families.base import Branch
 from diffattn.prompts.words import Mark, Target
 
@@ -21,12 +21,14 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Call:
+    """Tells a processor's `edits` about one attention call: its tensors, tokens, layer and step."""
+
     attention: AttentionInputs
     layer: Layer
     batch: Batch
     geometry: Geometry
     picture: slice  # of the queries; outside cross-attention, of the keys too
-    references: slice  # likewise: the tokens of other pictures, which follow the picture's
+    references: slice  # the tokens of other pictures, which follow the picture's
     text: slice  # of the keys; in joint attention, of the queries too
     step: int
     steps: int
@@ -40,26 +42,26 @@ class Call:
 
     @property
     def progress(self) -> float:
-        """The share of the run's blocks that came before this one."""
+        """Return how far the generation has come, from 0 to 1, counting steps and blocks."""
         return (self.step + self.layer.block / self.layer.blocks) / self.steps
 
     @property
     def covers_all(self) -> bool:
-        """Whether every head and row of the call is within the processor's heads and branches."""
+        """Return whether the processor applies to every head and row of this call."""
         has_all_heads = len(self.heads) == self.attention.q.shape[1]
         return has_all_heads and set(self.batch.branches) <= set(self.branches)
 
     def find(self, words: Iterable[Target]) -> Keys:
-        """The words' keys in each row. Rows outside the processor's branches have none."""
+        """Return the words' keys in each row. Rows outside the processor's branches have none."""
         return self.batch.find(
             tuple(words), self.branches, self.text.start, self.attention.q.device
         )
 
     def once(self, make: Callable[..., T], *arguments: Hashable) -> T:
-        """`make(call, *arguments)`, shared by the calls with these rows, tokens and heads.
+        """Return `make(call, *arguments)`, cached for all calls with these rows, tokens and heads.
 
-        It is for what does not depend on the step, the layer or the values of q, k and v. `make` is
-        a method or a module's function, and not a closure, which would be new in every call.
+        Use it for what does not depend on the step, the layer or the values of q, k and v. `make`
+        must be a method or a module's function, since a closure would be new in every call.
         """
         q, spans = self.attention.q, (self.picture, self.references, self.text)
         shape = (q.shape[:3], self.attention.k.shape[2], q.device, self.geometry.grid)
@@ -69,7 +71,7 @@ class Call:
         return self.batch.made[key]
 
     def in_heads(self, value: Tensor, otherwise: float | Tensor) -> Tensor:
-        """`value` in the processor's heads and `otherwise` elsewhere. Axis -3 is that of heads."""
+        """Return `value` in the processor's heads and `otherwise` elsewhere. Heads are axis -3."""
         count = self.attention.q.shape[1]
         if len(self.heads) == count:
             return value
@@ -77,7 +79,7 @@ class Call:
         return torch.where(chosen[:, None, None], value, otherwise)
 
     def in_scope(self, value: float | Tensor, otherwise: float | Tensor) -> float | Tensor:
-        """`value` in the processor's heads and branches, and `otherwise` elsewhere.
+        """Return `value` in the processor's heads and branches, and `otherwise` elsewhere.
 
         Both broadcast to (batch, heads, ·, ·). Edits need none of this: they are scoped for you.
         """
@@ -93,7 +95,7 @@ class Call:
         return self.in_heads(value.to(q.device), otherwise)
 
     def word_maps(self, probabilities: Tensor, keys: Keys) -> Tensor:
-        """Each word's attention, averaged over the processor's heads: (batch, words, *grid)."""
+        """Return each word's mean attention in the processor's heads: (batch, words, *grid)."""
         total = self.in_heads(probabilities[:, :, self.picture], 0.0).sum(1)
         mean = self.attention.across_devices(total) / self.head_count
         return (mean @ keys.members.to(mean.dtype)).mT.unflatten(-1, self.geometry.grid)

@@ -23,7 +23,7 @@ SMALLEST_KEEP = 1e-6
 
 @dataclass(frozen=True)
 class Inputs:
-    """Change q, k and v, which keep their shapes. It must not write into them."""
+    """Change q, k and v. `change` must keep their shapes, and must not write into them."""
 
     change: Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor, Tensor]]
 
@@ -49,7 +49,7 @@ class Channels:
 
 @dataclass(frozen=True)
 class ExtraKeys:
-    """More keys and values in the same softmax. They are exact under sparsity.
+    """Add more keys and values to the same softmax. They stay exact under sparsity.
 
     For a bias by group of queries and group of keys, give one edit for each group of keys.
     """
@@ -57,13 +57,13 @@ class ExtraKeys:
     k: Tensor  # broadcasts to (batch, heads, extra keys, dim), like v
     v: Tensor
     query_bias: Tensor | None = None  # broadcasts to (batch, heads, queries, 1); -inf hides them
-    key_bias: Tensor | None = None  # broadcasts to (batch, heads, 1, extra keys); likewise
+    key_bias: Tensor | None = None  # broadcasts to (batch, heads, 1, extra keys); -inf hides
     channels: Channels | None = None  # between the queries and these keys
     of_words: bool = False  # as in Channels
 
 
 class Approximation(NamedTuple):
-    """What a Kernel has found so far: after Scale, and before any edit to single keys."""
+    """Holds a sparse Kernel's result so far: after Scale, and before edits to single keys."""
 
     attention: AttentionInputs
     out: Tensor  # in at least float32
@@ -72,7 +72,7 @@ class Approximation(NamedTuple):
 
 
 class Correction(NamedTuple):
-    """Makes these queries' output keep · output + residual, as if they had one more key.
+    """Turns these queries' output into keep · output + residual, as if they had one more key.
 
     That key holds the share 1 − keep, so edited words compete with it like any other.
     """
@@ -83,6 +83,8 @@ class Correction(NamedTuple):
 
 
 class Attended(NamedTuple):
+    """Holds what a Kernel returns: the output, and each query's log-sum-exp."""
+
     out: Tensor
     lse: Tensor
     density: float | Tensor | None = None  # the share of the picture's pairs that was exact
@@ -96,7 +98,7 @@ Run = Callable[[Tensor, Tensor, Tensor, Tensor | None, float], Attended | tuple[
 
 @dataclass(frozen=True)
 class Kernel:
-    """Replace dense attention."""
+    """Replace dense attention by `run(q, k, v, key_mask, scale)`, which returns an Attended."""
 
     run: Run
     backend: str
@@ -109,19 +111,19 @@ class Kernel:
 
 @dataclass(frozen=True)
 class Correct:
-    """Improve on another processor's Kernel. Where there is none, it is left out."""
+    """Correct the result of another processor's Kernel. A call without a Kernel ignores this."""
 
     respond: Callable[[Approximation], Correction]
 
 
 class Unedited(Protocol):
-    """The probabilities after Scale, Channels and ExtraKeys, and before edits to single keys."""
+    """Gives a Probe the probabilities after Scale, Channels and ExtraKeys, before other edits."""
 
     def of(self, keys: Positions) -> Tensor:
-        """Those of a Probe's keys: (batch, heads, queries, len(keys))."""
+        """Return the probabilities of the Probe's keys: (batch, heads, queries, len(keys))."""
 
     def between(self, row: int, queries: Tensor, keys: Tensor, heads: Iterable[int]) -> Tensor:
-        """Those of any keys, for one row of the batch, summed over heads: (queries, keys)."""
+        """Return one row's probabilities for any keys, summed over heads: (queries, keys)."""
 
 
 @dataclass(frozen=True)
@@ -175,39 +177,39 @@ class Observe:
 
 
 class Recompute(Protocol):
-    """Attends once more, with all edits but Observe and Output: (batch, heads, queries, dim)."""
+    """Lets an Output attend once more, with all edits but Observe and Output."""
 
     @property
     def attention(self) -> AttentionInputs:
-        """The call as Inputs left it."""
+        """Return the call's inputs, after all Inputs edits."""
 
     def __call__(
         self, *, same_text: bool = True, bias: Bias | None = None, **changes: Tensor | None
     ) -> Tensor:
-        """`changes` replace its `q`, `k`, `v` or `mask`. The values may have any width.
+        """Return attention with another `q`, `k`, `v` or `mask`: (batch, heads, queries, dim).
 
-        With `same_text=False` the edits to words are left out, and without a Kernel the number of
-        keys may then differ. Probes are not asked again: their first answers stand. ExtraKeys keep
-        their share of the softmax, and count as values of 0 if `v` is changed without `k`. `bias`
-        is one more edit, for this attention alone.
+        The values may have any width. With `same_text=False` the edits to words are left out, and
+        without a Kernel the number of keys may then differ. Probes are not asked again: their first
+        answers stand. ExtraKeys keep their share of the softmax, and count as values of 0 if `v` is
+        changed without `k`. `bias` is one more edit, for this attention alone.
         """
 
     def chunks(self) -> Iterator[tuple[slice, Tensor]]:
-        """A few queries at a time, with their final probabilities: (batch, heads, few, keys).
+        """Yield slices of the queries with their final probabilities: (batch, heads, few, keys).
 
-        Those of ExtraKeys come last. It is refused under a Kernel.
+        The keys of ExtraKeys come last. Under a Kernel this raises a SettingError.
         """
 
     @property
     def values(self) -> Tensor:
-        """The values that the probabilities of `chunks` multiply: (batch, heads, keys, dim)."""
+        """Return the values that the probabilities of `chunks` weigh: (batch, heads, keys, dim)."""
 
 
 @dataclass(frozen=True)
 class Output:
     """Change the result, (batch, heads, queries, dim). Several apply in the order attached.
 
-    One that only watches returns None, and never changes the route or the result.
+    A `change` that only watches returns None, and alters neither the route nor the result.
     """
 
     change: Callable[[Tensor, Recompute], Tensor | None]
@@ -220,4 +222,5 @@ E = TypeVar("E")
 
 
 def all_of(kind: type[E], edits: Iterable[object]) -> list[E]:
+    """Return the edits that are of this class."""
     return [edit for edit in edits if isinstance(edit, kind)]

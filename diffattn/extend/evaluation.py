@@ -1,12 +1,11 @@
-"""One evaluation of the denoiser, as a processor's step hooks see it."""
+"""One forward pass of the denoiser, as a processor's step hooks see it."""
 
 import contextlib
-import copy
 import functools
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -37,24 +36,16 @@ Kinds = type | tuple[type, ...]
 
 
 class Stepped(NamedTuple):
-    """One step of the scheduler. All three are (outputs, channels, frames, height, width)."""
+    """Holds one step of the scheduler, as tensors of (outputs, channels, frames, height, width)."""
 
     before: Tensor
     prediction: Tensor  # after classifier-free guidance
     latents: Tensor
 
 
-class SidePasses(Protocol):
-    """Runs the denoiser for one processor. Evaluation's methods of these names say how."""
-
-    def run(self, inputs: Pass, edits: Editor | None, joined_by: Kinds) -> Tensor: ...
-    def watch(self, inputs: Pass, edits: Editor, joined_by: Kinds) -> None: ...
-    def gradients(self) -> contextlib.AbstractContextManager[None]: ...
-
-
 @dataclass(frozen=True)
 class Evaluation:
-    """The pipeline's evaluation of its denoiser that is about to run, or has just been used."""
+    """Tells a step hook about the pipeline's present forward pass, and runs side passes for it."""
 
     inputs: Pass
     denoiser: Denoiser
@@ -66,7 +57,6 @@ class Evaluation:
     state: Any
     log: Log
     _branches: tuple[Branch, ...]
-    _side_passes: SidePasses
     _until_next: contextlib.ExitStack  # closed before the next evaluation
 
     @property
@@ -95,17 +85,17 @@ class Evaluation:
 
     @property
     def latents(self) -> Tensor:
-        """float32 (outputs, channels, frames, height, width)."""
+        """Return the latents as float32 (outputs, channels, frames, height, width)."""
         return self.inputs.latents[: self.batch.outputs]
 
     def find(self, words: Iterable[Target]) -> Keys:
-        """The words' positions in each row's text. Rows outside our branches have none."""
+        """Return the words' positions in each row's text, for the processor's branches only."""
         return self.batch.find(tuple(words), self._branches, 0, self.latents.device)
 
     def encode(self, texts: str | Sequence[str | Marked]) -> EncodedText:
-        """As the pipeline would encode its prompt, markup and all. Gradients pass, if they are on.
+        """Encode texts as the pipeline encodes its prompt, markup included.
 
-        A Marked text has been parsed already.
+        Gradients pass, if they are on. A Marked text counts as parsed already.
         """
         prompts = self._prompts.others([texts] if isinstance(texts, str) else texts)
         if any(each.at for each in prompts.given["prompt"]):
@@ -122,19 +112,19 @@ class Evaluation:
         return EncodedText(z, arguments, prompts)
 
     def encode_picture(self, picture: Image.Image) -> Tensor:
-        """An RGB picture's clean latents at the output's size: (1, channels, 1, height, width)."""
+        """Return an RGB picture's latents at the output's size: (1, channels, 1, height, width)."""
         (height, width), stride = self.latents.shape[3:], self.geometry.vae_stride[1]
         scaled = picture.resize((width * stride, height * stride), Image.Resampling.LANCZOS)
         pixels = torch.tensor(np.asarray(scaled)).permute(2, 0, 1)[None] / 127.5 - 1
         return self.family.encode_picture(self.pipe, pixels).to(self.latents)
 
     def encode_mask(self, mask: Image.Image) -> Tensor:
-        """1 on the cells of the latents that the mask touches, and 0 elsewhere: (height, width)."""
+        """Return 1 on the latent cells that the mask touches, and 0 elsewhere: (height, width)."""
         height, width = self.latents.shape[3:]
         return torch.tensor(np.asarray(resized_mask(mask, (width, height))) > 0).to(self.latents)
 
     def around(self, module: torch.nn.Module, wrapper: Callable[..., Tensor]) -> None:
-        """`wrapper(forward, ...)` stands in for a module in this evaluation and its side passes."""
+        """Call `wrapper(forward, ...)` for a module, in this forward pass and its side passes."""
         thread = threading.get_ident()
 
         @torch.compiler.disable
@@ -145,23 +135,24 @@ class Evaluation:
         self._until_next.enter_context(hooks.around(module, "forward", on_this_thread))
 
     def run(self, inputs: Pass, edits: Editor | None = None, joined_by: Kinds = ()) -> Tensor:
-        """A side pass's prediction, as the scheduler takes it: (rows, channels, *grid).
+        """Run an extra forward pass, and return its prediction: (rows, channels, *grid).
 
-        `edits` stands in for the processor's own method of that name. Other processors sit out,
-        except those of the classes `joined_by`, which get a fresh state.
+        The prediction is as the scheduler takes it. `edits` stands in for the processor's own
+        method of that name. Other processors do not edit the pass, except those of the classes
+        `joined_by`, which get a fresh state.
         """
-        return self._side_passes.run(inputs, edits, joined_by)
+        raise NotImplementedError
 
     def watch(self, inputs: Pass, edits: Editor, joined_by: Kinds = ()) -> None:
-        """A side pass that ends with the last of the processor's layers."""
-        self._side_passes.watch(inputs, edits, joined_by)
+        """Run an extra forward pass with these edits, only as far as the processor's last layer."""
+        raise NotImplementedError
 
     def gradients(self) -> contextlib.AbstractContextManager[None]:
-        """Within it, side passes can be differentiated by their inputs."""
-        return self._side_passes.gradients()
+        """Return a context within which side passes can be differentiated by their inputs."""
+        raise NotImplementedError
 
     def gradient(self, loss: Tensor, *inputs: Tensor) -> list[Tensor]:
-        """The loss's gradient by each input, kept from rounding to 0 in float16."""
+        """Return the loss's gradient by each input, kept from rounding to 0 in float16."""
         if not loss.requires_grad:
             raise SettingError(
                 f"The loss of {self.log.processor} has no gradient. Build it within "
@@ -172,17 +163,3 @@ class Evaluation:
         is_finite = torch.stack([each.isfinite().all() for each in gradients]).all()
         self.log.tally("a gradient overflowed", ~is_finite, among=torch.ones_like(is_finite))
         return [each.nan_to_num(0, 0, 0) / gain for each in gradients]
-
-    def try_step(self, prediction: Tensor, latents: Tensor | None = None) -> Tensor:
-        """The latents that the scheduler would step to with this prediction. Gradients pass."""
-        stock = self.schedule.scheduler
-        scheduler = object.__new__(type(stock))
-        # Lists hold the history of multistep solvers. What shadows a method is a hook of ours.
-        vars(scheduler).update(
-            (name, copy.copy(value) if isinstance(value, list) else value)
-            for name, value in vars(stock).items()
-            if not callable(getattr(type(stock), name, None))
-        )
-        sample = self.latents if latents is None else latents
-        timestep = stock.timesteps[self.inputs.index]
-        return scheduler.step(prediction, timestep, sample, return_dict=False)[0]

@@ -1,4 +1,4 @@
-"""Grids of tokens."""
+"""The grid of picture tokens in one attention layer."""
 
 import math
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from diffattn.families.base import Family, Grid
 
 @dataclass(frozen=True)
 class Geometry:
-    """How pixels become the tokens of one layer."""
+    """Says how the picture's latents become the grid of tokens in one layer."""
 
     family: Family
     config: Any  # the denoiser's
@@ -22,6 +22,7 @@ class Geometry:
 
     @property
     def grid(self) -> Grid:
+        """Return the layer's tokens as (frames, height, width)."""
         if self.probed:
             return self.probed
         if self.inner and self.level:
@@ -32,9 +33,10 @@ class Geometry:
     def trained_grid(
         self, size: tuple[int, int] | None = None, frames: int | None = None
     ) -> Grid | None:
-        """The grid at the training size, if known. `size` (width, height) and `frames` override it.
+        """Return the grid at the model's training size, or None if that is unknown.
 
-        Where only the size is known, the length is taken to be that of this generation.
+        `size` (width, height) and `frames` override the training size. Where only the size is
+        known, the length is taken to be that of this generation.
         """
         known = self.family.trained_latent_size(self.config)
         if self.flat or self.probed or not (known or size):

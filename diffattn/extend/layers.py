@@ -14,6 +14,8 @@ Pattern = int | str
 
 @dataclass(frozen=True, eq=False)
 class Layer:
+    """Names one attention module of a denoiser, with its kind and its block."""
+
     name: str  # with its denoiser's in front, if the pipeline has several
     path: str  # within its denoiser
     kind: Kind
@@ -27,6 +29,7 @@ class Layer:
 
 
 def layers_of(model: Denoiser, family: Family, prefix: str = "") -> list[Layer]:
+    """Return the model's attention layers, in the order in which they run."""
     modules = {
         path: module for path, module in model.named_modules() if hasattr(module, "processor")
     }
@@ -58,7 +61,7 @@ def _block_name(name: str) -> str:
 
 
 def matching(pattern: Pattern, layers: Sequence[Layer]) -> list[Layer]:
-    """The layers of a block number, or those at or below a module name or glob."""
+    """Return the layers of a block number, or those at or below a module name or glob."""
     if isinstance(pattern, int):
         found = [layer for layer in layers if pattern in (layer.block, layer.block - layer.blocks)]
         advice = f"The blocks are numbered 0 to {layers[0].blocks - 1}."

@@ -1,8 +1,7 @@
 """The arguments of one pass of the denoiser, and ways of deriving others from them."""
 
 import dataclasses
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +12,7 @@ from diffattn.errors import ModelError
 from diffattn.extend.batch import Batch, Row
 from diffattn.extend.geometry import Geometry
 from diffattn.extend.schedule import Schedule
+from diffattn.extend.tensors import map_tensors
 from diffattn.families.base import Family, Part
 from diffattn.families.streams import Arguments
 from diffattn.prompts.encoding import Prompts
@@ -21,7 +21,7 @@ from diffattn.prompts.tokens import Phrase
 
 @dataclass(frozen=True)
 class EncodedText:
-    """Prompts of a processor's own, encoded."""
+    """Holds the prompts that a processor encoded with `Evaluation.encode`."""
 
     embeddings: Tensor  # (prompts, tokens, channels)
     arguments: Arguments  # of the denoiser, with one row for each prompt
@@ -33,7 +33,10 @@ class EncodedText:
 
 @dataclass(frozen=True)
 class Pass:
-    """Latents are float32 (rows, channels, frames, height, width), in the scheduler's scale."""
+    """Holds the arguments of one forward pass of the denoiser, and derives others from them.
+
+    Latents are float32 (rows, channels, frames, height, width), in the scheduler's scale.
+    """
 
     arguments: Arguments  # by the denoiser's names, with the first one as "latents"
     batch: Batch
@@ -51,11 +54,11 @@ class Pass:
 
     @property
     def embeddings(self) -> Tensor:
-        """(rows, tokens, channels)"""
+        """Return the encoded text: (rows, tokens, channels)."""
         return self.geometry.family.embeddings(self.arguments)
 
     def own(self, given: Any) -> Tensor:
-        """What goes into the denoiser or comes out, as a grid, without conditions or variances."""
+        """Return the denoiser's input or output as a grid, without conditions or variances."""
         family, geometry = self.geometry.family, self.geometry
         grid = family.to_grid(given, geometry.latent_size)
         return grid[:, : family.latent_channels(geometry.config)].float()
@@ -67,20 +70,21 @@ class Pass:
         return dataclasses.replace(self, geometry=dataclasses.replace(self.geometry, **changes))
 
     def only(self, part: Part) -> "Pass":
+        """Return a pass with only the rows of one guidance branch."""
         numbers = [n for n, row in enumerate(self.rows) if row.part == part]
         if not numbers:
             raise ModelError(f"This evaluation of the denoiser has no {part} rows.")
         return self.take(numbers)
 
     def take(self, numbers: Sequence[int]) -> "Pass":
-        """These rows, in this order."""
+        """Return a pass with only these rows, in this order."""
         arguments = rows_of_arguments(
             self.geometry.family, self.arguments, self.batch.size, numbers
         )
         return self._with_rows(arguments, [self.rows[n] for n in numbers], self.batch.prompts)
 
     def with_latents(self, latents: Tensor) -> "Pass":
-        """Fewer latents than rows are repeated, as one per output is for each guidance branch."""
+        """Return a pass with other latents, which are repeated if they are fewer than the rows."""
         family, given = self.geometry.family, self.arguments["latents"]
         grid = family.to_grid(given, self.geometry.latent_size)
         if len(grid) % len(latents) or latents.shape[1:] != self.own(given).shape[1:]:
@@ -94,12 +98,12 @@ class Pass:
         return self.replace(latents=family.from_grid(whole, given))
 
     def with_embeddings(self, embeddings: Tensor) -> "Pass":
-        """Other numbers for the same tokens."""
+        """Return a pass with other embeddings for the same tokens of text."""
         embeddings = embeddings.to(self.embeddings).expand_as(self.embeddings)
         return self.replace(**self.geometry.family.with_embeddings(self.arguments, embeddings))
 
     def with_text(self, text: EncodedText) -> "Pass":
-        """Other prompts. Each takes an equal run of the outputs."""
+        """Return a pass with other prompts, each of which takes an equal share of the outputs."""
         count, outputs = len(text.embeddings), self.batch.outputs
         places = [n % outputs * count // outputs for n in range(self.batch.size)]
         own = rows_of_arguments(self.geometry.family, text.arguments, count, places)
@@ -108,7 +112,7 @@ class Pass:
         return self._with_rows(arguments, rows, text.prompts, self.batch.parts)
 
     def at(self, index: int) -> "Pass":
-        """The same latents at another of the scheduler's timesteps."""
+        """Return a pass with the same latents at the scheduler's timestep of this index."""
         timestep = self.schedule.scheduler.timesteps[index]
         changed = self.geometry.family.with_timestep(self.arguments, timestep, self.geometry.config)
         return dataclasses.replace(self.replace(**changed), index=index).with_latents(self.latents)
@@ -129,6 +133,7 @@ class Pass:
 def rows_of_arguments(
     family: Family, arguments: Arguments, size: int, numbers: Sequence[int]
 ) -> Arguments:
+    """Return the denoiser's arguments for these rows of a batch of `size` rows."""
 
     def of_tensor(x: Tensor) -> Tensor:
         return x[list(numbers)] if x.ndim and len(x) == size else x
@@ -139,19 +144,3 @@ def rows_of_arguments(
         return value if name in family.shared_inputs else map_tensors(of_tensor, value)
 
     return {name: of(name, value) for name, value in arguments.items()}
-
-
-def map_tensors(change: Callable[[Tensor], Tensor], value: Any) -> Any:
-    again = functools.partial(map_tensors, change)
-    if isinstance(value, dict):
-        return {name: again(each) for name, each in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(map(again, value))
-    return change(value) if isinstance(value, Tensor) else value
-
-
-def tensors_in(value: Any) -> list[Tensor]:
-    if type(value) in (list, tuple) or isinstance(value, dict):
-        items = value.values() if isinstance(value, dict) else value
-        return [x for each in items for x in tensors_in(each)]
-    return [value] if isinstance(value, Tensor) else []

@@ -36,10 +36,10 @@ STEP_HOOKS = (
 
 
 class Processor(Settings):
-    """A method: settings declared as fields, and `edits`, which says what to do to attention.
+    """Subclass this to make a method: declare its settings as fields, and define `edits`.
 
-    What is not one attention call goes in the five STEP_HOOKS, which run in that order, each
-    for all processors before the next. Latents are (outputs, channels, frames, height, width).
+    What is not one attention call goes in the five STEP_HOOKS, which run in that order, each for
+    all processors before the next. Latents are (outputs, channels, frames, height, width).
     """
 
     during: Window = (0.0, 1.0)
@@ -47,41 +47,43 @@ class Processor(Settings):
     layers: Layers | None = None
     """Block numbers, module names or globs. All layers by default."""
 
-    prompt_settings: ClassVar[tuple[str, ...]] = ()  # those that hold text for the encoder
+    is_method: ClassVar[bool] = True
+    prompt_settings: ClassVar[tuple[str, ...]] = ()  # the settings that hold text for the encoder
     is_positive_only: ClassVar[bool] = False  # for methods that have no meaning in another branch
-    needs_grid: ClassVar[bool] = False  # of the whole picture, so that a tile will not do
-    usual_depth: ClassVar[tuple[float, float]] = (0, 1)  # of the blocks, where `layers` is None
+    needs_grid: ClassVar[bool] = False  # whether it needs the whole picture, and not a tile
+    usual_depth: ClassVar[tuple[float, float]] = (0, 1)  # the blocks, if `layers` is None
     runs_side_passes: ClassVar[bool] = False  # so that a clash with a cache is found early
-    on_prompts_of: ClassVar[str] = ""  # a workflow, if it has a meaning only with that one's text
-    joins_side_passes: ClassVar[bool] = False  # of all others, as if it were part of the model
+    on_prompts_of: ClassVar[str] = ""  # the workflow whose own prompts it needs, if any
+    joins_side_passes: ClassVar[bool] = False  # whether it edits all others' side passes too
 
     def edits(self, call: "Call") -> "Iterable[Edit]":
-        """Describe the edits for one attention call."""
+        """Yield the edits to make to one attention call."""
         if not any(map(self.defines, STEP_HOOKS)):
             raise NotImplementedError(f"{type(self).__name__} must define edits(call).")
         return ()
 
     def change_inputs(self, now: "Evaluation") -> "Pass":
-        """What the denoiser is to be given in place of `now.inputs`, with the same rows."""
+        """Return what the denoiser is to get in place of `now.inputs`, with the same rows."""
         return now.inputs
 
     def before_step(self, now: "Evaluation") -> "Tensor | None":
-        """Once in each step: other latents, for the denoiser and the scheduler alike."""
+        """Return other latents for both denoiser and scheduler, or None. This runs once a step."""
         return None
 
     def before_evaluation(self, now: "Evaluation") -> None:
-        """The inputs are final, so this is the place for side passes that `edits` draws on."""
+        """Run the side passes that `edits` draws on. The denoiser's inputs are final by now."""
 
     def change_prediction(self, now: "Evaluation", prediction: "Tensor") -> "Tensor":
-        """What the pipeline is to get from this evaluation, in the form of `now.run`'s result."""
+        """Return the prediction that the pipeline is to get, in the shape of `prediction`."""
         return prediction
 
     def after_step(self, now: "Evaluation", stepped: "Stepped") -> "Tensor | None":
-        """Other latents in place of the scheduler's result."""
+        """Return other latents in place of the scheduler's result, or None to keep it."""
         return None
 
     @classmethod
     def defines(cls, method: str) -> bool:
+        """Return whether this class overrides the method of that name."""
         return getattr(cls, method) is not getattr(Processor, method)
 
     def start(self) -> Any:
@@ -89,11 +91,11 @@ class Processor(Settings):
         return None
 
     def holding(self, pipe: "Pipeline") -> contextlib.AbstractContextManager[None]:
-        """Entered around each call of the pipeline, before its prompts are encoded."""
+        """Return a context to enter around each pipeline call, before prompts are encoded."""
         return contextlib.nullcontext()
 
     def drawn_prompts(self) -> Sequence[str]:
-        """The prompts with which its side passes draw parts of the picture, if they do.
+        """Return the prompts with which this processor's side passes draw parts of the picture.
 
         All other processors then edit those passes as the pipeline's own, and find words there.
         """
@@ -104,38 +106,31 @@ class Processor(Settings):
         return words.Marked(prompt)
 
     def is_due(self, step: int) -> bool:
-        """Whether it has anything to do in this step of `during`."""
+        """Return whether this processor has anything to do in this step of `during`."""
         return True
 
     def layer_kinds(self) -> "Sequence[Kind]":
-        """The kinds of attention that it applies to."""
+        """Return the kinds of attention that this processor applies to."""
         return ("self", "cross", "joint")
 
     def required_words(self) -> Sequence[words.Word]:
-        """Words that are looked up, and reported if missing, before denoising starts."""
+        """Return the words to look up, and to report if missing, before denoising starts."""
         return ()
 
     def unmet_requirement(self, family: "Family") -> str | None:
-        """Why it cannot work on this family, as in "needs a video model". None if it can."""
+        """Return why this cannot work on the family, as in "needs a video model", or None."""
         return None
-
-    misfit = unmet_requirement  # its earlier name
-
-    def __init_subclass__(cls, **options: Any) -> None:
-        super().__init_subclass__(**options)
-        if own := vars(cls).get("unmet_requirement", vars(cls).get("misfit")):
-            cls.unmet_requirement = cls.misfit = own  # type: ignore[method-assign]
 
     def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise taken_for_attn_processor(self)
 
     def required_kernel(self) -> Literal["dense", "own", "another's"] | None:
-        """Which kernel it needs, if it minds, so that clashes are found early."""
+        """Return which attention kernel this processor needs, or None if any will do."""
         return None
 
 
 class SelectiveProcessor(Processor):
-    """A processor that can also be limited to some heads and one guidance branch."""
+    """Subclass this for a method that can be limited to some heads and one guidance branch."""
 
     heads: Heads | dict[LayerPattern, Heads] | None = None
     """Head numbers, or a table of them by layer. All heads by default."""
@@ -144,6 +139,7 @@ class SelectiveProcessor(Processor):
 
 
 def taken_for_attn_processor(processor: Processor) -> SettingError:
+    """Return the error for a Processor that was given to diffusers' `set_attn_processor`."""
     name = type(processor).__name__
     return SettingError(
         f"{name} edits what a model's own attention processors do, and set_attn_processor has "

@@ -9,12 +9,12 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from diffattn.timing.speed import Speed, Stopwatch
+from diffattn.timing import Speed, Stopwatch
 
 
 @dataclass(frozen=True)
 class Entry:
-    """One processor's part in a generation. It counts only calls that it edited or observed."""
+    """Says what one processor did in a generation, in the calls that it edited or observed."""
 
     processor: str
     layers: tuple[str, ...]
@@ -36,7 +36,7 @@ class Entry:
 
 @dataclass(frozen=True)
 class Report:
-    """The latest generation. Print it, or read its entries, which are in the order attached."""
+    """Says what each processor did in a generation. Print it, or read its `entries`."""
 
     entries: tuple[Entry, ...]
     speed: Speed | None = None  # where a sparse method is attached
@@ -56,7 +56,7 @@ class Report:
 
 
 def aligned_text(rows: Sequence[Sequence[str]]) -> str:
-    """A table, with its columns padded to one width each."""
+    """Return the rows as a text table, with each column padded to one width."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
@@ -81,7 +81,7 @@ def _ranges(numbers: Iterable[int]) -> str:
 
 @dataclass
 class Log:
-    """An Entry in the making."""
+    """Collects what one processor does during a generation, for its entry in the report."""
 
     processor: str
     was_asked: bool = False
@@ -104,29 +104,30 @@ class Log:
         self.stopwatches.append(stopwatch)
 
     def note(self, text: str) -> None:
+        """Add a line to the processor's entry in the report, once."""
         self.notes[text] = None
 
     def warn(self, text: str) -> None:
-        """A note that the user should see even without reading the report."""
+        """Add a note to the report, and also give it as a warning, once."""
         if text not in self.notes:
             self.note(text)
             warnings.warn(f"{self.processor}: {text}.", stacklevel=2)
 
     def tally(self, event: str, happened: Tensor, among: Tensor) -> None:
-        """Count a mishap. The report mentions it if it ever happened."""
+        """Count where an event `happened` `among` some cases. The report says so if it ever did."""
         self.tallies.setdefault(event, []).append((happened, among))
 
     def measure(self, name: str, value: Tensor) -> None:
-        """The report gives the mean of the values that are not NaN."""
+        """Record a value. The report gives the mean of those of this name that are not NaN."""
         self.figures.setdefault(name, []).append(value)
 
     def entry(self) -> Entry:
-        mishaps = []
+        events = []
         for event, cases in self.tallies.items():
             happened = torch.cat([(what & among).flatten() for what, among in cases]).sum()
             total = torch.cat([among.flatten() for _, among in cases]).sum()
             if happened:
-                mishaps.append(f"{event} in {int(happened)} of {int(total)} cases")
+                events.append(f"{event} in {int(happened)} of {int(total)} cases")
         figures = [
             f"{name} {torch.stack(values).nanmean():.4g}" for name, values in self.figures.items()
         ]
@@ -137,7 +138,7 @@ class Log:
             dict(self.backends),
             _mean(self.densities),
             sum(stopwatch.seconds() for stopwatch in self.stopwatches),
-            (*self.notes, *figures, *mishaps),
+            (*self.notes, *figures, *events),
             _mean(self.errors),
         )
 

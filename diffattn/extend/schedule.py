@@ -11,17 +11,17 @@ from diffattn.protocols import Scheduler
 
 
 class Level(NamedTuple):
-    """latents = alpha · clean + sigma · noise"""
+    """Gives a noise level, at which latents = alpha · clean + sigma · noise."""
 
     alpha: float
     sigma: float
 
 
 class Schedule:
-    """Its indices are those of `scheduler.timesteps`. Past the last one there is no noise."""
+    """Gives a scheduler's noise level at each index of `timesteps`. Past the last there is none."""
 
     def __init__(self, scheduler: Scheduler, timestep: Any, is_scaled: bool) -> None:
-        """`timestep` is the first evaluation's. `is_scaled` if it went by `scale_model_input`."""
+        """Start at the first pass's `timestep`. `is_scaled` says if `scale_model_input` is used."""
         self.scheduler, self._is_scaled = scheduler, is_scaled
         self._by_sigmas = hasattr(scheduler, "step_index") and hasattr(scheduler, "sigmas")
         self.index: int = getattr(scheduler, "begin_index", None) or 0  # of this evaluation
@@ -53,7 +53,7 @@ class Schedule:
         return Level(1.0, float(sigma))
 
     def input_scale(self, index: int) -> float:
-        """What the pipeline multiplies the latents by, before the denoiser sees them."""
+        """Return what the pipeline multiplies the latents by, before the denoiser sees them."""
         scheduler = self.scheduler
         if not (self._is_scaled and self._by_sigmas):
             return 1.0
@@ -68,7 +68,7 @@ class Schedule:
         return alpha * clean + sigma * noise
 
     def clean(self, latents: Tensor, prediction: Tensor, index: int) -> Tensor:
-        """The clean latents that the prediction implies, in the same shape."""
+        """Return the clean latents that the prediction implies, in the same shape."""
         alpha, sigma = self.level(index)
         kind = self.scheduler.config.get("prediction_type")
         if hasattr(self.scheduler, "precondition_outputs"):
@@ -86,7 +86,7 @@ class Schedule:
         return bool(is_flow) and not self._runs_backwards
 
     def shift(self, factor: float) -> None:
-        """σ ← fσ / (1 + (f − 1)σ) for the later steps. In place, as the pipeline holds them too."""
+        """Shift the later steps' noise levels in place, from σ to fσ / (1 + (f − 1)σ)."""
         sigmas, timesteps = self.scheduler.sigmas, self.scheduler.timesteps
         later = sigmas[self.index + 1 : len(self)]
         later.copy_(factor * later / (1 + (factor - 1) * later))

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -15,7 +15,7 @@ from pydantic import (
     ValidationError,
 )
 
-from diffattn.errors import SettingError, suggest
+from diffattn.errors import DiffAttnError, SettingError, suggest
 from diffattn.prompts import words
 
 
@@ -24,7 +24,7 @@ def _listed(value: Any) -> Any:
 
 
 def _numbered(value: Any) -> Any:
-    """Command lines and JSON keys carry numbers as text."""
+    """Return a whole number that came as text, as from a command line, as an int."""
     return int(value) if isinstance(value, str) and re.fullmatch(r"-?\d+", value) else value
 
 
@@ -41,7 +41,7 @@ def _word(word: words.Word) -> words.Word:
 
 
 def _positions(word: Any) -> Any:
-    """Token positions as text, for command lines and JSON keys: @5, or @5+6 for two."""
+    """Return the token positions that "@5" or "@5+6" names, and any other word as it is."""
     if not (isinstance(word, str) and re.fullmatch(r"@\d{1,9}(\+\d{1,9})*", word)):
         return word
     numbers = tuple(map(int, word[1:].split("+")))
@@ -77,7 +77,7 @@ Branches = Literal["positive", "negative", "both"]
 
 
 class Settings(BaseModel):
-    """Typed, frozen settings whose errors name the setting and its near matches."""
+    """Holds typed, frozen settings, and raises a SettingError that names the one at fault."""
 
     model_config = ConfigDict(
         frozen=True,
@@ -86,12 +86,13 @@ class Settings(BaseModel):
         str_min_length=0,  # makes pydantic refuse what is not Unicode, such as stray bytes
         use_attribute_docstrings=True,
     )
+    is_method: ClassVar[bool] = False  # whether the `field` of an error starts with the class name
 
     def __init__(self, /, **settings: Any) -> None:
         try:
             super().__init__(**settings)
         except ValidationError as error:
-            raise SettingError(self._explain(error)) from None
+            raise self._reworded(error) from None
         except UnicodeEncodeError as error:  # pydantic cannot even quote such text
             raise SettingError(f"{error.object!a} That text is not unicode.") from None
 
@@ -103,19 +104,32 @@ class Settings(BaseModel):
         return built
 
     @classmethod
-    def _explain(cls, error: ValidationError) -> str:
+    def _reworded(cls, error: ValidationError) -> SettingError:
+        """Return the first of pydantic's errors as one sentence, with its setting as `field`."""
         # An unknown name comes first: it is often why another setting is missing.
         problem = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
-        name = ".".join(map(str, problem["loc"][:1]))
+        owner, name = cls.__name__, ".".join(map(str, problem["loc"][:1]))
+        path = [owner] * cls.is_method + [name] * (name in cls.model_fields)
+        field, cause = ".".join(path) or None, problem.get("ctx", {}).get("error")
+        # A method inside a setting says more than that setting's name, and a lora's key says less.
+        if (
+            isinstance(cause, DiffAttnError)
+            and cause.field
+            and (not name or cause.field[0].isupper())
+        ):
+            field = cause.field
         if problem["type"] == "extra_forbidden":
-            return f"{cls.__name__} has no setting {name!r}. {suggest(name, cls.model_fields, 16)}"
-        if problem["type"] == "missing" and len(problem["loc"]) == 1:
-            return f"{cls.__name__} needs the setting {name!r}."
-        if isinstance(cause := problem.get("ctx", {}).get("error"), SettingError):
-            return str(cause)
-        reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
-        place = name or "its settings"
-        return f"{cls.__name__} cannot take {problem['input']!r} for {place}: {reason}."
+            message = f"{owner} has no setting {name!r}. {suggest(name, cls.model_fields, 16)}"
+        elif problem["type"] == "missing" and len(problem["loc"]) == 1:
+            message = f"{owner} needs the setting {name!r}."
+        elif isinstance(cause, SettingError):
+            message = str(cause)
+        else:
+            why = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+            message = (
+                f"{owner} cannot take {problem['input']!r} for {name or 'its settings'}: {why}."
+            )
+        return SettingError(message, field)
 
 
 S = TypeVar("S", bound=Settings)

@@ -18,7 +18,7 @@ from diffattn.kernels.planning.blocks import into_blocks
 from diffattn.kernels.planning.grouping import scattered_places
 from diffattn.kernels.planning.int8 import Precision
 from diffattn.kernels.planning.plan import Filter, Plan
-from diffattn.timing.speed import Stopwatch
+from diffattn.timing import Stopwatch
 
 # The picture's attention to itself, from its own q, k and v.
 Method = Callable[[Tensor, Tensor, Tensor], Attended]

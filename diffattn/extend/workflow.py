@@ -14,6 +14,8 @@ if TYPE_CHECKING:  # a dry run does without torch
 
 @dataclass(frozen=True)
 class WorkflowOutput:
+    """Holds the pictures that a workflow made, with its report and by-products."""
+
     pictures: list[Any]  # one, or one for each scene: PIL images, or of video lists of them
     report: "Report"
     extras: dict[str, Any] = field(default_factory=dict)  # by-products of that kind, as "original"
@@ -23,8 +25,9 @@ class WorkflowOutput:
 
 
 class Workflow(Settings):
-    """A job of several passes over a stock pipeline, with its settings declared as fields."""
+    """Subclass this for a job that calls a pipeline several times. Declare settings as fields."""
 
+    is_method: ClassVar[bool] = True
     needs: ClassVar[tuple[str, ...]] = ()  # which of "image" and "mask" it cannot do without
     takes: ClassVar[tuple[str, ...]] = ()  # and which others of the two it can use
     # Settings that name further models. A recipe loads each, and passes it to `run` by that name.
@@ -42,17 +45,17 @@ class Workflow(Settings):
         raise NotImplementedError(f"{type(self).__name__} must define run(pipe).")
 
     def baseline(self) -> "Workflow":
-        """The same job without the method, for comparisons."""
+        """Return the workflow that does the same job without the method, for comparisons."""
         return self
 
     def models(self) -> dict[str, str]:
-        """The further models that it names, by setting."""
+        """Return the further models that the settings name, by setting."""
         return {key: name for key in self.loads if (name := getattr(self, key))}
 
     def check_pictures(self, image: Any = None, mask: Any = None) -> None:
         """Refuse an image or a mask that is missing, or that would go unused."""
         for name, given in (("image", image), ("mask", mask)):
             if given is None and name in self.needs:
-                raise SettingError(f"{type(self).__name__} needs `{name}`. Give it one.")
+                raise SettingError(f"{type(self).__name__} needs `{name}`. Give it one.", name)
             if given is not None and name not in (*self.needs, *self.takes):
-                raise SettingError(f"{type(self).__name__} takes no `{name}`. Leave it out.")
+                raise SettingError(f"{type(self).__name__} takes no `{name}`. Leave it out.", name)

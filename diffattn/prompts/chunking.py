@@ -1,33 +1,46 @@
-"""Having a stock pipeline encode its prompts in chunks.
+"""Long prompts for CLIP, cut into chunks as AUTOMATIC1111 cuts them.
 
-Its tokenizers give all chunks as one long row, and its CLIP encoders read that a chunk at a time.
-Everything else stays the pipeline's own, such as `clip_skip`, LoRAs and textual inversion.
+The pipeline's tokenizers give all chunks as one long row, and its CLIP encoders read that a chunk
+at a time. Everything else stays the pipeline's own, such as `clip_skip`, LoRAs and embeddings.
 """
 
 import contextlib
 import contextvars
 import functools
+import re
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from diffattn.compat import uncompiled
+from diffattn.errors import PromptError
 from diffattn.families.base import Family
 from diffattn.families.streams import Stream
 from diffattn.hooks import after_forward, before_forward
-from diffattn.prompts import chunks
 from diffattn.prompts.words import Marked
 from diffattn.protocols import Pipeline
 
+BREAK = re.compile(r"\bBREAK\b")
+# White space to every tokenizer, and as long as the word, so that the weights keep their places.
+SEPARATOR = "  \u2029  "
+BACKTRACK = 20  # tokens, within which a full chunk rather ends at a comma
+MOST_CHUNKS = 64
+MOST_CHARACTERS = 100_000
 _IS_CUTTING = contextvars.ContextVar("is_cutting", default=False)
+
+
+class Token(NamedTuple):
+    id: int
+    start: int  # in the text
+    stop: int
 
 
 @contextlib.contextmanager
 def cutting(is_on: bool = True) -> Iterator[None]:
-    """Within it long prompts are cut off and BREAK is a word, whoever attaches."""
+    """Within this context, cut long prompts off and read BREAK as a word, in every attachment."""
     token = _IS_CUTTING.set(is_on or _IS_CUTTING.get())
     try:
         yield
@@ -36,29 +49,34 @@ def cutting(is_on: bool = True) -> Iterator[None]:
 
 
 def clip_streams(pipe: Pipeline, family: Family) -> list[Stream]:
-    """The streams in which CLIP's tokens reach attention."""
+    """Return the text streams in which CLIP's tokens reach attention."""
     streams = (each for segment in family.text for each in segment if not family.is_guess)
     return list(dict.fromkeys(x for x in streams if _is_clip(getattr(pipe, x.encoder, None))))
 
 
-def _is_clip(part: Any) -> bool:
-    return any(cls.__name__.startswith("CLIPTextModel") for cls in type(uncompiled(part)).__mro__)
+def _is_clip(component: Any) -> bool:
+    return any(
+        cls.__name__.startswith("CLIPTextModel") for cls in type(uncompiled(component)).__mro__
+    )
 
 
 class Chunking:
+    """Makes a pipeline's CLIP encoders read long prompts in chunks, for one call."""
+
     def __init__(self, pipe: Pipeline, family: Family, is_on: bool) -> None:
         self._pipe, self._is_on = pipe, is_on and not _IS_CUTTING.get()
         self.streams = clip_streams(pipe, family) if self._is_on else []
 
     def read(self, prompt: Marked) -> Marked:
+        """Return the prompt with each BREAK prepared for this model's text encoders."""
         if at := prompt.at:
             prompt = prompt.changed(at=lambda step, steps: self.read(at(step, steps)))
-        if not (self._is_on and chunks.BREAK.search(prompt.text)):
+        if not (self._is_on and BREAK.search(prompt.text)):
             return prompt
         if self.streams:
-            return chunks.with_breaks(prompt)
+            return with_breaks(prompt)
         if any(map(_is_clip, vars(self._pipe).values())):  # it gives only a pooled vector
-            return prompt.changed(text=chunks.BREAK.sub(" " * len("BREAK"), prompt.text))
+            return prompt.changed(text=BREAK.sub(" " * len("BREAK"), prompt.text))
         warnings.warn(
             "BREAK starts a new chunk for CLIP, and this model has none, so it reads it as a word.",
             stacklevel=2,
@@ -66,22 +84,22 @@ class Chunking:
         return prompt
 
     def install(self, undo: contextlib.ExitStack, least: Callable[[], int]) -> None:
-        """Every prompt is filled up to `least()` chunks, so that all have the same length."""
-        parts, least = vars(self._pipe), functools.cache(least)
+        """Wrap the tokenizers and encoders, so that every prompt has at least `least()` chunks."""
+        components, least = vars(self._pipe), functools.cache(least)
         folded = set()
         for stream in self.streams:
-            tokenizer, encoder = parts[stream.tokenizer], parts[stream.encoder]
-            undo.callback(parts.update, {stream.tokenizer: tokenizer})
-            parts[stream.tokenizer] = ChunkingTokenizer(tokenizer, least)
+            tokenizer, encoder = components[stream.tokenizer], components[stream.encoder]
+            undo.callback(components.update, {stream.tokenizer: tokenizer})
+            components[stream.tokenizer] = ChunkingTokenizer(tokenizer, least)
             if encoder not in folded:
                 folded.add(encoder)
-                folding = _Folding(tokenizer.model_max_length)
-                undo.enter_context(before_forward(encoder, folding.fold))
-                undo.enter_context(after_forward(encoder, folding.unfold))
+                batcher = _ChunkBatcher(tokenizer.model_max_length)
+                undo.enter_context(before_forward(encoder, batcher.fold))
+                undo.enter_context(after_forward(encoder, batcher.unfold))
 
 
 class ChunkingTokenizer:
-    """Where the stock one would cut a text off, this one adds chunks."""
+    """Wraps a CLIP tokenizer, and adds chunks where that one would cut a text off."""
 
     def __init__(self, stock: Any, least: Callable[[], int]) -> None:
         self.stock, self._least = stock, least
@@ -90,7 +108,7 @@ class ChunkingTokenizer:
         return getattr(vars(self).get("stock"), name)
 
     def tokenize(self, text: str, **options: Any) -> list[str]:
-        """Without the warning that a long text will fail."""
+        """Return the text's tokens, without the stock warning that a long text will fail."""
         return self.stock.tokenize(text, **{"verbose": False} | options)
 
     def __len__(self) -> int:
@@ -103,8 +121,9 @@ class ChunkingTokenizer:
         if not (options.get("truncation") and length) or length % window:
             return self.stock(text, **{"verbose": False} | options)
         texts = [text] if isinstance(text, str) else text
-        cut = [chunks.chunked(self.stock, each) for each in texts]
-        count = max(self._least(), length // window, *map(len, cut))
+        least = self._least()  # first, since its errors say which prompt is too long
+        cut = [chunked(self.stock, each) for each in texts]
+        count = max(least, length // window, *map(len, cut))
         if count == 1:
             return self.stock(text, **options)
         rows = [self._row(each + [[]] * (count - len(each))) for each in cut]
@@ -117,8 +136,8 @@ class ChunkingTokenizer:
             data = {name: column[0] for name, column in data.items()}
         return BatchEncoding(data, tensor_type=options.get("return_tensors"))
 
-    def _row(self, cut: list[list[chunks.Token]]) -> list[tuple[int, int, tuple[int, int]]]:
-        """Each token's id, whether it is no padding, and its characters."""
+    def _row(self, cut: list[list[Token]]) -> list[tuple[int, int, tuple[int, int]]]:
+        """Return the id, the attention mask and the character offsets of each token, padded."""
         stock, row = self.stock, []
         for chunk in cut:
             row += [(stock.bos_token_id, 1, (0, 0))]
@@ -128,8 +147,8 @@ class ChunkingTokenizer:
         return row
 
 
-class _Folding(threading.local):
-    """Chunks become rows of the encoder's batch, and are joined again afterwards."""
+class _ChunkBatcher(threading.local):
+    """Turns chunks into rows of the encoder's batch, and joins their outputs again."""
 
     def __init__(self, window: int) -> None:
         self._window, self._count = window, 1
@@ -160,3 +179,38 @@ class _Folding(threading.local):
         if x.ndim == 2:  # the pooled vector is the first chunk's
             return x[:: self._count]
         return x.unflatten(0, (-1, self._count)).flatten(1, 2) if x.ndim == 3 else x
+
+
+def with_breaks(prompt: Marked) -> Marked:
+    """Return the prompt with each BREAK as white space at which `chunked` starts a new chunk."""
+    return prompt.changed(text=BREAK.sub(SEPARATOR, prompt.text))
+
+
+def chunked(tokenizer: Any, text: str) -> list[list[Token]]:
+    """Return the text's tokens in chunks, each with room left for a start and an end token."""
+    if len(text) > MOST_CHARACTERS:
+        raise _too_long(f"{len(text):,} characters", f"{MOST_CHARACTERS:,}")
+    room, chunks, start = tokenizer.model_max_length - 2, list[list[Token]](), 0
+    for part in text.split(SEPARATOR):
+        read = tokenizer(part, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        pairs = zip(read["input_ids"], read["offset_mapping"], strict=True)
+        chunks.append([])
+        for token in (Token(n, start + first, start + stop) for n, (first, stop) in pairs):
+            if len(last := chunks[-1]) == room:
+                recent = range(max(0, room - BACKTRACK), room)
+                commas = [n + 1 for n in recent if _is_comma(last[n], text)]
+                end = room if _is_comma(token, text) else max(commas, default=room)
+                chunks[-1:] = last[:end], last[end:]
+            chunks[-1].append(token)
+        start += len(part) + len(SEPARATOR)
+        if len(chunks) > MOST_CHUNKS:
+            raise _too_long(f"over {MOST_CHUNKS} chunks of {room} tokens", str(MOST_CHUNKS))
+    return chunks if chunks[-1] or len(chunks) == 1 else chunks[:-1]
+
+
+def _is_comma(token: Token, text: str) -> bool:
+    return text[token.start : token.stop].strip() == ","
+
+
+def _too_long(size: str, limit: str) -> PromptError:
+    return PromptError(f"The prompt has {size}, and the limit is {limit}. Shorten it.")

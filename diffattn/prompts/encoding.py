@@ -9,15 +9,15 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
-from diffattn.errors import PromptError, suggest
+from diffattn.errors import PromptError, error_field, suggest
 from diffattn.families.base import Family
 from diffattn.families.streams import Arguments, Branch, Request, Stream
 from diffattn.hooks import before_forward
-from diffattn.prompts.chunks import chunked
+from diffattn.prompts.chunking import chunked
 from diffattn.prompts.tokens import (
     PLACEHOLDER,
+    EncoderPlacement,
     Phrase,
-    Placed,
     TokenIds,
     TokenizedPrompt,
     prepared,
@@ -30,10 +30,15 @@ from diffattn.protocols import Pipeline
 LONGEST_WINDOW = 4096  # for tokenizers that state no limit
 PROMPT_ARGUMENT = re.compile(r"(negative_)?prompt(_\d)?")
 _PREFIX: dict[Branch, str] = {"positive": "", "negative": "negative_"}
+_FIELD: dict[Branch, str] = {"positive": "prompt", "negative": "negative"}  # of errors
+
+
+def _branch_of(argument: str) -> Branch:
+    return "negative" if argument.startswith("negative") else "positive"
 
 
 class Prompts:
-    """The prompts of one pipeline call, checked against the token ids that were really encoded."""
+    """Holds the prompts of one pipeline call, and finds words among their encoded tokens."""
 
     def __init__(
         self,
@@ -42,7 +47,7 @@ class Prompts:
         arguments: dict[str, Any],
         rewrite: Callable[[str], Marked],
     ) -> None:
-        """Replaces the prompts in `arguments` by their rewritten text.
+        """Parse the prompts, and replace them in `arguments` by their text without markup.
 
         Text that comes with embeddings only tells where the words lie, and is taken out.
         """
@@ -52,17 +57,18 @@ class Prompts:
             [x for x in segment if is_traced or getattr(pipe, x.tokenizer, None) is not None]
             for segment in family.text
         ]
+        self._streams = [stream for segment in self.segments for stream in segment]
         self._received: dict[str, list[TokenIds]] = defaultdict(list)  # by encoder
         self._tokenized: dict[tuple[Branch, int], list[TokenizedPrompt]] = {}
         self.given: dict[str, list[Marked]] = {}
         for name, value in arguments.items():
-            match = PROMPT_ARGUMENT.fullmatch(name)
-            if match and isinstance(value, str | list):
+            if PROMPT_ARGUMENT.fullmatch(name) and isinstance(value, str | list):
                 texts = [value] if isinstance(value, str) else value
-                self.given[name] = [x if isinstance(x, Marked) else rewrite(x) for x in texts]
+                with error_field(_FIELD[_branch_of(name)]):
+                    self.given[name] = self._parsed(texts)
                 clean = [prompt.text for prompt in self.given[name]]
                 arguments[name] = clean[0] if isinstance(value, str) else clean
-                if family.text and self._embeddings("negative" if match[1] else "positive"):
+                if family.text and self._embeddings(_branch_of(name)):
                     arguments[name] = None
         self.count = len(self.given.get("prompt", ()))  # 0 where only embeddings were given
         copies = [n for name, n in arguments.items() if re.fullmatch(r"num_\w+_per_prompt", name)]
@@ -71,41 +77,48 @@ class Prompts:
         own = {source: self.prompt(*source) for source in sources}
         self.tracer = Tracer(pipe, own) if is_traced else None
 
+    def _parsed(self, texts: Sequence[str | Marked]) -> list[Marked]:
+        return [x if isinstance(x, Marked) else self._rewrite(x) for x in texts]
+
     def encoders(self) -> set[str]:
-        names = {stream.encoder for segment in self.segments for stream in segment}
+        names = {stream.encoder for stream in self._streams}
         return {name for name in names if getattr(self.request.pipe, name, None) is not None}
 
     def others(self, texts: Sequence[str | Marked], **more: Sequence[Marked]) -> "Prompts":
-        """The same call, had it been given these prompts and no other text."""
+        """Return the Prompts of the same call, had it been given these texts and no others."""
         arguments = {
             name: None if re.search(r"prompt(_\d|_embeds)?$|attention_mask$", name) else value
             for name, value in self.request.arguments.items()
             if not name.endswith("_per_prompt")
         }
-        arguments |= {"prompt": [*texts], **more}
+        arguments |= {"prompt": self._parsed(texts), **more}
         return Prompts(self.request.pipe, self._family, arguments, self._rewrite)
 
     def at(self, step: int, steps: int) -> "Prompts":
-        """With the prompts that their schedules give in this step."""
+        """Return the prompts that their schedules give in this step."""
         if not any(each.at for texts in self.given.values() for each in texts):
             return self
         if self.given.keys() - {"prompt", "negative_prompt"} or any(map(self._embeddings, _PREFIX)):
             raise PromptError(
                 "A prompt that changes with the step cannot go with second prompts or embeddings. "
-                "Give only `prompt` and `negative_prompt`."
+                "Give only `prompt` and `negative_prompt`.",
+                field="prompt",
             )
-        now = {k: [x.at(step, steps) if x.at else x for x in v] for k, v in self.given.items()}
+        now = {}
+        for name, texts in self.given.items():
+            with error_field(_FIELD[_branch_of(name)]):
+                now[name] = [x.at(step, steps) if x.at else x for x in texts]
         return self.others(now.pop("prompt"), **now)
 
     def texts(self) -> Hashable:
-        """Equal for prompts that have the same words and weights."""
+        """Return a key that is equal for prompts that have the same words and weights."""
         return tuple(sorted((k, tuple(v)) for k, v in self.given.items()))
 
     def prompt(self, branch: Branch, index: int) -> Marked:
         return self._prompt(Stream(), branch, index)
 
     def encoded(self, texts: Sequence[str] | None = None) -> Arguments:
-        """The denoiser's inputs for these prompts, or for some of their texts."""
+        """Encode these prompts, or `texts`, and return the denoiser's inputs for them."""
         pipe, given = self.request
         request = Request(pipe, {**given, "prompt": texts or given["prompt"]})
         with self.recording():
@@ -115,17 +128,18 @@ class Prompts:
         return arguments
 
     def chunk_count(self, streams: Sequence[Stream]) -> int:
-        """Of the longest prompt that these streams will encode."""
+        """Return the number of chunks in the longest prompt that these streams will encode."""
         request, counts = self.request, [1]
         branches = [*_PREFIX][: 1 + self._family.is_guided(request)]
         for stream, branch, n in itertools.product(streams, branches, range(self.count)):
             text = prepared(self._prompt(stream, branch, n).text, stream, request, branch)
-            counts.append(len(chunked(getattr(request.pipe, stream.tokenizer), text)))
+            with error_field(_FIELD[branch]):
+                counts.append(len(chunked(getattr(request.pipe, stream.tokenizer), text)))
         return max(counts)
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
-        """Take note of the token ids that the text encoders are given."""
+        """Within this context, record the token ids that the text encoders are given."""
         with contextlib.ExitStack() as hooks:
             if self.tracer:
                 hooks.enter_context(self.tracer.recording())
@@ -144,8 +158,7 @@ class Prompts:
     def marks(self, branches: Sequence[Branch]) -> list[Mark]:
         prompts = [
             self._prompt(stream, branch, index)
-            for segment in self.segments
-            for stream in segment
+            for stream in self._streams
             for branch in branches
             for index in range(self.count)
         ]
@@ -156,28 +169,34 @@ class Prompts:
         return self.marks([*_PREFIX])
 
     def require_marks_are_read(self) -> None:
-        """Raise for a weight in a prompt that no encoder whose words reach attention is given."""
-        streams = [stream for segment in self.segments for stream in segment]
+        """Raise if a weight stands in a prompt argument whose words never reach attention."""
         for name, prompts in self.given.items():
-            branch: Branch = "negative" if name.startswith("negative") else "positive"
-            read = [self._prompt(x, branch, n) for x in streams for n in range(self.count)]
+            branch = _branch_of(name)
+            read = [self._prompt(x, branch, n) for x in self._streams for n in range(self.count)]
             lost = [x for x in prompts if x.spans and not any(y.spans for y in read)]
-            if lost and streams:
+            if lost and self._streams:
                 raise PromptError(
                     f"The weight of {lost[0].marks()[0].text!r} in `{name}` would do nothing: "
-                    f"this model attends to `{self._attended(branch)}`. Put it there."
+                    f"this model attends to `{self._attended(branch)}`. Put it there.",
+                    field=_FIELD[branch],
                 )
+
+    def require_marks(self, branches: Sequence[Branch]) -> None:
+        """Raise unless all text that has a weight in these branches reaches the model."""
+        for branch in branches:
+            with error_field(_FIELD[branch]):
+                for mark in self.marks([branch]):
+                    self.require(mark, branches)
 
     def _attended(self, branch: Branch) -> str:
         """Return the name of an argument whose words reach attention."""
-        streams = [stream for segment in self.segments for stream in segment]
-        return _PREFIX[branch] + streams[-1].argument_in(self.request)
+        return _PREFIX[branch] + self._streams[-1].argument_in(self.request)
 
     def positions(self, target: Phrase, branch: Branch, index: int) -> set[int]:
         return set().union(*(each.positions(target) for each in self.tokenized(branch, index)))
 
     def require(self, target: str | Mark, branches: Sequence[Branch]) -> None:
-        """Raise unless some prompt of these branches brings the target to the model."""
+        """Raise unless the word is in a prompt of these branches, and reaches the model."""
         word = target if isinstance(target, str) else target.text
         if not self.count:
             raise PromptError(
@@ -206,8 +225,8 @@ class Prompts:
             )
         if having:
             raise PromptError(f"The pipeline cleans {word!r} out of the prompt. Use another word.")
-        for name, prompts in self.given.items() if any(self.segments) else ():
-            branch: Branch = "negative" if name.startswith("negative") else "positive"
+        for name, prompts in self.given.items() if self._streams else ():
+            branch = _branch_of(name)
             if branch in branches and any(occurrences(target, each) for each in prompts):
                 raise PromptError(
                     f"{word!r} is only in `{name}`, and this model attends to "
@@ -220,7 +239,7 @@ class Prompts:
         raise PromptError(f"{word!r} is not in the {where}. {suggest(word, words)}".strip())
 
     def _embeddings(self, branch: Branch) -> int:
-        """How many the user gave."""
+        """Return how many rows of `prompt_embeds` the user gave for this branch."""
         given = self.request.arguments.get(f"{_PREFIX[branch]}prompt_embeds")
         return 0 if given is None else len(given)
 
@@ -234,7 +253,7 @@ class Prompts:
         return Marked("")
 
     def tokenized(self, branch: Branch, index: int, is_seen: bool = True) -> list[TokenizedPrompt]:
-        """One prompt, as each text encoder received it. It `is_seen` once the denoiser has it."""
+        """Return one prompt as each encoder received it. `is_seen` if the denoiser has had it."""
         if self.tracer:
             return self._traced(self.tracer, branch, index, is_seen)
         if (branch, index) not in self._tokenized:
@@ -246,7 +265,7 @@ class Prompts:
                     received = self._rows(stream, prompt, branch)
                     length = max([length, *(len(row.ids) for row in received)])
                     if prompt.text and received:
-                        encoder = Placed(stream, start, self._channels(stream, segment))
+                        encoder = EncoderPlacement(stream, start, self._channels(stream, segment))
                         tokenized.append(tokenize(prompt, encoder, self.request, branch, received))
                 start += length
             self._tokenized[branch, index] = tokenized
@@ -275,7 +294,7 @@ class Prompts:
         return slice(sum(widths[:place]), sum(widths[: place + 1]))
 
     def _rows(self, stream: Stream, prompt: Marked, branch: Branch) -> list[TokenIds]:
-        """What the encoder received or, for the user's embeddings, what it must have received."""
+        """Return the token ids that the encoder got, or must have got for the user's embeddings."""
         if not self._embeddings(branch):
             is_present = stream.encoder in self.encoders()
             # A row that matches nothing, for an encoder that ran where no hook sees it.

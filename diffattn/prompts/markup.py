@@ -1,10 +1,11 @@
-"""The grammars of prompt weights. Each is read in one pass."""
+"""Parsing a prompt's weights in three grammars, and AUTOMATIC1111's schedules, as [a:b:0.5]."""
 
 import itertools
 import re
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from diffattn.errors import PromptError
-from diffattn.prompts import schedules
 from diffattn.prompts.screening import USE_A1111, Grammar, screened, unsupported
 from diffattn.prompts.words import LETTER, MAX_WEIGHT, Marked, Span
 
@@ -31,10 +32,13 @@ _COMPEL = re.compile(
 )
 _A1111_FACTORS = {"(": 1.1, "[": 1 / 1.1}
 _COMPEL_FACTORS = {"+": 1.1, "-": 0.9}
+MANY_STEPS = 10**6  # stands for a number that is not yet known
+_SCHEDULE_SIGN = re.compile(r"\\.|[\[\]():|]", re.DOTALL)
+_WHEN = re.compile(r"\s*+(\d{1,9}\.?\d{0,20}|\.\d{1,20})\s*+")
 
 
 class _Brackets:
-    """Nested brackets of one kind. What each multiplies by is known only when it closes."""
+    """Tracks nested brackets of one kind, whose factors are known only when they close."""
 
     def __init__(self) -> None:
         self._factors, self._parents, self.now = [1.0], [0], 0
@@ -50,7 +54,7 @@ class _Brackets:
         self.now = self._parents[self.now]
 
     def weights(self) -> list[float]:
-        """Inside each bracket, in the order in which they opened."""
+        """Return the weight inside each bracket, in the order in which they opened."""
         weights: list[float] = []
         for factor, parent in zip(self._factors, self._parents, strict=True):
             weights.append(factor * (weights[parent] if weights else 1))
@@ -58,7 +62,7 @@ class _Brackets:
 
 
 class _Weighted:
-    """Pieces of text, each within some round and some square brackets."""
+    """Collects pieces of text with the brackets around each, and computes their weights."""
 
     def __init__(self) -> None:
         self.pieces: list[str] = []
@@ -91,22 +95,22 @@ class _Weighted:
 
 
 def parse(prompt: str, grammar: Grammar = "explicit") -> Marked:
-    """The text without its markup, and its weights. With a schedule, those of the first step."""
+    """Return the prompt without markup, with its weights. A schedule gives its first step's."""
     if grammar == "explicit" and "[" in prompt:
         _refuse_schedules(prompt)
     prompt = screened(prompt, grammar)
     weigh = {"explicit": _explicit, "a1111": _a1111, "compel": _compel}[grammar]
-    if grammar != "a1111" or not (changes := schedules.changes_in(prompt)):
+    if grammar != "a1111" or not (changes := _changes_in(prompt)):
         return weigh(prompt)
 
     def at(step: int, steps: int) -> Marked:
-        return weigh(schedules.text_at(prompt, changes, step, steps))
+        return weigh(_text_at(prompt, changes, step, steps))
 
-    return at(0, schedules.MANY_STEPS).changed(at=at)
+    return at(0, MANY_STEPS).changed(at=at)
 
 
 def _refuse_schedules(prompt: str) -> None:
-    if not (changes := schedules.changes_in(prompt)):
+    if not (changes := _changes_in(prompt)):
         return
     letters = [0, *itertools.accumulate(map(str.isalpha, prompt))]
     for (start, *_, end), when in changes:
@@ -117,7 +121,7 @@ def _refuse_schedules(prompt: str) -> None:
 
 
 def _explicit(prompt: str) -> Marked:
-    """(text:weight). Nested weights multiply, and every other bracket is ordinary text."""
+    """Parse (text:weight). Nested weights multiply, and every other bracket is ordinary text."""
     result, opened = _Weighted(), list[int]()
     brackets = result.brackets["("]
     for token in _EXPLICIT.finditer(prompt):
@@ -136,7 +140,7 @@ def _explicit(prompt: str) -> Marked:
 
 
 def _a1111(prompt: str) -> Marked:
-    """AUTOMATIC1111's brackets. One that is never closed reaches to the end."""
+    """Parse AUTOMATIC1111's brackets. One that is never closed reaches to the end."""
     result = _Weighted()
     for token in _A1111.finditer(prompt):
         brackets = result.brackets["[" if token[0] in "[]" else "("]
@@ -150,7 +154,7 @@ def _a1111(prompt: str) -> Marked:
 
 
 def _compel(prompt: str) -> Marked:
-    """word++ and (some words)1.3. Brackets only group, and one without its partner is text."""
+    """Parse word++ and (some words)1.3. Brackets only group, and an unmatched one is text."""
     result, opened = _Weighted(), list[int]()
     brackets = result.brackets["("]
     for token in _COMPEL.finditer(prompt):
@@ -185,3 +189,52 @@ def _weight(text: str) -> float:
     raise PromptError(
         f"{text!r} in the prompt is no usable weight. Give a number of 0 or more, as in (cat:1.4)."
     )
+
+
+class _Change(NamedTuple):
+    """Describes one [from:to:when] or [a|b] in a prompt."""
+
+    marks: list[int]  # the places of its brackets, and of the colons or bars between them
+    when: str | None  # as written; None for alternation
+
+    def part_at(self, step: int, steps: int) -> int | None:
+        """Return which of the alternatives applies in a step, counted from 0, or None if none."""
+        if self.when is None:
+            return step % (len(self.marks) - 1)
+        switch = int(float(self.when) * steps) if "." in self.when else int(self.when)
+        after = len(self.marks) - 3
+        return after if step >= switch else 0 if after else None
+
+
+def _changes_in(prompt: str) -> list[_Change]:
+    """Return every [from:to:when], [to:when] and [a|b] in the prompt."""
+    changes, opened = [], list[list[int]]()
+    for sign in _SCHEDULE_SIGN.finditer(prompt):
+        inner = prompt[opened[-1][0]] if opened else None
+        if sign[0] in ("[", "("):
+            opened.append([sign.start()])
+        elif sign[0] in (":", "|") and inner == "[":
+            opened[-1].append(sign.start())
+        elif (inner, sign[0]) == ("(", ")"):
+            opened.pop()
+        elif (inner, sign[0]) == ("[", "]"):
+            marks = [*opened.pop(), sign.start()]
+            between = {prompt[n] for n in marks[1:-1]}
+            if between == {"|"}:
+                changes.append(_Change(marks, None))
+            elif between == {":"} and len(marks) < 5:
+                when = _WHEN.fullmatch(prompt, marks[-2] + 1, marks[-1])
+                changes += [_Change(marks, when[1])] if when else []
+    return changes
+
+
+def _text_at(prompt: str, changes: Sequence[_Change], step: int, steps: int) -> str:
+    """Return the prompt's text in one step, with each change resolved."""
+    cuts = [0] * (len(prompt) + 1)  # how many more begin at each place than end there
+    for change in changes:
+        marks, part = change.marks, change.part_at(step, steps)
+        kept = (marks[-1],) * 2 if part is None else (marks[part] + 1, marks[part + 1])
+        for start, stop in ((marks[0], kept[0]), (kept[1], marks[-1] + 1)):
+            cuts[start] += 1
+            cuts[stop] -= 1
+    return "".join(x for x, cut in zip(prompt, itertools.accumulate(cuts), strict=False) if not cut)

@@ -136,15 +136,15 @@ class _Finding(NamedTuple):
 
 
 def screened(prompt: str, grammar: Grammar) -> str:
-    """Return the prompt with its weights in the standard spelling, or raise for what is unread."""
+    """Return the prompt with its weights spelt as standard, or raise for unsupported markup."""
     edits: list[tuple[int, int, str]] = []
-    for at, refusal, mending in _findings(prompt, grammar):
+    for at, refusal, fixes in _findings(prompt, grammar):
         if prompt[at - 1 : at] == "\\":
             edits.append((at - 1, at, ""))
         elif refusal:
             raise unsupported(prompt, at, *refusal)
         else:
-            edits += mending
+            edits += fixes
     return _edited(prompt, edits)
 
 
@@ -178,7 +178,7 @@ def _edited(prompt: str, edits: list[tuple[int, int, str]]) -> str:
 
 @functools.cache
 def _scanner(grammar: Grammar) -> re.Pattern[str]:
-    """Only the first sign of foreign markup is consumed, since more may stand within it."""
+    """Return the pattern for suspect markup. It consumes only first signs, since markup nests."""
     foreign = "|".join(
         rf"{each.before}\\*+(?={each.pattern})(?P<foreign{n}>.)"
         for n, each in enumerate(_FOREIGN)
@@ -198,7 +198,7 @@ def _findings(prompt: str, grammar: Grammar) -> Iterator[_Finding]:
             is_escaped = False  # the backslash was for the markup, and not for its bracket
         elif token["colon"]:
             is_schedule = squares and grammar != "compel" and _SQUARE_END.match(prompt, last + 1)
-            if not is_schedule and (found := _of_weight(token, opened, grammar)):
+            if not is_schedule and (found := _weight_finding(token, opened, grammar)):
                 yield found
         elif is_escaped and (sign in "{}" or (sign in "[]" and grammar != "a1111")):
             yield _Finding(last)  # people escape both ends
@@ -210,8 +210,10 @@ def _findings(prompt: str, grammar: Grammar) -> Iterator[_Finding]:
             squares = max(0, squares + (1 if sign == "[" else -1))
 
 
-def _of_weight(token: re.Match[str], opened: list[int | None], grammar: Grammar) -> _Finding | None:
-    """Judge a colon and a number. Prose and a weight in the standard spelling give None."""
+def _weight_finding(
+    token: re.Match[str], opened: list[int | None], grammar: Grammar
+) -> _Finding | None:
+    """Return what is wrong with a colon and a number, or None for prose or a proper weight."""
     prompt, at, end, number = token.string, token.start("colon"), token.end(), token["number"]
     start = opened[-1] if opened else None
     if opened and start is None:

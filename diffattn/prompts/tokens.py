@@ -15,7 +15,7 @@ PLACEHOLDER = "zqxjk"  # survives every cleaning, and is in no template
 
 
 class TokenIds(NamedTuple):
-    """One row of token ids, as a text encoder received it."""
+    """Holds one row of token ids, as a text encoder received it."""
 
     ids: list[int]
     padding: int  # on the left
@@ -23,7 +23,7 @@ class TokenIds(NamedTuple):
 
 @dataclass(frozen=True)
 class TokenizedPrompt:
-    """One prompt as one text encoder received it."""
+    """Says which characters of the prompt each token stands for, in one text encoder."""
 
     prompt: Marked
     tokens: dict[int, Span]  # by position in the model's text: the characters that it stands for
@@ -36,7 +36,7 @@ class TokenizedPrompt:
 
     @property
     def rows(self) -> range:
-        """The positions of all the encoder's tokens, padding included."""
+        """Return the positions of all the encoder's tokens, padding included."""
         return range(self.start, self.start + self.limit)
 
     def positions(self, target: Phrase) -> set[int]:
@@ -48,8 +48,8 @@ class TokenizedPrompt:
         }
 
 
-class Placed(NamedTuple):
-    """A text encoder, and where its output lies in the denoiser's text."""
+class EncoderPlacement(NamedTuple):
+    """Says where one text encoder's output lies in the denoiser's text."""
 
     stream: Stream
     start: int
@@ -57,7 +57,11 @@ class Placed(NamedTuple):
 
 
 def tokenize(
-    prompt: Marked, encoder: Placed, request: Request, branch: Branch, received: Sequence[TokenIds]
+    prompt: Marked,
+    encoder: EncoderPlacement,
+    request: Request,
+    branch: Branch,
+    received: Sequence[TokenIds],
 ) -> TokenizedPrompt:
     """Tokenise the prompt as the pipeline did, and check that against the encoder's input."""
     stream, start, channels = encoder
@@ -88,6 +92,7 @@ def tokenize(
 
 
 def prepared(text: str, stream: Stream, request: Request, branch: Branch) -> str:
+    """Return the text as the pipeline hands it to this stream's tokenizer."""
     text = stream.prepare(text, request, branch)
     if hasattr(request.pipe, "maybe_convert_prompt"):  # textual inversion adds tokens
         text = request.pipe.maybe_convert_prompt(text, getattr(request.pipe, stream.tokenizer))
@@ -97,7 +102,7 @@ def prepared(text: str, stream: Stream, request: Request, branch: Branch) -> str
 def _row_of(
     text: str, stream: Stream, request: Request, received: Sequence[TokenIds]
 ) -> tuple[TokenIds, list[tuple[int, int]]]:
-    """The row that holds this text, and the characters of each of its tokens."""
+    """Return the received row that holds this text, and the characters of each of its tokens."""
     tokenizer = getattr(request.pipe, stream.tokenizer)
     tokenizer = getattr(tokenizer, "tokenizer", tokenizer)  # a multimodal processor holds one
 
@@ -122,7 +127,7 @@ def _row_of(
 
 
 def _origins(original: str, changed: str) -> list[Span]:
-    """For each character of `changed`, the characters of `original` that it came from."""
+    """Return, for each character of `changed`, the characters of `original` that it came from."""
     a, b = ([character.lower() for character in text] for text in (original, changed))
     if a == b:
         return [Span(i, i + 1) for i in range(len(changed))]

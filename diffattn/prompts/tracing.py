@@ -1,6 +1,7 @@
 """Following the prompts through the text encoders, into the text that the denoiser is given."""
 
 import contextlib
+import difflib
 import functools
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,49 +13,68 @@ from torch import Tensor
 
 from diffattn.families.streams import Branch
 from diffattn.hooks import after_forward
-from diffattn.prompts import pieces
 from diffattn.prompts.tokens import TokenizedPrompt
-from diffattn.prompts.words import Marked
+from diffattn.prompts.words import Marked, Span
 from diffattn.protocols import Pipeline
 
 CHANNELS = 8  # by which an embedding is recognised
 ROUNDING = 0.01  # relative, and ample for bfloat16
+SHORTEST_RUN = 8  # of characters, by which a prompt that was cleaned or cut is recognised
+LONGEST_GAP = 8  # that cleaning or an unknown character leaves
+LONGEST_CHARACTER = 4  # in tokens of one byte
 
 Source = tuple[Branch, int]  # a prompt, by its branch and index
 
 
+class DecodedText(NamedTuple):
+    """Holds the text of some token ids, in lower case and without spaces."""
+
+    text: str
+    tokens: list[range]  # of each character
+
+
+class Found(NamedTuple):
+    """Says which tokens hold a prompt, and how well they match it."""
+
+    tokens: dict[int, Span]  # by index among the ids: the prompt's characters
+    score: tuple[int, int]  # how many characters were found, and how many times
+    is_cut: bool
+
+
 @dataclass(eq=False)
-class _Encoded:
-    """One row, as an encoder read it."""
+class _EncodedRow:
+    """Holds one row of token ids that a text encoder read, and part of its hidden states."""
 
     ids: list[int]
     tokenizer: Any
     states: Tensor  # (layers, tokens, CHANNELS)
     window: range | None = None  # its tokens at the places of the denoiser's text, once seen there
-    found: dict[str, pieces.Found | None] = field(default_factory=dict)
+    found: dict[str, Found | None] = field(default_factory=dict)
 
     @functools.cached_property
-    def _spelling(self) -> pieces.Spelling:
-        return pieces.spelling(self.ids, self.tokenizer)
+    def _decoded(self) -> DecodedText:
+        return decode(self.ids, self.tokenizer)
 
-    def find(self, prompt: str) -> pieces.Found | None:
+    def find(self, prompt: str) -> Found | None:
         if prompt not in self.found:
-            self.found[prompt] = pieces.find(prompt, self._spelling)
+            self.found[prompt] = find_prompt(prompt, self._decoded)
         return self.found[prompt]
 
 
-class _Claim(NamedTuple):
-    row: _Encoded
-    found: pieces.Found
+class _Candidate(NamedTuple):
+    row: _EncodedRow
+    found: Found
 
 
 class Tracer:
+    """Finds which prompt each row of the denoiser's text came from, by comparing embeddings."""
+
     def __init__(self, pipe: Pipeline, prompts: Mapping[Source, Marked]) -> None:
         self._pipe, self._prompts = pipe, prompts
-        self._rows: list[_Encoded] = []
-        self._matches: dict[bytes, _Encoded | None] = {}
-        self._latest: list[_Encoded | None] = []
-        self._has_stranger = False  # whether one of the latest is neither zeros nor a copy
+        self._rows: list[_EncodedRow] = []
+        self._matches: dict[bytes, _EncodedRow | None] = {}
+        self._latest: list[_EncodedRow | None] = []
+        self._has_unknown_text = False  # whether one of the latest is neither zeros nor a copy
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
@@ -77,11 +97,11 @@ class Tracer:
         ]
         for row, states in zip(ids.tolist(), torch.stack(kept, 1) if kept else (), strict=False):
             if not any(each.ids == row and each.tokenizer is tokenizer for each in self._rows):
-                self._rows.append(_Encoded(row, tokenizer, states))
+                self._rows.append(_EncodedRow(row, tokenizer, states))
 
     def follow(self, text: Sequence[Tensor] | Tensor) -> None:
-        """Take note of the denoiser's text: for each row, (tokens, channels)."""
-        self._latest, self._has_stranger = [], False
+        """Match each row of the denoiser's text, (tokens, channels), to an encoder's output."""
+        self._latest, self._has_unknown_text = [], False
         for row in text:
             seen = as_tokens(row)[:, :CHANNELS].detach().float().cpu()
             if (key := seen.numpy().tobytes()) not in self._matches:
@@ -89,10 +109,10 @@ class Tracer:
                 # Some pipelines keep the start token when they crop an instruction.
                 self._matches[key] = self._match(seen, places) or self._match(seen, places[1:])
             self._latest.append(self._matches[key])
-            self._has_stranger |= self._matches[key] is None and bool(seen.any())
+            self._has_unknown_text |= self._matches[key] is None and bool(seen.any())
 
-    def _match(self, seen: Tensor, places: Tensor) -> _Encoded | None:
-        """The row of whose output the tokens at these places are a copy."""
+    def _match(self, seen: Tensor, places: Tensor) -> _EncodedRow | None:
+        """Return the encoded row of which the tokens at these places are a copy, or None."""
         if not len(places):
             return None
         first, span = int(places[0]), int(places[-1] - places[0]) + 1
@@ -109,42 +129,48 @@ class Tracer:
         row.window = range(shift, shift + len(seen))
         return row
 
-    def _claims(self, source: Source) -> list[_Claim]:
-        """The rows that hold this prompt, and not a longer one that has it inside."""
+    def _candidates(self, source: Source) -> list[_Candidate]:
+        """Return the encoded rows that hold this prompt, and not a longer one that contains it."""
         text = self._prompts[source].text
-        claims = [_Claim(row, found) for row in self._rows if (found := row.find(text))]
-        rivals = {each.text for each in self._prompts.values()} - {text}
+        candidates = [_Candidate(row, found) for row in self._rows if (found := row.find(text))]
+        other_texts = {each.text for each in self._prompts.values()} - {text}
 
-        def is_outdone(claim: _Claim) -> bool:
-            own = (claim.found.score[0], -len(text))
-            others = ((claim.row.find(rival), rival) for rival in rivals)
+        def has_better_match(candidate: _Candidate) -> bool:
+            own = (candidate.found.score[0], -len(text))
+            others = ((candidate.row.find(other), other) for other in other_texts)
             return any(found and (found.score[0], -len(x)) > own for found, x in others)
 
         # Of rows with one tokenizer, the others have it only by chance, in their template.
-        claims = [claim for claim in claims if not is_outdone(claim)]
+        candidates = [candidate for candidate in candidates if not has_better_match(candidate)]
         return [
-            claim
-            for claim in claims
+            candidate
+            for candidate in candidates
             if all(
-                claim.found.score >= other.found.score
-                for other in claims
-                if other.row.tokenizer is claim.row.tokenizer
+                candidate.found.score >= other.found.score
+                for other in candidates
+                if other.row.tokenizer is candidate.row.tokenizer
             )
         ]
 
     def may_have_negative(self) -> bool:
-        """False if there is a negative prompt, and no encoder read it."""
+        """Return False if there is a negative prompt and no text encoder read it."""
         given = [
             x for x, prompt in self._prompts.items() if x[0] == "negative" and prompt.text.strip()
         ]
-        return not given or any(map(self._claims, given))
+        return not given or any(map(self._candidates, given))
 
     def tokenized(self, source: Source, is_seen: bool) -> TokenizedPrompt | None:
-        """Unless it `is_seen` by the denoiser already, the places may be the encoder's own."""
-        claims = sorted(self._claims(source), key=lambda claim: claim.row.window is None)
-        if not claims or (is_seen and claims[0].row.window is None):
+        """Return where a prompt's tokens lie in the denoiser's text, or None if that is unknown.
+
+        Unless `is_seen`, the positions may be the encoder's own, as the denoiser has not had it
+        yet.
+        """
+        candidates = sorted(
+            self._candidates(source), key=lambda candidate: candidate.row.window is None
+        )
+        if not candidates or (is_seen and candidates[0].row.window is None):
             return None
-        row, found = claims[0]
+        row, found = candidates[0]
         window = row.window or range(len(row.ids))
         tokens = {n - window.start: span for n, span in found.tokens.items() if n in window}
         is_cut = found.is_cut or len(tokens) < len(found.tokens)
@@ -152,13 +178,13 @@ class Tracer:
         return TokenizedPrompt(prompt, tokens, 0, len(window), slice(None), is_cut, frozenset())
 
     def sources(self) -> list[Source] | None:
-        """Each latest row's prompt. None if the positive ones cannot be told from the others."""
-        owned = {source: [x.row for x in self._claims(source)] for source in self._prompts}
-        by_branch: dict[Branch, set[_Encoded]] = {"positive": set(), "negative": set()}
+        """Return the prompt of each row last followed, or None if the branches cannot be told."""
+        owned = {source: [x.row for x in self._candidates(source)] for source in self._prompts}
+        by_branch: dict[Branch, set[_EncodedRow]] = {"positive": set(), "negative": set()}
         for (branch, _), rows in owned.items():
             by_branch[branch].update(rows)
         positive = by_branch["positive"]
-        is_lost = self._has_stranger and not any(row.window for row in positive)
+        is_lost = self._has_unknown_text and not any(row.window for row in positive)
         if not positive or positive & by_branch["negative"] or is_lost:
             return None
         # Any other text is negative: none at all, or a pipeline's own.
@@ -169,7 +195,7 @@ class Tracer:
 
 
 def as_tokens(text: Tensor) -> Tensor:
-    """One row's text as (tokens, channels), from (1, tokens, ·) or (tokens, layers, ·) too."""
+    """Return a row's text as (tokens, channels), also from (1, tokens, ·), (tokens, layers, ·)."""
     return text[0] if text.ndim == 3 and len(text) == 1 else text.flatten(1)
 
 
@@ -178,10 +204,69 @@ def _equal(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _encoders(pipe: Pipeline) -> Iterator[tuple[Any, Any]]:
-    """Each text encoder with its tokenizer, which have the same ending to their names."""
-    for name, part in vars(pipe).items():
+    """Yield each of the pipeline's text encoders with its tokenizer."""
+    for name, encoder in vars(pipe).items():
         if match := re.fullmatch(r"(?:text_encoder|mllm)(_\d)?", name):
             names = (f"tokenizer{match[1] or ''}", "processor", "text_processor")
             found = (x for each in names if (x := getattr(pipe, each, None)) is not None)
             if (tokenizer := next(found, None)) is not None:
-                yield part, getattr(tokenizer, "tokenizer", tokenizer)
+                yield encoder, getattr(tokenizer, "tokenizer", tokenizer)
+
+
+def decode(ids: Sequence[int], tokenizer: Any) -> DecodedText:
+    """Return the text of these token ids, with the tokens that each character came from."""
+    text, tokens, start = "", [], 0
+    for stop in range(1, len(ids) + 1):
+        piece = tokenizer.decode(ids[start:stop])
+        is_partial = piece[-1:] in ("", "\ufffd")
+        if is_partial and stop - start < LONGEST_CHARACTER:
+            continue
+        letters = "".join(piece.lower().split())
+        text += letters
+        tokens += [range(start, stop)] * len(letters)
+        start = stop
+    return DecodedText(text, tokens)
+
+
+def find_prompt(prompt: str, decoded: DecodedText) -> Found | None:
+    """Return the tokens that hold the prompt, even if it was cleaned or cut, or None."""
+    letters = [(n, x) for n, each in enumerate(prompt) for x in each.lower() if not x.isspace()]
+    wanted = "".join(x for _, x in letters)
+    starts = [m.start() for m in re.finditer(f"(?={re.escape(wanted)})", decoded.text) if wanted]
+    if starts:
+        # Instructions come before the prompt, and may have the same words.
+        start = max(
+            starts, key=lambda n: (_is_edge(decoded, n) + _is_edge(decoded, n + len(wanted)), n)
+        )
+        runs = [difflib.Match(0, start, len(wanted))]
+    elif not (runs := _fuzzy_matches(wanted, decoded.text)):
+        return None
+    tokens: dict[int, Span] = {}
+    for run in runs:
+        for n in range(run.size):
+            place = letters[run.a + n][0]
+            for token in decoded.tokens[run.b + n]:
+                tokens[token] = Span(tokens[token].start if token in tokens else place, place + 1)
+    score = (sum(run.size for run in runs), len(starts))
+    return Found(tokens, score, is_cut=runs[-1].a + runs[-1].size < len(wanted))
+
+
+def _is_edge(decoded: DecodedText, n: int) -> bool:
+    return n in (0, len(decoded.text)) or decoded.tokens[n - 1] != decoded.tokens[n]
+
+
+def _fuzzy_matches(wanted: str, text: str) -> list[difflib.Match]:
+    """Return the longest chain of close matches, provided it starts where the prompt does."""
+    wanted = wanted[: len(text)]
+    chains: list[list[difflib.Match]] = []
+    for run in difflib.SequenceMatcher(None, wanted, text, False).get_matching_blocks()[:-1]:
+        last = chains[-1][-1] if chains else None
+        if last and max(run.a - last.a, run.b - last.b) - last.size <= LONGEST_GAP:
+            chains[-1].append(run)
+        else:
+            chains.append([run])
+    chain = max(chains, key=lambda runs: sum(run.size for run in runs), default=[])
+    while chain and chain[-1].size < 3:  # by chance, in what follows a prompt that was cut
+        chain.pop()
+    is_sound = any(run.size >= SHORTEST_RUN for run in chain) and chain[0].a <= LONGEST_GAP
+    return chain if is_sound else []

@@ -13,7 +13,10 @@ ROUNDING = 1e-3  # relative
 
 
 def weighted(z: Tensor, prompts: Sequence[TokenizedPrompt], empty: Callable[[], Tensor]) -> Tensor:
-    """One row's (tokens, channels). `empty()` gives those of the empty prompt."""
+    """Return one row's embeddings, (tokens, channels), with its prompt's weights applied.
+
+    `empty()` gives the embeddings of the empty prompt.
+    """
     z = z.clone()
     for each in (x for x in prompts if x.prompt.weights_embeddings):
         table = [1.0] * len(z)
@@ -43,5 +46,5 @@ def _with_mean_of(old: Tensor, new: Tensor) -> Tensor:
 @functools.lru_cache(maxsize=64)
 @torch.inference_mode(False)
 def _column(weights: tuple[float, ...], device: torch.device) -> Tensor:
-    """Kept, since copying to a GPU in every step would make the host wait."""
+    """Return the weights as a cached tensor, since an upload in every step would stall a GPU."""
     return torch.tensor(weights, device=device)

@@ -14,7 +14,7 @@ Weighting = Literal["attention", "a1111", "comfyui", "compel"]
 
 @dataclass(frozen=True)
 class Mark:
-    """Text that the prompt's own markup gave a weight."""
+    """Holds a piece of text and the weight that the prompt's markup gave it."""
 
     text: str
     weight: float
@@ -32,7 +32,7 @@ class _Pair(NamedTuple):
 
 
 class Marked(_Pair):
-    """A prompt without its markup, and the places that the markup pointed at."""
+    """Holds a prompt without its markup, and the spans that the markup gave a weight."""
 
     # These are no items, so that it unpacks as a pair.
     weighting: Weighting = "attention"
@@ -52,7 +52,7 @@ class Marked(_Pair):
 
 
 class EveryWord:
-    """All tokens that came from the prompt's text, so neither start, end nor padding tokens."""
+    """Stands for all tokens of the prompt's text, without start, end and padding tokens."""
 
 
 EVERY_WORD = EveryWord()
@@ -63,6 +63,7 @@ LETTER = r"[^\W\u3040-\u30ff\u3400-\u9fff]"
 
 
 def occurrences(target: str | Mark | EveryWord, prompt: Marked) -> list[Span]:
+    """Return where the target occurs in the prompt. Text matches whole words, in any case."""
     if isinstance(target, EveryWord):
         return [Span(0, len(prompt.text))]
     if isinstance(target, Mark):

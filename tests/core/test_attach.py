@@ -272,9 +272,11 @@ def test_a_copy_is_stock_with_a_warning_and_the_original_stays_attached(attach, 
     assert not torch.equal(edited, stock)
 
 
-@pytest.mark.parametrize("name", ["unmet_requirement", "misfit"])
-def test_a_processor_states_what_it_needs_under_either_name(name):
-    needy = type("_Needy", (Reweight,), {name: lambda self, family: "needs a moon"})({"cow": 2})
-    assert needy.misfit(None) == needy.unmet_requirement(None)
+def test_a_processor_states_what_it_needs():
+    class _Needy(Reweight):
+        def unmet_requirement(self, family):
+            return "needs a moon"
+
+    needy = _Needy({"cow": 2})
     with pytest.raises(DiffAttnError, match="_Needy needs a moon"):
         diffattn.attach(tiny.shared_pipe("sd"), needy)

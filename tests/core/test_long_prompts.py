@@ -16,7 +16,7 @@ from diffattn import (
     Reweight,
 )
 from diffattn.families import family_in
-from diffattn.prompts.chunks import chunked
+from diffattn.prompts.chunking import chunked
 from diffattn.prompts.encoding import Prompts
 from diffattn.prompts.words import Marked
 from tests import tiny

@@ -186,7 +186,7 @@ FOREIGN = {
     "a red circle --n blue --w 64 --d 7": "'--n' is an option",
     "a cat —ar 16:9": "an option",
     "<random:red,blue>": "SwarmUI",
-    "a cat ADDCOL a dog": "RegionalPrompts",
+    "a cat ADDCOL a dog": "a keyword of Regional Prompter",
     "a cat Negative prompt: blurry": "--negative",
 }
 

@@ -9,7 +9,7 @@ import diffattn
 from diffattn.extend import Report
 from diffattn.jobs import compare
 from diffattn.recipe.model import Recipe
-from diffattn.timing.speed import Calls, Speed, speed_of
+from diffattn.timing import Calls, Speed, speed_of
 from tests import tiny
 from tests.trials import sparse
 

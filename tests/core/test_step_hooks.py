@@ -123,18 +123,6 @@ def test_no_solver_undoes_a_shift(cls, hook):
     assert seen[4] - seen[0] > 0.9
 
 
-def test_a_trial_step_is_the_schedulers_and_leaves_it_alone():
-    tried, made = [], []
-
-    def try_one(now):
-        tried.append(now.try_step(now.run(now.inputs)))
-
-    hooks = steering(before_step=try_one, after_step=lambda _, each: made.append(each.latents))
-    arguments = {"guidance_scale": 1.0, "num_inference_steps": 3}
-    assert torch.equal(generate("wan", hooks, **arguments), generate("wan", **arguments))
-    torch.testing.assert_close(tried, made)
-
-
 @pytest.mark.parametrize("name", ["sd", "flux", "z-image"])
 def test_changed_text_reaches_the_denoiser_and_the_words(name):
     unguided = family_of(type(tiny.denoiser(tiny.shared_pipe(name)))).unguided(

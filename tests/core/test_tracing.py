@@ -5,7 +5,7 @@ import transformers
 
 import diffattn
 from diffattn.extend import Processor
-from diffattn.prompts import pieces
+from diffattn.prompts import tracing
 from tests.tiny.text import llm_tokenizer, t5_tokenizer
 from tests.tiny.undescribed import UNDESCRIBED
 
@@ -15,7 +15,7 @@ TOKENIZERS = {"bytes": transformers.ByT5Tokenizer, "llm": llm_tokenizer}
 
 def found_in(text, prompt, tokenizer):
     ids = tokenizer(text).input_ids
-    return ids, pieces.find(prompt, pieces.spelling(ids, tokenizer))
+    return ids, tracing.find_prompt(prompt, tracing.decode(ids, tokenizer))
 
 
 @pytest.mark.parametrize("tokenizer", TOKENIZERS)

@@ -14,12 +14,11 @@ import torch
 from torch import Tensor
 
 from diffattn import compat
-from diffattn.core.executor.channels import fused_attention, with_channels
+from diffattn.core.executor.inputs import fused_attention, mask_as_channels, with_channels
 from diffattn.core.executor.key_split import KeySplit, runs_on_triton
-from diffattn.core.executor.masks import added_product
-from diffattn.core.executor.probabilities import in_chunks
 from diffattn.errors import SettingError
 from diffattn.extend import (
+    HIDDEN,
     AttentionInputs,
     Bias,
     Channels,
@@ -38,7 +37,7 @@ from diffattn.extend import (
     index_of,
 )
 from diffattn.extend.edits import Positions, all_of
-from diffattn.kernels.dense import aligned, merged
+from diffattn.kernels.dense import CHUNK_ELEMENTS, aligned, merged, softmax_with_lse, widen
 
 # On a GPU a mask rules out the fastest kernels, so a bias becomes one only where Triton is absent
 # and it covers over one key in 100. On a CPU a mask costs next to nothing.
@@ -46,18 +45,21 @@ FOLDING_RATIOS = {"cuda": 100}
 
 
 class Executed(NamedTuple):
+    """Holds an attention call's output, the route that computed it, and its density if sparse."""
+
     out: Tensor
     route: str
     density: float | Tensor | None = None
 
 
 def execute(attention: AttentionInputs, edits: Sequence[Edit]) -> Executed:
+    """Compute one attention call with all its edits, by the cheapest exact route."""
     for inputs in all_of(Inputs, edits):
         q, k, v = inputs.change(attention.q, attention.k, attention.v)
         attention = replace(
             attention, q=q.to(attention.q), k=k.to(attention.k), v=v.to(attention.v)
         )
-    if all_of(Kernel, edits) and (term := added_product(attention)):
+    if all_of(Kernel, edits) and (term := mask_as_channels(attention)):
         attention, edits = replace(attention, mask=None), [*edits, term]
     inner = [edit for edit in edits if not isinstance(edit, Inputs | Output)]
     answers: list[Gain | Bias | Forbid] = []
@@ -71,6 +73,8 @@ def execute(attention: AttentionInputs, edits: Sequence[Edit]) -> Executed:
 
 @dataclass(frozen=True)
 class _Recompute:
+    """Implements the `Recompute` that an `Output` edit gets, to attend once more."""
+
     attention: AttentionInputs
     edits: Sequence[Edit]
     answers: Sequence[Gain | Bias | Forbid]  # of the probes
@@ -100,7 +104,7 @@ class _Recompute:
 
     def chunks(self) -> Iterator[tuple[slice, Tensor]]:
         a = _with_scaled_inputs(self.attention, all_of(Scale, self.edits))
-        return in_chunks(a, [*self.edits, *self.answers])
+        return _probability_chunks(a, [*self.edits, *self.answers])
 
     @property
     def values(self) -> Tensor:
@@ -134,7 +138,7 @@ def _require_general_kernel(edits: Sequence[Edit], what: str) -> None:
 def _attend(
     attention: AttentionInputs, edits: Sequence[Edit], answers: list[Gain | Bias | Forbid]
 ) -> Executed:
-    """All edits between Inputs and Output. What the probes answer is added to `answers`."""
+    """Attend with all edits but Inputs and Output, and append the probes' edits to `answers`."""
     a = _with_scaled_inputs(attention, edits)
     if a.v.shape[3] == a.q.shape[3] and all(_runs_on_stock(edit, a.backend) for edit in edits):
         if all_of(Observe, edits):  # only SDPA gives the log-sum-exp that probabilities need
@@ -182,7 +186,7 @@ def _attend_to_extra(a: AttentionInputs, extra: ExtraKeys) -> tuple[Tensor, Tens
 
 
 def _with_scaled_inputs(a: AttentionInputs, edits: Sequence[Edit]) -> AttentionInputs:
-    """Scale and Weight need no kernel of their own: they move into q and v."""
+    """Return the inputs with each Scale folded into q and each Weight into v."""
     q, v = a.q, a.v
     for scale in all_of(Scale, edits):
         if isinstance(scale.factor, Tensor) or scale.factor != 1:
@@ -193,7 +197,7 @@ def _with_scaled_inputs(a: AttentionInputs, edits: Sequence[Edit]) -> AttentionI
 
 
 def _runs_on_stock(edit: Edit, backend: str | None) -> bool:
-    """Whether the model's own call, on the backend that the user chose, can serve."""
+    """Return whether the model's own call, on the user's backend, can carry out the edit."""
     if isinstance(edit, Bias):
         return backend in compat.MASKABLE_BACKENDS and _is_per_key(edit)
     return isinstance(edit, Scale | Weight) or (isinstance(edit, Observe) and backend is not None)
@@ -204,6 +208,7 @@ def _is_per_key(bias: Bias) -> bool:
 
 
 def _is_worth_folding(a: AttentionInputs, edits: Sequence[Gain | Bias | Forbid]) -> bool:
+    """Return whether the edits are all per-key biases that run faster as a mask."""
     per_key = [edit for edit in all_of(Bias, edits) if _is_per_key(edit)]
     covered = len(_union(edit.keys for edit in per_key))
     ratio = FOLDING_RATIOS.get(a.q.device.type, math.inf)
@@ -218,7 +223,7 @@ def _as_mask(a: AttentionInputs, biases: Sequence[Bias]) -> Tensor:
 
 
 def _spread(numbers: Tensor, keys: Positions, a: AttentionInputs, fill: float) -> Tensor:
-    """Numbers for a few keys, as numbers for all keys: (batch, heads, 1, keys)."""
+    """Return numbers for a few keys as a tensor over all keys: (batch, heads, 1, keys)."""
     spread = numbers.new_full((*a.k.shape[:2], 1, a.k.shape[2]), fill)
     spread[..., index_of(keys, a.k.device)] = numbers
     return spread
@@ -226,3 +231,57 @@ def _spread(numbers: Tensor, keys: Positions, a: AttentionInputs, fill: float) -
 
 def _union(groups: Iterable[Positions]) -> Positions:
     return tuple(sorted(set().union(*groups)))
+
+
+def _probability_chunks(
+    a: AttentionInputs, edits: Sequence[Edit | Forbid]
+) -> Iterator[tuple[slice, Tensor]]:
+    """Yield slices of the queries with their edited probabilities: (batch, heads, few, keys)."""
+    if all_of(Kernel, edits):
+        raise SettingError(
+            "A processor needs every probability of a sparse layer, which does not compute them. "
+            "Separate the two with `layers=` or `during=`."
+        )
+    queries, extras = a.q.shape[2], all_of(ExtraKeys, edits)
+    keys = a.k.shape[2] + sum(extra.k.shape[-2] for extra in extras)
+    size = max(1, CHUNK_ELEMENTS // (math.prod(a.q.shape[:2]) * keys))
+    for start in range(0, queries, size):
+        rows = slice(start, min(start + size, queries))
+        parts = [_own_logits(a, edits, rows), *(_extra_logits(a, each, rows) for each in extras)]
+        p, lse = softmax_with_lse(logits := torch.cat(parts, -1))
+        # Only a hidden key gets 0, and none by underflow, so that the two can be told apart.
+        p = p.clamp(min=torch.finfo(p.dtype).tiny) * (logits > lse[..., None] + HIDDEN)
+        for weight in all_of(Weight, edits):
+            p[..., index_of(weight.keys, p.device)] *= weight.factor
+        yield rows, p
+
+
+def _own_logits(a: AttentionInputs, edits: Sequence[Edit | Forbid], rows: slice) -> Tensor:
+    logits = _products(a, a.k, all_of(Channels, edits), rows)
+    for gain in all_of(Gain, edits):
+        logits[..., index_of(gain.keys, a.k.device)] *= _query_rows(gain.factor, rows)
+    for bias in all_of(Bias, edits):
+        logits[..., index_of(bias.keys, a.k.device)] += _query_rows(bias.amount, rows)
+    for cut in all_of(Forbid, edits):
+        inside = (rows.start <= cut.queries) & (cut.queries < rows.stop)
+        penalty = torch.where(cut.pairs[:, inside], -math.inf, 0)
+        logits[cut.row][:, cut.queries[inside, None] - rows.start, cut.keys] += penalty
+    return logits if a.bias is None else logits + _query_rows(a.bias, rows)
+
+
+def _extra_logits(a: AttentionInputs, extra: ExtraKeys, rows: slice) -> Tensor:
+    logits = _products(a, extra.k.to(a.k), [extra.channels] if extra.channels else [], rows)
+    biases = [
+        _query_rows(bias, rows) for bias in (extra.query_bias, extra.key_bias) if bias is not None
+    ]
+    return sum(biases, logits)
+
+
+def _products(a: AttentionInputs, k: Tensor, terms: Sequence[Channels], rows: slice) -> Tensor:
+    products = (widen(_query_rows(term.queries, rows)) @ widen(term.keys).mT for term in terms)
+    return sum(products, a.scale * widen(a.q[:, :, rows]) @ widen(k).mT)
+
+
+def _query_rows(x: Tensor, rows: slice) -> Tensor:
+    """Return these query rows of x, or x itself if it is the same for all queries."""
+    return x if x.shape[-2:-1] in ((), (1,)) else x[..., rows, :]

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from diffattn.core.executor.channels import fused_attention
+from diffattn.core.executor.inputs import fused_attention
 from diffattn.errors import SettingError
 from diffattn.extend import (
     SMALLEST_KEEP,

@@ -16,7 +16,7 @@ from diffattn.kernels.dense import needs_gradient
 
 
 class Ulysses:
-    """One attention call under diffusers' Ulysses, which splits each run of tokens on its own.
+    """Gathers and scatters one attention call under diffusers' Ulysses context parallelism.
 
     Diffusers leaves the gathered tokens in the order of the devices. Here they get back the order
     that they have on one device, so that the same edits apply.
@@ -46,6 +46,7 @@ class Ulysses:
         self.heads = self._shares(shard.q.shape[1])
 
     def whole(self) -> AttentionInputs:
+        """Return the inputs with all tokens, for the heads that this device computes."""
         a, first = self.shard, sum(self.heads[: self.rank])
         own = slice(first, first + self.heads[self.rank])
         k, v = (
@@ -60,14 +61,14 @@ class Ulysses:
         return replace(a, q=q, k=k, v=v, mask=mask, first_head=first, group=self.group)
 
     def scatter(self, out: Tensor) -> Tensor:
-        """From (batch, own heads, tokens, dim) to (batch, heads, own tokens, dim)."""
+        """Turn (batch, own heads, tokens, dim) into (batch, heads, own tokens, dim)."""
         runs = [run.tensor_split(self.devices, 2) for run in out.split([*self.query_runs], 2)]
         parts = [torch.cat(pieces, 2) for pieces in zip(*runs, strict=True)]
         shapes = [(len(out), heads, *parts[self.rank].shape[2:]) for heads in self.heads]
         return torch.cat(self._exchange(parts, shapes), 1)
 
     def _gather(self, x: Tensor, runs: Sequence[int]) -> Tensor:
-        """From (batch, heads, own tokens, dim) to (batch, own heads, tokens, dim)."""
+        """Turn (batch, heads, own tokens, dim) into (batch, own heads, tokens, dim)."""
         lengths = list(zip(*map(self._shares, runs), strict=True))  # by device, then by run
         if x.shape[2] != sum(lengths[self.rank]):
             raise ModelError(

@@ -1,11 +1,9 @@
 """The state of one generation, and what happens at each of its attention calls."""
 
-import contextlib
 import copy
 import math
-import threading
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,14 +11,21 @@ from torch import Tensor
 
 from diffattn.compat import skips_scores, uncompiled
 from diffattn.core.executor.execute import execute
-from diffattn.core.executor.masks import with_mask_of_keys
-from diffattn.core.executor.reorder import as_given, in_order
+from diffattn.core.executor.inputs import from_token_order, to_token_order, with_key_mask
 from diffattn.core.executor.ulysses import Ulysses
-from diffattn.core.generation.layouts import Layout, Layouts
+from diffattn.core.generation.layouts import (
+    Layout,
+    checked_probe,
+    described_layout,
+    on_device,
+    probed_layout,
+)
 from diffattn.core.generation.scope import scoped
 from diffattn.core.generation.stack import Placement, Stack, kernel_clash
+from diffattn.core.intercept.hook import Receiver
+from diffattn.core.probe.infer import ProbeResult
 from diffattn.core.probe.inputs import text_name
-from diffattn.errors import ModelError, PromptError
+from diffattn.errors import ModelError, PromptError, error_field
 from diffattn.extend import (
     AttentionInputs,
     Batch,
@@ -37,80 +42,63 @@ from diffattn.extend import (
 from diffattn.extend.batch import rows_of
 from diffattn.extend.edits import all_of
 from diffattn.extend.evaluation import Editor, Kinds
-from diffattn.extend.passes import tensors_in
 from diffattn.extend.report import Log
+from diffattn.extend.tensors import tensors_in
 from diffattn.families.base import Branch, Part
 from diffattn.prompts.encoding import Prompts
-from diffattn.prompts.words import Mark, occurrences
+from diffattn.prompts.words import occurrences
 from diffattn.protocols import Denoiser
-from diffattn.timing.speed import Stopwatch, Timing
+from diffattn.timing import Stopwatch, Timing
 
 
-class Generation:
+class Generation(Receiver):
+    """Holds the state of one pipeline call, and edits each attention call that it is handed."""
+
     def __init__(self, stack: Stack, prompts: Prompts | None = None):
         self.stack, self.prompts = stack, prompts
-        self._thread = threading.get_ident()
         self.step, self.steps = 0, 1
         self.states = {each: each.processor.start() for each in stack.placements}
         self.logs = {each: Log(each.name) for each in stack.placements}
         self._editors: dict[Placement, Editor] = {
             each: each.processor.edits for each in stack.placements
         }
-        self._aside: Generation | None = None
         self._batches: dict[object, Batch] = {}
-        self._turns: Counter[object] = Counter()
-        self._layouts = Layouts(stack)
-        self._given_up: set[Layer] = set()
-        self._awaited: list[Layer] = []  # of the first evaluation, until one of them runs
+        self._repeats: Counter[object] = Counter()
+        self._probed: ProbeResult | None = None  # where the model has no description
+        self._skipped: set[Layer] = set()
+        self._not_yet_run: list[Layer] = []  # of the first evaluation, until one of them runs
         self._checked: dict[Layer, set[object]] = defaultdict(set)
         self.sparse_layers = {
-            layer
-            for each in stack.placements
-            if each.processor.required_kernel() == "own"
-            for layer in each.heads
+            layer for each in stack.placements if each.is_sparse for layer in each.heads
         }
         self.timing = Timing()
 
-    def is_mine(self) -> bool:
-        """False on other threads, which may run another pipeline on the same denoiser."""
-        return threading.get_ident() == self._thread
-
-    @property
-    def running(self) -> "Generation":
-        """Itself, or during a side pass what stands in for it."""
-        return self._aside or self
-
-    @contextlib.contextmanager
-    def aside(
+    def for_side_pass(
         self, owner: Placement, editor: Editor | None, batch: Batch, joined_by: Kinds
-    ) -> Iterator[None]:
-        """Let a side pass run, which only its owner and processors of some classes edit."""
-        side = copy.copy(self)
-        guests = [each for each in self._editors if isinstance(each.processor, joined_by)]
-        side._editors = {each: self._editors[each] for each in guests if each is not owner}
-        side.states = self.states | {each: each.processor.start() for each in side._editors}
-        side._editors |= {owner: editor} if editor else {}
-        always = [each for each in self._editors if each.processor.joins_side_passes]
-        side._editors |= {each: self._editors[each] for each in always if each is not owner}
+    ) -> "Generation":
+        """Return a copy for a side pass, edited by its owner and by the classes `joined_by`."""
+        side, own = copy.copy(self), {owner: editor} if editor else {}
+        side.batch = batch
+        if owner.processor.drawn_prompts():  # part of the picture, so every processor edits it
+            side._editors = self._editors | own
+            return side
+        others = {each: edits for each, edits in self._editors.items() if each is not owner}
+        joined = {each: others[each] for each in others if isinstance(each.processor, joined_by)}
+        always = {each: others[each] for each in others if each.processor.joins_side_passes}
+        side._editors = joined | own | always
+        side.states = self.states | {each: each.processor.start() for each in joined}
         side.logs = {each: Log(each.name) for each in self.logs}
-        if owner.processor.drawn_prompts():
-            side._editors = self._editors | ({owner: editor} if editor else {})
-            side.states, side.logs = self.states, self.logs
-        side.batch, self._aside = batch, side
-        try:
-            yield
-        finally:
-            self._aside = None
+        return side
 
     def note(self, text: str, layer: Layer | None = None) -> None:
-        """Add to the report of every processor, or of those on one layer."""
+        """Add a note to the report of every processor, or of the processors on one layer."""
         for each, log in self.logs.items():
             if layer is None or layer in each.heads:
                 log.note(text)
 
-    def give_up(self, layer: Layer) -> None:
-        """Leave a layer to a processor of the pipeline's own."""
-        self._given_up.add(layer)
+    def skip_layer(self, layer: Layer) -> None:
+        """Leave a layer unedited because the pipeline has put its own processor there, and warn."""
+        self._skipped.add(layer)
         for each, log in self.logs.items():
             if layer in each.heads:
                 log.warn(
@@ -118,7 +106,7 @@ class Generation:
                 )
 
     def require_words(self, used: Sequence[Branch]) -> None:
-        """Look up every word, given the guidance branches that this generation has."""
+        """Raise if a processor's word or guidance branch is missing. `used` are the branches."""
         assert self.prompts is not None
         self.prompts.require_marks_are_read()
         texts = [text for each in self.stack.placements for text in each.processor.drawn_prompts()]
@@ -128,30 +116,33 @@ class Generation:
             if not branches:
                 raise PromptError(
                     f"{each.name} applies to the negative branch, which this call does not have. "
-                    "Turn classifier-free guidance on."
+                    "Turn classifier-free guidance on.",
+                    field=each.name,
                 )
-            marks = self.prompts.marks(branches) if each.rewrites else []
-            for word in [*each.processor.required_words(), *marks]:
+            for word in each.processor.required_words():
                 is_drawn = isinstance(word, str) and any(occurrences(word, x) for x in drawn)
                 if is_drawn and "positive" in branches and not each.has_step_hooks:
                     continue
-                if isinstance(word, str | Mark):
-                    self.prompts.require(word, branches)
+                if isinstance(word, str):
+                    with error_field(each.name):
+                        self.prompts.require(word, branches)
+            if each.rewrites:
+                self.prompts.require_marks(branches)
 
     def require_attention(self) -> None:
-        """Raise if the first evaluation went round all of our layers."""
-        if self._awaited:
+        """Raise if the first forward pass called none of the chosen layers."""
+        if self._not_yet_run:
             raise ModelError(
-                f"The denoiser ran without calling the processor of {self._awaited[0].name} or "
+                f"The denoiser ran without calling the processor of {self._not_yet_run[0].name} or "
                 "of any other chosen layer, so its attention cannot be reached. Load the stock "
                 "model, without fused or replaced blocks."
             )
 
     def begin_segment(self) -> None:
-        """The steps start again, on other latents: what sparse methods kept is of no more use."""
-        self._turns.clear()
+        """Reset the sparse methods' state, because the steps start again on other latents."""
+        self._repeats.clear()
         for each in self.stack.placements:
-            if each.processor.required_kernel() == "own":
+            if each.is_sparse:
                 self.states[each] = each.processor.start()
 
     def begin_evaluation(
@@ -161,12 +152,15 @@ class Generation:
         parts: tuple[Part, ...] | None,
         is_tile: bool = False,
     ) -> None:
-        """Take note of the arguments of one forward pass. `parts` is None if nobody knows them."""
+        """Work out the tokens, grid and rows of the forward pass that is about to run.
+
+        `parts` are the guidance branches of its batch, or None if they are unknown.
+        """
         model, family = uncompiled(model), self.stack.family
         if not self._batches:
             own = set(model.modules())
-            ours = [each for each in self.stack.edited_layers() if each not in self._given_up]
-            self._awaited = [layer for layer in ours if layer.module in own]
+            ours = [each for each in self.stack.edited_layers() if each not in self._skipped]
+            self._not_yet_run = [layer for layer in ours if layer.module in own]
         if getattr(model, "is_cache_enabled", False):
             self.note("a cache is on, and what it skips is neither edited nor recorded")
         request = self.prompts.request if self.prompts else None
@@ -176,9 +170,13 @@ class Generation:
             self.prompts.tracer.follow(text)
             if parts is None and (sources := self.prompts.tracer.sources()):
                 parts, rows = rows_of(sources)
-        tokens = self._layouts.read(model, inputs, request, parts)
-        if self._layouts.probed:
-            self.note(str(self._layouts.probed))
+        tokens = family.tokens(inputs, config, request)
+        if family.is_guess:
+            self._probed = checked_probe(self.stack, model, inputs, parts)
+            tokens = tokens._replace(text_length=self._probed.text_length)
+            self.note(str(self._probed))
+        elif tokens.order:
+            tokens = tokens._replace(order=on_device(tokens.order, inputs["latents"].device))
         self.tokens = tokens._replace(is_tile=is_tile or tokens.is_tile)
         stride = family.vae_stride(request and request.pipe)
         self.geometry = Geometry(family, config, tokens.latent_size, stride)
@@ -189,16 +187,18 @@ class Generation:
             self.timing.begin_evaluation(tensors_in(inputs)[0].device)
 
     def _batch(self, size: int, parts: tuple[Part, ...], rows: tuple[Row, ...] | None) -> Batch:
-        """The same one in every step, since processors keep things by it."""
-        turn = 0
+        """Return the Batch for these rows: one object in all steps, which processors cache by."""
+        repeat = 0
         if self.tokens.is_tile or parts == ("perturbed",):  # one step may have several of these
-            turn = self._turns[self.step, size, parts] = self._turns[self.step, size, parts] + 1
+            repeat = self._repeats[self.step, size, parts] = (
+                self._repeats[self.step, size, parts] + 1
+            )
         shape = (size, parts, self.tokens.text_length)
-        return self._batches.setdefault((*shape, rows, turn), Batch(*shape, self.prompts, rows))
+        return self._batches.setdefault((*shape, rows, repeat), Batch(*shape, self.prompts, rows))
 
-    def active(self, layer: Layer) -> list[Placement]:
-        """The processors that apply to the layer now."""
-        self._awaited = []
+    def _active(self, layer: Layer) -> list[Placement]:
+        """Return the processors that apply to the layer in this step and for these rows."""
+        self._not_yet_run = []
         if layer.kind != "cross" and skips_scores(layer.module):
             return []
         return [
@@ -209,9 +209,12 @@ class Generation:
             and any(branch in each.branches for branch in self.batch.branches)
         ]
 
+    def edits_now(self, layer: Layer) -> bool:
+        return bool(self._active(layer))
+
     def may_skip(self, layer: Layer) -> bool:
-        """Whether the layer may do without attention, being perturbed or none of the picture's."""
-        if self._layouts.probed and not self._layouts.probed.failure:
+        """Return whether the layer may make no attention call, as perturbed or probed ones do."""
+        if self._probed and not self._probed.failure:
             self.note("left alone the layers that make no attention call", layer)
             return True
         return "perturbed" in self.batch.parts
@@ -220,7 +223,7 @@ class Generation:
         return layer in self.sparse_layers
 
     def attend(self, layer: Layer, attention: AttentionInputs, parallel_config: Any) -> Tensor:
-        """The layer's edited attention: (batch, heads, queries, dim)."""
+        """Return the layer's attention with all edits applied: (batch, heads, queries, dim)."""
         if parallel_config is None:
             return self._attend(layer, attention)
         if self.stack.family.is_guess or self.tokens.order:
@@ -236,20 +239,25 @@ class Generation:
         return ulysses.scatter(self._attend(layer, ulysses.whole()))
 
     def _attend(self, layer: Layer, given: AttentionInputs) -> Tensor:
+        """Find the call's layout, collect the processors' edits, execute them and log the call."""
         stopwatch, given = Stopwatch(given.q.device), replace(given, checked=self._checked[layer])
-        tokens = self.tokens._replace(text_length=self.batch.text_length)
-        if (layout := self._layouts.of(layer, given, self.geometry, tokens)) is None:
+        if self._probed:
+            layout = probed_layout(layer, given, self.geometry, self._probed)
+        else:
+            tokens = self.tokens._replace(text_length=self.batch.text_length)
+            layout = described_layout(layer, given, self.geometry, tokens)
+        if layout is None:
             return given.stock()
-        if layout.spans.geometry.flat:
+        if layout.geometry.flat:
             self.note("found no grid, so the picture's tokens count as one row", layer)
-        a, aside = with_mask_of_keys(given), list[ExtraKeys]()
+        a, extra_keys = with_key_mask(given), list[ExtraKeys]()
         if layout.order:
-            a, aside = in_order(a, layout.order)
+            a, extra_keys = to_token_order(a, layout.order)
         asked = {
             each: edits
-            for each in self.active(layer)
+            for each in self._active(layer)
             if layout.kind in each.processor.layer_kinds()
-            and (edits := self._ask(each, layer, a, layout))
+            and (edits := self._edits_of(each, layer, a, layout))
         }
         kernels = [each for each, edits in asked.items() for _ in all_of(Kernel, edits)]
         if len(kernels) > 1:
@@ -258,8 +266,10 @@ class Generation:
             asked = {each: edits for each, edits in asked.items() if not all_of(Correct, edits)}
         every_edit = [edit for edits in asked.values() for edit in edits]
         if asked:
-            out, route, density = execute(a, [*every_edit, *aside])
-            out = as_given(out, layout.order, given.q.shape[2]) if layout.order else out
+            # An error in the edits of several processors cannot be laid on one of them.
+            with error_field(next(iter(asked)).name if len(asked) == 1 else None):
+                out, route, density = execute(a, [*every_edit, *extra_keys])
+            out = from_token_order(out, layout.order, given.q.shape[2]) if layout.order else out
         else:
             out, route, density = given.stock(), "stock", None
         stopwatch.stop()
@@ -274,19 +284,25 @@ class Generation:
                 self.logs[each].note(f"set the {a.backend!r} attention backend aside")
         return out
 
-    def _ask(self, each: Placement, layer: Layer, a: AttentionInputs, layout: Layout) -> list[Edit]:
-        spans = layout.spans
-        if each.processor.needs_grid and spans.geometry.flat:
+    def _edits_of(
+        self, each: Placement, layer: Layer, a: AttentionInputs, layout: Layout
+    ) -> list[Edit]:
+        """Return one processor's edits for this call, limited to its heads and branches."""
+        if each.processor.needs_grid and layout.geometry.flat:
             raise ModelError(
                 f"{each.name} needs the picture's grid, and none was found in {layer.name}. "
-                f"{self.stack.family.limits}"
+                f"{self.stack.family.limits}",
+                field=each.name,
             )
         chosen, here = each.heads[layer], range(a.heads.start, a.heads.stop)
         call = Call(
             attention=a,
             layer=self.stack.as_kind(layer, layout.kind),
-            batch=self.batch.attended(len(a.q), a.row, spans.text.stop - spans.text.start),
-            **spans._asdict(),
+            batch=self.batch.attended(len(a.q), a.row, layout.text.stop - layout.text.start),
+            geometry=layout.geometry,
+            picture=layout.picture,
+            references=layout.references,
+            text=layout.text,
             step=self.step,
             steps=self.steps,
             marks=self.batch.prompts.all_marks if self.batch.prompts else (),
@@ -297,17 +313,19 @@ class Generation:
             log=self.logs[each],
         )
         call.log.was_asked = True
-        edits = list(self._editors[each](call) or ())
-        return edits if call.covers_all else [scoped(edit, call) for edit in edits]
+        with error_field(each.name):
+            edits = list(self._editors[each](call) or ())
+            return edits if call.covers_all else [scoped(edit, call) for edit in edits]
 
     def warn_of_idle_processors(self) -> None:
+        """Warn of each processor that did nothing in this generation, and say why."""
         for each, log in self.logs.items():
             if not log.was_asked:
                 in_time = any(each.covers(step, self.steps) for step in range(self.steps))
                 missed = f"during={each.processor.during} covers none of the {self.steps} steps"
                 reason = "its layers did not run" if in_time else missed
                 log.warn(f"never active: {reason}")
-            elif each.processor.required_kernel() == "own" and not log.steps:
+            elif each.is_sparse and not log.steps:
                 reasons = "; ".join(note for note in log.notes if note.startswith("dense "))
                 log.warn(f"no attention call was sparse ({reasons or 'it asked for no kernel'})")
 

@@ -1,94 +1,106 @@
-"""What each attention call holds, by the family's description or by a probe."""
+"""Where the picture and the text lie in each attention call, from a description or a probe."""
 
 import functools
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 
-from diffattn.core.generation.spans import TokenSpans, at_level_of, spans_of
 from diffattn.core.generation.stack import Placement, Stack, lacks_kind
-from diffattn.core.probe.infer import Probed, Seen, probe
+from diffattn.core.probe.infer import ProbedCall, ProbeResult, probe
 from diffattn.errors import ModelError
 from diffattn.extend import AttentionInputs, Geometry, Layer
 from diffattn.families.base import Family, Kind, Part
-from diffattn.families.streams import Arguments, Request
-from diffattn.families.tokens import Order, Tokens
+from diffattn.families.streams import Arguments
+from diffattn.families.tokens import Extras, Order, Tokens
 from diffattn.protocols import Denoiser
+
+DEEPEST_LEVEL = 7
 
 
 class Layout(NamedTuple):
+    """Says where one attention call has its tokens, once `order` is applied. See `Call`."""
+
     kind: Kind
-    spans: TokenSpans  # once the tokens are in order
-    order: Order | None = None
+    geometry: Geometry
+    picture: slice
+    references: slice
+    text: slice
+    order: Order | None
 
 
-class Layouts:
-    """Of the attention calls in the latest evaluation."""
-
-    def __init__(self, stack: Stack) -> None:
-        self._stack = stack
-        self.probed: Probed | None = None  # where the model has no description
-
-    def read(
-        self,
-        model: Denoiser,
-        inputs: Arguments,
-        request: Request | None,
-        parts: Sequence[Part] | None,
-    ) -> Tokens:
-        family = self._stack.family
-        tokens = family.tokens(inputs, getattr(model, "config", {}), request)
-        if family.is_guess:
-            return tokens._replace(text_length=self._probe(model, inputs, parts))
-        order = tokens.order and _on_device(tokens.order, inputs["latents"].device)
-        return tokens._replace(order=order)
-
-    def of(
-        self, layer: Layer, a: AttentionInputs, geometry: Geometry, tokens: Tokens
-    ) -> Layout | None:
-        if self.probed:
-            return _inferred(layer, a, geometry, self.probed)
-        return _described(layer, a, geometry, tokens)
-
-    def _probe(self, model: Denoiser, inputs: Arguments, parts: Sequence[Part] | None) -> int:
-        """Refuse what an unknown model does not show. Returns the length of its text."""
-        own = set(model.modules())
-        layers = [layer for layer in self._stack.layers if layer.module in own]
-        self.probed = probed = probe(model, layers, inputs)
-        is_empty_negative = parts == ("negative",) and not probed.has_words
-        for each in () if is_empty_negative else self._stack.placements:
-            chosen = [layer for layer in layers if layer in each.heads]
-            if chosen and (lack := _unestablished(each, probed, chosen, parts is not None)):
-                raise ModelError(f"{lack}. {self._stack.family.limits}")
-        return min((len(x.text) for x in probed.calls.values() if x and x.text), default=0)
+def checked_probe(
+    stack: Stack, model: Denoiser, inputs: Arguments, parts: Sequence[Part] | None
+) -> ProbeResult:
+    """Probe a model that has no description, and raise if a processor needs more than it shows."""
+    own = set(model.modules())
+    layers = [layer for layer in stack.layers if layer.module in own]
+    probed = probe(model, layers, inputs)
+    is_empty_negative = parts == ("negative",) and not probed.has_words
+    for each in () if is_empty_negative else stack.placements:
+        chosen = [layer for layer in layers if layer in each.heads]
+        if chosen and (lack := _missing_from_probe(each, probed, chosen, parts is not None)):
+            raise ModelError(f"{lack}. {stack.family.limits}", field=each.name)
+    return probed
 
 
-def _on_device(order: Order, device: torch.device) -> Order:
+def on_device(order: Order, device: torch.device) -> Order:
+    """Return the token order with its tensors on the device."""
     return Order(*(places.to(device) for places in order))
 
 
-def _described(
+def described_layout(
     layer: Layer, a: AttentionInputs, geometry: Geometry, tokens: Tokens
 ) -> Layout | None:
-    """None for a call that is not the layer's main one."""
+    """Return a call's layout by its family's description, or None if it is not the main call."""
     order, counts = tokens.order if layer.kind == "joint" else None, (a.q.shape[2], a.k.shape[2])
     if order and order.key_count == counts[1]:
         counts = (order.keys.shape[1],) * 2
     elif order and geometry.family.main_call(layer.module) == Family.BY_SHAPE:
         return None
-    return Layout(layer.kind, spans_of(layer, counts, a.row, geometry, tokens), order)
+    family, (queries, keys) = geometry.family, counts
+    extras, text_length = tokens.extras, tokens.text_length
+    if a.row is not None:  # its padding has been taken out
+        text_length = min(text_length, keys - math.prod(geometry.grid) - sum(extras))
+    if layer.kind == "self" and queries == math.prod(geometry.grid):  # before the others join
+        extras = Extras()
+    text = 0 if layer.kind == "self" else text_length
+    joined = text if layer.kind == "joint" else 0
+    count = queries - joined - sum(extras)
+
+    fitted = _geometry_with(geometry, count)
+    if fitted is None or keys != (text if layer.kind == "cross" else queries):
+        raise ModelError(
+            f"{layer.name} has {queries} queries and {keys} keys, which do not fit the grid "
+            f"{geometry.grid} and {text_length} tokens of text. diffattn does not support "
+            "pipelines that add or merge tokens: use a stock one, or leave the layer out with "
+            "`layers=`."
+        )
+    start = extras.before + (joined if family.text_first else 0)
+    stop = start + count
+    text_start = 0 if family.text_first else keys - text
+    return Layout(
+        layer.kind,
+        fitted,
+        slice(start, stop),
+        slice(stop, stop + extras.references),
+        slice(text_start, text_start + text),
+        order,
+    )
 
 
-def _inferred(
-    layer: Layer, a: AttentionInputs, geometry: Geometry, probed: Probed
+def probed_layout(
+    layer: Layer, a: AttentionInputs, geometry: Geometry, probed: ProbeResult
 ) -> Layout | None:
-    """None for a call that is not the picture's."""
+    """Return a call's layout as the probe found it, or None if the picture is not in it."""
     queries, keys = a.q.shape[2], a.k.shape[2]
     if probed.failure:
         is_self = queries == keys and layer.kind == "self"
-        seen = Seen("self", range(keys), range(keys), range(0), None, None) if is_self else None
+        seen = (
+            ProbedCall("self", range(keys), range(keys), range(0), None, None) if is_self else None
+        )
     elif (layer.path, queries, keys) in probed.calls:
         seen = probed.calls[layer.path, queries, keys]
     else:
@@ -100,31 +112,31 @@ def _inferred(
         return None
     picture, order = seen.keys or seen.queries, None
     if seen.keys and queries != keys:
-        order = _picture_asks(picture, keys, a.q.device)
+        order = _picture_queries_order(picture, keys, a.q.device)
     places = (picture.start, picture.stop), (picture.stop,) * 2, (seen.text.start, seen.text.stop)
-    spans = TokenSpans(_geometry_of(seen, geometry), *(slice(*each) for each in places))
-    return Layout(seen.kind, spans, order)
+    own, references, text = (slice(*each) for each in places)
+    return Layout(seen.kind, _probed_geometry(seen, geometry), own, references, text, order)
 
 
 @functools.lru_cache(maxsize=16)
 @torch.inference_mode(False)
-def _picture_asks(picture: range, keys: int, device: torch.device) -> Order:
-    return _on_device(Order.of_keys(range(keys), keys, picture), device)
+def _picture_queries_order(picture: range, keys: int, device: torch.device) -> Order:
+    return on_device(Order.of_keys(range(keys), keys, picture), device)
 
 
-def _geometry_of(seen: Seen, geometry: Geometry) -> Geometry:
-    """The configuration's own where that agrees, since it knows the training size too."""
-    usual = at_level_of(geometry, len(seen.queries))
+def _probed_geometry(seen: ProbedCall, geometry: Geometry) -> Geometry:
+    """Return a probed call's geometry. The configured one is preferred, for its training size."""
+    usual = _geometry_with(geometry, len(seen.queries))
     # Convolutions blur the changed cell, and leave nothing to check a UNet's levels by.
     if usual and (usual.grid == seen.grid or (seen.grid is None and seen.moved is None)):
         return usual
     return replace(geometry, probed=seen.grid, flat=None if seen.grid else len(seen.queries))
 
 
-def _unestablished(
-    each: Placement, probed: Probed, layers: Iterable[Layer], knows_rows: bool
+def _missing_from_probe(
+    each: Placement, probed: ProbeResult, layers: Iterable[Layer], knows_rows: bool
 ) -> str | None:
-    """What the processor needs in these layers of an unknown model, and the probe did not find."""
+    """Return what the processor needs and the probe did not find in these layers, or None."""
     processor, paths = each.processor, {layer.path for layer in layers}
     needs_words = (
         each.rewrites or processor.required_words() or "self" not in processor.layer_kinds()
@@ -138,3 +150,10 @@ def _unestablished(
         )
     kinds = {seen.kind for (path, *_), seen in probed.calls.items() if seen and path in paths}
     return None if probed.failure or kinds & {*processor.layer_kinds()} else lacks_kind(processor)
+
+
+def _geometry_with(geometry: Geometry, tokens: int) -> Geometry | None:
+    """Return the geometry of the UNet level whose grid has this many tokens, or None."""
+    levels = range(DEEPEST_LEVEL + 1 if geometry.family.halves_grid else 1)
+    grids = (replace(geometry, level=level) for level in levels)
+    return next((each for each in grids if math.prod(each.grid) == tokens), None)

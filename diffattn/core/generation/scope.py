@@ -23,7 +23,7 @@ from diffattn.extend import (
 
 
 def scoped(edit: Any, call: Call) -> Any:
-    """The same kind of edit, changing nothing outside the call's `heads` and `branches`."""
+    """Return the edit changed so that it does nothing outside the call's `heads` and `branches`."""
 
     def within(value: float | Tensor, otherwise: float | Tensor) -> Any:
         given = value.to(call.attention.q.device) if isinstance(value, Tensor) else value

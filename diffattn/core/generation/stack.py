@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from diffattn.compat import uncompiled
-from diffattn.errors import ModelError, SettingError
+from diffattn.errors import ModelError, SettingError, error_field
 from diffattn.extend import Layer, Processor, SelectiveProcessor
 from diffattn.extend.layers import layers_of, matching
 from diffattn.extend.processor import STEP_HOOKS, taken_for_attn_processor
@@ -19,6 +19,8 @@ BOTH: tuple[Branch, ...] = ("positive", "negative")
 
 @dataclass(frozen=True, eq=False)
 class Placement:
+    """Says on which layers, heads and guidance branches of a model one processor acts."""
+
     processor: Processor
     heads: dict[Layer, Sequence[int] | None]  # of the layers that it applies to; None for all
     branches: tuple[Branch, ...]
@@ -33,15 +35,22 @@ class Placement:
 
     @property
     def has_step_hooks(self) -> bool:
-        """Whether it acts outside attention too."""
+        """Return whether the processor acts around the denoiser or the scheduler too."""
         return any(map(self.processor.defines, STEP_HOOKS))
 
+    @property
+    def is_sparse(self) -> bool:
+        return self.processor.required_kernel() == "own"
+
     def covers(self, step: int, steps: int) -> bool:
+        """Return whether the processor is active in this step of a run of `steps`."""
         start, stop = self.processor.during
         return start <= step / steps < stop and self.processor.is_due(step)
 
 
 class Stack:
+    """Places processors on a model's layers, and raises if they do not fit it or each other."""
+
     def __init__(self, denoisers: Mapping[str, Denoiser], processors: Sequence[Processor]) -> None:
         self.denoisers = denoisers
         models = {name: uncompiled(model) for name, model in denoisers.items()}
@@ -54,12 +63,16 @@ class Stack:
         for layer in self.layers:
             if isinstance(layer.module.processor, Processor):
                 raise taken_for_attn_processor(layer.module.processor)
-        self._found: dict[tuple[Layer, Kind], Layer] = {}
-        self.placements = [_place(each, self.layers, self.family) for each in processors]
+        self._probed_layers: dict[tuple[Layer, Kind], Layer] = {}
+        self.placements: list[Placement] = []
+        for each in processors:
+            with error_field(type(each).__name__ if isinstance(each, Processor) else None):
+                self.placements.append(_place(each, self.layers, self.family))
         self.has_step_hooks = any(each.has_step_hooks for each in self.placements)
-        for pair in itertools.combinations(self.placements, 2):
-            _check_compatible(*pair)
-        _check_accompanied(self.placements)
+        for first, second in itertools.combinations(self.placements, 2):
+            with error_field(second.name):
+                _check_compatible(first, second)
+        _check_corrections(self.placements)
 
     def edited_layers(self) -> list[Layer]:
         return [
@@ -67,26 +80,29 @@ class Stack:
         ]
 
     def as_kind(self, layer: Layer, kind: Kind) -> Layer:
-        """The layer as a probe found it: always the same object, which processors use as a key."""
+        """Return the layer with the kind that a probe found, always as the same object."""
         if kind == layer.kind:
             return layer
-        return self._found.setdefault((layer, kind), replace(layer, kind=kind))
+        return self._probed_layers.setdefault((layer, kind), replace(layer, kind=kind))
 
     def refuse_tiles(self) -> None:
+        """Raise if any processor needs the whole picture at once."""
         for each in self.placements:
             if each.processor.needs_grid or each.has_step_hooks:
                 raise ModelError(
                     f"{each.name} works on the whole picture, and this pipeline denoises one tile "
-                    "or segment of it at a time. Make it in one piece, or leave that method out."
+                    "or segment of it at a time. Make it in one piece, or leave that method out.",
+                    field=each.name,
                 )
 
     def rewrite(self, prompt: str) -> Marked:
+        """Return the prompt as parsed by the processor that reads markup, if there is one."""
         rewriter = next((each.processor for each in self.placements if each.rewrites), None)
         return rewriter.rewrite(prompt) if rewriter else Marked(prompt)
 
 
 def unmet_requirement(processor: Processor, layers: Sequence[Layer], family: Family) -> str | None:
-    """Why the processor cannot work anywhere in this model, or None if it can."""
+    """Return why the processor cannot work anywhere in this model, or None if it can."""
     name, kinds = type(processor).__name__, processor.layer_kinds()
     if not (family.is_guess or any(layer.kind in kinds for layer in layers)):
         return f"{lacks_kind(processor)}. {family.limits}".strip()
@@ -160,24 +176,27 @@ def _check_compatible(a: Placement, b: Placement) -> None:
 
 
 def _overlap(a: Placement, b: Placement) -> list[Layer]:
-    """The layers on which both are active at some time."""
+    """Return the layers on which both processors are active at the same time."""
     starts, stops = zip(a.processor.during, b.processor.during, strict=True)
     return [layer for layer in a.heads if layer in b.heads and max(starts) < min(stops)]
 
 
-def _check_accompanied(placements: Sequence[Placement]) -> None:
-    kernels = [each for each in placements if each.processor.required_kernel() == "own"]
+def _check_corrections(placements: Sequence[Placement]) -> None:
+    """Raise if a processor that corrects a sparse method has none to correct."""
+    kernels = [each for each in placements if each.is_sparse]
     for each in placements:
         needs_one = each.processor.required_kernel() == "another's"
         if needs_one and not any(_overlap(each, other) for other in kernels):
             raise SettingError(
                 f"{each.name} corrects a sparse method, and none shares its layers and steps. "
-                "Add one."
+                "Add one.",
+                field=each.name,
             )
 
 
 def kernel_clash(a: Placement, b: Placement, layer: Layer) -> SettingError:
     return SettingError(
         f"{a.name} and {b.name} need different attention kernels on {layer.name} at the same step. "
-        "Separate them with `layers=` or `during=`."
+        "Separate them with `layers=` or `during=`.",
+        field=b.name,
     )

@@ -1,4 +1,4 @@
-"""Private copies of classes, whose methods see some other globals than their modules have."""
+"""Copies of classes whose methods see patched globals, while the original modules stay intact."""
 
 import functools
 import sys
@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 
-class PrivateCopies:
-    """Copies in which every global has gone through `swap`. The originals never change.
+class PatchedCopies:
+    """Makes copies of classes in which every global of their methods has gone through `swap`.
 
     Only the functions of modules whose globals are `wanted` are copied.
     """
@@ -28,7 +28,7 @@ class PrivateCopies:
             self._fill(private, real)
 
     def of_class(self, cls: type) -> type:
-        """A subclass with copies of the methods. Its bases let `super()` reach copies too."""
+        """Return a subclass with patched copies of the methods, which `super()` reaches too."""
         own_bases = [base for base in cls.__bases__ if base not in (object, torch.nn.Module)]
         methods = {
             name: self._of_function(member) if self._is_wanted(member.__globals__) else member

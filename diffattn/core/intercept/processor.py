@@ -1,9 +1,10 @@
-"""Taking over the core call of an attention processor, and nothing else.
+"""Wrapping a diffusers attention processor, so that only its attention call is taken over.
 
-Its code runs unchanged, so projections, norms, RoPE and adapters stay its own, and nothing global
-is patched. Torch tells us when it calls SDPA. It cannot tell us of diffusers' other backends or of
-xformers, so code that may use those runs in a private copy of its module, where they are ours.
-diffusers' own processors always do, which spares all their other operations a trip through Python.
+The processor's code runs unchanged, so projections, norms, RoPE and adapters stay its own, and
+nothing global is patched. Torch reports calls of SDPA, but not of diffusers' other backends or of
+xformers. So code that may use those runs in a copy of its module, in which they are replaced.
+diffusers' own processors always run as copies, which spares their other operations a trip through
+Python.
 """
 
 import copy
@@ -23,7 +24,7 @@ from diffusers.models.attention_processor import (
 from diffattn import compat
 from diffattn.core.intercept import stock_calls
 from diffattn.core.intercept.hook import AttentionHook, ProcessorCall, current
-from diffattn.core.intercept.patched_globals import PrivateCopies
+from diffattn.core.intercept.patched_globals import PatchedCopies
 from diffattn.errors import ModelError
 
 
@@ -31,13 +32,13 @@ def _is_diffusers(namespace: Mapping[str, Any]) -> bool:
     return namespace.get("__name__", "").startswith("diffusers.")
 
 
-copies = PrivateCopies(
+copies = PatchedCopies(
     stock_calls.swap, lambda module: _is_diffusers(module) or stock_calls.may_bypass_torch(module)
 )
 
 
 class Intercepted:
-    """The base of every wrapped processor."""
+    """Marks a wrapped attention processor, and holds its hook and the stock processor."""
 
     __slots__ = ("diffattn_hook", "diffattn_stock")
     diffattn_hook: AttentionHook
@@ -48,7 +49,7 @@ class Intercepted:
 
 
 def stock_copy(stock: object) -> Any:
-    """What `__reduce_ex__` returns so that copies and pickles are of `stock`."""
+    """Warn, and return the `__reduce_ex__` value that makes a copy or a pickle one of `stock`."""
     warnings.warn(
         "A copy or a pickle of an attached model is the stock model, without diffattn's "
         "processors. Attach them to the copy too.",
@@ -58,8 +59,8 @@ def stock_copy(stock: object) -> Any:
 
 
 def intercepted(stock: Any, hook: AttentionHook) -> Intercepted:
-    """A processor like `stock` whose attention goes to `hook`."""
-    body = AttnProcessor2_0 if _has_sdpa_twin(stock, hook.layer.module) else stock.__class__
+    """Return an attention processor like `stock` whose attention calls go to `hook`."""
+    body = AttnProcessor2_0 if _can_use_sdpa(stock, hook.layer.module) else stock.__class__
     cls = _intercepting_class(stock.__class__, body, F.scaled_dot_product_attention)
     wrapped: Any = object.__new__(cls)
     # One shared state, so that a backend or adapter scale set meanwhile outlives the wrapper.
@@ -69,8 +70,8 @@ def intercepted(stock: Any, hook: AttentionHook) -> Intercepted:
     return wrapped
 
 
-def _has_sdpa_twin(stock: Any, module: Any) -> bool:
-    """Whether it multiplies matrices by hand, for a result that AttnProcessor2_0 gives too."""
+def _can_use_sdpa(stock: Any, module: Any) -> bool:
+    """Return whether AttnProcessor2_0 gives the same result as this matmul-based processor."""
     if type(stock) not in (AttnProcessor, SlicedAttnProcessor):
         return False
     return module.scale_qk and module.norm_q is None and module.spatial_norm is None
@@ -78,9 +79,12 @@ def _has_sdpa_twin(stock: Any, module: Any) -> bool:
 
 @functools.cache
 def _intercepting_class(stock: type, body: type, sdpa: object) -> type:
-    """`sdpa` only keys the cache: a patched one changes what is copied."""
-    run, is_twin = copies.of_class(body).__call__, body is not stock
-    is_foreign = not (
+    """Return a subclass of `stock` that runs the code of `body` with attention intercepted.
+
+    `sdpa` is only a key of the cache, since a patched SDPA changes what is copied.
+    """
+    run, uses_sdpa_instead = copies.of_class(body).__call__, body is not stock
+    is_third_party = not (
         stock.__module__.startswith("diffusers.")
         and _is_diffusers(getattr(stock.__call__, "__globals__", {}))
     )
@@ -88,12 +92,12 @@ def _intercepting_class(stock: type, body: type, sdpa: object) -> type:
     @functools.wraps(stock.__call__)  # attention modules filter their keywords by this signature
     def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
         hook = getattr(self, "diffattn_hook", None)  # diffusers may construct a new one
-        if is_twin and not torch.compiler.is_compiling() and not _needs_twin(hook, stock):
+        if uses_sdpa_instead and not torch.compiler.is_compiling() and not _needs_sdpa(hook, stock):
             return stock.__call__(self, *args, **kwargs)
         outer, call = current.call, None if hook is None else ProcessorCall(hook)
         try:
             current.call = call
-            if is_foreign:
+            if is_third_party:
                 with stock_calls.CatchSDPA():
                     result = run(self, *args, **kwargs)
             else:
@@ -109,8 +113,8 @@ def _intercepting_class(stock: type, body: type, sdpa: object) -> type:
     return cls
 
 
-def _needs_twin(hook: AttentionHook | None, stock: type) -> bool:
-    if not (hook and (generation := hook.running()) and generation.active(hook.layer)):
+def _needs_sdpa(hook: AttentionHook | None, stock: type) -> bool:
+    if not (hook and (generation := hook.generation()) and generation.edits_now(hook.layer)):
         return False
     generation.note(f"ran SDPA in place of {stock.__name__}", hook.layer)
     return True
@@ -118,7 +122,7 @@ def _needs_twin(hook: AttentionHook | None, stock: type) -> bool:
 
 @torch.compiler.disable
 def _refuse(hook: AttentionHook, stock: type) -> None:
-    if (generation := hook.running()) and not generation.may_skip(hook.layer):
+    if (generation := hook.generation()) and not generation.may_skip(hook.layer):
         raise ModelError(
             f"The attention of {hook.layer.name} cannot be intercepted: {stock.__name__} calls "
             "neither SDPA, dispatch_attention_fn nor xformers. Use the model's stock processor, "

@@ -1,4 +1,4 @@
-"""Stand-ins for the three functions through which processors attend, and putting them in place."""
+"""Replacements for SDPA, `dispatch_attention_fn` and xformers, which hand calls to the hook."""
 
 import functools
 import types
@@ -17,7 +17,7 @@ from diffattn.core.intercept.hook import current
 
 
 class CatchSDPA(TorchFunctionMode):
-    """Within it SDPA goes to our stand-in, by whichever name and from wherever it is called."""
+    """Redirects every call of SDPA within this context, under whichever name it was imported."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is Tensor.unflatten:  # torch.compile cannot follow the method from here
@@ -26,7 +26,7 @@ class CatchSDPA(TorchFunctionMode):
 
 
 def swap(value: Any) -> Any:
-    """What a private copy of a module holds in place of one of its globals."""
+    """Return the replacement for one global of a module, or the value itself if it needs none."""
     if value is F.scaled_dot_product_attention:
         return _sdpa
     if value is attention_dispatch.dispatch_attention_fn:
@@ -41,7 +41,7 @@ def swap(value: Any) -> Any:
 
 
 def may_bypass_torch(namespace: Mapping[str, Any]) -> bool:
-    """Whether a module holds an attention function that CatchSDPA may never hear of."""
+    """Return whether a module holds an attention function that `CatchSDPA` cannot see."""
     seen = (F, compat.SDPA) if F.scaled_dot_product_attention is compat.SDPA else ()
     swapped = (value for value in namespace.values() if swap(value) is not value)
     return any(value not in seen for value in swapped)

@@ -1,4 +1,8 @@
-"""Change the picture, two words and one cell in turn, and see which queries and keys move."""
+"""Inferring where an unknown model keeps its picture and its text among the tokens.
+
+The probe changes the latents, two words and one cell of the latents in turn, and looks at which
+queries and keys move.
+"""
 
 import weakref
 from collections import Counter
@@ -11,7 +15,7 @@ from torch import Tensor
 
 from diffattn import compat
 from diffattn.core.probe import inputs as changes
-from diffattn.core.probe.zero_attention import Sketch, sketches
+from diffattn.core.probe.zero_attention import QKSample, sample_attention
 from diffattn.extend import Layer
 from diffattn.families.base import Kind
 from diffattn.families.streams import Arguments
@@ -20,29 +24,37 @@ from diffattn.protocols import Denoiser
 
 STILL = 1e-3  # the share of the largest move up to which a token has not moved
 CLEAR = 0.1  # the same where a pooled text stirs all tokens a little, if only by rounding
-KEPT = 64  # probes of one model
+MAX_CACHED = 64  # probes of one model
 
 CallShape = tuple[str, int, int]  # its layer's path, its queries and its keys
 
 
 @dataclass(frozen=True)
-class Seen:
-    """An attention call in which the picture attends to itself or to the text."""
+class ProbedCall:
+    """Describes an attention call in which the picture attends to itself or to the text."""
 
     kind: Kind
     queries: range  # the picture's
-    keys: range  # likewise; empty in cross-attention
+    keys: range  # the picture's; empty in cross-attention
     text: range  # among the keys
     grid: Grid | None
     moved: int | None  # the picture's token that the changed cell moved, if it moved no other
 
 
 @dataclass(frozen=True)
-class Probed:
-    calls: dict[CallShape, Seen | None] = field(default_factory=dict)  # None for all others
+class ProbeResult:
+    """Holds what the probe found in each attention call, or why it failed."""
+
+    calls: dict[CallShape, ProbedCall | None] = field(
+        default_factory=dict
+    )  # None: not the picture's
     failure: str | None = None  # why the model could not be probed
     text_failure: str | None = None  # why its words cannot be told
     has_words: bool = True  # False for an empty prompt, which shows nothing
+
+    @property
+    def text_length(self) -> int:
+        return min((len(x.text) for x in self.calls.values() if x and x.text), default=0)
 
     def __str__(self) -> str:
         if self.failure:
@@ -51,7 +63,7 @@ class Probed:
         return "inferred by probing: " + "; ".join(f"{n} × {text}" for text, n in found.items())
 
 
-def _summary(seen: Seen | None) -> str:
+def _summary(seen: ProbedCall | None) -> str:
     if seen is None:
         return "other attention, left alone"
     grid = "×".join(map(str, seen.grid)) if seen.grid else f"{len(seen.queries)} tokens"
@@ -59,28 +71,28 @@ def _summary(seen: Seen | None) -> str:
     return f"{seen.kind} attention with a picture of {grid}{text}"
 
 
-_probed: "weakref.WeakKeyDictionary[Any, dict[object, Probed]]" = weakref.WeakKeyDictionary()
+_probed: "weakref.WeakKeyDictionary[Any, dict[object, ProbeResult]]" = weakref.WeakKeyDictionary()
 
 
-def probe(model: Denoiser, layers: Sequence[Layer], inputs: Arguments) -> Probed:
-    """It takes four passes without attention, once for each shape of the inputs."""
-    if failure := _obstacle(model, layers, inputs):
-        return Probed(failure=failure)
+def probe(model: Denoiser, layers: Sequence[Layer], inputs: Arguments) -> ProbeResult:
+    """Return the layout of each attention call. A new shape of inputs costs four cheap passes."""
+    if failure := _reason_not_to_probe(model, layers, inputs):
+        return ProbeResult(failure=failure)
     name, known = changes.text_name(inputs), _probed.setdefault(model, {})
     key = (_shapes(inputs), changes.stated_grid(inputs), name and changes.text_ends(inputs, name))
     if key not in known:
-        if len(known) == KEPT:
+        if len(known) == MAX_CACHED:
             known.clear()
         try:
             known[key] = _infer(model, layers, inputs, name)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # the model's own code, on inputs that it never meets
-            return Probed(failure=f"a changed input raised {error!r}")
+            return ProbeResult(failure=f"a changed input raised {error!r}")
     return known[key]
 
 
-def _obstacle(model: Denoiser, layers: Sequence[Layer], inputs: Arguments) -> str | None:
+def _reason_not_to_probe(model: Denoiser, layers: Sequence[Layer], inputs: Arguments) -> str | None:
     latents = inputs["latents"]
     if not (len(latents) and isinstance(latents[0], Tensor) and latents[0].is_floating_point()):
         return "its first input is not a batch of latents"
@@ -105,17 +117,19 @@ def _shapes(value: Any) -> object:
     return value if isinstance(value, bool) else getattr(value, "shape", value is None)
 
 
-def _infer(model: Denoiser, layers: Sequence[Layer], inputs: Arguments, name: str | None) -> Probed:
+def _infer(
+    model: Denoiser, layers: Sequence[Layer], inputs: Arguments, name: str | None
+) -> ProbeResult:
     ends = changes.text_ends(inputs, name) if name else ()
-    plain = sketches(model, layers, inputs)
-    picture = sketches(model, layers, changes.with_picture_changed(inputs))
-    cell = sketches(model, layers, changes.with_one_cell_changed(inputs))
+    plain = sample_attention(model, layers, inputs)
+    picture = sample_attention(model, layers, changes.with_picture_changed(inputs))
+    cell = sample_attention(model, layers, changes.with_one_cell_changed(inputs))
     words = plain
     if name and any(ends):
-        words = sketches(model, layers, changes.with_two_words_changed(inputs, name))
+        words = sample_attention(model, layers, changes.with_two_words_changed(inputs, name))
     length = max(map(len, changes.text_rows(inputs, name))) if name else 0
 
-    calls: dict[CallShape, Seen | None] = {}
+    calls: dict[CallShape, ProbedCall | None] = {}
     grids: dict[int, Grid | None] = {}
     lost = []
     for base, by_picture, by_cell, by_words in zip(plain, picture, cell, words, strict=True):
@@ -123,12 +137,12 @@ def _infer(model: Denoiser, layers: Sequence[Layer], inputs: Arguments, name: st
         seen, count = None, base.k.shape[1]
         if queries is None or keys is None:
             lost.append(base.path)
-            seen = Seen("self", range(count), range(count), range(0), None, None)
+            seen = ProbedCall("self", range(count), range(count), range(0), None, None)
             seen = seen if count == base.q.shape[1] else None
         elif queries:
-            text = _text(base, by_words, keys, ends, length)
+            text = _text_keys(base, by_words, keys, ends, length)
             lost += [base.path] * (text is None)
-            seen = _seen(base, queries, keys, text or range(0))
+            seen = _classify(base, queries, keys, text or range(0))
         if seen and queries:
             moves = _moves(base.q, by_cell.q)[0, queries.start : queries.stop]
             if len(queries) not in grids:  # deeper layers may have mixed their tokens
@@ -143,7 +157,7 @@ def _infer(model: Denoiser, layers: Sequence[Layer], inputs: Arguments, name: st
     failure = f"the picture and the text cannot be told apart in {lost[0]}" if lost else None
     if not any(seen and seen.text for seen in calls.values()):
         failure = failure or "no key of the picture's attention follows the words of a text"
-    return Probed(calls, text_failure=failure, has_words=any(ends))
+    return ProbeResult(calls, text_failure=failure, has_words=any(ends))
 
 
 def _moves(before: Tensor, after: Tensor) -> Tensor:
@@ -151,7 +165,7 @@ def _moves(before: Tensor, after: Tensor) -> Tensor:
 
 
 def _moved(before: Tensor, after: Tensor) -> range | None:
-    """The tokens that moved, if they are one run, and the same in every row."""
+    """Return the tokens that moved, or None unless they are one range that all rows share."""
     moves = _moves(before, after)
     moved = moves > STILL * moves.max()
     places = moved[0].nonzero()[:, 0].tolist()
@@ -159,10 +173,10 @@ def _moved(before: Tensor, after: Tensor) -> range | None:
     return run if len(run) == len(places) and (moved == moved[0]).all() else None
 
 
-def _text(
-    base: Sketch, changed: Sketch, picture: range, ends: Sequence[Any], length: int
+def _text_keys(
+    base: QKSample, changed: QKSample, picture: range, ends: Sequence[Any], length: int
 ) -> range | None:
-    """The text's keys: none if no key moved, and None if others moved than those two words'."""
+    """Return the text's keys: empty if no key moved, and None if not just the two words' moved."""
     moves = _moves(base.k, changed.k)
     moves[:, picture.start : picture.stop] = 0
     if not moves.max() > CLEAR * base.k.norm(dim=2).median():
@@ -181,23 +195,23 @@ def _text(
     return range(start, min(start + length, stop))
 
 
-def _seen(base: Sketch, queries: range, keys: range, text: range) -> Seen | None:
+def _classify(base: QKSample, queries: range, keys: range, text: range) -> ProbedCall | None:
     if not keys:
-        return Seen("cross", queries, keys, text, None, None) if text else None
+        return ProbedCall("cross", queries, keys, text, None, None) if text else None
     is_square = base.q.shape[1] == base.k.shape[1] and queries == keys
     if is_square or len(keys) == len(queries) == base.q.shape[1]:
-        return Seen("joint" if text else "self", queries, keys, text, None, None)
+        return ProbedCall("joint" if text else "self", queries, keys, text, None, None)
     return None
 
 
-def _common(a: Seen | None, b: Seen | None) -> Seen | None:
-    """What holds of two calls of one layer that have the same shape."""
+def _common(a: ProbedCall | None, b: ProbedCall | None) -> ProbedCall | None:
+    """Return what is true of both of a layer's two calls of one shape, or None."""
     if a and b and (a.queries, a.keys) == (b.queries, b.keys) and a.keys:
-        return Seen("self", a.queries, a.keys, range(0), a.grid, None)
+        return ProbedCall("self", a.queries, a.keys, range(0), a.grid, None)
     return None
 
 
 def _grid(inputs: Arguments, moves: Tensor) -> Grid | None:
-    """The one grid in which the changed cell belongs to the token that moved most."""
+    """Return the only grid that puts the changed cell in the token that moved most, or None."""
     fitting = {grid for grid, token in changes.grids(inputs, len(moves)) if token == moves.argmax()}
     return fitting.pop() if len(fitting) == 1 and moves.any() else None

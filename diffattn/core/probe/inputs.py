@@ -1,4 +1,4 @@
-"""What an unknown denoiser's inputs suggest, and the changes by which a probe checks it."""
+"""Guessing text and grid from an unknown denoiser's inputs, and changing those for a probe."""
 
 import itertools
 import math
@@ -25,7 +25,7 @@ _PATCHES = list(itertools.product((1, 2, 4), (1, 2, 4, 8, 14, 16, 32)))  # in ti
 
 
 def text_name(inputs: Arguments) -> str | None:
-    """The input that holds (tokens, channels) for each row, and is named like a text."""
+    """Return the name of the input that looks like the encoded text, or None."""
     names = [name for name, x in inputs.items() if _TEXT.search(name) and _is_sequence(x)]
     names = [name for name in names if not re.search("mask|ids|pooled|image|audio", name)]
     return min(names, key=lambda name: name != "encoder_hidden_states", default=None)
@@ -44,7 +44,7 @@ def text_rows(inputs: Arguments, name: str) -> list[Tensor]:
 
 
 def text_ends(inputs: Arguments, name: str) -> tuple[tuple[int, int] | None, ...]:
-    """Each row's first and last token that is not padding. None where it has not two."""
+    """Return each row's first and last token that is not padding, or None if it has not two."""
     rows, ends = text_rows(inputs, name), list[tuple[int, int] | None]()
     shape = (len(rows), len(rows[0]))
     masks = (x for key, x in inputs.items() if "mask" in key and isinstance(x, Tensor) and x.ndim)
@@ -57,7 +57,10 @@ def text_ends(inputs: Arguments, name: str) -> tuple[tuple[int, int] | None, ...
 
 
 def with_two_words_changed(inputs: Arguments, name: str) -> Arguments:
-    """By opposite amounts, so that the text's mean stays, which a model may add to every token."""
+    """Return the inputs with noise added to the first token and taken from the last.
+
+    The text's mean stays the same, because a model may add it to every token.
+    """
     rows = [row.clone() for row in text_rows(inputs, name)]
     for row, ends in zip(rows, text_ends(inputs, name), strict=True):
         if ends:
@@ -79,7 +82,7 @@ def with_one_cell_changed(inputs: Arguments) -> Arguments:
 
 
 def grids(inputs: Arguments, tokens: int) -> Iterator[tuple[Grid, int]]:
-    """Each grid that this many tokens may form, and its token that has the changed cell."""
+    """Yield each grid that this many tokens may form, with the token that has the changed cell."""
     row = inputs["latents"][0]
     cell = _cell(row)
     if row.ndim == 2 and (grid := stated_grid(inputs)) and math.prod(grid) == tokens:
@@ -95,7 +98,7 @@ def grids(inputs: Arguments, tokens: int) -> Iterator[tuple[Grid, int]]:
 
 
 def stated_grid(inputs: Arguments) -> Grid | None:
-    """The grid of latents that come as tokens, by their coordinates or by a size beside them."""
+    """Return the grid that the inputs state by position ids or a size, or None."""
     count = len(inputs["latents"][0])
     sizes: list[list[Any]] = [
         [inputs.get("num_frames") or 1, inputs.get("height"), inputs.get("width")]
@@ -113,7 +116,7 @@ def stated_grid(inputs: Arguments) -> Grid | None:
 
 
 def _sides(places: Tensor) -> list[Any]:
-    """Of the grid that these coordinates run through row by row, or three Nones."""
+    """Return the sides of the grid that these coordinates list row by row, or three Nones."""
     axes = [axis for axis in places.T if len(axis.unique()) > 1]
     ticks = [axis.unique() for axis in axes]
     is_full = len(axes) in (2, 3) and math.prod(map(len, ticks)) == len(places)

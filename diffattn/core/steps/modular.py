@@ -1,4 +1,4 @@
-"""What modular pipelines and guiders do in their own way: their arguments, steps and branches."""
+"""Reading the arguments, steps and guidance branches of modular pipelines and guiders."""
 
 import contextlib
 import inspect
@@ -14,13 +14,13 @@ from diffattn.protocols import Pipeline
 
 
 def progress_owners(pipe: Pipeline) -> list[Any]:
-    """The objects whose `progress_bar` a call of the pipeline shows."""
+    """Return the objects whose `progress_bar` a call of the pipeline shows."""
     owners = compat.modular_blocks(pipe) if compat.is_modular(pipe) else [pipe]
     return [each for each in owners if hasattr(each, "progress_bar")]
 
 
 def modular_arguments(pipe: Pipeline, given: Mapping[str, Any]) -> dict[str, Any]:
-    """A modular call's inputs by name: its keywords, else its state's, else the defaults."""
+    """Return a modular call's inputs by name, from its keywords, its state and the defaults."""
     defaults = {name: x for name, x in pipe.default_call_parameters.items() if name}
     state = given["state"].values if given["state"] else {}
     # An earlier pipeline's prompt tells where the words lie in its embeddings.
@@ -31,7 +31,7 @@ def modular_arguments(pipe: Pipeline, given: Mapping[str, Any]) -> dict[str, Any
 def modular_keywords(
     pipe: Pipeline, given: Mapping[str, Any], arguments: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """The call's keywords, with the prompts as they now stand in `arguments`."""
+    """Return the call's keywords, with the prompts as they now stand in `arguments`."""
     known = pipe.default_call_parameters
     prompts = {k: x for k, x in arguments.items() if PROMPT_ARGUMENT.fullmatch(k) and k in known}
     return {k: x for k, x in given["kwargs"].items() if not PROMPT_ARGUMENT.fullmatch(k)} | {
@@ -40,7 +40,7 @@ def modular_keywords(
 
 
 class GuidedBranches:
-    """The branches that guiders prepare, in the order in which the denoiser is then given them."""
+    """Follows a pipeline's guiders, to tell the guidance branch of each forward pass."""
 
     def __init__(self, guiders: Sequence[Any], on_step: Callable[[int, int], None]) -> None:
         self._guiders, self._on_step = guiders, on_step
@@ -54,7 +54,7 @@ class GuidedBranches:
                 undo.enter_context(around(guider, name, self._prepare))
 
     def take(self) -> Part | None:
-        """The branch of the next evaluation. None if the pipeline does not use its guider."""
+        """Return the branch of the next forward pass, or None if no guider is in use."""
         if not self._prepared:
             return None
         if self._taken == len(self._prepared):

@@ -1,8 +1,9 @@
-"""Running the denoiser once more, beside the pipeline's own evaluations."""
+"""Side passes: extra forward passes of the denoiser, which a processor runs in its step hooks."""
 
 import contextlib
 import functools
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,25 +13,31 @@ from diffattn import compat
 from diffattn.compat import uncompiled
 from diffattn.core.generation.generation import Generation
 from diffattn.core.generation.stack import Placement
+from diffattn.core.intercept.hook import GenerationSlot
 from diffattn.errors import ModelError
-from diffattn.extend import Call, Edit, Pass
+from diffattn.extend import Call, Edit, Evaluation, Pass
 from diffattn.extend.evaluation import Editor, Kinds
-from diffattn.extend.passes import map_tensors
+from diffattn.extend.tensors import map_tensors
 from diffattn.hooks import keywords_of
 from diffattn.protocols import Denoiser
-from diffattn.timing.speed import Stopwatch
+from diffattn.timing import Stopwatch
 
 
-class _Seen(Exception):
-    """Ends a pass whose last layers nobody looks at."""
+class _StopPass(Exception):
+    """Ends a side pass early, after the last layer that is watched."""
 
 
-class DenoiserPasses:
-    """The side passes of one processor, on one denoiser."""
+@dataclass(frozen=True)
+class PipelineEvaluation(Evaluation):
+    """Implements the `Evaluation` that step hooks get, and runs one processor's side passes."""
 
-    def __init__(self, generation: Generation, placement: Placement, model: Denoiser) -> None:
-        self._generation, self._placement = generation, placement
-        self._model = uncompiled(model)  # other shapes and gradients would compile it anew
+    _generation: Generation
+    _placement: Placement
+    _slot: GenerationSlot
+
+    @property
+    def _model(self) -> Denoiser:
+        return uncompiled(self.denoiser)  # other shapes and gradients would compile it anew
 
     @functools.cached_property
     def _hooks(self) -> list[compat.ModelHook]:
@@ -40,14 +47,13 @@ class DenoiserPasses:
     def _is_offloaded(self) -> bool:
         return any("group_offloading" in hook.name for hook in self._hooks)
 
-    def run(self, inputs: Pass, edits: Editor | None, joined_by: Kinds) -> Tensor:
+    def run(self, inputs: Pass, edits: Editor | None = None, joined_by: Kinds = ()) -> Tensor:
         if any(hook.is_stateful for hook in self._hooks):
             self._refuse(
                 "a block cache would answer them with what it kept of other passes",
                 "Call disable_cache() on the denoiser",
             )
-        assert self._generation.prompts is not None
-        if getattr(self._generation.prompts.request.pipe, "do_perturbed_attention_guidance", False):
+        if getattr(self.pipe, "do_perturbed_attention_guidance", False):
             self._refuse(
                 "perturbed-attention guidance would take some of their rows for its own",
                 "Set pag_scale=0",
@@ -56,30 +62,30 @@ class DenoiserPasses:
         if torch.is_grad_enabled():
             arguments = map_tensors(lambda x: x.clone() if x.is_inference() else x, arguments)
         generation, stopwatch = self._generation, Stopwatch(inputs.latents.device)
-        log = generation.logs[self._placement]
 
         def editor(call: Call) -> Iterable[Edit]:
-            log.layers[call.layer.name] = None
+            self.log.layers[call.layer.name] = None
             return (edits(call) if edits else None) or ()
 
+        side = generation.for_side_pass(self._placement, edits and editor, inputs.batch, joined_by)
         try:
-            with generation.aside(self._placement, edits and editor, inputs.batch, joined_by):
+            with self._slot.running(side):
                 (output, *_) = self._model.forward(**arguments)  # not through our own hooks
         finally:
             stopwatch.stop()
-            log.record(None, generation.step, "side pass", stopwatch)
+            self.log.record(None, generation.step, "side pass", stopwatch)
         return generation.stack.family.prediction_sign * inputs.own(output)
 
-    def watch(self, inputs: Pass, edits: Editor, joined_by: Kinds) -> None:
+    def watch(self, inputs: Pass, edits: Editor, joined_by: Kinds = ()) -> None:
         modules = set(self._model.modules())
-        layers = [layer for layer in self._placement.heads if layer.module in modules]
+        layers = [layer for layer in self.layers if layer.module in modules]
         if not layers:
             return
 
         def stop(*_: Any) -> None:
-            raise _Seen
+            raise _StopPass
 
-        with contextlib.ExitStack() as hooks, contextlib.suppress(_Seen):
+        with contextlib.ExitStack() as hooks, contextlib.suppress(_StopPass):
             if not self._is_offloaded:  # it learns the order of the blocks from whole passes
                 hook = torch.compiler.disable(stop)
                 hooks.enter_context(layers[-1].module.register_forward_hook(hook))
@@ -100,7 +106,7 @@ class DenoiserPasses:
                 weight.requires_grad_(name in trained)
 
     def _keeping_cast_weights(self) -> contextlib.AbstractContextManager[Any]:
-        """Layerwise casting changes a weight's dtype back before the backward pass reads it."""
+        """Return a context that saves weights for backward before layerwise casting resets them."""
         if any("layerwise_casting" in hook.name for hook in self._hooks):
             return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda kept: kept)
         return contextlib.nullcontext()
@@ -134,5 +140,4 @@ class DenoiserPasses:
             )
 
     def _refuse(self, cause: str, remedy: str) -> None:
-        name = self._placement.name
-        raise ModelError(f"{name} runs passes of its own, and {cause}. {remedy}.")
+        raise ModelError(f"{self._placement.name} runs passes of its own, and {cause}. {remedy}.")

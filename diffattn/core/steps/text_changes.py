@@ -17,11 +17,14 @@ from diffattn.prompts.weighting import weighted
 
 
 class TextChanges:
+    """Replaces the denoiser's text in each step, for prompt schedules and embedding weights."""
+
     def __init__(self, prompts: Prompts, family: Family) -> None:
         if not family.takes_step_hooks:
             raise PromptError(
                 "Schedules and weights on embeddings change the denoiser's text, which diffattn "
-                'cannot do in this model. Write one prompt, with weighting="attention".'
+                'cannot do in this model. Write one prompt, with weighting="attention".',
+                field="prompt",
             )
         self._prompts, self._family = prompts, family
         self._encoded: dict[object, tuple[Arguments, Batch]] = {}
@@ -29,12 +32,14 @@ class TextChanges:
 
     @staticmethod
     def are_in(prompts: Prompts) -> bool:
+        """Return whether any of the prompts has a schedule or weights on its embeddings."""
         given = [each for texts in prompts.given.values() for each in texts]
         return any(x.at or x.weights_embeddings for x in given)
 
     def apply(
         self, inputs: Arguments, batch: Batch, step: int, steps: int
     ) -> tuple[Arguments, Batch]:
+        """Return the denoiser's inputs and their batch, with the text of this step."""
         family, now = self._family, self._prompts.at(step, steps)
         if now.texts() != self._prompts.texts():
             # The same batch each time, since processors keep things by it.
@@ -62,7 +67,7 @@ class TextChanges:
     def _keep_empty_rows(
         self, text: dict[str, Tensor], inputs: Arguments, rows: Sequence[Row]
     ) -> None:
-        """For no negative prompt a pipeline may have its own text, or zeros."""
+        """Keep what the pipeline gave for empty prompts: zeros, or a text of its own."""
         prompts = [self._prompts.prompt(row.branch, row.prompt) for row in rows]
         empty = [n for n, each in enumerate(prompts) if not (each.text or each.at)]
         known = {**inputs, **(inputs.get("added_cond_kwargs") or {})}

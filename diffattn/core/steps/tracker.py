@@ -6,6 +6,7 @@ from typing import Any
 
 from diffattn.core.generation.generation import Generation
 from diffattn.core.generation.stack import BOTH
+from diffattn.core.intercept.hook import GenerationSlot
 from diffattn.core.steps.modular import GuidedBranches, progress_owners
 from diffattn.core.steps.step_hooks import StepHooks
 from diffattn.core.steps.text_changes import TextChanges
@@ -18,8 +19,16 @@ from diffattn.protocols import Denoiser
 
 
 class StepTracker:
-    def __init__(self, generation: Generation, prompts: Prompts, check: Callable[[], None]) -> None:
-        self.generation, self.prompts, self.check = generation, prompts, check
+    """Hooks into one call of a pipeline, and tells the generation each step and branch."""
+
+    def __init__(
+        self,
+        generation: Generation,
+        prompts: Prompts,
+        slot: GenerationSlot,
+        check: Callable[[], None],
+    ) -> None:
+        self.generation, self.prompts, self.slot, self.check = generation, prompts, slot, check
         self.pipe = prompts.request.pipe
         self.is_counting = self.has_started = self._has_bar = self._is_segment = False
         family = generation.stack.family
@@ -28,7 +37,7 @@ class StepTracker:
         self._guided = GuidedBranches(prompts.request.guiders, self._set_step)
         self.evaluation = 0  # since the last scheduler step
         self.step_hooks = (
-            StepHooks(generation, prompts) if generation.stack.has_step_hooks else None
+            StepHooks(generation, prompts, slot) if generation.stack.has_step_hooks else None
         )
 
     def install(self, undo: contextlib.ExitStack) -> None:
@@ -47,7 +56,8 @@ class StepTracker:
             undo.enter_context(around(self.pipe.scheduler, "step", self._step))
 
     def _evaluate(self, model: Denoiser, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
-        if not self.generation.is_mine():
+        """Prepare the generation for a forward pass, and return new arguments if they changed."""
+        if not self.slot.is_this_thread():
             return None
         family, request = self.generation.stack.family, self.prompts.request
         self._recording.close()
@@ -94,7 +104,7 @@ class StepTracker:
         return drawn
 
     def _is_tile(self, latents: Any) -> bool:
-        """Whether they are the pipeline's own, with nothing but a shorter side."""
+        """Return whether the latents are a crop of those that the pipeline drew."""
         shape, whole = getattr(latents, "shape", ()), self._whole
         if len(shape) != len(whole) or len(shape) < 3:
             return False
@@ -106,7 +116,7 @@ class StepTracker:
             self.generation.step, self.generation.steps, self.is_counting = step, steps, True
 
     def _step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if self.generation.is_mine():
+        if self.slot.is_this_thread():
             self.generation.require_attention()
             self.generation.timing.extend_evaluation()
             self.evaluation = 0
@@ -132,6 +142,8 @@ class StepTracker:
 
 
 class _CountingBar:
+    """Wraps a progress bar, and advances the generation's step along with it."""
+
     def __init__(self, bar: Any, generation: Generation) -> None:
         self._context, self._bar, self._generation = bar, bar, generation
 

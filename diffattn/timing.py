@@ -1,18 +1,19 @@
-"""What sparse attention gained in a generation, measured against its own dense calls."""
+"""Time and peak memory for the report, and what sparse attention gained in a generation."""
 
+import re
 import statistics
 import time
 from collections import defaultdict
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from diffattn.timing import memory
-
 WORTHWHILE = 1.1  # the least speed-up that needs no explanation
 TIMED_DEVICES = ("cpu", "cuda")  # elsewhere the host's clock does not wait for the work
+_PROCESS = Path("/proc/self")
 
 
 class Stopwatch:
@@ -41,7 +42,7 @@ class Stopwatch:
 
 @dataclass(frozen=True)
 class Speed:
-    """Of the denoising alone, and of the attention calls in the sparse methods' layers."""
+    """Says how much faster sparse attention made the denoising, and why if it gained little."""
 
     attention_share: float  # of a step, with all those calls dense if any was
     ratio: float | None  # of a dense generation's time to this one's; None if no call was dense
@@ -54,13 +55,13 @@ class Speed:
             ratio = f"denoising ran at {self.ratio:.2f}× the dense speed"
         figures = (
             f"Attention is {self.attention_share:.0%} of a step; {ratio}; "
-            f"peak memory {memory.in_words(self.peak_bytes)}."
+            f"peak memory {format_bytes(self.peak_bytes)}."
         )
         return f"{figures}\nLittle is gained, since {self.reason}." if self.reason else figures
 
 
 class Calls(NamedTuple):
-    """The seconds of the attention calls of one shape."""
+    """Holds the seconds that each dense and each sparse attention call of one shape took."""
 
     tokens: int
     dense: list[float]
@@ -69,7 +70,7 @@ class Calls(NamedTuple):
 
 
 class Timing:
-    """A Speed in the making."""
+    """Accumulates attention timings during one generation."""
 
     def __init__(self) -> None:
         self._device = torch.device("cpu")
@@ -80,17 +81,18 @@ class Timing:
         self._evaluations.append(Stopwatch(device))
 
     def extend_evaluation(self) -> None:
-        """The latest evaluation has lasted until now."""
+        """Record that the latest forward pass has lasted until now."""
         if self._evaluations:
             self._evaluations[-1].stop()
 
     def add(self, q: Tensor, k: Tensor, backend: str | None, stopwatch: Stopwatch) -> None:
-        """One call, on a sparse kernel's backend or dense."""
+        """Record one attention call. `backend` is that of its sparse kernel, or None if dense."""
         self._device = q.device
         self._calls[*q.shape[:3], k.shape[2]].append((backend, stopwatch))
         self.extend_evaluation()
 
     def speed(self) -> Speed | None:
+        """Return the Speed of the calls so far, or None if none could be timed."""
         if not self._calls or self._device.type not in TIMED_DEVICES:
             return None
         shapes = [
@@ -103,17 +105,17 @@ class Timing:
             for shape, calls in self._calls.items()
         ]
         seconds = sum(each.seconds() for each in self._evaluations)
-        return speed_of(shapes, seconds, memory.peak_bytes(self._device))
+        return speed_of(shapes, seconds, peak_bytes(self._device))
 
 
 def speed_of(shapes: list[Calls], seconds: float, peak_bytes: int | None) -> Speed:
-    """From the attention calls, and the seconds of all evaluations of the denoiser."""
+    """Return the Speed, given the attention calls and the seconds of all forward passes."""
     rest = max(0.0, seconds - sum(sum(each.dense + each.sparse) for each in shapes))
-    stayed = sum(len(each.dense) * _usual(each.dense) for each in shapes)
-    sparse = sum(len(each.sparse) * _usual(each.sparse) for each in shapes)
+    stayed = sum(len(each.dense) * _warm_mean(each.dense) for each in shapes)
+    sparse = sum(len(each.sparse) * _warm_mean(each.sparse) for each in shapes)
     if not all(each.dense for each in shapes):
         return Speed((stayed + sparse) / (rest + stayed + sparse), None, peak_bytes, None)
-    replaced = sum(len(each.sparse) * _usual(each.dense) for each in shapes)
+    replaced = sum(len(each.sparse) * _warm_mean(each.dense) for each in shapes)
     share = (stayed + replaced) / (rest + stayed + replaced)
     ratio = (rest + stayed + replaced) / (rest + stayed + sparse)
     if ratio >= WORTHWHILE:
@@ -146,6 +148,32 @@ def small_share(share: float) -> str:
     return f"attention takes only {share:.0%} of the time; it takes more in a larger output"
 
 
-def _usual(seconds: list[float]) -> float:
-    """The mean, without the first call, which compiles and sets things up."""
+def _warm_mean(seconds: list[float]) -> float:
+    """Return the mean without the first call, which compiles and sets things up."""
     return statistics.fmean(seconds[1:] or seconds or [0.0])
+
+
+def peak_bytes(device: torch.device) -> int | None:
+    """Return the process's peak memory on the device since `reset_peak`, or None if unknown."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    if device.type != "cpu" or not _PROCESS.exists():
+        return None
+    found = re.search(r"VmHWM:\s*(\d+)", (_PROCESS / "status").read_text())
+    return 1024 * int(found[1]) if found else None
+
+
+def reset_peak(device: torch.device) -> bool:
+    """Reset the device's peak memory to what is held now, and return whether that worked."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        return True
+    try:
+        (_PROCESS / "clear_refs").write_text("5")
+    except OSError:
+        return False
+    return True
+
+
+def format_bytes(count: int | None) -> str:
+    return "unknown" if count is None else f"{count / 2**30:.2f} GiB"

@@ -1,0 +1,108 @@
+"""Rewrites of a call's q, k, v and mask: more channels, a simpler mask, another token order."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from diffattn.errors import ModelError
+from diffattn.extend import AttentionInputs, Channels, ExtraKeys
+from diffattn.families.tokens import Order
+from diffattn.kernels.dense import dense_attention
+
+ALIGNMENT = 8  # of the head size, for fused kernels
+
+
+def with_channels(a: AttentionInputs, terms: Sequence[Channels]) -> AttentionInputs:
+    """Return the inputs with low-rank terms of the logits appended to q and k as channels.
+
+    This is exact, since s [q, U/√s]·[k, G/√s] = s q·k + U·G.
+    """
+    qs, ks, root = [a.q], [a.k], a.scale**-0.5
+    for term in terms:
+        u, g = root * term.queries, root * term.keys
+        u_high, g_high = u.to(a.q.dtype), g.to(a.q.dtype)
+        pairs = [(u_high, g_high)]
+        if a.q.itemsize < min(u.itemsize, g.itemsize):  # what rounding took, to first order
+            pairs += [(u - u_high, g_high), (u_high, g - g_high)]
+        qs += [u.to(a.q).expand(*a.q.shape[:3], -1) for u, _ in pairs]
+        ks += [g.to(a.k).expand(*a.k.shape[:3], -1) for _, g in pairs]
+    padding = -sum(q.shape[3] for q in qs) % ALIGNMENT
+    q, k = (torch.cat([*xs, xs[0].new_zeros(*xs[0].shape[:3], padding)], 3) for xs in (qs, ks))
+    return replace(a, q=q, k=k)
+
+
+def fused_attention(
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float
+) -> tuple[Tensor, Tensor]:
+    """Return `dense_attention`, padded to one width of q, k and v so that fused kernels run it."""
+    width = v.shape[3]
+    if width == q.shape[3]:
+        return dense_attention(q, k, v, bias, scale)
+    common = -(-max(width, q.shape[3]) // ALIGNMENT) * ALIGNMENT
+    q, k, v = (F.pad(x, (0, common - x.shape[3])) if x.shape[3] < common else x for x in (q, k, v))
+    out, lse = dense_attention(q, k, v, bias, scale)
+    return out[..., :width], lse
+
+
+def with_key_mask(a: AttentionInputs) -> AttentionInputs:
+    """Return the inputs with a boolean mask m_q ∧ m_k reduced to m_k. Only padding changes."""
+    if a.mask is None or a.mask.dtype != torch.bool or (kept := _outer_factor(a)) is None:
+        return a
+    return replace(a, mask=kept[:, :, None])
+
+
+def mask_as_channels(a: AttentionInputs) -> Channels | None:
+    """Return an additive mask m_q · m_k of zeros and ones as a Channels edit, or else None."""
+    if a.mask is None or a.mask.dtype == torch.bool or (kept := _outer_factor(a)) is None:
+        return None
+    column = kept[..., None].float()
+    return Channels(column, column)
+
+
+def _outer_factor(a: AttentionInputs) -> Tensor | None:
+    """Return the m of which the mask is the outer product, as (rows, 1, tokens), or None."""
+    mask, tokens = a.mask, a.k.shape[2]
+    if mask is None or mask.ndim != 4 or mask.shape[1:] != (1, tokens, tokens) or tokens == 1:
+        return None
+    kept = mask.diagonal(dim1=2, dim2=3)
+    if not any(("product", mask.shape, answer) in a.checked for answer in (True, False)):
+        # A mask of zeros hides nothing, and would say nothing of the layer's later masks.
+        holds = torch.equal(mask, kept[..., None] * kept[:, :, None]) and bool(kept.any())
+        a.checked.add(("product", mask.shape, holds))
+    return kept if ("product", mask.shape, True) in a.checked else None
+
+
+def to_token_order(a: AttentionInputs, order: Order) -> tuple[AttentionInputs, list[ExtraKeys]]:
+    """Return the inputs in the token order that processors expect, and other keys as an edit.
+
+    A token that is only a key gets a query of zeros.
+    """
+    if a.bias is not None and a.bias.shape[2] > 1:
+        raise ModelError(
+            "This layer's tokens change places, and its mask differs from query to query, which "
+            "diffattn cannot follow. Leave the layer out with `layers=`."
+        )
+    q = _take_tokens(a.q, order.queries.clamp(min=0)) * (order.queries >= 0)[:, None, :, None]
+    k, v = _take_tokens(a.k, order.keys), _take_tokens(a.v, order.keys)
+    mask = (
+        None
+        if a.mask is None
+        else _take_tokens(a.mask[(None,) * (4 - a.mask.ndim)].mT, order.keys).mT
+    )
+    ordered = replace(a, q=q, k=k, v=v, mask=mask)
+    if not len(order.aside):
+        return ordered, []
+    bias = None if a.bias is None else a.bias[..., order.aside]
+    return ordered, [ExtraKeys(a.k[:, :, order.aside], a.v[:, :, order.aside], key_bias=bias)]
+
+
+def from_token_order(out: Tensor, order: Order, queries: int) -> Tensor:
+    """Undo `to_token_order` on an output: return the model's own queries, in its own order."""
+    return _take_tokens(out, order.queries.argsort(1)[:, -queries:])  # those at -1 sort first
+
+
+def _take_tokens(x: Tensor, places: Tensor) -> Tensor:
+    return torch.take_along_dim(x, places[:, None, :, None], 2)
