@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 
 from diffattn.kernels.backends.cpu import native
-from diffattn.timing import memory
+from diffattn.timing import peak_bytes, reset_peak
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 ON_GPU = DEVICE.type == "cuda"
@@ -70,11 +70,11 @@ def extra_bytes(work: Work) -> float:
     # On a CPU it is the process's own figure, since torch does not see what the C++ kernel takes.
     if not ON_GPU and platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
-    if not memory.reset_peak(DEVICE):
+    if not reset_peak(DEVICE):
         return math.nan
-    before = memory.peak_bytes(DEVICE) or 0
+    before = peak_bytes(DEVICE) or 0
     work()
-    return (memory.peak_bytes(DEVICE) or 0) - before
+    return (peak_bytes(DEVICE) or 0) - before
 
 
 def table(title: str, rows: Iterable[dict[str, str]]) -> None:

@@ -1,8 +1,8 @@
 # The public names. __init__.py imports each on first use. `make reference` adds the methods.
 
-from .core.attach.api import attach as attach
-from .core.attach.api import attn_processors as attn_processors
-from .core.attach.api import detach as detach
+from .core.attach import attach as attach
+from .core.attach import attn_processors as attn_processors
+from .core.attach import detach as detach
 from .errors import DiffAttnError as DiffAttnError
 from .fitting.profile import profile_heads as profile_heads
 from .loading.pipelines import load as load

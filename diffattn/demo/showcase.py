@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from diffattn.core.attach.api import attach
+from diffattn.core.attach import attach
 from diffattn.extend import Processor, Report
 from diffattn.images.sheet import sheet
 from diffattn.processors.analysis.maps import Maps

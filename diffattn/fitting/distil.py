@@ -14,7 +14,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from diffattn import compat
-from diffattn.core.attach.api import attach
+from diffattn.core.attach import attach
 from diffattn.core.generation.stack import Stack
 from diffattn.errors import ModelError, SettingError
 from diffattn.extend import Call

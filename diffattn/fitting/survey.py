@@ -18,7 +18,7 @@ from diffattn.extend.report import Log
 from diffattn.extend.settings import changed
 from diffattn.families.base import Kind
 from diffattn.fitting.samples import Sample
-from diffattn.timing.speed import Stopwatch
+from diffattn.timing import Stopwatch
 
 SMALLEST_LAYER = 64  # in tokens: below, there are too few blocks to choose among
 

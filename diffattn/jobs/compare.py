@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from diffattn import compat
+from diffattn import compat, timing
 from diffattn.errors import SettingError, suggest
 from diffattn.extend import Processor
 from diffattn.extend.report import aligned_text
@@ -32,8 +32,7 @@ from diffattn.protocols import Pipeline
 from diffattn.recipe import catalogue
 from diffattn.recipe.emphasis import stack_of, unweighted
 from diffattn.recipe.model import Recipe
-from diffattn.timing import memory
-from diffattn.timing.speed import WORTHWHILE, Stopwatch, small_share
+from diffattn.timing import WORTHWHILE, Stopwatch, small_share
 
 PLAIN = "plain"
 SWEEPABLE = ("steps", "guidance", "true_cfg", "strength", "scheduler", "guider")  # same noise
@@ -67,7 +66,7 @@ class Column:
             "share": f"{self.attention_seconds / self.seconds:.0%}",
             "total": f"{self.seconds:.2f} s",
             "speed": f"{self.ratio:.2f}×",
-            "peak memory": memory.in_words(self.peak_bytes),
+            "peak memory": timing.format_bytes(self.peak_bytes),
         }
 
 
@@ -165,12 +164,12 @@ def _row(pipe: Pipeline, recipes: dict[str, Recipe], seed: int | None) -> list[C
     columns: list[Column] = []
     device = compat.execution_device(pipe)
     for label, recipe in recipes.items():
-        is_reset = memory.reset_peak(device)
+        is_reset = timing.reset_peak(device)
         with _timing_attention(pipe) as stopwatches:
             start = time.perf_counter()
             result = generate(pipe, recipe.changed(seed=seed))
             seconds = time.perf_counter() - start
-        peak = memory.peak_bytes(device) if is_reset else None
+        peak = timing.peak_bytes(device) if is_reset else None
         ratio = columns[0].seconds / seconds if columns else 1.0
         plain = columns[0].result if columns else result
         in_attention = sum(each.seconds() for each in stopwatches)

@@ -12,7 +12,7 @@ import torch
 from PIL import Image
 
 from diffattn import compat
-from diffattn.core.attach.api import attach
+from diffattn.core.attach import attach
 from diffattn.errors import DiffAttnError, ModelError, SettingError
 from diffattn.extend import Processor, Report, WorkflowOutput
 from diffattn.families import DENOISER_NAMES, family_in
@@ -31,7 +31,7 @@ from diffattn.jobs.outputs.result import Result
 from diffattn.jobs.outputs.sound import Sound
 from diffattn.loading import decoding, loras, overrides
 from diffattn.loading.sources import DEMOS
-from diffattn.prompts import chunking, chunks
+from diffattn.prompts import chunking
 from diffattn.protocols import Pipeline
 from diffattn.recipe import inputs, stored
 from diffattn.recipe.emphasis import (
@@ -72,8 +72,10 @@ def needs_chunks(pipe: Pipeline, recipe: Recipe) -> bool:
     streams = chunking.clip_streams(pipe, family_in(pipe)) if has_denoiser else []
     tokenizers = [getattr(pipe, each.tokenizer) for each in streams]
     convert = getattr(pipe, "maybe_convert_prompt", lambda text, _: text)  # textual inversion
-    return any(map(chunks.BREAK.search, texts)) or any(
-        len(chunks.chunked(each, convert(text, each))) > 1 for each in tokenizers for text in texts
+    return any(map(chunking.BREAK.search, texts)) or any(
+        len(chunking.chunked(each, convert(text, each))) > 1
+        for each in tokenizers
+        for text in texts
     )
 
 

@@ -15,8 +15,8 @@ from diffattn.loading import components
 from diffattn.loading.sources import explained
 from diffattn.loading.spec import Blueprint
 from diffattn.processors.words.reweight import Reweight
-from diffattn.prompts import chunks, markup
-from diffattn.prompts.chunks import Token
+from diffattn.prompts import chunking, markup
+from diffattn.prompts.chunking import Token
 from diffattn.prompts.words import Marked, occurrences
 from diffattn.recipe.emphasis import grammar_of
 from diffattn.recipe.model import Recipe
@@ -55,7 +55,7 @@ def describe(recipe: Recipe, text: str, branch: str = "positive") -> list[dict[s
     weights, described = _weights(recipe, prompt, branch), []
     readers = _readers(recipe.model, recipe.base, tuple(recipe.parts.items()))
     has_clip = any(each.name == "CLIP" for each in readers)
-    read = (chunks.with_breaks(prompt) if recipe.chunks and has_clip else prompt).text
+    read = (chunking.with_breaks(prompt) if recipe.chunks and has_clip else prompt).text
     with _TOKENIZING:
         for reader in readers:
             kept, cut = _split(reader, recipe, read)
@@ -73,7 +73,7 @@ def _split(reader: _Reader, recipe: Recipe, text: str) -> tuple[list[list[Token]
     """The chunks, and what is cut off."""
     tokenizer, length = reader.tokenizer, recipe.args.get(_LENGTH, reader.length)
     if reader.name == "CLIP" and recipe.chunks:
-        return chunks.chunked(tokenizer, text), []
+        return chunking.chunked(tokenizer, text), []
     read = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
     found = [Token(n, *x) for n, x in zip(read["input_ids"], read["offset_mapping"], strict=True)]
     if reader.name == "CLIP":

@@ -12,7 +12,7 @@ from pydantic import model_validator
 from skimage import measure, morphology
 from torch import Tensor
 
-from diffattn.core.attach.api import attach
+from diffattn.core.attach import attach
 from diffattn.errors import ModelError, SettingError
 from diffattn.extend import Fraction, Processor, Workflow, WorkflowOutput
 from diffattn.families import family_in

@@ -11,7 +11,7 @@ from PIL import Image
 from pydantic import Field
 from torch import Tensor
 
-from diffattn.core.attach.api import attach
+from diffattn.core.attach import attach
 from diffattn.errors import ModelError, SettingError
 from diffattn.extend import (
     Evaluation,

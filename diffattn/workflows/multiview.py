@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from diffattn.core.attach.api import attach
+from diffattn.core.attach import attach
 from diffattn.errors import ModelError
 from diffattn.extend import Evaluation, Fraction, Processor, Stepped, Workflow, WorkflowOutput
 from diffattn.processors.layout.views import Views, ViewSettings, places_of, read_map

@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 from pydantic import Field
 
-from diffattn.core.attach.api import attach
+from diffattn.core.attach import attach
 from diffattn.errors import ModelError, SettingError
 from diffattn.extend import Fraction, Processor, Report, Workflow, WorkflowOutput
 from diffattn.families import denoiser_in, family_in

@@ -13,7 +13,7 @@ from benchmarks.survey.__main__ import RESULTS
 from benchmarks.survey.denoisers import build, classes
 from benchmarks.survey.trials import WORD, WORKS, finding, predicted
 from diffattn.core.probe.inputs import text_name
-from diffattn.extend.passes import map_tensors
+from diffattn.extend.tensors import map_tensors
 from tests import oracle
 from tests.checks import distance
 

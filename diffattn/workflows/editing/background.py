@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from diffattn.core.executor.channels import fused_attention
+from diffattn.core.executor.inputs import fused_attention
 from diffattn.extend import Call
 
 CLUSTERS, ROUNDS = 5, 20

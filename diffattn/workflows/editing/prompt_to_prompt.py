@@ -6,7 +6,7 @@ import torch
 from PIL import Image
 from pydantic import Field, model_validator
 
-from diffattn.core.attach.api import attach
+from diffattn.core.attach import attach
 from diffattn.errors import ModelError, PromptError, SettingError
 from diffattn.extend import Fraction, Layers, OneOrMore, Processor, Word, Workflow, WorkflowOutput
 from diffattn.images.pictures import read_mask

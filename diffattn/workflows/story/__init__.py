@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import PositiveInt
 
-from diffattn.core.attach.api import attach
+from diffattn.core.attach import attach
 from diffattn.errors import PromptError
 from diffattn.extend import Processor, Report, Workflow, WorkflowOutput
 from diffattn.prompts.chunking import cutting

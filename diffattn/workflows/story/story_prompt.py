@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from diffattn import compat
-from diffattn.core.attach.api import attach
+from diffattn.core.attach import attach
 from diffattn.errors import PromptError, SettingError
 from diffattn.extend import Evaluation, Pass, Processor
 from diffattn.prompts.encoding import Prompts
