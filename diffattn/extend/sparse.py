@@ -24,7 +24,7 @@ from diffattn.kernels.planning.blocks import into_blocks
 from diffattn.kernels.planning.grouping import cached_positions
 from diffattn.kernels.planning.int8 import Precision
 from diffattn.kernels.planning.plan import Filter
-from diffattn.timing.speed import Stopwatch
+from diffattn.timing import Stopwatch
 
 BlockSize = Annotated[int, Field(ge=1, le=MAX_BLOCK_SIZE)]
 Density = Annotated[float, Field(gt=0, le=1)]

@@ -9,8 +9,6 @@ from typing import Any, Literal, NamedTuple
 
 from PIL import Image, PngImagePlugin
 
-from diffattn.errors import DiffAttnError
-
 MOST_PIXELS = 2**28  # the largest sensors of phones have 200 million
 LONGEST_SIDE = 2**16 - 1  # as in a JPEG
 _MOST_TEXT = 2**28  # bytes of text in a PNG, whose recipe may hold whole pictures
@@ -68,16 +66,6 @@ def warn_once(text: str) -> None:
             return
         job.warned.add(text)
     warnings.warn(text, stacklevel=2)
-
-
-@contextlib.contextmanager
-def errors_about(field: str) -> Iterator[None]:
-    """Set `field` on any error of ours that leaves this block without one."""
-    try:
-        yield
-    except DiffAttnError as error:
-        error.field = error.field or field
-        raise
 
 
 def size_text(size: tuple[int, int]) -> str:

@@ -6,9 +6,10 @@ from typing import Any
 
 from PIL import Image, ImageOps
 
+from diffattn.errors import error_field
 from diffattn.extend import Processor, Workflow, WorkflowOutput
 from diffattn.images.pictures import Picture, read_picture
-from diffattn.images.reading import current_options, errors_about, our_limits, warn_once
+from diffattn.images.reading import current_options, our_limits, warn_once
 from diffattn.processors.inpainting.brush import BrushStrengths, InContextBrush
 from diffattn.protocols import Pipeline
 from diffattn.workflows.inpaint import Inpaint
@@ -38,7 +39,7 @@ class Insert(BrushStrengths, Workflow):
     def run(self, pipe: Pipeline, *processors: Processor, **arguments: Any) -> WorkflowOutput:
         image, mask = checked_pictures(self, pipe, arguments)
         scene, hole = read_and_crop(self, image, mask, arguments)
-        with errors_about("Insert.subject"):
+        with error_field("Insert.subject"):
             subject = read_picture(self.subject)
         width, height = _size_of_half(pipe, scene.size, arguments)
         warn_of_coarser_work((width, height), scene.size, "crop it or set `size`")

@@ -7,11 +7,11 @@ from typing import Any
 
 from PIL import Image
 
-from diffattn.errors import ModelError
+from diffattn.errors import ModelError, error_field
 from diffattn.extend import Workflow
 from diffattn.families import denoiser_in, family_in
 from diffattn.images.pictures import cropped, is_distorted, read_mask, read_picture
-from diffattn.images.reading import errors_about, size_text, warn_once
+from diffattn.images.reading import size_text, warn_once
 from diffattn.protocols import Pipeline
 
 USUAL_AREA = 1024 * 1024  # for a model that does not tell its own
@@ -72,9 +72,9 @@ def read_and_crop(
     workflow: Workflow, image: Any, mask: Any, arguments: Mapping[str, Any]
 ) -> tuple[Image.Image, Any]:
     """Read a picture and any mask, and crop both to the shape of `width` and `height`."""
-    with errors_about("image"):
+    with error_field("image"):
         picture = read_picture(image)
-    with errors_about("mask"):
+    with error_field("mask"):
         hole = None if mask is None else read_mask(mask, picture.size)
         if not all(size := (arguments.get("width") or 0, arguments.get("height") or 0)):
             return picture, hole

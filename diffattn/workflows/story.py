@@ -13,7 +13,7 @@ from pydantic import Field, InstanceOf, PositiveInt
 from torch import Tensor
 
 from diffattn import compat
-from diffattn.core.attach.api import attach
+from diffattn.core.attach import attach
 from diffattn.errors import PromptError, SettingError
 from diffattn.extend import (
     Call,

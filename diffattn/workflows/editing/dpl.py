@@ -11,7 +11,7 @@ from PIL import Image
 from pydantic import Field
 from torch import Tensor
 
-from diffattn.core.executor.channels import fused_attention
+from diffattn.core.executor.inputs import fused_attention
 from diffattn.errors import PromptError
 from diffattn.extend import Call, Evaluation, OneOrMore, Pass, Processor
 from diffattn.processors.guidance.noise_scores import by_kind, on_finest_grid, subject_maps

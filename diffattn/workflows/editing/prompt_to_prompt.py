@@ -9,8 +9,8 @@ from PIL import Image
 from pydantic import Field, model_validator
 from torch import Tensor
 
-from diffattn.core.attach.api import attach
-from diffattn.errors import ModelError, PromptError, SettingError
+from diffattn.core.attach import attach
+from diffattn.errors import ModelError, PromptError, SettingError, error_field
 from diffattn.extend import (
     PARTS,
     Call,
@@ -28,7 +28,7 @@ from diffattn.extend import (
 )
 from diffattn.families.base import Kind
 from diffattn.images.pictures import read_mask
-from diffattn.images.reading import errors_about, size_text, warn_once
+from diffattn.images.reading import size_text, warn_once
 from diffattn.images.regions import Region, warn_if_stretched
 from diffattn.processors.analysis.running_maps import RunningMaps
 from diffattn.prompts.words import Marked, occurrences
@@ -109,7 +109,7 @@ class PromptToPrompt(Workflow):
             )
         if mask is not None:
             size = image.size if image else (arguments.get("width", 0), arguments.get("height", 0))
-            with errors_about("mask"):
+            with error_field("mask"):
                 own.append(MaskBlend(mask=Region.of(read_mask(mask, size if all(size) else None))))
         elif self.words:
             own.append(LocalBlend(words=self.words, threshold=self.threshold))
