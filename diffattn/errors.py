@@ -1,7 +1,8 @@
 """Every error that a user can cause, and the wording that they share."""
 
+import contextlib
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 
 class DiffAttnError(Exception):
@@ -23,6 +24,16 @@ class PromptError(DiffAttnError, ValueError):
 
 class ModelError(DiffAttnError):
     """A model cannot be loaded, or its attention cannot be reached."""
+
+
+@contextlib.contextmanager
+def error_field(field: str | None) -> Iterator[None]:
+    """Give this `field` to any DiffAttnError that leaves the context without one."""
+    try:
+        yield
+    except DiffAttnError as error:
+        error.field = error.field or field
+        raise
 
 
 def suggest(wanted: str, known: Iterable[str], most: int = 8) -> str:
