@@ -1,4 +1,4 @@
-"""One prompt, on one seed or several: plain, against a recipe or a sweep of one setting."""
+"""Comparing a plain run with a recipe's, or with a sweep of one setting, on the same seeds."""
 
 import contextlib
 import dataclasses
@@ -7,7 +7,7 @@ import math
 import statistics
 import time
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -25,7 +25,7 @@ from diffattn.images.sheet import sheet
 from diffattn.jobs.generate import generate
 from diffattn.jobs.outputs import naming, saving
 from diffattn.jobs.outputs.result import Result
-from diffattn.loading.loras import without_regional
+from diffattn.loading.adapters import without_regional_loras
 from diffattn.processors.analysis.observer import Observer
 from diffattn.prompts.words import Marked, occurrences
 from diffattn.protocols import Pipeline
@@ -45,6 +45,8 @@ SHEET_SIDE = 8192  # pixels, at the most, that the pictures take along a side of
 
 @dataclass(frozen=True)
 class Column:
+    """One run of a comparison, with its measurements against the plain run of the same seed."""
+
     label: str
     result: Result
     overlays: dict[str, list[Image.Image]]  # frames, by word
@@ -60,6 +62,7 @@ class Column:
         return self.result.recipe.seed
 
     def figures(self) -> dict[str, str]:
+        """Return the measurements as text, by their headings in the table."""
         return {
             "PSNR": "identical" if math.isinf(self.psnr) else f"{self.psnr:.1f} dB",
             "SSIM": f"{self.ssim:.3f}",
@@ -72,7 +75,7 @@ class Column:
 
 
 def variants(recipe: Recipe, sweep: str | None = None) -> dict[str, Recipe]:
-    """The recipes to run, by label, the plain one first. It needs no model, so call it first."""
+    """Return the recipes to compare, by label, with the plain one first. This needs no model."""
     acting = acting_in(recipe)
     if sweep is not None:
         return {PLAIN: plain_of(recipe), **_swept(recipe, sweep)}
@@ -85,7 +88,7 @@ def variants(recipe: Recipe, sweep: str | None = None) -> dict[str, Recipe]:
 
 
 def acting_in(recipe: Recipe) -> list[str]:
-    """The names of what sets the recipe apart from its plain run."""
+    """Return the names of the methods, and the cache, that the recipe's plain run leaves out."""
     stack = [each for each in stack_of(recipe) if not isinstance(each, Observer)]
     workflow = recipe.workflow
     methods = [*([workflow] if workflow and workflow.baseline() != workflow else []), *stack]
@@ -93,26 +96,28 @@ def acting_in(recipe: Recipe) -> list[str]:
 
 
 def plain_of(recipe: Recipe) -> Recipe:
-    """Without processors, cache, the prompt's weights or the workflow's method. Observers stay."""
+    """Return the recipe without its methods, cache and prompt weights. Observers are kept."""
     bare = unweighted(recipe)
     watching: list[Processor] = [each for each in recipe.processors if isinstance(each, Observer)]
     if any(each.drawn_prompts() for each in recipe.processors):  # their words go with them
-        watching = [*filter(None, (_within(bare.prompt or "", each) for each in watching))]
+        watching = [
+            *filter(None, (_without_absent_words(bare.prompt or "", each) for each in watching))
+        ]
     workflow = bare.workflow and bare.workflow.baseline()
-    loras = without_regional(recipe.loras, recipe.processors)
+    loras = without_regional_loras(recipe)
     return bare.changed(processors=watching, workflow=workflow, cache=None, loras=loras)
 
 
-def _within(prompt: str, observer: Processor) -> Processor | None:
+def _without_absent_words(prompt: str, observer: Processor) -> Processor | None:
     words = (each for each in observer.required_words() if isinstance(each, str))
     absent = [word for word in words if not occurrences(word, Marked(prompt))]
     return catalogue.without_words(observer, absent) if absent else observer
 
 
 def _swept(recipe: Recipe, sweep: str) -> dict[str, Recipe]:
-    """From [NAME:]KEY=VALUE,VALUE,..."""
+    """Return a recipe for each value of a sweep, [NAME:]KEY=VALUE,VALUE,..., by label."""
     setting, _, listed = sweep.partition("=")
-    name, colon, key = (part.strip() for part in setting.partition(":"))
+    name, colon, key = (each.strip() for each in setting.partition(":"))
     values = {text.strip(): catalogue.parse_value(text.strip()) for text in catalogue.split(listed)}
     if not values or (colon and not key):
         raise SettingError(
@@ -137,7 +142,7 @@ def _swept(recipe: Recipe, sweep: str) -> dict[str, Recipe]:
 
 
 def checked_seeds(seeds: Iterable[int]) -> list[int]:
-    """It needs no model either."""
+    """Return the seeds as a list. Raise if there are none, too many, or repeated ones."""
     listed = [*itertools.islice(seeds, MOST_SEEDS + 1)]
     if not 0 < len(listed) <= MOST_SEEDS:
         raise SettingError(f"A sheet holds from 1 to {MOST_SEEDS} seeds. For more, run a batch.")
@@ -151,42 +156,57 @@ def checked_seeds(seeds: Iterable[int]) -> list[int]:
 def compare(
     pipe: Pipeline, recipes: dict[str, Recipe], seeds: Iterable[int] | None = None
 ) -> list[Column]:
-    """Run what `variants` returned: all of them with one seed, and then with the next.
+    """Run the recipes from `variants` with each seed in turn, and return a Column for each run.
 
-    By default there is one, the recipe's own or a new one.
+    Without `seeds` there is one seed: the recipe's own, or a new one.
     """
     listed: Sequence[int | None] = [] if seeds is None else checked_seeds(seeds)
-    own = _warm_up(pipe, list(recipes.values())[-1])
+    # A short run finds mistakes early, and keeps set-up out of the times.
+    with warnings.catch_warnings(action="ignore"):  # so few steps can miss a processor's window
+        warm_up = generate(pipe, [*recipes.values()][-1].changed(steps=WARM_UP_STEPS))
     with reading.one_job():
-        return [column for seed in listed or [own] for column in _row(pipe, recipes, seed)]
+        return [x for seed in listed or [warm_up.recipe.seed] for x in _row(pipe, recipes, seed)]
+
+
+def timed_runs(
+    pipe: Pipeline, recipes: Iterable[Recipe], observers: Callable[[], Sequence[Processor]] = tuple
+) -> Iterator[tuple[Result, float, Sequence[Processor]]]:
+    """Run the recipes one by one with the seed of the first, each only when it is asked for.
+
+    Yield each run's result, its seconds, and the `observers()` that watched it.
+    """
+    same_seed: dict[str, Any] = {}
+    for recipe in recipes:
+        watching, start = observers(), time.perf_counter()
+        result = generate(pipe, recipe.changed(**same_seed), watching)
+        same_seed = {"seed": result.recipe.seed}
+        yield result, time.perf_counter() - start, watching
 
 
 def _row(pipe: Pipeline, recipes: dict[str, Recipe], seed: int | None) -> list[Column]:
     columns: list[Column] = []
     device = compat.execution_device(pipe)
-    for label, recipe in recipes.items():
+    runs = timed_runs(pipe, (each.changed(seed=seed) for each in recipes.values()))
+    for label in recipes:
         is_reset = memory.reset_peak(device)
         with _timing_attention(pipe) as stopwatches:
-            start = time.perf_counter()
-            result = generate(pipe, recipe.changed(seed=seed))
-            seconds = time.perf_counter() - start
+            result, seconds, _ = next(runs)
         peak = memory.peak_bytes(device) if is_reset else None
         ratio = columns[0].seconds / seconds if columns else 1.0
-        plain = columns[0].result if columns else result
         in_attention = sum(each.seconds() for each in stopwatches)
-        similarity = _similarity(_all_frames(plain), _all_frames(result))
+        similarity = _similarity(columns[0].result if columns else result, result)
         figures = (*similarity, in_attention, seconds, ratio, peak)
         columns.append(Column(label, result, _overlays(result), *figures))
     return columns
 
 
 def by_seed(columns: Sequence[Column]) -> list[list[Column]]:
-    """The sheet's rows, each with its plain run first."""
+    """Group the runs into one list for each seed, each with its plain run first."""
     return [[*row] for _, row in itertools.groupby(columns, lambda column: column.seed)]
 
 
 def averaged(columns: Sequence[Column]) -> list[Column]:
-    """One for each run: the first seed's, with the figures of all seeds."""
+    """Return the first seed's columns, with their measurements averaged over all seeds."""
     means: list[Column] = []
     for runs in zip(*by_seed(columns), strict=True):
         figures: dict[str, Any] = {
@@ -203,7 +223,7 @@ def averaged(columns: Sequence[Column]) -> list[Column]:
 
 
 def why_no_faster(column: Column, plain: Column) -> str | None:
-    """For a run with a sparse method that gained less than is worthwhile."""
+    """Return why a run with a sparse method gained little speed, or None if it gained enough."""
     if (speed := column.result.report.speed) is None or column.ratio >= WORTHWHILE:
         return None
     if speed.reason:
@@ -218,16 +238,9 @@ def why_no_faster(column: Column, plain: Column) -> str | None:
     )
 
 
-def _warm_up(pipe: Pipeline, recipe: Recipe) -> int | None:
-    """A short run, which finds mistakes early and keeps set-up out of the times. Gives its seed."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # so few steps can miss a processor's window
-        return generate(pipe, recipe.changed(steps=WARM_UP_STEPS)).recipe.seed
-
-
 @contextlib.contextmanager
 def _timing_attention(pipe: Pipeline) -> Iterator[list[Stopwatch]]:
-    """One stopwatch for each call of an attention layer, whether a processor edits it or not."""
+    """Yield a list that gains a stopwatch for each call of an attention layer, edited or not."""
     stopwatches: list[Stopwatch] = []
 
     def start(_: Any, args: Any, kwargs: dict[str, Any]) -> None:
@@ -244,14 +257,11 @@ def _timing_attention(pipe: Pipeline) -> Iterator[list[Stopwatch]]:
         yield stopwatches
 
 
-def _all_frames(result: Result) -> list[Image.Image]:
-    return [frame for each in result.outputs for frame in each.frames]
-
-
-def _similarity(plain: Sequence[Image.Image], other: Sequence[Image.Image]) -> tuple[float, float]:
-    """PSNR over all frames, and the mean of their SSIM (Wang et al., 2004)."""
+def _similarity(*results: Result) -> tuple[float, float]:
+    """Return the PSNR over all frames of two results, and their mean SSIM (Wang et al., 2004)."""
     from skimage import metrics
 
+    plain, other = ([x for output in each.outputs for x in output.frames] for each in results)
     if [each.size for each in plain] != [each.size for each in other]:
         raise SettingError("These runs differ in size or number, so they cannot be compared.")
     pairs = [(np.asarray(a), np.asarray(b)) for a, b in zip(plain, other, strict=True)]
@@ -273,7 +283,7 @@ def _overlays(result: Result) -> dict[str, list[Image.Image]]:
 
 
 def table(columns: Sequence[Column]) -> str:
-    """A line for each run, with its means where there are several seeds."""
+    """Return a text table with a line for each variant, averaged over the seeds."""
     seeds, columns = len(by_seed(columns)), averaged(columns)
     title = f"run, over {seeds} seeds" if seeds > 1 else "run"
     rows = [[title, *columns[0].figures()], *([c.label, *c.figures().values()] for c in columns)]
@@ -282,7 +292,7 @@ def table(columns: Sequence[Column]) -> str:
 
 
 def sheets(columns: Sequence[Column]) -> list[Image.Image]:
-    """One for each frame: a row of runs for each seed, and below it one for each word's map."""
+    """Return a sheet for each frame, with a row of runs for each seed and a row for each map."""
     seeds = by_seed(columns)
     rows = [row for each in seeds for row in _cells(each, names_seed=len(seeds) > 1)]
     clip = rows[0][0][1]
@@ -301,7 +311,7 @@ def sheets(columns: Sequence[Column]) -> list[Image.Image]:
 def _cells(
     columns: Sequence[Column], names_seed: bool
 ) -> list[list[tuple[str, list[Image.Image]]]]:
-    """One seed's rows of labels and frames."""
+    """Return one seed's rows of the sheet, in which each cell is a caption and its frames."""
     blank = [Image.new("RGB", each.size, "white") for each in columns[0].result.strip()]
     captions = [_caption(column, is_plain=column is columns[0]) for column in columns]
     if names_seed:
@@ -327,7 +337,7 @@ def _caption(column: Column, is_plain: bool) -> str:
 
 
 def save(columns: Sequence[Column], path: Path | None = None, inputs: Sequence[Path] = ()) -> Path:
-    """Write the sheet, or the side-by-side video, with the last run's recipe."""
+    """Write the sheet or the side-by-side video with the last run's recipe. Return its path."""
     plain, last = columns[0].result, columns[-1].result
     seeds = "-".join(map(str, dict.fromkeys((plain.recipe.seed, last.recipe.seed))))
     stem = f"{naming.slug(plain.recipe.prompt or '')}-{seeds}-compare"

@@ -1,4 +1,4 @@
-"""What works on this machine, and on a given model."""
+"""The checks behind `diffattn doctor`: versions, kernel backends, and what fits a model."""
 
 import importlib.metadata
 import platform
@@ -22,29 +22,29 @@ XFORMERS_ADVICE = "has no attention: install the `mslk` built for your torch, fr
 
 
 class Finding(NamedTuple):
+    """One line of the doctor's report."""
+
     name: str
     text: str
     is_fault: bool = False
 
 
 def versions() -> list[Finding]:
+    """Report the versions of Python and the packages, and the default device."""
     device = devices.choose_device(None)
     if device.type == "cuda":
         detail = torch.cuda.get_device_name(device)
     else:
         detail = f"{torch.get_num_threads()} threads, {torch.backends.cpu.get_cpu_capability()}"
         detail += f", {native.bfloat16_instructions() or 'no bfloat16 instructions'}"
+    # xformers' kernels moved to mslk, whose release on PyPI is an empty 0.0.0.
+    lacks_kernels = _version("xformers") != "not installed" and _version("mslk") == "0.0.0"
     return [
         Finding("python", platform.python_version()),
         *(Finding(package, _version(package)) for package in PACKAGES + EXTRAS),
-        *([Finding("xformers", XFORMERS_ADVICE)] if _xformers_is_hollow() else []),
+        *([Finding("xformers", XFORMERS_ADVICE)] if lacks_kernels else []),
         Finding("device", f"{device} ({detail})"),
     ]
-
-
-def _xformers_is_hollow() -> bool:
-    """Its kernels moved to mslk, whose release on PyPI is an empty 0.0.0."""
-    return _version("xformers") != "not installed" and _version("mslk") == "0.0.0"
 
 
 def _version(package: str) -> str:
@@ -57,6 +57,7 @@ def _version(package: str) -> str:
 
 
 def kernel_backends() -> list[Finding]:
+    """Report whether each kernel backend is usable here and agrees with the reference."""
     findings = []
     for backend in backends.BACKENDS:
         device = devices.choose_device(None) if backend == "torch" else torch.device(backend)
@@ -90,7 +91,7 @@ def _fault(backend: str, device: torch.device, dtype: torch.dtype) -> str | None
 
 
 def fit(name: str) -> list[Finding]:
-    """The model's family, and which processors work on it. No weights are read."""
+    """Report a model's family and which processors work on it, without reading its weights."""
     model = pipelines.empty_denoiser(name)
     stack = Stack({"model": model}, ())
     family, kinds = stack.family, Counter(layer.kind for layer in stack.layers)

@@ -19,54 +19,44 @@ from diffattn.families import DENOISER_NAMES, family_in
 from diffattn.images import reading
 from diffattn.images.heat import as_image
 from diffattn.images.pictures import has_shape
-from diffattn.jobs import modular_calls, pictures, preparing
-from diffattn.jobs.arguments import (
-    arguments_of,
-    control_argument,
-    makes_video,
-    parameters_of,
-    with_defaults,
-)
+from diffattn.jobs import pictures, preparing
+from diffattn.jobs.arguments import arguments_of, key_named_in, with_defaults
 from diffattn.jobs.outputs.result import Result
 from diffattn.jobs.outputs.sound import Sound
-from diffattn.loading import decoding, loras, overrides
+from diffattn.loading import adapters, devices, overrides
+from diffattn.loading.interface import PipelineInterface, interface_of
 from diffattn.loading.sources import DEMOS
 from diffattn.prompts import chunking, chunks
 from diffattn.protocols import Pipeline
 from diffattn.recipe import inputs, stored
-from diffattn.recipe.emphasis import (
-    stack_of,
-    texts_of,
-    without_markup,
-)
+from diffattn.recipe.emphasis import stack_of, texts_of, without_markup
 from diffattn.recipe.model import Recipe
 
 
 class OutOfMemory(ModelError):
-    pass
+    """The device ran out of memory during a generation."""
 
 
 class SharedNoise(ModelError):
-    """The pipeline drew noise for a whole batch from no row's generator."""
+    """The pipeline drew one noise for a whole batch, and not from each row's generator."""
 
 
 def run_on(pipe: Pipeline, recipe: Recipe) -> Result:
-    """On a pipeline that the user built, which the result's recipe names as well as it can."""
-    origin = compat.modular_origin(pipe) if compat.is_modular(pipe) else pipe.name_or_path
-    own = str(origin or f"a {type(pipe).__name__} of your own")
+    """Run a recipe on the user's own pipeline, which the result's recipe names as its model."""
+    own = str(interface_of(pipe).origin() or f"a {type(pipe).__name__} of your own")
     own = f"demo:{Path(own).name}" if Path(own).parent == DEMOS else own
-    with preparing.borrowing(pipe, recipe) as running:
+    with preparing.adapted(pipe, recipe) as running:
         return generate(running, recipe.changed(model=own, dtype=None))
 
 
 def call_key(recipe: Recipe) -> Hashable:
-    """Equal for recipes that can share a call of `generate_together`."""
+    """Return a key that is equal for recipes that can share a call of `generate_together`."""
     shared = recipe.model_dump_json(exclude={"prompt", "negative", "seed"})
     return shared, len(stack_of(recipe)), recipe.negative is None, bool(recipe.negative)
 
 
 def needs_chunks(pipe: Pipeline, recipe: Recipe) -> bool:
-    """Whether a text of the recipe has a BREAK, or may be more than a CLIP encoder's window."""
+    """Return whether a text of the recipe has a BREAK, or may exceed a CLIP encoder's window."""
     texts = texts_of(recipe) if recipe.chunks else []
     has_denoiser = any(hasattr(pipe, name) for name in DENOISER_NAMES)
     streams = chunking.clip_streams(pipe, family_in(pipe)) if has_denoiser else []
@@ -77,95 +67,93 @@ def needs_chunks(pipe: Pipeline, recipe: Recipe) -> bool:
     )
 
 
-def runs_alone(pipe: Pipeline, recipe: Recipe) -> bool:
-    """Whether the recipe could come out otherwise among others."""
+def runs_alone(interface: PipelineInterface, recipe: Recipe) -> bool:
+    """Return whether the recipe needs a call of its own, since a batch could change its output."""
     # Pipelines differ in how they pair pictures with prompts and generators.
     if recipe.image or recipe.workflow or recipe.control or recipe.reference or recipe.args:
         return True
     if recipe.cache or recipe.guider:  # these may decide for all rows at once
         return True
-    if compat.is_modular(pipe):  # many take one prompt, and their blocks do not say so
-        return True
-    if needs_chunks(pipe, recipe):  # the others would be filled up to its length
+    # The other prompts would be padded to the length of one in chunks.
+    if not interface.takes_batches or needs_chunks(interface.pipe, recipe):
         return True
     if not stack_of(recipe):
         return False
     # A word that is truncated away is an error alone, but not beside a prompt that keeps it.
-    length = getattr(parameters_of(pipe).get("max_sequence_length"), "default", None)
+    length = getattr(interface.parameters.get("max_sequence_length"), "default", None)
     return any(
-        len(part.tokenize(without_markup(recipe, text))) + 2
-        > min(part.model_max_length, length or part.model_max_length)
-        for part in pipe.components.values()
-        if hasattr(part, "model_max_length")
+        len(each.tokenize(without_markup(recipe, text))) + 2
+        > min(each.model_max_length, length or each.model_max_length)
+        for each in interface.pipe.components.values()
+        if hasattr(each, "model_max_length")
         for text in filter(None, (recipe.prompt, recipe.negative))
     )
 
 
 def generate(pipe: Pipeline, recipe: Recipe, observers: Sequence[Processor] = ()) -> Result:
-    """`observers` are attached as well, and stay out of the stored recipe and the report."""
+    """Run a recipe on a loaded pipeline. `observers` watch, but are not stored or reported."""
     return generate_together(pipe, [recipe], observers)[0]
 
 
 def generate_together(
     pipe: Pipeline, recipes: Sequence[Recipe], observers: Sequence[Processor] = ()
 ) -> list[Result]:
-    """The recipes have one `call_key`. Each result is what its recipe gives alone."""
+    """Run recipes of one `call_key` in one call. Each result is what its recipe gives alone."""
+    interface = interface_of(pipe)
     with reading.one_job(recipes[0]):
-        return _generated(pipe, recipes, observers)
+        if base := preparing.base_of(pipe):
+            recipes = [each.changed(base=base) for each in recipes]
+        recipes = [with_defaults(interface, each) for each in recipes]
+        recipes = [pictures.with_fitting_size(pipe, x, interface.parameters) for x in recipes]
+        return _run(interface, recipes, observers)
 
 
-def _generated(
-    pipe: Pipeline, recipes: Sequence[Recipe], observers: Sequence[Processor]
+def _run(
+    interface: PipelineInterface, recipes: Sequence[Recipe], observers: Sequence[Processor]
 ) -> list[Result]:
-    base = preparing.base_of(pipe)
-    recipes = [with_defaults(pipe, each.changed(base=base) if base else each) for each in recipes]
-    recipes = [pictures.fitted(pipe, each, parameters_of(pipe)) for each in recipes]
-    first, arguments = recipes[0], arguments_of(pipe, recipes)
+    pipe, first = interface.pipe, recipes[0]
+    arguments = arguments_of(interface, recipes, pictures.pictures_of(first))
     digests = inputs.digests(stored.paths_of(first))  # now, since a file may change later
-    arguments |= pictures.cropped_guides(first, arguments, control_argument(pipe))
+    arguments |= pictures.cropped_guides(first, arguments, interface.control_argument)
     if first.loras:
-        loras.set_scales(pipe, first.loras)
+        adapters.set_lora_scales(pipe, first.loras)
     stack = [*first.processors, *observers]
-    arguments |= preparing.further_models(pipe, first)
+    arguments |= preparing.workflow_pipelines(pipe, first)
     with (
-        _explaining_errors(pipe),
-        _own_global_noise(recipes, compat.execution_device(pipe)),
+        _explaining_errors(interface, first),
+        _seeded_global_noise(recipes, compat.execution_device(pipe)),
         overrides.switched(pipe, first),
-        decoding.guarded(pipe),
+        devices.guarded_decoding(pipe),
         chunking.cutting(not first.chunks),
     ):
         if first.workflow:
             (only,) = recipes
             outcome = first.workflow.run(pipe, *stack, **arguments)
-            return [_of_workflow(pipe, only, outcome, arguments.get("mask"), digests)]
+            return [_workflow_result(interface, only, outcome, arguments.get("mask"), digests)]
         is_attached = stack or any(needs_chunks(pipe, each) for each in recipes)
         with attach(pipe, *stack) if is_attached else contextlib.nullcontext() as run:
-            if compat.is_modular(pipe):
-                output = modular_calls.call(pipe, first, arguments)
-            else:
-                output = vars(pipe(**arguments))
+            output = interface.call(first, arguments)
     report = run.report() if run else Report(())
     report = dataclasses.replace(report, entries=report.entries[: len(first.processors)])
     results = []
-    for place, made in enumerate(output["frames" if makes_video(pipe) else "images"]):
+    for row, made in enumerate(output["frames" if interface.makes_video else "images"]):
         # The processors that ran are those that hold the maps.
-        recipe = recipes[place].changed(processors=first.processors)
-        sound, image = _sound(pipe, output, place), arguments["image"] if recipe.image else None
-        frames, resolved = _resolved(pipe, recipe, made)
-        pictures.warn_of_other_size(recipe, image, frames[0].size)
-        if recipe.control:
-            control = arguments[control_argument(pipe) or ""]
-            pictures.warn_of_scaled_control(control.size, frames[0].size)
+        recipe = recipes[row].changed(processors=first.processors)
+        sound, image = _sound(pipe, output, row), arguments["image"] if recipe.image else None
+        frames, resolved = _frames_and_recipe(interface, recipe, made)
+        control = arguments[interface.control_argument or ""] if recipe.control else None
+        pictures.warn_of_resizing(recipe, image, control, frames[0].size)
         if image and resolved.size:  # to which a replay scales it
             if not recipe.size and not has_shape(image.size, resolved.size):
                 resolved = resolved.changed(fit="stretch")  # the pipeline saw all of the picture
             used = image.resize(resolved.size, Image.Resampling.LANCZOS)
-            resolved = pictures.as_used(resolved, {"image": used})
-        results.append(Result(frames, resolved, report, place, sound=sound, inputs=digests))
+            resolved = pictures.with_smaller_pictures(resolved, {"image": used})
+        results.append(Result(frames, resolved, report, row, sound=sound, inputs=digests))
     return results
 
 
-def _sound(pipe: Pipeline, output: Mapping[str, Any], place: int) -> Sound | None:
+def _sound(pipe: Pipeline, output: Mapping[str, Any], row: int) -> Sound | None:
+    """Return the sound that the pipeline made for one row of its batch, if it made any."""
     if (audio := output.get("audio")) is None:
         return None
     vocoder = getattr(getattr(pipe, "vocoder", None), "config", {})
@@ -177,50 +165,52 @@ def _sound(pipe: Pipeline, output: Mapping[str, Any], place: int) -> Sound | Non
         )
         return None
     is_batch = isinstance(audio, list) or audio.ndim > 2 or len(output["frames"]) > 1
-    samples = torch.as_tensor(audio[place] if is_batch else audio)
+    samples = torch.as_tensor(audio[row] if is_batch else audio)
     return Sound(np.atleast_2d(samples.float().numpy(force=True)), int(rate))
 
 
-def _of_workflow(
-    pipe: Pipeline,
+def _workflow_result(
+    interface: PipelineInterface,
     recipe: Recipe,
     outcome: WorkflowOutput,
     mask: Image.Image | None,
     digests: dict[str, str],
 ) -> Result:
-    recipe = pictures.as_used(recipe, outcome.used)
-    if hasattr(pipe, "audio_vae"):
+    recipe = pictures.with_smaller_pictures(recipe, outcome.used)
+    if hasattr(interface.pipe, "audio_vae"):
         warnings.warn("A workflow keeps no sound. For that, run without it.", stacklevel=2)
     results = []
-    for place, made in enumerate(outcome.pictures, -len(outcome.pictures)):
-        watched = _frames(pipe, outcome.watched[place]) if outcome.watched else None
-        results.append(
-            Result(*_resolved(pipe, recipe, made), outcome.report, place, watched, inputs=digests)
-        )
+    for row, made in enumerate(outcome.pictures, -len(outcome.pictures)):
+        watched = _frames(interface, outcome.watched[row]) if outcome.watched else None
+        frames, resolved = _frames_and_recipe(interface, recipe, made)
+        results.append(Result(frames, resolved, outcome.report, row, watched, inputs=digests))
     first, *later = results
-    extras = {name: _frames(pipe, made) for name, made in outcome.extras.items()}
+    extras = {name: _frames(interface, made) for name, made in outcome.extras.items()}
     if mask:
         # A by-product such as the reconstructed original would show what the mask covers.
         extras = ({} if recipe.image else extras) | {"marked": pictures.marked(first.frames, mask)}
     return dataclasses.replace(first, later=tuple(later), extras=extras)
 
 
-def _frames(pipe: Pipeline, made: Any) -> list[Image.Image]:
-    return [as_image(frame) for frame in (made if makes_video(pipe) else [made])]
+def _frames(interface: PipelineInterface, made: Any) -> list[Image.Image]:
+    return [as_image(frame) for frame in (made if interface.makes_video else [made])]
 
 
-def _resolved(pipe: Pipeline, recipe: Recipe, made: Any) -> tuple[list[Image.Image], Recipe]:
-    """A picture's or a clip's frames, and the recipe with what only they can tell."""
-    frames = _frames(pipe, made)
+def _frames_and_recipe(
+    interface: PipelineInterface, recipe: Recipe, made: Any
+) -> tuple[list[Image.Image], Recipe]:
+    """Return an output's frames, and the recipe with the size and length that came out."""
+    frames = _frames(interface, made)
     # Pipelines round sizes down. A given picture is resized to the size asked for, so that stays,
     # and a workflow may return pictures of another size than the one that it works at.
     is_resized = recipe.workflow and (recipe.image or recipe.workflow.resizes)
     size = recipe.size if is_resized or (recipe.image and recipe.size) else frames[0].size
-    return frames, recipe.changed(size=size, frames=len(frames) if makes_video(pipe) else None)
+    return frames, recipe.changed(size=size, frames=len(frames) if interface.makes_video else None)
 
 
 @contextlib.contextmanager
-def _explaining_errors(pipe: Pipeline) -> Iterator[None]:
+def _explaining_errors(interface: PipelineInterface, recipe: Recipe) -> Iterator[None]:
+    """Turn a pipeline's refusal of its arguments, or a lack of memory, into our own errors."""
     try:
         yield
     except DiffAttnError:
@@ -228,21 +218,25 @@ def _explaining_errors(pipe: Pipeline) -> Iterator[None]:
     except ValueError as error:  # how pipelines refuse their arguments
         if "cache_context" in str(error):
             raise ModelError(
-                f"{type(pipe).__name__} does not tell a cache which pass is which. Leave it out."
+                f"{interface.name} does not tell a cache which pass is which. Leave it out.",
+                field="cache",
             ) from error
-        raise SettingError(f"{type(pipe).__name__} refused these settings: {error}") from error
+        key = key_named_in(str(error), recipe)
+        raise SettingError(
+            f"{interface.name} refused these settings: {error}", field=key
+        ) from error
     except (MemoryError, RuntimeError) as error:
-        if not decoding.is_out_of_memory(error):
+        if not devices.is_out_of_memory(error):
             raise
-        least = "group" if compat.is_modular(pipe) else "sequential"
+        least = interface.leanest_offload
         raise OutOfMemory(
             f"The device ran out of memory. Try a smaller size, or on a GPU {least} offloading."
         ) from error
 
 
 @contextlib.contextmanager
-def _own_global_noise(recipes: Sequence[Recipe], device: torch.device) -> Iterator[None]:
-    """Some samplers are given no generator and use torch's global one, so seed that too."""
+def _seeded_global_noise(recipes: Sequence[Recipe], device: torch.device) -> Iterator[None]:
+    """Seed torch's global generators for a while, since some samplers are given no other."""
     sources: list[Any] = [torch]
     with contextlib.ExitStack() as undo:
         if device.type != "cpu":

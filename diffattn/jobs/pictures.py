@@ -1,10 +1,11 @@
-"""A recipe's pictures: as a run gets them, and as its output stores and shows them."""
+"""Reading, cropping and scaling a recipe's pictures, and storing them with its output."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from PIL import Image
 
+from diffattn.errors import error_field
 from diffattn.families import family_in
 from diffattn.images import masks
 from diffattn.images.pictures import (
@@ -22,7 +23,7 @@ from diffattn.protocols import Pipeline
 from diffattn.recipe.model import Recipe
 from diffattn.workflows.canvas import at_usual_area, shape_for, trained_size
 
-MARKED_SIDE = 1024  # pixels, at the most, of the picture that shows a mask
+MARKED_SIDE = 1024  # the longest side, in pixels, of the picture that shows a mask
 
 
 def pictures_of(recipe: Recipe) -> dict[str, Image.Image]:
@@ -31,18 +32,21 @@ def pictures_of(recipe: Recipe) -> dict[str, Image.Image]:
     A workflow gets them at their own resolution. Otherwise the image is scaled to that size.
     """
     recipe.check_pictures()
-    pictures = {"image": read_picture(recipe.image)} if recipe.image else {}
+    with error_field("image"):
+        pictures = {"image": read_picture(recipe.image)} if recipe.image else {}
     if recipe.mask:
         size = pictures["image"].size if recipe.image else None
-        try:
-            pictures["mask"] = read_mask(recipe.mask, size, recipe.mask_part)
-        except masks.DoubtfulMask as error:
-            raise error.naming("`mask_part`") from None
+        with error_field("mask"):
+            try:
+                pictures["mask"] = read_mask(recipe.mask, size, recipe.mask_part)
+            except masks.DoubtfulMask as error:
+                raise error.naming("`mask_part`") from None
     if not (recipe.image and recipe.size):
         return pictures
     nouns = {"image": "picture", "mask": "mask"}
     shape = shape_for(recipe.workflow, pictures["image"].size, recipe.size)
-    pictures = {name: cropped(each, shape, nouns[name]) for name, each in pictures.items()}
+    with error_field("mask"):  # which a crop may leave empty
+        pictures = {name: cropped(each, shape, nouns[name]) for name, each in pictures.items()}
     if not recipe.workflow and (image := pictures["image"]).size != recipe.size:
         verb = "scaled" if has_shape(image.size, recipe.size) else "stretched"
         say(
@@ -53,7 +57,7 @@ def pictures_of(recipe: Recipe) -> dict[str, Image.Image]:
     return pictures
 
 
-def fitted(pipe: Pipeline, recipe: Recipe, parameters: Mapping[str, Any]) -> Recipe:
+def with_fitting_size(pipe: Pipeline, recipe: Recipe, parameters: Mapping[str, Any]) -> Recipe:
     """Return the recipe with a `size` at which the pipeline stretches none of its pictures.
 
     Masks of regions that were drawn on its picture are cropped as that will be. `parameters` are
@@ -62,7 +66,7 @@ def fitted(pipe: Pipeline, recipe: Recipe, parameters: Mapping[str, Any]) -> Rec
     sources = [x for x in (recipe.image, recipe.control and recipe.control.image) if x]
     if not sources or recipe.fit == "stretch":
         return recipe
-    with one_job(recipe, quiet=True):  # the run says what it assumes
+    with one_job(recipe, quiet=True):  # `pictures_of` gives the warnings
         sizes = [read_picture(each, is_data=True).size for each in sources]
     if not recipe.size and not (recipe.workflow and recipe.image):
         recipe = recipe.changed(size=_size_for(pipe, sizes, parameters, bool(recipe.control)))
@@ -117,8 +121,8 @@ def cropped_guides(
     return {name: cropped(arguments[name], shape, nouns[name]) for name in given}
 
 
-def as_used(recipe: Recipe, used: Mapping[str, Image.Image]) -> Recipe:
-    """With these in place of the larger pictures that it holds. Files stay named."""
+def with_smaller_pictures(recipe: Recipe, used: Mapping[str, Image.Image]) -> Recipe:
+    """Return the recipe with each inline picture replaced by its `used` version, if smaller."""
 
     def smaller(settings: object) -> dict[str, str]:
         held = {name: getattr(settings, name, None) for name in used}
@@ -130,25 +134,22 @@ def as_used(recipe: Recipe, used: Mapping[str, Image.Image]) -> Recipe:
 
 
 def marked(frames: Sequence[Image.Image], mask: Image.Image) -> list[Image.Image]:
-    """An output's frames, with the part tinted that its mask was taken to mean."""
+    """Return an output's frames with the masked area tinted, to show how the mask was read."""
     shrink = min(1, MARKED_SIDE / max(frames[0].size))
     width, height = (max(1, round(shrink * side)) for side in frames[0].size)
     small = resized_mask(mask, (width, height))
     return [masks.marked(frame.resize(small.size), small) for frame in frames]
 
 
-def warn_of_other_size(recipe: Recipe, image: Image.Image | None, made: tuple[int, int]) -> None:
-    """Pipelines round sizes, and some scale a given picture to their own."""
-    if recipe.size and made != recipe.size:
-        reason = f"and not the `size` {in_words(recipe.size)}, which this model cannot draw"
-    elif image and made != image.size:
-        reason = f"and the picture was {in_words(image.size)}. Set `size` for another"
-    else:
-        return
-    say(f"The output is {in_words(made)}, {reason}.")
-
-
-def warn_of_scaled_control(given: tuple[int, int], made: tuple[int, int]) -> None:
-    if given != made:
-        verb = "scaled" if has_shape(made, given) else "stretched"
-        say(f"The `control` picture is {verb} from {in_words(given)} to {in_words(made)}.")
+def warn_of_resizing(
+    recipe: Recipe, image: Image.Image | None, control: Image.Image | None, size: tuple[int, int]
+) -> None:
+    """Warn if the output's `size` differs from the one asked for, or from that of its pictures."""
+    start = f"The output is {in_words(size)}, and"
+    if recipe.size and size != recipe.size:
+        say(f"{start} not the `size` {in_words(recipe.size)}, which this model cannot draw.")
+    elif image and size != image.size:
+        say(f"{start} the picture was {in_words(image.size)}. Set `size` for another.")
+    if control and size != control.size:
+        verb = "scaled" if has_shape(size, control.size) else "stretched"
+        say(f"The `control` picture is {verb} from {in_words(control.size)} to {in_words(size)}.")

@@ -1,6 +1,7 @@
-"""From a recipe to its pipeline. Whatever can be checked without weights is checked first."""
+"""Checking a job without any weights, and then loading its pipeline."""
 
 import contextlib
+import dataclasses
 import functools
 import weakref
 from collections.abc import Hashable, Iterator, Mapping
@@ -8,190 +9,187 @@ from typing import Any, NamedTuple, cast
 
 from diffattn import compat
 from diffattn.core.generation.stack import Stack
-from diffattn.errors import ModelError, SettingError
+from diffattn.errors import ModelError, SettingError, error_field
 from diffattn.families import denoisers_of, family_in, family_of
-from diffattn.families.base import Family
 from diffattn.images import reading
-from diffattn.jobs import arguments, modular_calls, pictures
-from diffattn.loading import (
-    components,
-    devices,
-    embeddings,
-    guiders,
-    ip_adapter,
-    loras,
-    overrides,
-    pipelines,
-)
-from diffattn.loading.sources import explained
-from diffattn.loading.spec import Blueprint
+from diffattn.jobs import arguments
+from diffattn.jobs.pictures import pictures_of
+from diffattn.loading import adapters, components, devices, guiders, overrides, pipelines
+from diffattn.loading.interface import PipelineInterface, interface_of
+from diffattn.loading.modular import ModularSpec
+from diffattn.loading.sources import load_errors
+from diffattn.loading.spec import PipelineSpec
 from diffattn.protocols import Denoiser, Pipeline
 from diffattn.recipe import features
 from diffattn.recipe.emphasis import stack_of
 from diffattn.recipe.model import Recipe
-from diffattn.workflows.pipelines import check_classic, class_from_picture, twin
+from diffattn.workflows.pipelines import twin
 
-_BUILT_IN = ("base", "parts", "quantize", "embeddings", "ip_adapter")  # settings, to a pipeline
-_FURTHER: "weakref.WeakKeyDictionary[Any, dict[str, Any]]" = weakref.WeakKeyDictionary()
-_BASES: "weakref.WeakKeyDictionary[Any, str]" = weakref.WeakKeyDictionary()
+_BUILD_SETTINGS = ("base", "parts", "quantize", "embeddings", "ip_adapter")
 
 
-class Checked(NamedTuple):
-    blueprint: Blueprint
-    pipeline: Any  # the class that is to run, or a modular pipeline without its parts
-    quantised: dict[str, str]  # the method, by part
+class CheckedJob(NamedTuple):
+    """A recipe that has passed `check`, with all that `load_for` needs to load its pipeline."""
+
+    recipe: Recipe
+    spec: PipelineSpec
+    interface: PipelineInterface  # of the pipeline that will run, without its weights
+    quantised: dict[str, str]  # the method, by component
 
 
-def check(recipe: Recipe) -> Checked:
-    """It reads configurations and headers. Single files in repositories are downloaded."""
+@dataclasses.dataclass
+class _LoadedModel:
+    """What is kept about a loaded pipeline for as long as that lives."""
+
+    base_repo: str | None = None  # if it was loaded from a single file
+    workflow_pipelines: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+
+_LOADED: weakref.WeakKeyDictionary[Any, _LoadedModel] = weakref.WeakKeyDictionary()
+
+
+def check(recipe: Recipe) -> CheckedJob:
+    """Raise for any mistake that shows without weights. Single files on the hub are downloaded."""
     stack = stack_of(recipe)
-    with reading.one_job(recipe, quiet=True):  # the run says what it assumes
-        pictures.pictures_of(recipe)
-    if bool(recipe.ip_adapter) != bool(recipe.reference):
-        raise SettingError("`ip_adapter` and `reference`, its picture, need each other. Give both.")
-    blueprint = Blueprint.of(recipe.model, recipe.base, recipe.parts)
-    cls = _class_for(recipe, blueprint.pipeline, blueprint.family, blueprint.index)
-    with reading.one_job(recipe, quiet=True):
-        arguments.arguments_of(cls, [recipe])
-    if blueprint.modular:
-        modular_calls.check_parts(cls, recipe, [*blueprint.present, *blueprint.parts])
-        for name in set(blueprint.denoisers) - modular_calls.parts_used(cls, recipe):
-            blueprint.leave_out(name)  # MiniMax H3 has a second one, for other tasks
-    kind = type(cls) if blueprint.modular else cls
-    loras.check(recipe.loras, kind, blueprint.denoisers)
-    loras.check_regions(recipe.loras, recipe.processors)
-    embeddings.check(recipe.embeddings, kind)
-    guiders.made(recipe, own_guiders := pipelines.guiders_of(blueprint))
-    if recipe.ip_adapter:
-        ip_adapter.add_encoder(blueprint, recipe.ip_adapter)
-    for name in recipe.workflow.models().values() if recipe.workflow else ():
-        if Blueprint.of(name).modular:
-            raise ModelError(f"{name} is modular, and workflows need classic pipelines. Name one.")
-    with explained(recipe.model):
-        if recipe.scheduler:
-            own = getattr(cls, "scheduler", None)  # some blocks make their own
-            if "scheduler" in blueprint.present:
-                own = blueprint.class_of("scheduler").from_config(blueprint.config("scheduler"))
+    with reading.one_job(recipe, quiet=True):  # the generation gives the warnings
+        pictures = pictures_of(recipe)
+        if bool(recipe.ip_adapter) != bool(recipe.reference):
+            raise SettingError(
+                "`ip_adapter` and `reference`, its picture, need each other. Give both.",
+                field="ip_adapter" if recipe.ip_adapter else "reference",
+            )
+        spec = pipelines.read_spec(recipe.model, recipe.base, recipe.parts)
+        interface = interface_of(spec.empty_pipeline())
+        interface = interface.for_recipe(recipe, spec.family, spec.config, spec.components)
+        arguments.arguments_of(interface, [recipe], pictures)
+    for name in interface.unused(recipe, spec.denoisers):
+        spec.own.pop(name, None)  # MiniMax H3 has a second denoiser, for other tasks
+    adapters.check(recipe, spec, interface.cls)
+    own_guiders = guiders.of(interface.pipe)
+    own_guiders |= {name: spec.load(name) for name in guiders.NAMES if name in spec.components}
+    guiders.for_recipe(recipe, own_guiders)
+    for key, name in recipe.workflow.models().items() if recipe.workflow else ():
+        _check_workflow_model(name, f"{type(recipe.workflow).__name__}.{key}")
+    if recipe.scheduler:
+        with error_field("scheduler"), load_errors(recipe.model):
+            own = getattr(interface.pipe, "scheduler", None)  # some blocks make their own
+            own = spec.from_config("scheduler") if "scheduler" in spec.own else own
             overrides.scheduler_for(recipe.scheduler, own)
-        method, names = features.quantisation(recipe.quantize) if recipe.quantize else ("", [])
-        quantised = dict.fromkeys(names or blueprint.denoisers if method else (), method)
-        for name in quantised:
-            components.check_quantisable(name, blueprint.part(name), method)
+    quantised = _check_quantisation(recipe.quantize, spec) if recipe.quantize else {}
     switched = (recipe.cache, recipe.attention, recipe.guider)
     if stack or any(switched) or recipe.negative or recipe.strength:
-        _check_on(pipelines.empty_denoisers(blueprint), recipe, cls, blueprint.index, own_guiders)
-    return Checked(blueprint, cls, quantised)
+        _check_denoisers(recipe, spec.empty_denoisers(), interface, spec.config, own_guiders)
+    return CheckedJob(recipe, spec, interface, quantised)
 
 
-def _check_on(
-    models: Mapping[str, Denoiser],
+def _check_workflow_model(name: str, field: str) -> None:
+    try:
+        if isinstance(pipelines.read_spec(name), ModularSpec):
+            raise ModelError(f"{name} is modular, and workflows need classic pipelines. Name one.")
+    except ModelError as error:
+        error.field = field  # and not the recipe's own `model`
+        raise
+
+
+def _check_quantisation(text: str, spec: PipelineSpec) -> dict[str, str]:
+    """Return the quantisation method for each component that a recipe's `quantize` covers."""
+    method, names = features.quantisation(text)
+    with error_field("quantize"), load_errors(spec.name):
+        for name in names or spec.denoisers:
+            components.check_quantisable(name, spec.component(name), method)
+    return dict.fromkeys(names or spec.denoisers, method)
+
+
+def _check_denoisers(
     recipe: Recipe,
-    cls: Any,
+    models: Mapping[str, Denoiser],
+    interface: PipelineInterface,
     config: Mapping[str, Any],
     own_guiders: guiders.Guiders,
 ) -> None:
-    for model in map(compat.uncompiled, models.values()):
-        recipe = arguments.with_advice(recipe, arguments.checkpoint_of(recipe, model, config), cls)
-        arguments.check_effects(recipe, cls, family_of(type(model)))
-        if recipe.guider:
-            guiders.check_on(model, guiders.made(recipe, own_guiders)["guider"])
-    overrides.check(recipe, models, cls)
+    """Try the recipe's guider, cache, backend and processors on denoisers that need no weights."""
+    with contextlib.ExitStack() as undo:
+        for model in map(compat.uncompiled, models.values()):
+            recipe = arguments.with_advice(interface, recipe, model, config)
+            arguments.check_effects(interface, recipe, family_of(type(model)))
+            if recipe.guider:
+                guiders.check_fits(model, guiders.for_recipe(recipe, own_guiders)["guider"])
+            if recipe.cache:
+                overrides.enable_cache(undo, interface.pipe, model, recipe)
+        if recipe.attention:
+            overrides.set_attention(undo, models, recipe.attention)
     if models and (stack := stack_of(recipe)):
         placements = Stack(models, stack).placements
         if recipe.cache and (own := [x.name for x in placements if x.processor.runs_side_passes]):
             raise SettingError(
                 f"{own[0]} runs passes of its own, which the cache {recipe.cache} would answer "
-                "with what it kept of others. Leave one of them out."
+                "with what it kept of others. Leave one of them out.",
+                field="cache",
             )
 
 
-def _class_for(recipe: Recipe, cls: Any, family: Family, config: Mapping[str, Any]) -> Any:
-    arguments.check_runnable(cls)
-    if compat.is_modular(cls):  # its arguments choose among its blocks
-        if recipe.workflow:
-            check_classic(recipe.workflow, cls)
-        return cls
-    is_taken = recipe.control and arguments.control_argument(cls) == "image"
-    if _starts_from_image(recipe) and (is_taken or "image" not in arguments.parameters_of(cls)):
-        return class_from_picture(cls, family, config)
-    return cls
-
-
-def _starts_from_image(recipe: Recipe) -> bool:
-    return bool(recipe.image) and not recipe.workflow
-
-
 def load_for(
-    recipe: Recipe, device: str | None = None, offload: Any = None, compile: bool = False
+    job: CheckedJob | Recipe, device: str | None = None, offload: Any = None, compile: bool = False
 ) -> Any:
-    """The recipe's pipeline, with its adapters."""
-    target = devices.choose_device(device)
-    devices.check_offload(offload, target)
-    blueprint, cls, quantised = check(recipe)
-    devices.check_offload(offload, target, is_modular=bool(blueprint.modular))
-    pipe = pipelines.build(blueprint, target, recipe.dtype, quantised)
-    pipe = pipe if blueprint.modular or isinstance(pipe, cls) else twin(pipe, cls)
-    if recipe.loras:
-        loras.load(pipe, recipe.loras)
-    embeddings.load(pipe, recipe.embeddings)
-    if recipe.ip_adapter:
-        ip_adapter.load(pipe, recipe.ip_adapter)
+    """Load a job's pipeline with its adapters. A bare recipe is checked first."""
+    target = devices.choose_device(device, offload)
+    recipe, spec, interface, quantised = check(job) if isinstance(job, Recipe) else job
+    interface.check_offload(offload)
+    pipe = pipelines.build(spec, target, recipe.dtype, quantised)
+    pipe = pipe if isinstance(pipe, interface.cls) else twin(pipe, interface.cls)
+    adapters.load(pipe, recipe)
     may_group = not (recipe.workflow or any(x.runs_side_passes for x in recipe.processors))
-    devices.place(pipe, target, offload, blueprint.family.is_video, may_group)
+    devices.place(pipe, target, offload, spec.family.is_video, may_group)
     for model in denoisers_of(pipe).values() if compile else ():
         model.compile_repeated_blocks() if compat.has_repeated_blocks(model) else model.compile()
-    if blueprint.header:
-        _BASES[pipe] = blueprint.home.place
-    further_models(pipe, recipe, offload)
+    _LOADED[pipe] = _LoadedModel(spec.base_repo.repo if spec.header else None)
+    workflow_pipelines(pipe, recipe, offload)
     return pipe
 
 
 def base_of(pipe: Pipeline) -> str | None:
-    """The repository that `load_for` found for its single file."""
-    return _BASES.get(pipe)
+    """Return the base repository of a pipeline that `load_for` loaded from a single file."""
+    return _LOADED.get(pipe, _LoadedModel()).base_repo
 
 
 @contextlib.contextmanager
-def borrowing(pipe: Pipeline, recipe: Recipe) -> Iterator[Any]:
-    """A pipeline for the recipe from the user's own, which is left as it was found."""
-    if built_in := [name for name in _BUILT_IN if getattr(recipe, name)]:
+def adapted(pipe: Pipeline, recipe: Recipe) -> Iterator[Any]:
+    """Yield a pipeline for the recipe, made from the user's own, which is restored afterwards."""
+    for key in (key for key in _BUILD_SETTINGS if getattr(recipe, key)):
         raise SettingError(
-            f"`{built_in[0]}` says how to build a pipeline, and you gave one. Build it into yours "
-            "and take it out of the recipe, or leave `pipe` out."
+            f"`{key}` says how to build a pipeline, and you gave one. Build it into yours and take "
+            "it out of the recipe, or leave `pipe` out.",
+            field=key,
         )
-    is_modular = compat.is_modular(pipe)
-    cls = _class_for(recipe, pipe if is_modular else type(pipe), family_in(pipe), pipe.config)
-    if is_modular:
-        present = [name for name, part in pipe.components.items() if part is not None]
-        modular_calls.check_parts(pipe, recipe, present)
-    loras.check(recipe.loras, type(pipe) if is_modular else cls, [*denoisers_of(pipe)])
-    _check_on(denoisers_of(pipe), recipe, cls, pipe.config, guiders.of(pipe))
-    running = pipe if is_modular or isinstance(pipe, cls) else twin(pipe, cls)
-    if running is not pipe:
-        running.progress_bar = pipe.progress_bar
-    with loras.borrowed(running, recipe.loras):
-        yield running
+    present = [name for name, each in pipe.components.items() if each is not None]
+    interface = interface_of(pipe).for_recipe(recipe, family_in(pipe), pipe.config, present)
+    adapters.check_loras(recipe.loras, interface.cls, [*denoisers_of(pipe)])
+    _check_denoisers(recipe, denoisers_of(pipe), interface, pipe.config, guiders.of(pipe))
+    if not isinstance(own := pipe, interface.cls):
+        pipe = twin(own, interface.cls)
+        pipe.progress_bar = own.progress_bar
+    with adapters.temporary_loras(pipe, recipe.loras):
+        yield pipe
 
 
-def further_models(pipe: Pipeline, recipe: Recipe, offload: Any = None) -> dict[str, Any]:
-    """The pipelines that the workflow names, by setting. They last as long as `pipe`."""
+def workflow_pipelines(pipe: Pipeline, recipe: Recipe, offload: Any = None) -> dict[str, Any]:
+    """Return the further pipelines that a workflow names, by setting, loaded once for `pipe`."""
     if not (names := recipe.workflow and recipe.workflow.models()):
         return {}
-    loaded = _FURTHER.setdefault(pipe, {})
+    loaded = _LOADED.setdefault(pipe, _LoadedModel()).workflow_pipelines
     for name in set(names.values()) - loaded.keys():
         loaded[name] = pipelines.load(name, compat.execution_device(pipe), recipe.dtype, offload)
-    for each in loaded.values():
-        each.progress_bar = functools.partial(_progress_bar, weakref.ref(pipe))
+        # Front ends show progress and cancel through the main pipeline's bar.
+        loaded[name].progress_bar = functools.partial(_progress_bar_of, weakref.ref(pipe))
     return {key: loaded[name] for key, name in names.items()}
 
 
-def _progress_bar(of: "weakref.ref[Any]", *args: Any, **kwargs: Any) -> Any:
-    """The main pipeline's, by which front ends show progress and cancel."""
-    return cast(Any, of()).progress_bar(*args, **kwargs)
+def _progress_bar_of(pipe: weakref.ref[Any], *args: Any, **kwargs: Any) -> Any:
+    return cast(Any, pipe()).progress_bar(*args, **kwargs)
 
 
 def pipeline_key(recipe: Recipe) -> Hashable:
-    """Equal for recipes that can share what `load_for` returns."""
-    names = tuple((lora.name, lora.part) for lora in recipe.loras)
-    built = recipe.model_dump_json(include={"model", "dtype", *_BUILT_IN})
-    return built, names, _starts_from_image(recipe), bool(recipe.control)
+    """Return a key that is equal for recipes that can share what `load_for` returns."""
+    loras = tuple((lora.name, lora.part) for lora in recipe.loras)
+    built = recipe.model_dump_json(include={"model", "dtype", *_BUILD_SETTINGS})
+    return built, loras, bool(recipe.image and not recipe.workflow), bool(recipe.control)

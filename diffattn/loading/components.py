@@ -1,6 +1,9 @@
-"""Loading one part of a pipeline, which may be quantised."""
+"""Loading one component of a pipeline, which may be quantised."""
 
-from typing import Any
+import contextlib
+import logging
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import diffusers
 import torch
@@ -9,34 +12,78 @@ from safetensors.torch import load_file
 
 from diffattn.errors import SettingError
 from diffattn.families.published import PREFIX
-from diffattn.loading import quiet
-from diffattn.loading.stock import Part
+from diffattn.loading.sources import Source
+
+# diffusers logs these for every new guider, and for every block that an error passes through.
+_NOISY_MESSAGES = ("Guiders are currently an experimental", "Error in block")
+_NOISY_LOGGERS = ("guiders.guider_utils", "modular_pipelines.modular_pipeline")
 
 
-def check_quantisable(name: str, part: Part, method: str) -> None:
-    is_gguf = part.source.file and part.source.file.suffix.lower() == ".gguf"
-    if is_gguf or not issubclass(part.cls, torch.nn.Module):
+class Component(NamedTuple):
+    """The class of a pipeline's component, and where to load it from."""
+
+    cls: Any
+    source: Source
+    config_source: Source | None = None  # for a single file; with None, diffusers infers it
+    revision: str | None = None  # only a modular index states a revision or a variant
+    variant: str | None = None
+
+
+def stock_class(library: str, name: object) -> Any:
+    """Look up a class that a repository names, in diffusers or transformers and nowhere else."""
+    libraries = {"diffusers": diffusers, "transformers": transformers}
+    module = libraries.get(library) or getattr(diffusers.pipelines, library, None)
+    found = getattr(module, str(name), None) or getattr(
+        module, str(name).removesuffix("Fast"), None
+    )
+    if found is None and library != "transformers":  # diffusers maps transformers' old names
+        raise ValueError(f"{name} is not part of this diffusers, and downloaded code is not run")
+    return found or object
+
+
+@contextlib.contextmanager
+def quiet_diffusers() -> Iterator[None]:
+    """Hide diffusers' log messages about experimental guiders and about failing blocks."""
+
+    def keeps(record: logging.LogRecord) -> bool:
+        return not record.getMessage().lstrip().startswith(_NOISY_MESSAGES)
+
+    with contextlib.ExitStack() as undo:
+        for name in _NOISY_LOGGERS:
+            (logger := logging.getLogger(f"diffusers.{name}")).addFilter(keeps)
+            undo.callback(logger.removeFilter, keeps)
+        yield
+
+
+def check_quantisable(name: str, component: Component, method: str) -> None:
+    """Raise unless this machine can quantise the component by that method."""
+    is_gguf, is_diffusers = (
+        component.source.is_gguf,
+        issubclass(component.cls, diffusers.ModelMixin),
+    )
+    if is_gguf or not issubclass(component.cls, torch.nn.Module):
         cause = "is a GGUF file, which is quantised already" if is_gguf else "has no weights"
         raise SettingError(f"Cannot quantise {name} to {method}: it {cause}. Name others after @.")
     if method != "fp8":
         import bitsandbytes  # noqa: F401
 
-        if issubclass(part.cls, diffusers.ModelMixin) and not torch.accelerator.is_available():
+        if is_diffusers and not torch.accelerator.is_available():
             raise SettingError(f"diffusers needs a GPU to quantise {name} to {method}. Use fp8.")
-    elif not issubclass(part.cls, diffusers.ModelMixin):
+    elif not is_diffusers:
         raise SettingError(
             f"fp8 is for diffusers' own models, and {name} is none. Use int8 or nf4."
         )
 
 
-def load(part: Part, dtype: torch.dtype, quantisation: str | None = None) -> Any:
-    cls, source, _, revision, variant = part
-    place = {"subfolder": source.subfolder, "revision": revision}
+def load(component: Component, dtype: torch.dtype, quantisation: str | None = None) -> Any:
+    """Load a model, tokenizer, scheduler or guider, without pickles or downloaded code."""
+    cls, source = component.cls, component.source
+    where = {"subfolder": source.subfolder, "revision": component.revision}
     if issubclass(cls, diffusers.SchedulerMixin | diffusers.BaseGuidance):
-        with quiet.new_guiders():
-            return cls.from_pretrained(source.place, **place)
+        with quiet_diffusers():
+            return cls.from_pretrained(source.repo, **where)
     if not issubclass(cls, torch.nn.Module):
-        return cls.from_pretrained(source.place, trust_remote_code=False, **place)
+        return cls.from_pretrained(source.repo, trust_remote_code=False, **where)
     library = diffusers if issubclass(cls, diffusers.ModelMixin) else transformers
     options: dict[str, Any] = {"dtype": dtype}
     if quantisation in ("nf4", "fp4"):
@@ -46,11 +93,12 @@ def load(part: Part, dtype: torch.dtype, quantisation: str | None = None) -> Any
     elif quantisation == "int8":
         options["quantization_config"] = library.BitsAndBytesConfig(load_in_8bit=True)
     if source.file is None:
-        place["variant"] = variant or source.variant()
+        where["variant"] = component.variant or source.variant()
         options |= {"trust_remote_code": False} if library is transformers else {}
-        model = cls.from_pretrained(source.place, use_safetensors=True, **place, **options)
+        model = cls.from_pretrained(source.repo, use_safetensors=True, **where, **options)
     else:
-        model = (_own_file if library is diffusers else _encoder_file)(part, options)
+        from_file = _diffusers_file if library is diffusers else _transformers_file
+        model = from_file(cls, source, component.config_source, options)
     if quantisation == "fp8":
         model.enable_layerwise_casting(torch.float8_e4m3fn, dtype)
     elif quantisation in ("nf4", "fp4"):
@@ -58,32 +106,26 @@ def load(part: Part, dtype: torch.dtype, quantisation: str | None = None) -> Any
     return model
 
 
-def _own_file(part: Part, options: dict[str, Any]) -> Any:
-    cls, source, config, *_ = part
-    assert source.file
+def _diffusers_file(cls: Any, source: Any, config: Any, options: dict[str, Any]) -> Any:
     weights: Any = str(source.file)
-    if source.file.suffix.lower() == ".gguf":
+    if source.is_gguf:
         options["quantization_config"] = diffusers.GGUFQuantizationConfig(options["dtype"])
-    elif "Transformer" in cls.__name__:  # not all of their converters take it off
+    elif "Transformer" in cls.__name__:  # not all of their converters remove the prefix
         weights = {key.removeprefix(PREFIX): x for key, x in load_file(weights).items()}
     if config:
-        options |= {"config": config.place, "subfolder": config.subfolder or None}
+        options |= {"config": config.repo, "subfolder": config.subfolder or None}
     try:
         return cls.from_single_file(weights, **options)
     except (NotImplementedError, KeyError) as error:  # the first is torch's for weights not loaded
         raise ValueError(f"it lacks some weights of {cls.__name__}") from error
 
 
-def _encoder_file(part: Part, options: dict[str, Any]) -> Any:
-    cls, source, home, *_ = part
-    assert source.file
-    assert home
-    options["config"] = cls.config_class.from_pretrained(home.place, subfolder=home.subfolder)
-    is_gguf = source.file.suffix.lower() == ".gguf"
-    weights = {"gguf_file": source.file.name} if is_gguf else {"state_dict": load_file(source.file)}
-    model, found = cls.from_pretrained(
-        source.file.parent if is_gguf else None, output_loading_info=True, **weights, **options
-    )
+def _transformers_file(cls: Any, source: Any, config: Any, options: dict[str, Any]) -> Any:
+    options["config"] = cls.config_class.from_pretrained(config.repo, subfolder=config.subfolder)
+    file = source.file
+    options |= {"gguf_file": file.name} if source.is_gguf else {"state_dict": load_file(file)}
+    folder = file.parent if source.is_gguf else None
+    model, found = cls.from_pretrained(folder, output_loading_info=True, **options)
     if found["missing_keys"]:
         raise ValueError(f"it lacks some weights of {cls.__name__}")
     return model

@@ -1,13 +1,18 @@
-"""Choosing a device, a dtype and how much to offload."""
+"""Choosing a device, a dtype and how much to offload, and recovering when memory runs out."""
 
-from collections.abc import Mapping
-from typing import Literal, get_args
+import contextlib
+import functools
+import gc
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, get_args
 
 import psutil
 import torch
 
-from diffattn import compat
-from diffattn.errors import SettingError, suggest
+from diffattn.errors import ModelError, SettingError, suggest
+from diffattn.hooks import around
+from diffattn.loading.interface import interface_of
 from diffattn.protocols import Pipeline
 
 Offload = Literal["none", "model", "group", "sequential"]
@@ -16,21 +21,19 @@ GIB = 2**30
 # Kept free beside the weights, for activations and for decoding.
 PICTURE_HEADROOM, VIDEO_HEADROOM = 4 * GIB, 10 * GIB
 ENCODER_HEADROOM = GIB  # a text's activations are few
+# What a CPU, MPS or a CUDA library says in a plain RuntimeError.
+_NO_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "alloc_failed")
 
 
-def choose_device(name: str | torch.device | None) -> torch.device:
-    if name is None:
-        return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+def choose_device(name: str | torch.device | None, offload: str | None = None) -> torch.device:
+    """Return the named device, or else the best one. Raise if it cannot offload as asked."""
+    device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
     try:
-        return torch.empty(0, device=name).device
+        device = device if name is None else torch.empty(0, device=name).device
     except (RuntimeError, AssertionError, ImportError):
         raise SettingError(
-            f"The device {name!r} is unknown or not available here. "
-            f"Leave it out to use {choose_device(None)}."
+            f"The device {name!r} is unknown or not available here. Leave it out to use {device}."
         ) from None
-
-
-def check_offload(offload: str | None, device: torch.device, is_modular: bool = False) -> None:
     if offload not in (None, *get_args(Offload)):
         raise SettingError(
             f"There is no offload mode {offload!r}. {suggest(str(offload), get_args(Offload))}"
@@ -39,24 +42,22 @@ def check_offload(offload: str | None, device: torch.device, is_modular: bool = 
         raise SettingError(
             "Offloading moves weights off a GPU, and the device is the CPU. Leave it out."
         )
-    if is_modular and offload == "sequential":
-        raise SettingError("A modular pipeline has no sequential offloading. Use group.")
+    return device
 
 
-def native(dtype: torch.dtype, device: torch.device) -> torch.dtype:
-    """Cards before Ampere only emulate bfloat16."""
+def native_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
+    """Return `dtype`, or float16 in place of a bfloat16 that the GPU would only emulate."""
     if dtype == torch.bfloat16 and device.type == "cuda" and torch.cuda.is_available():
         with torch.cuda.device(device):
-            return (
-                dtype if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
-            )
+            if not torch.cuda.is_bf16_supported(including_emulation=False):
+                return torch.float16
     return dtype
 
 
 def choose_offload(
     sizes: Mapping[str, int], free: int, headroom: int, spare_ram: int = 0
 ) -> Offload:
-    """The fastest mode that fits, given the bytes of each of the pipeline's models."""
+    """Return the fastest mode that fits, given the bytes of each of the pipeline's models."""
     if sum(sizes.values()) + headroom <= free:
         return "none"
     needs = (
@@ -75,7 +76,10 @@ def place(
     is_video: bool,
     may_group: bool = False,
 ) -> None:
-    """`may_group` if nothing will ask for gradients, which group offloading bars."""
+    """Move a pipeline to a device, by default with the least offloading that fits.
+
+    Group offloading bars gradients, so it is chosen by default only if `may_group`.
+    """
     if offload is None and device.type == "cuda":
         models = {name: x for name, x in pipe.components.items() if isinstance(x, torch.nn.Module)}
         weights = {name: [*model.parameters()] for name, model in models.items()}
@@ -87,36 +91,45 @@ def place(
     if offload in (None, "none"):
         pipe.to(device)
         return
-    if compat.is_modular(pipe):
-        _offload_modular(pipe, device, str(offload))
-    elif offload == "group":
-        pipe.enable_group_offload(
-            device, offload_type="leaf_level", use_stream=device.type == "cuda"
-        )
-    else:
-        getattr(pipe, f"enable_{offload}_cpu_offload")(device=device)
+    interface_of(pipe).offload(device, str(offload))
     if is_video:  # where the weights are a squeeze, decoding a whole clip at once is too
         pipe.vae.enable_tiling()
 
 
-def _offload_modular(pipe: Pipeline, device: torch.device, offload: str) -> None:
-    """Where sequential offloading would be chosen, groups without streams need as little."""
-    from diffusers import ComponentsManager
-    from diffusers.hooks import apply_group_offloading
-
-    models = {name: x for name, x in pipe.components.items() if isinstance(x, torch.nn.Module)}
-    if offload == "model":
-        manager = ComponentsManager()
-        for name, model in models.items():
-            manager.add(name, model)
-        manager.enable_auto_cpu_offload(device)
-        return
-    use_stream = offload == "group" and device.type == "cuda"
-    for model in models.values():
-        apply_group_offloading(model, device, offload_type="leaf_level", use_stream=use_stream)
+def is_out_of_memory(error: BaseException) -> bool:
+    is_typed = isinstance(error, MemoryError | torch.OutOfMemoryError)
+    return is_typed or any(words in str(error).lower() for words in _NO_MEMORY)
 
 
-def release(pipe: Pipeline) -> None:
-    """After a failed call, offload what it left on the device. A modular one does so as it goes."""
-    if not compat.is_modular(pipe):
-        pipe.maybe_free_model_hooks()
+def free_memory() -> None:
+    gc.collect()
+    if torch.accelerator.is_available():
+        torch.get_device_module().empty_cache()
+
+
+def guarded_decoding(pipe: Pipeline) -> contextlib.AbstractContextManager[None]:
+    """Make the VAE refuse latents that overflowed, and retry in tiles if memory runs out."""
+    if not hasattr(vae := getattr(pipe, "vae", None), "decode"):
+        return contextlib.nullcontext()
+    return around(vae, "decode", functools.partial(_guarded_decode, vae))
+
+
+def _guarded_decode(vae: Any, decode: Callable[..., Any], z: Any, *args: Any, **kwargs: Any) -> Any:
+    if not z.isfinite().all():
+        raise ModelError(
+            "The model's numbers overflowed, so the picture would be black. Use the dtype bfloat16 "
+            "or float32, or milder settings."
+        )
+    try:
+        return decode(z, *args, **kwargs)
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error) or getattr(vae, "use_tiling", True):
+            raise
+    free_memory()  # only here has the traceback let go of the tensors
+    warnings.warn("Decoding ran out of memory, so it is done again in tiles.", stacklevel=2)
+    with contextlib.ExitStack() as undo:
+        for switch in ("use_tiling", "use_slicing"):
+            undo.callback(setattr, vae, switch, getattr(vae, switch, False))
+        vae.enable_tiling()
+        vae.enable_slicing()
+        return decode(z, *args, **kwargs)

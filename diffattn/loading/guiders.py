@@ -1,4 +1,4 @@
-"""A recipe's guidance, where a pipeline takes it from a guider and not from its call."""
+"""Applying a recipe's guidance to pipelines that take it from a guider, not from their call."""
 
 import contextlib
 import copy
@@ -9,9 +9,9 @@ from typing import Any
 import diffusers
 
 from diffattn import compat
-from diffattn.errors import ModelError, SettingError
+from diffattn.errors import ModelError, SettingError, error_field
 from diffattn.families import denoisers_of
-from diffattn.loading import quiet
+from diffattn.loading.components import quiet_diffusers
 from diffattn.protocols import Denoiser
 from diffattn.recipe import features
 from diffattn.recipe.model import Recipe
@@ -28,14 +28,8 @@ Guiders = Mapping[str, Any]
 
 
 def of(pipe: Any) -> dict[str, Any]:
+    """Return a pipeline's guiders, by name."""
     return {name: x for name in NAMES if (x := getattr(pipe, name, None)) is not None}
-
-
-def names_in(pipe: Any) -> list[str]:
-    """`pipe` may be a class."""
-    if isinstance(pipe, type):
-        return [name for name in NAMES if name in inspect.signature(pipe).parameters]
-    return [*of(pipe)]
 
 
 def _scale(guider: Any) -> float | None:
@@ -43,16 +37,17 @@ def _scale(guider: Any) -> float | None:
 
 
 def with_defaults(recipe: Recipe, own: Guiders) -> Recipe:
-    """With every scale that will be used, since a replay's `guidance` would move the followers."""
-    scales = {name: _scale(each) for name, each in made(recipe, own).items()}
+    """Return the recipe with the scale of every guider filled in, so that it replays exactly."""
+    scales = {name: _scale(each) for name, each in for_recipe(recipe, own).items()}
     if recipe.guidance is not None or scales.get("guider") is None:
         return recipe
     further = {SCALES[name]: x for name in _FOLLOWERS if (x := scales.get(name)) is not None}
     return recipe.changed(guidance=scales["guider"], args=further | recipe.args)
 
 
-def made(recipe: Recipe, own: Guiders) -> dict[str, Any]:
-    """New ones for a run. A used guider remembers its last step, which misleads the next call."""
+@error_field("guider")
+def for_recipe(recipe: Recipe, own: Guiders) -> dict[str, Any]:
+    """Return fresh guiders for one generation, since a used guider remembers its last step."""
     if "guider" not in own:
         if recipe.guider:
             raise ModelError(
@@ -63,18 +58,20 @@ def made(recipe: Recipe, own: Guiders) -> dict[str, Any]:
     for name, each in own.items():
         follows = name in ("guider", *_FOLLOWERS)
         if follows and recipe.guider:
-            guiders[name] = _named(recipe.guider, each)
+            guiders[name] = _make_guider(recipe.guider, each)
         else:
             guiders[name] = copy.copy(each)
             guiders[name].set_state(None, None, None)
         scale = recipe.args.get(SCALES.get(name, ""), recipe.guidance if follows else None)
         if scale is not None:
-            _set_scale(guiders[name], scale)
-    _check_effects(recipe, guiders)
+            with error_field("args" if SCALES.get(name) in recipe.args else "guidance"):
+                _set_scale(guiders[name], scale)
+    if recipe.negative and not any(map(_is_guiding, guiders.values())):
+        raise unguided_error(_unguided_scale(guiders["guider"]))
     return guiders
 
 
-def _named(text: str, own: Any) -> Any:
+def _make_guider(text: str, own: Any) -> Any:
     cls, settings = features.guider(text)
     cls = cls or type(own)
     if len({each.__name__ == "LTX2Guidance" for each in (cls, type(own))}) > 1:
@@ -88,12 +85,11 @@ def _named(text: str, own: Any) -> Any:
     kept = {**(own.config if cls is type(own) else {}), **kept, "enabled": True}
     known = inspect.signature(cls.__init__).parameters
     for key, value in settings.items():
-        if isinstance(usual := known[key].default, int | float) and not isinstance(
-            value, int | float
-        ):
+        usual = known[key].default
+        if isinstance(usual, int | float) and not isinstance(value, int | float):
             raise SettingError(f"The guider's {key} cannot be {value!r}. By default it is {usual}.")
     try:
-        with quiet.new_guiders():
+        with quiet_diffusers():
             new = cls(**{k: x for k, x in kept.items() if k in known and x is not None} | settings)
     except (TypeError, ValueError, AttributeError, ImportError) as error:
         raise SettingError(f"Cannot make the guider {text!r}: {error}") from None
@@ -105,12 +101,12 @@ def _named(text: str, own: Any) -> Any:
 
 
 def _layer_configs(guider: Any) -> list[Any]:
-    """Those that say which layers it perturbs."""
+    """Return the configurations that say which layers a guider perturbs."""
     lists = (each for each in vars(guider).values() if isinstance(each, list))
     return [x for each in lists for x in each if hasattr(x, "indices")]
 
 
-def _neutral(guider: Any) -> int:
+def _unguided_scale(guider: Any) -> int:
     return 0 if getattr(guider, "use_original_formulation", False) else 1
 
 
@@ -124,23 +120,26 @@ def _set_scale(guider: Any, scale: Any) -> None:
         raise SettingError(f"A guider's scale should be a number, not {scale!r}.")
     if scale != _scale(guider):
         # To classic pipelines 0 means unguided. A guider would follow the negative prompt alone.
-        guider.guidance_scale = max(scale, _neutral(guider))
+        guider.guidance_scale = max(scale, _unguided_scale(guider))
         guider.enable()
 
 
-def _check_effects(recipe: Recipe, guiders: Guiders) -> None:
-    if recipe.negative and not any(
-        each.get_state()["enabled"] and getattr(each, "guidance_scale", None) != _neutral(each)
-        for each in guiders.values()
-    ):
-        raise SettingError(
-            "A negative prompt has no effect without guidance above "
-            f"{_neutral(guiders['guider'])}. Raise that, or drop it."
-        )
+def _is_guiding(guider: Any) -> bool:
+    scale = getattr(guider, "guidance_scale", None)
+    return guider.get_state()["enabled"] and scale != _unguided_scale(guider)
 
 
-def check_on(model: Denoiser, guider: Any) -> None:
-    """Let it perturb its layers and restore them, for which the denoiser needs no weights."""
+def unguided_error(scale: float) -> SettingError:
+    """Return the error for a negative prompt whose guidance is not above `scale`."""
+    return SettingError(
+        f"A negative prompt has no effect without guidance above {scale}. Raise that, or drop it.",
+        field="negative",
+    )
+
+
+@error_field("guider")
+def check_fits(model: Denoiser, guider: Any) -> None:
+    """Raise unless the guider can perturb its layers of the denoiser, which needs no weights."""
     trial, counts = copy.copy(guider), {len(compat.model_hooks(model))}
     try:
         for _ in range(trial.num_conditions):
@@ -160,20 +159,21 @@ def check_on(model: Denoiser, guider: Any) -> None:
         )
 
 
-def _runnable(pipe: Any, guider: Any) -> Any:
-    """Some blocks fail without a negative prompt. This asks for one, and guides in no step."""
+def _with_negative_branch(pipe: Any, guider: Any) -> Any:
+    """Return the guider, or an idle one with a negative branch where blocks fail without that."""
     if not type(pipe).__name__.startswith(("Wan", "LTXModular")) or guider.num_conditions > 1:
         return guider
-    with quiet.new_guiders():
+    with quiet_diffusers():
         return diffusers.ClassifierFreeGuidance(stop=0.0)
 
 
 @contextlib.contextmanager
 def switched(pipe: Any, recipe: Recipe) -> Iterator[None]:
+    """Give the pipeline the recipe's guiders, and restore its own afterwards."""
     with contextlib.ExitStack() as undo:
-        for name, guider in made(recipe, of(pipe)).items():
+        for name, guider in for_recipe(recipe, of(pipe)).items():
             undo.callback(setattr, pipe, name, getattr(pipe, name))
-            setattr(pipe, name, _runnable(pipe, guider))
+            setattr(pipe, name, _with_negative_branch(pipe, guider))
         try:
             yield
         except BaseException:  # in a perturbed pass, whose hooks would stay on the denoiser

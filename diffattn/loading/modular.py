@@ -1,13 +1,13 @@
-"""A modular repository's index.
+"""What a modular pipeline is made of, read from its repository's index.
 
 diffusers' own loader imports whichever library the index names, falls back on pickles, and only
-logs a part that fails. So the index is read here, and diffusers is handed finished parts.
+logs a component that fails. So the index is read here, and diffusers is given loaded components.
 """
 
 import contextlib
+import functools
 import re
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +15,9 @@ import diffusers
 import transformers
 
 from diffattn import compat
-from diffattn.loading import quiet
+from diffattn.loading.components import Component, quiet_diffusers, stock_class
 from diffattn.loading.sources import PICKLES, WEIGHTS, Source
-from diffattn.loading.stock import Part, stock_class
+from diffattn.loading.spec import Dtypes, PipelineSpec
 
 INDEX, BLOCKS = "modular_model_index.json", "modular_config.json"
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
@@ -28,52 +28,66 @@ _REMEDY = (
 )
 
 
-@dataclass
-class Modular:
-    cls: Any
-    blocks: Any  # their class
-    home: Source
-    settings: dict[str, Any]
-    parts: dict[str, Part]  # those that the index locates
+class ModularSpec(PipelineSpec):
+    """The spec of a modular pipeline, whose blocks say which components it can use."""
+
+    blocks_class: Any
 
     @classmethod
-    def of(cls, home: Source, left_out: Collection[str] = ()) -> "Modular | None":
-        """None if the repository is not modular."""
-        if "auto_map" in (_json(home, BLOCKS) or {}):
+    def read(cls, name: str, repo: Source, left_out: Collection[str] = ()) -> "ModularSpec | None":
+        """Read a repository's modular index, or return None if it has none."""
+        if "auto_map" in (_json(repo, BLOCKS) or {}):
             raise ValueError(
                 f"its blocks are code of its own, and downloaded code is not run. {_REMEDY}"
             )
-        if (index := _json(home, INDEX)) is None:
+        if (index := _json(repo, INDEX)) is None:
             return None
-        pipeline = _subclass(compat.class_name(index), diffusers.ModularPipeline)
-        blocks = _blocks_class(compat.blocks_name(index), pipeline)
-        entries = {name: x for name, x in index.items() if _is_entry(x)}
-        # A list for a part's name would have diffusers import what it says.
-        known = {each.name for each in blocks().expected_configs}
-        made = cls(pipeline, blocks, home, {k: x for k, x in index.items() if k in known}, {})
-        for name in made.places.keys() & entries.keys() - {*left_out}:
-            if part := _located(home, name, *entries[name]):
-                made.parts[name] = part
-        made.parts = dict(sorted(made.parts.items()))
-        return made
+        spec = cls(name, repo, {}, {})
+        spec.cls = _subclass(compat.class_name(index), diffusers.ModularPipeline)
+        spec.blocks_class = _blocks_class(compat.blocks_name(index), spec.cls)
+        blocks = spec.blocks_class()
+        # Only settings are passed on: diffusers would import what a component's entry names.
+        spec.config = {x.name: index[x.name] for x in blocks.expected_configs if x.name in index}
+        for key in sorted({each.name for each in blocks.expected_components} - {*left_out}):
+            if _is_entry(index.get(key)) and (component := _component(repo, key, *index[key])):
+                spec.own[key] = component
+        return spec
 
-    @property
-    def places(self) -> dict[str, Any]:
-        """The parts that its blocks can use, each with the class that they expect."""
-        return {each.name: each.type_hint for each in self.blocks().expected_components}
+    @functools.cached_property
+    def replaceable(self) -> dict[str, Any]:
+        expected = {each.name: each.type_hint for each in self.blocks_class().expected_components}
+        # The other components are made from settings.
+        loaded = {*self._pipeline_with(expected).pretrained_component_names, *self.own}
+        return {name: cls for name, cls in expected.items() if name in loaded - {"scheduler"}}
 
-    def empty(self, present: Collection[str]) -> Any:
-        """The pipeline without its parts. Unlike its class, it knows the arguments of its call."""
-        blocks = self.blocks()
-        if "prompt_upsampler" not in present:  # a language model that rewrites the prompt
+    def empty_pipeline(self) -> Any:
+        """Return the pipeline without components, since its class does not tell its arguments."""
+        return self._pipeline_with(self.components)
+
+    def _pipeline_with(self, names: Collection[str]) -> Any:
+        blocks = self.blocks_class()
+        if "prompt_upsampler" not in names:  # a language model that rewrites the prompt
             blocks.sub_blocks.pop("prompt_upsampler", None)
-        with quiet.new_guiders():
-            return self.cls(blocks, self.home.place, modular_config_dict=self.settings)
+        with quiet_diffusers():
+            return self.cls(blocks, self.base_repo.repo, modular_config_dict=self.config)
+
+    def build(self, dtypes: Dtypes, quantised: Mapping[str, str]) -> Any:
+        pipe = self.empty_pipeline()
+        # A block that is left out takes its other components along.
+        used = [name for name in self.own if name in pipe.component_names]
+        pipe.update_components(**self._load_separately(used, dtypes, quantised))
+        return pipe
+
+    def use_whole_file(self, file: Path) -> None:
+        raise ValueError("a modular base takes a file that holds a denoiser alone")
+
+    def check_optional(self, name: str) -> None:
+        self.check_replaceable(name)
 
 
 def _json(source: Source, name: str) -> dict[str, Any] | None:
     with contextlib.suppress(OSError):
-        if isinstance(found := source.json(name), dict):
+        if isinstance(found := source.read_json(name), dict):
             return found
         raise ValueError(f"its {name} holds no table")
     return None
@@ -89,7 +103,7 @@ def _subclass(name: object, base: type) -> Any:
 
 
 def _blocks_class(name: str | None, pipeline: Any) -> Any:
-    """Blocks that were put together by hand are saved under the name of an empty container."""
+    # Blocks that were put together by hand are saved under the name of an empty container.
     for each in filter(None, (name, pipeline.default_blocks_name)):
         if getattr(found := _subclass(each, diffusers.ModularPipelineBlocks), "block_classes", ()):
             return found
@@ -100,48 +114,48 @@ def _is_entry(value: Any) -> bool:
     return isinstance(value, list) and len(value) == 3 and isinstance(value[2], dict)
 
 
-def _located(
-    home: Source, name: str, library: Any, kind: Any, spec: Mapping[str, Any]
-) -> Part | None:
-    place = spec.get("pretrained_model_name_or_path") or spec.get("repo")
-    if not (place or library):
+def _component(
+    repo: Source, name: str, library: Any, kind: Any, entry: Mapping[str, Any]
+) -> Component | None:
+    """Return the component that an entry of the index describes, or None for an empty entry."""
+    stated = entry.get("pretrained_model_name_or_path") or entry.get("repo")
+    if not (stated or library):
         return None
-    own = home.below((spec.get("subfolder") or "") if place else name)
-    if not isinstance(place, str) or place == home.place or _lies_in(own):
-        source = own
-    elif Path(place).suffix.lower() in (*WEIGHTS, *PICKLES):
-        raise ValueError(f"its {name} is the file {place}. Save that part as a folder")
-    elif _HUB_ID.fullmatch(place) or (Path(home.place).is_dir() and Path(place).is_dir()):
-        source = own._replace(place=place)
-    else:  # the folder that it was saved in, on another machine
-        source = own
-    library, kind = (library, kind) if library else spec.get("type_hint") or (None, None)
-    revision = spec.get("revision") if source.place == place else None
-    return Part(_class_of(name, library, kind, source), source, None, revision, spec.get("variant"))
+    source = repo.child((entry.get("subfolder") or "") if stated else name)
+    if isinstance(stated, str) and stated != repo.repo and not _has_local_copy(source):
+        if Path(stated).suffix.lower() in (*WEIGHTS, *PICKLES):
+            raise ValueError(f"its {name} is the file {stated}. Save that part as a folder")
+        # Anything else is the folder that it was saved in, on another machine.
+        if _HUB_ID.fullmatch(stated) or (Path(repo.repo).is_dir() and Path(stated).is_dir()):
+            source = source._replace(repo=stated)
+    library, kind = (library, kind) if library else entry.get("type_hint") or (None, None)
+    revision = entry.get("revision") if source.repo == stated else None
+    cls = _class_of(name, library, kind, source)
+    return Component(cls, source, None, revision, entry.get("variant"))
 
 
-def _lies_in(source: Source) -> bool:
-    """A copy of a repository still names the original. It may have a model's config.json alone."""
-    folder = Path(source.place, source.subfolder)
+def _has_local_copy(source: Source) -> bool:
+    """Return whether the folder holds more than a config.json, as in a downloaded repository."""
+    folder = Path(source.repo, source.subfolder)
     return bool(source.subfolder) and any(x.name != "config.json" for x in folder.glob("*"))
 
 
 def _class_of(name: str, library: Any, kind: Any, source: Source) -> Any:
     if not kind or str(kind).startswith("AutoModel"):  # it would follow `auto_map`
-        config = source.json("config.json")
+        config = source.read_json("config.json")
         library = "diffusers" if compat.class_name(config) else "transformers"
         kind = compat.class_name(config) or next(iter(config.get("architectures") or ()), None)
     try:
         found = stock_class(str(library), kind)
     except ValueError:
         found = object
-    weighty = (diffusers.ModelMixin, transformers.PreTrainedModel)
-    light = (diffusers.SchedulerMixin, diffusers.BaseGuidance)
+    models = (diffusers.ModelMixin, transformers.PreTrainedModel)
+    weightless = (diffusers.SchedulerMixin, diffusers.BaseGuidance)
     if isinstance(found, type) and found is not object:
         # The stand-in for a class whose package is missing raises here, and names that package.
         is_loadable = hasattr(found, "from_pretrained")
-        is_light = library == "transformers" and _WITHOUT_WEIGHTS.search(str(kind))
-        if is_loadable and (is_light or issubclass(found, weighty + light)):
+        is_preprocessor = library == "transformers" and _WITHOUT_WEIGHTS.search(str(kind))
+        if is_loadable and (is_preprocessor or issubclass(found, models + weightless)):
             return found
     raise ValueError(
         f"its {name} is {library}.{kind}, which is no part that this diffusers or transformers "

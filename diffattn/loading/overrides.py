@@ -1,4 +1,4 @@
-"""What a recipe switches on for one run, and then off: scheduler, guider, cache and the like."""
+"""Switching a recipe's scheduler, guiders, cache and attention backend on for one generation."""
 
 import contextlib
 import copy
@@ -10,14 +10,14 @@ import diffusers
 import torch
 
 from diffattn import compat
-from diffattn.errors import ModelError, SettingError
+from diffattn.errors import ModelError, SettingError, error_field
 from diffattn.families import denoisers_of
 from diffattn.loading import guiders
 from diffattn.protocols import Denoiser, Pipeline, Scheduler
 from diffattn.recipe import features
 from diffattn.recipe.model import Recipe
 
-_FOR_FLOW = {
+_FLOW_VERSIONS = {
     diffusers.EulerDiscreteScheduler: diffusers.FlowMatchEulerDiscreteScheduler,
     diffusers.HeunDiscreteScheduler: diffusers.FlowMatchHeunDiscreteScheduler,
     diffusers.LCMScheduler: diffusers.FlowMatchLCMScheduler,
@@ -25,7 +25,7 @@ _FOR_FLOW = {
 
 
 def _require_prediction(scheduler: Any, kind: str) -> None:
-    """Schedulers say only in a step which kinds of prediction they take."""
+    """Raise unless the scheduler takes this `prediction_type`, which only a trial step shows."""
     takes_it = scheduler.config.get("prediction_type", "epsilon") == kind
     if takes_it and kind != "epsilon":
         trial, x = scheduler.from_config(scheduler.config), torch.ones(1, 1, 2, 2)
@@ -44,14 +44,15 @@ def _require_prediction(scheduler: Any, kind: str) -> None:
         )
 
 
+@error_field("scheduler")
 def scheduler_for(text: str, own: Scheduler | None) -> Any:
-    """From the model's own configuration."""
+    """Build the scheduler that `text` names, starting from the configuration of the model's own."""
     if own is None:
         raise ModelError("This pipeline has no scheduler to replace. Leave it out.")
     cls, settings = features.scheduler(text)
     cls, config = cls or cast(Any, type(own)), compat.stated_settings(own.config)
     if is_flow := _is_flow(type(own), config):
-        cls = _FOR_FLOW.get(cls, cls)
+        cls = _FLOW_VERSIONS.get(cls, cls)
     known = inspect.signature(cls.__init__).parameters
     if "shift" in settings and "flow_shift" in known:
         settings["flow_shift"] = settings.pop("shift")
@@ -71,37 +72,28 @@ def scheduler_for(text: str, own: Scheduler | None) -> Any:
             f'flow. Choose Euler, UniPC or "DPM++ 2M".'
         )
     try:
-        made = cls(**{k: x for k, x in config.items() if k in known} | settings)
-        if not made.config.get("use_dynamic_shifting"):
-            made.from_config(made.config).set_timesteps(2)  # some values are read only here
+        new = cls(**{k: x for k, x in config.items() if k in known} | settings)
+        if not new.config.get("use_dynamic_shifting"):
+            new.from_config(new.config).set_timesteps(2)  # some values are read only here
     except (TypeError, ValueError, NotImplementedError, ImportError) as error:
         raise SettingError(f"Cannot make the scheduler {text!r}: {error}") from None
     if not is_flow:
-        _require_prediction(made, (config | settings).get("prediction_type", "epsilon"))
-    if settings.keys() & {"shift", "flow_shift"} and made.config.get("use_dynamic_shifting"):
+        _require_prediction(new, (config | settings).get("prediction_type", "epsilon"))
+    if settings.keys() & {"shift", "flow_shift"} and new.config.get("use_dynamic_shifting"):
         raise SettingError(
             "This model shifts its timesteps by the picture's size, so `shift` would do nothing. "
             "Add use_dynamic_shifting=false."
         )
-    return made
+    return new
 
 
 def _is_flow(cls: type, config: Mapping[str, Any]) -> bool:
     return hasattr(cls, "scale_noise") or bool(config.get("use_flow_sigmas"))
 
 
-def check(recipe: Recipe, models: Mapping[str, Denoiser], pipeline: Any) -> None:
-    """By switching them on and off, for which the denoisers need no weights."""
-    for model in models.values() if recipe.cache else ():
-        with _cache(pipeline, model, recipe):
-            pass
-    if recipe.attention:
-        with _attention(models, recipe.attention):
-            pass
-
-
 @contextlib.contextmanager
 def switched(pipe: Pipeline, recipe: Recipe) -> Iterator[None]:
+    """Apply the recipe's features of diffusers to the pipeline, and restore it afterwards."""
     with contextlib.ExitStack() as undo:
         undo.enter_context(guiders.switched(pipe, recipe))
         if recipe.scheduler:
@@ -109,9 +101,9 @@ def switched(pipe: Pipeline, recipe: Recipe) -> Iterator[None]:
             undo.callback(setattr, pipe, "scheduler", pipe.scheduler)
             pipe.scheduler = scheduler
         if recipe.attention:
-            undo.enter_context(_attention(denoisers_of(pipe), recipe.attention))
+            set_attention(undo, denoisers_of(pipe), recipe.attention)
         for model in denoisers_of(pipe).values() if recipe.cache else ():
-            undo.enter_context(_cache(pipe, model, recipe))
+            enable_cache(undo, pipe, model, recipe)
         if recipe.reference:
             for layer in (x for model in denoisers_of(pipe).values() for x in model.modules()):
                 if scale := getattr(getattr(layer, "processor", None), "scale", None):
@@ -120,24 +112,21 @@ def switched(pipe: Pipeline, recipe: Recipe) -> Iterator[None]:
         yield
 
 
-@contextlib.contextmanager
-def _attention(models: Mapping[str, Denoiser], text: str) -> Iterator[None]:
-    with contextlib.ExitStack() as undo:
-        try:
-            backend = compat.attention_backend([*models.values()], features.attention(text))
-            layers = undo.enter_context(backend)
-        except (RuntimeError, ImportError) as error:
-            raise SettingError(f"Cannot use the attention backend {text}: {error}") from None
-        if not layers:
-            raise ModelError(
-                "This model's attention does not go by backends. Leave `attention` out."
-            )
-        yield
+@error_field("attention")
+def set_attention(undo: contextlib.ExitStack, models: Mapping[str, Denoiser], text: str) -> None:
+    """Make the denoisers use the named attention backend until `undo` closes."""
+    try:
+        backend = compat.attention_backend([*models.values()], features.attention(text))
+        layers = undo.enter_context(backend)
+    except (RuntimeError, ImportError) as error:
+        raise SettingError(f"Cannot use the attention backend {text}: {error}") from None
+    if not layers:
+        raise ModelError("This model's attention does not go by backends. Leave `attention` out.")
 
 
-@contextlib.contextmanager
-def _cache(pipe: Any, model: Denoiser, recipe: Recipe) -> Iterator[None]:
-    """`pipe` may be a class, if nothing is to run."""
+@error_field("cache")
+def enable_cache(undo: contextlib.ExitStack, pipe: Any, model: Denoiser, recipe: Recipe) -> None:
+    """Turn on the recipe's cache until `undo` closes. If nothing runs, `pipe` may be a class."""
     (cls, settings), model = features.cache(str(recipe.cache)), compat.uncompiled(model)
     if not hasattr(model, "enable_cache"):
         raise ModelError(f"diffusers has no cache for {type(model).__name__}. Leave it out.")
@@ -152,12 +141,9 @@ def _cache(pipe: Any, model: Denoiser, recipe: Recipe) -> Iterator[None]:
         model.enable_cache(cls(**{k: x for k, x in offered.items() if k in known} | settings))
     except (TypeError, ValueError) as error:
         raise SettingError(f"Cannot use the cache {recipe.cache!r}: {error}") from None
-    try:
-        if len(compat.model_hooks(model)) == hooks:
-            raise SettingError(
-                f"The cache {recipe.cache} finds nothing to skip in {type(model).__name__}. Name "
-                "the layers in its settings, or choose first-block."
-            )
-        yield
-    finally:
-        model.disable_cache()
+    undo.callback(model.disable_cache)
+    if len(compat.model_hooks(model)) == hooks:
+        raise SettingError(
+            f"The cache {recipe.cache} finds nothing to skip in {type(model).__name__}. Name the "
+            "layers in its settings, or choose first-block."
+        )

@@ -1,9 +1,9 @@
-"""`load`: a diffusers pipeline from a name. It runs no downloaded code and reads no pickles."""
+"""Loading a diffusers pipeline by name, without downloaded code or pickles."""
 
 import contextlib
-import json
-import threading
-from collections.abc import Mapping
+import re
+import warnings
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,19 +13,18 @@ import torch
 import transformers
 
 from diffattn import compat
-from diffattn.call_defaults import CALL_DEFAULTS, set_call_defaults
+from diffattn.errors import SettingError, error_field
 from diffattn.families import published
-from diffattn.loading import components, devices, guiders
-from diffattn.loading.sources import DEMOS, explained
-from diffattn.loading.spec import Blueprint
+from diffattn.loading import devices
+from diffattn.loading.components import Component, stock_class
+from diffattn.loading.interface import interface_of
+from diffattn.loading.modular import ModularSpec
+from diffattn.loading.sources import Source, load_errors, locate, read_header
+from diffattn.loading.spec import BUILD_LOCK, NO_PART, PipelineSpec
 from diffattn.protocols import Pipeline
-from diffattn.recipe.dtypes import dtype_name
-from diffattn.workflows.pipelines import twin
+from diffattn.recipe.features import dtype_name
 
-__all__ = ["BUILDING", "CALL_DEFAULTS", "DEMOS", "empty_denoiser", "hide_loading_bars", "load"]
-
-# While it builds a model without weights, accelerate patches torch for every thread.
-BUILDING = threading.RLock()
+_TEXT_ENCODER_PREFIXES = ("cond_stage_model.", "conditioner.", "text_encoders.")
 
 
 def load(
@@ -35,108 +34,133 @@ def load(
     offload: devices.Offload | None = None,
     base: str | None = None,
 ) -> Any:
-    """A pipeline from a hub id, a folder, a .safetensors or .gguf file, or "demo:dit".
+    """Load a pipeline from a hub id, a folder, a .safetensors or .gguf file, or "demo:dit".
 
     By default it runs on the best device, in float32 on a CPU and otherwise in the dtype that its
     family advises, with as little offloading as fits the GPU's free memory. `base` is the
-    repository from which a single file takes its configuration and its other parts.
+    repository from which a single file takes its configuration and its other components.
     """
-    target = devices.choose_device(device)
-    devices.check_offload(offload, target)
+    target = devices.choose_device(device, offload)
     wanted = dtype_name(dtype) if dtype else None
-    blueprint = Blueprint.of(str(name), base)
-    devices.check_offload(offload, target, is_modular=bool(blueprint.modular))
-    pipe = build(blueprint, target, wanted)
-    devices.place(pipe, target, offload, blueprint.family.is_video)
+    spec = read_spec(str(name), base)
+    interface_of(spec.empty_pipeline()).check_offload(offload)
+    pipe = build(spec, target, wanted)
+    devices.place(pipe, target, offload, spec.family.is_video)
     return pipe
 
 
+@error_field("model")
+def read_spec(name: str, base: str | None = None, parts: Mapping[str, str] = {}) -> PipelineSpec:
+    """Describe the pipeline for a recipe's `model`, `base` and `parts`, without loading weights."""
+    source = locate(name)
+    if base and not source.file:
+        raise SettingError(
+            f"`base` is for a single file, and {name} is none. Leave it out.", field="base"
+        )
+    left_out = [component for component, each in parts.items() if each == NO_PART]
+    with load_errors(name):
+        header = read_header(source.file) if source.file else {}
+    with error_field("base" if source.file else "model"), load_errors(name):
+        base_repo = locate(base or _guess_base_repo(source.file, header)) if source.file else source
+        spec = _read_index(name, base_repo, left_out)
+        spec.header = header
+        if source.file and any(key.startswith(_TEXT_ENCODER_PREFIXES) for key in header):
+            spec.use_whole_file(source.file)
+        elif source.file:
+            spec.replace(spec.denoiser_in(source.file, parts), source)
+    for component, each in parts.items():
+        with error_field("parts"), load_errors(each, component):
+            if each == NO_PART:
+                spec.check_optional(component)
+            else:
+                spec.replace(component, locate(each, component))
+    return spec
+
+
+def _read_index(name: str, repo: Source, left_out: Collection[str]) -> PipelineSpec:
+    """Read a repository's index. If it has both kinds, prefer a classic one that diffusers has."""
+    if repo.file or repo.subfolder:
+        raise ValueError("a whole model is a folder or a hub id such as owner/name")
+    try:
+        index = diffusers.DiffusionPipeline.load_config(repo.repo)
+    except OSError:
+        if modular := ModularSpec.read(name, repo, left_out):
+            return modular
+        raise
+    stated = getattr(diffusers, str(compat.class_name(index)), None)
+    is_classic = isinstance(stated, type) and not issubclass(stated, diffusers.ModularPipeline)
+    if not is_classic and (modular := ModularSpec.read(name, repo, left_out)):
+        return modular
+    listed = {key: x for key, x in index.items() if isinstance(x, list) and x[0]}
+    own = {key: Component(stock_class(*x), repo.child(key)) for key, x in listed.items()}
+    return PipelineSpec(name, repo, index, own)
+
+
+def _guess_base_repo(file: Path, header: Mapping[str, torch.Tensor]) -> str:
+    """Return the repository that a single file belongs to, by its header and then by its name."""
+    candidates = published.homes(header)
+    if len(candidates) == 1:
+        return candidates[0].repository
+    if not candidates:
+        raise ValueError(
+            "it is no checkpoint of a known model. If it is a LoRA, pass it as one; otherwise name "
+            "the repository that it belongs to with --base"
+        )
+    choices = " or ".join(each.repository for each in candidates)
+    named = [each for each in candidates if re.search(each.named, file.name, re.IGNORECASE)]
+    if not (likely := named or [each for each in candidates if each.is_usual]):
+        raise ValueError(f"its weights fit {choices}. Say which with --base")
+    warnings.warn(
+        f"{file.name} is taken for {likely[0].repository}. It fits {choices}: choose with --base.",
+        stacklevel=2,
+    )
+    return likely[0].repository
+
+
 def build(
-    blueprint: Blueprint, device: torch.device, dtype: str | None, quantised: Mapping[str, str] = {}
+    spec: PipelineSpec, device: torch.device, dtype: str | None, quantised: Mapping[str, str] = {}
 ) -> Any:
-    """The pipeline, not yet placed on the device. `quantised` has a method for some parts."""
+    """Load a pipeline in the dtypes that suit a device, without moving it there."""
     compat.warn_of_newer_diffusers()
-    home, family = blueprint.home.place, blueprint.family
-    with BUILDING, explained(blueprint.name):
-        usual = getattr(torch, dtype) if dtype else _advised_dtype(blueprint, device)
-        dtypes = {"default": usual, **dict.fromkeys(family.float32_parts, torch.float32)}
-        given = {name: None for name, x in blueprint.index.items() if x == [None, None]}
-        pipe: Any = blueprint.pipeline if blueprint.modular else None
-        # A block that is left out takes its other parts along.
-        apart = [x for x in blueprint.present if x in pipe.component_names] if pipe else ()
-        for name in dict.fromkeys([*apart, *blueprint.parts, *quantised]):
-            part = blueprint.part(name)
-            with explained(str(part.source.file or part.source.place), name):
-                given[name] = components.load(part, dtypes.get(name, usual), quantised.get(name))
-        if blueprint.modular:
-            pipe.update_components(**given)
-            _mend_tokenizers(pipe, blueprint)
-            return pipe
-        cls = blueprint.stock_pipeline
-        added = {} if blueprint.pipeline is cls else {"controlnet": given.pop("controlnet")}
-        if blueprint.whole_file:
-            pipe = cls.from_single_file(
-                str(blueprint.whole_file), config=home, dtype=usual, **given
-            )
-        else:
-            own = [name for name in (*blueprint.denoisers, "vae") if name not in given]
-            variant = blueprint.home.below(own[0]).variant() if own else None
-            safe = {"use_safetensors": True, "trust_remote_code": False}
-            pipe = cls.from_pretrained(home, dtype=dtypes, variant=variant, **safe, **given)
-        if changes := published.scheduler_changes(blueprint.header):
-            pipe.scheduler = pipe.scheduler.from_config(pipe.scheduler.config, **changes)
-        _mend_tokenizers(pipe, blueprint)
-    if (defaults := Path(home, CALL_DEFAULTS)).is_file():
-        set_call_defaults(pipe, json.loads(defaults.read_text()))
-    return twin(pipe, blueprint.pipeline, **added) if added else pipe
+    with BUILD_LOCK, error_field("model"), load_errors(spec.name):
+        default = getattr(torch, dtype) if dtype else _advised_dtype(spec, device)
+        dtypes = {"default": default, **dict.fromkeys(spec.family.float32_parts, torch.float32)}
+        pipe = spec.build(dtypes, quantised)
+        _fix_llama_tokenizers(pipe, spec)
+    return pipe
 
 
-def _advised_dtype(blueprint: Blueprint, device: torch.device) -> torch.dtype:
-    if device.type == "cpu" or blueprint.name.startswith("demo:"):
+def _advised_dtype(spec: PipelineSpec, device: torch.device) -> torch.dtype:
+    if device.type == "cpu" or spec.name.startswith("demo:"):
         return torch.float32
-    config = blueprint.config(blueprint.denoisers[0]) if blueprint.denoisers else {}
-    return devices.native(blueprint.family.gpu_dtype(config), device)
+    config = spec.config_of(spec.denoisers[0]) if spec.denoisers else {}
+    return devices.native_dtype(spec.family.gpu_dtype(config), device)
 
 
-def _mend_tokenizers(pipe: Pipeline, blueprint: Blueprint) -> None:
-    """transformers 5 builds whatever is called Llama's as Llama 2's, which loses the spaces."""
-    for name, part in pipe.components.items():
-        if isinstance(getattr(part, "tokenizer", part), transformers.LlamaTokenizer):
+def _fix_llama_tokenizers(pipe: Pipeline, spec: PipelineSpec) -> None:
+    """Reload byte-level tokenizers that transformers 5 built as Llama 2's, which loses spaces."""
+    for name, loaded in pipe.components.items():
+        if isinstance(getattr(loaded, "tokenizer", loaded), transformers.LlamaTokenizer):
             with contextlib.suppress(OSError, ValueError):  # it has only SentencePiece's file
-                _, source, _, revision, _ = blueprint.part(name)
+                _, source, _, revision, _ = spec.component(name)
                 plain = transformers.PreTrainedTokenizerFast.from_pretrained(
-                    source.place, subfolder=source.subfolder, revision=revision
+                    source.repo, subfolder=source.subfolder, revision=revision
                 )
                 if isinstance(plain.backend_tokenizer.decoder, tokenizers.decoders.ByteLevel):
-                    owner, key = (part, "tokenizer") if hasattr(part, "tokenizer") else (pipe, name)
+                    is_wrapped = hasattr(loaded, "tokenizer")
+                    owner, key = (loaded, "tokenizer") if is_wrapped else (pipe, name)
                     setattr(owner, key, plain)
 
 
-def empty_denoisers(blueprint: Blueprint) -> dict[str, Any]:
-    """Built from their configurations alone, with no weights."""
-    with explained(blueprint.name), BUILDING, torch.device("meta"):
-        return {
-            x: blueprint.class_of(x).from_config(blueprint.config(x)) for x in blueprint.denoisers
-        }
-
-
-def guiders_of(blueprint: Blueprint) -> dict[str, Any]:
-    """Those that its pipeline will have. They have no weights."""
-    found = guiders.of(blueprint.pipeline) if blueprint.modular else {}
-    with explained(blueprint.name):
-        for name in (x for x in guiders.NAMES if x in (*blueprint.present, *blueprint.parts)):
-            found[name] = components.load(blueprint.part(name), torch.float32)
-    return found
-
-
 def empty_denoiser(name: str) -> Any:
-    with explained(name):
-        if not (models := empty_denoisers(Blueprint.of(name))):
+    """Build a model's first denoiser from its configuration, without weights."""
+    with load_errors(name):
+        if not (models := read_spec(name).empty_denoisers()):
             raise ValueError("it has neither a unet nor a transformer")
     return next(iter(models.values()))
 
 
 def hide_loading_bars() -> None:
-    """For our own programs, around models that load in a blink. Affects the whole process."""
+    """Turn off the progress bars of diffusers and transformers for the whole process."""
     diffusers.logging.disable_progress_bar()
     transformers.logging.disable_progress_bar()

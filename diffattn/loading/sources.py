@@ -1,4 +1,4 @@
-"""Where weights are: a folder, a file or a repository. Pickles are refused here."""
+"""Finding weights in a folder, a file or a hub repository. Pickles are refused here."""
 
 import contextlib
 import json
@@ -20,34 +20,40 @@ PICKLES = (".ckpt", ".pt", ".pth", ".bin", ".pkl", ".pickle")
 
 
 class Source(NamedTuple):
-    place: str  # a folder or a repository
+    """Where a model, a component or an adapter is stored."""
+
+    repo: str  # a folder or a hub id
     subfolder: str = ""
     file: Path | None = None  # on this machine, where one was named
 
-    def below(self, folder: str) -> "Source":
-        return Source(self.place, f"{self.subfolder}/{folder}".strip("/"))
+    @property
+    def is_gguf(self) -> bool:
+        return self.file is not None and self.file.suffix.lower() == ".gguf"
 
-    def json(self, name: str) -> dict[str, Any]:
-        path: Path | str = Path(self.place, self.subfolder, name)
-        if not Path(self.place).is_dir():
+    def child(self, folder: str) -> "Source":
+        return Source(self.repo, f"{self.subfolder}/{folder}".strip("/"))
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        path: Path | str = Path(self.repo, self.subfolder, name)
+        if not Path(self.repo).is_dir():
             path = huggingface_hub.hf_hub_download(
-                self.place, name, subfolder=self.subfolder or None
+                self.repo, name, subfolder=self.subfolder or None
             )
         return json.loads(Path(path).read_bytes())
 
     def variant(self) -> str | None:
-        """fp16, where its weights come in that form only."""
-        names = [path.name for path in Path(self.place, self.subfolder).glob("*.safetensors")]
-        if not Path(self.place).is_dir():
+        """Return "fp16" if the weights come in that variant only, and otherwise None."""
+        names = [path.name for path in Path(self.repo, self.subfolder).glob("*.safetensors")]
+        if not Path(self.repo).is_dir():
             with contextlib.suppress(OSError, HfHubHTTPError):  # offline, the cache decides
-                listed = map(Path, huggingface_hub.list_repo_files(self.place))
+                listed = map(Path, huggingface_hub.list_repo_files(self.repo))
                 here = (path for path in listed if path.parent == Path(self.subfolder))
                 names = [path.name for path in here if path.suffix == ".safetensors"]
         return "fp16" if names and all(".fp16" in name for name in names) else None
 
 
 def locate(name: str, noun: str = "model") -> Source:
-    """A file in a repository is downloaded."""
+    """Resolve a user's name for some weights, and download it if it is one file on the hub."""
     demos = {f"demo:{folder.name}": folder for folder in sorted(DEMOS.iterdir())}
     path = demos.get(name) or Path(name).expanduser()
     if name and path.is_dir():
@@ -70,13 +76,13 @@ def locate(name: str, noun: str = "model") -> Source:
     repository, inside = "/".join(steps[:2]), steps[2:]
     if not is_weights:
         return Source(repository, "/".join(inside))
-    with explained(name, noun):
+    with load_errors(name, noun):
         file = huggingface_hub.hf_hub_download(repository, "/".join(inside))
     return Source(repository, "/".join(inside[:-1]), Path(file))
 
 
-def header(file: Path) -> dict[str, torch.Tensor]:
-    """A checkpoint's names and shapes, without its weights."""
+def read_header(file: Path) -> dict[str, torch.Tensor]:
+    """Return a checkpoint's tensors by name, with their shapes but without their values."""
     if file.suffix.lower() == ".gguf":
         from gguf import GGUFReader
 
@@ -89,7 +95,8 @@ def header(file: Path) -> dict[str, torch.Tensor]:
 
 
 @contextlib.contextmanager
-def explained(name: str, noun: str = "model") -> Iterator[None]:
+def load_errors(name: str, noun: str = "model") -> Iterator[None]:
+    """Turn the errors of loading `name` into a ModelError that gives the cause and a remedy."""
     failures = (OSError, ValueError, SafetensorError, ImportError, HfHubHTTPError)
     try:
         yield

@@ -1,4 +1,4 @@
-"""Weights in a recipe's prompts. Torch is imported only where processors are asked for."""
+"""A recipe's prompts with and without their weights, and the Emphasis that those need."""
 
 import functools
 import re
@@ -15,23 +15,24 @@ if TYPE_CHECKING:
 
 _ANY_SIGN = re.compile(SIGN)
 # From the first word with a sign of markup to the last. The text around it needs no parsing.
-_MARKED_PART = re.compile(rf"(?<!\S)\S*{SIGN}(?:.*{SIGN})?\S*", re.DOTALL)
+_MARKED_SPAN = re.compile(rf"(?<!\S)\S*{SIGN}(?:.*{SIGN})?\S*", re.DOTALL)
 
 
 def without_markup(recipe: Recipe, text: str) -> str:
-    """A prompt as the text encoder gets it under this recipe."""
-    part = recipe.emphasis and _ANY_SIGN.search(text) and _MARKED_PART.search(text)
-    if not part:
+    """Return a prompt as the text encoder gets it under this recipe."""
+    span = recipe.emphasis and _ANY_SIGN.search(text) and _MARKED_SPAN.search(text)
+    if not span:
         return text
-    return text[: part.start()] + _parsed(part[0], grammar_of(recipe)) + text[part.end() :]
+    return text[: span.start()] + _plain_text(span[0], grammar_of(recipe)) + text[span.end() :]
 
 
 def grammar_of(recipe: Recipe) -> Grammar:
-    return listed.grammar if recipe.processors and (listed := _listed(recipe)) else "explicit"
+    """Return the grammar in which the recipe's prompts write their weights."""
+    return listed.grammar if recipe.processors and (listed := _own_emphasis(recipe)) else "explicit"
 
 
 def texts_of(recipe: Recipe) -> list[str]:
-    """All that a text encoder will be given: every prompt, and the processors' own."""
+    """Return every text that will be encoded, negative prompts and the processors' included."""
     own = [getattr(each, name) for each in recipe.processors for name in each.prompt_settings]
     return _strings([*prompts_of(recipe), recipe.negative, *second_prompts(recipe).values(), *own])
 
@@ -42,27 +43,27 @@ def second_prompts(recipe: Recipe) -> dict[str, Any]:
 
 
 def _strings(value: Any) -> list[str]:
-    """A setting may hold a text, several, or a table whose keys they are."""
+    """Return the texts in a setting, which holds one, several, or a table with them as keys."""
     if isinstance(value, str):
         return [value] * bool(value)
     return [x for each in value for x in _strings(each)] if isinstance(value, Iterable) else []
 
 
 def prompts_of(recipe: Recipe) -> list[str]:
-    """Its prompt, and the further ones of its workflow."""
-    held = [recipe.prompt, *_further(recipe).values()]
+    """Return the recipe's prompt, followed by the prompts of its workflow."""
+    held = [recipe.prompt, *_workflow_prompts(recipe).values()]
     return [text for each in held for text in ([each] if isinstance(each, str) else each or ())]
 
 
 def unweighted(recipe: Recipe) -> Recipe:
-    """With all its prompts as the text encoder gets them."""
+    """Return the recipe with the markup removed from all its prompts."""
 
     def bare(text: Any) -> Any:
         if isinstance(text, tuple):
             return tuple(map(bare, text))
         return text and without_markup(recipe, text)
 
-    further = {name: bare(text) for name, text in _further(recipe).items()}
+    further = {name: bare(text) for name, text in _workflow_prompts(recipe).items()}
     return recipe.changed(
         prompt=bare(recipe.prompt),
         negative=bare(recipe.negative),
@@ -73,16 +74,16 @@ def unweighted(recipe: Recipe) -> Recipe:
     )
 
 
-def _further(recipe: Recipe) -> dict[str, Any]:
+def _workflow_prompts(recipe: Recipe) -> dict[str, Any]:
     workflow = recipe.workflow
     return {name: getattr(workflow, name) for name in workflow.prompts} if workflow else {}
 
 
 def stack_of(recipe: Recipe) -> list[Processor]:
-    """The recipe's processors, with Emphasis added where a prompt has weights."""
-    from diffattn.processors.words.emphasis import Emphasis
+    """Return the recipe's processors, with Emphasis added where a prompt has weights."""
+    from diffattn.processors.words.emphasis import Emphasis  # which imports torch
 
-    listed = _listed(recipe)
+    listed = _own_emphasis(recipe)
     if not recipe.emphasis:
         return [each for each in recipe.processors if each is not listed]
     texts = texts_of(recipe)
@@ -90,12 +91,12 @@ def stack_of(recipe: Recipe) -> list[Processor]:
     return [*([Emphasis()] if has_markup and not listed else []), *recipe.processors]
 
 
-def _listed(recipe: Recipe) -> "Emphasis | None":
+def _own_emphasis(recipe: Recipe) -> "Emphasis | None":
     from diffattn.processors.words.emphasis import Emphasis
 
     return next((each for each in recipe.processors if isinstance(each, Emphasis)), None)
 
 
 @functools.lru_cache(maxsize=4096)
-def _parsed(text: str, grammar: Grammar) -> str:
+def _plain_text(text: str, grammar: Grammar) -> str:
     return markup.parse(text, grammar).text

@@ -1,12 +1,12 @@
-"""The names by which a recipe asks for features of diffusers, which is imported late."""
+"""Parsing a recipe's names for diffusers' schedulers, guiders, caches, backends and dtypes."""
 
 import dataclasses
 import inspect
 import json
-from collections.abc import Collection, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Collection
+from typing import Any, Literal, get_args
 
-from diffattn.errors import SettingError, suggest
+from diffattn.errors import SettingError, error_field, suggest
 from diffattn.recipe import catalogue
 
 _DPM, _SDE = "DPMSolverMultistepScheduler", {"algorithm_type": "sde-dpmsolver++"}
@@ -43,15 +43,14 @@ GUIDERS = {
     "slg": "SkipLayerGuidance",
 }
 QUANTISATIONS = ("nf4", "fp4", "int8", "fp8")
+DtypeName = Literal["float32", "float16", "bfloat16"]
+_SHORT_DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
-
-class Configured(NamedTuple):
-    cls: Any  # None for the model's own
-    settings: dict[str, Any]
+Configured = tuple[Any, dict[str, Any]]  # a class, or None for the model's own, and its settings
 
 
 def value_of(text: str) -> Any:
-    """A number, true, false, none or a [list], and otherwise the text itself."""
+    """Parse a number, true, false, none or a [list]. Return any other text unchanged."""
     try:
         return json.loads(
             {"none": "null"}.get(text.lower(), text.lower()) if text.isalpha() else text
@@ -60,7 +59,7 @@ def value_of(text: str) -> Any:
         return text
 
 
-def _parsed(text: str) -> tuple[str, dict[str, Any]]:
+def _name_and_settings(text: str) -> tuple[str, dict[str, Any]]:
     name, _, rest = text.partition(":")
     items = [item.partition("=") for item in catalogue.split(rest)]
     if not all(equals for _, equals, _ in items):
@@ -68,25 +67,28 @@ def _parsed(text: str) -> tuple[str, dict[str, Any]]:
     return name.strip(), {key.strip(): value_of(value.strip()) for key, _, value in items}
 
 
-def _named(name: str, known: Collection[str], noun: str) -> str:
+def _find_name(name: str, known: Collection[str], noun: str) -> str:
     by_plain = {catalogue.plain_name(each).replace(" ", ""): each for each in known}
     if found := by_plain.get(catalogue.plain_name(name).replace(" ", "")):
         return found
     raise SettingError(f"There is no {noun} {name!r}. {suggest(name, known, 20)}")
 
 
-def check_settings(cls: Any, settings: Mapping[str, Any]) -> None:
+def check_settings(cls: Any, names: Collection[str]) -> None:
+    """Raise unless the constructor of `cls` takes all these names."""
     known = [*inspect.signature(cls.__init__).parameters][1:]
-    for key in settings.keys() - known:
+    for key in {*names} - {*known}:
         raise SettingError(f"{cls.__name__} has no setting {key!r}. {suggest(key, known, 30)}")
 
 
+@error_field("scheduler")
 def scheduler(text: str) -> Configured:
+    """Parse NAME[:key=value,...], where NAME is a scheduler's class or a sampler's usual name."""
     import diffusers
 
-    name, settings = _parsed(text)
+    name, settings = _name_and_settings(text)
     if not name:
-        return Configured(None, settings)
+        return None, settings
     known = dict(_SAMPLERS)
     for sampler, (cls, own) in _SAMPLERS.items():
         known |= {
@@ -95,48 +97,53 @@ def scheduler(text: str) -> Configured:
     known |= {each: (each, {}) for each in dir(diffusers) if each.endswith("Scheduler")}
     # As k-diffusion and ComfyUI spell them.
     usual = name.removeprefix("k_").replace("dpmpp", "dpm++").replace("_ancestral", " a")
-    cls, own = known[_named(usual, known, "scheduler")]
+    found, own = known[_find_name(usual, known, "scheduler")]
+    cls, settings = getattr(diffusers, found), own | settings
     # Whether there is a shift depends on the model, which is not known yet.
-    check_settings(
-        getattr(diffusers, cls), {k: x for k, x in (own | settings).items() if k != "shift"}
-    )
-    return Configured(getattr(diffusers, cls), own | settings)
+    check_settings(cls, settings.keys() - {"shift"})
+    return cls, settings
 
 
+@error_field("guider")
 def guider(text: str) -> Configured:
+    """Parse NAME[:key=value,...] into a guider's class and its settings."""
     from diffusers import guiders
 
-    name, settings = _parsed(text)
+    name, settings = _name_and_settings(text)
     for key in settings.keys() & {"guidance_scale", "enabled"}:
         raise SettingError(f"A guider's {key} follows the setting `guidance`. Give that instead.")
     if not name:
-        return Configured(None, settings)
+        return None, settings
     classes = (x for x in dir(guiders) if x.endswith("Guidance") and x != "BaseGuidance")
     known = GUIDERS | {each: each for each in classes}
-    cls = getattr(guiders, known[_named(name, known, "guider")])
+    cls = getattr(guiders, known[_find_name(name, known, "guider")])
     check_settings(cls, settings)
-    return Configured(cls, settings)
+    return cls, settings
 
 
+@error_field("cache")
 def cache(text: str) -> Configured:
+    """Parse NAME[:key=value,...] into a cache's configuration class and its settings."""
     import diffusers
 
-    name, settings = _parsed(text)
+    name, settings = _name_and_settings(text)
     offered = {key: cls for key, cls in CACHES.items() if hasattr(diffusers, cls)}
-    cls = getattr(diffusers, offered[_named(name, offered, "cache")])
+    cls = getattr(diffusers, offered[_find_name(name, offered, "cache")])
     check_settings(cls, settings)
     for field in dataclasses.fields(cls):
         if isinstance(field.default, int | float) and isinstance(settings.get(field.name), str):
             raise SettingError(
                 f"The cache's {field.name} should be a number, as in {field.default}."
             )
-    return Configured(cls, settings)
+    return cls, settings
 
 
+@error_field("attention")
 def attention(text: str) -> str:
+    """Return diffusers' name for an attention backend, unless that one downloads its code."""
     from diffusers import AttentionBackendName
 
-    name = _named(text, [each.value for each in AttentionBackendName], "attention backend")
+    name = _find_name(text, [each.value for each in AttentionBackendName], "attention backend")
     if name.endswith("_hub"):
         raise SettingError(
             f"The backend {name} downloads its code, and diffattn runs none that is downloaded. "
@@ -145,7 +152,19 @@ def attention(text: str) -> str:
     return name
 
 
+@error_field("quantize")
 def quantisation(text: str) -> tuple[str, list[str]]:
-    """From NAME[@PART+PART], to the name and the parts. None listed means the denoisers."""
+    """Parse NAME[@PART+PART] into the method and the components, of which there may be none."""
     name, _, parts = text.partition("@")
-    return _named(name, QUANTISATIONS, "quantisation"), [x.strip() for x in parts.split("+") if x]
+    return _find_name(name, QUANTISATIONS, "quantisation"), [
+        x.strip() for x in parts.split("+") if x
+    ]
+
+
+def dtype_name(dtype: object) -> str:
+    """Return "float32", "float16" or "bfloat16" for a torch dtype or a name such as "fp16"."""
+    name = str(dtype).removeprefix("torch.")
+    name = _SHORT_DTYPES.get(name, name)
+    if name not in (known := get_args(DtypeName)):
+        raise SettingError(f"There is no dtype {name!r}. {suggest(name, known)}", field="dtype")
+    return name

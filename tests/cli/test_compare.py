@@ -157,3 +157,11 @@ def test_a_sheet_too_large_to_open_is_scaled_down(pipe, monkeypatch):
         page.crop((216, page.height - 204, 408, page.height - 12)).reduce(8),
         columns[1].result.frames[0].reduce(2),
     )
+
+
+def test_timed_runs_share_the_first_seed_and_each_has_its_own_observers(pipe):
+    recipes = [Recipe(prompt=prompt, steps=1) for prompt in ("a red circle", "a red cross")]
+    runs = compare.timed_runs(pipe, recipes, lambda: [diffattn.Maps(["red"])])
+    (first, _, [one]), (second, _, [other]) = runs
+    assert first.recipe.seed == second.recipe.seed
+    assert not one["red"].equal(other["red"])

@@ -13,7 +13,7 @@ from PIL import Image
 import diffattn
 from diffattn import DiffAttnError, Maps, Recipe
 from diffattn.jobs import generate, preparing
-from diffattn.loading import overrides, pipelines
+from diffattn.loading import components, devices, overrides, pipelines
 from diffattn.ui import snippets
 from tests import replicas as r
 from tests import tiny
@@ -158,7 +158,7 @@ def bitsandbytes_anywhere(monkeypatch):
     """It runs on a CPU, though diffusers asks for a GPU."""
     from diffusers.quantizers.bitsandbytes import bnb_quantizer as bnb
 
-    monkeypatch.setattr(preparing.parts, "check_quantisable", lambda *_: None)
+    monkeypatch.setattr(components, "check_quantisable", lambda *_: None)
     for cls in (bnb.BnB4BitDiffusersQuantizer, bnb.BnB8BitDiffusersQuantizer):
         monkeypatch.setattr(cls, "validate_environment", lambda *_, **__: None)
         monkeypatch.setattr(cls, "update_device_map", lambda *_: {"": "cpu"})
@@ -188,7 +188,7 @@ def test_a_backend_and_group_offloading_leave_the_picture(hub):
     recipe = QUICK.changed(model=r.FLUX, processors=["reweight:cow=30", "nag:dark"])
     pipe = preparing.load_for(recipe, "cpu")
     expected = generate.generate(pipe, recipe)
-    pipelines.devices.place(pipe, torch.device("cpu"), "group", is_video=False)
+    devices.place(pipe, torch.device("cpu"), "group", is_video=False)
     assert difference(generate.generate(pipe, recipe.changed(attention="flex")), expected) <= 1
 
 

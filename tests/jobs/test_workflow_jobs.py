@@ -16,7 +16,7 @@ from tests.command import command, largest_difference, pixels  # noqa: F401
 
 PLUGIN = '''
 import diffattn
-from diffattn.extend import Outcome, Processor, Scale, Workflow
+from diffattn.extend import Processor, Scale, Workflow, WorkflowOutput
 
 
 class Flatten(Processor):
@@ -42,7 +42,7 @@ class Takes(Workflow):
         arguments["guidance_scale"] *= self.scale or 1
         with diffattn.attach(pipe, *processors) as run:
             pictures = pipe([f"{prompt} {each}" for each in self.endings], **arguments).images
-        return Outcome(pictures, run.report(), {"mask": mask} if mask else {})
+        return WorkflowOutput(pictures, run.report(), {"mask": mask} if mask else {})
 '''
 QUICK = ("--steps", 2, "--seed", 1)
 TAKES = ("a red", "--workflow", "takes:circle,square", *QUICK)

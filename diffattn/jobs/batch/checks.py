@@ -1,56 +1,58 @@
 """Finding the jobs that cannot run, without loading any weights."""
 
 from collections.abc import Callable, Hashable, Iterable
+from typing import Any
 
 from diffattn.errors import DiffAttnError, PromptError
 from diffattn.jobs import interrupts, preparing
 from diffattn.jobs.batch.jobs import Job
-from diffattn.loading.spec import Blueprint
+from diffattn.loading.pipelines import read_spec
 
 
 def reason_for(error: Exception) -> str:
+    """Return an error's message on one line, after the name of its type unless it is ours."""
     named = str(error) if isinstance(error, DiffAttnError) else f"{type(error).__name__}: {error}"
     return " ".join(named.split())
 
 
 class Checks:
-    """A model that many rows share is looked at once, and so is a mistake."""
+    """Checks a batch's jobs, and remembers the results so that alike jobs are checked once."""
 
     def __init__(self) -> None:
-        self._reasons: dict[Hashable, str | None] = {}
+        self._results: dict[Hashable, Any] = {}
 
-    def fault(self, job: Job) -> str | None:
+    def check(self, job: Job) -> preparing.CheckedJob | str:
+        """Return what `load_for` needs for the job, or the reason why it cannot run."""
         recipe = job.setup.recipe
         model = (recipe.model, recipe.base, *recipe.parts.items())
-        if reason := self._reasons.get(model):
+        if isinstance(reason := self._results.get(model), str):
             return reason
-        reason = self._tried((job.setup, bool(job.negative)), lambda: preparing.check(job.recipe))
-        if reason:
-            self._tried(model, lambda: Blueprint.of(recipe.model, recipe.base, recipe.parts))
-        return reason
+        result = self._once((job.setup, bool(job.negative)), lambda: preparing.check(job.recipe))
+        if isinstance(result, str):  # a fault of the model holds for all jobs that name it
+            self._once(model, lambda: read_spec(recipe.model, recipe.base, recipe.parts))
+        return result
 
     def first_faults(self, jobs: Iterable[Job]) -> dict[str, str]:
-        """By name, up to the first sound job of each kind, so that none waits for its turn."""
-        faults, sound = {}, set()
+        """Check jobs until one of each kind passes. Return why the others failed, by job name."""
+        faults, passed = {}, set()
         for job in jobs:
             recipe = job.setup.recipe
             named = (recipe.scheduler, recipe.guider, recipe.cache, recipe.attention, *recipe.args)
-            if (kind := (preparing.pipeline_key(recipe), named)) in sound:
+            if (kind := (preparing.pipeline_key(recipe), named)) in passed:
                 continue
-            if reason := self.fault(job):
+            if isinstance(reason := self.check(job), str):
                 faults[job.name] = reason
             else:
-                sound.add(kind)
+                passed.add(kind)
         return faults
 
-    def _tried(self, key: Hashable, check: Callable[[], object]) -> str | None:
-        if key not in self._reasons:
+    def _once(self, key: Hashable, check: Callable[[], object]) -> Any:
+        if key not in self._results:
             try:
-                check()
-                self._reasons[key] = None
+                self._results[key] = check()
             except PromptError as error:  # which says nothing about other rows
                 return reason_for(error)
             except Exception as error:  # whatever is wrong with a row, the others go on
                 interrupts.check()
-                self._reasons[key] = reason_for(error)
-        return self._reasons[key]
+                self._results[key] = reason_for(error)
+        return self._results[key]

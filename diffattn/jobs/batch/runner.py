@@ -1,6 +1,7 @@
-"""Running the jobs that a folder still lacks."""
+"""Running those jobs of a batch whose outputs are not in its folder yet."""
 
 import contextlib
+import dataclasses
 import functools
 import hashlib
 import sys
@@ -22,14 +23,16 @@ from diffattn.jobs.batch.resuming import State
 from diffattn.jobs.batch.workers import Workers
 from diffattn.jobs.outputs import manifest
 from diffattn.jobs.outputs.result import Result
-from diffattn.loading import decoding, devices
-from diffattn.protocols import Pipeline
+from diffattn.loading import devices
+from diffattn.loading.interface import PipelineInterface, interface_of
 
 PICTURES_AT_ONCE, VIDEOS_AT_ONCE = 4, 1
-_TIMES_SAID = 3  # of one reason for failing; the file of failures has them all
+_MOST_REPEATS = 3  # of one reason for failing on the screen; the file of failures has them all
 
 
 class BatchSummary(NamedTuple):
+    """How many of a batch's jobs were made, failed, or were there already."""
+
     made: int
     failed: int
     found: int  # finished by an earlier run
@@ -45,10 +48,11 @@ def run(
     compile: bool = False,
     picture_suffix: str = ".png",
 ) -> BatchSummary:
+    """Make this worker's share of the outputs that `out` lacks, and return all workers' counts."""
     folder = Folder(out, picture_suffix)
     with contextlib.ExitStack() as finish:
         workers.check_same(jobs)
-        devices.check_offload(offload, devices.choose_device(workers.device(device)))
+        devices.choose_device(device := workers.device(device), offload)
         states = [State.MADE] * len(jobs)
         if workers.is_first:
             finish.enter_context(folder.held())
@@ -60,17 +64,25 @@ def run(
         faulty = checks.first_faults(to_do)
         if len(faulty) == len(jobs):  # no fault of one row, so nothing is begun
             raise DiffAttnError(f"{jobs[0].place}: {faulty[jobs[0].name]}")
-        # Dealt out like cards, alike jobs first, so that all workers get as much of each kind.
-        dealt = [job for group in _grouped(to_do, _identity) for job in group]
-        share = dealt[workers.index :: workers.count]
-        worker = _Worker(folder, name_taken, checks, batch_size, len(share), workers)
+        # Alike jobs are put in a row, so that every worker gets as many of each kind.
+        alike = _grouped(to_do, lambda job: job.setup.identity.digest())
+        share = [job for group in alike for job in group][workers.index :: workers.count]
+        bar = tqdm(
+            total=len(share),
+            unit="job",
+            desc=f"worker {workers.index}" if workers.count > 1 else None,
+            position=workers.local_index,
+            disable=not share,
+            smoothing=0.05,
+        )
+        worker = _Worker(folder, name_taken, checks, batch_size, bar, workers.count == 1)
         try:
-            with worker.bar:
+            with bar:
                 for job in (job for job in share if job.name in faulty):
                     worker.fail(job, faulty[job.name])
-                sound = (job for job in share if job.name not in faulty)
-                for group in _grouped(sound, lambda job: preparing.pipeline_key(job.setup.recipe)):
-                    worker.run(group, workers.device(device), offload, compile)
+                valid = (job for job in share if job.name not in faulty)
+                for group in _grouped(valid, lambda job: preparing.pipeline_key(job.setup.recipe)):
+                    worker.run(group, device, offload, compile)
             # A launcher ends all workers when one exits with a failure, so none may leave early.
             made, failed = workers.total([worker.made, worker.failed])
         except KeyboardInterrupt:
@@ -83,10 +95,6 @@ def run(
     return BatchSummary(made, failed, len(jobs) - len(to_do))
 
 
-def _identity(job: Job) -> bytes:
-    return job.setup.identity.digest()
-
-
 def _grouped(jobs: Iterable[Job], key: Callable[[Job], Hashable]) -> Iterable[list[Job]]:
     groups = defaultdict(list)
     for job in jobs:
@@ -94,62 +102,52 @@ def _grouped(jobs: Iterable[Job], key: Callable[[Job], Hashable]) -> Iterable[li
     return groups.values()
 
 
+@dataclasses.dataclass
 class _Worker:
-    def __init__(
-        self,
-        folder: Folder,
-        name_taken: set[str],
-        checks: Checks,
-        batch_size: int | None,
-        jobs: int,
-        workers: Workers,
-    ) -> None:
-        self._name_taken, self._checks = name_taken, checks
-        self._reasons: Counter[str] = Counter()
-        self._folder, self._batch_size, self._shows_steps = folder, batch_size, workers.count == 1
-        self.made = self.failed = 0
-        self._pipe: Any = None
-        self.bar = tqdm(
-            total=jobs,
-            unit="job",
-            desc=f"worker {workers.index}" if workers.count > 1 else None,
-            position=workers.local_index,
-            disable=not jobs,
-            smoothing=0.05,
-        )
+    """Makes and saves one process's share of the jobs, and records their failures."""
+
+    folder: Folder
+    name_taken: set[str]  # jobs whose file name belongs to another output
+    checks: Checks
+    batch_size: int | None
+    bar: tqdm
+    shows_steps: bool
+    made: int = 0
+    failed: int = 0
+    _pipe: Any = None
+    _reasons: Counter[str] = dataclasses.field(default_factory=Counter)
 
     def run(self, jobs: list[Job], device: str | None, offload: str | None, compile: bool) -> None:
-        """Jobs that share a pipeline."""
+        """Load the pipeline that these jobs share, and run them in batches."""
         if not (jobs := self._load_for(deque(jobs), device, offload, compile)):
             return
-        pipe = self._pipe
-        for owner in progress_owners(pipe):
+        interface = interface_of(self._pipe)
+        for owner in progress_owners(self._pipe):
             # tqdm reads None as: on a terminal only.
-            owner.set_progress_bar_config(leave=False, disable=None if self._shows_steps else True)
-        self._size = self._batch_size or (
-            VIDEOS_AT_ONCE if generate.makes_video(pipe) else PICTURES_AT_ONCE
-        )
-        groups = _grouped(jobs, functools.partial(_call_key, pipe))
+            owner.set_progress_bar_config(leave=False, disable=None if self.shows_steps else True)
+        usual = VIDEOS_AT_ONCE if interface.makes_video else PICTURES_AT_ONCE
+        self._size = self.batch_size or usual
+        groups = _grouped(jobs, functools.partial(_call_key, interface))
         self.bar.unpause()  # loading says nothing about the time left
         for group in groups:
             self._run_compatible(group)
 
     def _load_for(self, jobs: deque[Job], *machine: Any) -> list[Job]:
-        """Returns the jobs that are left. One row's fault must not cost the others their model."""
+        """Load the pipeline for the first job that can run, and return the jobs that are left."""
         while jobs:
-            if reason := self._checks.fault(jobs[0]):
-                self.fail(jobs.popleft(), reason)
+            if isinstance(checked := self.checks.check(jobs[0]), str):
+                self.fail(jobs.popleft(), checked)
                 continue
             if self._pipe is not None:
                 self._pipe = None
-                decoding.free_memory()
+                devices.free_memory()
             try:
-                self._pipe = preparing.load_for(jobs[0].recipe, *machine)
+                self._pipe = preparing.load_for(checked, *machine)
                 break
             except Exception as error:  # weights can be damaged in many ways
                 reason = reason_for(error)
-            decoding.free_memory()
-            alike, *others = _grouped(jobs, _further_models)
+            devices.free_memory()
+            alike, *others = _grouped(jobs, _workflow_models)
             for job in alike:
                 self.fail(job, reason)
             jobs = deque(job for group in others for job in group)
@@ -161,17 +159,17 @@ class _Worker:
             error = self._attempt(batch)
             if error is generate.OutOfMemory:
                 size = len(batch) // 2
-                self._say(f"Out of memory with {len(batch)} at once; going on with {size}.")
+                self._print(f"Out of memory with {len(batch)} at once; going on with {size}.")
             elif error is generate.SharedNoise:
                 size = self._size = 1
-                self._say("This sampler draws one noise for a batch; going on one by one.")
+                self._print("This sampler draws one noise for a batch; going on one by one.")
             else:
                 for job in batch if error else ():  # to find whose fault it is
                     self._attempt([job])
                 start += len(batch)
 
     def _attempt(self, batch: list[Job]) -> type[Exception] | None:
-        """Make and save the batch, or return the kind of error. A lone job's is recorded."""
+        """Make and save a batch. If it fails, return the error's type, or record a lone job's."""
         try:
             results = generate.generate_together(self._pipe, [job.recipe for job in batch])
         except Exception as error:  # whatever a row does to the pipeline, the others go on
@@ -182,9 +180,9 @@ class _Worker:
             return None
         interrupts.check()
         # Only here has the traceback let go of the tensors.
-        devices.release(self._pipe)
+        interface_of(self._pipe).release()
         if kind is generate.OutOfMemory:
-            decoding.free_memory()
+            devices.free_memory()
         if len(batch) > 1:
             return kind
         self.fail(batch[0], reason)
@@ -192,10 +190,10 @@ class _Worker:
 
     def _save(self, job: Job, result: Result) -> None:
         try:
-            self._folder.save(job, result, job.name in self._name_taken)
+            self.folder.save(job, result, job.name in self.name_taken)
         except OSError as error:
             raise DiffAttnError(
-                f"Cannot write to {self._folder.path}: {error.strerror or error}. What "
+                f"Cannot write to {self.folder.path}: {error.strerror or error}. What "
                 f"{manifest.NAME} lists is safe. Make room, then run the same command to finish."
             ) from error
         except Exception as error:  # this output's own, and not the disk's
@@ -206,24 +204,24 @@ class _Worker:
 
     def fail(self, job: Job, reason: str) -> None:
         interrupts.check()
-        self._folder.record_failure(job, reason)
+        self.folder.record_failure(job, reason)
         self._reasons[reason] += 1
-        if self._reasons[reason] <= _TIMES_SAID:
-            self._say(f"{job.place} failed: {reason}")
+        if self._reasons[reason] <= _MOST_REPEATS:
+            self._print(f"{job.place} failed: {reason}")
         self.failed += 1
         self.bar.update()
 
-    def _say(self, text: str) -> None:
+    def _print(self, text: str) -> None:
         self.bar.write(text, file=sys.stderr)
 
 
-def _further_models(job: Job) -> Hashable:
+def _workflow_models(job: Job) -> Hashable:
     workflow = job.setup.recipe.workflow
     return tuple(workflow.models().values()) if workflow else ()
 
 
-def _call_key(pipe: Pipeline, job: Job) -> Hashable:
+def _call_key(interface: PipelineInterface, job: Job) -> Hashable:
     with contextlib.suppress(Exception):  # run alone, the job will meet it again and record it
-        if not generate.runs_alone(pipe, recipe := job.recipe):
+        if not generate.runs_alone(interface, recipe := job.recipe):
             return hashlib.sha256(repr(generate.call_key(recipe)).encode()).digest()
     return job.name

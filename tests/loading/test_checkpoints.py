@@ -19,7 +19,9 @@ import diffattn
 from diffattn import DiffAttnError, Recipe, Reweight
 from diffattn.families import published
 from diffattn.jobs import arguments, generate, preparing
-from diffattn.loading import sources, spec
+from diffattn.loading import sources
+from diffattn.loading.interface import interface_of
+from diffattn.loading.pipelines import _guess_base_repo
 from tests import replicas as r
 from tests import tiny
 from tests.replicas import hub_fixture, layouts  # noqa: F401
@@ -30,7 +32,7 @@ BFL, WAN = "black-forest-labs/FLUX.", "Wan-AI/Wan2."
 
 
 def defaults(pipe, **settings):
-    return arguments.with_defaults(pipe, Recipe(prompt=PROMPT, **settings))
+    return arguments.with_defaults(interface_of(pipe), Recipe(prompt=PROMPT, **settings))
 
 
 def reconfigured(name, **config):
@@ -82,7 +84,7 @@ def test_other_advice():
 
 def test_a_recipe_that_declines_advice_gets_none():
     pipe = r.qwen_image()
-    assert arguments.with_defaults(pipe, Recipe(prompt=PROMPT, advised=False)).negative is None
+    assert defaults(pipe, advised=False).negative is None
     assert defaults(pipe).negative == " "
 
 
@@ -105,7 +107,7 @@ def wan(width, channels, *names):
 @pytest.mark.filterwarnings("ignore:.*choose with --base")
 @pytest.mark.parametrize("prefix", ["", layouts.PREFIX])
 @pytest.mark.parametrize(
-    ("file", "keys", "home"),
+    ("file", "keys", "base_repo"),
     [
         ("flux1-kontext-dev", DEV, r.KONTEXT),
         ("flux1-dev-fp8", DEV, r.FLUX),
@@ -120,9 +122,9 @@ def wan(width, channels, *names):
         ("qwen_image_bf16", QWEN, r.QWEN),
     ],
 )
-def test_the_home_of_a_single_file(file, keys, home, prefix):
+def test_the_base_repo_of_a_single_file(file, keys, base_repo, prefix):
     keys = {prefix + key: value for key, value in keys.items()}
-    assert spec._home(Path(f"{file}.safetensors"), keys) == home
+    assert _guess_base_repo(Path(f"{file}.safetensors"), keys) == base_repo
 
 
 def test_stable_diffusion_2_has_moved():
@@ -130,15 +132,15 @@ def test_stable_diffusion_2_has_moved():
     assert {home.repository.split("/")[0] for home in homes} == {"sd2-community"}
 
 
-def test_no_home_is_guessed_silently():
+def test_no_base_repo_is_guessed_silently():
     with pytest.warns(UserWarning, match=r"FLUX.1-dev. It fits .*Kontext.*--base"):
-        spec._home(Path("mine.safetensors"), DEV)
+        _guess_base_repo(Path("mine.safetensors"), DEV)
     for keys in (KLEIN, QWEN):
         with pytest.raises(ValueError, match="Say which with --base"):
-            spec._home(Path("mine.safetensors"), keys)
+            _guess_base_repo(Path("mine.safetensors"), keys)
 
 
-def test_the_output_names_the_home_that_was_found(hub):
+def test_the_output_names_the_base_repo_that_was_found(hub):
     with pytest.warns(UserWarning, match="--base"):
         stored = QUICK.changed(model=r.GGUF).run("cpu").recipe
     assert stored.base == r.FLUX
@@ -196,8 +198,8 @@ def test_a_byte_level_tokenizer_that_is_called_llamas(tmp_path):
 def test_ltx_is_told_its_frame_rate_and_starts_from_a_picture(tmp_path):
     pipelines.ltx_video().save_pretrained(tmp_path)
     recipe = QUICK.changed(model=str(tmp_path), fps=30, image=tiny.picture(32, 32))
-    cls = preparing.check(recipe).pipeline
-    assert (cls, arguments.arguments_of(cls, [recipe])["frame_rate"]) == (
+    interface = preparing.check(recipe).interface
+    assert (interface.cls, arguments.arguments_of(interface, [recipe], {})["frame_rate"]) == (
         d.LTXImageToVideoPipeline,
         30,
     )
@@ -271,7 +273,7 @@ def test_a_gated_repository(monkeypatch):
 
 
 def test_a_missing_torchvision_names_its_extra():
-    with pytest.raises(DiffAttnError, match=r"\[torchvision\]"), sources.explained("a/b"):
+    with pytest.raises(DiffAttnError, match=r"\[torchvision\]"), sources.load_errors("a/b"):
         raise ImportError("Qwen2VLVideoProcessor requires the Torchvision library")
 
 

@@ -10,7 +10,8 @@ from safetensors.torch import save_file
 
 import diffattn
 from diffattn import DiffAttnError
-from diffattn.loading import devices, pipelines
+from diffattn.call_defaults import CALL_DEFAULTS
+from diffattn.loading import devices, sources
 from diffattn.loading.devices import GIB, PICTURE_HEADROOM, VIDEO_HEADROOM, choose_offload
 from tests import tiny
 
@@ -43,7 +44,7 @@ def test_bfloat16_is_not_emulated(is_ampere, dtype, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", is_supported)
-    assert devices.native(torch.bfloat16, torch.device("cuda")) == dtype
+    assert devices.native_dtype(torch.bfloat16, torch.device("cuda")) == dtype
 
 
 @pytest.mark.parametrize(
@@ -57,7 +58,7 @@ def test_bfloat16_is_not_emulated(is_ampere, dtype, monkeypatch):
 )
 def test_each_family_gets_its_dtype_on_a_gpu(name, dtype, vae_dtype, tmp_path, monkeypatch):
     tiny.shared_pipe(name).save_pretrained(tmp_path)
-    monkeypatch.setattr(devices, "choose_device", lambda _: torch.device("cuda"))
+    monkeypatch.setattr(devices, "choose_device", lambda *_: torch.device("cuda"))
     monkeypatch.setattr(devices, "place", lambda *_: None)
     pipe = diffattn.load(tmp_path)
     assert (tiny.denoiser(pipe).dtype, pipe.vae.dtype) == (dtype, vae_dtype)
@@ -93,7 +94,7 @@ def test_code_in_a_model_folder_is_not_run(tmp_path):
 
 def test_the_demo_keeps_its_defaults_when_saved(tmp_path):
     diffattn.load("demo:dit").save_pretrained(tmp_path)
-    original = json.loads((pipelines.DEMOS / "dit" / pipelines.CALL_DEFAULTS).read_text())
+    original = json.loads((sources.DEMOS / "dit" / CALL_DEFAULTS).read_text())
     assert diffattn.load(tmp_path).call_defaults == original
 
 

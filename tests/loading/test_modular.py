@@ -19,7 +19,8 @@ from diffattn.errors import ModelError
 from diffattn.images.heat import as_image
 from diffattn.jobs import generate
 from diffattn.loading import components, devices
-from diffattn.loading.modular import Modular
+from diffattn.loading.interface import interface_of
+from diffattn.loading.modular import ModularSpec
 from diffattn.loading.sources import Source
 from diffattn.ui.runner import Cancelled, Order, Studio
 from tests import FROZEN, tiny
@@ -262,7 +263,7 @@ def test_group_offloading(job):
     assert compat.model_hooks(pipe.transformer)
     assert same(plain.frames, generate.generate(pipe, recipe).frames)
     with pytest.raises(DiffAttnError, match="Use group"):
-        devices.check_offload("sequential", torch.device("cuda"), is_modular=True)
+        interface_of(pipe).check_offload("sequential")
 
 
 @pytest.mark.parametrize(
@@ -351,7 +352,7 @@ def test_a_hub_index_keeps_its_revisions_and_names_no_folder_of_yours(altered, j
         vae=entry("diffusers", "AutoencoderKL", **local),
     )
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda _, name, **__: folder / name)
-    found = Modular.of(Source("owner/name")).parts
+    found = ModularSpec.read("owner/name", Source("owner/name")).own
     assert found["unet"][1:] == (Source("gone/away", "unet"), None, "v2", "fp16")
     assert found["vae"].source == Source("owner/name", "vae")
 
