@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from tqdm import trange
 
-from diffattn.loading import pipelines
+from diffattn.call_defaults import CALL_DEFAULTS
 from diffattn.protocols import Denoiser
 from training import dit, flux, parts, unet, video, video_large
 from training.course import Batch, Course
@@ -101,7 +101,7 @@ def train(
             setattr(snapshot, part, stored)
             snapshot.save_pretrained(folder)
             defaults = json.dumps(course.call_defaults, indent=2)
-            (folder / pipelines.CALL_DEFAULTS).write_text(defaults + "\n")
+            (folder / CALL_DEFAULTS).write_text(defaults + "\n")
 
 
 if __name__ == "__main__":

@@ -198,13 +198,15 @@ class Options:
 
     def pipeline(self, recipe: "Recipe", out: Path | None = None) -> Any:
         """Loaded, once it is clear that its output could be saved as `out`."""
-        from diffattn.jobs import arguments, preparing
+        from diffattn.jobs import preparing
         from diffattn.jobs.outputs import saving
 
         introduce(recipe.model)
+        job: Recipe | preparing.CheckedJob = recipe
         if out:
-            saving.check_destination(out, arguments.makes_video(preparing.check(recipe).pipeline))
-        return preparing.load_for(recipe, self.device, self.offload, self.compile)
+            job = preparing.check(recipe)
+            saving.check_destination(out, job.interface.makes_video)
+        return preparing.load_for(job, self.device, self.offload, self.compile)
 
 
 def with_options(command: Callable[..., None]) -> Callable[..., None]:

@@ -26,7 +26,7 @@ from diffattn.images.masks import Part
 from diffattn.images.pictures import Picture
 from diffattn.images.reading import Fit, Levels
 from diffattn.recipe import catalogue, features, limits, migrations
-from diffattn.recipe.dtypes import dtype_name
+from diffattn.recipe.features import dtype_name
 
 if TYPE_CHECKING:
     from diffattn.jobs.outputs.result import Result

@@ -19,7 +19,8 @@ from diffattn.images.pictures import is_inline, only_inline
 from diffattn.jobs import generate, preparing
 from diffattn.jobs.compare import acting_in, plain_of
 from diffattn.jobs.outputs.result import Result
-from diffattn.loading import decoding, devices, pipelines, sources
+from diffattn.loading import devices, sources
+from diffattn.loading.interface import interface_of
 from diffattn.loading.spec import NO_PART
 from diffattn.processors.analysis.maps import Maps
 from diffattn.processors.analysis.observer import Observer
@@ -93,7 +94,7 @@ class Studio:
         bases: Sequence[str] = (),
         ip_adapters: Sequence[str] = (),
     ) -> None:
-        bundled = [f"demo:{folder.name}" for folder in sorted(pipelines.DEMOS.iterdir())]
+        bundled = [f"demo:{folder.name}" for folder in sorted(sources.DEMOS.iterdir())]
         parts = [re.sub(r"^\w+=", "", each) for each in parts]
         self._names: dict[str, str] = {}  # by path, what visitors call each local file on offer
         self.models = self._offer([*dict.fromkeys([*models, *bundled])])
@@ -156,10 +157,10 @@ class Studio:
         """One is kept, since two real models seldom fit."""
         recipe = self.with_paths(recipe)
         if (key := preparing.pipeline_key(recipe)) not in self._loaded:
-            preparing.check(recipe)  # a mistake must not cost the model that is loaded
+            checked = preparing.check(recipe)  # a mistake must not cost the model that is loaded
             self._loaded.clear()
-            decoding.free_memory()
-            self._loaded[key] = preparing.load_for(recipe, *self._machine)
+            devices.free_memory()
+            self._loaded[key] = preparing.load_for(checked, *self._machine)
             inputs.digests(stored.paths_of(recipe))  # so that no run's time includes that
             if base := preparing.base_of(self._loaded[key]):  # the outputs name it
                 self.bases = [*dict.fromkeys([*self.bases, *self._offer([base])])]
@@ -176,7 +177,7 @@ class Studio:
             try:
                 return run.compare(self.with_paths(recipe))
             except BaseException:
-                devices.release(run.pipe)
+                interface_of(run.pipe).release()
                 raise
 
 

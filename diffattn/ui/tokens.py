@@ -7,13 +7,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
-
 from diffattn.call_defaults import CALL_DEFAULTS
-from diffattn.jobs.arguments import parameters_of
-from diffattn.loading import components
-from diffattn.loading.sources import explained
-from diffattn.loading.spec import Blueprint
+from diffattn.loading.interface import interface_of
+from diffattn.loading.pipelines import read_spec
+from diffattn.loading.sources import load_errors
 from diffattn.processors.words.reweight import Reweight
 from diffattn.prompts import chunks, markup
 from diffattn.prompts.chunks import Token
@@ -34,16 +31,16 @@ class _Reader(NamedTuple):
 
 @functools.lru_cache(maxsize=8)
 def _readers(model: str, base: str | None, replaced: tuple[tuple[str, str], ...]) -> list[_Reader]:
-    blueprint, readers = Blueprint.of(model, base, dict(replaced)), []
-    with explained(model):
-        usual = {k: x.default for k, x in parameters_of(blueprint.pipeline).items()}
-        if (path := Path(blueprint.home.place, CALL_DEFAULTS)).is_file():
+    spec, readers = read_spec(model, base, dict(replaced)), []
+    with load_errors(model):
+        usual = {k: x.default for k, x in interface_of(spec.empty_pipeline()).parameters.items()}
+        if (path := Path(spec.base_repo.repo, CALL_DEFAULTS)).is_file():
             usual |= json.loads(path.read_text())
-        for stream in (each for segment in blueprint.family.text for each in segment):
-            if {stream.encoder, stream.tokenizer} <= {*blueprint.present, *blueprint.parts}:
-                kind = blueprint.class_of(stream.encoder).__name__
+        for stream in (each for segment in spec.family.text for each in segment):
+            if {stream.encoder, stream.tokenizer} <= spec.components.keys():
+                kind = spec.components[stream.encoder].cls.__name__
                 name = next((x for x in ("CLIP", "T5") if x in kind), "The text encoder")
-                loaded = components.load(blueprint.part(stream.tokenizer), torch.float32)
+                loaded = spec.load(stream.tokenizer)
                 length = usual.get(_LENGTH) if isinstance(usual.get(_LENGTH), int) else None
                 readers.append(_Reader(name, getattr(loaded, "tokenizer", loaded), length))
     return readers

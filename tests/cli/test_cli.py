@@ -11,10 +11,10 @@ from PIL import Image
 from safetensors.torch import save_file
 
 from diffattn import DeLeak, DiffAttnError, EntropyScale, Maps, Piecewise, Reweight
+from diffattn.call_defaults import set_call_defaults
 from diffattn.jobs import doctor
 from diffattn.kernels import backends
-from diffattn.loading import embeddings
-from diffattn.loading.pipelines import set_call_defaults
+from diffattn.loading import adapters
 from diffattn.recipe.catalogue import parse_use
 from diffattn.recipe.model import Recipe
 from tests import tiny
@@ -129,7 +129,7 @@ def test_an_embedding_is_a_word_in_both_text_encoders(diffattn):
     given = ("--model", "sdxl", "--embedding", "my-toy.safetensors", "--use", "reweight:my-toy=2")
     assert diffattn("generate", "a my-toy", *FAST, *given, "--out", "a.png")[0] == 0
 
-    embeddings.load(pipe, Recipe.read(Path("a.png")).embeddings)
+    adapters.load(pipe, Recipe.read(Path("a.png")))
     for tokenizer, (key, encoder) in zip(
         (pipe.tokenizer, pipe.tokenizer_2), encoders.items(), strict=True
     ):
@@ -138,7 +138,7 @@ def test_an_embedding_is_a_word_in_both_text_encoders(diffattn):
     Path("b.safetensors").write_text("damaged")
     for name, message in [("b.safetensors", "Cannot load"), ("b.pt", "should be a .safetensors")]:
         with pytest.raises(DiffAttnError, match=message):
-            embeddings.load(pipe, [name])
+            Recipe(prompt="a", model="sdxl", embeddings=name).run("cpu")
 
 
 def test_lora_and_its_scale(diffattn):

@@ -11,7 +11,7 @@ import torch
 import diffattn
 from diffattn.demo import showcase
 from diffattn.kernels import backends
-from diffattn.loading.pipelines import DEMOS
+from diffattn.loading.sources import DEMOS
 from training import dit, judge, sampled, scenes, textured, train, unet, video, video_large
 from training.scenes import LARGE_VIDEOS, PICTURES, STILLS, VIDEOS, Item
 

@@ -10,6 +10,7 @@ from PIL import ExifTags, Image, PngImagePlugin
 
 from diffattn import DiffAttnError, Emphasis, Recipe
 from diffattn.jobs.arguments import arguments_of
+from diffattn.loading.interface import interface_of
 from diffattn.recipe import a1111
 from tests import tiny
 from tests.command import command  # noqa: F401
@@ -136,13 +137,17 @@ def test_what_was_text_in_that_tool_is_text_here(tmp_path):
 )
 def test_clip_skip_means_the_layer_that_it_meant_there(name, there, here):
     recipe = Recipe(prompt="a", args={a1111.CLIP_SKIP: there})
-    assert arguments_of(tiny.shared_pipe(name), [recipe]).get("clip_skip") == here
+    assert arguments_of(interface_of(tiny.shared_pipe(name)), [recipe], {}).get("clip_skip") == here
 
 
 @pytest.mark.parametrize(("name", "there"), [("sdxl", 3), ("pixart", 2), ("sd", 0)])
 def test_a_clip_skip_without_a_sure_meaning_is_refused(name, there):
     with pytest.raises(DiffAttnError, match="AUTOMATIC1111's clip skip"):
-        arguments_of(tiny.shared_pipe(name), [Recipe(prompt="a", args={a1111.CLIP_SKIP: there})])
+        arguments_of(
+            interface_of(tiny.shared_pipe(name)),
+            [Recipe(prompt="a", args={a1111.CLIP_SKIP: there})],
+            {},
+        )
 
 
 def test_a_graph_of_comfyui_is_refused_by_name(tmp_path):

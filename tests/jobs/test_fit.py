@@ -8,7 +8,7 @@ import diffattn
 from diffattn import AnomalyDiffusion, Inpaint, Recipe, RegionalPrompts, Regions
 from diffattn.errors import SettingError
 from diffattn.jobs import generate, pictures, preparing
-from diffattn.jobs.arguments import parameters_of
+from diffattn.loading.interface import interface_of
 from tests import replicas as r
 from tests.replicas import hub_fixture  # noqa: F401
 from tests.tiny import PROMPT
@@ -105,7 +105,8 @@ def test_a_clip_without_a_size_takes_its_pipelines_own():
     from diffusers import WanImageToVideoPipeline
 
     recipe = QUICK.changed(image=WIDE, size=None)
-    assert pictures.fitted(None, recipe, parameters_of(WanImageToVideoPipeline)).size == (832, 480)
+    parameters = interface_of(WanImageToVideoPipeline).parameters
+    assert pictures.with_fitting_size(None, recipe, parameters).size == (832, 480)
 
 
 @pytest.mark.parametrize("method", [Regions, RegionalPrompts])

@@ -12,6 +12,7 @@ from PIL import Image, PngImagePlugin
 from safetensors.torch import save_file
 
 from diffattn import Piecewise, Reweight
+from diffattn.call_defaults import set_call_defaults
 from diffattn.jobs import generate
 from diffattn.loading import pipelines
 from diffattn.recipe import plugins
@@ -68,7 +69,7 @@ def lora(tmp_path_factory):
 @pytest.fixture(scope="module")
 def studio(tmp_path_factory, lora):
     case, folder = tiny.CASES["wan"], tmp_path_factory.mktemp("wan")
-    pipelines.set_call_defaults(pipe := case.pipe(), case.arguments)
+    set_call_defaults(pipe := case.pipe(), case.arguments)
     pipe.save_pretrained(folder)
     return Studio(["demo:dit", str(folder)], [str(lora)], device="cpu")
 

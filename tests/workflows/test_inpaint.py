@@ -11,8 +11,8 @@ from scipy import ndimage
 
 import diffattn
 from diffattn import DiffAttnError
+from diffattn.call_defaults import set_call_defaults
 from diffattn.images.blend import blended
-from diffattn.loading.pipelines import set_call_defaults
 from diffattn.processors.inpainting.painta import PAIntA
 from diffattn.processors.inpainting.rasg import RASG
 from diffattn.recipe.model import Recipe

@@ -9,7 +9,7 @@ from diffattn.images.pictures import inline, is_inline, read_mask
 from diffattn.images.reading import Fit, Levels
 from diffattn.recipe import catalogue
 from diffattn.recipe.documents import parse_json
-from diffattn.recipe.dtypes import DtypeName
+from diffattn.recipe.features import DtypeName
 from diffattn.recipe.model import Recipe
 from diffattn.ui.composing.media import Control, Pictures, Sketch
 from diffattn.ui.file_store import Shelf
