@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import re
 import threading
-import time
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
@@ -16,10 +15,11 @@ from diffattn.errors import ModelError, SettingError, suggest
 from diffattn.extend import Settings, Workflow
 from diffattn.extend.report import Entry
 from diffattn.images.pictures import is_inline, only_inline
-from diffattn.jobs import generate, preparing
-from diffattn.jobs.compare import acting_in, plain_of
+from diffattn.jobs import preparing
+from diffattn.jobs.compare import acting_in, plain_of, timed_run
 from diffattn.jobs.outputs.result import Result
-from diffattn.loading import decoding, devices, pipelines, sources
+from diffattn.loading import devices, sources
+from diffattn.loading.interface import interface_of
 from diffattn.loading.spec import NO_PART
 from diffattn.processors.analysis.maps import Maps
 from diffattn.processors.analysis.observer import Observer
@@ -107,7 +107,7 @@ class Runner:
         offload: str | None = None,
         compile: bool = False,
     ) -> None:
-        bundled = [f"demo:{folder.name}" for folder in sorted(pipelines.DEMOS.iterdir())]
+        bundled = [f"demo:{folder.name}" for folder in sorted(sources.DEMOS.iterdir())]
         models = [*dict.fromkeys([*models, *bundled])]
         parts = [re.sub(r"^\w+=", "", each) for each in parts]
         self._names: dict[str, str] = {}  # by path, what visitors call each local file on offer
@@ -160,10 +160,10 @@ class Runner:
         """Return a recipe's pipeline. Only the latest is kept, since two real models seldom fit."""
         recipe = self.with_paths(recipe)
         if (key := preparing.pipeline_key(recipe)) not in self._loaded:
-            preparing.check(recipe)  # a mistake must not cost the model that is loaded
+            checked = preparing.check(recipe)  # a mistake must not cost the model that is loaded
             self._loaded.clear()
-            decoding.free_memory()
-            self._loaded[key] = preparing.load_for(recipe, *self._machine)
+            devices.free_memory()
+            self._loaded[key] = preparing.load_for(checked, *self._machine)
             inputs.digests(stored.paths_of(recipe))  # so that no run's time includes that
             if base := preparing.base_of(self._loaded[key]):  # the outputs name it
                 self.offers["base"] = [*dict.fromkeys(self.offers["base"] + self._offer([base]))]
@@ -178,7 +178,7 @@ class Runner:
             try:
                 return _compare(pipe, self.with_paths(request.recipe), request.wants_maps, progress)
             except BaseException:
-                devices.release(pipe)
+                interface_of(pipe).release()
                 raise
 
 
@@ -289,9 +289,7 @@ def _compare(pipe: Pipeline, recipe: Recipe, wants_maps: bool, progress: Progres
 
 def _generate(pipe: Pipeline, recipe: Recipe, words: list[str]) -> Side:
     own = [_PromptMaps(words=tuple(words))] if words else []
-    start = time.perf_counter()
-    result = generate.generate(pipe, recipe, own)
-    seconds = time.perf_counter() - start
+    result, seconds = timed_run(pipe, recipe, own)
     maps = {
         label if each in own else f"{type(each).__name__}: {label}": (each, label)
         for each in (*own, *recipe.processors)
