@@ -96,3 +96,10 @@ def test_links_lead_somewhere(page):
         target = page.parent / path if path else page
         assert target.exists(), path
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+
+
+def test_the_files_that_the_tour_names_exist():
+    tour = (ROOT / "docs/internals/architecture.md").read_text("utf-8")
+    paths = re.findall(r"`(\w+/[\w/]*(?:\.py)?)`", tour)
+    assert len(paths) > 30
+    assert [x for x in paths if not ((ROOT / x).exists() or (ROOT / "diffattn" / x).exists())] == []
