@@ -29,7 +29,7 @@ def wan_block() -> None:
     )
 
     def sparse() -> None:
-        with attach(model, Piecewise(density=1 / 8)):
+        with attach(model, Piecewise(density=1 / 8, warmup_steps=0)):
             model(*inputs)
 
     seconds = race({"stock": lambda: model(*inputs), "sparse": sparse}, rounds=3)

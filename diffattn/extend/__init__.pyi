@@ -27,6 +27,7 @@ from .edits import Unedited as Unedited
 from .edits import Weight as Weight
 from .evaluation import Evaluation as Evaluation
 from .evaluation import Stepped as Stepped
+from .evaluation import around as around
 from .geometry import Geometry as Geometry
 from .layers import Family as Family
 from .layers import Kind as Kind

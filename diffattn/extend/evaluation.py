@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import threading
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -12,7 +11,6 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from diffattn import hooks
 from diffattn.errors import PromptError, SettingError
 from diffattn.extend.batch import Batch, Keys
 from diffattn.extend.call import Call
@@ -24,6 +22,7 @@ from diffattn.extend.report import Log
 from diffattn.extend.schedule import Schedule
 from diffattn.families.base import Family
 from diffattn.families.streams import Branch, Request
+from diffattn.hooks import around as around
 from diffattn.images.pictures import resized_mask
 from diffattn.prompts.encoding import Prompts
 from diffattn.prompts.weighting import weighted
@@ -125,14 +124,7 @@ class Evaluation:
 
     def around(self, module: torch.nn.Module, wrapper: Callable[..., Tensor]) -> None:
         """Call `wrapper(forward, ...)` for a module, in this forward pass and its side passes."""
-        thread = threading.get_ident()
-
-        @torch.compiler.disable
-        def on_this_thread(forward: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
-            is_ours = threading.get_ident() == thread
-            return wrapper(forward, *args, **kwargs) if is_ours else forward(*args, **kwargs)
-
-        self._until_next.enter_context(hooks.around(module, "forward", on_this_thread))
+        self._until_next.enter_context(around(module, "forward", torch.compiler.disable(wrapper)))
 
     def run(self, inputs: Pass, edits: Editor | None = None, joined_by: Kinds = ()) -> Tensor:
         """Run an extra forward pass, and return its prediction: (rows, channels, *grid).

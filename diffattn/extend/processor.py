@@ -1,6 +1,7 @@
 """The base classes of all processors."""
 
 import contextlib
+import inspect
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NoReturn
 
@@ -51,6 +52,7 @@ class Processor(Settings):
     prompt_settings: ClassVar[tuple[str, ...]] = ()  # the settings that hold text for the encoder
     is_positive_only: ClassVar[bool] = False  # for methods that have no meaning in another branch
     needs_grid: ClassVar[bool] = False  # whether it needs the whole picture, and not a tile
+    reads_step: ClassVar[bool] = False  # whether its edits always depend on `call.step`
     usual_depth: ClassVar[tuple[float, float]] = (0, 1)  # the blocks, if `layers` is None
     runs_side_passes: ClassVar[bool] = False  # so that a clash with a cache is found early
     on_prompts_of: ClassVar[str] = ""  # the workflow whose own prompts it needs, if any
@@ -109,6 +111,10 @@ class Processor(Settings):
         """Return whether this processor has anything to do in this step of `during`."""
         return True
 
+    def needs_steps(self) -> bool:
+        """Return whether the edits depend on the step, so that a bare denoiser must be told it."""
+        return self.reads_step or self.during != (0, 1) or self.defines("is_due")
+
     def layer_kinds(self) -> "Sequence[Kind]":
         """Return the kinds of attention that this processor applies to."""
         return ("self", "cross", "joint")
@@ -123,6 +129,16 @@ class Processor(Settings):
 
     def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise taken_for_attn_processor(self)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        # diffusers asks for an attention processor's class before it replaces any. That is the only
+        # moment at which the model's own, which may hold weights, can still be saved.
+        caller = getattr(inspect.currentframe(), "f_back", None)
+        for frame in (caller, caller and caller.f_back):
+            if frame and frame.f_code.co_name in ("set_attn_processor", "set_processor"):
+                raise taken_for_attn_processor(self)
+        return type(self)
 
     def required_kernel(self) -> Literal["dense", "own", "another's"] | None:
         """Return which attention kernel this processor needs, or None if any will do."""
@@ -142,7 +158,7 @@ def taken_for_attn_processor(processor: Processor) -> SettingError:
     """Return the error for a Processor that was given to diffusers' `set_attn_processor`."""
     name = type(processor).__name__
     return SettingError(
-        f"{name} edits what a model's own attention processors do, and set_attn_processor has "
-        f"replaced those. Load the model again, and write diffattn.attach(pipe, {name}(...)), or "
-        f"model.set_attn_processor(diffattn.attn_processors(model, {name}(...)))."
+        f"{name} edits what a model's own attention processors do, and cannot replace them. Write "
+        f"diffattn.attach(pipe, {name}(...)), or "
+        f"model.set_attn_processor(diffattn.attn_processors(pipe, {name}(...)))."
     )

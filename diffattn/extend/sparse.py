@@ -85,6 +85,9 @@ class Sparse(Processor):
     def required_kernel(self) -> Literal["own"] | None:
         return "own"
 
+    def needs_steps(self) -> bool:
+        return self.warmup_steps > 0 or super().needs_steps()
+
     def start(self) -> State:
         return State()
 

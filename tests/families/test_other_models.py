@@ -80,6 +80,7 @@ def test_tokens_without_a_grid_take_words_and_sparsity_but_no_regions(undescribe
     inputs |= {"img_ids": torch.randn(36, 3), "txt_ids": torch.zeros(5, 3)}
     inputs |= {"guidance": torch.ones(1)} if model.config.guidance_embeds else {}
     with diffattn.attach(model, Reweight({1: 2}), Piecewise(0.5, **ALL)) as run:
+        run.set_step(0, 1)
         model(**inputs)
     assert "36 tokens and text at keys 0-4" in str(run.report())
     with diffattn.attach(model, Maps([1])), pytest.raises(DiffAttnError, match="picture's grid"):

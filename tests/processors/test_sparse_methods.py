@@ -101,7 +101,8 @@ def test_half_precision_and_gradients(name):
     model, processors = tiny.denoiser(case.pipe()), conformance.listed(METHODS[name].active(case))
     latents, text, time = torch.randn(1, 3, 4, 6, 10), torch.randn(1, 12, 16), torch.tensor([9])
     plain = model(latents, text, time).sample
-    with diffattn.attach(model, *processors, diffattn.Reweight({3: 5})):
+    with diffattn.attach(model, *processors, diffattn.Reweight({3: 5})) as run:
+        run.set_step(0, 1)
         exact = model(latents.requires_grad_(), text, time).sample
         (gradient,) = torch.autograd.grad(exact.square().sum(), latents)
         half = model.half()(latents.detach().half(), text.half(), time).sample

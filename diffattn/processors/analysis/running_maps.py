@@ -35,9 +35,11 @@ class RunningMaps:
         frames, height, width = maps.shape[2:]
         if (grid := (frames, height, width)) not in self._sums:
             self._sums[grid] = maps.new_zeros(size, *maps.shape[1:])
-        self._sums[grid].index_add_(0, index_of(slots, maps.device), maps)
+        # Not in place, since gradient checkpointing goes back to earlier sums.
+        self._sums[grid] = self._sums[grid].index_add(0, index_of(slots, maps.device), maps)
         if is_new:
-            self._counts += constant(tuple(n in slots for n in range(size)), maps.device)
+            added = constant(tuple(n in slots for n in range(size)), maps.device)
+            self._counts = self._counts + added
 
     def mean(self, grid: Grid | None = None) -> Tensor:
         """Return the mean, (outputs × parts, words, *grid), by default on the finest grid seen."""

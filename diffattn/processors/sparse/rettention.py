@@ -54,6 +54,7 @@ class Rettention(Sparse):
 
     feature = "band"
     is_general = False
+    reads_step = True
 
     def sparse_call(self, call: Call, feature: str = "") -> SparseCall | None:
         sparse = super().sparse_call(call, feature)

@@ -27,6 +27,8 @@ class Calibrated(Sparse):
     calibration: Path | None = None
     """A file of thresholds for each layer, head and step, from `diffattn calibrate`."""
 
+    reads_step = True
+
     def start(self) -> State:
         name = type(self).__name__
         if self.calibration is None:

@@ -24,6 +24,7 @@ class TokenPrune(Sparse):
 
     kernel_name = "sdpa"
     is_general = False
+    reads_step = True
 
     def required_kernel(self) -> Literal["own"] | None:
         return "own" if self.ratio else None

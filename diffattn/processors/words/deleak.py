@@ -75,6 +75,7 @@ class DeLeak(SelectiveProcessor):
     """For paper: when the edits begin, as a fraction of the blocks run within `during`."""
 
     needs_grid: ClassVar[bool] = True
+    reads_step: ClassVar[bool] = True
 
     @model_validator(mode="after")
     def _fits_preset(self) -> Self:

@@ -14,6 +14,7 @@ from torch import Tensor
 from diffattn.core.executor.inputs import fused_attention
 from diffattn.errors import PromptError
 from diffattn.extend import Call, Evaluation, OneOrMore, Pass, Processor
+from diffattn.hooks import after_forward
 from diffattn.processors.guidance.noise_scores import by_kind, on_finest_grid, subject_maps
 from diffattn.prompts.tokens import prepared
 from diffattn.prompts.words import Marked, occurrences
@@ -162,7 +163,7 @@ class WordEmbeddings:
             for each in self._entries:
                 hook = functools.partial(_with_offsets, each)
                 for table in each.tables:
-                    hooks.enter_context(table.register_forward_hook(hook))
+                    hooks.enter_context(after_forward(table, hook))
             return now.encode(self._texts).embeddings.float() - self._stock
 
     def backward(self, now: Evaluation, gradient: Tensor) -> None:
@@ -190,7 +191,7 @@ def _ids(tokenizer: Any, text: str, words: Sequence[str]) -> list[int]:
     return sorted({n for n, (a, b) in tokens for p in places if a < p.stop and p.start < b})
 
 
-def _with_offsets(entries: _Offsets, table: Any, args: tuple[Tensor], out: Tensor) -> Tensor:
+def _with_offsets(entries: _Offsets, args: tuple[Tensor], _: Any, out: Tensor) -> Tensor:
     is_entry = (args[0][..., None].to(entries.ids) == entries.ids).float()
     size = out.float().square().mean(-1, keepdim=True).sqrt()
     return out + (size * (is_entry @ entries.offsets).to(size)).to(out)
