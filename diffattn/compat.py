@@ -48,6 +48,22 @@ def uncompiled(model: Denoiser) -> Denoiser:
     return getattr(model, "_orig_mod", model)
 
 
+def node_in_backward() -> Any:
+    """Return the node of the autograd graph that this thread is differentiating, or None."""
+    return torch._C._current_autograd_node()
+
+
+def may_be_recomputed() -> bool:
+    """Return whether checkpointing may repeat this part of a pass that began with gradients."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks is not None or not torch.is_grad_enabled()  # the reentrant kind turns them off
+
+
+def version_of(x: Tensor) -> int:
+    """Return a number that grows whenever the tensor is changed in place."""
+    return 0 if x.is_inference() else x._version
+
+
 def sdpa_with_lse(
     q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float
 ) -> tuple[Tensor, Tensor] | None:
@@ -67,6 +83,18 @@ def sdpa_with_lse(
     else:
         return None
     return result[0], result[1].flatten(2)[..., : q.shape[2]]
+
+
+# transformers and peft
+
+ENCODE = "_encode_plus"  # sets a fast tokenizer's padding and truncation, and then encodes
+ACTIVE_ADAPTERS = "_active_adapter"  # of a LoRA layer
+
+
+def fast_tokenizers(pipe: Pipeline) -> list[Any]:
+    """Return the pipeline's tokenizers that are not safe to call from two threads at once."""
+    parts = (getattr(each, "tokenizer", each) for each in list(vars(pipe).values()))
+    return [each for each in parts if hasattr(type(each), "set_truncation_and_padding")]
 
 
 # diffusers: attention

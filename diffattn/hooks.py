@@ -1,9 +1,15 @@
-"""Hooks on one object, which leave its class and all others of that class alone."""
+"""Hooks on one object, which leave its class, other objects and other threads alone.
+
+Threads share one installed dispatcher, which calls the hooks of the calling thread. The last
+thread to leave removes it.
+"""
 
 import contextlib
 import copy
 import functools
 import inspect
+import threading
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -13,32 +19,73 @@ from diffattn import compat
 from diffattn.compat import uncompiled
 from diffattn.protocols import Denoiser
 
+Hook = Callable[..., Any]
+Installed = contextlib.AbstractContextManager[None]  # leaving it removes the hook
+INSTALLING = threading.RLock()  # held while anything is put on a shared object, or taken off
 
-class _Wrapped:
-    def __init__(self, method: Any, wrapper: Callable[..., Any], owner: Any) -> None:
+
+class _ThreadHooks(threading.local):
+    def __init__(self) -> None:
+        self.hooks: list[Hook] = []
+
+
+class _Dispatcher:
+    """Holds the hooks of all threads for one place on one object."""
+
+    remove: Callable[[], object]
+
+    def __init__(self) -> None:
+        self.own, self.common, self.users = _ThreadHooks(), list[Hook](), 0
+
+
+_dispatchers: "weakref.WeakValueDictionary[object, _Dispatcher]" = weakref.WeakValueDictionary()
+
+
+@contextlib.contextmanager
+def _dispatched(
+    place: object, install: Callable[[], _Dispatcher], hook: Hook, all_threads: bool
+) -> Iterator[None]:
+    with INSTALLING:
+        dispatcher = _dispatchers.get(place) or _dispatchers.setdefault(place, install())
+        dispatcher.users += 1
+        hooks = dispatcher.common if all_threads else dispatcher.own.hooks
+        hooks.append(hook)
+    try:
+        yield
+    finally:
+        with INSTALLING:
+            hooks.remove(hook)
+            dispatcher.users -= 1
+            if not dispatcher.users:
+                _dispatchers.pop(place, None)
+                dispatcher.remove()
+
+
+class _Method(_Dispatcher):
+    def __init__(self, owner: Any, name: str) -> None:
+        method, attributes = getattr(owner, name), vars(owner)
         functools.update_wrapper(self, method)  # pipelines inspect the scheduler's signature
-        self._method, self._wrapper, self._owner = method, wrapper, owner
+        super().__init__()
+        self._method, self._owner = method, owner
+        self.remove = functools.partial(attributes.pop, name, None)
+        if name in attributes:
+            self.remove = functools.partial(attributes.update, {name: method})
+        attributes[name] = self
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._wrapper(self._method, *args, **kwargs)
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        call = self._method
+        for wrapper in self.common + self.own.hooks:
+            call = functools.partial(wrapper, call)
+        return call(*args, **kwargs)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         """Give a copy of the owner the plain method, but a copy of its attributes the wrapper."""
         return copy.deepcopy(self._method, memo) if id(self._owner) in memo else self
 
 
-@contextlib.contextmanager
-def around(owner: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
-    """Within this context, let `owner.name(...)` call `wrapper(the method, ...)`."""
-    method, attributes = getattr(owner, name), vars(owner)
-    own = {name: method} if name in attributes else {}
-
-    try:
-        attributes[name] = _Wrapped(method, wrapper, owner)
-        yield
-    finally:
-        attributes.pop(name, None)
-        attributes.update(own)
+def around(owner: Any, name: str, wrapper: Hook, all_threads: bool = False) -> Installed:
+    """Within this context, let `owner.name(...)` call `wrapper(the method, ...)` on this thread."""
+    return _dispatched((id(owner), name), lambda: _Method(owner, name), wrapper, all_threads)
 
 
 def override(owner: Any, **members: Any) -> None:
@@ -55,57 +102,65 @@ def as_instance_of(cls: type, owner: Any) -> Any:
     return instance
 
 
-ForwardHook = Callable[[Any, Any, Any], Any]
+class _Forward(_Dispatcher):
+    """Is a module's forward hook or pre-hook, and does nothing in its copies and pickles."""
 
+    def __init__(self, register: Callable[..., Any] | None = None) -> None:
+        super().__init__()
+        if register:
+            self.remove = register(self, with_kwargs=True).remove
 
-class _UncopiedHook:
-    """Wraps a forward hook, so that it does nothing in copies and pickles of its module."""
-
-    def __init__(self, hook: ForwardHook | None = None) -> None:
-        self._hook = hook
+    def __call__(self, module: Any, *call: Any) -> Any:
+        # torch leaves the keywords out while another thread adds or removes this hook.
+        has_keywords = len(call) > 1 and isinstance(call[1], dict)
+        hooks = self.common + self.own.hooks
+        return self._run(hooks, module, *call) if hooks and has_keywords else None
 
     @torch.compiler.disable
-    def __call__(self, module: Any, args: Any, kwargs: Any) -> Any:
-        return self._hook(module, args, kwargs) if self._hook else None
+    def _run(self, hooks: list[Hook], module: Any, args: Any, kwargs: Any, *output: Any) -> Any:
+        for hook in hooks:
+            if not output:
+                args, kwargs = hook(module, args, kwargs) or (args, kwargs)
+            elif (changed := hook(args, kwargs, *output)) is not None:
+                output = (changed,)
+        return output[0] if output else (args, kwargs)
 
     def __reduce__(self) -> Any:
-        return _UncopiedHook, ()
+        return _Forward, ()
 
 
 def before_forward(
-    module: Any, hook: ForwardHook, is_first: bool = False
-) -> contextlib.AbstractContextManager[Any]:
-    """Call hook(module, args, kwargs) before each forward pass, outside any compiled graph.
+    module: Any, hook: Hook, is_first: bool = False, all_threads: bool = False
+) -> Installed:
+    """Call hook(module, args, kwargs) before this thread's forward passes, outside any graph.
 
-    The hook returns None, or other (args, kwargs). Leaving the returned context removes it.
+    The hook returns None, or other (args, kwargs).
     """
     if getattr(module, compat.COMPILED_CALL, None) is None:
-        return module.register_forward_pre_hook(
-            _UncopiedHook(hook), prepend=is_first, with_kwargs=True
-        )
+        register = functools.partial(module.register_forward_pre_hook, prepend=is_first)
+        return _dispatched((id(module), is_first), lambda: _Forward(register), hook, all_threads)
 
     def call(compiled: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         args, kwargs = hook(module, args, kwargs) or (args, kwargs)
         return compiled(*args, **kwargs)
 
-    return around(module, compat.COMPILED_CALL, call)  # module.compile() compiles hooks too
+    return around(module, compat.COMPILED_CALL, call, all_threads)  # it compiles hooks too
 
 
-def after_forward(module: Any, hook: ForwardHook) -> contextlib.AbstractContextManager[Any]:
-    """Call hook(args, kwargs, output) after each forward pass, outside any compiled graph.
+def after_forward(module: Any, hook: Hook, all_threads: bool = False) -> Installed:
+    """Call hook(args, kwargs, output) after this thread's forward passes, outside any graph.
 
-    The hook returns None, or another output. Leaving the returned context removes it.
+    The hook returns None, or another output.
     """
-
     if getattr(module, compat.COMPILED_CALL, None) is None:
-        seen = torch.compiler.disable(lambda _, *call: hook(*call))
-        return module.register_forward_hook(seen, with_kwargs=True)
+        register = module.register_forward_hook
+        return _dispatched(id(module), lambda: _Forward(register), hook, all_threads)
 
     def call(compiled: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         output = compiled(*args, **kwargs)
         return output if (changed := hook(args, kwargs, output)) is None else changed
 
-    return around(module, compat.COMPILED_CALL, call)  # module.compile() compiles hooks too
+    return around(module, compat.COMPILED_CALL, call, all_threads)  # it compiles hooks too
 
 
 def inputs_of(model: Denoiser, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -80,4 +80,7 @@ def snapshot(pipe):
         {name for name in vars(pipe) if not name.startswith("_")},
         "step" in vars(pipe.scheduler),
         [(getattr(m, "processor", None), len(m._forward_pre_hooks)) for m in modules],
+        ["forward" in vars(m) for m in modules],
+        # transformers adds forward hooks of its own at the first call.
+        [x for m in modules for x in m._forward_hooks.values() if "diffattn" in x.__module__],
     )

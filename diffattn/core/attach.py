@@ -12,17 +12,27 @@ import torch
 
 from diffattn import compat
 from diffattn.compat import uncompiled
+from diffattn.core.generation.checkpointing import RecordedPass
 from diffattn.core.generation.generation import Generation
+from diffattn.core.generation.own_loop import OwnLoop
 from diffattn.core.generation.stack import BOTH, Stack
-from diffattn.core.intercept.hook import AttentionHook, GenerationSlot
-from diffattn.core.intercept.processor import Intercepted, copies, intercepted, stock_copy
+from diffattn.core.intercept.hook import AttentionHook, GenerationSlot, cannot_recompute
+from diffattn.core.intercept.processor import Intercepted, copies, intercepted, routed, stock_copy
+from diffattn.core.steps import turns
 from diffattn.core.steps.modular import modular_arguments, modular_keywords
 from diffattn.core.steps.tracker import StepTracker
 from diffattn.errors import ModelError, PromptError, SettingError
 from diffattn.extend import Layer, Processor, Report
 from diffattn.families import denoisers_of
 from diffattn.families.base import Branch
-from diffattn.hooks import as_instance_of, before_forward, inputs_of, override
+from diffattn.hooks import (
+    INSTALLING,
+    after_forward,
+    as_instance_of,
+    before_forward,
+    inputs_of,
+    override,
+)
 from diffattn.prompts.chunking import Chunking
 from diffattn.prompts.encoding import Prompts
 from diffattn.protocols import Denoiser, Pipeline
@@ -36,27 +46,39 @@ def attach(target: Any, *processors: Processor, chunks: bool = True) -> "Attachm
     """
     if isinstance(target, torch.nn.Module):
         return DenoiserAttachment(cast(Denoiser, target), processors, install=True)
-    return PipelineAttachment(target, processors, chunks)
+    return PipelineAttachment(target, processors, chunks, install=True)
 
 
-def attn_processors(model: torch.nn.Module, *processors: Processor) -> "AttnProcessors":
-    """Return the processors as a dict for `model.set_attn_processor`, for a loop of your own."""
-    if not isinstance(model, torch.nn.Module):
-        raise ModelError(
-            "attn_processors takes a denoiser, such as pipe.unet. For a pipeline, use attach()."
-        )
-    return AttnProcessors(DenoiserAttachment(cast(Denoiser, model), processors, install=False))
+def attn_processors(target: Any, *processors: Processor, chunks: bool = True) -> "AttnProcessors":
+    """Return the processors as a dict for the denoiser's `set_attn_processor`.
+
+    Given a pipeline, they do what `attach` does, in the layers whose entries are set. Given a bare
+    denoiser, they are for a loop of your own.
+    """
+    if isinstance(target, torch.nn.Module):
+        return AttnProcessors(DenoiserAttachment(cast(Denoiser, target), processors, install=False))
+    if len(denoisers_of(target)) > 1:
+        raise ModelError("One dict cannot serve this pipeline's several denoisers. Use attach().")
+    return AttnProcessors(PipelineAttachment(target, processors, chunks, install=False))
 
 
 def detach(target: Any) -> None:
     """Take all processors off a pipeline or a denoiser. One that has none is left as it is."""
-    if on_pipeline := PipelineAttachment.of(target):
-        on_pipeline.detach()
+    if (call := _HookedCall.of(target)) and call.attached:
+        call.attached.detach()
+    for attachment in _owners(target):
+        attachment.detach()
+
+
+def _owners(target: Any) -> set["Attachment"]:
+    """Return the attachments whose entries are set in a denoiser, or in those of a pipeline."""
     models = [target] if isinstance(target, torch.nn.Module) else denoisers_of(target).values()
-    for module in (each for model in models for each in model.modules()):
-        if attachment := _attachment_of(module):
-            _restore(module, cast(Any, module).processor)
-            attachment.detach()
+    hooks = (_hook_of(module) for model in models for module in model.modules())
+    return {hook.owner for hook in hooks if hook and hook.owner}
+
+
+def _hook_of(module: Any) -> AttentionHook | None:
+    return getattr(getattr(module, "processor", None), "diffattn_hook", None)
 
 
 def _already_attached(noun: str, name: str) -> SettingError:
@@ -69,16 +91,25 @@ def _already_attached(noun: str, name: str) -> SettingError:
 class Attachment:
     """Controls the processors that `attach` put on. As a context, it detaches them on leaving."""
 
-    def __init__(self, stack: Stack) -> None:
+    scope: str  # completes the error "This layer ran outside ..."
+
+    def __init__(self, stack: Stack, install: bool) -> None:
         compat.warn_of_newer_diffusers()
-        self._stack = stack
+        self._stack, self._is_installed = stack, install  # if not, the user sets its entries
         self._undo = contextlib.ExitStack()
-        self._slot = GenerationSlot(self)
+        self.slot = GenerationSlot()
         self._latest: Generation | None = None  # kept after it has run, for the report
 
     def detach(self) -> None:
         """Leave the model as it was. Detaching twice does no harm."""
+        for layer in self._owned_layers():  # a replacement by the user stays
+            layer.module.processor = layer.module.processor.diffattn_stock
         self._undo.close()
+
+    def __del__(self) -> None:
+        """Take the hooks off once no entry is set or kept any more."""
+        if hasattr(self, "_undo"):
+            self._undo.close()
 
     def report(self) -> Report:
         """Return what each processor did in the latest generation."""
@@ -88,7 +119,7 @@ class Attachment:
         """In a loop of your own, say where the next evaluations of the denoiser belong.
 
         `branches` names the equal parts of their batch, such as ("negative", "positive").
-        Going back to an earlier step, or changing `steps`, starts a new generation.
+        Processors keep their state only while one sample goes from one step to the next.
         """
         raise SettingError("A pipeline counts its own steps. set_step is for a bare denoiser.")
 
@@ -98,30 +129,27 @@ class Attachment:
     def __exit__(self, *error: object) -> None:
         self.detach()
 
-    def _wrapped(self, layer: Layer) -> Intercepted:
-        if isinstance(layer.module.processor, Intercepted):
+    def _entries(self) -> dict[Layer, Intercepted]:
+        """Return a wrapped attention processor of this attachment's own for each chosen layer."""
+        layers, main_call = self._stack.edited_layers(), self._stack.family.main_call
+        if any(_hook_of(layer.module) for layer in layers):
             raise _already_attached("model", "model")
-        hook = AttentionHook(layer, self._stack.family.main_call(layer.module), self._slot)
-        return intercepted(layer.module.processor, hook)
+        with INSTALLING:
+            copies.refresh()
+            hooks = [AttentionHook(layer, main_call(layer.module), self) for layer in layers]
+            return {x.layer: intercepted(x.layer.module.processor, x) for x in hooks}
 
-    def _install(self, undo: contextlib.ExitStack) -> None:
-        copies.refresh()
-        wrapped = {layer: self._wrapped(layer) for layer in self._stack.edited_layers()}
-        for layer, processor in wrapped.items():
-            undo.callback(_restore, layer.module, processor)
-            layer.module.processor = processor
-
-    def _unwrapped_layers(self) -> list[Layer]:
-        """Return the chosen layers whose processors this attachment has not wrapped."""
+    def _owned_layers(self) -> list[Layer]:
+        """Return the layers in which this attachment's own entries are set."""
         return [
-            layer
-            for layer in self._stack.edited_layers()
-            if _attachment_of(layer.module) is not self
+            x for x in self._stack.layers if (hook := _hook_of(x.module)) and hook.owner is self
         ]
 
     def _check_in_place(self, pag_processors: Sequence[Any] = ()) -> None:
         """Raise if a wrapped processor was replaced, unless by one of the pipeline's PAG ones."""
-        for layer in self._unwrapped_layers():
+        for layer in self._stack.edited_layers():
+            if (hook := _hook_of(layer.module)) and hook.route.slot is self.slot:
+                continue
             if self._latest and layer.module.processor in pag_processors:
                 self._latest.skip_layer(layer)
                 continue
@@ -132,44 +160,78 @@ class Attachment:
             )
 
 
-def _attachment_of(module: Any) -> Attachment | None:
-    """Return the attachment that has wrapped this module's attention processor, if any."""
-    hook = getattr(getattr(module, "processor", None), "diffattn_hook", None)
-    return hook.slot.attachment if hook else None
+class _HookedCall:
+    """Hands a pipeline's calls to its attachment, or to the one whose entries are set."""
 
-
-def _restore(module: Any, wrapped: Intercepted) -> None:
-    if module.processor is wrapped:  # a replacement by the user stays
-        module.processor = wrapped.diffattn_stock
-
-
-class PipelineAttachment(Attachment):
-    """Runs each call of a pipeline as one generation, and leaves the model stock between calls."""
-
-    def __init__(self, pipe: Pipeline, processors: Sequence[Processor], chunks: bool) -> None:
-        super().__init__(Stack(denoisers_of(pipe), processors))
-        if PipelineAttachment.of(pipe):
-            raise _already_attached("pipeline", "pipe")
-        self._chunks = chunks
-        self._pipe, self._busy, stock = pipe, threading.Lock(), type(pipe)
+    def __init__(self, pipe: Pipeline) -> None:
+        self.pipe, self.stock, self.users = pipe, type(pipe), 0
+        self.attached: PipelineAttachment | None = None
+        stock = self.stock
 
         @functools.wraps(stock.__call__)
         def __call__(caller: Pipeline, *args: Any, **kwargs: Any) -> Any:
-            if caller is not pipe:  # built from the same class meanwhile
-                return stock.__call__(caller, *args, **kwargs)
-            return self._generate(stock.__call__, args, kwargs)
+            # Another caller was built from the same class meanwhile.
+            if caller is pipe and (attachment := self.attached or self._owner()):
+                return attachment._generate(stock.__call__, args, kwargs)
+            return stock.__call__(caller, *args, **kwargs)
 
         def __reduce_ex__(copied: Pipeline, protocol: int) -> Any:
             return stock_copy(as_instance_of(stock, copied))
 
-        self._undo.callback(object.__setattr__, pipe, "__class__", stock)
-        override(pipe, __call__=__call__, __reduce_ex__=__reduce_ex__, _diffattn_attachment=self)
+        override(pipe, __call__=__call__, __reduce_ex__=__reduce_ex__, _diffattn_call=self)
 
     @staticmethod
-    def of(pipe: Pipeline) -> "PipelineAttachment | None":
-        """Return the pipeline's attachment, or None if it has none."""
-        found = getattr(type(pipe), "_diffattn_attachment", None)
-        return found if found and found._pipe is pipe else None
+    def of(pipe: Pipeline) -> "_HookedCall | None":
+        found = getattr(type(pipe), "_diffattn_call", None)
+        return found if found and found.pipe is pipe else None
+
+    def _owner(self) -> "PipelineAttachment | None":
+        owners = (x for x in _owners(self.pipe) if isinstance(x, PipelineAttachment))
+        return next((each for each in owners if each._pipe is self.pipe), None)
+
+    def release(self) -> None:
+        with INSTALLING:
+            self.users -= 1
+            if not self.users:
+                object.__setattr__(self.pipe, "__class__", self.stock)
+
+
+class PipelineAttachment(Attachment):
+    """Runs each call of a pipeline as one generation."""
+
+    scope = (
+        "a call of the pipeline that attn_processors was given. Call that pipeline, or set the old "
+        "processors back. To share a denoiser, use attach() on each pipeline."
+    )
+
+    def __init__(
+        self, pipe: Pipeline, processors: Sequence[Processor], chunks: bool, install: bool
+    ) -> None:
+        super().__init__(Stack(denoisers_of(pipe), processors), install)
+        self._pipe, self._chunks, self._busy = pipe, chunks, threading.Lock()
+        with INSTALLING:
+            call = _HookedCall.of(pipe) or _HookedCall(pipe)
+            if call.attached:
+                raise _already_attached("pipeline", "pipe")
+            call.users += 1
+            self._undo.callback(call.release)
+            if install:
+                call.attached = self
+                self._undo.callback(setattr, call, "attached", None)
+
+    def _place(self) -> Stack:
+        """Place the processors anew, since the user may have compiled or replaced the denoiser."""
+        processors = [each.processor for each in self._stack.placements]
+        self._stack = stack = Stack(denoisers_of(self._pipe), processors)
+        for layer in stack.layers:
+            hook = _hook_of(layer.module)
+            if not self._is_installed and not (hook and hook.owner):
+                for each in stack.placements:
+                    each.heads.pop(layer, None)
+            is_taken = hook and hook.route.slot not in (None, self.slot)
+            if is_taken and (layer in stack.edited_layers() or not self._is_installed):
+                raise _already_attached("model", "model")
+        return stack
 
     def _read_prompts(self, arguments: dict[str, Any], undo: contextlib.ExitStack) -> Prompts:
         pipe, stack = self._pipe, self._stack
@@ -192,10 +254,8 @@ class PipelineAttachment(Attachment):
             bound.apply_defaults()
             given, is_modular = bound.arguments, compat.is_modular(pipe)
             arguments = modular_arguments(pipe, given) if is_modular else given
-            # Built anew, since the user may have compiled or replaced the denoiser.
-            self._stack = Stack(
-                denoisers_of(pipe), [each.processor for each in self._stack.placements]
-            )
+            undo.enter_context(turns.beside_others(pipe))
+            stack = self._place()
             prompts = self._read_prompts(arguments, undo)
             if is_modular:
                 given["kwargs"] = modular_keywords(pipe, given, arguments)
@@ -206,10 +266,10 @@ class PipelineAttachment(Attachment):
             if self._stack.has_step_hooks and torch.is_inference_mode_enabled():
                 undo.enter_context(torch.inference_mode(False))
                 undo.enter_context(torch.no_grad())
-            undo.enter_context(self._slot.running(self._latest))
-            self._install(undo)
-            check = functools.partial(self._check_in_place, compat.pag_processors(pipe))
-            StepTracker(self._latest, prompts, self._slot, check).install(undo)
+            undo.enter_context(self.slot.running(self._latest))
+            undo.enter_context(routed(stack.edited_layers(), stack.family.main_call, self.slot))
+            check = functools.partial(_weak(self._check_in_place), compat.pag_processors(pipe))
+            StepTracker(self._latest, prompts, self.slot, check).install(undo)
             result = call(*bound.args, **bound.kwargs)
         self._latest.warn_of_idle_processors()
         return result
@@ -218,8 +278,10 @@ class PipelineAttachment(Attachment):
 class DenoiserAttachment(Attachment):
     """Edits a bare denoiser, for people who run their own sampling loop."""
 
+    scope = "its denoiser. Call the whole denoiser."
+
     def __init__(self, model: Denoiser, processors: Sequence[Processor], install: bool) -> None:
-        super().__init__(Stack({"model": model}, processors))
+        super().__init__(Stack({"model": model}, processors), install)
         for each in self._stack.placements:
             if each.has_step_hooks:
                 raise SettingError(
@@ -235,23 +297,11 @@ class DenoiserAttachment(Attachment):
                     "Attach to the pipeline, or name words by their token positions.",
                     field=each.name,
                 )
-        self._branches: tuple[Branch, ...] | None = None
-        self._slot.is_required = True
-        self._undo.callback(self._empty_slot)
-        if install:
-            self._install(self._undo)
-        self._is_installed = install
-
-        # The hook lives only as long as something, a wrapped processor included, refers to us.
-        evaluate = weakref.WeakMethod(self._evaluate)
-
-        def hook(*inputs: Any) -> None:
-            if method := evaluate():
-                method(*inputs)
-
-        hooks = contextlib.ExitStack()
-        hooks.enter_context(before_forward(model, hook))
-        self._undo.callback(weakref.finalize(self, hooks.close))
+        self._loop = OwnLoop()
+        for layer, entry in self._entries().items() if install else ():
+            layer.module.processor = entry
+        self._undo.enter_context(before_forward(model, _weak(self._begin), all_threads=True))
+        self._undo.enter_context(after_forward(model, _weak(self._end), all_threads=True))
 
     def set_step(self, step: int, steps: int, branches: Sequence[Branch] = ("positive",)) -> None:
         if not 0 <= step < steps or not branches or not set(branches) <= set(BOTH):
@@ -259,49 +309,61 @@ class DenoiserAttachment(Attachment):
                 "set_step needs 0 <= step < steps, and branches out of 'positive' and 'negative'; "
                 f"got {step}, {steps} and {branches!r}."
             )
-        latest = self._latest if self._branches else None
-        if latest is None or step < latest.step or steps != latest.steps:
-            latest = self._begin_generation()
-        latest.step, latest.steps, self._branches = step, steps, tuple(branches)
+        self._loop.position = (step, steps, tuple(branches))
 
-    def _begin_generation(self) -> Generation:
-        self._latest = Generation(self._stack)
-        if self._slot.is_required:  # it is not, once detached
-            self._slot.generation = self._latest
-        return self._latest
-
-    def _empty_slot(self) -> None:
-        self._slot.generation, self._slot.is_required = None, False
-
-    def _evaluate(self, model: Denoiser, args: Any, kwargs: Any) -> None:
+    def _begin(self, model: Denoiser, args: Any, kwargs: Any) -> None:
         """Tell the generation of the forward pass that is about to run."""
-        is_unused = (
-            not self._is_installed and self._unwrapped_layers() == self._stack.edited_layers()
-        )
-        if is_unused or model is not self._stack.denoisers["model"]:  # a shallow copy has the hook
+        self.slot.generation = None
+        if model is not self._stack.denoisers["model"]:  # a shallow copy has the hook
             return
-        self._check_in_place()
-        if self._branches is None or self._latest is None:  # each evaluation stands alone
-            for each in self._stack.placements:
-                if each.processor.during != (0, 1) or "positive" not in each.branches:
-                    raise SettingError(
-                        f"{each.name} depends on the step or branch, which a bare denoiser does "
-                        "not know. Call set_step(step, steps, branches) before each evaluation.",
-                        field=each.name,
-                    )
-            self._latest = self._begin_generation()
+        if self._is_installed:
+            self._check_in_place()
+        elif not self._owned_layers():
+            return
+        if compat.node_in_backward() is not None:
+            raise cannot_recompute("the whole denoiser")
+        position = self._loop.position
+        for each in () if position else self._stack.placements:
+            if each.processor.needs_steps() or "positive" not in each.branches:
+                raise SettingError(
+                    f"{each.name} depends on the step or branch, which a bare denoiser does not "
+                    "know. Call set_step(step, steps, branches) before each evaluation. A sparse "
+                    "method's dense first steps count too, unless warmup_steps=0.",
+                    field=each.name,
+                )
         inputs = inputs_of(model, args, kwargs)
-        self._latest.begin_evaluation(model, inputs, self._branches or ("positive",))
+        self._latest = generation = self._loop.generation(self._stack, inputs)
+        generation.begin_evaluation(model, inputs, position[2] if position else ("positive",))
+        self.slot.generation = RecordedPass(generation) if torch.is_grad_enabled() else generation
+
+    def _end(self, args: Any, kwargs: Any, output: Any) -> None:
+        ended, self.slot.generation = self.slot.generation, None
+        if isinstance(ended, RecordedPass):
+            owned_now, owned = _weak(self._owned_layers), self._owned_layers()
+
+            def require_attached(*_: Any) -> None:
+                if owned_now() != owned:
+                    raise ModelError(
+                        "The processors were taken off before the backward pass, so checkpointing "
+                        "would repeat the layers without them. Call backward() while attached."
+                    )
+
+            ended.end(output, id(self.slot), require_attached)
+
+
+def _weak(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a function that calls the method for as long as something else keeps its object."""
+    reference = weakref.WeakMethod(method)
+    return lambda *args: alive(*args) if (alive := reference()) else None
 
 
 class AttnProcessors(dict[str, Any]):
     """Holds a dict for `set_attn_processor`, and also has `set_step` and `report`."""
 
-    def __init__(self, attachment: DenoiserAttachment) -> None:
-        stack = attachment._stack
-        for path, module in uncompiled(stack.denoisers["model"]).named_modules():
+    def __init__(self, attachment: Attachment) -> None:
+        (model,) = attachment._stack.denoisers.values()
+        for path, module in uncompiled(model).named_modules():
             if hasattr(module, "processor"):
                 self[f"{path}.processor"] = module.processor
-        for layer in stack.edited_layers():
-            self[f"{layer.path}.processor"] = attachment._wrapped(layer)
+        self.update({f"{x.path}.processor": entry for x, entry in attachment._entries().items()})
         self.set_step, self.report = attachment.set_step, attachment.report

@@ -8,7 +8,6 @@ import contextlib
 import contextvars
 import functools
 import re
-import threading
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -147,7 +146,7 @@ class ChunkingTokenizer:
         return row
 
 
-class _ChunkBatcher(threading.local):
+class _ChunkBatcher:
     """Turns chunks into rows of the encoder's batch, and joins their outputs again."""
 
     def __init__(self, window: int) -> None:

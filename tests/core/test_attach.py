@@ -1,6 +1,7 @@
 """Attaching and detaching, on pipelines and on bare denoisers."""
 
 import copy
+import dataclasses
 import gc
 import inspect
 import pickle
@@ -13,10 +14,11 @@ import torch.nn.functional as F
 from diffusers.models.attention_processor import AttnProcessor2_0
 
 import diffattn
-from diffattn import DeLeak, DiffAttnError, EntropyScale, Maps, Piecewise, Reweight
+from diffattn import DeLeak, DiffAttnError, EntropyScale, Maps, Piecewise, Rettention, Reweight
 from tests import tiny
 from tests.checks import snapshot
 from tests.kernels.conftest import DEVICES
+from tests.trials import sparse
 
 SD = tiny.CASES["sd"]
 
@@ -117,8 +119,8 @@ def test_saving_while_attached_saves_the_stock_pipeline(tmp_path):
 def test_bfloat16_stays_close_to_float32(family, autocast, device):
     case, _ = family
     pipe = case.pipe().to(device)
-    sparse = Piecewise(0.5, min_tokens=0, warmup_steps=0)
-    stack = [Reweight({"cow": 50}), DeLeak(["cow", "horse"]), sparse, Maps("cow")]
+    piecewise = Piecewise(0.5, min_tokens=0, warmup_steps=0)
+    stack = [Reweight({"cow": 50}), DeLeak(["cow", "horse"]), piecewise, Maps("cow")]
     noise, prepare = [], pipe.prepare_latents
 
     def same_noise(*args, **kwargs):
@@ -213,19 +215,82 @@ def test_gradients_flow_through_edits(bare):
 
     with diffattn.attach(
         unet, Reweight({3: 4}), DeLeak([3, 7], delay=0, gather=(0, 1)), EntropyScale()
-    ):
+    ) as run:
+        run.set_step(0, 1)
         x = latents.clone().requires_grad_()
         (gradient,) = torch.autograd.grad(loss(x), x)
         slope = (loss(latents + 1e-6 * direction) - loss(latents - 1e-6 * direction)) / 2e-6
     assert (gradient * direction).sum().item() == pytest.approx(slope.item(), rel=1e-4)
 
 
-def test_a_processor_given_to_set_attn_processor_says_what_to_write():
+@pytest.mark.parametrize("name", ["sd", "flux"])
+@pytest.mark.parametrize("as_dict", [False, True])
+def test_a_processor_given_to_set_attn_processor_is_refused_before_any_is_replaced(name, as_dict):
+    model, wrong = tiny.denoiser(tiny.CASES[name].pipe()), Reweight({"cow": 5})
+    stock = model.attn_processors
+    with pytest.raises(DiffAttnError, match=r"diffattn\.attach\(pipe, Reweight\("):
+        model.set_attn_processor(dict.fromkeys(stock, wrong) if as_dict else wrong)
+    assert model.attn_processors == stock
+
+
+def without_times(report):
+    return [dataclasses.replace(entry, seconds=0) for entry in report.entries]
+
+
+def test_a_pipelines_attn_processors_give_what_attach_gives(family):
+    case, pipe = family
+    model, before, plain = tiny.denoiser(pipe), snapshot(pipe), case.run(pipe)
+    stack = Reweight({"cow": 5}, during=(0, 0.5)), DeLeak(["cow", "horse"]), sparse("grouped")
+    with diffattn.attach(pipe, *stack) as run:
+        expected = case.run(pipe)
+    stock, processors = model.attn_processors, diffattn.attn_processors(pipe, *stack)
+    assert torch.equal(case.run(pipe), plain)
+    model.set_attn_processor(processors)
+    assert torch.equal(case.run(pipe), expected)
+    assert without_times(processors.report()) == without_times(run.report())
+    model.set_attn_processor(stock)
+    assert torch.equal(case.run(pipe), plain)
+    del processors
+    assert snapshot(pipe) == before
+
+
+@pytest.mark.parametrize("is_bare", [False, True])
+def test_entries_mix_with_stock_ones_layer_by_layer(is_bare):
     pipe = SD.pipe()
-    pipe.unet.set_attn_processor(Reweight({"cow": 5}))
-    for mistake in (lambda: SD.run(pipe), lambda: diffattn.attach(pipe, Maps("cow"))):
-        with pytest.raises(DiffAttnError, match=r"diffattn\.attach\(pipe, Reweight\("):
-            mistake()
+    target, stock = pipe.unet if is_bare else pipe, pipe.unet.attn_processors
+    name = next(each for each in stock if "attn2" in each)
+    with diffattn.attach(target, Reweight({3: 5}, layers=name)):
+        expected = SD.run(pipe)
+    assert not torch.equal(SD.run(pipe), expected)
+    ours = diffattn.attn_processors(target, Reweight({3: 5}))
+    pipe.unet.set_attn_processor(stock | {name: ours[name]})
+    assert torch.equal(SD.run(pipe), expected)
+    assert ours.report().entries[0].layers == (name.removesuffix(".processor"),)
+
+
+def test_a_pipeline_follows_whichever_of_its_dicts_is_set():
+    pipe, results = SD.pipe(), []
+    dicts = [diffattn.attn_processors(pipe, Reweight({"cow": weight})) for weight in (0, 5)]
+    for weight in (0, 5):
+        with diffattn.attach(pipe, Reweight({"cow": weight})):
+            results.append(SD.run(pipe))
+    for each, expected in zip(dicts, results, strict=True):
+        pipe.unet.set_attn_processor({**each})
+        assert torch.equal(SD.run(pipe), expected)
+    with pytest.raises(DiffAttnError, match="outside a call of the pipeline"):
+        SD.run(diffusers.StableDiffusionPipeline.from_pipe(pipe))
+    name = next(each for each in dicts[0] if "attn2" in each)
+    pipe.unet.set_attn_processor(dicts[1] | {name: dicts[0][name]})
+    with pytest.raises(DiffAttnError, match="already has processors"):
+        SD.run(pipe)
+
+
+@pytest.mark.parametrize("processor", [Piecewise(), DeLeak([3, 7]), Rettention(warmup_steps=0)])
+def test_a_method_that_needs_steps_is_refused_without_them(processor):
+    pipe = SD.pipe()
+    pipe.unet.set_attn_processor(diffattn.attn_processors(pipe.unet, processor))
+    with pytest.raises(DiffAttnError, match="set_step"):
+        SD.run(pipe)
 
 
 WAYS_TO_ATTACH = {
@@ -233,6 +298,9 @@ WAYS_TO_ATTACH = {
     "denoiser": lambda pipe: diffattn.attach(pipe.unet, Reweight({3: 5})),
     "dict": lambda pipe: pipe.unet.set_attn_processor(
         diffattn.attn_processors(pipe.unet, Reweight({3: 5}))
+    ),
+    "pipeline's dict": lambda pipe: pipe.unet.set_attn_processor(
+        diffattn.attn_processors(pipe, Reweight({3: 5}))
     ),
 }
 each_way = pytest.mark.parametrize("attach", WAYS_TO_ATTACH.values(), ids=WAYS_TO_ATTACH)

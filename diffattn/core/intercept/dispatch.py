@@ -83,7 +83,9 @@ def _operator(
 ) -> Tensor:
     hook, options = AttentionHook.of(handle), dict[str, Any](scale=scale)
     if is_dispatched:
-        config = compat.parallel_config(hook.layer.module.processor) if is_parallel else None
+        config = (
+            compat.parallel_config(hook.layer.module.processor) if hook and is_parallel else None
+        )
         options.update(backend=backend, parallel_config=config)
     run = run_dispatch if is_dispatched else run_sdpa
     out = _attend_eagerly(hook, row, StockCall(run, q, k, v, mask, options))
@@ -98,8 +100,8 @@ def _(
 
 
 @torch.compiler.disable
-def _attend_eagerly(hook: AttentionHook, row: int | None, stock: StockCall) -> Tensor:
-    if (receiver := hook.receiver()) is None:
+def _attend_eagerly(hook: AttentionHook | None, row: int | None, stock: StockCall) -> Tensor:
+    if hook is None or (receiver := hook.receiver()) is None:
         return stock.run(stock.q, stock.k, stock.v, stock.mask, **stock.options)
     unsupported = {
         "dropout": stock.options.get("dropout_p") or stock.options.get("p"),

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from diffattn.compat import node_in_backward
 from diffattn.errors import ModelError
 from diffattn.extend import AttentionInputs, Layer
 from diffattn.families.base import Family
@@ -42,52 +43,70 @@ class Receiver:
         """Add a note about the layer to the report, if there is a report."""
 
 
-@dataclass(eq=False)
-class GenerationSlot:
-    """Holds the generation that is running. This is the one place where hooks look for it."""
+def cannot_recompute(name: str) -> ModelError:
+    return ModelError(
+        f"Checkpointing repeats {name}, and diffattn cannot tell for which forward pass. Attach to "
+        "the bare denoiser, and checkpoint its blocks, as enable_gradient_checkpointing() does."
+    )
 
-    attachment: Any = None  # kept alive by its hooks, and found through them by `detach`
+
+class GenerationSlot(threading.local):
+    """Holds the generation that one attachment is running on this thread."""
+
     generation: Receiver | None = None
-    thread: int | None = None  # the one thread whose attention is edited; None for any
-    is_required: bool = False  # whether attention without a generation is an error
-
-    def is_this_thread(self) -> bool:
-        """Return False on other threads, which may run another pipeline on the same denoiser."""
-        return self.thread in (None, threading.get_ident())
 
     @contextlib.contextmanager
     def running(self, generation: Receiver) -> Iterator[None]:
         """Send this thread's attention to the generation until the context ends."""
-        before, self.thread = self.generation, threading.get_ident()
-        self.generation = generation
+        before, self.generation = self.generation, generation
         try:
             yield
         finally:
             self.generation = before
 
 
-class AttentionHook:
-    """Connects one layer's wrapped attention processor to the running generation."""
+class _Route(threading.local):
+    """Says to which slot this thread's calls of a layer go, and as which Layer of its stack."""
 
-    def __init__(self, layer: Layer, main_call: int | None, slot: GenerationSlot) -> None:
-        self.layer, self.main_call, self.slot = layer, main_call, slot
+    def __init__(self, layer: Layer, slot: GenerationSlot | None) -> None:
+        self.layer, self.slot = layer, slot
+
+
+class AttentionHook:
+    """Connects one layer's wrapped attention processor to each thread's generation.
+
+    A hook with an `owner` stays in the model for that attachment. All others are shared by the
+    pipeline calls that are running.
+    """
+
+    def __init__(self, layer: Layer, main_call: int | None, owner: Any = None) -> None:
+        self.main_call, self.owner, self.users = main_call, owner, 0
+        self.route = _Route(layer, owner and owner.slot)
         number = next(_numbers)
         _hooks[number] = self
         # A tensor is an input of a compiled graph, so that one graph serves every layer.
         self.handle = torch.tensor(number, device="cpu")
 
+    @property
+    def layer(self) -> Layer:
+        return self.route.layer
+
     @staticmethod
-    def of(handle: Tensor) -> "AttentionHook":
-        """Return the hook that has this handle."""
-        return _hooks[int(handle)]
+    def of(handle: Tensor) -> "AttentionHook | None":
+        """Return the hook that has this handle, or None if another thread has taken it off."""
+        return _hooks.get(int(handle))
 
     def generation(self) -> Receiver | None:
         """Return the generation that attention on this thread now belongs to, if any."""
-        if (found := self.slot.generation) is None and self.slot.is_required:
-            raise ModelError(
-                f"{self.layer.name} ran outside its denoiser. Call the whole denoiser."
-            )
-        return found if self.slot.is_this_thread() else None
+        if (slot := self.route.slot) is None:
+            return None
+        if (node := node_in_backward()) is not None:  # checkpointing repeats an earlier call
+            if id(slot) not in node.metadata:
+                raise cannot_recompute(self.layer.name)
+            return node.metadata[id(slot)]
+        if slot.generation is None:
+            raise ModelError(f"{self.layer.name} ran outside {self.owner.scope}")
+        return slot.generation
 
     def receiver(self) -> Receiver | None:
         """Return the running generation if it edits or times this layer now, and else None."""

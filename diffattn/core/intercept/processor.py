@@ -7,10 +7,11 @@ diffusers' own processors always run as copies, which spares their other operati
 Python.
 """
 
+import contextlib
 import copy
 import functools
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -23,9 +24,11 @@ from diffusers.models.attention_processor import (
 
 from diffattn import compat
 from diffattn.core.intercept import stock_calls
-from diffattn.core.intercept.hook import AttentionHook, ProcessorCall, current
+from diffattn.core.intercept.hook import AttentionHook, GenerationSlot, ProcessorCall, current
 from diffattn.core.intercept.patched_globals import PatchedCopies
 from diffattn.errors import ModelError
+from diffattn.extend import Layer
+from diffattn.hooks import INSTALLING
 
 
 def _is_diffusers(namespace: Mapping[str, Any]) -> bool:
@@ -68,6 +71,36 @@ def intercepted(stock: Any, hook: AttentionHook) -> Intercepted:
     for name, value in attributes.items():
         object.__setattr__(wrapped, name, value)
     return wrapped
+
+
+@contextlib.contextmanager
+def routed(
+    layers: Iterable[Layer], main_call: Callable[[Any], int | None], slot: GenerationSlot
+) -> Iterator[None]:
+    """Send this thread's attention in these layers to the slot, and wrap them if nobody has."""
+    undo = contextlib.ExitStack()
+    try:
+        with INSTALLING:
+            copies.refresh()
+            for layer in layers:
+                module = layer.module
+                if not isinstance(module.processor, Intercepted):
+                    hook = AttentionHook(layer, main_call(module))
+                    module.processor = intercepted(module.processor, hook)
+                hook = module.processor.diffattn_hook
+                undo.callback(_release, module.processor, hook.route.layer, hook.route.slot)
+                hook.users, hook.route.layer, hook.route.slot = hook.users + 1, layer, slot
+        yield
+    finally:
+        with INSTALLING:
+            undo.close()
+
+
+def _release(wrapped: Intercepted, layer: Layer, slot: GenerationSlot | None) -> None:
+    hook = wrapped.diffattn_hook
+    hook.users, hook.route.layer, hook.route.slot = hook.users - 1, layer, slot
+    if not (hook.users or hook.owner) and layer.module.processor is wrapped:
+        layer.module.processor = wrapped.diffattn_stock
 
 
 def _can_use_sdpa(stock: Any, module: Any) -> bool:

@@ -80,16 +80,16 @@ def probe(model: Denoiser, layers: Sequence[Layer], inputs: Arguments) -> ProbeR
         return ProbeResult(failure=failure)
     name, known = changes.text_name(inputs), _probed.setdefault(model, {})
     key = (_shapes(inputs), changes.stated_grid(inputs), name and changes.text_ends(inputs, name))
-    if key not in known:
+    if (found := known.get(key)) is None:
         if len(known) == MAX_CACHED:
             known.clear()
         try:
-            known[key] = _infer(model, layers, inputs, name)
+            found = known[key] = _infer(model, layers, inputs, name)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # the model's own code, on inputs that it never meets
             return ProbeResult(failure=f"a changed input raised {error!r}")
-    return known[key]
+    return found
 
 
 def _reason_not_to_probe(model: Denoiser, layers: Sequence[Layer], inputs: Arguments) -> str | None:

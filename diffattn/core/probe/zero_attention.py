@@ -1,14 +1,14 @@
 """Sampling queries and keys in a forward pass whose attention gives zeros, so tokens do not mix."""
 
-import contextlib
+import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from diffattn.core.intercept.hook import AttentionHook, GenerationSlot, Receiver
-from diffattn.core.intercept.processor import intercepted
+from diffattn.core.intercept.hook import GenerationSlot, Receiver
+from diffattn.core.intercept.processor import routed
 from diffattn.extend import AttentionInputs, Layer
 from diffattn.extend.tensors import map_tensors, tensors_in
 from diffattn.families.base import Family
@@ -17,6 +17,7 @@ from diffattn.hooks import keywords_of
 from diffattn.protocols import Denoiser
 
 SAMPLE_WIDTH = 8  # the numbers that are kept of each query and key
+_ONE_PROBE = threading.Lock()  # the compiler's stance and the random state are the whole process's
 
 
 class QKSample(NamedTuple):
@@ -32,15 +33,15 @@ def sample_attention(model: Denoiser, layers: Sequence[Layer], inputs: Arguments
     sampler, keywords = _Sampler(), map_tensors(torch.clone, keywords_of(model, inputs))
     gpus = {x.device for x in tensors_in(keywords) if x.is_cuda}
     slot = GenerationSlot()
-    with contextlib.ExitStack() as undo, slot.running(sampler):
-        for layer in layers:
-            before = layer.module.processor
-            undo.callback(setattr, layer.module, "processor", before)
-            hook = AttentionHook(layer, Family.BY_SHAPE, slot)
-            layer.module.processor = intercepted(getattr(before, "diffattn_stock", before), hook)
-        undo.enter_context(torch.random.fork_rng(gpus))
-        with torch.no_grad(), torch.compiler.set_stance("force_eager"):
-            model.forward(**keywords)  # not through our own hooks
+    with (
+        _ONE_PROBE,
+        slot.running(sampler),
+        routed(layers, lambda _: Family.BY_SHAPE, slot),
+        torch.random.fork_rng(gpus),
+        torch.no_grad(),
+        torch.compiler.set_stance("force_eager"),
+    ):
+        model.forward(**keywords)  # not through our own hooks
     return sampler.calls
 
 

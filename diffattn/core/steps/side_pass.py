@@ -14,11 +14,12 @@ from diffattn.compat import uncompiled
 from diffattn.core.generation.generation import Generation
 from diffattn.core.generation.stack import Placement
 from diffattn.core.intercept.hook import GenerationSlot
+from diffattn.core.steps.turns import lock_of
 from diffattn.errors import ModelError
 from diffattn.extend import Call, Edit, Evaluation, Pass
 from diffattn.extend.evaluation import Editor, Kinds
 from diffattn.extend.tensors import map_tensors
-from diffattn.hooks import keywords_of
+from diffattn.hooks import after_forward, keywords_of
 from diffattn.protocols import Denoiser
 from diffattn.timing import Stopwatch
 
@@ -87,8 +88,7 @@ class PipelineEvaluation(Evaluation):
 
         with contextlib.ExitStack() as hooks, contextlib.suppress(_StopPass):
             if not self._is_offloaded:  # it learns the order of the blocks from whole passes
-                hook = torch.compiler.disable(stop)
-                hooks.enter_context(layers[-1].module.register_forward_hook(hook))
+                hooks.enter_context(after_forward(layers[-1].module, stop))
             self.run(inputs, edits, joined_by)
 
     @contextlib.contextmanager
@@ -96,14 +96,15 @@ class PipelineEvaluation(Evaluation):
         self._require_true_gradients()
         # Frozen weights spare the activations that only their own gradients would need. They are
         # found by name, since offloading replaces them.
-        trained = {name for name, each in self._model.named_parameters() if each.requires_grad}
-        try:
-            self._model.requires_grad_(False)
-            with torch.enable_grad(), self._keeping_cast_weights():
-                yield
-        finally:
-            for name, weight in self._model.named_parameters():
-                weight.requires_grad_(name in trained)
+        with lock_of(self._model):
+            trained = {name for name, each in self._model.named_parameters() if each.requires_grad}
+            try:
+                self._model.requires_grad_(False)
+                with torch.enable_grad(), self._keeping_cast_weights():
+                    yield
+            finally:
+                for name, weight in self._model.named_parameters():
+                    weight.requires_grad_(name in trained)
 
     def _keeping_cast_weights(self) -> contextlib.AbstractContextManager[Any]:
         """Return a context that saves weights for backward before layerwise casting resets them."""

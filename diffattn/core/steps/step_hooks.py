@@ -87,7 +87,7 @@ class StepHooks:
 
     def _predict(self, args: Any, kwargs: Any, output: Any) -> Any:
         """Return the denoiser's output after each `change_prediction`."""
-        if not (self._slot.is_this_thread() and self._due("change_prediction")):
+        if not self._due("change_prediction"):
             return output
         geometry, family = self._inputs.geometry, self._inputs.geometry.family
         prediction = family.prediction_sign * self._inputs.own(output[0])
@@ -105,7 +105,7 @@ class StepHooks:
         """Run the scheduler's step on the latents from `before_step`, then each `after_step`."""
         assert self._schedule is not None
         family, size = self._given.geometry.family, self._given.geometry.latent_size
-        bound = inspect.signature(step).bind(*args, **kwargs)
+        bound = inspect.signature(self._scheduler.step).bind(*args, **kwargs)
         sample = bound.arguments["sample"]
         after_step = self._due("after_step")
         if self._shift is not None or after_step:

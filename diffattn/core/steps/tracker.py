@@ -1,12 +1,16 @@
 """Following one call of a stock pipeline: its token ids, steps and guidance branches."""
 
 import contextlib
+import inspect
 from collections.abc import Callable, Iterator, Sized
 from typing import Any
 
+import torch
+
 from diffattn.core.generation.generation import Generation
 from diffattn.core.generation.stack import BOTH
-from diffattn.core.intercept.hook import GenerationSlot
+from diffattn.core.intercept.hook import GenerationSlot, cannot_recompute
+from diffattn.core.steps import turns
 from diffattn.core.steps.modular import GuidedBranches, progress_owners
 from diffattn.core.steps.step_hooks import StepHooks
 from diffattn.core.steps.text_changes import TextChanges
@@ -28,7 +32,7 @@ class StepTracker:
         slot: GenerationSlot,
         check: Callable[[], None],
     ) -> None:
-        self.generation, self.prompts, self.slot, self.check = generation, prompts, slot, check
+        self.generation, self.prompts, self.check = generation, prompts, check
         self.pipe = prompts.request.pipe
         self.is_counting = self.has_started = self._has_bar = self._is_segment = False
         family = generation.stack.family
@@ -57,8 +61,6 @@ class StepTracker:
 
     def _evaluate(self, model: Denoiser, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
         """Prepare the generation for a forward pass, and return new arguments if they changed."""
-        if not self.slot.is_this_thread():
-            return None
         family, request = self.generation.stack.family, self.prompts.request
         self._recording.close()
         if not self.is_counting:
@@ -66,6 +68,8 @@ class StepTracker:
                 f"Cannot count the steps of {type(self.pipe).__name__}: it shows no progress_bar. "
                 "Attach to its denoiser instead, and call set_step."
             )
+        if torch.is_grad_enabled() and getattr(model, "is_gradient_checkpointing", False):
+            raise cannot_recompute("the denoiser's layers after this pipeline's call")
         self.check()
         inputs = inputs_of(model, args, kwargs)
         rows_per_output = len(inputs["latents"]) / max(1, self.prompts.outputs)
@@ -116,12 +120,17 @@ class StepTracker:
             self.generation.step, self.generation.steps, self.is_counting = step, steps, True
 
     def _step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if self.slot.is_this_thread():
-            self.generation.require_attention()
-            self.generation.timing.extend_evaluation()
-            self.evaluation = 0
-            if self.step_hooks:
-                return self.step_hooks.step(step, *args, **kwargs)
+        self.generation.require_attention()
+        self.generation.timing.extend_evaluation()
+        self.evaluation = 0
+        # Some pipelines leave a stochastic sampler to the global generator, which threads share.
+        generator = self.prompts.request.arguments.get("generator")
+        if generator is not None and not turns.is_alone():
+            names = [*inspect.signature(self.pipe.scheduler.step).parameters]
+            if "generator" in names[len(args) :]:
+                kwargs.setdefault("generator", generator)
+        if self.step_hooks:
+            return self.step_hooks.step(step, *args, **kwargs)
         return step(*args, **kwargs)
 
     def _count_steps(

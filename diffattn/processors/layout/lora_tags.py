@@ -1,14 +1,19 @@
 """LoRAs that a prompt names, as in <lora:name:0.8>, and switching them in a pipeline."""
 
 import contextlib
+import copy
+import functools
 import math
 import re
+import threading
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import PureWindowsPath
 from typing import Any, NamedTuple
 
+from diffattn.compat import ACTIVE_ADAPTERS
 from diffattn.errors import ModelError, SettingError, suggest
+from diffattn.extend import around
 from diffattn.families import denoiser_in
 from diffattn.protocols import Pipeline
 
@@ -95,29 +100,56 @@ class LoraSwitch:
             if any(layer.disable_adapters for layer in self._layers[adapter]):
                 raise ModelError(f"The LoRA {name!r} is disabled. Call pipe.enable_lora().")
 
-    @contextlib.contextmanager
-    def off(self) -> Iterator[None]:
-        with contextlib.ExitStack() as undo:
-            for adapter, layers in self._layers.items():
-                for layer in layers:
-                    _activate(layer, [x for x in layer.active_adapters if x != adapter], undo)
-            yield
+    def off(self) -> contextlib.AbstractContextManager[None]:
+        """Return a context in which this thread runs without all these LoRAs."""
+        return self._switched([(adapter, None) for adapter in self._layers])
+
+    def on(self, tags: Sequence[Tag]) -> contextlib.AbstractContextManager[None]:
+        """Return a context in which this thread runs with these LoRAs too, each at its scale."""
+        return self._switched([(self._adapters[tag.name], tag.scale) for tag in tags])
 
     @contextlib.contextmanager
-    def on(self, tags: Sequence[Tag]) -> Iterator[None]:
-        """Turn these LoRAs on in the block, beside any others, each multiplied by its scale."""
+    def _switched(self, scales: Sequence[tuple[str, float | None]]) -> Iterator[None]:
+        """Run shallow copies in the layers' place, since other threads may be using the layers."""
+        before, own = _copies.of_layers, dict[Any, Any]()
+        for adapter, scale in scales:
+            for layer in self._layers[adapter]:
+                own[layer] = _with_adapter(own.get(layer, before.get(layer, layer)), adapter, scale)
         with contextlib.ExitStack() as undo:
-            for tag in tags:
-                adapter = self._adapters[tag.name]
-                for layer in self._layers[adapter]:
-                    _activate(layer, [*dict.fromkeys([*layer.active_adapters, adapter])], undo)
-                    undo.callback(layer.scaling.update, {adapter: layer.scaling[adapter]})
-                    layer.scaling[adapter] *= tag.scale
+            undo.callback(setattr, _copies, "of_layers", before)
+            _copies.of_layers = before | own
+            for layer, copied in own.items():
+                undo.enter_context(around(layer, "forward", functools.partial(_forward_of, copied)))
             yield
 
 
-def _activate(layer: Any, adapters: list[str], undo: contextlib.ExitStack) -> None:
-    for weight in layer.parameters():  # set_adapter also chooses which of them are trained
-        undo.callback(setattr, weight, "requires_grad", weight.requires_grad)
-    undo.callback(layer.set_adapter, layer.active_adapters)
-    layer.set_adapter(adapters)
+class _Copies(threading.local):
+    def __init__(self) -> None:
+        self.of_layers: dict[Any, Any] = {}
+
+
+_copies = _Copies()
+
+
+class _Scaled:
+    """Reads a layer's scales, which the pipeline may change, and multiplies one of them."""
+
+    def __init__(self, scales: Any, adapter: str, factor: float) -> None:
+        self._scales, self._adapter, self._factor = scales, adapter, factor
+
+    def __getitem__(self, adapter: str) -> float:
+        return self._scales[adapter] * (self._factor if adapter == self._adapter else 1)
+
+
+def _with_adapter(layer: Any, adapter: str, scale: float | None) -> Any:
+    """Return a shallow copy of a LoRA layer with one adapter on at this scale, or off for None."""
+    copied, active = copy.copy(layer), [x for x in layer.active_adapters if x != adapter]
+    if scale is not None:
+        active.append(adapter)
+        copied.scaling = _Scaled(layer.scaling, adapter, scale)
+    setattr(copied, ACTIVE_ADAPTERS, active)
+    return copied
+
+
+def _forward_of(layer: Any, _: Any, *args: Any, **kwargs: Any) -> Any:
+    return type(layer).forward(layer, *args, **kwargs)
