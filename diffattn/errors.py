@@ -4,6 +4,8 @@ import contextlib
 import difflib
 from collections.abc import Iterable, Iterator
 
+_RAISED_IN = "This was raised in the method"
+
 
 class DiffAttnError(Exception):
     """A mistake in settings, prompt or model. The message names the cause and the remedy."""
@@ -28,11 +30,19 @@ class ModelError(DiffAttnError):
 
 @contextlib.contextmanager
 def error_field(field: str | None) -> Iterator[None]:
-    """Give this `field` to any DiffAttnError that leaves the context without one."""
+    """Give this `field` to any DiffAttnError that leaves the context without one.
+
+    If it is a method's name, any error that does not name its method yet gets a note that does.
+    """
     try:
         yield
-    except DiffAttnError as error:
-        error.field = error.field or field
+    except Exception as error:
+        is_named = any(note.startswith(_RAISED_IN) for note in getattr(error, "__notes__", ()))
+        if isinstance(error, DiffAttnError):
+            error.field = error.field or field
+            is_named |= str(error.field).partition(".")[0] in str(error)
+        if field and field[0].isupper() and not is_named:
+            error.add_note(f"{_RAISED_IN} {field.partition('.')[0]}.")
         raise
 
 
