@@ -39,6 +39,7 @@ class Call:
     head_count: int  # on all devices
     state: Any
     log: Log
+    _require: Callable[[Sequence[Target], Batch], None]  # raises for a word that no prompt has
 
     @property
     def progress(self) -> float:
@@ -52,10 +53,14 @@ class Call:
         return has_all_heads and set(self.batch.branches) <= set(self.branches)
 
     def find(self, words: Iterable[Target]) -> Keys:
-        """Return the words' keys in each row. Rows outside the processor's branches have none."""
-        return self.batch.find(
-            tuple(words), self.branches, self.text.start, self.attention.q.device
-        )
+        """Return the words' keys in each row, and raise for a word that no prompt has.
+
+        Rows outside the processor's branches have none, and neither has self-attention.
+        """
+        words = (words,) if isinstance(words, str) else tuple(words)
+        self._require(words, self.batch)
+        keys = self.batch.find(words, self.branches, self.text.start, self.attention.q.device)
+        return Keys((), keys.members[:, :0]) if self.layer.kind == "self" else keys
 
     def once(self, make: Callable[..., T], *arguments: Hashable) -> T:
         """Return `make(call, *arguments)`, cached for all calls with these rows, tokens and heads.

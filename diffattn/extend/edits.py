@@ -15,7 +15,9 @@ from typing import NamedTuple, Protocol, TypeVar
 
 from torch import Tensor
 
+from diffattn.errors import SettingError
 from diffattn.extend.attention import AttentionInputs
+from diffattn.extend.tensors import checked_tensor
 
 Positions = tuple[int, ...]
 SMALLEST_KEEP = 1e-6
@@ -90,6 +92,15 @@ class Attended(NamedTuple):
     density: float | Tensor | None = None  # the share of the picture's pairs that was exact
     query_order: Tensor | None = None  # the picture's queries, block by block: (..., n)
     correct: Callable[[Approximation], Correction] | None = None
+
+
+def checked_result(result: object, what: str, q: Tensor, v: Tensor) -> Attended:
+    """Return a kernel's result for these inputs as an Attended, or raise if it does not fit."""
+    if not isinstance(result, tuple):
+        raise SettingError(f"{what} must return Attended(out, lse), with each query's log-sum-exp.")
+    (out, lse, *more), rows = result, q.shape[:3]
+    out = checked_tensor(out, f"`out` of {what}", (*rows, v.shape[3]), q, exact=4)
+    return Attended(out, checked_tensor(lse, f"`lse` of {what}", rows, q, exact=3), *more)
 
 
 # From q, k, v, key mask and scale: an Attended, or just its output and log-sum-exp.

@@ -57,6 +57,7 @@ class Evaluation:
     state: Any
     log: Log
     _branches: tuple[Branch, ...]
+    _require: Callable[[Sequence[Target], Batch], None]  # as in Call
     _until_next: contextlib.ExitStack  # closed before the next evaluation
 
     @property
@@ -90,7 +91,9 @@ class Evaluation:
 
     def find(self, words: Iterable[Target]) -> Keys:
         """Return the words' positions in each row's text, for the processor's branches only."""
-        return self.batch.find(tuple(words), self._branches, 0, self.latents.device)
+        words = (words,) if isinstance(words, str) else tuple(words)
+        self._require(words, self.batch)
+        return self.batch.find(words, self._branches, 0, self.latents.device)
 
     def encode(self, texts: str | Sequence[str | Marked]) -> EncodedText:
         """Encode texts as the pipeline encodes its prompt, markup included.

@@ -43,6 +43,8 @@ class Pass:
     geometry: Geometry
     schedule: Schedule
     index: int  # of its timestep
+    # This step's earlier passes, where branches run in turn. A derived pass has none.
+    earlier: list["Pass"] = dataclasses.field(default_factory=list, init=False, repr=False)
 
     @property
     def rows(self) -> list[Row]:
@@ -70,11 +72,14 @@ class Pass:
         return dataclasses.replace(self, geometry=dataclasses.replace(self.geometry, **changes))
 
     def only(self, part: Part) -> "Pass":
-        """Return a pass with only the rows of one guidance branch."""
-        numbers = [n for n, row in enumerate(self.rows) if row.part == part]
-        if not numbers:
-            raise ModelError(f"This evaluation of the denoiser has no {part} rows.")
-        return self.take(numbers)
+        """Return a pass with one guidance branch, from this pass or an earlier one of its step."""
+        for each in (self, *self.earlier):
+            if numbers := [n for n, row in enumerate(each.rows) if row.part == part]:
+                return each.take(numbers)
+        raise ModelError(
+            f"This pass has no {part} rows. Call `only` on now.inputs before any other change. The "
+            "positive branch is always there, and another once the pipeline has reached it."
+        )
 
     def take(self, numbers: Sequence[int]) -> "Pass":
         """Return a pass with only these rows, in this order."""

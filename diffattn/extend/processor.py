@@ -30,6 +30,7 @@ STEP_HOOKS = (
     "change_inputs",
     "before_step",
     "before_evaluation",
+    "add_guidance",
     "change_prediction",
     "after_step",
 )
@@ -38,7 +39,7 @@ STEP_HOOKS = (
 class Processor(Settings):
     """Subclass this to make a method: declare its settings as fields, and define `edits`.
 
-    What is not one attention call goes in the five STEP_HOOKS, which run in that order, each for
+    What is not one attention call goes in the six STEP_HOOKS, which run in that order, each for
     all processors before the next. Latents are (outputs, channels, frames, height, width).
     """
 
@@ -72,6 +73,10 @@ class Processor(Settings):
 
     def before_evaluation(self, now: "Evaluation") -> None:
         """Run the side passes that `edits` draws on. The denoiser's inputs are final by now."""
+
+    def add_guidance(self, now: "Evaluation", positive: "Tensor") -> "Tensor | None":
+        """Return a term to add to the guided prediction, given the positive branch's, or None."""
+        return None
 
     def change_prediction(self, now: "Evaluation", prediction: "Tensor") -> "Tensor":
         """Return the prediction that the pipeline is to get, in the shape of `prediction`."""
@@ -114,7 +119,7 @@ class Processor(Settings):
         return ("self", "cross", "joint")
 
     def required_words(self) -> Sequence[words.Word]:
-        """Return the words to look up, and to report if missing, before denoising starts."""
+        """Return the words that a prompt must have. By default `find` requires all that it gets."""
         return ()
 
     def unmet_requirement(self, family: "Family") -> str | None:

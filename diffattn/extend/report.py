@@ -28,10 +28,10 @@ class Entry:
     @property
     def fidelity(self) -> str | None:
         """Say what a sparse method computed exactly and what it lost, if that was measured."""
-        if self.error is None or self.density is None:
+        if self.error is None:
             return None
-        error, density = f"{self.error:.1%}", f"{self.density:.3f}"
-        return f"off dense attention by {error} on the checked rows, at a density of {density}"
+        density = "" if self.density is None else f", at a density of {self.density:.3f}"
+        return f"off dense attention by {self.error:.1%} on the checked rows{density}"
 
 
 @dataclass(frozen=True)
@@ -85,6 +85,7 @@ class Log:
 
     processor: str
     was_asked: bool = False
+    words: set[str] = field(default_factory=set)  # that it has looked for, and a prompt has
     layers: dict[str, None] = field(default_factory=dict)
     steps: set[int] = field(default_factory=set)
     backends: Counter[str] = field(default_factory=Counter)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from diffattn.extend.attention import AttentionInputs
 from diffattn.extend.call import Call
-from diffattn.extend.edits import Approximation, Attended, Edit, Kernel, Run
+from diffattn.extend.edits import Approximation, Attended, Edit, Kernel, Run, checked_result
 from diffattn.extend.processor import Processor
 from diffattn.extend.settings import Fraction
 from diffattn.families.base import Grid, Kind
@@ -114,7 +114,8 @@ class Sparse(Processor):
         own, outside = sparse.picture, sparse.outside
         if mask is not None:
             sparse.call.attention.check_once("picture", lambda: mask[:, own], _HIDDEN_PICTURE)
-        part = Attended(*self.attend(sparse, q[:, :, own], k[:, :, own], v[:, :, own]))
+        result = self.attend(sparse, q[:, :, own], k[:, :, own], v[:, :, own])
+        part = checked_result(result, f"{type(self).__name__}.attend", q[:, :, own], v)
         if not sparse.others:
             return part
         bias = None if mask is None else torch.where(mask, 0, -math.inf)[:, None, None]

@@ -1,11 +1,13 @@
-"""Small cached tensors, and tensors nested in lists and dicts."""
+"""Small cached tensors, the check of a processor's tensors, and tensors in lists and dicts."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from diffattn.errors import SettingError
 
 
 @functools.lru_cache(maxsize=1024)
@@ -21,6 +23,28 @@ def constant(values: Any, device: torch.device, dtype: torch.dtype = torch.float
 def index_of(positions: Iterable[int], device: torch.device) -> Tensor:
     """Return the positions as a cached int64 tensor on the device."""
     return constant(tuple(positions), device, torch.int64)
+
+
+def checked_tensor(x: Any, what: str, shape: Sequence[int], like: Tensor, exact: int) -> Tensor:
+    """Return a processor's tensor on the device of `like`, or raise an error that names `what`.
+
+    It must hold floating-point numbers and broadcast to `shape`, with its last `exact` axes equal.
+    """
+    if not (isinstance(x, Tensor) and x.is_floating_point()):
+        found = x.dtype if isinstance(x, Tensor) else type(x).__name__
+        raise SettingError(f"{what} must be a floating-point tensor, and is {found}.")
+    axes = enumerate(zip(reversed(x.shape), reversed(shape), strict=False))
+    if not exact <= x.ndim <= len(shape) or any(
+        a != b and (a != 1 or n < exact) for n, (a, b) in axes
+    ):
+        need = "be" if exact == len(shape) else "broadcast to"
+        raise SettingError(
+            f"{what} has the shape {tuple(x.shape)}, and must {need} {tuple(shape)}."
+        )
+    if x.device != like.device and x.device.type != "cpu":
+        raise SettingError(f"{what} is on the device {x.device}. Make it on {like.device}.")
+    x = x.float() if x.itemsize > max(4, like.itemsize) else x  # as from NumPy
+    return x if x.device == like.device else x.to(like.device)
 
 
 def map_tensors(change: Callable[[Tensor], Tensor], value: Any) -> Any:

@@ -1,6 +1,7 @@
 """Calling processors around the denoiser and the scheduler, and carrying out what they ask."""
 
 import contextlib
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -13,14 +14,16 @@ from diffattn.core.generation.generation import Generation
 from diffattn.core.generation.stack import Placement
 from diffattn.core.intercept.hook import GenerationSlot
 from diffattn.core.steps.side_pass import PipelineEvaluation
-from diffattn.errors import ModelError, error_field
+from diffattn.errors import ModelError, SettingError, error_field
 from diffattn.extend import Pass, Schedule, Stepped
+from diffattn.extend.tensors import checked_tensor
 from diffattn.families.streams import Arguments
 from diffattn.hooks import after_forward, around
 from diffattn.prompts.encoding import Prompts
 from diffattn.protocols import Denoiser
 
 ROUNDING = 0.02  # relative, and ample for bfloat16
+ON_PREDICTIONS = ("add_guidance", "change_prediction")
 
 
 class StepHooks:
@@ -35,6 +38,9 @@ class StepHooks:
         self._shift: Tensor | None = None  # of the latents, which the scheduler has yet to see
         self._sample_change: Tensor | float = 0.0  # the next sample minus the last result
         self._until_next = contextlib.ExitStack()
+        # Since the latest pass with positive rows, which every pipeline runs first.
+        self._passes: list[Pass] = []
+        self._guidance: list[Tensor] = []
 
     def install(self, undo: contextlib.ExitStack) -> None:
         undo.enter_context(self._until_next)
@@ -46,10 +52,9 @@ class StepHooks:
             if hasattr(self._scheduler, name):
                 undo.enter_context(around(self._scheduler, name, wrapper))
         stack = self._generation.stack
-        for each in stack.placements:
-            with error_field(each.name):
-                undo.enter_context(each.processor.holding(self._prompts.request.pipe))
-        if any(each.processor.defines("change_prediction") for each in stack.placements):
+        if any(
+            each.processor.defines(hook) for each in stack.placements for hook in ON_PREDICTIONS
+        ):
             for model in stack.denoisers.values():
                 undo.enter_context(after_forward(model, self._predict))
 
@@ -69,6 +74,8 @@ class StepHooks:
         batch, geometry, schedule = generation.batch, generation.geometry, self._schedule
         self._model, self._given = model, Pass(arguments, batch, geometry, schedule, schedule.index)
         self._inputs = self._given
+        if "positive" in batch.parts:
+            self._passes, self._guidance = [], []
         self._apply_shift()
         for each in self._due("change_inputs"):
             self._inputs = self._call(each, "change_inputs")
@@ -83,16 +90,26 @@ class StepHooks:
         for each in self._due("before_evaluation"):
             self._call(each, "before_evaluation")
         generation.batch = self._inputs.batch
+        self._passes.append(self._inputs)
         return self._inputs.arguments
 
     def _predict(self, args: Any, kwargs: Any, output: Any) -> Any:
-        """Return the denoiser's output after each `change_prediction`."""
-        if not (self._slot.is_this_thread() and self._due("change_prediction")):
+        """Return the denoiser's output after each `add_guidance` and `change_prediction`."""
+        if not (self._slot.is_this_thread() and any(map(self._due, ON_PREDICTIONS))):
             return output
         geometry, family = self._inputs.geometry, self._inputs.geometry.family
         prediction = family.prediction_sign * self._inputs.own(output[0])
+        parts = self._inputs.batch.parts
+        for each in self._due("add_guidance") if "positive" in parts else ():
+            positive = prediction.chunk(len(parts))[parts.index("positive")]
+            if (term := self._call(each, "add_guidance", positive)) is not None:
+                self._guidance.append(term)
         for each in self._due("change_prediction"):
             prediction = self._call(each, "change_prediction", prediction)
+        # The branches' weights in guidance sum to 1, so a term in all of them comes through whole.
+        prediction = sum(
+            (term.repeat(len(parts), 1, 1, 1, 1) for term in self._guidance), prediction
+        )
         grid = family.to_grid(output[0], geometry.latent_size)
         own = (family.prediction_sign * prediction).to(grid)
         changed = family.from_grid(torch.cat([own, grid[:, own.shape[1] :]], 1), output[0])
@@ -140,6 +157,7 @@ class StepHooks:
     def _call(self, each: Placement, hook: str, *arguments: Any) -> Any:
         """Call one processor's step hook with the present evaluation, and return its result."""
         generation = self._generation
+        self._inputs.earlier[:] = [x for x in self._passes if x is not self._inputs]
         now = PipelineEvaluation(
             self._inputs,
             self._model,
@@ -150,6 +168,7 @@ class StepHooks:
             state=generation.states[each],
             log=generation.logs[each],
             _branches=each.branches,
+            _require=functools.partial(generation.require_found, each),
             _until_next=self._until_next,
             _generation=generation,
             _placement=each,
@@ -158,7 +177,17 @@ class StepHooks:
         now.log.was_asked = True
         now.log.steps.add(generation.step)
         with error_field(each.name):
-            return getattr(each.processor, hook)(now, *arguments)
+            result = getattr(each.processor, hook)(now, *arguments)
+            what = f"The result of {each.name}.{hook}"
+            if hook == "change_inputs":
+                if not isinstance(result, Pass) or result.batch.size != now.batch.size:
+                    raise SettingError(f"{what} must be a pass with the rows of now.inputs.")
+            elif hook == "change_prediction" or (
+                result is not None and hook != "before_evaluation"
+            ):
+                like = arguments[0] if hook in ON_PREDICTIONS else now.latents
+                result = checked_tensor(result, what, like.shape, like, 4 + (hook != "before_step"))
+            return result
 
     def _apply_shift(self) -> None:
         """Give the change from `before_step` to a step's later passes, such as the negative one."""
