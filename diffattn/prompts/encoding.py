@@ -195,6 +195,11 @@ class Prompts:
     def positions(self, target: Phrase, branch: Branch, index: int) -> set[int]:
         return set().union(*(each.positions(target) for each in self.tokenized(branch, index)))
 
+    def is_scheduled(self, word: str, branches: Sequence[Branch], steps: int) -> bool:
+        """Return whether a prompt schedule of these branches has the word in any step."""
+        own = [self.prompt(branch, n) for branch in branches for n in range(self.count)]
+        return any(occurrences(word, x.at(n, steps)) for x in own if x.at for n in range(steps))
+
     def require(self, target: str | Mark, branches: Sequence[Branch]) -> None:
         """Raise unless the word is in a prompt of these branches, and reaches the model."""
         word = target if isinstance(target, str) else target.text

@@ -1,6 +1,7 @@
 """The state of one generation, and what happens at each of its attention calls."""
 
 import copy
+import functools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from diffattn.compat import skips_scores, uncompiled
+from diffattn.core.executor.checks import checked
 from diffattn.core.executor.execute import execute
 from diffattn.core.executor.inputs import from_token_order, to_token_order, with_key_mask
 from diffattn.core.executor.ulysses import Ulysses
@@ -46,7 +48,7 @@ from diffattn.extend.report import Log
 from diffattn.extend.tensors import tensors_in
 from diffattn.families.base import Branch, Part
 from diffattn.prompts.encoding import Prompts
-from diffattn.prompts.words import occurrences
+from diffattn.prompts.words import Target, occurrences
 from diffattn.protocols import Denoiser
 from diffattn.timing import Stopwatch, Timing
 
@@ -57,7 +59,9 @@ class Generation(Receiver):
     def __init__(self, stack: Stack, prompts: Prompts | None = None):
         self.stack, self.prompts = stack, prompts
         self.step, self.steps = 0, 1
-        self.states = {each: each.processor.start() for each in stack.placements}
+        self.states = {
+            each: error_field(each.name)(each.processor.start)() for each in stack.placements
+        }
         self.logs = {each: Log(each.name) for each in stack.placements}
         self._editors: dict[Placement, Editor] = {
             each: each.processor.edits for each in stack.placements
@@ -110,7 +114,7 @@ class Generation(Receiver):
         assert self.prompts is not None
         self.prompts.require_marks_are_read()
         texts = [text for each in self.stack.placements for text in each.processor.drawn_prompts()]
-        drawn = [*map(self.stack.rewrite, texts)]
+        self._drawn, self._used = [*map(self.stack.rewrite, texts)], used
         for each in self.stack.placements:
             branches = [branch for branch in each.branches if branch in used]
             if not branches:
@@ -120,14 +124,30 @@ class Generation(Receiver):
                     field=each.name,
                 )
             for word in each.processor.required_words():
-                is_drawn = isinstance(word, str) and any(occurrences(word, x) for x in drawn)
-                if is_drawn and "positive" in branches and not each.has_step_hooks:
-                    continue
                 if isinstance(word, str):
-                    with error_field(each.name):
-                        self.prompts.require(word, branches)
+                    self._require_word(each, word)
             if each.rewrites:
                 self.prompts.require_marks(branches)
+
+    def _require_word(self, each: Placement, word: str) -> None:
+        assert self.prompts is not None
+        is_drawn = any(occurrences(word, x) for x in self._drawn)
+        if not (is_drawn and "positive" in each.branches and not each.has_step_hooks):
+            with error_field(each.name):
+                self.prompts.require(word, [x for x in each.branches if x in self._used])
+
+    def require_found(self, each: Placement, words: Sequence[Target], batch: Batch) -> None:
+        """Raise for a word that neither this pass nor a prompt has, unless it may be missing."""
+        if self.prompts is None or each.processor.defines("required_words"):
+            return
+        known = self.logs[each].words
+        for word in words:
+            if isinstance(word, str) and word not in known:
+                rows = [row for row in batch.rows if row.branch in each.branches]
+                is_here = any(batch.positions(word, row) for row in rows)
+                if not (is_here or self.prompts.is_scheduled(word, each.branches, self.steps)):
+                    self._require_word(each, word)
+                known.add(word)
 
     def require_attention(self) -> None:
         """Raise if the first forward pass called none of the chosen layers."""
@@ -311,10 +331,11 @@ class Generation(Receiver):
             head_count=len(chosen) if chosen else layer.heads or a.q.shape[1],
             state=self.states[each],
             log=self.logs[each],
+            _require=functools.partial(self.require_found, each),
         )
         call.log.was_asked = True
         with error_field(each.name):
-            edits = list(self._editors[each](call) or ())
+            edits = checked(self._editors[each](call), call)
             return edits if call.covers_all else [scoped(edit, call) for edit in edits]
 
     def warn_of_idle_processors(self) -> None:
