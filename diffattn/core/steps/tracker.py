@@ -10,7 +10,7 @@ from diffattn.core.intercept.hook import GenerationSlot
 from diffattn.core.steps.modular import GuidedBranches, progress_owners
 from diffattn.core.steps.step_hooks import StepHooks
 from diffattn.core.steps.text_changes import TextChanges
-from diffattn.errors import ModelError
+from diffattn.errors import ModelError, error_field
 from diffattn.families.base import Part
 from diffattn.families.streams import Arguments
 from diffattn.hooks import around, before_forward, inputs_of, keywords_of
@@ -45,6 +45,9 @@ class StepTracker:
         self._recording.enter_context(self.prompts.recording())
         if self.step_hooks:
             self.step_hooks.install(undo)
+        for each in self.generation.stack.placements:
+            with error_field(each.name):
+                undo.enter_context(each.processor.holding(self.pipe))
         for model in self.generation.stack.denoisers.values():
             undo.enter_context(before_forward(model, self._evaluate))
         for owner in progress_owners(self.pipe):
