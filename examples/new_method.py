@@ -14,9 +14,6 @@ class Sharpen(SelectiveProcessor):
     def layer_kinds(self):
         return ("cross", "joint")
 
-    def required_words(self):
-        return self.words
-
     def edits(self, call):
         keys = call.find(self.words)  # members: (batch, keys, words), 1 where a key is a word's
         yield Gain(keys.positions, self.strength ** keys.members.sum(-1)[:, None, None])
@@ -25,4 +22,4 @@ class Sharpen(SelectiveProcessor):
 if __name__ == "__main__":
     from diffattn import Recipe
 
-    Recipe(prompt="a red circle", processors=[Sharpen(words=["red"])]).run().save("sharp.png")
+    Recipe(prompt="a red circle", processors=[Sharpen(["red"])]).run().save("sharp.png")

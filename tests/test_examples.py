@@ -44,3 +44,9 @@ def test_new_method(example):
     assert stored.processors[0].words == ["red"]
     stored.changed(processors=[]).run().save("plain.png")
     assert largest_difference("plain.png", "sharp.png") > 0
+
+
+def test_perturbed_attention(example):
+    example("perturbed_attention.py")
+    Recipe.read("pag.png").changed(processors=[]).run().save("plain.png")
+    assert largest_difference("plain.png", "pag.png") > 0
