@@ -70,7 +70,12 @@ def _checked(edit: Any, call: Call, keys: int | None = None) -> Any:
         return new._replace(correct=new.correct and named(new.correct, correction))
 
     if isinstance(edit, KeyEdit):
-        edit = replace(edit, keys=_positions(tuple(edit.keys), keys, what))
+        edit = replace(edit, keys=tuple(edit.keys))
+        if not _are_keys(edit.keys, keys):
+            raise SettingError(
+                f"The keys of {what} must be different whole numbers from 0 to {keys - 1}, such as "
+                "call.find(words).positions."
+            )
     match edit:
         case Scale(float() | int()):
             return edit
@@ -115,14 +120,10 @@ def _checked(edit: Any, call: Call, keys: int | None = None) -> Any:
     raise SettingError(f"{what} is not an edit. Yield those of diffattn.extend, one by one.")
 
 
-def _positions(keys: Positions, count: int, what: str) -> Positions:
-    is_whole = all(issubclass(kind, Integral) for kind in set(map(type, keys)))
-    if keys and (not is_whole or len(set(keys)) < len(keys) or min(keys) < 0 or max(keys) >= count):
-        raise SettingError(
-            f"The keys of {what} must be different whole numbers from 0 to {count - 1}, such as "
-            "call.find(words).positions."
-        )
-    return keys
+@functools.lru_cache(maxsize=64)
+def _are_keys(keys: Positions, count: int) -> bool:
+    are_inside = all(isinstance(key, Integral) and 0 <= int(key) < count for key in keys)
+    return are_inside and len(set(keys)) == len(keys)
 
 
 def _answers(probe: Probe, call: Call, answers: Iterable[Any] | None, _: object) -> list[Any]:
