@@ -121,7 +121,7 @@ def piecewise_attention(
     slots = operators.blocks(*queries, *keys, key_mask, backend)
     text_blocks = (queries.exact_blocks(), keys.exact_blocks())
     densities, mean = (density.float(), 1.0) if isinstance(density, Tensor) else (None, density)
-    out, lse, found = operators.piecewise_attention(
+    out, lse, found, _ = operators.piecewise_attention(
         q, k, v, *slots, densities, text_blocks, mean, tolerance, scale, variant, backend, precision
     )
     extras = [lse] * return_lse + [found] * return_density

@@ -1,7 +1,7 @@
 """The kernels as torch.library operators, so that they compile and have gradients."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -20,6 +20,7 @@ from diffattn.kernels.planning.plan import (
     Sparsity,
 )
 from diffattn.kernels.planning.selection import plan_piecewise
+from diffattn.kernels.tail_gradients import tail_gradients
 
 
 class PiecewiseArguments(NamedTuple):
@@ -96,40 +97,42 @@ def _attend(a: PiecewiseArguments | MaskedArguments) -> tuple[Tensor, Tensor, Pl
         return *backend.attend(a.q, a.k, a.v, plan, a.scale), plan
 
 
-def _differentiate(
-    forward: Callable[..., Any], inputs: Sequence[Tensor], d_out: Tensor, d_lse: Tensor
-) -> list[Tensor]:
-    """Return the gradients of `forward`'s inputs, computed in float32."""
-    gradients = torch.func.vjp(forward, *(x.float() for x in inputs))[1]((d_out.float(), d_lse))
-    return [each.to(x.dtype).contiguous() for each, x in zip(gradients, inputs, strict=True)]
+def _exact_gradients(
+    a: PiecewiseArguments | MaskedArguments, plan: Plan, upstream: Sequence[Tensor]
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the exact pairs' share of dq, dk and dv, given (d_out, d_lse, out, lse)."""
+    (d_out, d_lse, out, lse), sizes = upstream, (a.queries.shape[3], a.keys.shape[3])
+    backend = backends.get(backends.choose(a.backend, a.q, a.v, sizes, "gradients")[0])
+    delta = (d_out.float() * out).sum(-1) - d_lse
+    lse = lse.masked_fill(lse == -math.inf, math.inf)  # so that its probabilities are 0
+    return backend.gradients(a.q, a.k, a.v, plan, a.scale, BackwardInputs(d_out, lse, delta))
 
 
-@_operator("piecewise_attention", PiecewiseArguments, "(Tensor, Tensor, Tensor)")
-def piecewise_attention(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the output, the log-sum-exp and each head's density."""
+@_operator("piecewise_attention", PiecewiseArguments, "(Tensor, Tensor, Tensor, Tensor)")
+def piecewise_attention(*arguments: Any) -> tuple[Tensor, ...]:
+    """Return the output, the log-sum-exp, each head's density and the table of exact pairs."""
     out, lse, plan = _attend(PiecewiseArguments(*arguments))
-    return out, lse, lse.new_ones(lse.shape[:2]) if plan.densities is None else plan.densities
+    densities = lse.new_ones(lse.shape[:2]) if plan.densities is None else plan.densities
+    return out, lse, densities, plan.exact.contiguous()
 
 
 @piecewise_attention.register_fake
-def _(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
-    return *empty_results(q, v), q.new_empty(q.shape[:2], dtype=torch.float32)
+def _(q: Tensor, k: Tensor, v: Tensor, queries: Tensor, keys: Tensor, *_: Any) -> Any:
+    exact = q.new_empty(*queries.shape[:3], keys.shape[2], dtype=torch.bool)
+    return *empty_results(q, v), q.new_empty(q.shape[:2], dtype=torch.float32), exact
 
 
 @_operator("piecewise_attention_backward", PiecewiseArguments, "Tensor[]", "Tensor[] upstream")
 def _piecewise_gradients(upstream: list[Tensor], *arguments: Any) -> list[Tensor]:
-    """Differentiate the torch backend in full precision, on the forward pass's exact pairs."""
+    """Return dq, dk and dv on the forward pass's exact pairs, straight through any rounding."""
     a = PiecewiseArguments(*arguments)
-
-    def forward(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        inputs = BlockedInputs(q, k, v, a.queries, a.keys, a.scale)
-        sparsity = Sparsity(a.variant, a.density, a.text_blocks)
-        plan = plan_piecewise(inputs, sparsity, torch_backend, exact)
-        return torch_backend.attend(q, k, v, plan, a.scale)
-
+    plan, how = Plan(a.queries, a.keys, upstream[4]), Sparsity(a.variant, a.density, a.text_blocks)
+    if a.precision != "full":  # or the probabilities would not sum to 1
+        upstream = [*upstream[:2], *_attend(a._replace(precision="full"))[:2]]
     with torch.autocast(a.q.device.type, enabled=False):
-        exact = a.plan().exact
-        return _differentiate(forward, a[:3], *upstream)
+        *tail, d_out = tail_gradients(a[:3], upstream[:4], plan, how, a.scale)
+        exact = _exact_gradients(a, plan, [d_out, *upstream[1:4]])
+    return [x.add_(y) for x, y in zip(exact, tail, strict=True)]
 
 
 @_piecewise_gradients.register_fake
@@ -138,13 +141,15 @@ def _(upstream: Any, *arguments: Any) -> list[Tensor]:
 
 
 def _save_piecewise(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-    ctx.save_for_backward(*inputs[:6])
+    ctx.save_for_backward(*output[:2], output[3], *inputs[:6])
     ctx.mark_non_differentiable(output[2])
     ctx.settings = inputs[6:]
 
 
 def _piecewise_backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
-    return *_piecewise_gradients(upstream[:2], *ctx.saved_tensors, *ctx.settings), *[None] * 10
+    out, lse, exact, *inputs = ctx.saved_tensors
+    gradients = _piecewise_gradients([*upstream[:2], out, lse, exact], *inputs, *ctx.settings)
+    return *gradients, *[None] * 10
 
 
 piecewise_attention.register_autograd(_piecewise_backward, setup_context=_save_piecewise)
@@ -167,21 +172,19 @@ def _(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
 @_operator("masked_attention_backward", MaskedArguments, "Tensor[]", "Tensor[] upstream")
 def _masked_gradients(upstream: list[Tensor], *arguments: Any) -> list[Tensor]:
     """Return the gradients of q, k, v and any substitute. They pass straight through rounding."""
-    a, (d_out, d_lse, out, lse) = MaskedArguments(*arguments), upstream
-    plan, sizes = a.plan(), (a.queries.shape[3], a.keys.shape[3])
+    a = MaskedArguments(*arguments)
+    plan, inputs = a.plan(), [x for x in (*a[:3], a.substitute) if x is not None]
 
     def forward(q: Tensor, k: Tensor, v: Tensor, *substitute: Tensor) -> tuple[Tensor, Tensor]:
         filter = Filter(a.positions, a.floors, *substitute)
         return torch_backend.attend(q, k, v, plan._replace(filter=filter), a.scale)
 
     with torch.autocast(a.q.device.type, enabled=False):
-        if plan.filter:
-            inputs = [x for x in (*a[:3], a.substitute) if x is not None]
-            return _differentiate(forward, inputs, d_out, d_lse)
-        backend = backends.get(backends.choose(a.backend, a.q, a.v, sizes, "gradients")[0])
-        delta = (d_out.float() * out).sum(-1) - d_lse
-        lse = lse.masked_fill(lse == -math.inf, math.inf)  # so that its probabilities are 0
-        return [*backend.gradients(*a[:3], plan, a.scale, BackwardInputs(d_out, lse, delta))]
+        if not plan.filter:
+            return [*_exact_gradients(a, plan, upstream)]
+        pull_back = torch.func.vjp(forward, *(x.float() for x in inputs))[1]
+        gradients = pull_back((upstream[0].float(), upstream[1]))
+    return [each.to(x.dtype).contiguous() for each, x in zip(gradients, inputs, strict=True)]
 
 
 @_masked_gradients.register_fake

@@ -1,7 +1,7 @@
 """Choosing the exact blocks, and approximating the others.
 
 Each variant returns the bitmap and the Tail for given blocks. With `exact` passed in, only
-the Tail is computed, which is how gradients are found.
+the Tail is computed, so that backends can be compared on the same pairs.
 """
 
 import math
