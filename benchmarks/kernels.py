@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 import torch
 
-from benchmarks import clips, fidelity, measure, models, speed, steps, tiles
+from benchmarks import backward, clips, fidelity, measure, models, speed, steps, tiles
 from diffattn.kernels import backends
 
 
@@ -22,6 +22,7 @@ def main() -> None:
         "profile": speed.profile,
         "sweep": lambda: speed.run("Lengths and densities", speed.sweep()),
         "longest": lambda: speed.run("The longest video", speed.longest()),
+        "backward": lambda: backward.run(options.split),
         "calls": lambda: fidelity.on_vjepa(options.split),
         "encoder": lambda: fidelity.whole_encoder(options.split),
         "tolerance": lambda: fidelity.tolerance(options.split),

@@ -33,23 +33,25 @@ def machine() -> str:
     return f"{name}; torch {torch.__version__}; {str(DTYPE).removeprefix('torch.')}"
 
 
-def _once(work: Work) -> float:
+def _once(work: Work, clock: Callable[[], float] = time.perf_counter) -> float:
     if ON_GPU:
         torch.cuda.synchronize()
-    start = time.perf_counter()
+    start = clock()
     work()
     if ON_GPU:
         torch.cuda.synchronize()
-    return time.perf_counter() - start
+    return clock() - start
 
 
-def race(contenders: dict[str, Work], rounds: int = 5) -> dict[str, float]:
+def race(
+    contenders: dict[str, Work], rounds: int = 5, clock: Callable[[], float] = time.perf_counter
+) -> dict[str, float]:
     """Median seconds. They take turns, so that a change in the machine's load hits all alike."""
-    first = {name: _once(work) for name, work in contenders.items()}
+    first = {name: _once(work, clock) for name, work in contenders.items()}
     # Warming up hardly matters to a call that takes this long, and repeating it would take ages.
     slow = {name: seconds for name, seconds in first.items() if seconds > 8 and not ON_GPU}
     times = [
-        {name: _once(work) for name, work in contenders.items() if name not in slow}
+        {name: _once(work, clock) for name, work in contenders.items() if name not in slow}
         for _ in range(rounds)
     ]
     return {
