@@ -17,11 +17,11 @@ from diffattn import compat
 from diffattn.core.attach import attach
 from diffattn.core.generation.stack import Stack
 from diffattn.errors import ModelError, SettingError
-from diffattn.extend import Call
 from diffattn.extend.settings import changed
 from diffattn.families import denoisers_of
 from diffattn.fitting import Sample
-from diffattn.processors.sparse.learned import LayerTensors, Learned
+from diffattn.fitting.trainable import Trainable
+from diffattn.processors.sparse.learned import Learned
 from diffattn.protocols import Denoiser, Pipeline
 
 
@@ -35,29 +35,8 @@ class Example(NamedTuple):
 
 
 class Distilled(NamedTuple):
-    weights: LayerTensors
+    weights: Trainable
     errors: tuple[float, float]  # of the denoiser's output, relative, before and after
-
-
-class _TrainableWeights(LayerTensors):
-    """Creates a layer's trainable tensors on first use, from the student's checkpoint if any."""
-
-    def __init__(self, student: Learned) -> None:
-        super().__init__(type(student).__name__)
-        self.initial, self.prefix = student.initial, ""
-        self.earlier = (
-            LayerTensors.read(student.checkpoint, self.method).layers if student.checkpoint else {}
-        )
-
-    def get(self, call: Call, shapes: dict[str, tuple[int, ...]]) -> dict[str, Tensor]:
-        layer = self.prefix + call.layer.name
-        found, earlier = self.layers[layer], self.earlier.get(layer, {})
-        for name in shapes if not found else ():
-            start = earlier.get(name, self.initial(name, shapes[name]))
-            if start.shape != shapes[name]:
-                raise SettingError("The checkpoint to go on from is for another model. Drop it.")
-            found[name] = start.to(call.attention.q.device).requires_grad_()
-        return found
 
 
 @torch.enable_grad()
@@ -84,11 +63,8 @@ def distil(
         for sample in tqdm(own, "Recording", disable=hidden)
         for example in _record(denoisers, sample, method.warmup_steps)
     ]
-    student = changed(method, warmup_steps=0, during=(0, 1))
-    student._in_training = weights = _TrainableWeights(student)
 
     def loss_of(example: Example) -> Tensor:
-        weights.prefix = f"{example.denoiser}." * (len(denoisers) > 1)
         args, kwargs, target = send_to_device(example[1:], compat.execution_device(pipe))
         output = _first(denoisers[example.denoiser](*args, **kwargs)).float()
         return (output - target).square().mean() / target.float().square().mean()
@@ -99,20 +75,16 @@ def distil(
         loss = torch.stack([*map(loss_of, some)]).mean()
         return accelerator.reduce(loss, "mean").sqrt().item()
 
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(0)  # the same start in every process
+        one_each = {each.denoiser: each for each in examples}.values()
+        student = changed(method, warmup_steps=0, during=(0, 1))
+        weights = Trainable(student, pipe, lambda: [*map(loss_of, one_each)])
+    parameters = [*weights.parameters()]
     with contextlib.ExitStack() as undo:
         for model in denoisers.values():
             undo.enter_context(_frozen(model))
-            undo.enter_context(attach(model, student))
-        with torch.no_grad(), torch.random.fork_rng([]):
-            torch.default_generator.manual_seed(0)  # the same start in every process
-            for example in {each.denoiser: each for each in examples}.values():
-                loss_of(example)
-        parameters = [each for named in weights.layers.values() for each in named.values()]
-        if not parameters:
-            raise SettingError(
-                f"{type(method).__name__} stayed dense in every layer, so there is nothing to "
-                "learn. Lower min_tokens or warmup_layers, or use a larger size."
-            )
+            undo.enter_context(attach(model, weights.method))
         before, rng = error(), random.Random(accelerator.process_index)
         optimiser = torch.optim.Adam(parameters, learning_rate)
         schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, updates)
@@ -147,7 +119,7 @@ def _first(output: Any) -> Tensor:
 
 
 def _average_gradients(parameters: list[Tensor], accelerator: Accelerator) -> None:
-    # The parts are no module's, so no wrapper does this. One of two denoisers gets no gradient.
+    # No wrapper does this, since no forward pass is theirs. One of two denoisers gets no gradient.
     for each in parameters if accelerator.num_processes > 1 else ():
         own = torch.zeros_like(each) if each.grad is None else each.grad
         each.grad = accelerator.reduce(own, "mean")

@@ -3,6 +3,7 @@
 import json
 from abc import abstractmethod
 from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from diffattn.extend import Call, Sparse, State
 
 VERSION = 1
 METADATA_KEY = "diffattn"
+Shapes = dict[str, tuple[int, ...]]
 
 
 class LayerTensors:
@@ -55,7 +57,7 @@ class LayerTensors:
         # Only their owner can read the files of `save_file`.
         Path(path).write_bytes(save(tensors, {METADATA_KEY: json.dumps(header)}))
 
-    def get(self, call: Call, shapes: dict[str, tuple[int, ...]]) -> dict[str, Tensor]:
+    def get(self, call: Call, shapes: Shapes) -> dict[str, Tensor]:
         """Return the layer's tensors on its device. Check their `shapes`, where -1 fits any."""
         found = self.layers[call.layer.name]
         for name, shape in shapes.items():
@@ -75,24 +77,25 @@ class Learned(Sparse):
     checkpoint: Path | None = None
     """A file of its learned parts, from `diffattn distil`."""
 
-    _in_training: LayerTensors | None = PrivateAttr(default=None)
+    _in_training: Callable[[Call, Shapes], dict[str, Tensor]] | None = PrivateAttr(default=None)
 
     is_general = False
 
     def start(self) -> State:
         name = type(self).__name__
         if self._in_training is not None:
-            return State(tensors=self._in_training)
+            return State(tensors_of=self._in_training)
         if self.checkpoint is None:
             raise SettingError(
                 f"{name} does not work untrained. Run `diffattn distil PROMPT --model M --use "
-                f"{name.lower()} --out FILE`, and pass checkpoint=FILE.",
+                f"{name.lower()} --out FILE`, and pass checkpoint=FILE. To train it in your own "
+                "loop, attach the `method` of a diffattn.Trainable.",
                 field=f"{name}.checkpoint",
             )
-        return State(tensors=LayerTensors.read(self.checkpoint, name))
+        return State(tensors_of=LayerTensors.read(self.checkpoint, name).get)
 
     @abstractmethod
-    def shapes(self, heads: int, dim: int) -> dict[str, tuple[int, ...]]:
+    def shapes(self, heads: int, dim: int) -> Shapes:
         """Return the name and shape of each tensor that one layer learns."""
 
     @abstractmethod
@@ -101,4 +104,4 @@ class Learned(Sparse):
 
     def _learned(self, call: Call) -> dict[str, Tensor]:
         shapes = self.shapes(call.head_count, call.attention.q.shape[3])
-        return call.state["tensors"].get(call, shapes)
+        return call.state["tensors_of"](call, shapes)
