@@ -5,6 +5,7 @@ from .core.attach import attn_processors as attn_processors
 from .core.attach import detach as detach
 from .errors import DiffAttnError as DiffAttnError
 from .fitting.profile import profile_heads as profile_heads
+from .fitting.trainable import Trainable as Trainable
 from .loading.pipelines import load as load
 from .processors.analysis.entropy import Entropy as Entropy
 from .processors.analysis.log_quantize import LogQuantize as LogQuantize
