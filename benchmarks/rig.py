@@ -16,6 +16,7 @@ from benchmarks.tensors import Sample
 from diffattn import families
 from diffattn.extend import Processor, Report
 from diffattn.extend.settings import changed
+from diffattn.fitting.trainable import Trainable
 from diffattn.processors.sparse.learned import LayerTensors, Learned
 
 EVERYWHERE: dict[str, Any] = {"warmup_steps": 0, "warmup_layers": 0, "min_tokens": 0}
@@ -83,7 +84,7 @@ def run_layers(
     return outs, attached.report()
 
 
-def saved(stored: LayerTensors) -> Path:
+def saved(stored: LayerTensors | Trainable) -> Path:
     stored.write(path := Path(tempfile.mkstemp(dir=_FOLDER.name)[1]))
     return path
 

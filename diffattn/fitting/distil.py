@@ -118,7 +118,7 @@ def _first(output: Any) -> Tensor:
     return torch.stack(output[0]) if isinstance(output[0], list) else output[0]
 
 
-def _average_gradients(parameters: list[Tensor], accelerator: Accelerator) -> None:
+def _average_gradients(parameters: Sequence[Tensor], accelerator: Accelerator) -> None:
     # No wrapper does this, since no forward pass is theirs. One of two denoisers gets no gradient.
     for each in parameters if accelerator.num_processes > 1 else ():
         own = torch.zeros_like(each) if each.grad is None else each.grad
