@@ -12,6 +12,7 @@ from torch import Tensor
 from diffattn.errors import ModelError, PromptError
 from diffattn.extend.tensors import constant
 from diffattn.families.base import Branch, Part
+from diffattn.families.tokens import Tokens
 from diffattn.prompts.encoding import Prompts
 from diffattn.prompts.words import Target
 
@@ -61,6 +62,7 @@ class Batch:
     attended_size: int | None = None
     only_row: int | None = None
     attended_text: int | None = None
+    tokens: Tokens | None = None  # the layout, where it is not that of the pipeline's own pass
 
     def __post_init__(self) -> None:
         self.branches = tuple(map(_branch, self.parts))

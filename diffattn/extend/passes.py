@@ -50,7 +50,15 @@ class Pass:
 
     @property
     def latents(self) -> Tensor:
-        return self.own(self.arguments["latents"]) / self.schedule.input_scale(self.index)
+        return self.own(self._given) / self.schedule.input_scale(self.index)
+
+    @property
+    def _given(self) -> Any:
+        given, start = (
+            self.arguments["latents"],
+            self.geometry.family.leading_tokens(self.arguments),
+        )
+        return given[:, start:] if start else given
 
     @property
     def embeddings(self) -> Tensor:
@@ -85,7 +93,7 @@ class Pass:
 
     def with_latents(self, latents: Tensor) -> "Pass":
         """Return a pass with other latents, which are repeated if they are fewer than the rows."""
-        family, given = self.geometry.family, self.arguments["latents"]
+        family, given = self.geometry.family, self._given
         grid = family.to_grid(given, self.geometry.latent_size)
         if len(grid) % len(latents) or latents.shape[1:] != self.own(given).shape[1:]:
             raise ModelError(
@@ -95,12 +103,16 @@ class Pass:
         scaled = (latents * self.schedule.input_scale(self.index)).to(grid)
         scaled = scaled.repeat(len(grid) // len(latents), 1, 1, 1, 1)
         whole = torch.cat([scaled, grid[:, latents.shape[1] :]], 1)
-        return self.replace(latents=family.from_grid(whole, given))
+        changed = family.from_grid(whole, given)
+        if start := family.leading_tokens(self.arguments):
+            changed = torch.cat([self.arguments["latents"][:, :start], changed], 1)
+        return self.replace(latents=changed)
 
     def with_embeddings(self, embeddings: Tensor) -> "Pass":
         """Return a pass with other embeddings for the same tokens of text."""
         embeddings = embeddings.to(self.embeddings).expand_as(self.embeddings)
-        return self.replace(**self.geometry.family.with_embeddings(self.arguments, embeddings))
+        family = self.geometry.family
+        return self.replace(**family.uncached(family.with_embeddings(self.arguments, embeddings)))
 
     def with_text(self, text: EncodedText) -> "Pass":
         """Return a pass with other prompts, each of which takes an equal share of the outputs."""
@@ -125,9 +137,11 @@ class Pass:
         parts: tuple[Part, ...] | None = None,
     ) -> "Pass":
         parts = parts or tuple(dict.fromkeys(row.part for row in rows))
-        length = self.geometry.family.text_length(arguments)
-        batch = Batch(len(rows), parts, length, prompts, tuple(rows))
-        return dataclasses.replace(self, arguments=arguments, batch=batch)
+        family, config = self.geometry.family, self.geometry.config
+        tokens = family.own_tokens(arguments, config, prompts.request if prompts else None)
+        length = family.text_length(arguments)
+        batch = Batch(len(rows), parts, length, prompts, tuple(rows), tokens=tokens)
+        return dataclasses.replace(self, arguments=family.uncached(arguments), batch=batch)
 
 
 def rows_of_arguments(
@@ -141,6 +155,8 @@ def rows_of_arguments(
     def of(name: str, value: Any) -> Any:
         if name in family.listed_inputs:
             return [value[n] for n in numbers]
+        if name in family.layered_inputs:
+            return value[:, list(numbers)]
         return value if name in family.shared_inputs else map_tensors(of_tensor, value)
 
     return {name: of(name, value) for name, value in arguments.items()}

@@ -74,7 +74,7 @@ class Schedule:
         if hasattr(self.scheduler, "precondition_outputs"):
             return self.scheduler.precondition_outputs(latents, prediction, sigma)
         if self._is_flow or kind == "flow_prediction":
-            return latents + (sigma if self._runs_backwards else -sigma) * prediction
+            return latents + (sigma if self._counts_up else -sigma) * prediction
         if kind == "v_prediction":
             norm = math.hypot(alpha, sigma)
             return (alpha * latents / norm - sigma * prediction) / norm
@@ -83,7 +83,7 @@ class Schedule:
     @property
     def can_shift(self) -> bool:
         is_flow = self._is_flow or self.scheduler.config.get("use_flow_sigmas")
-        return bool(is_flow) and not self._runs_backwards
+        return bool(is_flow) and not self._counts_up
 
     def shift(self, factor: float) -> None:
         """Shift the later steps' noise levels in place, from σ to fσ / (1 + (f − 1)σ)."""
@@ -95,6 +95,11 @@ class Schedule:
     @property
     def _is_flow(self) -> bool:
         return hasattr(self.scheduler, "scale_noise")
+
+    @property
+    def _counts_up(self) -> bool:
+        """Return whether time runs from 0 to 1, so that a prediction points away from the noise."""
+        return self._runs_backwards or "num_train_timesteps" not in self.scheduler.config
 
     @property
     def _runs_backwards(self) -> bool:

@@ -18,7 +18,7 @@ from diffattn.families.streams import (
     TracedStream,
     encode_with_blocks,
 )
-from diffattn.families.tokens import Extras, Grid, Tokens
+from diffattn.families.tokens import Extras, Grid, Order, Tokens
 from diffattn.protocols import Denoiser, Pipeline
 
 __all__ = ["Branch", "Extras", "Family", "Grid", "Kind", "Part", "Rotary", "TrainedSize"]
@@ -34,7 +34,9 @@ class Rotary(NamedTuple):
 
     channels: Sequence[int]  # of a head: for time, rows, columns and any further axes
     base: float
-    is_centred: bool = False  # whether the middle is at 0, and the text starts at the far corner
+    is_centred: bool = False  # whether the middle is at 0, and the text runs along the diagonal
+    text_at_corner: bool = True  # whether such text starts at the far corner, or else at 0
+    spacing: float = 1  # between the positions of neighbouring tokens
 
 
 class Family:
@@ -60,11 +62,17 @@ class Family:
     limits: ClassVar[str] = ""  # a sentence on the layers that `kind` leaves out
     is_guess: ClassVar[bool] = False  # whether its tokens are to be found by probing
     # The rest is for processors that change the denoiser's inputs, or run it themselves.
-    takes_step_hooks: ClassVar[bool] = True  # False where the rest has not been described
+    normalises_text: ClassVar[bool] = False  # each token, first of all, so that its scale is lost
+    has_sound: ClassVar[bool] = False  # beside the video, and denoised by a scheduler of its own
+    shifts_by_size: ClassVar[bool] = True  # whether a dynamic timestep shift follows the tokens
+    time_input: ClassVar[str] = "timestep"
     text_input: ClassVar[str] = "encoder_hidden_states"
     # The inputs that the results of `encode_prompt` become, in order; None for those left out.
     encoded: ClassVar[tuple[str | None, ...]] = ("encoder_hidden_states",)
+    # The same for the negative prompt, where it goes without the positive one's instruction.
+    encoded_negative: ClassVar[tuple[str | None, ...]] = ()
     shared_inputs: ClassVar[tuple[str, ...]] = ()  # with no axis of rows
+    layered_inputs: ClassVar[tuple[str, ...]] = ()  # with an axis of layers before that of rows
     listed_inputs: ClassVar[tuple[str, ...]] = ()  # lists with an item for each row
     prediction_sign: ClassVar[int] = 1  # between the denoiser and the scheduler
     # Where positions are added to patches: the module that does so, and the one that undoes it.
@@ -107,6 +115,13 @@ class Family:
         """Return the token layout of a forward pass, from its size, extras and text length."""
         return Tokens(self.latent_size(inputs), self.extras(inputs), self.text_length(inputs))
 
+    def own_tokens(self, inputs: Arguments, config: Any, request: Request | None) -> Tokens | None:
+        """Return the layout of inputs with other rows or text, or None if only lengths change."""
+        if type(self).tokens is Family.tokens:
+            return None
+        found, device = self.tokens(inputs, config, request), inputs["latents"][0].device
+        return found._replace(order=found.order and Order(*(x.to(device) for x in found.order)))
+
     def trained_latent_size(self, config: Any) -> TrainedSize | None:
         size = config.get("sample_size")
         if size is None:
@@ -127,7 +142,7 @@ class Family:
 
     def time_shift(self, scheduler_config: Any, tokens: int) -> float:
         """Return the pipeline's timestep shift for this many tokens, up to a constant factor."""
-        if not (config := scheduler_config).get("use_dynamic_shifting"):
+        if not ((config := scheduler_config).get("use_dynamic_shifting") and self.shifts_by_size):
             return 1.0
         span = config.max_image_seq_len - config.base_image_seq_len
         return math.exp(tokens * (config.max_shift - config.base_shift) / span)
@@ -176,24 +191,41 @@ class Family:
     def guidance_argument(self, pipe: Pipeline) -> str:
         return "guidance_scale"
 
-    def encode_text(self, request: Request) -> Arguments:
+    def encode_text(self, request: Request, branch: Branch = "positive") -> Arguments:
         """Encode the request's `prompt`, and return the denoiser inputs that result, by name."""
         pipe, given = request
         if compat.is_modular(pipe):
             return encode_with_blocks(request, self.encoded)
         options = [value for name, value in given.items() if name.endswith("attention_kwargs")]
+        texts, is_negative = list(given["prompt"]), branch == "negative"  # some pipelines write it
         offered = {
-            **given,
-            "prompt": list(given["prompt"]),  # some pipelines write to it
+            **{name: value for name, value in given.items() if "embeds" not in name},
+            "prompt": [""] * len(texts) if is_negative else texts,
+            "negative_prompt": texts if is_negative else None,
+            "image": given.get("encoder_image"),
+            "batch_size": len(texts),
             "device": compat.execution_device(pipe),
-            "do_classifier_free_guidance": False,
+            "do_classifier_free_guidance": is_negative,
             "lora_scale": next((each.get("scale") for each in options if each), None),
         }
         names = inspect.signature(pipe.encode_prompt).parameters
         offered |= {name: 1 for name in names if name.endswith("_per_prompt")}
         results = pipe.encode_prompt(**{name: offered[name] for name in names if name in offered})
         results = results if isinstance(results, tuple) else (results,)
-        return {name: each for name, each in zip(self.encoded, results, strict=False) if name}
+        inputs = self.encoded_negative if is_negative else self.encoded
+        return {name: each for name, each in zip(inputs, results, strict=False) if name}
+
+    def uncached(self, inputs: Arguments) -> Arguments:
+        """Return the inputs without a cache that holds the keys of the pipeline's own text."""
+        return inputs
+
+    def has_timed_text(self, model: Denoiser) -> bool:
+        """Return whether the keys of cross-attention depend on the timestep too."""
+        return False
+
+    def leading_tokens(self, inputs: Arguments) -> int:
+        """Return how many tokens of "latents" come first that neither output nor `to_grid` has."""
+        return 0
 
     def with_text(self, inputs: Arguments, text: Arguments) -> Arguments:
         """Return the inputs to replace in order to use `text`, a result of `encode_text`."""
@@ -208,8 +240,13 @@ class Family:
 
     def with_timestep(self, inputs: Arguments, timestep: Tensor, config: Any) -> Arguments:
         """Return the inputs to replace in order to run at this timestep of the scheduler."""
-        given = torch.as_tensor(inputs["timestep"])
-        return {"timestep": self.model_time(timestep, config).to(given).expand_as(given)}
+        if self.has_sound:
+            raise ModelError(
+                "This model cannot run at another timestep, since its sound keeps a noise level "
+                "of its own. Use the pass at the timestep that it has."
+            )
+        given = torch.as_tensor(inputs[self.time_input])
+        return {self.time_input: self.model_time(timestep, config).to(given).expand_as(given)}
 
     def model_time(self, timestep: Tensor, config: Any) -> Tensor:
         return timestep
@@ -302,13 +339,29 @@ class Packed(Family):
         return torch.cat([tokens, like[:, tokens.shape[1] :]], 1)
 
 
+class PictureLast(Family):
+    """Describes pipelines whose latents are tokens, with the picture's after any references'."""
+
+    side: ClassVar[int] = 1  # of a token, in latent cells
+
+    def to_grid(self, given: Tensor, size: Grid) -> Tensor:
+        frames, height, width = size[0], size[1] // self.side, size[2] // self.side
+        own = given[..., -frames * height * width :, :]
+        tokens = own.reshape(-1, frames, height, width, given.shape[-1]).movedim(4, 2)
+        return torch.pixel_shuffle(tokens, self.side).transpose(1, 2)
+
+    def from_grid(self, grid: Tensor, like: Tensor) -> Tensor:
+        tokens = torch.pixel_unshuffle(grid.transpose(1, 2), self.side).movedim(2, 4)
+        own = tokens.reshape(*like.shape[:-2], -1, like.shape[-1])
+        return torch.cat([like[..., : -own.shape[-2], :], own], -2)
+
+
 class Unknown(Family):
     """Stands in for a model with no registered family, whose layout is found by probing."""
 
     text = ((TracedStream(),),)
     halves_grid = True
     is_guess = True
-    takes_step_hooks = False
     limits = "diffattn has no description of this model. Give one with diffattn.families.register."
 
     def kind(self, name: str, model: Denoiser) -> Kind | None:

@@ -3,6 +3,7 @@
 from typing import Any, ClassVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from diffattn.families.base import Kind, Packed, Rotary, TrainedSize, TwoCallGuidance, standardised
@@ -90,6 +91,9 @@ class Flux2(Flux):
         keys = [*range(text), *range(text + references, count)]
         return found._replace(extras=Extras(), order=Order.of_keys(keys, count, range(len(keys))))
 
+    def leading_tokens(self, inputs: Arguments) -> int:
+        return 0 if inputs.get("kv_cache") else inputs.get("num_ref_tokens") or 0
+
     def time_shift(self, scheduler_config: Any, tokens: int) -> float:
         return tokens**0.5  # its own rule was fitted up to 4 megapixels, so count it as right
 
@@ -105,7 +109,9 @@ class Flux3(Flux):
 
     denoiser = "Flux3Transformer2DModel"
     text = ((TracedStream(),),)
-    takes_step_hooks = False
+    encoded = ("encoder_hidden_states",)
+    shared_inputs = ("img_ids", "txt_ids", "image_cond_ids")
+    normalised = Flux2.normalised
 
     def kind(self, name: str, model: Denoiser) -> Kind | None:
         if name.startswith("mode_blocks.image."):
@@ -126,13 +132,24 @@ class Flux3(Flux):
     def trained_latent_size(self, config: Any) -> None:
         return None
 
+    def rotary(self, config: Any) -> Rotary:
+        return super().rotary(config)._replace(spacing=0.5)
+
+    def with_text(self, inputs: Arguments, text: Arguments) -> Arguments:
+        places = torch.arange(self.text_length(text), device=inputs["txt_ids"].device)
+        return super().with_text(inputs, {**text, "txt_ids": F.pad(places[:, None], (3, 0))})
+
 
 class Chroma(Flux):
     """Describes Chroma: FLUX.1 without CLIP's pooled vector, and with classifier-free guidance."""
 
     denoiser = "ChromaTransformer2DModel"
     text = ((Stream(),),)
-    takes_step_hooks = False
+    encoded = ("encoder_hidden_states", "txt_ids", "attention_mask")
+
+    def with_text(self, inputs: Arguments, text: Arguments) -> Arguments:
+        mask = F.pad(text["attention_mask"], (0, inputs["latents"].shape[1]), value=1)
+        return super().with_text(inputs, {**text, "attention_mask": mask})
 
     def checkpoint(self, config: Any) -> None:
         return None

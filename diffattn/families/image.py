@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
@@ -14,6 +15,7 @@ from diffattn.families.base import (
     Kind,
     Packed,
     Part,
+    PictureLast,
     Rotary,
     SelfThenCross,
     TrainedSize,
@@ -134,6 +136,7 @@ class Sana(Family):
     text = ((_SanaStream(),),)
     usual_stride = (1, 32)
     encoded = ("encoder_hidden_states", "encoder_attention_mask")
+    encoded_negative = (None, None, *encoded)
     limits = "Sana's self-attention is linear, and has no softmax to edit."
 
     def kind(self, name: str, model: Denoiser) -> Kind | None:
@@ -182,13 +185,16 @@ class QwenImage(Packed, TwoCallGuidance):
         return Rotary(config.axes_dims_rope, 10_000, is_centred=True)
 
 
-class QwenImage21(TwoCallGuidance):
+class QwenImage21(PictureLast, TwoCallGuidance):
     """Describes Qwen-Image 2.1, whose text holds the references and attends causally, once."""
 
     denoiser = "QwenImage21Transformer2DModel"
     text = ((TracedStream(),),)
     usual_stride = (1, 16)
-    takes_step_hooks = False
+    encoded = ("encoder_hidden_states", "encoder_hidden_states_mask", "img_mask")
+    shared_inputs = ("img_mask",)  # the model reads its first row alone
+    normalises_text = True
+    model_time = Packed.model_time
 
     def main_call(self, module: Any) -> int:
         return self.BY_SHAPE
@@ -211,6 +217,20 @@ class QwenImage21(TwoCallGuidance):
     def trained_latent_size(self, config: Any) -> None:
         return None
 
+    def rotary(self, config: Any) -> Rotary:
+        return Rotary(config.axes_dims_rope, 10_000, is_centred=True, text_at_corner=False)
+
+    def uncached(self, inputs: Arguments) -> Arguments:
+        return {**inputs, "kv_cache": None, "kv_cache_mode": None}
+
+    def with_text(self, inputs: Arguments, text: Arguments) -> Arguments:
+        slots = F.pad(text["img_mask"], (0, math.prod(self.latent_size(inputs)) // 4), value=1)
+        return super().with_text(inputs, {**text, "img_mask": slots})
+
+    def encode_picture(self, pipe: Pipeline, pixels: Tensor) -> Tensor:
+        opaque = torch.cat([pixels, torch.ones_like(pixels[:, :1])], 1)
+        return super().encode_picture(pipe, opaque[:, :, None])
+
 
 def _qwen_grids(inputs: Arguments) -> list[Grid]:
     """Return the token grid of the picture and of each reference picture."""
@@ -227,7 +247,7 @@ class ZImage(Family):
     denoiser = "ZImageTransformer2DModel"
     text = ((_ZImageStream(),),)
     text_first = False
-    text_input = "cap_feats"
+    text_input, time_input = "cap_feats", "t"
     encoded = ("cap_feats",)
     listed_inputs = ("latents", "cap_feats")
     prediction_sign = -1
@@ -274,8 +294,8 @@ class ZImage(Family):
         pairs = zip(embeddings, inputs["cap_feats"], strict=True)
         return {"cap_feats": [new[: len(old)] for new, old in pairs]}
 
-    def with_timestep(self, inputs: Arguments, timestep: Tensor, config: Any) -> Arguments:
-        return {"t": (1 - timestep / 1000).to(inputs["t"]).expand_as(inputs["t"])}
+    def model_time(self, timestep: Tensor, config: Any) -> Tensor:
+        return 1 - timestep / 1000
 
     def to_grid(self, given: Any, size: Grid) -> Tensor:
         return torch.stack(given) if isinstance(given, list) else super().to_grid(given, size)
@@ -289,21 +309,32 @@ class Lumina2(TwoCallGuidance):
 
     denoiser = "Lumina2Transformer2DModel"
     text = ((TracedStream(),),)
-    takes_step_hooks = False
+    encoded = ("encoder_hidden_states", "encoder_attention_mask")
+    encoded_negative = (None, None, *encoded)
+    prediction_sign = -1
+    shifts_by_size = False  # its pipeline counts the channels instead
+    normalises_text = True
+    model_time = ZImage.model_time
 
     def kind(self, name: str, model: Denoiser) -> Kind | None:
         kinds: dict[str, Kind] = {"noise_refiner": "self", "layers": "joint"}
         return kinds.get(name.partition(".")[0])  # the other refiner sees no picture
 
+    def text_length(self, inputs: Arguments) -> int:
+        return int(inputs["encoder_attention_mask"].sum(1).max())
+
+    def rotary(self, config: Any) -> Rotary:
+        return Rotary(config.axes_dim_rope, 10_000)
+
     def tokens(self, inputs: Arguments, config: Any, request: Request | None) -> Tokens:
         found, words = super().tokens(inputs, config, request), inputs["encoder_attention_mask"]
         lengths = words.sum(1, keepdim=True).long().cpu()
-        text = torch.arange(int(lengths.max()))
+        text = torch.arange(found.text_length)
         if lengths.min() < len(text):
             picture = torch.arange(math.prod(found.latent_size) // config.patch_size**2)
             places = torch.cat([text + (text >= lengths) * len(picture), picture + lengths], 1)
             found = found._replace(order=Order.of_rows(places))
-        return found._replace(text_length=len(text))
+        return found
 
 
 class HiDream(Family):
@@ -312,7 +343,11 @@ class HiDream(Family):
     denoiser = "HiDreamImageTransformer2DModel"
     text = ((_HIDREAM_T5,), (_HIDREAM_LLAMA,), (_HIDREAM_LLAMA,))
     text_first = False
-    takes_step_hooks = False
+    text_input, time_input = "encoder_hidden_states_t5", "timesteps"
+    encoded = (text_input, None, "encoder_hidden_states_llama3", None, "pooled_embeds")
+    layered_inputs = ("encoder_hidden_states_llama3",)
+    prediction_sign = -1
+    shifts_by_size = False
 
     def text_length(self, inputs: Arguments) -> int:
         llama = inputs["encoder_hidden_states_llama3"]  # layers, rows, tokens, channels
@@ -328,3 +363,16 @@ class HiDream(Family):
     def trained_latent_size(self, config: Any) -> TrainedSize:
         height, width = config.max_resolution
         return (1, height, width)
+
+    def rotary(self, config: Any) -> Rotary:
+        return Rotary(config.axes_dims_rope, 10_000)
+
+    def embeddings(self, inputs: Arguments) -> Tensor:
+        llama = inputs["encoder_hidden_states_llama3"][-1]
+        return torch.cat([inputs[self.text_input], llama, llama], 1)
+
+    def with_embeddings(self, inputs: Arguments, embeddings: Tensor) -> Arguments:
+        raise ModelError(
+            "HiDream's blocks each read another layer of Llama, so a word has no one embedding to "
+            'change. Use methods that edit attention, and weighting="attention".'
+        )

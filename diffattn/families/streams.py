@@ -10,14 +10,19 @@ from diffattn.protocols import Pipeline
 
 Branch = Literal["positive", "negative"]
 Arguments = Mapping[str, Any]
-# What a modular pipeline's blocks call each input of the denoiser.
+# What a modular pipeline's blocks may call each input of the denoiser. The first found counts.
 _BLOCK_OUTPUTS = {
-    "encoder_hidden_states": "prompt_embeds",
+    "encoder_hidden_states": "connector_prompt_embeds prompt_embeds",
+    "encoder_hidden_states_2": "prompt_embeds_2",
+    "audio_encoder_hidden_states": "connector_audio_prompt_embeds",
     "cap_feats": "prompt_embeds",
     "text_embeds": "pooled_prompt_embeds",
     "pooled_projections": "pooled_prompt_embeds",
     "encoder_hidden_states_mask": "prompt_embeds_mask",
-    "encoder_attention_mask": "prompt_attention_mask",
+    "encoder_attention_mask": "connector_attention_mask prompt_attention_mask prompt_embeds_mask",
+    "encoder_attention_mask_2": "prompt_embeds_mask_2",
+    "img_mask": "image_pad_mask",
+    "token_tags": "text_token_tags",
 }
 
 
@@ -101,17 +106,23 @@ def encode_with_blocks(request: Request, names: Sequence[str | None]) -> Argumen
     from diffusers.modular_pipelines import PipelineState
 
     pipe, given = request
-    block = compat.modular_blocks(pipe)[0].sub_blocks.get("text_encoder")
-    if block is None:
+    blocks = compat.modular_blocks(pipe)[0].sub_blocks
+    if "text_encoder" not in blocks:
         raise ModelError(
             f"A processor encodes text of its own, and this {type(pipe).__name__} has no block "
             "named text_encoder. Attach to a pipeline that has one."
         )
-    state = PipelineState()
-    for each in block.inputs:
+    # The first prepares the pictures that the encoder reads with the words.
+    chosen = [blocks[name] for name in ("before_encode", "text_encoder") if name in blocks]
+    state, texts = PipelineState(), list(given["prompt"])  # some blocks write to it
+    for each in (each for block in chosen for each in block.inputs):
         state.set(each.name, given.get(each.name, each.default), each.kwargs_type)
-    state.set("prompt", list(given["prompt"]))  # some blocks write to it
-    _, state = block(pipe, state)
+    state.set("prompt", texts[0] if len(texts) == 1 else texts)  # some take no list
+    state.set("negative_prompt", None)
+    for block in chosen:
+        _, state = block(pipe, state)
     return {
-        name: state.get(_BLOCK_OUTPUTS[name]) for name in names if name and name in _BLOCK_OUTPUTS
+        name: next((x for x in map(state.get, outputs.split()) if x is not None), None)
+        for name, outputs in _BLOCK_OUTPUTS.items()
+        if name in names
     }

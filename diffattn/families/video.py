@@ -4,13 +4,16 @@ import math
 from typing import Any, ClassVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from diffattn.errors import ModelError
+from diffattn import compat
+from diffattn.errors import ModelError, PromptError
 from diffattn.families.base import (
     Family,
     Kind,
     Part,
+    PictureLast,
     Rotary,
     SelfThenCross,
     TrainedSize,
@@ -66,12 +69,18 @@ class Wan(SelfThenCross, TwoCallGuidance):
     def from_picture(self, pipeline_config: Any) -> str | None:
         return "WanImageToVideoPipeline" if pipeline_config.get("expand_timesteps") else None
 
+    def to_grid(self, given: Tensor, size: Grid) -> Tensor:
+        return given[:, :, -size[0] :]  # any frames before those are references
+
+    def from_grid(self, grid: Tensor, like: Tensor) -> Tensor:
+        return torch.cat([like[:, : grid.shape[1], : -grid.shape[2]], grid], 2)
+
 
 class WanVACE(Wan):
     """Describes Wan VACE, whose control blocks run first, on the video's own token grid."""
 
     denoiser = "WanVACETransformer3DModel"
-    takes_step_hooks = False
+    shared_inputs = ("control_hidden_states_scale",)
 
     def run_order(self, name: str) -> int:
         return -name.startswith("vace_blocks")
@@ -88,7 +97,6 @@ class WanAnimate(Wan):
     """Describes Wan Animate, whose first frame is the character. Long clips run in segments."""
 
     denoiser = "WanAnimateTransformer3DModel"
-    takes_step_hooks = False
 
     def kind(self, name: str, model: Denoiser) -> Kind | None:
         return None if name.startswith("face_adapter") else super().kind(name, model)
@@ -148,7 +156,11 @@ class HunyuanVideo(TwoCallGuidance):
     text: ClassVar[tuple[tuple[Stream, ...], ...]] = ((_HunyuanStream(),),)
     text_first = False
     fps = 24
-    encoded = ("encoder_hidden_states", "pooled_projections", "encoder_attention_mask")
+    encoded: ClassVar[tuple[str, ...]] = (
+        "encoder_hidden_states",
+        "pooled_projections",
+        "encoder_attention_mask",
+    )
 
     def kind(self, name: str, model: Denoiser) -> Kind | None:
         return None if name.startswith("context_embedder") else "joint"  # it refines text alone
@@ -169,7 +181,10 @@ class HunyuanVideo15(HunyuanVideo):
     denoiser = "HunyuanVideo15Transformer3DModel"
     text = ((TracedStream(),),)
     usual_stride = (4, 16)
-    takes_step_hooks = False
+    encoded = (
+        "encoder_hidden_states", "encoder_attention_mask",
+        "encoder_hidden_states_2", "encoder_attention_mask_2",
+    )  # fmt: skip
 
     def tokens(self, inputs: Arguments, config: Any, request: Request | None) -> Tokens:
         found, seen = super().tokens(inputs, config, request), inputs["image_embeds"]
@@ -190,7 +205,7 @@ class LTXVideo(SelfThenCross):
     denoiser = "LTXVideoTransformer3DModel"
     fps = 25
     usual_stride = (8, 32)
-    encoded = ("encoder_hidden_states", "encoder_attention_mask")
+    encoded: ClassVar[tuple[str, ...]] = ("encoder_hidden_states", "encoder_attention_mask")
 
     def patch(self, config: Any) -> Grid:
         return (config.patch_size_t, config.patch_size, config.patch_size)
@@ -234,7 +249,8 @@ class LTX2(LTXVideo):
     denoiser = "LTX2VideoTransformer3DModel"
     text = ((_LTX2Stream(),),)
     fps = 24
-    takes_step_hooks = False
+    has_sound = True
+    encoded = ("encoder_hidden_states", "encoder_attention_mask", "audio_encoder_hidden_states")
 
     def kind(self, name: str, model: Denoiser) -> Kind | None:
         return super().kind(name, model) if name.endswith((".attn1", ".attn2")) else None
@@ -249,15 +265,29 @@ class LTX2(LTXVideo):
     def from_picture(self, pipeline_config: Any) -> str:
         return "LTX2ImageToVideoPipeline"
 
+    def encode_text(self, request: Request, branch: Branch = "positive") -> Arguments:
+        text, pipe = super().encode_text(request), request.pipe
+        words, mask, sound = (text[name] for name in self.encoded)
+        if not compat.is_modular(pipe):  # whose block has run the connectors
+            words, sound, mask = pipe.connectors(words, mask, pipe.tokenizer.padding_side)
+        text = dict(zip(self.encoded, (words, mask, sound), strict=True))
+        return {**text, "audio_encoder_attention_mask": mask}
 
-class MiniMaxH3(Family):
+    def has_timed_text(self, model: Denoiser) -> bool:
+        return model.prompt_modulation  # from LTX-2.3 on
+
+
+class MiniMaxH3(PictureLast):
     """Describes MiniMax H3, whose one sequence is text, references, sound, and then video."""
 
     denoiser = "MiniMaxH3Transformer3DModel"
     text = ((TracedStream(),),)
     fps = 24
     usual_stride = (4, 16)
-    takes_step_hooks = False
+    has_sound = True
+    side = 2
+    encoded = ("encoder_hidden_states", "token_tags")
+    shared_inputs = ("timestep", "token_tags")  # and the rest, since it has only ever one row
 
     def kind(self, name: str, model: Denoiser) -> Kind | None:
         return None if name.startswith("token_refiner") else "joint"
@@ -274,6 +304,37 @@ class MiniMaxH3(Family):
 
     def vae_stride(self, pipe: Pipeline | None) -> tuple[int, int]:
         return self.usual_stride
+
+    def encode_text(self, request: Request, branch: Branch = "positive") -> Arguments:
+        if not all(request.arguments["prompt"]):
+            raise PromptError(
+                "MiniMax H3 reads its prompt bare, so an empty one has no tokens. Keep a word in "
+                'every step, and use weighting="attention" or "a1111".'
+            )
+        return super().encode_text(request)
+
+    def with_text(self, inputs: Arguments, text: Arguments) -> Arguments:
+        # All that follows the text moves with its end, both in the sequence and in time.
+        old, new = self.text_length(inputs), self.text_length(text)
+        places, times, tags = (
+            inputs[x] for x in ("position_ids", "timestep_indices", "token_tags")
+        )
+        words = torch.arange(new, device=places.device)
+        clock = torch.cat([words, places[old:, 0] + (new - old)])
+        changed = {
+            **text,
+            "position_ids": torch.cat([clock[:, None], F.pad(places[old:, 1:], (0, 0, new, 0))], 1),
+            "timestep_indices": torch.cat([times[:1].expand(new), times[old:]]),
+            "token_tags": torch.cat([text["token_tags"].to(tags), tags[old:]]),
+            "text_indices": words,
+            **{name: inputs[name] + (new - old) for name in ("video_indices", "audio_indices")},
+        }
+        return super().with_text(inputs, changed)
+
+    def encode_picture(self, pipe: Pipeline, pixels: Tensor) -> Tensor:
+        clip = pixels if pixels.ndim == 5 else pixels[:, :, None]
+        clip = standardised(clip / 2 + 0.5, pipe.pixel_mean, pipe.pixel_std)
+        return super().encode_picture(pipe, clip)
 
 
 class Mochi(Family):

@@ -21,6 +21,7 @@ from diffattn.extend import (
     Processor,
     Recompute,
     constant,
+    index_of,
 )
 from diffattn.families.base import Kind
 from diffattn.kernels.dense import aligned, widen
@@ -34,7 +35,7 @@ class _Words(NamedTuple):
     k: Tensor
     v: Tensor
     visible: Tensor | None  # bool (rows, 1, 1, tokens)
-    weights: Bias | None  # of its markup, by position in the text
+    bias: Bias | None  # of its markup and of a soft mask, by position in the text
 
 
 @dataclass
@@ -74,11 +75,12 @@ class NAG(Processor):
     def before_evaluation(self, now: Evaluation) -> None:
         state: _State = now.state
         rows = [n for n, row in enumerate(now.batch.rows) if row.branch == "positive"]
-        # The keys of cross-attention depend on the text alone, so there one row, once, is enough.
+        # Where keys depend on the text alone, as in most cross-attention, one row, once, is enough.
         is_joint = any(layer.kind == "joint" for layer in now.layers)
+        is_stale = now.denoiser is not state.denoiser or now.family.has_timed_text(now.denoiser)
         if self.strength == 1 or self.blend == 0:
             now.log.note("its settings change nothing")
-        elif rows and (is_joint or now.denoiser is not state.denoiser):
+        elif rows and (is_joint or is_stale):
             state.text, state.denoiser = state.text or self._encoded(now), now.denoiser
             inputs = now.inputs.take(rows if is_joint else rows[:1])
             now.watch(inputs.with_text(state.text), self._remember, joined_by=Emphasis)
@@ -93,7 +95,7 @@ class NAG(Processor):
         a, text = call.attention, call.text
         visible = None if a.mask is None else _visible(a)[..., text]
         # Copies, since slices would keep the picture's keys alive.
-        words = _Words(a.k[:, :, text].clone(), a.v[:, :, text].clone(), visible, _weights(call))
+        words = _Words(a.k[:, :, text].clone(), a.v[:, :, text].clone(), visible, _bias(call))
         call.state.seen[call.layer, a.row] = words
 
     def edits(self, call: Call) -> Iterator[Edit]:
@@ -105,8 +107,8 @@ class NAG(Processor):
     def _guide(self, call: Call, words: _Words, out: Tensor, again: Recompute) -> Tensor:
         queries = slice(call.picture.start, call.references.stop)
         bias = None
-        if words.weights:
-            keys, added = words.weights.keys, words.weights.amount
+        if words.bias:
+            keys, added = words.bias.keys, words.bias.amount
             rows = added.repeat(len(out) // len(added), 1, 1, 1)
             bias = Bias(tuple(call.text.start + key for key in keys), rows)
         other = again(same_text=False, bias=bias, **_with_words(call, again.attention, words))
@@ -119,6 +121,19 @@ class NAG(Processor):
         cap = (self.limit * norm(positive) / norm(extrapolated).clamp(min=1e-30)).clamp(max=1)
         guided = positive + self.blend * (cap * extrapolated - positive)
         return out.slice_scatter(guided.to(out.dtype), 2, queries.start, queries.stop)
+
+
+def _bias(call: Call) -> Bias | None:
+    """Return what weights and a soft mask add to the logits of the negative prompt's tokens."""
+    a, weights = call.attention, _weights(call)
+    if a.bias is None or a.bias.shape[2] == 1 or a.mask is None or not a.mask.is_floating_point():
+        return weights
+    # Such a mask lowers the padding without hiding it, and the picture's own keys are the level.
+    row = a.bias[:, :1, call.picture.start, None]
+    added = row[..., call.text] - row[..., call.picture.start, None]
+    if weights:
+        added = added.index_add(3, index_of(weights.keys, added.device), weights.amount.to(added))
+    return Bias(tuple(range(added.shape[3])), added)
 
 
 def _weights(call: Call) -> Bias | None:

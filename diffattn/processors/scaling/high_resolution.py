@@ -74,6 +74,8 @@ class HighResolution(Processor):
             return now.inputs
         chosen = f"{ratio:.3g} times the side of training: method={method}"
         is_rotary = method in ("ntk", "dype", "interpolate")
+        if is_rotary:
+            _refuse_references(now)
         if is_rotary if self.shift is None else self.shift:
             self._shift(now, ratio)
         if is_rotary:
@@ -99,11 +101,6 @@ class HighResolution(Processor):
         if not state.is_large:
             return
         if state.stretches and (rotary := call.geometry.family.rotary(call.geometry.config)):
-            if call.references.stop > call.references.start:
-                raise ModelError(
-                    "HighResolution cannot stretch the positions of reference pictures. Set "
-                    'method="none", or leave the references out.'
-                )
             if state.rotations is None or len(state.rotations) != call.attention.q.shape[2]:
                 state.rotations = _extra_rotations(
                     call, rotary, state.stretches, state.interpolates
@@ -155,6 +152,11 @@ class HighResolution(Processor):
     def _shift(self, now: Evaluation, ratio: float) -> None:
         """Set the timestep shift to `ratio` times its value at the training size."""
         schedule, tokens = now.schedule, math.prod(now.geometry.grid)
+        if now.family.has_sound:
+            raise ModelError(
+                "HighResolution cannot shift the timesteps of a video whose sound keeps a "
+                "schedule of its own. Leave `shift` out."
+            )
         if self.shift and not schedule.can_shift:
             raise ModelError("HighResolution can shift a flow's timesteps only. Leave `shift` out.")
         # A picture that is denoised anew has been noised for the schedule as it is.
@@ -167,6 +169,17 @@ class HighResolution(Processor):
         schedule.shift(factor := ratio * trained / present)
         now.log.note(f"timesteps shifted by {factor:.3g}")
         now.state.is_shifted = True
+
+
+def _refuse_references(now: Evaluation) -> None:
+    if now.state.stretches:  # an earlier pass has been checked
+        return
+    tokens = now.family.tokens(now.inputs.arguments, now.geometry.config, now.request)
+    if tokens.extras.references or (tokens.order and len(tokens.order.other_keys)):
+        raise ModelError(
+            "HighResolution cannot stretch the positions of reference pictures, which share the "
+            'picture\'s axes at a size of their own. Set method="none", or leave them out.'
+        )
 
 
 def _shrink(now: Evaluation, ratio: float, mode: str) -> Pass:
@@ -206,16 +219,17 @@ def _extra_rotations(
 
     NTK scaling slows the slowest pair fully and the fastest not at all. Interpolation slows all.
     """
-    (frames, *sides), device = call.geometry.grid, call.attention.q.device
-    axes = [torch.arange(side, device=device) for side in sides]
+    (_, *sides), device = call.geometry.grid, call.attention.q.device
+    frame = torch.cartesian_prod(*(torch.arange(side, device=device) for side in sides))
     places = torch.zeros(call.attention.q.shape[2], 2, device=device)
-    places[call.picture] = torch.cartesian_prod(*axes).repeat(frames, 1).float()
+    # In self-attention, any tokens before the picture's are reference frames on the same grid.
+    own = places[: call.picture.stop] if call.layer.kind == "self" else places[call.picture]
+    own[:] = rotary.spacing * frame.repeat(len(own) // len(frame), 1)
     if rotary.is_centred:
-        places[call.text] = (
-            max(sides) // 2 + torch.arange(len(places[call.text]), device=device)[:, None]
-        )
+        start = max(sides) // 2 if rotary.text_at_corner else 0
+        places[call.text] = start + torch.arange(len(places[call.text]), device=device)[:, None]
         for axis, side in enumerate(sides):
-            places[call.picture, axis] -= side - side // 2
+            own[:, axis] -= side - side // 2
     angles = [places.new_zeros(len(places), size // 2) for size in rotary.channels]
     for axis, stretch in enumerate(stretches):
         pairs = rotary.channels[1 + axis] // 2
