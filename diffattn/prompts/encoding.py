@@ -12,7 +12,7 @@ from typing import Any
 from diffattn.errors import PromptError, error_field, suggest
 from diffattn.families.base import Family
 from diffattn.families.streams import Arguments, Branch, Request, Stream
-from diffattn.hooks import before_forward
+from diffattn.hooks import around, before_forward
 from diffattn.prompts.chunking import chunked
 from diffattn.prompts.tokens import (
     PLACEHOLDER,
@@ -52,6 +52,7 @@ class Prompts:
         Text that comes with embeddings only tells where the words lie, and is taken out.
         """
         self.request, self._family, self._rewrite = Request(pipe, arguments), family, rewrite
+        self._arguments = arguments
         is_traced = any(x.is_traced(self.request) for segment in family.text for x in segment)
         self.segments = [
             [x for x in segment if is_traced or getattr(pipe, x.tokenizer, None) is not None]
@@ -117,12 +118,12 @@ class Prompts:
     def prompt(self, branch: Branch, index: int) -> Marked:
         return self._prompt(Stream(), branch, index)
 
-    def encoded(self, texts: Sequence[str] | None = None) -> Arguments:
+    def encoded(self, texts: Sequence[str] | None = None, branch: Branch = "positive") -> Arguments:
         """Encode these prompts, or `texts`, and return the denoiser's inputs for them."""
         pipe, given = self.request
         request = Request(pipe, {**given, "prompt": texts or given["prompt"]})
         with self.recording():
-            arguments = self._family.encode_text(request)
+            arguments = self._family.encode_text(request, branch)
         if self.tracer:
             self.tracer.follow(arguments[self._family.text_input])
         return arguments
@@ -147,7 +148,14 @@ class Prompts:
                 record = functools.partial(self._record, name)
                 encoder = getattr(self.request.pipe, name)
                 hooks.enter_context(before_forward(encoder, record, is_first=True))
+            if "image" in self.request.arguments and hasattr(self.request.pipe, "encode_prompt"):
+                hooks.enter_context(around(self.request.pipe, "encode_prompt", self._keep_image))
             yield
+
+    def _keep_image(self, encode: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Keep the pictures that the encoder reads with the words, as the pipeline resized them."""
+        self._arguments["encoder_image"] = kwargs.get("image")
+        return encode(*args, **kwargs)
 
     def _record(self, encoder: str, module: Any, args: Any, kwargs: Any) -> None:
         if (ids := args[0] if args else kwargs.get("input_ids")) is not None:
