@@ -59,7 +59,7 @@ def mask_as_channels(a: AttentionInputs) -> Channels | None:
     if a.mask is None or a.mask.dtype == torch.bool or (kept := _outer_factor(a)) is None:
         return None
     column = kept[..., None].float()
-    return Channels(column, column)
+    return Channels(column, column, of_words=True)
 
 
 def _outer_factor(a: AttentionInputs) -> Tensor | None:

@@ -244,7 +244,7 @@ class Generation(Receiver):
         if self._probed:
             layout = probed_layout(layer, given, self.geometry, self._probed)
         else:
-            tokens = self.tokens._replace(text_length=self.batch.text_length)
+            tokens = (self.batch.tokens or self.tokens)._replace(text_length=self.batch.text_length)
             layout = described_layout(layer, given, self.geometry, tokens)
         if layout is None:
             return given.stock()

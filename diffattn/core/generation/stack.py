@@ -106,9 +106,9 @@ def unmet_requirement(processor: Processor, layers: Sequence[Layer], family: Fam
     name, kinds = type(processor).__name__, processor.layer_kinds()
     if not (family.is_guess or any(layer.kind in kinds for layer in layers)):
         return f"{lacks_kind(processor)}. {family.limits}".strip()
-    if not family.takes_step_hooks and any(map(processor.defines, STEP_HOOKS)):
-        remedy = family.limits if family.is_guess else "Use methods that edit attention alone."
-        return f"{name} needs to know the model's inputs, which it changes or runs anew. {remedy}"
+    if family.is_guess and any(map(processor.defines, STEP_HOOKS)):
+        need = "needs to know the model's inputs, which it changes or runs anew"
+        return f"{name} {need}. {family.limits}"
     lack = processor.unmet_requirement(family)
     return lack and f"{name} {lack}."
 

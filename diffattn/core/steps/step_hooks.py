@@ -57,13 +57,6 @@ class StepHooks:
         """Run the hooks that precede a forward pass, and return the denoiser's new arguments."""
         generation = self._generation
         self._until_next.close()
-        if generation.tokens.order:
-            name = next(each.name for each in generation.stack.placements if each.has_step_hooks)
-            raise ModelError(
-                f"{name} changes the denoiser's inputs or runs it anew, which the references that "
-                "this pipeline caches cannot follow. Use its twin that has no cache.",
-                field=name,
-            )
         if self._schedule is None:
             self._schedule = Schedule(self._scheduler, arguments.get("timestep"), self._is_scaled)
         batch, geometry, schedule = generation.batch, generation.geometry, self._schedule

@@ -89,7 +89,9 @@ class StepTracker:
     def _changed(self, model: Denoiser, inputs: Arguments) -> Arguments:
         now = self.generation
         if self._text:
-            inputs, now.batch = self._text.apply(inputs, now.batch, now.step, now.steps)
+            inputs, now.batch = self._text.apply(
+                inputs, now.batch, now.geometry, now.step, now.steps
+            )
         return self.step_hooks.evaluate(model, inputs) if self.step_hooks else inputs
 
     def _is_guided(self) -> bool:
