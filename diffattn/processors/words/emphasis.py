@@ -5,6 +5,7 @@ from pydantic import model_validator
 
 from diffattn.errors import PromptError
 from diffattn.extend import Branches, Call, Edit, Grammar, Marked, Weighting, parse_markup
+from diffattn.families.base import Family
 from diffattn.processors.words.reweight import WordWeights
 
 _NO_WEIGHTS = "the prompt gives no weights"
@@ -32,6 +33,11 @@ class Emphasis(WordWeights):
         if given and self.weighting != "attention":
             raise ValueError(f'{given[0]} needs weighting="attention"')
         return self
+
+    def unmet_requirement(self, family: Family) -> str | None:
+        if self.weighting == "a1111" and family.normalises_text:
+            return 'scales embeddings, which this model normalises again. Use weighting="attention"'
+        return None
 
     def rewrite(self, prompt: str) -> Marked:
         return self._with_weighting(parse_markup(prompt, self.grammar))
