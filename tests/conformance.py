@@ -20,6 +20,11 @@ from tests.trials import FORCED, QUICK, WITH_ITSELF, WITH_TEXT, Trial, sparse
 __all__ = ["FORCED", "QUICK", "sparse"]
 
 ALL_FIVE = ["Reweight", "DeLeak", "EntropyScale", "Piecewise", "Maps"]
+# What tests/families holds against stock runs on the pipelines of tests/tiny/newer.py.
+ON_NEWER = [
+    "DeLeak", "Emphasis", "HighResolution", "Maps", "NAG", "Piecewise", "RegionalPrompts",
+    "Regions", "Reweight",
+]  # fmt: skip
 WORDS = ("cow", "horse", "spotted", "brown")
 
 

@@ -11,6 +11,7 @@ from diffattn.recipe import catalogue, verdicts
 from tests import FROZEN, ROOT, conformance, public_names, tiny
 from tests.conformance import EVERY_TRIAL
 from tests.public_names import built_in_methods
+from tests.tiny.newer import NEWER
 
 SETTINGS = ROOT / "docs" / "methods" / "reference.md"
 MODELS = ROOT / "docs" / "guide" / "models.md"
@@ -50,6 +51,9 @@ def models_page():
         opening, shown = min(choices, key=lambda choice: len(choice[1]))
         listed = ", ".join(f"`{each}`" for each in sorted(shown, key=str.lower))
         table += f"|{', '.join(names)}|{f'{opening} {listed}' if shown else 'All'}|\n"
+    classes = dict.fromkeys(type(job.build()).__name__ for job in NEWER.values())
+    newer = ", ".join(re.sub("(Modular)?Pipeline$", "", name) for name in classes)
+    table += f"|{newer}|Tested with {', '.join(f'`{x}`' for x in conformance.ON_NEWER)}|\n"
     return re.sub(r"\|Pipelines\|.*\n(\|.*\n)*", table, MODELS.read_text("utf-8"))
 
 

@@ -67,7 +67,6 @@ def test_words_regions_and_sparsity_stack(name):
     assert distance(sparse, dense) < 0.02 * distance(dense, prepared(name)[2])
 
 
-@pytest.mark.parametrize("name", ["chroma", "ltx-2", "klein-kv", "cogview4"])
-def test_methods_that_run_the_denoiser_themselves_are_refused(name):
-    with pytest.raises(DiffAttnError, match=r"NAG .*inputs"):
-        edited(name, NAG("blurry"))
+def test_methods_that_run_the_denoiser_themselves_need_a_description():
+    with pytest.raises(DiffAttnError, match=r"NAG .*inputs.*register"):
+        edited("cogview4", NAG("blurry"))

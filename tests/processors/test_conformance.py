@@ -30,8 +30,8 @@ def test_every_processor_and_family_takes_part():
     ours = FAMILIES.keys() - {"Rig"}  # which the benchmarks register
     newer = {type(job.build().transformer).__name__ for job in NEWER.values()}
     assert set(map(denoiser_class, tiny.CASES)) | newer == ours
-    ours = {name for name in ours if FAMILIES[name].takes_step_hooks}
-    assert sorted(map(denoiser_class, tiny.FIRST_OF_EACH_FAMILY)) == sorted(ours)
+    firsts = sorted(map(denoiser_class, tiny.FIRST_OF_EACH_FAMILY))
+    assert firsts == sorted(set(map(denoiser_class, tiny.CASES)))
 
 
 @functools.cache
