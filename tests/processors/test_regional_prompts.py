@@ -18,7 +18,7 @@ from diffattn import (
     Reweight,
     Story,
 )
-from diffattn.extend import Evaluation
+from diffattn.core.steps.side_pass import PipelineEvaluation
 from diffattn.jobs.compare import plain_of
 from diffattn.recipe import catalogue
 from tests import tiny
@@ -134,13 +134,13 @@ def test_one_region_over_everything_is_its_prompt_and_no_strength_is_the_base(na
 @pytest.mark.parametrize("name", ["sd", "flux"])
 def test_a_region_that_is_alone_sees_a_plain_ground_that_both_branches_share(name, monkeypatch):
     case, pipe = tiny.CASES[name], tiny.shared_pipe(name)
-    seen, run = [], Evaluation.run
+    seen, run = [], PipelineEvaluation.run
 
     def watched(now, inputs, edits):
         seen.append((now.step, now.latents[0], inputs.latents[0]))
         return run(now, inputs, edits)
 
-    monkeypatch.setattr(Evaluation, "run", watched)
+    monkeypatch.setattr(PipelineEvaluation, "run", watched)
     drawn(case, pipe, {"a cat": LEFT}, arguments=QUICK, alone=0.5)
     early = [(x, own) for step, x, own in seen if step == 0]
     assert len(early) == len("".join(case.evaluations))
