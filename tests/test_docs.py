@@ -75,7 +75,7 @@ def test_command_example(words, monkeypatch, tmp_path):
         given = command.make_context(words[0], words[1:]).params
         Recipe(processors=given.get("use") or (), scheduler=given.get("scheduler"))
     else:
-        small = ("--size", 64, "--frames", 5) if "demo:video-large" in words else ()
+        small = ("--frames", 5) if "demo:video-large" in words else ()
         assert in_a_fork(lambda: None, *words, "--steps", 2, *small) == 0
 
 

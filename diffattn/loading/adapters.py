@@ -26,7 +26,7 @@ def check(recipe: Recipe, spec: PipelineSpec, cls: type) -> None:
     """Raise unless a pipeline of this spec and class can load all the recipe's adapters."""
     check_loras(recipe.loras, cls, spec.denoisers)
     for tag in _regional_tags(recipe):  # so that no LoRA is read that the recipe does not list
-        with error_field("RegionalPrompts"):
+        with error_field("RegionalPrompts.regions"):
             adapter_for(tag.name, _lora_sources(recipe.loras))
     for name in recipe.embeddings:
         _check_embedding(name, cls)

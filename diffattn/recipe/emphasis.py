@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
+from diffattn.errors import error_field
 from diffattn.extend import Processor
 from diffattn.prompts import markup
 from diffattn.prompts.screening import SIGN, Grammar
@@ -86,6 +87,9 @@ def stack_of(recipe: Recipe) -> list[Processor]:
     listed = _own_emphasis(recipe)
     if not recipe.emphasis:
         return [each for each in recipe.processors if each is not listed]
+    for name in ("prompt", "negative"):  # first these, whose errors can name their setting
+        with error_field(name):
+            without_markup(recipe, getattr(recipe, name) or "")
     texts = texts_of(recipe)
     has_markup = [without_markup(recipe, text) for text in texts] != texts
     return [*([Emphasis()] if has_markup and not listed else []), *recipe.processors]

@@ -133,7 +133,8 @@ class Generation(Receiver):
         assert self.prompts is not None
         is_drawn = any(occurrences(word, x) for x in self._drawn)
         if not (is_drawn and "positive" in each.branches and not each.has_step_hooks):
-            with error_field(each.name):
+            holders = (k for k, x in each.processor if isinstance(x, dict | tuple | list) and word in x)
+            with error_field(".".join([each.name, *holders][:2])):
                 self.prompts.require(word, [x for x in each.branches if x in self._used])
 
     def require_found(self, each: Placement, words: Sequence[Target], batch: Batch) -> None:
