@@ -1,13 +1,13 @@
 """Gives every built-in method its public name. It is the first part of `make reference`."""
 
-from diffattn.recipe import catalogue
+from diffattn.recipe import registry
 from tests import ROOT
 
 STUB = ROOT / "diffattn" / "__init__.pyi"
 
 
 def built_in_methods():
-    classes = catalogue.all_classes().items()
+    classes = registry.all_classes().items()
     return {name: cls for name, cls in classes if cls.__module__.startswith("diffattn.")}
 
 

@@ -7,7 +7,7 @@ import re
 
 from diffattn import Recipe
 from diffattn.extend import Processor, SelectiveProcessor, Settings, Sparse
-from diffattn.recipe import catalogue, verdicts
+from diffattn.recipe import registry, verdicts
 from tests import FROZEN, ROOT, conformance, public_names, tiny
 from tests.conformance import EVERY_TRIAL
 from tests.public_names import built_in_methods
@@ -22,10 +22,10 @@ EFFECTS = ROOT / "docs" / "results" / "effects.md"
 def settings_of(name, cls):
     base = next(x for x in (Sparse, SelectiveProcessor, Processor, Settings) if issubclass(cls, x))
     rows = ["|Setting|Default|Meaning|", "|---|---|---|"]
-    for key in catalogue.setting_names(cls):
+    for key in registry.setting_names(cls):
         field, shared = cls.model_fields[key], base.model_fields.get(key)
         if not shared or (field.default, field.description) != (shared.default, shared.description):
-            default = "required" if field.is_required() else f"`{catalogue.default_text(field)}`"
+            default = "required" if field.is_required() else f"`{registry.default_text(field)}`"
             meaning = " ".join((field.description or shared.description).split())
             rows.append("|".join(["", f"`{key}`", default, meaning.replace("|", "\\|"), ""]))
     about = inspect.getdoc(cls).splitlines()[0]
@@ -99,7 +99,7 @@ def stored_methods():
 
 
 def opened(settings):
-    if settings["name"] in catalogue.workflow_classes():
+    if settings["name"] in registry.workflow_classes():
         return Recipe(workflow=settings).workflow
     return Recipe(processors=[settings]).processors[0]
 
@@ -112,7 +112,7 @@ def freeze_new_methods():
             active = conformance.listed(trial.active(tiny.CASES[case]))
         else:
             active = [built_in_methods()[name]()]
-        sample = next(each for each in map(catalogue.to_settings, active) if each["name"] == name)
+        sample = next(each for each in map(registry.to_settings, active) if each["name"] == name)
         (FROZEN / "methods").mkdir(exist_ok=True)
         (FROZEN / "methods" / f"{name}.json").write_text(json.dumps(sample, indent=2) + "\n")
 

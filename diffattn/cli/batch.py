@@ -52,11 +52,11 @@ def batch(
         return
 
     from diffattn import files
-    from diffattn.jobs.batch import folder, runner
+    from diffattn.jobs.batch import output_folder, runner
     from diffattn.jobs.batch.workers import Workers
     from diffattn.jobs.outputs import manifest
 
-    for name in (manifest.NAME, folder.FAILURES):
+    for name in (manifest.NAME, output_folder.FAILURES):
         files.check_writable(out / name, inputs=[file])
     workers = Workers()
     announce_demo(jobs[0].setup.recipe.model)
@@ -69,10 +69,10 @@ def batch(
     workers.close()
     if workers.is_first:
         found = f", found {outcome.found:,} already made" if outcome.found else ""
-        typer.echo(f"Made {outcome.made:,}{found}. Open {out / folder.SHEET}")
+        typer.echo(f"Made {outcome.made:,}{found}. Open {out / output_folder.SHEET}")
     if outcome.failed and workers.is_first:
         raise SettingError(
-            f"{outcome.failed:,} of {len(jobs):,} jobs failed; see {out / folder.FAILURES}. "
+            f"{outcome.failed:,} of {len(jobs):,} jobs failed; see {out / output_folder.FAILURES}. "
             "Running again retries only those."
         )
 

@@ -16,7 +16,7 @@ from diffattn.cli.options import Options, flag, with_options
 from diffattn.errors import SettingError
 from diffattn.extend.settings import changed
 from diffattn.protocols import Pipeline
-from diffattn.recipe import catalogue, stored
+from diffattn.recipe import registry, stored
 from diffattn.recipe.formats import check_recipe_path
 from diffattn.recipe.model import Recipe
 
@@ -230,5 +230,5 @@ def _samplers(pipe: Pipeline, recipe: Recipe, prompts: Sequence[str], first: int
 
 def _say_how_to_use(method: Any, **file: Path) -> None:
     typer.echo(
-        f"Saved. Generate with: --use {shlex.quote(catalogue.to_use(changed(method, **file)))}"
+        f"Saved. Generate with: --use {shlex.quote(registry.to_use(changed(method, **file)))}"
     )

@@ -7,7 +7,7 @@ import typer
 
 from diffattn.cli.options import Options, flag, with_options
 from diffattn.errors import SettingError
-from diffattn.recipe import catalogue
+from diffattn.recipe import registry
 from diffattn.recipe.formats import check_recipe_path
 from diffattn.recipe.model import Recipe
 
@@ -82,16 +82,16 @@ def _with_workflow(
     options: Options, prompt: str, name: str, texts: list[str] | None, **given: Any
 ) -> Recipe:
     """Return the recipe with the workflow `name`, or a variant from --workflow or --recipe."""
-    start, cls, settings = options.base_recipe(), catalogue.workflow_class(name), {}
+    start, cls, settings = options.base_recipe(), registry.workflow_class(name), {}
     if given_workflow := options.settings.get("workflow"):
         variant, _, text = given_workflow.partition(":")
-        if not issubclass(chosen := catalogue.workflow_class(variant), cls):
+        if not issubclass(chosen := registry.workflow_class(variant), cls):
             raise SettingError(f"{chosen.__name__} is no kind of {name}. Run it with `generate`.")
         cls, texts = chosen, [text, *(texts or ())]
     elif isinstance(start.workflow, cls):
         cls, settings = type(start.workflow), dict(start.workflow)
     for text in texts or ():
-        settings |= (parsed := catalogue.parse_settings(cls, text))
+        settings |= (parsed := registry.parse_settings(cls, text))
         if given.keys() & parsed.keys():
             raise SettingError(f"Cannot read {text!r}. Write settings as key=value.")
     workflow = cls.from_settings(settings | given)

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from diffattn.cli.options import Plugins
-from diffattn.recipe import catalogue, verdicts
+from diffattn.recipe import registry, verdicts
 
 _EXAMPLES = """\
 Verdicts are from tiny bundled models, at the defaults. [Brackets] are 95% intervals of the change.
@@ -22,11 +22,11 @@ def list_methods(
 ) -> None:
     """Show the processors and the workflows, with their settings."""
     if name:
-        _show(catalogue.named(name, catalogue.all_classes(), "processor or workflow"), in_full=True)
+        _show(registry.named(name, registry.all_classes(), "processor or workflow"), in_full=True)
         return
     groups = {
-        "Processors, for --use": catalogue.processor_classes().values(),
-        "Workflows, for --workflow": catalogue.workflow_classes().values(),
+        "Processors, for --use": registry.processor_classes().values(),
+        "Workflows, for --workflow": registry.workflow_classes().values(),
     }
     for title, classes in groups.items():
         typer.secho(f"{title}\n", underline=True)
@@ -42,9 +42,9 @@ def _show(cls: Any, in_full: bool) -> None:
     typer.echo(textwrap.indent(textwrap.fill(verdicts.summary(cls), 98), "  "))
     if needs := getattr(cls, "needs", ()):
         typer.echo(f"  It needs {' and '.join(f'--{each}' for each in needs)}.")
-    for key in catalogue.setting_names(cls):
+    for key in registry.setting_names(cls):
         field = cls.model_fields[key]
-        rest = " (required)" if field.is_required() else f"={catalogue.default_text(field)}"
+        rest = " (required)" if field.is_required() else f"={registry.default_text(field)}"
         label = f"  {key}{rest}"
         wrapper = textwrap.TextWrapper(100, f"{label:<27} ", " " * 28)
         typer.echo(wrapper.fill(field.description or "") or label)

@@ -12,7 +12,7 @@ from torch import Tensor
 from diffattn.errors import ModelError, PromptError
 from diffattn.extend.tensors import constant
 from diffattn.families.base import Branch, Part
-from diffattn.families.tokens import Tokens
+from diffattn.families.token_layout import Tokens
 from diffattn.prompts.encoding import Prompts
 from diffattn.prompts.words import Target
 

@@ -11,7 +11,7 @@ from diffattn.errors import ModelError, SettingError
 from diffattn.families import audio, flux, image, video
 from diffattn.families.base import Family, Rotary, Unknown
 from diffattn.families.streams import Stream, TracedStream
-from diffattn.families.tokens import Extras, Order, Tokens
+from diffattn.families.token_layout import Extras, Order, Tokens
 from diffattn.protocols import Denoiser, Pipeline
 
 __all__ = ["Extras", "Family", "Order", "Rotary", "Stream", "Tokens", "TracedStream", "register"]

@@ -18,7 +18,7 @@ from diffattn.families.streams import (
     TracedStream,
     encode_with_blocks,
 )
-from diffattn.families.tokens import Extras, Grid, Order, Tokens
+from diffattn.families.token_layout import Extras, Grid, Order, Tokens
 from diffattn.protocols import Denoiser, Pipeline
 
 __all__ = ["Branch", "Extras", "Family", "Grid", "Kind", "Part", "Rotary", "TrainedSize"]

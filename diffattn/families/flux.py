@@ -16,7 +16,7 @@ from diffattn.families.streams import (
     Stream,
     TracedStream,
 )
-from diffattn.families.tokens import Extras, Grid, Order, Tokens
+from diffattn.families.token_layout import Extras, Grid, Order, Tokens
 from diffattn.protocols import Denoiser
 
 

@@ -32,7 +32,7 @@ from diffattn.families.streams import (
     Stream,
     TracedStream,
 )
-from diffattn.families.tokens import Extras, Grid, Order, Tokens
+from diffattn.families.token_layout import Extras, Grid, Order, Tokens
 from diffattn.protocols import Denoiser, Pipeline
 
 Z_IMAGE_MULTIPLE = 32  # learned tokens fill up the picture and the text to a multiple of this

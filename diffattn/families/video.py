@@ -28,7 +28,7 @@ from diffattn.families.streams import (
     Stream,
     TracedStream,
 )
-from diffattn.families.tokens import Extras, Grid, Order, Tokens
+from diffattn.families.token_layout import Extras, Grid, Order, Tokens
 from diffattn.protocols import Denoiser, Pipeline
 
 # By blocks and heads. The 14B models come in several sizes that share one configuration.

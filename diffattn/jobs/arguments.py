@@ -13,7 +13,7 @@ from diffattn.families import DENOISER_NAMES, denoiser_in, family_of, published
 from diffattn.families.base import Family
 from diffattn.images.pictures import read_picture
 from diffattn.loading import guiders
-from diffattn.loading.interface import NEEDS_CONTROLNET, REQUIRED, PipelineInterface
+from diffattn.loading.pipeline_interface import NEEDS_CONTROLNET, REQUIRED, PipelineInterface
 from diffattn.processors.analysis.observer import Observer
 from diffattn.recipe.a1111 import CLIP_SKIP
 from diffattn.recipe.emphasis import stack_of

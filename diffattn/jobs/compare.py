@@ -29,7 +29,7 @@ from diffattn.loading.adapters import without_regional_loras
 from diffattn.processors.analysis.observer import Observer
 from diffattn.prompts.words import Marked, occurrences
 from diffattn.protocols import Pipeline
-from diffattn.recipe import catalogue
+from diffattn.recipe import registry
 from diffattn.recipe.emphasis import stack_of, unweighted
 from diffattn.recipe.model import Recipe
 from diffattn.timing import WORTHWHILE, Stopwatch, small_share
@@ -110,22 +110,22 @@ def plain_of(recipe: Recipe) -> Recipe:
 def _without_absent_words(prompt: str, observer: Processor) -> Processor | None:
     words = (each for each in observer.required_words() if isinstance(each, str))
     absent = [word for word in words if not occurrences(word, Marked(prompt))]
-    return catalogue.without_words(observer, absent) if absent else observer
+    return registry.without_words(observer, absent) if absent else observer
 
 
 def _swept(recipe: Recipe, sweep: str) -> dict[str, Recipe]:
     """Return a recipe for each value of a sweep, [NAME:]KEY=VALUE,VALUE,..., by label."""
     setting, _, listed = sweep.partition("=")
     name, colon, key = (each.strip() for each in setting.partition(":"))
-    values = {text.strip(): catalogue.parse_value(text.strip()) for text in catalogue.split(listed)}
+    values = {text.strip(): registry.parse_value(text.strip()) for text in registry.split(listed)}
     if not values or (colon and not key):
         raise SettingError(
             f"Cannot read the sweep {sweep!r}. Write it as reweight:red=0,1,2 or guidance=2,4."
         )
     if colon:
-        known = catalogue.all_classes()
-        if catalogue.plain_name(name) != "workflow":
-            name = catalogue.named(name, known, "processor").__name__
+        known = registry.all_classes()
+        if registry.plain_name(name) != "workflow":
+            name = registry.named(name, known, "processor").__name__
         return {
             f"{name} {key}={text}": recipe.with_setting(name, key, value)
             for text, value in values.items()

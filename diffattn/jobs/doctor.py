@@ -14,7 +14,7 @@ from diffattn.kernels import backends, block_sparse_attention
 from diffattn.kernels.backends import reference, selfcheck
 from diffattn.kernels.backends.cpu import native
 from diffattn.loading import devices, pipelines
-from diffattn.recipe import catalogue
+from diffattn.recipe import registry
 
 PACKAGES = ("diffattn", "torch", "diffusers", "transformers", "accelerate")
 EXTRAS = ("triton", "xformers", "torchvision", "bitsandbytes", "gguf")
@@ -102,7 +102,7 @@ def fit(name: str) -> list[Finding]:
         Finding("attention", ", ".join(f"{count} {kind}" for kind, count in kinds.items())),
         Finding("training size", "known" if trained else "unknown: give it to EntropyScale"),
     ]
-    for processor, cls in catalogue.processor_classes().items():
+    for processor, cls in registry.processor_classes().items():
         reason = unmet_requirement(cls.model_construct(), stack.layers, family)
         findings.append(Finding(processor, f"no. {reason}" if reason else "fits"))
     return findings

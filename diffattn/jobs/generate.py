@@ -25,7 +25,7 @@ from diffattn.jobs.arguments import arguments_of, key_named_in, with_defaults
 from diffattn.jobs.outputs.encoding import Sound
 from diffattn.jobs.outputs.result import Result
 from diffattn.loading import adapters, devices, overrides
-from diffattn.loading.interface import PipelineInterface, interface_of
+from diffattn.loading.pipeline_interface import PipelineInterface, interface_of
 from diffattn.loading.sources import DEMOS
 from diffattn.prompts import chunking
 from diffattn.protocols import Pipeline

@@ -15,8 +15,8 @@ from diffattn.images import reading
 from diffattn.jobs import arguments
 from diffattn.jobs.pictures import pictures_of
 from diffattn.loading import adapters, components, devices, guiders, overrides, pipelines
-from diffattn.loading.interface import PipelineInterface, interface_of
 from diffattn.loading.modular import ModularSpec
+from diffattn.loading.pipeline_interface import PipelineInterface, interface_of
 from diffattn.loading.sources import load_errors
 from diffattn.loading.spec import PipelineSpec
 from diffattn.protocols import Denoiser, Pipeline

@@ -12,7 +12,7 @@ import torch
 
 from diffattn.errors import ModelError, SettingError, suggest
 from diffattn.hooks import around
-from diffattn.loading.interface import interface_of
+from diffattn.loading.pipeline_interface import interface_of
 from diffattn.protocols import Pipeline
 
 Offload = Literal["none", "model", "group", "sequential"]

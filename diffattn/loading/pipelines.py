@@ -17,8 +17,8 @@ from diffattn.errors import SettingError, error_field
 from diffattn.families import published
 from diffattn.loading import devices
 from diffattn.loading.components import Component, stock_class
-from diffattn.loading.interface import interface_of
 from diffattn.loading.modular import ModularSpec
+from diffattn.loading.pipeline_interface import interface_of
 from diffattn.loading.sources import Source, load_errors, locate, read_header
 from diffattn.loading.spec import BUILD_LOCK, NO_PART, PipelineSpec
 from diffattn.protocols import Pipeline

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from typing import Any, Literal, get_args
 
 from diffattn.errors import SettingError, error_field, suggest
-from diffattn.recipe import catalogue
+from diffattn.recipe import registry
 
 _DPM, _SDE = "DPMSolverMultistepScheduler", {"algorithm_type": "sde-dpmsolver++"}
 _SAMPLERS: dict[str, tuple[str, dict[str, Any]]] = {
@@ -61,15 +61,15 @@ def value_of(text: str) -> Any:
 
 def _name_and_settings(text: str) -> tuple[str, dict[str, Any]]:
     name, _, rest = text.partition(":")
-    items = [item.partition("=") for item in catalogue.split(rest)]
+    items = [item.partition("=") for item in registry.split(rest)]
     if not all(equals for _, equals, _ in items):
         raise SettingError(f"Cannot read {text!r}. Write NAME:key=value,key=value.")
     return name.strip(), {key.strip(): value_of(value.strip()) for key, _, value in items}
 
 
 def _find_name(name: str, known: Collection[str], noun: str) -> str:
-    by_plain = {catalogue.plain_name(each).replace(" ", ""): each for each in known}
-    if found := by_plain.get(catalogue.plain_name(name).replace(" ", "")):
+    by_plain = {registry.plain_name(each).replace(" ", ""): each for each in known}
+    if found := by_plain.get(registry.plain_name(name).replace(" ", "")):
         return found
     raise SettingError(f"There is no {noun} {name!r}. {suggest(name, known, 20)}")
 

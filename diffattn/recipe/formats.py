@@ -14,7 +14,7 @@ from diffattn import files
 from diffattn.errors import SettingError
 from diffattn.extend import Settings
 from diffattn.images.reading import our_limits
-from diffattn.recipe import a1111, catalogue, documents, large_pictures, limits, migrations, stored
+from diffattn.recipe import a1111, documents, large_pictures, limits, migrations, registry, stored
 from diffattn.recipe.model import Recipe
 from diffattn.recipe.text import read_text
 
@@ -98,7 +98,7 @@ def _without_nulls(method: Settings) -> dict[str, Any]:
     fields = type(method).model_fields
     return {
         key: "none" if value is None else value
-        for key, value in catalogue.to_settings(method).items()
+        for key, value in registry.to_settings(method).items()
         if value is not None or fields[key].default is not None
     }
 

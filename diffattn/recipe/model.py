@@ -25,7 +25,7 @@ from diffattn.extend.settings import changed, given
 from diffattn.images.masks import MaskPart
 from diffattn.images.pictures import Picture
 from diffattn.images.reading import Fit, Levels
-from diffattn.recipe import catalogue, features, limits, migrations
+from diffattn.recipe import features, limits, migrations, registry
 from diffattn.recipe.features import dtype_name
 from diffattn.recipe.options import Group, option, options_of
 
@@ -38,14 +38,14 @@ DEMO = "demo:dit"
 
 def _processor(value: Any) -> Processor:
     is_built = isinstance(value, Processor)
-    return value if is_built else catalogue.build(value, catalogue.processor_class)
+    return value if is_built else registry.build(value, registry.processor_class)
 
 
 def _workflow(value: Any) -> Any:
     if value is None or (isinstance(value, str) and value.lower() == "none"):
         return None
     is_built = isinstance(value, Workflow)
-    return value if is_built else catalogue.build(value, catalogue.workflow_class)
+    return value if is_built else registry.build(value, registry.workflow_class)
 
 
 class Lora(Settings):
@@ -139,9 +139,7 @@ def _text(value: Any) -> Any:
 
 
 Prompt = Annotated[str, BeforeValidator(_text), AfterValidator(limits.checked_prompt)]
-_Processor = Annotated[
-    Processor, PlainValidator(_processor), PlainSerializer(catalogue.to_settings)
-]
+_Processor = Annotated[Processor, PlainValidator(_processor), PlainSerializer(registry.to_settings)]
 _NAMED = "NAME[:key=value,...]"
 
 
@@ -251,7 +249,7 @@ class Recipe(Settings):
     workflow: Annotated[
         Workflow | None,
         PlainValidator(_workflow),
-        PlainSerializer(catalogue.to_settings, when_used="unless-none"),
+        PlainSerializer(registry.to_settings, when_used="unless-none"),
     ] = option(None, Group.MAIN, metavar=_NAMED)
     """Run a job of several generations; see `diffattn list`."""
     tuned: Tuning | None = None
@@ -290,22 +288,22 @@ class Recipe(Settings):
 
     def with_setting(self, name: str, key: str, value: Any) -> Self:
         """Return a copy with one setting of a method changed. An absent processor is added."""
-        plain, current = catalogue.plain_name(name), self.workflow
-        if current and plain in ("workflow", catalogue.plain_name(type(current).__name__)):
+        plain, current = registry.plain_name(name), self.workflow
+        if current and plain in ("workflow", registry.plain_name(type(current).__name__)):
             return self.changed(
-                workflow=catalogue.with_setting(type(current), given(current), key, value)
+                workflow=registry.with_setting(type(current), given(current), key, value)
             )
-        if plain in ("workflow", *map(catalogue.plain_name, catalogue.workflow_classes())):
+        if plain in ("workflow", *map(registry.plain_name, registry.workflow_classes())):
             raise SettingError(f"Cannot set {name}:{key} without that workflow. Give --workflow.")
-        cls = catalogue.processor_class(name)
+        cls = registry.processor_class(name)
         if cls not in map(type, self.processors):
-            stack = [*self.processors, catalogue.with_setting(cls, {}, key, value)]
+            stack = [*self.processors, registry.with_setting(cls, {}, key, value)]
         else:
             alike = [each for each in self.processors if type(each) is cls]
             # Of two that weigh different words, the other must not weigh this one too.
-            chosen = [each for each in alike if catalogue.has_word(each, key)] or alike
+            chosen = [each for each in alike if registry.has_word(each, key)] or alike
             stack = [
-                catalogue.with_setting(cls, given(each), key, value)
+                registry.with_setting(cls, given(each), key, value)
                 if any(each is other for other in chosen)
                 else each
                 for each in self.processors

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from pydantic import Field
 
 from diffattn.extend import Settings
-from diffattn.recipe import catalogue
+from diffattn.recipe import registry
 
 
 class Group(enum.StrEnum):
@@ -46,7 +46,7 @@ def options_of(cls: type[Settings], without: set[str]) -> dict[str, Option]:
 
 
 def _describe(cls: type[Settings], name: str) -> Option:
-    field, types = cls.model_fields[name], catalogue.types_in(cls, name)
+    field, types = cls.model_fields[name], registry.types_in(cls, name)
     scalar = next((x for x in (bool, int, float) if x in types and tuple not in types), str)
     declared: Any = field.json_schema_extra or {}
     return Option(

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from diffattn.errors import SettingError
-from diffattn.recipe import catalogue
+from diffattn.recipe import registry
 
 LOADED: dict[str, Path] = {}  # by the name of the module
 _SOURCES: dict[str, list[str]] = {}  # each module's file, and those that it imported from beside it
@@ -20,7 +20,7 @@ def load(path: Path) -> None:
         raise SettingError(f"The plugin {path} should be a .py file that exists.")
     if name in LOADED and LOADED[name].resolve() == path.resolve():
         return
-    before = catalogue.all_classes()
+    before = registry.all_classes()
     if _names_another_module(name, path):
         raise SettingError(f"The plugin {path} has the name of another module. Rename the file.")
     spec = importlib.util.spec_from_file_location(name, path)
@@ -30,7 +30,7 @@ def load(path: Path) -> None:
     sys.path.append(str(path.resolve().parent))  # for the files that it imports
     spec.loader.exec_module(module)
 
-    classes = [*catalogue.processor_classes().values(), *catalogue.workflow_classes().values()]
+    classes = [*registry.processor_classes().values(), *registry.workflow_classes().values()]
     if not (new := {cls.__name__ for cls in classes if cls not in before.values()}):
         raise SettingError(
             f"The plugin {path} adds nothing. Subclass Processor and define edits, or Workflow "

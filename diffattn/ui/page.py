@@ -17,7 +17,7 @@ import gradio as gr
 
 from diffattn.errors import SettingError
 from diffattn.extend import Settings, Workflow
-from diffattn.recipe import catalogue, verdicts
+from diffattn.recipe import registry, verdicts
 from diffattn.ui import file_cache
 from diffattn.ui.composing.composition import Composition
 from diffattn.ui.composing.controls import controls_of, default_of
@@ -113,7 +113,7 @@ def _plan(runner: Runner) -> dict[str, Any]:
     is_demo = runner.default.model == first.model
     return {
         "drawers": form.describe(),
-        "kinds": {name: describe_card(cls) for name, cls in catalogue.all_classes().items()},
+        "kinds": {name: describe_card(cls) for name, cls in registry.all_classes().items()},
         "first": Composition.of(first if is_demo else runner.default, form).model_dump(),
         "examples": {name: Composition.of(x, form).model_dump() for name, x in examples.items()},
         "greeting": _DEMO_WORDS if is_demo else "Write a prompt to begin.",

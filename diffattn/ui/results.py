@@ -13,7 +13,7 @@ from diffattn.jobs.outputs import naming
 from diffattn.jobs.outputs.result import Result
 from diffattn.recipe import formats, large_pictures, stored
 from diffattn.recipe.model import Recipe
-from diffattn.ui import file_cache, snippets
+from diffattn.ui import code_export, file_cache
 from diffattn.ui.runner import Comparison, Request
 
 SMALL = 384  # pixels; anything smaller is enlarged without smoothing
@@ -58,7 +58,7 @@ def exports(recipe: Recipe, request: Request, digests: Mapping[str, str] = {}) -
     named = recipe.changed(image=recipe.image and stored.START_NAME)
     record = stored.shareable(named.model_dump(mode="json"), digests)
     kept = Recipe.from_settings({key: x for key, x in record.items() if key != stored.OUTPUT})
-    pictures = {name: text for text, name in snippets.long_pictures(kept).items()}
+    pictures = {name: text for text, name in code_export.long_pictures(kept).items()}
     for shown, given in zip(_pictured(kept), _pictured(request.recipe), strict=True):
         if shown and given and not is_inline(shown):
             pictures[shown] = given
@@ -68,8 +68,8 @@ def exports(recipe: Recipe, request: Request, digests: Mapping[str, str] = {}) -
     file_cache.expire(*(too_large := sorted(path.parent.iterdir())))
     return {
         "recipe": text,
-        "python": snippets.as_python(kept),
-        "command": snippets.as_command(kept),
+        "python": code_export.as_python(kept),
+        "command": code_export.as_command(kept),
         "files": [*files, *map(str, [*too_large, *sorted(request.uploads)])],
     }
 

@@ -19,14 +19,14 @@ from diffattn.jobs import preparing
 from diffattn.jobs.compare import acting_in, plain_of, timed_run
 from diffattn.jobs.outputs.result import Result
 from diffattn.loading import devices, sources
-from diffattn.loading.interface import interface_of
+from diffattn.loading.pipeline_interface import interface_of
 from diffattn.loading.spec import NO_PART
 from diffattn.processors.analysis.maps import Maps
 from diffattn.processors.analysis.observer import Observer
 from diffattn.processors.words.emphasis import Emphasis
 from diffattn.prompts.words import Word
 from diffattn.protocols import Pipeline
-from diffattn.recipe import catalogue, inputs, stored
+from diffattn.recipe import inputs, registry, stored
 from diffattn.recipe.emphasis import prompts_of, texts_of, unweighted, without_markup
 from diffattn.recipe.model import OPTIONS, Recipe
 from diffattn.ui.pattern import PatternRecorder
@@ -218,7 +218,7 @@ def files_of(recipe: Recipe) -> list[str]:
         *(x.image for x in (recipe.control, recipe.reference) if x),
     ]
     for method in recipe.methods:
-        pictures += _leaves([getattr(method, name) for name in catalogue.picture_settings(method)])
+        pictures += _leaves([getattr(method, name) for name in registry.picture_settings(method)])
     others = _leaves([method.model_dump() for method in recipe.methods])
     return [
         *(each for each in pictures if each and not is_inline(each)),

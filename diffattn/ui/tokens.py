@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from diffattn.call_defaults import CALL_DEFAULTS
-from diffattn.loading.interface import interface_of
+from diffattn.loading.pipeline_interface import interface_of
 from diffattn.loading.pipelines import read_spec
 from diffattn.loading.sources import load_errors
 from diffattn.processors.words.reweight import Reweight

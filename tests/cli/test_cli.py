@@ -15,9 +15,9 @@ from diffattn.call_defaults import set_call_defaults
 from diffattn.jobs import doctor
 from diffattn.kernels import backends
 from diffattn.loading import adapters
-from diffattn.recipe.catalogue import parse_use
 from diffattn.recipe.model import OPTIONS, Recipe
 from diffattn.recipe.options import options_of
+from diffattn.recipe.registry import parse_use
 from tests import tiny
 from tests.command import command, pixels  # noqa: F401
 

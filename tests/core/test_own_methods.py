@@ -57,7 +57,7 @@ def guide():
     return names
 
 
-class _Double(Processor):  # a private name keeps it out of the catalogue
+class _Double(Processor):  # a private name keeps it out of the registry
     words: list[Word]
 
     def edits(self, call):

@@ -10,7 +10,7 @@ from PIL import ExifTags, Image, PngImagePlugin
 
 from diffattn import DiffAttnError, Emphasis, Recipe
 from diffattn.jobs.arguments import arguments_of
-from diffattn.loading.interface import interface_of
+from diffattn.loading.pipeline_interface import interface_of
 from diffattn.recipe import a1111
 from tests import tiny
 from tests.command import command  # noqa: F401

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from diffattn.jobs import preparing
-from diffattn.jobs.batch.folder import Folder
+from diffattn.jobs.batch.output_folder import Folder
 from diffattn.recipe.model import Recipe
 from tests import FROZEN, tiny
 from tests.command import command, forks, in_a_fork, largest_difference, pixels  # noqa: F401

@@ -14,7 +14,7 @@ import diffattn
 from diffattn import DiffAttnError, Maps, Recipe
 from diffattn.jobs import generate, preparing
 from diffattn.loading import components, devices, overrides, pipelines
-from diffattn.ui import snippets
+from diffattn.ui import code_export
 from tests import replicas as r
 from tests import tiny
 from tests.command import command, pixels  # noqa: F401
@@ -132,7 +132,7 @@ def test_a_folder_of_pickles_is_no_part(hub):
 def test_the_command_and_a_batch_row_make_the_recipes_picture(diffattn, hub):
     recipe = QUICK.changed(**GUIDED)
     expected = recipe.run("cpu").frames[0]
-    _, *words = shlex.split(snippets.as_command(recipe).replace("\\\n", ""))
+    _, *words = shlex.split(code_export.as_command(recipe).replace("\\\n", ""))
     assert diffattn(*words, "--out", "flags.png")[0] == 0
     assert np.array_equal(pixels("flags.png"), expected)
     Path("jobs.csv").write_text(

@@ -8,7 +8,7 @@ import diffattn
 from diffattn import AnomalyDiffusion, Inpaint, Recipe, RegionalPrompts, Regions
 from diffattn.errors import SettingError
 from diffattn.jobs import generate, pictures, preparing
-from diffattn.loading.interface import interface_of
+from diffattn.loading.pipeline_interface import interface_of
 from tests import replicas as r
 from tests.replicas import hub_fixture  # noqa: F401
 from tests.tiny import PROMPT

@@ -7,7 +7,7 @@ import random
 import pytest
 
 from diffattn import DiffAttnError, Emphasis, Recipe
-from diffattn.recipe import catalogue, emphasis
+from diffattn.recipe import emphasis, registry
 from diffattn.recipe.formats import as_text
 
 DRAWS = 10 * int(os.environ.get("DIFFATTN_DRAWS", 40))
@@ -43,7 +43,7 @@ def damaged(dice, text):
 
 
 def built_in():
-    classes = catalogue.all_classes()
+    classes = registry.all_classes()
     return {name: cls for name, cls in classes.items() if cls.__module__.startswith("diffattn.")}
 
 
@@ -72,15 +72,13 @@ def try_use(dice, folder):
         method = cls.from_settings(settings(dice, cls))
     except DiffAttnError:
         return
-    text = catalogue.to_use(method)
-    assert catalogue.to_settings(catalogue.build(text, lambda _: cls)) == catalogue.to_settings(
-        method
-    )
-    place = "processors" if name in catalogue.processor_classes() else "workflow"
+    text = registry.to_use(method)
+    assert registry.to_settings(registry.build(text, lambda _: cls)) == registry.to_settings(method)
+    place = "processors" if name in registry.processor_classes() else "workflow"
     assert_survives(Recipe(**{place: method}), folder, dice)
     for _ in range(5):
         with contextlib.suppress(DiffAttnError):
-            catalogue.build(damaged(dice, text), lambda _: cls)
+            registry.build(damaged(dice, text), lambda _: cls)
 
 
 def try_recipe(dice, folder):

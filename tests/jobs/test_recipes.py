@@ -11,17 +11,17 @@ import torch
 
 from diffattn import DeLeak, DiffAttnError, Emphasis, EntropyScale, Maps, Piecewise, Reweight, Story
 from diffattn.jobs.compare import plain_of
-from diffattn.recipe import catalogue
-from diffattn.recipe.catalogue import parse_use, to_use
+from diffattn.recipe import registry
 from diffattn.recipe.emphasis import stack_of, without_markup
 from diffattn.recipe.model import Recipe
+from diffattn.recipe.registry import parse_use, to_use
 from tests import FROZEN
 from tests.command import command, largest_difference, pixels  # noqa: F401
 from tests.public_names import built_in_methods
 from tests.reference import opened, stored_methods
 
 STORED = FROZEN / "recipe-1.json"
-WORKFLOWS = [each for each in stored_methods() if each["name"] in catalogue.workflow_classes()]
+WORKFLOWS = [each for each in stored_methods() if each["name"] in registry.workflow_classes()]
 
 
 def test_what_version_1_stored_opens_whole():
@@ -36,7 +36,7 @@ def test_what_version_1_stored_opens_whole():
 
 @pytest.mark.parametrize("stored", stored_methods(), ids=lambda each: each["name"])
 def test_a_stored_method_opens_whole(stored):
-    assert catalogue.to_settings(opened(stored)).items() >= stored.items()
+    assert registry.to_settings(opened(stored)).items() >= stored.items()
 
 
 def test_a_stored_output_replays_without_the_defaults_that_came_later():

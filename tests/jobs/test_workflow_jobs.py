@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 from diffattn import DiffAttnError, Maps
 from diffattn.jobs import preparing
-from diffattn.recipe import catalogue, plugins
+from diffattn.recipe import plugins, registry
 from diffattn.recipe.model import Recipe
 from tests.command import command, largest_difference, pixels  # noqa: F401
 
@@ -144,9 +144,7 @@ def test_a_setting_that_is_switched_off_stays_off(plugin, tmp_path, suffix):
     recipe = Recipe(workflow="takes:a,b,scale=none", mask=np.eye(3))
     recipe.save(tmp_path / f"a{suffix}")
     assert Recipe.read(tmp_path / f"a{suffix}") == recipe
-    assert (
-        catalogue.build(catalogue.to_use(recipe.workflow), catalogue.workflow_class).scale is None
-    )
+    assert registry.build(registry.to_use(recipe.workflow), registry.workflow_class).scale is None
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from diffattn import Piecewise
 from diffattn.errors import SettingError
 from diffattn.kernels import backends, piecewise_attention
 from diffattn.kernels.backends import reference, torch_backend
-from diffattn.kernels.planning import budget
+from diffattn.kernels.planning import density_budget
 from diffattn.kernels.planning.blocks import into_blocks
 from diffattn.kernels.planning.plan import BlockedInputs, SampledQueries, Sparsity
 from diffattn.kernels.planning.selection import plan_piecewise
@@ -40,7 +40,7 @@ def test_heads_get_their_pairs_among_the_best_of_all_heads(backend):
     heads = [((q[0, h], k[0, h], v[0, h]), [side(0, h) for side in sides]) for h in range(3)]
     scores = torch.stack([reference.Head(*x, 0.25, "adaptive").scores() for x in heads]).flatten(1)
     last = scores.flatten().topk(round(0.4 * scores.numel())).values[-1]
-    counts, bin_width = (densities[0] * 64).round(), 1 / budget.BINS_PER_UNIT
+    counts, bin_width = (densities[0] * 64).round(), 1 / density_budget.BINS_PER_UNIT
     assert densities.mean() == pytest.approx(0.4, abs=0.5 / 64)
     assert ((scores > last + bin_width).sum(1) <= counts).all()
     assert (counts <= (scores > last - bin_width).sum(1)).all()
@@ -99,13 +99,13 @@ def test_sampled_errors_are_those_that_the_kernel_makes(name):
     backend, (q, k, v) = backends.get(name), random_qkv(40, 24, keys=150, value_dim=20)
     queries, keys = (into_blocks(torch.arange(n).expand(1, 2, -1), 20) for n in (40, 150))
     probes = 0.4 * backend.moments(q, queries)[0]
-    levels = torch.randint(budget.LEVELS, (1, 2, 2, 8))
+    levels = torch.randint(density_budget.LEVELS, (1, 2, 2, 8))
     summaries = backend.tilted(probes.mean(2, keepdim=True), k, v, keys)
     sampled = SampledQueries(probes, 0.4 * q, levels)
-    errors, norms = backend.sampled_errors(sampled, k, v, keys, summaries, budget.LEVELS)
+    errors, norms = backend.sampled_errors(sampled, k, v, keys, summaries, density_budget.LEVELS)
     truth = reference.attention(q, k, v, torch.tensor(True), 0.4)[0].float()
     torch.testing.assert_close(norms, truth.square().sum(-1))
-    for level in range(budget.LEVELS):
+    for level in range(density_budget.LEVELS):
         inputs = BlockedInputs(q, k, v, queries, keys, 0.4)
         plan = plan_piecewise(inputs, Sparsity("adaptive", 1), torch_backend, levels <= level)
         out = torch_backend.attend(q, k, v, plan, 0.4)[0]

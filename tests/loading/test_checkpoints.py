@@ -20,7 +20,7 @@ from diffattn import DiffAttnError, Recipe, Reweight
 from diffattn.families import published
 from diffattn.jobs import arguments, generate, preparing
 from diffattn.loading import sources
-from diffattn.loading.interface import interface_of
+from diffattn.loading.pipeline_interface import interface_of
 from diffattn.loading.pipelines import _guess_base_repo
 from tests import replicas as r
 from tests import tiny

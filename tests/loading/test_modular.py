@@ -19,8 +19,8 @@ from diffattn.errors import ModelError
 from diffattn.images.heat import as_image
 from diffattn.jobs import generate
 from diffattn.loading import components, devices
-from diffattn.loading.interface import interface_of
 from diffattn.loading.modular import ModularSpec
+from diffattn.loading.pipeline_interface import interface_of
 from diffattn.loading.sources import Source
 from diffattn.ui.runner import Cancelled, Request, Runner
 from tests import FROZEN, tiny

@@ -10,7 +10,7 @@ from diffattn.processors.guidance.jedi import JEDI
 from diffattn.processors.guidance.nag import NAG
 from diffattn.processors.guidance.optiprune import OptiPrune
 from diffattn.processors.inpainting.anomaly import AnomalyDiffusion
-from diffattn.recipe import catalogue
+from diffattn.recipe import registry
 from tests import naive, naive_guidance, tiny
 from tests.checks import check, distance
 from tests.core.test_step_hooks import generate
@@ -37,7 +37,7 @@ def test_an_output_does_not_depend_on_its_batch(processor):
 
 @each_method
 def test_settings_survive_a_recipe(processor):
-    assert catalogue.parse_use(catalogue.to_use(processor)).model_dump() == processor.model_dump()
+    assert registry.parse_use(registry.to_use(processor)).model_dump() == processor.model_dump()
 
 
 @pytest.mark.parametrize("processor", ACTIVE[:2], ids=["JEDI", "OptiPrune"])

@@ -17,7 +17,7 @@ import diffattn
 from diffattn.core.generation.generation import Generation
 from diffattn.kernels.planning.selection import GROUPED
 from diffattn.processors.analysis.observer import Observer
-from diffattn.recipe.catalogue import processor_classes
+from diffattn.recipe.registry import processor_classes
 from tests import conformance, naive, tiny
 from tests.checks import distance, orders_formed
 from tests.conformance import EVERY_TRIAL, QUICK

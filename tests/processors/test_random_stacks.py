@@ -14,7 +14,7 @@ import torch.nn.functional as F
 import diffattn
 from diffattn import DiffAttnError
 from diffattn.extend.settings import changed
-from diffattn.recipe import catalogue
+from diffattn.recipe import registry
 from tests import conformance, naive, tiny
 from tests.checks import distance, snapshot
 from tests.conformance import EVERY_TRIAL, METHODS, QUICK, listed
@@ -45,7 +45,7 @@ def draw(seed):
     fitting = [
         each
         for each in conformance.fitting(name, EVERY_TRIAL)
-        if each in catalogue.processor_classes()
+        if each in registry.processor_classes()
         and (each != "HighResolution" or name in EVERY_TRIAL[each].cases)  # others are not large
     ]
     left_out = {*SPARSE, *(ALONE if dice.random() < 0.7 else ())}

@@ -20,7 +20,7 @@ from diffattn import (
 )
 from diffattn.core.steps.side_pass import PipelineEvaluation
 from diffattn.jobs.compare import plain_of
-from diffattn.recipe import catalogue
+from diffattn.recipe import registry
 from tests import tiny
 from tests.checks import distance, snapshot
 from tests.command import command, pixels  # noqa: F401
@@ -233,6 +233,6 @@ def test_the_plain_run_of_a_comparison_lacks_the_regions_loras_and_words():
 
 def test_prompts_with_commas_and_masks_are_stored_and_written_as_use():
     own = RegionalPrompts({"a cat, (red:1.2) <lora:a/b:0.5>": LEFT, "a = b": np.eye(4) > 0})
-    assert catalogue.parse_use(catalogue.to_use(own)) == own
+    assert registry.parse_use(registry.to_use(own)) == own
     stored = json.loads(Recipe(prompt="a", processors=[own]).model_dump_json())
     assert Recipe.from_settings(stored).processors == (own,)

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 import diffattn
 from diffattn.core.generation.generation import Generation
-from diffattn.recipe.catalogue import processor_classes
+from diffattn.recipe.registry import processor_classes
 from tests import conformance, tiny
 from tests.conformance import EVERY_TRIAL
 

@@ -8,7 +8,7 @@ from PIL import Image
 import diffattn
 from diffattn import DiffAttnError, Emphasis, Maps, Regions, Reweight
 from diffattn.processors.layout.ir_diffusion import IRDiffusion
-from diffattn.recipe import catalogue
+from diffattn.recipe import registry
 from diffattn.workflows import cast
 from diffattn.workflows.cast import Cast
 from tests import tiny
@@ -133,8 +133,8 @@ def test_mistakes(mistake, message):
 
 def test_both_survive_recipes_and_the_command_line():
     for method, class_of in [
-        (subjects(SD), catalogue.processor_class),
-        (Cast(["a cow"], scenes=SCENES, images=PICTURE), catalogue.workflow_class),
+        (subjects(SD), registry.processor_class),
+        (Cast(["a cow"], scenes=SCENES, images=PICTURE), registry.workflow_class),
     ]:
-        assert catalogue.build(catalogue.to_settings(method), class_of) == method
-        assert catalogue.build(catalogue.to_use(method), class_of) == method
+        assert registry.build(registry.to_settings(method), class_of) == method
+        assert registry.build(registry.to_use(method), class_of) == method

@@ -25,7 +25,7 @@ from diffattn import (
 from diffattn.jobs import preparing
 from diffattn.loading import pipelines
 from diffattn.loading.sources import DEMOS
-from diffattn.recipe import catalogue, large_pictures
+from diffattn.recipe import large_pictures, registry
 from diffattn.recipe.model import Recipe
 from tests import replicas
 from tests.reference import opened, stored_methods
@@ -58,7 +58,7 @@ class Client:
     def __init__(self, runner):
         self.runner, self.form = runner, Form(runner)
         self.handlers, self._ids = Handlers(runner), map(str, itertools.count())
-        self.kinds = {name: describe_card(cls) for name, cls in catalogue.all_classes().items()}
+        self.kinds = {name: describe_card(cls) for name, cls in registry.all_classes().items()}
 
     def compose(self, recipe=QUICK, cards=None, **fields):
         composition = Composition.of(recipe, self.form).model_dump()
@@ -100,7 +100,7 @@ def test_every_setting_of_a_recipe_has_a_control(client):
         Story(["at sea, by night", "[1]"]),
         SocialDirector({"man": {0: BOX, 1: DOT}}, [{"actor": "man", "action": "waves, smiles"}]),
         Regions({"a, b": [BOX, DOT], 3: BOX}),
-        catalogue.parse_use("regionalprompts:a (red:2) cat <lora:a:0.5>=[0,0,1,1]"),
+        registry.parse_use("regionalprompts:a (red:2) cat <lora:a:0.5>=[0,0,1,1]"),
         Views([DOT, DOT]),
         Reweight({"a, b": 2, "x=y": 0.5, "[": 1}, layers=[3]),
         DeLeak(["1990", "[a]"], heads=[1], smoothing=0),
@@ -110,18 +110,18 @@ def test_every_setting_of_a_recipe_has_a_control(client):
     ],
 )
 def test_controls_show_and_return_every_setting(client, method, monkeypatch):
-    monkeypatch.setattr(catalogue, "all_classes", lambda: {type(method).__name__: type(method)})
+    monkeypatch.setattr(registry, "all_classes", lambda: {type(method).__name__: type(method)})
     monkeypatch.setattr(client.runner, "not_offered", lambda _: ())
     method = method.from_settings({k: x for k, x in method if not isinstance(x, Path)})
     recipe = QUICK.changed(**{"workflow" if hasattr(method, "baseline") else "processors": method})
     assert client.read(client.compose(recipe)).methods["card0"].model_dump() == method.model_dump()
 
 
-@pytest.mark.parametrize(("name", "cls"), catalogue.all_classes().items())
+@pytest.mark.parametrize(("name", "cls"), registry.all_classes().items())
 def test_every_method_has_a_card_which_starts_with_its_defaults(client, name, cls):
     parsed = client.read(client.compose(cards={name: {}}))
     assert len(client.kinds[name]["controls"]) == len(cls.model_fields)
-    if main := catalogue.main_setting(cls)[0]:
+    if main := registry.main_setting(cls)[0]:
         assert (f"{name}.{main}", "Fill") in [(x.at, x.text[:4]) for x in parsed.problems]
     else:
         assert parsed.methods[name].model_dump() == cls().model_dump()

@@ -20,9 +20,9 @@ from diffattn import (
 from diffattn.extend import Processor
 from diffattn.jobs import generate, preparing
 from diffattn.kernels import piecewise_attention
-from diffattn.recipe import catalogue, formats
+from diffattn.recipe import formats, registry
 from diffattn.recipe.model import Recipe
-from diffattn.ui import snippets
+from diffattn.ui import code_export
 from diffattn.ui.examples import EXAMPLES
 from diffattn.ui.pattern import PatternRecorder
 from diffattn.ui.runner import Cancelled, Request, Runner
@@ -190,7 +190,7 @@ def test_a_visitor_cannot_name_models_or_files(settings, monkeypatch):
 def test_a_long_picture_is_copied_as_a_file_name():
     noise = np.random.default_rng(0).random((99, 99, 3))
     recipe = QUICK.changed(processors=[Views([noise, DOT])])
-    for text in (snippets.as_python(recipe), snippets.as_command(recipe)):
+    for text in (code_export.as_python(recipe), code_export.as_command(recipe)):
         assert (text.count("upload-1.png"), text.count("base64")) == (2, 1)
 
 
@@ -206,16 +206,18 @@ def test_copied_python_and_command_make_the_same_picture(diffattn):
         processors=[Reweight({"red": 3}, during=(0, 0.5)), DeLeak(["circle,", "square"])],
     )
     names = {}
-    exec(snippets.as_python(recipe), names)
+    exec(code_export.as_python(recipe), names)
     (by_python,) = Path().glob("*-1.png")
     by_command = Path("again.png")
     assert (
-        diffattn("generate", "--out", by_command, *shlex.split(snippets.as_command(recipe))[2:])[0]
+        diffattn("generate", "--out", by_command, *shlex.split(code_export.as_command(recipe))[2:])[
+            0
+        ]
         == 0
     )
     assert largest_difference(by_python, by_command) == 0
     for stored in map(Recipe.read, (by_python, by_command)):
-        assert [*map(catalogue.to_use, stored.methods)] == [*map(catalogue.to_use, recipe.methods)]
+        assert [*map(registry.to_use, stored.methods)] == [*map(registry.to_use, recipe.methods)]
         assert (stored.prompt, stored.emphasis) == (recipe.prompt, False)
 
 

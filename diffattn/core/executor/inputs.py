@@ -9,7 +9,7 @@ from torch import Tensor
 
 from diffattn.errors import ModelError
 from diffattn.extend import AttentionInputs, Channels, ExtraKeys
-from diffattn.families.tokens import Order
+from diffattn.families.token_layout import Order
 from diffattn.kernels.dense import dense_attention
 
 ALIGNMENT = 8  # of the head size, for fused kernels

@@ -133,7 +133,9 @@ class Generation(Receiver):
         assert self.prompts is not None
         is_drawn = any(occurrences(word, x) for x in self._drawn)
         if not (is_drawn and "positive" in each.branches and not each.has_step_hooks):
-            holders = (k for k, x in each.processor if isinstance(x, dict | tuple | list) and word in x)
+            holders = (
+                k for k, x in each.processor if isinstance(x, dict | tuple | list) and word in x
+            )
             with error_field(".".join([each.name, *holders][:2])):
                 self.prompts.require(word, [x for x in each.branches if x in self._used])
 

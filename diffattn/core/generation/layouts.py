@@ -14,7 +14,7 @@ from diffattn.errors import ModelError
 from diffattn.extend import AttentionInputs, Geometry, Layer
 from diffattn.families.base import Family, Kind, Part
 from diffattn.families.streams import Arguments
-from diffattn.families.tokens import Extras, Order, Tokens
+from diffattn.families.token_layout import Extras, Order, Tokens
 from diffattn.protocols import Denoiser
 
 DEEPEST_LEVEL = 7

@@ -127,7 +127,8 @@ def _place(processor: Processor, layers: list[Layer], family: Family) -> Placeme
     name, kinds = type(processor).__name__, processor.layer_kinds()
     if reason := unmet_requirement(processor, layers, family):
         raise ModelError(reason)
-    chosen = {layer for pattern in processor.layers or ["*"] for layer in matching(pattern, layers)}
+    with error_field(f"{name}.layers"):
+        chosen = {x for pattern in processor.layers or ["*"] for x in matching(pattern, layers)}
     if processor.layers is None:
         start, stop = processor.usual_depth
         chosen = {each for each in chosen if start <= each.block / each.blocks < stop} or chosen

@@ -19,7 +19,7 @@ from diffattn.core.probe.zero_attention import QKSample, sample_attention
 from diffattn.extend import Layer
 from diffattn.families.base import Kind
 from diffattn.families.streams import Arguments
-from diffattn.families.tokens import Grid
+from diffattn.families.token_layout import Grid
 from diffattn.protocols import Denoiser
 
 STILL = 1e-3  # the share of the largest move up to which a token has not moved

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from diffattn.families.streams import Arguments
-from diffattn.families.tokens import Grid
+from diffattn.families.token_layout import Grid
 from diffattn.prompts.tracing import as_tokens
 
 _TEXT = re.compile(r"encoder_hidden_states|cap_feats|context|text|prompt|caption")

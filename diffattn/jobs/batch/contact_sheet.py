@@ -10,11 +10,11 @@ import jinja2
 
 from diffattn import files
 from diffattn.errors import SettingError
-from diffattn.jobs.batch.folder import SHEET, Folder
 from diffattn.jobs.batch.jobs import Job
+from diffattn.jobs.batch.output_folder import SHEET, Folder
 from diffattn.jobs.outputs import manifest
 from diffattn.jobs.outputs.manifest import Line
-from diffattn.recipe import catalogue
+from diffattn.recipe import registry
 
 PER_PAGE = 500
 
@@ -52,13 +52,13 @@ def _template() -> jinja2.Template:
 
 def _uses(entry: Line) -> list[str]:
     recipe = entry["recipe"]
-    methods = [(each, catalogue.processor_class) for each in recipe.get("processors", [])]
-    workflow = [(recipe["workflow"], catalogue.workflow_class)] if recipe.get("workflow") else []
+    methods = [(each, registry.processor_class) for each in recipe.get("processors", [])]
+    workflow = [(recipe["workflow"], registry.workflow_class)] if recipe.get("workflow") else []
     return [_use(*each) for each in (*workflow, *methods)]
 
 
 def _use(settings: dict[str, Any], class_of: Callable[[str], Any]) -> str:
     try:
-        return catalogue.to_use(catalogue.build(settings, class_of))
+        return registry.to_use(registry.build(settings, class_of))
     except SettingError:  # an earlier run's, which this program has not imported
         return settings["name"]

@@ -16,7 +16,7 @@ from diffattn.jobs.batch.rows import columns
 from diffattn.jobs.batch.rows.columns import Choices
 from diffattn.jobs.batch.rows.prompt_file import Row, read_prompt_file
 from diffattn.prompts.words import Marked, occurrences
-from diffattn.recipe import catalogue, limits
+from diffattn.recipe import limits, registry
 from diffattn.recipe.emphasis import second_prompts, without_markup
 from diffattn.recipe.model import Recipe
 
@@ -201,7 +201,7 @@ class _Planner:
             return setup
         if (key := (setup, *absent)) not in self._narrowed:
             kept = [
-                catalogue.without_words(each, words) if words else each
+                registry.without_words(each, words) if words else each
                 for index, each in enumerate(setup.recipe.processors)
                 for words in [[word for at, word in absent if at == index]]
             ]

@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from diffattn import files
-from diffattn.jobs.batch.folder import FAILURES, Folder, line_for, stamped
 from diffattn.jobs.batch.jobs import Job
+from diffattn.jobs.batch.output_folder import FAILURES, Folder, line_for, stamped
 from diffattn.jobs.outputs import manifest
 from diffattn.jobs.outputs.manifest import Line
 from diffattn.recipe import formats, inputs, migrations, stored

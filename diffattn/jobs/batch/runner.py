@@ -17,14 +17,14 @@ from diffattn.errors import DiffAttnError
 from diffattn.jobs import generate, interrupts, preparing
 from diffattn.jobs.batch import contact_sheet, resuming
 from diffattn.jobs.batch.checks import Checks, reason_for
-from diffattn.jobs.batch.folder import Folder
 from diffattn.jobs.batch.jobs import Job
+from diffattn.jobs.batch.output_folder import Folder
 from diffattn.jobs.batch.resuming import State
 from diffattn.jobs.batch.workers import Workers
 from diffattn.jobs.outputs import manifest
 from diffattn.jobs.outputs.result import Result
 from diffattn.loading import devices
-from diffattn.loading.interface import PipelineInterface, interface_of
+from diffattn.loading.pipeline_interface import PipelineInterface, interface_of
 
 PICTURES_AT_ONCE, VIDEOS_AT_ONCE = 4, 1
 _MOST_REPEATS = 3  # of one reason for failing on the screen; the file of failures has them all

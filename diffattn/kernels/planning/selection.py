@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from diffattn.kernels.dense import softmax_with_lse
-from diffattn.kernels.planning import budget, ranking
+from diffattn.kernels.planning import density_budget, ranking
 from diffattn.kernels.planning.blocks import gather, in_chunks, table_rows
 from diffattn.kernels.planning.plan import (
     EMPTY,
@@ -131,10 +131,12 @@ def _grouped(
         else:
             scores = ranking.across_heads(inputs, probes, q_variance, summaries, mass, backend)
             if sparsity.tolerance is None:
-                counts = budget.for_density(scores, sparsity.density)
+                counts = density_budget.for_density(scores, sparsity.density)
             else:
                 sampled_from = (inputs._replace(keys=all_keys), probes, q_variance, summaries)
-                counts = budget.for_tolerance(*sampled_from, scores, sparsity.tolerance, backend)
+                counts = density_budget.for_tolerance(
+                    *sampled_from, scores, sparsity.tolerance, backend
+                )
         exact = backend.best(scores.flatten(2), counts).view(scores.shape)
         del scores
 

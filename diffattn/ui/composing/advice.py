@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from diffattn.extend import Sparse
 from diffattn.processors.words.emphasis import Emphasis
-from diffattn.recipe.catalogue import workflow_classes
 from diffattn.recipe.model import Recipe
+from diffattn.recipe.registry import workflow_classes
 from diffattn.ui.composing.composition import ParsedForm
 from diffattn.ui.composing.wording import Message
 from diffattn.ui.runner import Comparison

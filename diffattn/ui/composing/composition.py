@@ -9,7 +9,7 @@ from diffattn.errors import DiffAttnError
 from diffattn.extend import Settings, Workflow
 from diffattn.images.pictures import only_inline
 from diffattn.images.reading import ReadOptions, using_options
-from diffattn.recipe import catalogue
+from diffattn.recipe import registry
 from diffattn.recipe.model import Recipe
 from diffattn.ui.composing.controls import controls_of, default_of
 from diffattn.ui.composing.form import GUIDES, MAPS, Form
@@ -101,7 +101,7 @@ class ParsedForm:
 
     def labels(self, at: str = "") -> dict[str, str]:
         """Return all labels by setting. Of two alike, a card's counts if `at` is on a card."""
-        kinds, of_form = catalogue.all_classes(), self._form.labels
+        kinds, of_form = registry.all_classes(), self._form.labels
         classes = [kinds[each.kind] for each in self.composition.cards if each.kind in kinds]
         of_cards = {each.name: each.label for cls in classes for each in controls_of(cls)}
         return of_form | of_cards if at and at not in of_form else of_cards | of_form
@@ -128,7 +128,7 @@ class ParsedForm:
         }
 
     def _method(self, card: Card) -> Settings | None:
-        if not (cls := catalogue.all_classes().get(card.kind)):
+        if not (cls := registry.all_classes().get(card.kind)):
             text = "This page was launched without the plugin for it. Remove it."
             self.problems.append(Message(card.id, text))
             return None
@@ -169,7 +169,7 @@ class ParsedForm:
         return None if refused else built
 
     def _unused_or_lacking(self) -> Iterator[Message]:
-        fields, workflows = self.composition.fields, catalogue.workflow_classes()
+        fields, workflows = self.composition.fields, registry.workflow_classes()
         chosen = next(
             (workflows[x.kind] for x in self.composition.cards if x.kind in workflows), None
         )

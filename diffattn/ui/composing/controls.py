@@ -12,7 +12,7 @@ from diffattn.errors import SettingError
 from diffattn.extend import Settings
 from diffattn.images.pictures import PICTURE
 from diffattn.images.regions import Region
-from diffattn.recipe import catalogue, documents
+from diffattn.recipe import documents, registry
 from diffattn.ui.composing.media import Control, File, Pictures, Sketch
 
 AUTOMATIC = "automatic"
@@ -21,11 +21,11 @@ AUTOMATIC = "automatic"
 @functools.cache
 def controls_of(cls: type[Settings]) -> list[Control]:
     """Return a control for each setting of a processor or workflow, the main one first."""
-    return [_control(cls, name) for name in catalogue.setting_names(cls)]
+    return [_control(cls, name) for name in registry.setting_names(cls)]
 
 
 def _control(cls: type[Settings], name: str) -> Control:
-    field, types = cls.model_fields[name], catalogue.types_in(cls, name)
+    field, types = cls.model_fields[name], registry.types_in(cls, name)
     texts = (name, name.replace("_", " "), field.description or "")
     if Region in types and tuple not in types:
         return Sketch(*texts, shape="regions" if dict in types else "region")
@@ -56,7 +56,7 @@ class Typed(Control):
     def __init__(self, cls: type[Settings], name: str, label: str, help: str) -> None:
         super().__init__(name, label, help)
         self._field, self._default = cls.model_fields[name], default_of(cls, name)
-        main, self._takes_table = catalogue.main_setting(cls)
+        main, self._takes_table = registry.main_setting(cls)
         self._is_main = name == main
         try:
             schema = TypeAdapter(self._field.rebuild_annotation()).json_schema()
@@ -132,9 +132,9 @@ class Typed(Control):
         if self._has_lines and not text.startswith(('["', "[{", "[]")):
             lines = [each.strip() for each in text.splitlines() if each.strip()]
             return [*map(_table, lines)] if self._has_tables else lines
-        if text.startswith(("[", "{")) and len(catalogue.split(text)) == 1:
+        if text.startswith(("[", "{")) and len(registry.split(text)) == 1:
             return _parsed(text)
-        items = [each.strip() for each in catalogue.split(text)]
+        items = [each.strip() for each in registry.split(text)]
         if self._is_main and not self._takes_table:
             return items
         if all("=" in each for each in items):
@@ -153,4 +153,4 @@ def _parsed(text: str) -> Any:
     try:
         return documents.parse_json(text)
     except SettingError:
-        return catalogue.parse_value(text)
+        return registry.parse_value(text)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, get_args
 
 from diffattn.images.pictures import inline, is_inline, read_mask
-from diffattn.recipe import catalogue
+from diffattn.recipe import registry
 from diffattn.recipe.documents import parse_json
 from diffattn.recipe.features import DtypeName
 from diffattn.recipe.model import OPTIONS, Recipe
@@ -53,7 +53,7 @@ class Listed(Plain):
     def from_browser(self, shown: Any) -> Any:
         if (text := shown.strip()).startswith("{"):
             return parse_json(text)
-        return [each.strip() for each in catalogue.split(text, ";")]
+        return [each.strip() for each in registry.split(text, ";")]
 
 
 class Form:

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from diffattn.errors import SettingError, suggest
-from diffattn.recipe import a1111, catalogue, documents, features, limits
+from diffattn.recipe import a1111, documents, features, limits, registry
 from diffattn.recipe.formats import PICTURE_SUFFIXES, VIDEO_SUFFIXES
 from diffattn.recipe.model import Recipe
 
@@ -89,7 +89,7 @@ def setting_of(name: str) -> str | None:
         return _BY_NAME.get(_plain(name))
     if _plain(processor) in ("arg", "args"):
         return f"args.{key}"
-    is_known = _plain(processor) in ("workflow", *map(str.lower, catalogue.all_classes()))
+    is_known = _plain(processor) in ("workflow", *map(str.lower, registry.all_classes()))
     return f"{_plain(processor)}.{key.lower()}" if is_known else None
 
 
@@ -177,7 +177,7 @@ def read_cells(cells: Mapping[Any, Any]) -> tuple[Choices, dict[str, Any]]:
 def read_sweep(sweep: Any) -> Choices:
     """Parse a sweep from {setting: [values]}, or from texts such as `guidance=2,4`."""
     if isinstance(sweep, str):
-        sweep = catalogue.split(sweep, ";")
+        sweep = registry.split(sweep, ";")
     pairs: list[tuple[Any, Any]]
     if isinstance(sweep, list):
         pairs = [str(text).partition("=")[::2] for text in sweep]
@@ -189,7 +189,7 @@ def read_sweep(sweep: Any) -> Choices:
     for name, values in pairs:
         setting = setting_of(str(name))
         if setting is None and "." in (path := _dotted(str(name))):
-            catalogue.processor_class(path.partition(".")[0])
+            registry.processor_class(path.partition(".")[0])
         if setting is None or setting in ("sweep", "metadata", "schedule"):
             raise SettingError(f"Cannot sweep {name!r}. {suggest(str(name), _SETTINGS, 20)}")
         if setting in choices:
@@ -205,7 +205,7 @@ def read_sweep(sweep: Any) -> Choices:
 def _swept_values(setting: str, text: str) -> list[str]:
     """Split at the commas between values, and not at those in a value such as deleak:a,b."""
     values: list[str] = []
-    for piece in map(str.strip, catalogue.split(text)):
+    for piece in map(str.strip, registry.split(text)):
         if values and ":" in values[-1] and _continues(setting, piece):
             if "=" in values[-1] and re.fullmatch(r"[\d.]+", piece):
                 raise SettingError(
@@ -223,7 +223,7 @@ def _continues(setting: str, piece: str) -> bool:
         return bool(re.match(r"[\w-]+=", piece))
     if setting not in ("processors", "workflow") or re.match(r"[\w-]+:", piece):
         return False
-    return _plain(piece) not in ("none", *map(str.lower, catalogue.all_classes()))
+    return _plain(piece) not in ("none", *map(str.lower, registry.all_classes()))
 
 
 def _each(setting: str, values: list[Any]) -> Sequence[Any]:
@@ -258,7 +258,7 @@ def _values(setting: str, value: Any) -> Sequence[Any]:
         return [_listed(value)]
     if setting in ("parts", "args"):
         is_json = value.startswith("{")
-        return [documents.parse_json(value) if is_json else catalogue.split(value, ";\n")]
+        return [documents.parse_json(value) if is_json else registry.split(value, ";\n")]
     if setting == "workflow" and value.startswith("{"):
         return [documents.parse_json(value)]
     if setting.removeprefix("args.") in _SECOND_PROMPTS:
@@ -269,7 +269,7 @@ def _values(setting: str, value: Any) -> Sequence[Any]:
         return _whole_numbers("clip_skip", value)
     if setting.startswith("args."):
         return [features.value_of(value)]
-    return [catalogue.parse_value(value) if "." in setting else value]
+    return [registry.parse_value(value) if "." in setting else value]
 
 
 def _file_name(text: str) -> str:
@@ -308,7 +308,7 @@ def _listed(text: str) -> Any:
         value = documents.parse_json(text)
         return value if isinstance(value, list) else [value]
     text = re.sub(r"(=\s*\d+),(\d+\s*(?:[,;|\n]|$))", r"\1.\2", text)
-    return [each.strip() for each in catalogue.split(text, ";|\n")]
+    return [each.strip() for each in registry.split(text, ";|\n")]
 
 
 def _with_size(choices: Choices) -> Choices:

@@ -9,7 +9,7 @@ from torch import Tensor
 from diffattn.kernels.backends.cuda import programs, tiling
 from diffattn.kernels.backends.cuda.launching import launch, on_device, with_strides
 from diffattn.kernels.backends.cuda.summaries import KeyBlocks
-from diffattn.kernels.planning import budget
+from diffattn.kernels.planning import density_budget
 from diffattn.kernels.planning.plan import BlockedInputs, Sparsity
 from diffattn.kernels.planning.selection import exact_block_count
 
@@ -57,7 +57,7 @@ def across_heads(
     k_means, k_variances, v_means, _, v_variances, _ = keys.summaries
     table_programs, sizes, options = _table(queries, keys, sparsity)
     histograms = query_slots.new_empty(
-        batch * heads, table_programs // (batch * heads), budget.BINS
+        batch * heads, table_programs // (batch * heads), density_budget.BINS
     )
     slots = (query_slots, key_slots, keys.slot_of_tokens, keys.filled)
     summaries = (queries.means, queries.variances, k_means, k_variances, v_means, v_variances)
@@ -135,9 +135,11 @@ def _sampled_errors(
     k_means, _, v_means, slope, _, bounds = keys.summaries
     widths = {"DIM": q.shape[3], "WIDTH": k_means.shape[3], "VALUE_WIDTH": v_means.shape[3]}
     tiles = tiling.for_samples(q.itemsize, max(widths.values()), inputs.keys.shape[3])
-    rows = batch * heads * (budget.SAMPLED_BLOCKS + budget.SAMPLED_QUERIES)
+    rows = batch * heads * (density_budget.SAMPLED_BLOCKS + density_budget.SAMPLED_QUERIES)
     masses, means = scores.new_empty(rows, blocks), q.new_empty(rows, blocks, v_means.shape[3])
-    norms, weights = (scores.new_empty(batch * heads, budget.SAMPLED_QUERIES) for _ in range(2))
+    norms, weights = (
+        scores.new_empty(batch * heads, density_budget.SAMPLED_QUERIES) for _ in range(2)
+    )
     drawn = [torch.empty_like(weights, dtype=torch.int32) for _ in range(2)]
     blocks_of_queries = (inputs.queries, queries.sizes, queries.means, queries.variances)
     lengths = (count, queries.means.shape[2])
@@ -168,8 +170,8 @@ def _sampled_errors(
         KEY_PARTS=inputs.keys.shape[3] // tiles.key_tile,
         **tiles.options,
     )
-    errors = scores.new_empty(*norms.shape, budget.LEVELS)
-    level_counts = scores.new_empty(batch * heads, budget.LEVELS)
+    errors = scores.new_empty(*norms.shape, density_budget.LEVELS)
+    level_counts = scores.new_empty(batch * heads, density_budget.LEVELS)
     tables = (weights, masses, means, scores, histograms, k_means, v_means, slope, bounds)
     launch(programs.sample_errors, norms.numel())(
         *sampled,

@@ -11,22 +11,26 @@ from diffattn.kernels.backends.cuda.programs.attention import (
     round_keys,
     round_queries,
 )
-from diffattn.kernels.backends.cuda.programs.blocks import fill_blocks
-from diffattn.kernels.backends.cuda.programs.budget import (
-    mark_for_count,
-    mark_for_density,
-    mark_for_tolerance,
+from diffattn.kernels.backends.cuda.programs.attention_locality import (
+    metrics,
+    probe_tiles,
+    share_of_best,
 )
-from diffattn.kernels.backends.cuda.programs.compare_orders import (
+from diffattn.kernels.backends.cuda.programs.blocks import fill_blocks
+from diffattn.kernels.backends.cuda.programs.choose_token_order import (
     compare_blocks,
     keep_better,
     misplaced_share,
     sample_probes,
 )
+from diffattn.kernels.backends.cuda.programs.density_budget import (
+    mark_for_count,
+    mark_for_density,
+    mark_for_tolerance,
+)
 from diffattn.kernels.backends.cuda.programs.explicit_keys import key_probabilities, merge_keys
 from diffattn.kernels.backends.cuda.programs.gradients import pull_back
 from diffattn.kernels.backends.cuda.programs.grouping import project, split
-from diffattn.kernels.backends.cuda.programs.locality import metrics, probe_tiles, share_of_best
 from diffattn.kernels.backends.cuda.programs.planning import (
     probe_blocks,
     probe_tail,
@@ -39,5 +43,8 @@ from diffattn.kernels.backends.cuda.programs.sampling import (
     sample_errors,
 )
 from diffattn.kernels.backends.cuda.programs.summaries import covariance, summarise
-from diffattn.kernels.backends.cuda.programs.tilted import summarise_tilted, tilted_slope
 from diffattn.kernels.backends.cuda.programs.top_k import mark_best
+from diffattn.kernels.backends.cuda.programs.weighted_summaries import (
+    summarise_tilted,
+    tilted_slope,
+)

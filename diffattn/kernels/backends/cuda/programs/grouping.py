@@ -7,8 +7,8 @@ whether it is of keys. A head is halved unless there are `shares`, and they show
 import triton
 import triton.language as tl
 
+from diffattn.kernels.backends.cuda.programs.attention_locality import sampled
 from diffattn.kernels.backends.cuda.programs.common import sliced_rows, tile_at
-from diffattn.kernels.backends.cuda.programs.locality import sampled
 from diffattn.kernels.backends.cuda.programs.top_k import boundary, ranks, within
 
 

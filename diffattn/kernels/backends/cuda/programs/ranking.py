@@ -6,7 +6,6 @@ Pairs with text, and the best pair of each row, get +inf.
 import triton
 import triton.language as tl
 
-from diffattn.kernels.backends.cuda.programs.budget import BINS, bins_of
 from diffattn.kernels.backends.cuda.programs.common import (
     LENGTHS,
     empty_softmax,
@@ -15,6 +14,7 @@ from diffattn.kernels.backends.cuda.programs.common import (
     softmax_step,
     tile_at,
 )
+from diffattn.kernels.backends.cuda.programs.density_budget import BINS, bins_of
 from diffattn.kernels.planning import ranking
 
 TEMPERING = tl.constexpr(ranking.TEMPERING)

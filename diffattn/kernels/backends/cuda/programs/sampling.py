@@ -6,12 +6,6 @@ A head's sampled rows are its PROBES mean queries, and then its SAMPLES queries.
 import triton
 import triton.language as tl
 
-from diffattn.kernels.backends.cuda.programs.budget import (
-    LEVELS,
-    SAMPLES,
-    bins_of,
-    counts_from_each_bin,
-)
 from diffattn.kernels.backends.cuda.programs.common import (
     LENGTHS,
     empty_softmax,
@@ -21,12 +15,18 @@ from diffattn.kernels.backends.cuda.programs.common import (
     sliced_rows,
     tile_at,
 )
-from diffattn.kernels.planning import budget, grouping
+from diffattn.kernels.backends.cuda.programs.density_budget import (
+    LEVELS,
+    SAMPLES,
+    bins_of,
+    counts_from_each_bin,
+)
+from diffattn.kernels.planning import density_budget, grouping
 
-PROBES = tl.constexpr(budget.SAMPLED_BLOCKS)
-ROWS = tl.constexpr(budget.SAMPLED_BLOCKS + budget.SAMPLED_QUERIES)
-EVEN_SHARE = tl.constexpr(budget.EVEN_SHARE)
-JITTER = tl.constexpr(grouping.jitter(budget.SAMPLED_QUERIES))
+PROBES = tl.constexpr(density_budget.SAMPLED_BLOCKS)
+ROWS = tl.constexpr(density_budget.SAMPLED_BLOCKS + density_budget.SAMPLED_QUERIES)
+EVEN_SHARE = tl.constexpr(density_budget.EVEN_SHARE)
+JITTER = tl.constexpr(grouping.jitter(density_budget.SAMPLED_QUERIES))
 SIZES = [*LENGTHS, "heads"]
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import diffattn
 from diffattn.extend import Settings
 from diffattn.images.pictures import INLINE
-from diffattn.recipe import catalogue, features, plugins
+from diffattn.recipe import features, plugins, registry
 from diffattn.recipe.model import OPTIONS, Recipe
 
 # A drawn mask is shorter, and a photograph would not fit on a command line.
@@ -59,7 +59,7 @@ def as_python(recipe: Recipe) -> str:
 
 def _call(method: Settings) -> str:
     settings = method.model_dump(mode="json", exclude_defaults=True)
-    names = [name for name in catalogue.setting_names(type(method)) if name in settings]
+    names = [name for name in registry.setting_names(type(method)) if name in settings]
     return f"{type(method).__name__}({', '.join(f'{n}={settings[n]!r}' for n in names)})"
 
 
@@ -72,7 +72,7 @@ def as_command(recipe: Recipe) -> str:
         options += ["--plugin", plugins.LOADED[module].name]
     for method in recipe.methods:
         flag = "--workflow" if method is recipe.workflow else "--use"
-        options += [flag, catalogue.to_use(method)]
+        options += [flag, registry.to_use(method)]
     words = [*options, "--", prompt] if prompt.startswith("-") else [prompt, *options]
     return _with_files(shlex.join(["diffattn", "generate", *words]), recipe)
 

@@ -7,14 +7,20 @@ import triton
 import triton.language as tl
 
 from diffattn.kernels.backends.cuda.programs.top_k import mark_highest
-from diffattn.kernels.planning import budget
+from diffattn.kernels.planning import density_budget
 
-BINS, LEVELS = tl.constexpr(budget.BINS), tl.constexpr(budget.LEVELS)
-LOWEST_SCORE, BINS_PER_UNIT = tl.constexpr(budget.LOWEST_SCORE), tl.constexpr(budget.BINS_PER_UNIT)
-SAMPLES, MARGIN = tl.constexpr(budget.SAMPLED_QUERIES), tl.constexpr(budget.MARGIN)
-PRICES, LOWEST_PRICE = tl.constexpr(budget.PRICES), tl.constexpr(budget.LOWEST_PRICE)
-PRICES_PER_OCTAVE = tl.constexpr(budget.PRICES_PER_OCTAVE)
-NEARLY_DENSE = tl.constexpr(budget.NEARLY_DENSE)
+BINS, LEVELS = tl.constexpr(density_budget.BINS), tl.constexpr(density_budget.LEVELS)
+LOWEST_SCORE, BINS_PER_UNIT = (
+    tl.constexpr(density_budget.LOWEST_SCORE),
+    tl.constexpr(density_budget.BINS_PER_UNIT),
+)
+SAMPLES, MARGIN = tl.constexpr(density_budget.SAMPLED_QUERIES), tl.constexpr(density_budget.MARGIN)
+PRICES, LOWEST_PRICE = (
+    tl.constexpr(density_budget.PRICES),
+    tl.constexpr(density_budget.LOWEST_PRICE),
+)
+PRICES_PER_OCTAVE = tl.constexpr(density_budget.PRICES_PER_OCTAVE)
+NEARLY_DENSE = tl.constexpr(density_budget.NEARLY_DENSE)
 
 
 @triton.jit
