@@ -55,7 +55,7 @@ class _Snapshot:
         pickler = _Pickler(file := io.BytesIO())
         self._shared = pickler.shared = []
         pickler.dump(state)
-        self._bytes = file.getvalue()
+        self._bytes = file.getvalue()  # which never leave this object
 
     def load(self) -> Any:
         unpickler = _Unpickler(io.BytesIO(self._bytes))
