@@ -31,13 +31,13 @@ app.command("list")(list_methods)
 
 
 def quieten_libraries() -> None:
-    """Keep standard error for our progress bar and for what the user must know."""
+    """Hide transformers' warnings, and print each Python warning once, on one line."""
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 
     shown: set[str] = set()
 
     def one_line(message: Any, *_: Any, **__: Any) -> str:
-        """Format each warning only once. Python forgets when a library touches the filters."""
+        """Return a warning as one line, or "" if it was shown: Python's own record gets reset."""
         line = "" if str(message) in shown else f"warning: {message}\n"
         shown.add(str(message))
         return line

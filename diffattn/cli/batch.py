@@ -79,7 +79,7 @@ def batch(
 
 @contextlib.contextmanager
 def _no_garbage_collection() -> Iterator[None]:
-    """Pause the garbage collector, which would walk all rows again and again and find nothing."""
+    """Pause the garbage collector, which would keep scanning a large file's parsed rows."""
     gc.disable()
     try:
         yield

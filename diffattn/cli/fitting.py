@@ -211,7 +211,11 @@ def _load(options: Options, recipe: Recipe) -> Any:
 
 
 def _samplers(pipe: Pipeline, recipe: Recipe, prompts: Sequence[str], first: int = 0) -> list[Any]:
-    """Return for each prompt a function that generates it with further processors, as a tensor."""
+    """Return for each prompt a function from extra processors to the generated frames.
+
+    The frames are (1, frames, height, width, 3), in [0, 1]. The seeds count up from the recipe's
+    seed plus `first`.
+    """
     import torch
 
     from diffattn.jobs import generate

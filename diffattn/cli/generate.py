@@ -81,7 +81,7 @@ def inpaint(
 def _with_workflow(
     options: Options, prompt: str, name: str, texts: list[str] | None, **given: Any
 ) -> Recipe:
-    """Return the recipe with the workflow `name`, or a variant from --workflow or --recipe."""
+    """Return the recipe with the workflow `name`, or a subclass from --workflow or --recipe."""
     start, cls, settings = options.base_recipe(), registry.workflow_class(name), {}
     if given_workflow := options.settings.get("workflow"):
         variant, _, text = given_workflow.partition(":")

@@ -18,7 +18,7 @@ TINT = (255, 0, 255)
 
 
 class DoubtfulMask(SettingError):
-    """Raised for a mask that could select either of two `parts`. `doubt` explains why."""
+    """Raised for an ambiguous mask. It holds the two possible readings and the reason."""
 
     doubt: str
     parts: tuple[MaskPart, MaskPart]
@@ -31,9 +31,10 @@ class DoubtfulMask(SettingError):
 def select_part(
     picture: Image.Image, part: MaskPart | None, name: str, is_plain: bool
 ) -> np.ndarray:
-    """Return True on a part of an L, RGB or RGBA mask. Without a `part`, infer which one.
+    """Return a bool array of a mask's white, black, painted or erased pixels, as `part` says.
 
-    `is_plain` says that white is known to be the mask's colour, however much of it there is.
+    Without a `part`, infer which. `is_plain` says that white is known to be the mask's colour,
+    however much of it there is. Messages call the mask `name`.
     """
     brightness = np.asarray(functools.reduce(ImageChops.lighter, picture.split()[:3]))
     opaque, top = _opaque(picture), brightness.max()
@@ -103,7 +104,7 @@ def _border(plane: np.ndarray) -> np.ndarray:
 
 
 def _shades(brightness: np.ndarray) -> np.ndarray:
-    """Return the values that fill flat areas, in order. Soft edges and JPEG noise fill none."""
+    """Return the grey levels that fill flat areas, sorted. Soft edges and JPEG noise fill none."""
     rows, columns = (-(-side // SAMPLE_SIDE) for side in brightness.shape)
     x = brightness[::rows, ::columns]
     inner = x[1:-1, 1:-1]
@@ -194,7 +195,7 @@ def _has_several_hues(colours: np.ndarray) -> bool:
 
 
 def _guess_part(picture: Image.Image, opaque: np.ndarray) -> MaskPart:
-    """Return the part that a mask most likely selects, without refusing a doubtful one."""
+    """Return whether a mask most likely selects its white, painted or erased pixels."""
     if opaque.all():
         return "white"
     colours = np.asarray(picture)[opaque][:, :3]

@@ -314,7 +314,7 @@ def _from_array(source: Any, name: str, is_deep: bool = False) -> Image.Image:
 
 
 def _white_level(array: np.ndarray, name: str) -> Any:
-    """Return white in each channel, since cameras store 10, 12 or 14 bits unscaled in 16."""
+    """Return the value that means white, since cameras store 10 to 14 bits unscaled in 16."""
     has_alpha = array.ndim == 3 and array.shape[-1] in (2, 4)
     largest = int((array[..., :-1] if has_alpha else array).max())
     bits = max(8, largest.bit_length() + largest.bit_length() % 2)

@@ -113,14 +113,14 @@ class Region:
     def tokens(self, grid: Grid) -> Tensor:
         """Return True for the tokens that are at least half inside: (frames, height, width).
 
-        A part too small for that keeps its best token, so that no coarse layer loses it.
+        Each box or mask also keeps the token that it covers most, so no coarse layer loses it.
         """
         covers = torch.stack([_cover(Region((part,)), grid) for part in self.parts]).flatten(2)
         best = torch.zeros_like(covers, dtype=torch.bool).scatter_(2, covers.argmax(2, True), True)
         return (self.cover(grid) >= 0.5) | best.any(0).view(grid)
 
     def cropped(self, picture: tuple[int, int], shape: tuple[int, int]) -> "Region":
-        """Return the region with masks drawn on a `picture` of that size cropped to `shape`."""
+        """Return the region, with masks shaped like `picture` centre-cropped to `shape`."""
 
         def crop(part: Any) -> Any:
             if isinstance(part, Moving):

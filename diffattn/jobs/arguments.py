@@ -178,7 +178,7 @@ def key_named_in(message: str, recipe: Recipe) -> str | None:
 
 @error_field("args")
 def _with_clip_skip(interface: PipelineInterface, given: dict[str, Any]) -> dict[str, Any]:
-    """Return the arguments with AUTOMATIC1111's clip skip as diffusers counts it."""
+    """Return the arguments with AUTOMATIC1111's clip skip converted to diffusers' clip_skip."""
     args, parameters = dict(given), interface.parameters
     if (layer := args.pop(CLIP_SKIP, None)) is None:
         return args

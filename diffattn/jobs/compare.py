@@ -87,7 +87,7 @@ def variants(recipe: Recipe, sweep: str | None = None) -> dict[str, Recipe]:
 
 
 def acting_in(recipe: Recipe) -> list[str]:
-    """Return the names of the methods, and the cache, that the recipe's plain run leaves out."""
+    """Return the names of what the plain run leaves out: the recipe's methods, and "cache"."""
     stack = [each for each in stack_of(recipe) if not isinstance(each, Observer)]
     workflow = recipe.workflow
     methods = [*([workflow] if workflow and workflow.baseline() != workflow else []), *stack]
@@ -283,7 +283,7 @@ def table(columns: Sequence[Column]) -> str:
 
 
 def sheets(columns: Sequence[Column]) -> list[Image.Image]:
-    """Return a sheet for each frame, with a row of runs for each seed and a row for each map."""
+    """Return a comparison image for each frame: a row of runs per seed, and rows of word maps."""
     seeds = by_seed(columns)
     rows = [row for each in seeds for row in _cells(each, names_seed=len(seeds) > 1)]
     clip = rows[0][0][1]

@@ -39,7 +39,7 @@ class OutOfMemory(ModelError):
 
 
 class SharedNoise(ModelError):
-    """The pipeline drew one noise for a whole batch, and not from each row's generator."""
+    """The sampler drew noise from the global generator, so batching changed the outputs."""
 
 
 @turns.alone()
@@ -58,7 +58,7 @@ def call_key(recipe: Recipe) -> Hashable:
 
 
 def needs_chunks(pipe: Pipeline, recipe: Recipe) -> bool:
-    """Return whether a text of the recipe has a BREAK, or may exceed a CLIP encoder's window."""
+    """Return whether a prompt has the keyword BREAK, or may be too long for a CLIP encoder."""
     texts = texts_of(recipe) if recipe.chunks else []
     has_denoiser = any(hasattr(pipe, name) for name in DENOISER_NAMES)
     streams = chunking.clip_streams(pipe, family_in(pipe)) if has_denoiser else []
@@ -103,7 +103,10 @@ def generate(pipe: Pipeline, recipe: Recipe, observers: Sequence[Processor] = ()
 def generate_together(
     pipe: Pipeline, recipes: Sequence[Recipe], observers: Sequence[Processor] = ()
 ) -> list[Result]:
-    """Run recipes of one `call_key` in one call. Each result is what its recipe gives alone."""
+    """Run recipes that differ only in prompts and seed as one batch, and return a result each.
+
+    Each result is what its recipe gives alone. `observers` watch, but are not stored or reported.
+    """
     interface = interface_of(pipe)
     with reading.using_options(recipes[0]):
         if base := preparing.base_of(pipe):
@@ -241,7 +244,7 @@ def _explaining_errors(interface: PipelineInterface, recipe: Recipe) -> Iterator
 
 @contextlib.contextmanager
 def _seeded_global_noise(recipes: Sequence[Recipe], device: torch.device) -> Iterator[None]:
-    """Seed torch's global generators for a while, since some samplers are given no other."""
+    """Seed torch's global generators in this block, since some samplers draw from them."""
     sources: list[Any] = [torch]
     with contextlib.ExitStack() as undo:
         if device.type != "cpu":

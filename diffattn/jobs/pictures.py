@@ -109,7 +109,7 @@ def _size_for(
 def cropped_guides(
     recipe: Recipe, arguments: Mapping[str, Any], control: str | None
 ) -> dict[str, Image.Image]:
-    """Return the call's other pictures that span the output, cropped to the output's shape.
+    """Return the control, mask and last-frame arguments, cropped to the output's aspect ratio.
 
     `control` names the argument that takes the recipe's `control` picture.
     """

@@ -29,7 +29,7 @@ _BUILD_SETTINGS = ("base", "parts", "quantize", "embeddings", "ip_adapter")
 
 
 class CheckedJob(NamedTuple):
-    """A recipe that has passed `check`, with all that `load_for` needs to load its pipeline."""
+    """A validated recipe, with the spec, interface and quantisation to load its pipeline with."""
 
     recipe: Recipe
     spec: PipelineSpec
@@ -39,7 +39,7 @@ class CheckedJob(NamedTuple):
 
 @dataclasses.dataclass
 class _LoadedModel:
-    """What is kept about a loaded pipeline for as long as that lives."""
+    """Holds a loaded pipeline's base repository, and the extra pipelines of its workflows."""
 
     base_repo: str | None = None  # if it was loaded from a single file
     workflow_pipelines: dict[str, Any] = dataclasses.field(default_factory=dict)
@@ -49,7 +49,7 @@ _LOADED: weakref.WeakKeyDictionary[Any, _LoadedModel] = weakref.WeakKeyDictionar
 
 
 def check(recipe: Recipe) -> CheckedJob:
-    """Raise for any mistake that shows without weights. Single files on the hub are downloaded."""
+    """Validate a recipe without loading weights. A single file on the hub is downloaded."""
     stack = stack_of(recipe)
     with reading.using_options(recipe, quiet=True):  # the generation gives the warnings
         pictures = pictures_of(recipe)
@@ -189,7 +189,7 @@ def _progress_bar_of(pipe: weakref.ref[Any], *args: Any, **kwargs: Any) -> Any:
 
 
 def pipeline_key(recipe: Recipe) -> Hashable:
-    """Return a key that is equal for recipes that can share what `load_for` returns."""
+    """Return a key that is equal for recipes that can share one loaded pipeline."""
     loras = tuple((lora.name, lora.part) for lora in recipe.loras)
     built = recipe.model_dump_json(include={"model", "dtype", *_BUILD_SETTINGS})
     return built, loras, bool(recipe.image and not recipe.workflow), bool(recipe.control)

@@ -68,7 +68,7 @@ def check_loras(loras: Sequence[Lora], cls: type, denoisers: Sequence[str]) -> N
 
 
 def without_regional_loras(recipe: Recipe) -> list[Lora]:
-    """Return the LoRAs with a scale of 0 for those that regions name, so none need be unloaded."""
+    """Return the recipe's LoRAs, with a scale of 0 for those that RegionalPrompts names."""
     sources, named = _lora_sources(recipe.loras), set()
     for tag in _regional_tags(recipe):
         with contextlib.suppress(SettingError):  # it may be one that a user's pipeline came with

@@ -139,7 +139,7 @@ def unguided_error(scale: float) -> SettingError:
 
 @error_field("guider")
 def check_fits(model: Denoiser, guider: Any) -> None:
-    """Raise unless the guider can perturb its layers of the denoiser, which needs no weights."""
+    """Raise unless the denoiser has the layers that the guider perturbs. It needs no weights."""
     trial, counts = copy.copy(guider), {len(compat.model_hooks(model))}
     try:
         for _ in range(trial.num_conditions):
@@ -160,7 +160,7 @@ def check_fits(model: Denoiser, guider: Any) -> None:
 
 
 def _with_negative_branch(pipe: Any, guider: Any) -> Any:
-    """Return the guider, or an idle one with a negative branch where blocks fail without that."""
+    """Return the guider, or inactive CFG for Wan and LTX, which need a negative branch."""
     if not type(pipe).__name__.startswith(("Wan", "LTXModular")) or guider.num_conditions > 1:
         return guider
     with quiet_diffusers():

@@ -61,7 +61,7 @@ class ModularSpec(PipelineSpec):
         return {name: cls for name, cls in expected.items() if name in loaded - {"scheduler"}}
 
     def empty_pipeline(self) -> Any:
-        """Return the pipeline without components, since its class does not tell its arguments."""
+        """Return the pipeline without components. Only an instance knows its call's arguments."""
         return self._pipeline_with(self.components)
 
     def _pipeline_with(self, names: Collection[str]) -> Any:

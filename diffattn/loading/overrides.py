@@ -93,7 +93,7 @@ def _is_flow(cls: type, config: Mapping[str, Any]) -> bool:
 
 @contextlib.contextmanager
 def switched(pipe: Pipeline, recipe: Recipe) -> Iterator[None]:
-    """Apply the recipe's features of diffusers to the pipeline, and restore it afterwards."""
+    """Apply the recipe's scheduler, guiders, backend, cache and IP-Adapter scale in this block."""
     with contextlib.ExitStack() as undo:
         undo.enter_context(guiders.switched(pipe, recipe))
         if recipe.scheduler:

@@ -24,12 +24,12 @@ Parameters = dict[str, inspect.Parameter]
 
 
 def interface_of(pipe: Any) -> "PipelineInterface":
-    """Wrap a pipeline, or the stand-in that `PipelineSpec.empty_pipeline` returns."""
+    """Return the interface for a classic or modular pipeline, or for a classic one's class."""
     return (ModularInterface if compat.is_modular(pipe) else PipelineInterface)(pipe)
 
 
 class PipelineInterface:
-    """What a job needs to know of a classic pipeline. Before loading, `pipe` is only its class."""
+    """Inspects, calls and offloads a classic pipeline. Before loading, `pipe` is its class."""
 
     takes_batches = True
     needs_control_image = True  # if it has an argument for one
@@ -51,7 +51,7 @@ class PipelineInterface:
         self.ignored_advice: set[str] = set()  # recipe keys whose advised values do not apply
 
     def parameters_for(self, recipe: Recipe | None) -> Parameters:
-        """Return the parameters of the call that have an effect for a recipe, or else all."""
+        """Return the call's parameters that affect `recipe`, by name, or all of them for None."""
         parameters = inspect.signature(self.pipe.__call__).parameters
         return {name: each for name, each in parameters.items() if name != "self"}
 

@@ -51,7 +51,7 @@ def load(
 
 @error_field("model")
 def read_spec(name: str, base: str | None = None, parts: Mapping[str, str] = {}) -> PipelineSpec:
-    """Describe the pipeline for a recipe's `model`, `base` and `parts`, without loading weights."""
+    """Return a pipeline's class and component sources, with `parts` replaced, without weights."""
     source = locate(name)
     if base and not source.file:
         raise SettingError(
@@ -78,7 +78,7 @@ def read_spec(name: str, base: str | None = None, parts: Mapping[str, str] = {})
 
 
 def _read_index(name: str, repo: Source, left_out: Collection[str]) -> PipelineSpec:
-    """Read a repository's index. If it has both kinds, prefer a classic one that diffusers has."""
+    """Return the spec in a repository's index: classic if diffusers has its class, or modular."""
     if repo.file or repo.subfolder:
         raise ValueError("a whole model is a folder or a hub id such as owner/name")
     try:

@@ -53,7 +53,7 @@ class Source(NamedTuple):
 
 
 def locate(name: str, noun: str = "model") -> Source:
-    """Resolve a user's name for some weights, and download it if it is one file on the hub."""
+    """Return where the named weights are, and download them if they are one file on the hub."""
     demos = {f"demo:{folder.name}": folder for folder in sorted(DEMOS.iterdir())}
     path = demos.get(name) or Path(name).expanduser()
     if name and path.is_dir():

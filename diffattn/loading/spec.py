@@ -69,7 +69,7 @@ class PipelineSpec:
         return expected | {"controlnet": expected.get("controlnet")}
 
     def empty_pipeline(self) -> Any:
-        """Return a stand-in without weights that tells the pipeline's arguments: its class."""
+        """Return the pipeline's class, from which its arguments can be read without weights."""
         if "controlnet" in self.replaced and "controlnet" not in self.config:
             with error_field("parts"):
                 return class_with_controlnet(self.cls, self.replaced["controlnet"].cls)
@@ -144,7 +144,7 @@ class PipelineSpec:
             )
 
     def denoiser_in(self, file: Path, given: Iterable[str]) -> str:
-        """Return the name of the denoiser that a file holds, which is none of the `given` ones."""
+        """Return which denoiser component a file holds, among those not already `given`."""
         free = [name for name in self.denoisers if name not in given]
         name = free[0] if len(free) == 1 else published.expert_named(file.name)
         if name not in free:
@@ -205,7 +205,7 @@ class PipelineSpec:
         return name not in self.denoisers or cls is self.components[name].cls
 
     def _added_file(self, name: str, source: Source) -> Component:
-        """Describe a single file for a component that the repository does not list."""
+        """Return the Component for a single file that adds one which the repository lacks."""
         try:
             stated = compat.class_name(source.read_json("config.json"))
         except OSError:

@@ -106,7 +106,7 @@ def parse_parameters(text: str) -> Imported:
 
 
 def prompts(prompt: str, negative: str = "") -> Imported:
-    """Take the tags out of a prompt and its negative, and turn those for LoRAs into `loras`."""
+    """Return the prompts without <lora:...> and similar tags, and the LoRAs that those name."""
     loras, left_out = [], [tag[0] for tag in _TAG.finditer(limits.checked_prompt(negative))]
     for tag in _TAG.finditer(limits.checked_prompt(prompt)):
         # The bare name, so that no picture can name a path or a repository to load from.

@@ -81,7 +81,7 @@ def _workflow_prompts(recipe: Recipe) -> dict[str, Any]:
 
 
 def stack_of(recipe: Recipe) -> list[Processor]:
-    """Return the recipe's processors, with Emphasis added where a prompt has weights."""
+    """Return the recipe's processors, with Emphasis added if a prompt has (word:1.5) weights."""
     from diffattn.processors.words.emphasis import Emphasis  # which imports torch
 
     listed = _own_emphasis(recipe)

@@ -140,7 +140,7 @@ def cache(text: str) -> Configured:
 
 @error_field("attention")
 def attention(text: str) -> str:
-    """Return diffusers' name for an attention backend, unless that one downloads its code."""
+    """Return diffusers' name for an attention backend. Raise if it downloads its code."""
     from diffusers import AttentionBackendName
 
     name = _find_name(text, [each.value for each in AttentionBackendName], "attention backend")

@@ -58,7 +58,7 @@ def stage_text(text: str, path: Path, stage: Path) -> dict[Path, Path]:
 
 
 def stored_text(record: dict[str, Any], suffix: str) -> str:
-    """Write out what `stored.shareable` returned, as a recipe file with this suffix."""
+    """Return the recipe that an output stores, `record`, as the text of a file with `suffix`."""
     settings = dict(record)
     named = settings.pop(stored.OUTPUT)["inputs"]
     output = {stored.OUTPUT: {"inputs": named}} if named else {}
@@ -94,7 +94,7 @@ def as_text(recipe: Recipe, suffix: str, **further: Any) -> str:
 
 
 def _without_nulls(method: Settings) -> dict[str, Any]:
-    """Dump a method's settings for TOML, in which a None that is no default is written as text."""
+    """Dump a method's settings for TOML, which has no null: None is left out or becomes "none"."""
     fields = type(method).model_fields
     return {
         key: "none" if value is None else value
@@ -104,7 +104,7 @@ def _without_nulls(method: Settings) -> dict[str, Any]:
 
 
 def opened(settings: dict[str, Any], path: Path) -> dict[str, Any]:
-    """Migrate the settings that were read from `path`, and find the files that they name."""
+    """Return settings read from `path` in the current format, with their input files located."""
     return stored.with_paths(large_pictures.restored(migrations.recipe(settings), path), path)
 
 

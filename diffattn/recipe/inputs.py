@@ -62,7 +62,7 @@ def paths_in(settings: Mapping[str, Any]) -> list[str]:
 
 
 def bare_names(paths: Iterable[str]) -> dict[str, str]:
-    """Give each path its name without folders. A second `a.png` becomes `./2/a.png`."""
+    """Map each path to its name without folders. A second a.png becomes ./2/a.png."""
     names: dict[str, str] = {}
     for path in dict.fromkeys(paths):
         bare = re.split(r"[/\\]", os.path.abspath(os.path.expanduser(path)))[-1]
@@ -72,7 +72,7 @@ def bare_names(paths: Iterable[str]) -> dict[str, str]:
 
 
 def without_folders(text: str, names: Mapping[str, str]) -> str:
-    """Rewrite a message so that it has the `bare_names` of these paths."""
+    """Return `text` with each path in `names` replaced by the short name that it maps to."""
     for path in sorted(names, key=len, reverse=True):
         expanded = os.path.expanduser(path)
         for form in (os.path.abspath(expanded), expanded, path):
@@ -107,7 +107,7 @@ def digest_of(path: str | Path) -> str | None:
 
 
 def digests(paths: Iterable[str]) -> dict[str, str]:
-    """Hash each of these inputs that can be read, and remember where it lies."""
+    """Return a hash for each readable path, and cache its location so that replays find it."""
     found = {path: digest for path in paths if (digest := digest_of(path))}
     for path, digest in found.items():
         if _cached(digest) != (place := os.path.abspath(os.path.expanduser(path))):

@@ -21,7 +21,7 @@ _STAND_IN = re.compile(rf"beside:({FILE_NAME.pattern})")
 
 
 def fitted(text: str, folder: Path) -> str:
-    """Shorten a recipe's text until it can be read again, by writing pictures into `folder`.
+    """Return a recipe's text within the size limit, by moving inline pictures into `folder`.
 
     The largest go first. They are named after their content, so that outputs share them.
     """
@@ -44,7 +44,7 @@ def fitted(text: str, folder: Path) -> str:
 
 
 def to_commit(stage: Path, folder: Path) -> dict[Path, Path]:
-    """Return the pictures that `fitted` wrote to `stage`, by the paths that `folder` lacks."""
+    """Return the pictures in `stage` that `folder` lacks, as {final path: staged path}."""
     staged = {folder / x.name: x for x in stage.iterdir() if FILE_NAME.fullmatch(x.name)}
     for path in filter(Path.exists, staged):
         if _name(path.read_bytes()) != path.name:

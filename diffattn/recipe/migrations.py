@@ -1,4 +1,4 @@
-"""Recipes and manifests of earlier versions, as today's. No other code knows that they existed.
+"""Converting recipes and manifests of earlier versions. No other code knows of those versions.
 
 Two releases wrote version 1. The second added settings without a new number, so here, and only
 for that version, the keys must tell which of them wrote a recipe, or whether a person typed it.
@@ -77,7 +77,7 @@ _PENDING = "version_1"  # in a manifest's line, what is needed to tell which job
 
 
 def version_of(document: Mapping[str, Any]) -> int:
-    """Read the version that a document states. One that states none is of today's."""
+    """Return the format version that a document states, or the current one if it states none."""
     stated = document.get("version")
     if stated is None:
         return VERSION
@@ -115,7 +115,11 @@ def recipe(settings: Document, is_of_a_run: bool = False) -> Document:
 
 
 def _keep_meaning_of_prompts(recipe: Document, nag_read_markup: bool) -> None:
-    """Escape what was only text then, and take out the weights that did nothing."""
+    """Rewrite a version 1 recipe's prompts in place, so that they keep their effect today.
+
+    Markup that version 1 read as text is escaped, and weights that it ignored are removed.
+    `nag_read_markup` says whether the recipe's release parsed markup in NAG's negative prompt.
+    """
     processors = [x for x in recipe.get("processors") or () if isinstance(x, dict)]
     args = recipe["args"] if isinstance(recipe.get("args"), dict) else {}
     for each in _named("RegionalPrompts", processors):
@@ -203,7 +207,7 @@ def tidy_folder(folder: Path) -> None:
 
 
 def unlisted_line(path: Path, stored: Document) -> Document | None:
-    """Make up the line of an unlisted output of version 1, if its name is that of a job."""
+    """Build a manifest entry for a version 1 output, or None if its name is not a batch job's."""
     if stored.get("version") != 1 or not re.search(r"-\d+-[0-9a-f]{12}$", path.stem):
         return None
     beside = sorted(x.name for x in path.parent.glob(f"{path.stem}.*{path.suffix}"))
@@ -217,7 +221,7 @@ def unlisted_line(path: Path, stored: Document) -> Document | None:
 
 
 def line(old: Document, folder: Path, stored_in: Callable[[Path], Document]) -> Document | None:
-    """Return a manifest's line in today's version, with paths as typed and only its files' names.
+    """Convert an old manifest entry. Its input paths stay as typed, and its files get no digests.
 
     It has no job until `claim` finds that. It is None if its files are missing or another job's.
     """
@@ -256,7 +260,7 @@ def claim(
     lines: Sequence[Document],
     folder: Path,
 ) -> Document | None:
-    """Find the line of version 1, if any, that was made for a job with the recipe `wanted`.
+    """Return the version 1 manifest entry that was made for the recipe `wanted`, or None.
 
     `lines` are those with the job's prompt and seed. `inputs` has the digest and the files of
     each of its inputs. A setting that the job leaves out matches the default of
@@ -301,7 +305,7 @@ def _names(wanted: Any, texts: str, repeats: int) -> Iterator[str]:
 
 
 def _spellings(method: BaseModel) -> set[str]:
-    """Return a method as names spelled it, with and without the settings that came later."""
+    """Return the texts that version 1's releases may have hashed for a method in a job's name."""
     name, every = type(method).__name__, method.model_dump(mode="json")
     named, defaults = method.model_dump(mode="json", exclude_defaults=True), _DEFAULTS.get(name, {})
     for key in defaults.keys() & method.model_fields_set:
@@ -314,7 +318,7 @@ def _spellings(method: BaseModel) -> set[str]:
 
 
 def _has_settings(line: Document, wanted: Any) -> bool:
-    """Check what a name of version 1 did not cover, or what its release could get wrong."""
+    """Say whether an old manifest entry matches `wanted` in settings that its name omitted."""
     then, switches = line["recipe"], line[_PENDING]["switches"]
     if switches and any(getattr(wanted, name) != value for name, value in switches.items()):
         return False
@@ -339,7 +343,7 @@ def _has_settings(line: Document, wanted: Any) -> bool:
 
 
 def _reads_alike(then: Document, wanted: Any) -> bool:
-    """Say whether the job's pictures reach the model today as they did on the terms of `then`."""
+    """Say whether `wanted` reads its pictures just as the old recipe `then` read them."""
     today = reading.ReadOptions(*(getattr(wanted, name) for name in reading.ReadOptions._fields))
     earlier = today._replace(**{name: then[name] for name in today._fields if name in then})
 

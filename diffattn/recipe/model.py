@@ -279,7 +279,10 @@ class Recipe(Settings):
         return changed(self, **changes)
 
     def overridden(self, **changes: Any) -> Self:
-        """Return a changed copy that keeps the processors, parts and args of other names."""
+        """Return a changed copy, in which new processors, parts and args join the old ones.
+
+        A new processor replaces those of its class, and a new part or argument the one of its name.
+        """
         new = self.changed(**{"processors": (), **changes})
         if (self.parts or self.args) and changes.keys() & {"parts", "args"}:
             new = new.changed(parts=self.parts | new.parts, args=self.args | new.args)
@@ -287,7 +290,7 @@ class Recipe(Settings):
         return new.changed(processors=[*kept, *new.processors]) if kept else new
 
     def with_setting(self, name: str, key: str, value: Any) -> Self:
-        """Return a copy with one setting of a method changed. An absent processor is added."""
+        """Return a copy in which the method `name` has `key` set. An absent processor is added."""
         plain, current = registry.plain_name(name), self.workflow
         if current and plain in ("workflow", registry.plain_name(type(current).__name__)):
             return self.changed(

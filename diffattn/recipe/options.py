@@ -20,7 +20,7 @@ class Group(enum.StrEnum):
 
 
 class Option(NamedTuple):
-    """Describes one field of a recipe for the command line and the page."""
+    """Holds how one field of a recipe is shown as a flag and as a control in the page."""
 
     name: str
     help: str  # the field's docstring

@@ -198,7 +198,7 @@ def to_use(method: Settings) -> str:
 
 
 def with_setting(cls: type[S], settings: Mapping[str, Any], key: str, value: Any) -> S:
-    """Build a method from these settings, with one of them or one word's entry changed."""
+    """Build a method from `settings`, with `key`, a setting or one of its words, set to `value`."""
     main, takes_table = main_setting(cls)
     if main and takes_table and key.replace("-", "_") not in cls.model_fields:
         table = dict(settings.get(main, {}))

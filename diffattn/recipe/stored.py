@@ -49,7 +49,7 @@ def _mask_files(value: Any) -> Iterator[str]:
 
 
 def shareable(settings: dict[str, Any], digests: Mapping[str, str]) -> dict[str, Any]:
-    """Return what an output stores of a recipe's dictionary, given the digests of its inputs."""
+    """Return a recipe's dictionary without folders or hidden pixels, and with inputs' `digests`."""
     names = inputs.bare_names([*digests, *inputs.paths_in(settings)])
     named = {names[path]: digest for path, digest in digests.items()}
     settings = inputs.replaced(settings, lambda text, _: names.get(text, text))
@@ -66,7 +66,7 @@ def shareable(settings: dict[str, Any], digests: Mapping[str, str]) -> dict[str,
 
 
 def _covered(settings: dict[str, Any]) -> Iterator[str]:
-    """Yield the inline pictures on which a mask lies."""
+    """Yield the inline pictures that come with a mask, which may cover private content."""
     control, args = settings.get("control") or {}, settings.get("args") or {}
     for each in (settings, settings.get("workflow") or {}, *settings.get("processors", ())):
         if each.get("mask") or (each is settings and args.get("mask_image")):
@@ -103,13 +103,13 @@ def _without_erased(text: str) -> str:
 
 
 def pixel_digest(source: str | Path) -> str:
-    """Identify a picture that came without a file, by its size and its pixels."""
+    """Return "WxH:hash" of a picture's pixels, to identify one that came without a file."""
     picture = read_rgba(source)
     return f"{reading.size_text(picture.size)}:{hashlib.sha256(picture.tobytes()).hexdigest()[:16]}"
 
 
 def with_paths(settings: dict[str, Any], output: Path) -> dict[str, Any]:
-    """Give a recipe that was read from `output` the paths at which its inputs now lie."""
+    """Return the settings read from `output`, with input names replaced by their current paths."""
     match settings.pop(OUTPUT, None):
         case {"inputs": dict(named)}:
             paths = {name: _found(str(name), str(x), output) for name, x in named.items()}

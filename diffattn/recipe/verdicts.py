@@ -9,7 +9,7 @@ FILE = Path(__file__).parents[1] / "verdicts.json"
 
 
 class Verdict(NamedTuple):
-    """One measure on one model, without and with a method."""
+    """Holds one metric's value on one model, without a method and with it."""
 
     method: str
     model: str
@@ -44,7 +44,7 @@ def of(method: type) -> list[Verdict]:
 
 
 def summary(method: type) -> str:
-    """Describe a method's measured effects in one sentence, with 95% intervals."""
+    """Return a sentence on a method's measured effects, with 95% intervals."""
     if not (found := of(method)):
         return "Its effect has not been measured."
     effects = "; ".join(f"{each.effect} on {each.model}, {each.change}" for each in found)

@@ -53,7 +53,7 @@ def save_preview(picture: Image.Image) -> str:
 
 
 def as_upload(picture: Image.Image, name: str = "picture.png") -> Upload:
-    """Write a picture to the cache, and describe it as if the visitor had uploaded it."""
+    """Write a picture to the cache, and return its name, path and preview, as for an upload."""
     return {"name": name, "path": save(picture, name), "preview": save_preview(picture)}
 
 

@@ -1,4 +1,4 @@
-"""The server's answers to the browser, which sends its whole composition with each question."""
+"""The handlers of the browser's requests, each of which carries the page's current entries."""
 
 import functools
 import shutil
@@ -55,7 +55,7 @@ class Handlers:
             return _failed("The server", error)
 
     def check(self, parsed: ParsedForm) -> Answer:
-        """Return the problems and the notes that need no model."""
+        """Return the mistakes and the notes on the form that can be found without a model."""
         return {
             "problems": parsed.to_browser(parsed.problems),
             "notes": parsed.to_browser(advice.before_run(parsed)),
@@ -116,7 +116,7 @@ class Handlers:
         return {"sides": results.maps(job.comparison, word)}
 
     def upload(self, path: str, kind: str, part: MaskPart | None = None) -> Answer:
-        """Return an uploaded file as the value of a control of this kind."""
+        """Return an upload as the value for a control of this `kind`, with any warnings."""
         found = file_cache.find(path)
         with capture_warnings() as warnings, file_cache.hiding_folder(found):
             value: Any = {"name": found.name, "path": str(found)}
@@ -130,7 +130,7 @@ class Handlers:
         return {"value": value, "warnings": self._reworded(warnings, found)}
 
     def open(self, paths: list[str], parsed: ParsedForm) -> Answer:
-        """Return the composition for an uploaded recipe, output or picture from another tool."""
+        """Return the form's values and cards that an uploaded recipe or picture specifies."""
         path, before = self._recipe_among(paths), parsed.composition.fields
         with capture_warnings() as warnings, file_cache.hiding_folder(path), only_inline():
             recipe = formats.read(path, finds_inputs=False)

@@ -52,7 +52,7 @@ class JobQueue:
         self._lock, self._worker = threading.Lock(), ThreadPoolExecutor(1)
 
     def submit(self, job_id: str, work: Callable[[Job], Answer]) -> None:
-        """Queue a job, unless its id is known: a page asks again when an answer is lost."""
+        """Queue a job. A known id is ignored, since a page resends when an answer is lost."""
         with self._lock:
             if job_id in self.jobs:
                 return

@@ -106,7 +106,7 @@ def _build(runner: Runner, handlers: Handlers) -> gr.Blocks:
 
 
 def _plan(runner: Runner) -> dict[str, Any]:
-    """Return all that the browser needs to draw the page and to add cards without asking."""
+    """Return the page's start-up data: the form, a card for each method, and the examples."""
     form = Form(runner)
     examples = {name: x.changed(dtype=runner.default.dtype) for name, x in EXAMPLES.items()}
     first = next(iter(examples.values()))

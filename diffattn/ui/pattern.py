@@ -1,4 +1,4 @@
-"""Records and draws the blocks that sparse attention computed exactly."""
+"""Records and draws which block pairs got full attention in a sparse attention call."""
 
 from typing import Any
 
@@ -45,7 +45,7 @@ class PatternRecorder(TorchFunctionMode):
         self.exact = mask[-1, :HEADS_SHOWN].cpu()
 
     def picture(self) -> Image.Image | None:
-        """Draw one square for each head, or return None if there was no sparse call."""
+        """Return an image of the block mask of the first heads, or None if nothing was sparse."""
         if self.exact is None:
             return None
         rows, columns = self.text_blocks

@@ -20,7 +20,7 @@ SMALL = 384  # pixels; anything smaller is enlarged without smoothing
 
 
 def describe(comparison: Comparison, request: Request) -> dict[str, Any]:
-    """Save a comparison's outputs, and return all that the page shows of it."""
+    """Save a comparison's outputs, and return a dict of their paths and texts for the page."""
     plain, processed = comparison.plain, comparison.processed
     result, pattern = processed.result, comparison.pattern.picture()
     files = result.save(_new_path(result))
@@ -54,7 +54,7 @@ def maps(comparison: Comparison, label: str) -> list[dict[str, Any]]:
 
 
 def exports(recipe: Recipe, request: Request, digests: Mapping[str, str] = {}) -> dict[str, Any]:
-    """Return the recipe in three forms, and the files that these name, for the visitor to keep."""
+    """Return a dict of the recipe as YAML, Python and a command, and the files that they need."""
     named = recipe.changed(image=recipe.image and stored.START_NAME)
     record = stored.shareable(named.model_dump(mode="json"), digests)
     kept = Recipe.from_settings({key: x for key, x in record.items() if key != stored.OUTPUT})
@@ -75,7 +75,7 @@ def exports(recipe: Recipe, request: Request, digests: Mapping[str, str] = {}) -
 
 
 def _pictured(recipe: Recipe) -> list[str | None]:
-    """List the pictures that a stored recipe may only name, since a mask can lie on them."""
+    """List the recipe's starting, control and methods' pictures, with None for absent ones."""
     own = [each.image for each in recipe.methods if hasattr(each, "image")]
     return [recipe.image, recipe.control.image if recipe.control else None, *own]
 

@@ -74,11 +74,11 @@ class Comparison(NamedTuple):
     note: str
 
     def labels(self) -> list[str]:
-        """List the labels of the maps that both sides have."""
+        """List the labels of the attention maps that both runs recorded."""
         return [label for label in self.processed.maps if label in self.plain.maps]
 
     def did_nothing(self, entry: Entry) -> bool:
-        """Tell whether a processor had no effect. Emphasis can have one without editing a step."""
+        """Tell whether a reported processor edited no step. Emphasis counts if it read markup."""
         recipe = self.processed.result.recipe
         has_markup = any(without_markup(recipe, text) != text for text in texts_of(recipe))
         return not (entry.steps or (entry.processor == Emphasis.__name__ and has_markup))
@@ -127,7 +127,7 @@ class Runner:
         return [self._names.get(each, each) for each in sources]
 
     def with_paths(self, recipe: Recipe) -> Recipe:
-        """Give a visitor's recipe the paths of the files on offer that it names."""
+        """Return the recipe with the bare names of offered files replaced by their paths."""
         return _renamed(recipe, {name: path for path, name in self._names.items()})
 
     def without_folders(self, text: str) -> str:
@@ -183,7 +183,7 @@ class Runner:
 
 
 def _renamed(recipe: Recipe, names: Mapping[str, str]) -> Recipe:
-    """Change the names of what would be loaded for a recipe."""
+    """Return the recipe with its models, adapters and components renamed as `names` maps them."""
     keys = {key for key, _, name in _sources_in(recipe) if name in names}
     changes = inputs.replaced(
         recipe.model_dump(mode="json", include=keys), lambda x, _: names.get(x, x)
@@ -235,7 +235,7 @@ def _leaves(value: Any) -> list[Any]:
 
 
 def _with_named_upload(result: Result, recipe: Recipe) -> Result:
-    """Make a result name the starting picture that `recipe` holds, as it would name any file."""
+    """Return the result with its uploaded starting picture replaced by a name and a digest."""
     if not recipe.image:
         return result
     return dataclasses.replace(
@@ -252,7 +252,7 @@ def _words_of(recipe: Recipe) -> list[str]:
 
 
 def _has_map(result: Result, observer: Observer, label: str) -> bool:
-    """Tell whether a word has a map. One that was cut off, or is only in a by-product, has none."""
+    """Tell whether any output has a non-zero map for `label`. A truncated word has none."""
     places = {each.place_in(observer) for each in result.outputs} - {None}
     return any(observer[label][place].any() for place in places)
 

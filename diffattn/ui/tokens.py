@@ -47,7 +47,7 @@ def _readers(model: str, base: str | None, replaced: tuple[tuple[str, str], ...]
 
 
 def describe(recipe: Recipe, text: str, branch: str = "positive") -> list[dict[str, Any]]:
-    """Return a prompt's tokens and weights for each text encoder that splits it differently."""
+    """Return a dict of a prompt's tokens and weights for each text encoder, without repeats."""
     prompt = markup.parse(text, grammar_of(recipe)) if recipe.emphasis else Marked(text)
     weights, described = _weights(recipe, prompt, branch), []
     readers = _readers(recipe.model, recipe.base, tuple(recipe.parts.items()))

@@ -120,7 +120,7 @@ class Cast(SubjectSettings, Workflow):
             require_somewhere(subject, prompts)
 
     def _portraits(self, pipe: Pipeline, generate: Generate, generator: Any) -> list[Image.Image]:
-        """Draw each subject on a transparent background, with its own noise so that they differ."""
+        """Draw each subject on a transparent background, each from a different noise."""
         (source,) = copy.deepcopy(generator if isinstance(generator, list) else [generator])
         device, portraits = getattr(source, "device", None), []
         for subject, prompt in zip(self.subjects, self.portraits or self.subjects, strict=True):
@@ -141,7 +141,7 @@ class Cast(SubjectSettings, Workflow):
         stack: Sequence[Processor],
         portraits: dict[str, Any],
     ) -> list[Processor]:
-        """Return processors that put the portraits in `regions`, or where a draft has them."""
+        """Return processors that place the portraits in the given regions, or as in a draft."""
         settings = {name: getattr(self, name) for name in SubjectSettings.model_fields}
         settings["images"] = [*portraits.values()]
         if self.regions:
@@ -155,7 +155,7 @@ class Cast(SubjectSettings, Workflow):
 
 
 def _masks(maps: Tensor, threshold: float) -> list[np.ndarray]:
-    """Turn maps (subjects, height, width) into masks around each peak, where that map wins."""
+    """Return a mask per map (subjects, height, width): the area around its peak where it leads."""
     fine = F.interpolate(smoothed(maps)[None], scale_factor=ZOOM, mode="bilinear")[0]
     heat, masks = np.stack([*map(stretched, fine)]), []
     for own in heat:

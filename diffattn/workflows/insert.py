@@ -1,4 +1,4 @@
-"""Setting a subject into a picture, as In-Context Brush does."""
+"""Painting a subject from a reference picture into a mask, as In-Context Brush does."""
 
 import inspect
 import math

@@ -24,7 +24,7 @@ def check_classic(workflow: object, *pipes: Any) -> None:
 def checked_pictures(
     workflow: Workflow, pipe: Pipeline, arguments: dict[str, Any]
 ) -> tuple[Any, Any]:
-    """Check what a workflow's `run` is given, and take `image` and `mask` out of `arguments`."""
+    """Validate a workflow's pipeline and `arguments`; pop and return the image and the mask."""
     image, mask = arguments.pop("image", None), arguments.pop("mask", None)
     check_classic(workflow, pipe, *map(arguments.get, workflow.loads))
     workflow.check_pictures(image, mask)

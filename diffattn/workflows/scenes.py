@@ -24,7 +24,7 @@ OTHER_TEXTS = ("prompt_2", "prompt_3", "prompt_embeds")
 
 
 def prompt_of(workflow: Workflow, pipe: Pipeline, arguments: dict[str, Any]) -> str:
-    """Remove `prompt`, with which every scene begins, from `arguments`, and return it checked."""
+    """Pop and return the prompt in `arguments`, with which every scene begins. Raise if invalid."""
     name, family = type(workflow).__name__, family_in(pipe)
     if not family.text:
         raise ModelError(f"{name} needs a model that reads text. {family.limits}")
@@ -69,7 +69,7 @@ def require_somewhere(word: str, prompts: Sequence[str]) -> None:
 
 
 def stacks_for(prompts: Sequence[str], processors: Sequence[Processor]) -> list[list[Processor]]:
-    """Return, for each plain prompt, the processors whose words occur in it."""
+    """Return, for each prompt, the observers and the processors whose words all occur in it."""
     stacks: list[list[Processor]] = [[] for _ in prompts]
     for processor in processors:
         words = [word for word in processor.required_words() if isinstance(word, str)]

@@ -105,7 +105,10 @@ class SecondPass(Workflow):
 
 
 def _keep_time_shift(pipe: Pipeline, size: tuple[int, int]) -> None:
-    """Fix the timestep shift at its value for `size`. FLUX's would leave little but noise."""
+    """Fix the scheduler's timestep shift at its value for the smaller picture's `size`.
+
+    FLUX's shift grows with the size, and would noise the enlarged picture almost completely.
+    """
     config = pipe.scheduler.config
     if config.get("use_dynamic_shifting"):
         tokens = math.prod(size) / token_side(pipe) ** 2

@@ -59,7 +59,7 @@ def at_usual_area(pipe: Pipeline, size: tuple[int, int]) -> tuple[int, int]:
 def shape_for(
     workflow: Workflow | None, picture: tuple[int, int], size: tuple[int, int]
 ) -> tuple[int, int]:
-    """Return the shape that a picture is cropped to, for work at `size`.
+    """Return the size whose aspect ratio a `picture` is cropped to: `size`, or its own.
 
     A workflow that fills a mask scales its work back to the picture. That undoes a slight
     distortion, which is then no reason to lose the picture's edges.

@@ -51,7 +51,7 @@ LARGEST_GAIN = 1000  # well inside float16, and far beyond what leaves a picture
 
 
 class StoryPrompt(NamedTuple):
-    """Holds one picture's prompt, the span of each scene in it, and which scene is its `own`."""
+    """Holds one picture's prompt, each scene's span in it, and the index of the scene to draw."""
 
     prompt: str
     plain: str  # without the markup that other processors read
@@ -124,7 +124,7 @@ class StorySettings(Settings):
 
 
 class SubjectKeys:
-    """Stores the keys and values of the subject's words, by layer, rows and step."""
+    """Stores the keys and values of the subject's words, by layer, rows of the batch and step."""
 
     def __init__(self) -> None:
         self._kept: dict[object, dict[int, tuple[Tensor, Tensor]]] = defaultdict(dict)
@@ -250,7 +250,7 @@ class Story(StorySettings, Workflow):
         return WorkflowOutput(pictures, Report((*others, own), report.speed))
 
     def _window(self, scene: int, size: int) -> tuple[Sequence[str], int]:
-        """Return the scenes in one picture's prompt, and the index of its own among them."""
+        """Return the `size` scenes in the prompt for `scene`, and that scene's index among them."""
         if size == len(self.scenes):
             return self.scenes, scene
         return (self.scenes * 2)[scene : scene + size], 0

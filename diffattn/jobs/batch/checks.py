@@ -22,7 +22,7 @@ class Checks:
         self._results: dict[Hashable, Any] = {}
 
     def check(self, job: Job) -> preparing.CheckedJob | str:
-        """Return what `load_for` needs for the job, or the reason why it cannot run."""
+        """Return the job, checked and ready to load, or a message that says why it cannot run."""
         recipe = job.setup.recipe
         model = (recipe.model, recipe.base, *recipe.parts.items())
         if isinstance(reason := self._results.get(model), str):
@@ -33,7 +33,11 @@ class Checks:
         return result
 
     def first_faults(self, jobs: Iterable[Job]) -> dict[str, str]:
-        """Check jobs until one of each kind passes. Return why the others failed, by job name."""
+        """Return why jobs failed, by name. Once a job passes, those of its model are skipped.
+
+        Jobs that differ from it in scheduler, guider, cache, backend or argument names are still
+        checked.
+        """
         faults, passed = {}, set()
         for job in jobs:
             recipe = job.setup.recipe

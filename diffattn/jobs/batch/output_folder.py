@@ -32,7 +32,7 @@ class Folder:
         self._by_setup: dict[Setup, dict[str, str]] = {}
 
     def digests(self, job: Job) -> dict[str, str]:
-        """Return the digest of each of the job's files, by path, as this run first found it."""
+        """Return the digest of each of the job's input files, by path, as first read this run."""
         if job.setup not in self._by_setup:
             paths = stored.paths_of(job.setup.recipe)
             for path in (each for each in paths if each not in self._digests):
@@ -50,7 +50,7 @@ class Folder:
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
-        """Keep other batches out of the folder, and check that its own files are a batch's."""
+        """Lock the folder against other batches. Raise if a user's file would be replaced."""
         files.check_writable(self.path / manifest.NAME)
         self.path.mkdir(parents=True, exist_ok=True)
         with contextlib.ExitStack() as release:
@@ -100,7 +100,7 @@ class Folder:
 
 
 def line_for(path: Path, record: dict[str, Any]) -> Line | None:
-    """Make the manifest's line for an output, if all its files are as its `record` says."""
+    """Return an output's manifest entry, or None if its files differ from its stored `record`."""
     recipe = dict(record)
     about = recipe.pop(stored.OUTPUT)
     expected = {path.stem + ending: digest for ending, digest in about["companions"].items()}
@@ -127,7 +127,7 @@ def line_for(path: Path, record: dict[str, Any]) -> Line | None:
 def stamped(
     folder: Path, names: list[str], known: Mapping[str, Line] = {}
 ) -> dict[str, Line] | None:
-    """Give each file's digest, size and time, or None if one is missing.
+    """Return each file's digest, size and modification time, by name; None if one is missing.
 
     A file is read only if its size or time is not the `known` one.
     """

@@ -153,7 +153,7 @@ class _Planner:
         return Job(name, prompt, negative, seed, setup, entry.metadata, entry.place, filename)
 
     def _setup(self, settings: dict[str, Any]) -> tuple[Setup, set[type[Processor]]]:
-        """Return the setup for a row's settings, and the processor classes that the row lists."""
+        """Return the Setup for a row's settings, and the processor classes that the row lists."""
         if (key := repr(settings)) not in self._setups:
             listed: Sequence[Processor] = ()
             if texts := settings.get("processors"):
@@ -177,7 +177,7 @@ class _Planner:
     def _setup_for_prompt(
         self, entry: _Entry, settings: dict[str, Any], prompt: str, negative: str | None
     ) -> Setup:
-        """Return a row's setup, in which default processors keep only the words of its prompt."""
+        """Return a row's Setup, with inherited processors narrowed to the words in its prompts."""
         setup, listed = self._setup(settings)
         texts = {"positive": without_markup(setup.recipe, prompt), "negative": ""}
         for text in (x for each in setup.recipe.processors for x in each.drawn_prompts()):

@@ -24,7 +24,7 @@ class State(enum.IntEnum):
 
 
 def scan_outputs(folder: Folder, jobs: Sequence[Job]) -> list[State]:
-    """Mend the manifest after whatever has happened to the folder, and say what is left to do."""
+    """Update the manifest to match the folder's files, and return whether each job is made."""
     scan = _Scan(folder)
     states = [scan.state_of(job) for job in jobs]
     files.remove_abandoned(folder.path)
@@ -100,7 +100,7 @@ class _Scan:
                 yield line
 
     def _verified(self, line: Line) -> Line | None:
-        """Return the line in today's form, if its files are all there and have not changed."""
+        """Return a manifest entry in today's format, or None if its files changed or are gone."""
         folder = self._folder.path
         if line["version"] != migrations.VERSION:
             return self._migrated(line)
@@ -118,7 +118,7 @@ class _Scan:
         return line | {"files": stamps} if stamps else None
 
     def _recovered(self, name: str) -> Line | None:
-        """Make the line of an output that the manifest lacks, from what the output stores."""
+        """Rebuild a file's manifest entry from its stored recipe, or return None if it has none."""
         record = formats.stored_in(path := self._folder.path / name)
         with contextlib.suppress(KeyError, TypeError, AttributeError):  # then it is no job's
             if old := migrations.unlisted_line(path, record):

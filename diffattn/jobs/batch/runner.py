@@ -169,7 +169,10 @@ class _Worker:
                 start += len(batch)
 
     def _attempt(self, batch: list[Job]) -> type[Exception] | None:
-        """Make and save a batch. If it fails, return the error's type, or record a lone job's."""
+        """Make and save a batch. Return the error's type if several jobs fail, and else None.
+
+        A batch of one job that fails is recorded as a failure.
+        """
         try:
             results = generate.generate_together(self._pipe, [job.recipe for job in batch])
         except Exception as error:  # whatever a row does to the pipeline, the others go on

@@ -73,7 +73,7 @@ class Result:
         return frames if self.is_video else frames[0]
 
     def strip(self, observer: Observer | None = None, label: Word = "") -> list[Image.Image]:
-        """Return the frames of all outputs side by side, under a word's map if one is named."""
+        """Return all outputs side by side, as frames, overlaid with any `observer`'s map."""
         return side_by_side(
             [each.overlay(observer, label) if observer else each.frames for each in self.outputs]
         )
@@ -104,7 +104,10 @@ class Result:
         return record
 
     def write_companions(self, main: Path) -> dict[str, Any]:
-        """Write the files that go beside `main`, and return the endings of maps and scenes."""
+        """Write maps, later scenes and by-products beside `main`.
+
+        Returns what each file's name adds to the stem of `main`, under "maps" and "later".
+        """
 
         def path_for(name: str, taken: set[str], suffix: str = main.suffix) -> Path:
             return main.with_name(f"{main.stem}.{naming.take(name, taken)}{suffix}")

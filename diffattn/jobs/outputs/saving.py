@@ -87,7 +87,7 @@ def save(
 
 @contextlib.contextmanager
 def staged(result: Savable, folder: Path, suffix: str, **notes: Any) -> Iterator["StagedOutput"]:
-    """Write all of a result's files, hidden, in `folder`. The main one stores `notes` too."""
+    """Write a result to a hidden folder in `folder`, and yield it. Its recipe stores `notes`."""
     with files.staging(folder) as stage:
         about = notes | result.write_companions(main := stage / f"{_STEM}{suffix}")
         about["companions"] = {ending: files.digest(x) for ending, x in _by_ending(stage).items()}
@@ -96,13 +96,13 @@ def staged(result: Savable, folder: Path, suffix: str, **notes: Any) -> Iterator
 
 @dataclass(frozen=True)
 class StagedOutput:
-    """An output whose files are all written, and have no names yet."""
+    """An output whose files are written to a hidden folder, and wait for their final names."""
 
     main: Path
     record: dict[str, Any]  # the recipe as the main file stores it
 
     def commit_as_new(self, stems: Iterable[str], further: Mapping[Path, Path] = {}) -> list[Path]:
-        """Take the first stem under which no other output or file is in the way."""
+        """Move the files into place under the first free name in `stems`; return their paths."""
         folder, staged = self.main.parents[1], _by_ending(self.main.parent)
         job = self.record[stored.OUTPUT].get("job")
         with files.locked(folder / files.FOLDER_LOCK):
@@ -122,7 +122,11 @@ class StagedOutput:
     def commit_as(
         self, path: Path, inputs: Sequence[Path], further: Mapping[Path, Path]
     ) -> list[Path]:
-        """Replace the output at `path`. A companion whose name is taken gets a number."""
+        """Replace the output at `path`, and return the new files.
+
+        A map or scene whose name is taken gets a number. `inputs` are never replaced. `further`
+        holds other staged files to move, by their final paths.
+        """
         staged = _by_ending(self.main.parent)
         with files.locked(path.with_name(files.FOLDER_LOCK)):
             old, moves = _set_of(path, inputs), {path: staged.pop(path.suffix)}
@@ -171,7 +175,7 @@ def _about(path: Path) -> dict[str, Any]:
 
 
 def _set_of(path: Path, inputs: Sequence[Path] = ()) -> list[Path]:
-    """List the companions of the output at `path` that are as it wrote them, and are no inputs."""
+    """List the unchanged files that were saved beside the output at `path`, except `inputs`."""
     about, found = _about(path), []
     near = path.parent.glob(f"{glob.escape(path.stem)}.*.*") if about.get("companions") else ()
     for file in filter(Path.is_file, near):

@@ -49,7 +49,7 @@ class Observer(SelectiveProcessor):
         return recording
 
     def kept(self) -> Self:
-        """Return a copy for a result, whose maps stay while this observer records others."""
+        """Return a copy that keeps the current maps, even after this observer records new ones."""
         copy = self.model_copy()
         copy._recordings, copy._is_collecting, copy._is_kept = [*self._recordings], False, True
         return copy
@@ -64,9 +64,10 @@ class Observer(SelectiveProcessor):
 
     @contextlib.contextmanager
     def collecting(self) -> Iterator[None]:
-        """Keep all generations in the block, which must be of one size, as outputs of one.
+        """Keep the maps of every generation in the block, as if all were outputs of one call.
 
-        Their prompts need not all have a word, so the caller checks that some do.
+        The generations must be of one size. A word may be missing from their prompts without an
+        error, so the caller checks that some prompt has it.
         """
         self._recordings, self._is_collecting = [], True
         try:
@@ -80,7 +81,7 @@ class Observer(SelectiveProcessor):
 
     @property
     def axes(self) -> dict[Axis, list[Tick]]:
-        """Return the steps, layers and heads along the axes of `split`."""
+        """Return the recorded step numbers, layer names and head numbers, by axis."""
         return self._filled()[0].ticks()
 
     def __getitem__(self, label: Word) -> Tensor:
@@ -89,9 +90,10 @@ class Observer(SelectiveProcessor):
         return self._shaped(torch.cat([each.mean()[:, index] for each in self._filled()]))
 
     def split(self, label: Word) -> Tensor:
-        """Return maps kept apart by `per`: (outputs, [steps,] [layers,] [heads,] [frames,] h, w).
+        """Return the map for each recorded step, layer or head.
 
-        It is NaN where nothing ran, as for a head that only some layers have.
+        The shape is (outputs, [steps,] [layers,] [heads,] [frames,] height, width). It is NaN where
+        nothing ran, as for a head that only some layers have.
         """
         return self._shaped(self._split(label, self.axes))
 

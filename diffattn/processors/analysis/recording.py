@@ -22,7 +22,7 @@ MOST_WAITING_BYTES = 2**28
 
 
 class _Slots(NamedTuple):
-    """Holds the arguments of `RunningMaps.put` that say where maps are added."""
+    """Holds the outputs that maps belong to, the number of outputs, and if the maps are new."""
 
     outputs: list[int]
     size: int
@@ -76,11 +76,11 @@ class Recording:
         return bool(self._whole)
 
     def add(self, call: Call, values: Tensor, is_new: bool = True) -> None:
-        """Add the picture's values, averaged over heads already: (batch, tokens, maps)."""
+        """Record maps over the picture's tokens, averaged over heads: (batch, tokens, maps)."""
         self._add(call, values, {0: values}, is_new)
 
     def add_heads(self, call: Call, values: Tensor) -> None:
-        """Add the picture's values, (batch, heads, tokens, maps), for the processor's heads."""
+        """Record maps (batch, heads, picture tokens, maps), using only the processor's heads."""
         by_head = {}
         if "head" in self.per:
             whole = of_all_heads(call, values)
@@ -126,7 +126,7 @@ class Recording:
         return {axis: each if axis == "layer" else sorted(each) for axis, each in seen.items()}
 
     def split(self, index: int, ticks: dict[Axis, list[Tick]]) -> Tensor:
-        """Return one map at each of `ticks`: (outputs, *axes, *grid), with NaN where none ran."""
+        """Return map `index` by step, layer or head: (outputs, *axes, *grid), NaN if none ran."""
         self._move_to_host()
         outputs, _, frames, height, width = self.mean().shape
         sizes = [len(each) for each in ticks.values()]

@@ -92,7 +92,7 @@ class Rollout(WordObserver):
 
 
 def _flow_of(call: Call) -> _Flow:
-    """Return the flow of this call's rows, starting a new one with each forward pass."""
+    """Return the rollout so far for this call's rows of the batch, which each pass starts anew."""
     flows: dict[object, _Flow] = call.state.flows
     flow = flows.get(rows := tuple(call.batch.rows))
     if flow is None or flow.step != call.step or call.layer in flow.layers:

@@ -12,7 +12,7 @@ from diffattn.families.base import Grid
 
 
 class RunningMaps:
-    """Averages word maps over layers and steps, for each output and part of the batch.
+    """Averages word maps over layers and steps, for each output and guidance branch.
 
     It keeps one sum per grid size, so memory does not grow with steps.
     """
@@ -29,7 +29,7 @@ class RunningMaps:
         self.put(maps, self.slots(call), len(PARTS) * call.batch.outputs)
 
     def put(self, maps: Tensor, slots: list[int], size: int, is_new: bool = True) -> None:
-        """Add maps to some of `size` slots: as new samples, or as changes to the latest ones."""
+        """Add maps to the sums at `slots`, of `size` in all. If `is_new`, count them as samples."""
         if not self._sums:
             self._counts = torch.zeros(size, device=maps.device)
         frames, height, width = maps.shape[2:]
@@ -42,7 +42,7 @@ class RunningMaps:
             self._counts = self._counts + added
 
     def mean(self, grid: Grid | None = None) -> Tensor:
-        """Return the mean, (outputs × parts, words, *grid), by default on the finest grid seen."""
+        """Return the mean on `grid` or the finest: (outputs × guidance branches, words, *grid)."""
         grid = grid or max(self._sums)
         total = functools.reduce(torch.add, (_resized(each, grid) for each in self._sums.values()))
         return total / self._counts.clamp(min=1).view(-1, 1, 1, 1, 1)

@@ -26,7 +26,7 @@ SPREAD_WEIGHT = 0.01
 
 
 class _Terms(NamedTuple):
-    """Holds the loss terms of each row, from 0 to 1. A row with under two subjects has zeros."""
+    """Holds JEDI's losses for each row of the batch, from 0 to 1; 0 with under two subjects."""
 
     within: Tensor  # how much a subject's tokens disagree
     between: Tensor  # how much the subjects differ
@@ -126,7 +126,7 @@ class JEDI(Processor):
 
 
 def _mean_logits(call: Call, positions: tuple[int, ...]) -> Tensor:
-    """Return the mean logits over heads between these tokens and the picture: (rows, tokens, n)."""
+    """Return head-averaged logits between words and picture: (batch, positions, picture tokens)."""
     a, words = call.attention, index_of(positions, call.attention.q.device)
 
     def total(text: Tensor, picture: Tensor) -> Tensor:
@@ -139,7 +139,7 @@ def _mean_logits(call: Call, positions: tuple[int, ...]) -> Tensor:
 
 
 def _divergence(members: Tensor, maps: Tensor) -> Tensor:
-    """Return the Jensen-Shannon divergence within each group of maps, scaled to run from 0 to 1."""
+    """Return the Jensen-Shannon divergence, from 0 to 1, of each group that `members` selects."""
     shares = _shares(members)
     gap = _entropy(shares @ maps) - (shares * _entropy(maps)[:, None]).sum(-1)
     count = members.sum(-1)

@@ -124,7 +124,7 @@ class NAG(Processor):
 
 
 def _bias(call: Call) -> Bias | None:
-    """Return what weights and a soft mask add to the logits of the negative prompt's tokens."""
+    """Return the logit bias from the negative prompt's weights and padding mask, or None."""
     a, weights = call.attention, _weights(call)
     if a.bias is None or a.bias.shape[2] == 1 or a.mask is None or not a.mask.is_floating_point():
         return weights
@@ -137,7 +137,7 @@ def _bias(call: Call) -> Bias | None:
 
 
 def _weights(call: Call) -> Bias | None:
-    """Return what the weights in the negative prompt add to the logits of its tokens."""
+    """Return the logit bias from the negative prompt's (word:1.5) weights, or None."""
     if not call.marks or call.state.text.prompts.prompt("positive", 0).weights_embeddings:
         return None
     keys = call.find(call.marks)

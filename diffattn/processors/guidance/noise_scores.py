@@ -17,7 +17,7 @@ SHARPNESS = 100
 
 
 def noise_scores(calls: Sequence[Call], words: Sequence[Word]) -> tuple[Tensor, Tensor]:
-    """Return, for each row, how neglected its weakest subject is and how much subjects overlap."""
+    """Return two (batch,) scores: the weakest subject's neglect, and the subjects' overlap."""
     finest = on_finest_grid(calls, "OptiPrune")
     # Some models attend one row at a time.
     by_row = [
@@ -29,7 +29,7 @@ def noise_scores(calls: Sequence[Call], words: Sequence[Word]) -> tuple[Tensor, 
 
 
 def on_finest_grid(calls: Sequence[Call], method: str) -> list[Call]:
-    """Return the calls that are on the finest grid that attends to the text."""
+    """Return the calls at the highest resolution that has text attention. Errors name `method`."""
     grids = [call.geometry.grid for call in calls if call.layer.kind != "self"]
     if not grids:
         raise SettingError(f"{method} needs a layer that attends to the text. Widen `layers=`.")
@@ -59,9 +59,9 @@ def _scores(calls: Sequence[Call], words: Sequence[Word]) -> tuple[Tensor, Tenso
 
 
 def subject_maps(calls: Sequence[Call], words: Sequence[Word]) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the subjects' plain maps, their sharpened maps, and which subjects each row names.
+    """Return the subjects' attention maps, sharpened maps, and which subjects each prompt has.
 
-    The maps are (rows, subjects, *grid).
+    The maps are (batch, subjects, *grid), and the last tensor is bool (batch, subjects).
     """
     first = calls[0]
     keys = first.find(words)
@@ -80,7 +80,7 @@ def subject_maps(calls: Sequence[Call], words: Sequence[Word]) -> tuple[Tensor, 
 
 
 def _text_attention(call: Call) -> Tensor:
-    """Return the picture's attention, normalised over the text alone: (rows, places, tokens)."""
+    """Return attention normalised over the text alone: (batch, picture tokens, text tokens)."""
     a = call.attention
     bias = 0 if a.bias is None else a.bias[:, :, :1, call.text]
 
@@ -92,7 +92,7 @@ def _text_attention(call: Call) -> Tensor:
 
 
 def _own_attention(call: Call, places: Tensor) -> Tensor:
-    """Return these places' attention, normalised over the picture: (rows, subjects, places)."""
+    """Return how the tokens at `places` attend to the picture: (batch, subjects, tokens)."""
     a = call.attention
     q = a.q[:, :, call.picture].take_along_dim(places[:, None, :, None], 2)
     return (a.scale * widen(q) @ widen(a.k[:, :, call.picture]).mT).softmax(-1).mean(1)

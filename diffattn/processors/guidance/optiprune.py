@@ -100,7 +100,7 @@ class OptiPrune(Processor):
         best: _Best,
         updates: int,
     ) -> _Best:
-        """Optimise `noise` in the rows that are not yet good enough, and return the best seen."""
+        """Optimise `noise` for the outputs not yet good enough; return the best noise and cost."""
         mean, log_variance = (torch.zeros_like(noise).requires_grad_() for _ in range(2))
         adam = torch.optim.Adam([mean, log_variance], self.rate, eps=ADAM_EPSILON)
         for update in range(updates + 1):
@@ -131,7 +131,7 @@ class OptiPrune(Processor):
 
     @torch.no_grad()
     def _pull_back(self, mean: Tensor, log_variance: Tensor) -> None:
-        """Scale both tensors in place, so that the KL divergence is about within its bound."""
+        """Shrink both in place until their KL divergence from N(0, 1) is about within its bound."""
         terms = mean.square() + log_variance.expm1() - log_variance
         divergence = terms.flatten(1).mean(1) / 2
         factor = _per_row((self.divergence / divergence.clamp(min=self.divergence)).sqrt())
@@ -140,7 +140,7 @@ class OptiPrune(Processor):
 
 
 def _redrawn(noise: Tensor, attempt: int) -> Tensor:
-    """Return new noise, seeded by an output's own so that its batch makes no difference."""
+    """Return new noise, seeded by `noise` and `attempt`, so that it is independent of the batch."""
     signs = (noise.flatten()[:32] > 0).tolist()
     seed = attempt + sum(sign << place for place, sign in enumerate(signs))
     return torch.randn(noise.shape, generator=torch.Generator().manual_seed(seed)).to(noise)

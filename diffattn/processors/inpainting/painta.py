@@ -47,7 +47,7 @@ class PromptInHole(Processor):
         return self.words or ()
 
     def keys(self, call: Call) -> Keys:
-        """Return the keys of all the words for the hole, grouped as if they were one word."""
+        """Return the key positions of the words that should fill the hole, as a single group."""
         rows = [self._positions(call, row) for row in call.batch.rows]
         union = sorted(p for p in set().union(*rows) if p < call.text.stop - call.text.start)
         if not union:
@@ -83,7 +83,7 @@ class PAIntA(PromptInHole):
         return None if family.text else "needs a prompt, and this model reads no text"
 
     def start(self) -> dict[tuple[int, int], Tensor]:
-        """Return an empty table for each token's match to the words, c, by block and output."""
+        """Return an empty dict for how well each token matches the words, by block and output."""
         return {}
 
     def before_evaluation(self, now: Evaluation) -> None:
@@ -132,6 +132,6 @@ class PAIntA(PromptInHole):
 
 
 def _match(attention: Tensor) -> Tensor:
-    """Turn an attention map (frames, height, width) into each token's match c, from 0 to 1."""
+    """Turn a word map (frames, height, width) into how well each token matches, from 0 to 1."""
     a = smoothed(attention, edges="constant").flatten()
     return ((a - a.median()) / a.max().clamp(min=torch.finfo(a.dtype).tiny)).clamp(0, 1)

@@ -32,7 +32,7 @@ class RASG(PromptInHole):
         return ("cross", "joint")
 
     def start(self) -> list[Tensor]:
-        """Return an empty list, in which a gradient will wait for the scheduler's step."""
+        """Return an empty list, which carries the gradient until after the scheduler's step."""
         return []
 
     def before_evaluation(self, now: Evaluation) -> None:

@@ -186,9 +186,9 @@ def _moved(
 
 
 class References:
-    """Runs reference pictures through the denoiser in side passes, and keeps their keys.
+    """Runs reference pictures through extra denoiser passes, and keeps their keys and values.
 
-    All outputs and guidance branches share them, so each costs one row in each step.
+    All outputs and guidance branches share them, so each costs one row of a batch in each step.
     """
 
     def __init__(

@@ -80,7 +80,7 @@ def lora_layers(pipe: Pipeline) -> list[Any]:
 
 
 class LoraSwitch:
-    """Switches the LoRAs that some tags name on and off in one pipeline."""
+    """Switches the LoRAs that <lora:name> tags name on and off in one pipeline."""
 
     def __init__(self, pipe: Pipeline, tags: Iterable[Tag]) -> None:
         names = {tag.name for tag in tags}
@@ -110,7 +110,7 @@ class LoraSwitch:
 
     @contextlib.contextmanager
     def _switched(self, scales: Sequence[tuple[str, float | None]]) -> Iterator[None]:
-        """Run shallow copies in the layers' place, since other threads may be using the layers."""
+        """Set adapters' `scales` (None is off) on copies of the layers, for this thread alone."""
         before, own = _copies.of_layers, dict[Any, Any]()
         for adapter, scale in scales:
             for layer in self._layers[adapter]:

@@ -169,7 +169,7 @@ def _encoded(now: Evaluation, prompt: str, truncate: bool) -> EncodedText:
 
 
 def _fine_noise(shape: torch.Size) -> Tensor:
-    """Return fixed noise without its low frequencies, in which a model would find objects."""
+    """Return fixed high-frequency noise. A model would see objects in the low frequencies."""
     noise = torch.randn(shape, generator=torch.Generator().manual_seed(0x9E3779B9))
     fine = noise - F.avg_pool2d(noise, FINE, 1, FINE // 2)
     return fine / fine.std()

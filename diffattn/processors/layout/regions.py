@@ -38,7 +38,10 @@ class WeightsByPlace(SelectiveProcessor):
 
 
 def by_key(of_words: Tensor, members: Tensor) -> Tensor:
-    """Spread (words, tokens) to (batch, tokens, keys). A key of several words takes the largest."""
+    """Turn weights (words, picture tokens) into weights (batch, picture tokens, keys).
+
+    `members`, (batch, keys, words), says which words each key is in. It takes their largest weight.
+    """
     return (of_words.T.to(members.device)[None, :, None] * members[:, None]).amax(-1)
 
 

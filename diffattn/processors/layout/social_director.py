@@ -27,7 +27,7 @@ class Event(Settings):
     """From when to when, in fractions of the clip."""
 
     def frames(self, count: int) -> Tensor:
-        """Return 1 for each frame within the event's time, or else for the nearest frame."""
+        """Return a 0/1 mask of `count` frames: 1 during the event, or else on the nearest frame."""
         times = torch.tensor(frame_times(count), dtype=torch.float64)
         away = (times - times.clamp(*self.when)).abs()
         return (away <= away.min() + 1e-9).float()

@@ -279,6 +279,6 @@ def _interleave(now: Evaluation, n: int) -> None:
 
 
 def _text_bias(call: Call, n: int) -> Bias:
-    """Return a bias that counts each text key n² times, as interleaving does for each place."""
+    """Return a bias that weighs text keys n² times, to match n² times as many picture keys."""
     amount = torch.full((1, 1, 1, 1), 2 * math.log(n), device=call.attention.q.device)
     return Bias(tuple(range(call.text.start, call.text.stop)), amount)

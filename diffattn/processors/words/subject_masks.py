@@ -16,7 +16,10 @@ def z_scores(maps: Tensor) -> Tensor:
 
 
 def thresholded(z: Tensor, threshold: float, radius: int | None, exclusive: bool) -> Tensor:
-    """Return masks of where each map exceeds `threshold`, without specks of that radius."""
+    """Return masks of where each z-scored map exceeds `threshold`, without specks of `radius`.
+
+    With `exclusive`, a token in several masks stays only in that of the highest map.
+    """
     if radius is None:
         radius = int(math.sqrt(math.prod(z.shape[-2:])) / PUBLISHED_GRID + 0.49)
     masks = _smoothed(z > threshold, radius)
@@ -27,7 +30,7 @@ def thresholded(z: Tensor, threshold: float, radius: int | None, exclusive: bool
 
 
 def compact(z: Tensor, threshold: float) -> Tensor:
-    """Return a disc around each subject's peak, per frame, as large as its area above threshold.
+    """Return a disc mask per subject and frame, at its peak, of its area above `threshold`.
 
     The highest peak chooses first, and the others must lie outside the discs already taken.
     """

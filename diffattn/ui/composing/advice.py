@@ -14,7 +14,7 @@ from diffattn.ui.runner import Comparison
 
 
 class OutputShape(NamedTuple):
-    """Describes the default output of a bundled model."""
+    """Holds the default output size, token size and frame count of a bundled model."""
 
     side: int  # pixels, by default
     token: int  # pixels on a token's side

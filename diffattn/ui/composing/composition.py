@@ -1,4 +1,4 @@
-"""The composition, which is all that a visitor has entered, and its parsing into a request."""
+"""What a visitor has entered in the page (the composition), and its parsing into a request."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -41,7 +41,7 @@ class Card(BaseModel):
 
 
 class Composition(BaseModel):
-    """Holds all that a visitor has entered. The browser keeps it, and sends it when it asks."""
+    """Holds the values of the page's form and cards. The browser sends it with each request."""
 
     fields: dict[str, Any]  # as the form's controls show them
     cards: list[Card]
@@ -54,7 +54,7 @@ class Composition(BaseModel):
 
 
 class ParsedForm:
-    """Parses a composition into settings and methods, and lists what is wrong without a model."""
+    """Parses the page's entries into settings and methods, and lists the mistakes in them."""
 
     def __init__(self, given: Composition, runner: Runner) -> None:
         self.composition, self._form, self._runner = given, Form(runner), runner
@@ -66,7 +66,7 @@ class ParsedForm:
         self.problems += self._unused_or_lacking()
 
     def request(self) -> Request:
-        """Return the request of a form without problems. A check of the whole may still raise."""
+        """Build the request from a form without problems. Validating the recipe may still raise."""
         methods = {"processors": self.processors, "workflow": self.workflow}
         with only_inline():
             recipe = Recipe.from_settings(self.settings | methods)
@@ -100,14 +100,18 @@ class ParsedForm:
         return Message(at, str(error), {"Clear it": {at: ""}} if is_optional and fields[at] else {})
 
     def labels(self, at: str = "") -> dict[str, str]:
-        """Return all labels by setting. Of two alike, a card's counts if `at` is on a card."""
+        """Return the label of each control, by the name of its setting.
+
+        If the form and a card share a name, the label comes from the one that the address `at` is
+        in.
+        """
         kinds, of_form = registry.all_classes(), self._form.labels
         classes = [kinds[each.kind] for each in self.composition.cards if each.kind in kinds]
         of_cards = {each.name: each.label for cls in classes for each in controls_of(cls)}
         return of_form | of_cards if at and at not in of_form else of_cards | of_form
 
     def to_browser(self, messages: Iterable[Message]) -> list[dict[str, Any]]:
-        """Return messages as the browser takes them, in the words of this form's labels."""
+        """Return messages as dicts for the browser, with settings called by their labels."""
         return [each.to_browser(self.labels(each.at)) for each in messages]
 
     def _settings(self) -> dict[str, Any]:

@@ -57,7 +57,7 @@ class Listed(Plain):
 
 
 class Form:
-    """Holds the controls for everything in a recipe but its methods, in one drawer per group."""
+    """Holds a control for each recipe setting except the methods, in collapsible groups."""
 
     def __init__(self, runner: Runner) -> None:
         self._drawers: dict[Group, list[Control]] = {group: [] for group in Group}
@@ -69,7 +69,7 @@ class Form:
         self.labels = {name: each.label for name, each in self.controls.items()}
 
     def describe(self) -> list[dict[str, Any]]:
-        """Return the drawers and their controls, for composer.js to draw."""
+        """Return a dict for each group, with its title and controls, for composer.js to draw."""
         usual = self.to_browser(Recipe())
         return [
             {"title": title, "controls": [x.describe() | {"default": usual[x.name]} for x in some]}
@@ -88,7 +88,7 @@ class Form:
 
 
 def _controls(option: Option, offered: Sequence[str] | None) -> Iterator[Control]:
-    """Yield an option's controls. `offered` lists all that it may name, if that is limited."""
+    """Yield an option's controls. `offered` lists its allowed values, or is None for any."""
     name, label, help = option.name, option.label, option.help
     if name in ("prompt", "negative"):
         yield Plain(name, label, "", "lines", option.placeholder)

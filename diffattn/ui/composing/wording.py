@@ -46,7 +46,7 @@ class Message:
     offers: Mapping[str, Mapping[str, Any]] = dataclasses.field(default_factory=dict)
 
     def to_browser(self, labels: Mapping[str, str]) -> dict[str, Any]:
-        """Return the message reworded, with a button for any other grammar that it advises."""
+        """Return the message as a dict, reworded, with a button for any grammar it suggests."""
         grammars = {f"Read it as {x} does": {"grammar": x} for x in _GRAMMAR.findall(self.text)}
         return vars(Message(self.at, reword(self.text, labels), {**grammars, **self.offers}))
 
@@ -72,7 +72,7 @@ def reword(text: str, labels: Mapping[str, str]) -> str:
 
 
 def reasons_by_setting(error: DiffAttnError, labels: Mapping[str, str]) -> dict[str, str]:
-    """Explain each setting that failed validation. The error's own text covers only the first."""
+    """Return a message for each invalid setting, by name. `error` itself names just the first."""
     if not isinstance(invalid := error.__context__, ValidationError):
         return {"": str(error)}
     reasons: dict[str, str] = {}

@@ -127,7 +127,7 @@ class PromptLearning(Inversion):
 
 
 def _calls(now: Evaluation, inputs: Pass) -> tuple[list[Call], list[Call]]:
-    """Run a side pass, and return its cross- and self-attention calls on the finest grid."""
+    """Run an extra denoiser pass; return its cross- and self-attention calls on the finest grid."""
     calls: list[Call] = []
     now.watch(inputs, calls.append)
     return by_kind(on_finest_grid(calls, "DPL"))
@@ -158,7 +158,7 @@ class WordEmbeddings:
         self._stock = now.encode(self._texts).embeddings.float()
 
     def change(self, now: Evaluation) -> Tensor:
-        """Return what the offsets add to the encoded source and target: (2, tokens, channels)."""
+        """Return how the learned embeddings shift both encoded prompts: (2, tokens, channels)."""
         with contextlib.ExitStack() as hooks:
             for each in self._entries:
                 hook = functools.partial(_with_offsets, each)
@@ -167,7 +167,7 @@ class WordEmbeddings:
             return now.encode(self._texts).embeddings.float() - self._stock
 
     def backward(self, now: Evaluation, gradient: Tensor) -> None:
-        """Set the offsets' gradients, given the gradient with respect to `change`.
+        """Set the learned embeddings' gradients, given the `gradient` of the encoded prompts.
 
         It encodes anew, since offloading takes the encoders away while the denoiser runs.
         """
@@ -198,7 +198,7 @@ def _with_offsets(entries: _Offsets, args: tuple[Tensor], _: Any, out: Tensor) -
 
 
 def self_attention(calls: Sequence[Call]) -> Tensor:
-    """Sum, over calls, each token's attention to each coarse patch: (rows, tokens, patches)."""
+    """Sum, over calls, each token's attention to each coarse patch: (batch, tokens, patches)."""
     _, height, width = calls[0].geometry.grid
     y, x = (torch.arange(n) * min(n, MOST_PATCHES) // n for n in (height, width))
     patches = F.one_hot((y[:, None] * min(width, MOST_PATCHES) + x).flatten())

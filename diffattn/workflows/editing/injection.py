@@ -1,4 +1,4 @@
-"""Giving the target the source's attention probabilities, without ever forming them."""
+"""Giving the edited prompt's image the original's attention, without forming the probabilities."""
 
 import difflib
 import functools
@@ -145,7 +145,7 @@ def alignment(
     length: int,
     replaces: bool,
 ) -> Tensor:
-    """Return the matrix (source tokens, target tokens) of whose attention each target takes.
+    """Return M (source tokens, target tokens): the share of token i's attention that j takes.
 
     A column of zeros is a target token that keeps its own attention.
     """
@@ -183,7 +183,7 @@ def _pieces(encoding: TokenizedPrompt) -> list[str]:
 
 
 def is_coarse(call: Call) -> bool:
-    """Return whether a layer decides the layout. A UNet's finest layers only draw texture."""
+    """Return False for a UNet's high-resolution layers, which draw texture, and else True."""
     geometry = call.geometry
     if not geometry.family.halves_grid:
         return True

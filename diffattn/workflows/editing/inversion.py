@@ -76,7 +76,7 @@ class Inversion(Processor):
         return now.state.path
 
     def sources(self, now: Evaluation, inputs: Pass, part: Part) -> Pass:
-        """Return the source prompt's rows of one guidance part, with the inverted latents."""
+        """Return the source prompt's inputs in one guidance branch, with the inverted latents."""
         return _sources(inputs, part).with_latents(self.path(now)[inputs.index])
 
     def _null(self, now: Evaluation, inputs: Pass) -> Tensor:
@@ -96,7 +96,10 @@ class Inversion(Processor):
 
 
 def shifted(inputs: Pass, part: Part, offsets: Tensor) -> Pass:
-    """Add `offsets` to one part's embeddings, each to an equal run of rows, in a new Pass."""
+    """Return `inputs` with `offsets` added to the text embeddings of the guidance branch `part`.
+
+    That branch's rows of the batch are divided evenly, in order, among the entries of `offsets`.
+    """
     embeddings = inputs.embeddings.float()
     rows = [n for n, row in enumerate(inputs.rows) if row.part == part]
     offsets = F.pad(offsets, (0, 0, 0, embeddings.shape[1] - offsets.shape[1]))

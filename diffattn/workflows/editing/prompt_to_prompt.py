@@ -79,7 +79,7 @@ class PromptToPrompt(Workflow):
         return self
 
     def baseline(self) -> "PromptToPrompt":
-        """Return a workflow that draws the target from the same noise, with no injection."""
+        """Return a workflow that draws the target from the same noise, sharing no attention."""
         return PromptToPrompt(self.target, cross_attention=0, self_attention=0)
 
     def run(self, pipe: Pipeline, *processors: Processor, **arguments: Any) -> WorkflowOutput:
@@ -149,7 +149,7 @@ class PromptToPrompt(Workflow):
 
 
 def _paired(pipe: Pipeline, target: str, arguments: dict[str, Any]) -> dict[str, Any]:
-    """Return the pipeline arguments that draw all sources, then all targets, from one noise."""
+    """Return call arguments for a batch of the prompt and then `target`, with the same noise."""
     copies = [arguments[name] for name in arguments if name.endswith("_per_prompt")]
     count = (copies and copies[0]) or 1
     paired = {"output_type": "pil", "return_dict": False}

@@ -117,7 +117,7 @@ def near_setting(name: str) -> str | None:
 
 
 def _meant_by(name: str) -> str | None:
-    """Return the setting of which this name is surely a misspelling."""
+    """Return the setting that this name clearly misspells, or None."""
     for known in _OFTEN_MISTYPED if (plain := _plain(name)).isalpha() else ():
         if plain not in _WORDS and abs(len(plain) - len(known)) <= 1:
             is_near = difflib.SequenceMatcher(None, plain, known).ratio() > 0.8

@@ -95,7 +95,7 @@ def _lines(text: str) -> Iterator[tuple[int, str]]:
 
 
 def _prompt_lines(text: str) -> Iterator[Row]:
-    """Yield a row for each prompt, without comments and the marks of a list."""
+    """Yield a row for each prompt, skipping comments and stripping list bullets and numbers."""
     lines = [(number, line, _LINE_START.match(line)) for number, line in _lines(text)]
     kinds = [(number, start.lastgroup) for number, _, start in lines if start]
     items = [number for number, kind in kinds if kind in ("bullet", "number")]

@@ -60,7 +60,7 @@ def find_header(text: str, suffix: str = "") -> Header | None:
 
 
 def choose_header(lines: Mapping[int, Mapping[str, list[str]]]) -> Header | None:
-    """Choose the header among numbered lines, each given as its cells for each delimiter."""
+    """Return the likeliest header, or None. `lines` holds each line's cells, by delimiter."""
     chosen, is_next = None, False
     for number, readings in lines.items():
         found = [
@@ -164,7 +164,7 @@ class RowCheck:
         ]
 
     def refusal(self, cells: Sequence[str]) -> SettingError | None:
-        """Return the error for a total, or for the header of another table."""
+        """Return an error if the row is a total or another table's header, and otherwise None."""
         prompt = cells[self._at] if self._at < len(cells) else ""
         if len(prompt) > _LONGEST_SUMMARY:
             return None
@@ -188,7 +188,7 @@ def no_prompt(text: str, what: str) -> SettingError:
 
 
 def _spills(header: Header) -> list[int]:
-    """Return the columns of text whose end the next column would take without complaint."""
+    """Return the prompt columns that an unquoted comma could spill into the next one unnoticed."""
     pairs = enumerate(itertools.pairwise(header.settings))
     return [
         place
@@ -204,7 +204,7 @@ def _takes_any_text(setting: str | None) -> bool:
 def _cut_text(
     cells: list[str], lines: list[str], number: int, header: Header, spills: list[int]
 ) -> SettingError | None:
-    """Return the error for an unquoted comma that is followed by a space, as in a sentence."""
+    """Return an error if an unquoted comma seems to have split a prompt in two, or else None."""
     line, spaced = lines[number - 1], f"{header.delimiter} "
     for place in spills:
         if place + 1 >= len(cells) or f"{cells[place]}{spaced}{cells[place + 1]}" not in line:

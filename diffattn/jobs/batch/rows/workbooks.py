@@ -93,7 +93,7 @@ def _rows(path: Path, sheet: Any) -> dict[int, list[str]]:
 
 @contextlib.contextmanager
 def _sheets(path: Path, computed: bool = False) -> Iterator[list[Any]]:
-    """Open the workbook, and give its visible sheets."""
+    """Yield the workbook's visible sheets. With `computed`, formulas read as their results."""
     import openpyxl
 
     with zipfile.ZipFile(path) as archive:
