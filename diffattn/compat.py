@@ -182,7 +182,7 @@ def register_like(stock: type, wrapped: type) -> None:
 
 
 def skips_scores(attention_module: Any) -> bool:
-    """Return whether a guider now makes the layer return its values, to perturb attention."""
+    """Return whether a diffusers guider now makes this layer skip attention and return v."""
     registry = getattr(attention_module, "_diffusers_hook", None)
     hooks = registry.hooks.values() if registry else ()
     return any(getattr(hook, "skip_attention_scores", False) for hook in hooks)

@@ -47,7 +47,7 @@ def error_field(field: str | None) -> Iterator[None]:
 
 
 def suggest(wanted: str, known: Iterable[str], most: int = 8) -> str:
-    """A sentence with the near matches of `wanted`, or with the choices when none is near."""
+    """Return a sentence with the near matches of `wanted`, or else up to `most` of the choices."""
     names = list(dict.fromkeys(known))
     if near := difflib.get_close_matches(wanted.lower(), names, n=3):
         return f"Did you mean {' or '.join(map(repr, near))}?"

@@ -29,7 +29,7 @@ def locked(path: Path, blocking: bool = True) -> Iterator[None]:
 
 @contextlib.contextmanager
 def staging(folder: Path) -> Iterator[Path]:
-    """Yield a hidden folder inside `folder`, in which files are written before they get names."""
+    """Yield a temporary hidden folder inside `folder`, for files that are then moved into place."""
     folder.mkdir(parents=True, exist_ok=True)
     stage = folder / _STAGING.replace("*", secrets.token_hex(8))
     with locked(Path(f"{stage}.lock")):

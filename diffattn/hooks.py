@@ -30,7 +30,7 @@ class _ThreadHooks(threading.local):
 
 
 class _Dispatcher:
-    """Holds the hooks of all threads for one place on one object."""
+    """Holds all threads' hooks on one method, or one forward hook, of one object."""
 
     remove: Callable[[], object]
 
@@ -79,7 +79,7 @@ class _Method(_Dispatcher):
         return call(*args, **kwargs)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        """Give a copy of the owner the plain method, but a copy of its attributes the wrapper."""
+        """Return the plain method if the owner itself is being copied, and else this wrapper."""
         return copy.deepcopy(self._method, memo) if id(self._owner) in memo else self
 
 
@@ -89,7 +89,7 @@ def around(owner: Any, name: str, wrapper: Hook, all_threads: bool = False) -> I
 
 
 def override(owner: Any, **members: Any) -> None:
-    """Give the object a class of its own, since Python looks up the likes of `__call__` there."""
+    """Move `owner` to a new subclass with these `members`, so that even `__call__` can change."""
     stock = type(owner)
     own = type(stock.__name__, (stock,), {"__module__": stock.__module__, **members})
     object.__setattr__(owner, "__class__", own)
@@ -103,7 +103,7 @@ def as_instance_of(cls: type, owner: Any) -> Any:
 
 
 class _Forward(_Dispatcher):
-    """Is a module's forward hook or pre-hook, and does nothing in its copies and pickles."""
+    """Runs this thread's hooks as a module's forward hook or pre-hook. Its copies do nothing."""
 
     def __init__(self, register: Callable[..., Any] | None = None) -> None:
         super().__init__()

@@ -18,7 +18,7 @@ __all__ = ["Alignment", "alignment", "attention_iou", "mel_band", "time_frequenc
 
 
 class Alignment(NamedTuple):
-    """Holds AIBA's scores, each with one number per output, or NaN where it is undefined."""
+    """Holds how well attention maps match a mask: one number per output, or NaN if undefined."""
 
     iou: Tensor  # of the cells at or above the threshold, as are precision and recall
     precision: Tensor
@@ -42,7 +42,10 @@ def attention_iou(maps: Any, others: Any) -> Tensor:
 
 
 def time_frequency(maps: Any, size: tuple[int, int]) -> Tensor:
-    """Resize each map to a mel grid of (time steps, bins) and rescale it to [0, 1], as in AIBA."""
+    """Return the maps resized to `size`, (time steps, mel bins), and each rescaled to [0, 1].
+
+    This follows AIBA (arXiv 2509.20891).
+    """
     given = _as_maps(maps, "maps")
     if given.ndim != 3 or len(size) != 2 or min(size) < 1:
         raise SettingError(

@@ -92,7 +92,7 @@ class Timing:
         self.extend_evaluation()
 
     def speed(self) -> Speed | None:
-        """Return the Speed of the calls so far, or None if none could be timed."""
+        """Return the speed-up and peak memory so far, or None if no call could be timed."""
         if not self._calls or self._device.type not in TIMED_DEVICES:
             return None
         shapes = [
@@ -109,7 +109,7 @@ class Timing:
 
 
 def speed_of(shapes: list[Calls], seconds: float, peak_bytes: int | None) -> Speed:
-    """Return the Speed, given the attention calls and the seconds of all forward passes."""
+    """Return the estimated speed-up over dense attention. `seconds` covers all forward passes."""
     rest = max(0.0, seconds - sum(sum(each.dense + each.sparse) for each in shapes))
     stayed = sum(len(each.dense) * _warm_mean(each.dense) for each in shapes)
     sparse = sum(len(each.sparse) * _warm_mean(each.sparse) for each in shapes)

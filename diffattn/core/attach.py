@@ -71,7 +71,7 @@ def detach(target: Any) -> None:
 
 
 def _owners(target: Any) -> set["Attachment"]:
-    """Return the attachments whose entries are set in a denoiser, or in those of a pipeline."""
+    """Return the attachments that have wrapped a layer of this denoiser or pipeline."""
     models = [target] if isinstance(target, torch.nn.Module) else denoisers_of(target).values()
     hooks = (_hook_of(module) for model in models for module in model.modules())
     return {hook.owner for hook in hooks if hook and hook.owner}
@@ -107,7 +107,7 @@ class Attachment:
         self._undo.close()
 
     def __del__(self) -> None:
-        """Take the hooks off once no entry is set or kept any more."""
+        """Remove the hooks once no model or dict holds this attachment's wrapped processors."""
         if hasattr(self, "_undo"):
             self._undo.close()
 
@@ -116,7 +116,7 @@ class Attachment:
         return self._latest.report() if self._latest else Report(())
 
     def set_step(self, step: int, steps: int, branches: Sequence[Branch] = ("positive",)) -> None:
-        """In a loop of your own, say where the next evaluations of the denoiser belong.
+        """In a loop of your own, set the step and guidance branches of the next forward passes.
 
         `branches` names the equal parts of their batch, such as ("negative", "positive").
         Processors keep their state only while one sample goes from one step to the next.
@@ -140,7 +140,7 @@ class Attachment:
             return {x.layer: intercepted(x.layer.module.processor, x) for x in hooks}
 
     def _owned_layers(self) -> list[Layer]:
-        """Return the layers in which this attachment's own entries are set."""
+        """Return the layers that now hold this attachment's wrapped attention processors."""
         return [
             x for x in self._stack.layers if (hook := _hook_of(x.module)) and hook.owner is self
         ]
@@ -161,7 +161,7 @@ class Attachment:
 
 
 class _HookedCall:
-    """Hands a pipeline's calls to its attachment, or to the one whose entries are set."""
+    """Routes a pipeline's calls to the attachment made by `attach` or `attn_processors`."""
 
     def __init__(self, pipe: Pipeline) -> None:
         self.pipe, self.stock, self.users = pipe, type(pipe), 0
@@ -220,7 +220,7 @@ class PipelineAttachment(Attachment):
                 self._undo.callback(setattr, call, "attached", None)
 
     def _place(self) -> Stack:
-        """Place the processors anew, since the user may have compiled or replaced the denoiser."""
+        """Match processors to layers again, as the denoiser may have been compiled or replaced."""
         processors = [each.processor for each in self._stack.placements]
         self._stack = stack = Stack(denoisers_of(self._pipe), processors)
         for layer in stack.layers:
@@ -312,7 +312,7 @@ class DenoiserAttachment(Attachment):
         self._loop.position = (step, steps, tuple(branches))
 
     def _begin(self, model: Denoiser, args: Any, kwargs: Any) -> None:
-        """Tell the generation of the forward pass that is about to run."""
+        """Set up the generation for the denoiser's forward pass that is about to run."""
         self.slot.generation = None
         if model is not self._stack.denoisers["model"]:  # a shallow copy has the hook
             return
@@ -352,7 +352,7 @@ class DenoiserAttachment(Attachment):
 
 
 def _weak(method: Callable[..., Any]) -> Callable[..., Any]:
-    """Return a function that calls the method for as long as something else keeps its object."""
+    """Wrap a method without keeping its object alive. Once that is gone, calls return None."""
     reference = weakref.WeakMethod(method)
     return lambda *args: alive(*args) if (alive := reference()) else None
 

@@ -1,4 +1,4 @@
-"""All that a processor or a workflow is made of, ours as well as yours.
+"""The classes and functions for writing a processor or a workflow. The built-in ones use them too.
 
 See docs/guide/extending.md.
 """

@@ -36,7 +36,7 @@ class AttentionInputs:
 
     @property
     def heads(self) -> slice:
-        """Return which of the layer's heads this device computes."""
+        """Return the slice of the layer's heads that this device computes."""
         return slice(self.first_head, self.first_head + self.q.shape[1])
 
     def stock(self) -> Tensor:
@@ -51,7 +51,7 @@ class AttentionInputs:
 
     @functools.cached_property
     def bias(self) -> Tensor | None:
-        """Return the mask as a term of the logits, for (batch, heads, queries, keys), or None."""
+        """Return the mask as an additive bias for (batch, heads, queries, keys), or None."""
         if self.mask is None:
             return None
         mask = self.mask[(None,) * (4 - self.mask.ndim)]
@@ -59,19 +59,22 @@ class AttentionInputs:
         return bias.expand(-1, -1, -1, self.k.shape[2])
 
     def visible_keys(self) -> Tensor:
-        """Return how many keys the mask leaves to each row: (batch or 1, 1, 1, 1)."""
+        """Return the number of unmasked keys in each row of the batch: (batch or 1, 1, 1, 1)."""
         assert self.bias is not None
         return (self.bias[:, :1, :1] > HIDDEN).sum(-1, keepdim=True)
 
     def check_once(self, name: str, holds: Callable[[], Tensor], otherwise: str) -> None:
-        """Raise `otherwise` unless `holds()` is all true. A layer's mask is checked only once."""
+        """Raise a ModelError with the message `otherwise` unless `holds()` is all true.
+
+        The check of this `name` runs once per layer and mask shape, and never without a mask.
+        """
         if self.mask is not None and (name, self.mask.shape) not in self.checked:
             if not holds().all():
                 raise ModelError(otherwise)
             self.checked.add((name, self.mask.shape))
 
     def padding_mask(self) -> Tensor:
-        """Return which keys each row may see, as bool (batch, keys). Raise for any other mask."""
+        """Return the unmasked keys as bool (batch, keys). Raise unless the mask is of padding."""
         if (bias := self.bias) is None:
             return self.k.new_ones(self.k.shape[0], self.k.shape[2], dtype=torch.bool)
         kept = bias[:, :1, :1] == 0

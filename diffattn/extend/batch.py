@@ -36,7 +36,7 @@ def _branch(part: Part) -> Branch:
 
 
 def rows_of(sources: Sequence[tuple[Branch, int]]) -> tuple[tuple[Part, ...], tuple[Row, ...]]:
-    """Return a batch's parts and rows, given the branch and the prompt of each row."""
+    """Return the batch's guidance branches in order, and a Row for each (branch, prompt index)."""
     parts = tuple(part for part, _ in itertools.groupby(branch for branch, _ in sources))
     outputs = len(sources) // len(parts)
     return parts, tuple(Row(part, n % outputs, prompt) for n, (part, prompt) in enumerate(sources))
@@ -51,7 +51,7 @@ class Keys(NamedTuple):
 
 @dataclass(eq=False)
 class Batch:
-    """Describes the rows of one forward pass, and finds words in their prompts."""
+    """Knows the prompt and guidance branch of each row of a batch, and finds words in them."""
 
     size: int
     parts: tuple[Part, ...]  # equal ones, in order
@@ -72,7 +72,7 @@ class Batch:
         self._attended: dict[object, Batch] = {}
 
     def attended(self, size: int, row: int | None, text_length: int) -> "Batch":
-        """Return the batch as an attention call sees it, which may have other rows or only one."""
+        """Return the Batch for an attention call that has `size` rows, or only this one `row`."""
         if (size, row) == (self.size, None):
             return self
         seen = (size, row, text_length)
@@ -109,7 +109,7 @@ class Batch:
         start: int,
         device: torch.device,
     ) -> Keys:
-        """Return the targets' keys in the rows of these branches. Text begins at key `start`."""
+        """Return the key positions of these words in `branches`. The text begins at key `start`."""
         question = (targets, tuple(branches), start, device)
         if question not in self._found:
             found = [
@@ -127,7 +127,7 @@ class Batch:
         return self._found[question]
 
     def positions(self, target: Target, row: Row) -> set[int]:
-        """Return the positions of a word's tokens in one row's text."""
+        """Return the positions of a word's tokens in the text of one row of the batch."""
         if isinstance(target, int | tuple):
             positions = {target} if isinstance(target, int) else set(target)
             if not all(0 <= position < self.text_length for position in positions):

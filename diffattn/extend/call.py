@@ -48,14 +48,14 @@ class Call:
 
     @property
     def covers_all(self) -> bool:
-        """Return whether the processor applies to every head and row of this call."""
+        """Return whether the processor applies to every head and guidance branch of this call."""
         has_all_heads = len(self.heads) == self.attention.q.shape[1]
         return has_all_heads and set(self.batch.branches) <= set(self.branches)
 
     def find(self, words: Iterable[Target]) -> Keys:
-        """Return the words' keys in each row, and raise for a word that no prompt has.
+        """Return the words' key positions in each row of the batch. Raise if no prompt has one.
 
-        Rows outside the processor's branches have none, and neither has self-attention.
+        Rows outside the processor's guidance branches have no such keys, nor has self-attention.
         """
         words = (words,) if isinstance(words, str) else tuple(words)
         self._require(words, self.batch)
@@ -63,7 +63,7 @@ class Call:
         return Keys((), keys.members[:, :0]) if self.layer.kind == "self" else keys
 
     def once(self, make: Callable[..., T], *arguments: Hashable) -> T:
-        """Return `make(call, *arguments)`, cached for all calls with these rows, tokens and heads.
+        """Return `make(call, *arguments)`, cached for calls with this batch, layout and heads.
 
         Use it for what does not depend on the step, the layer or the values of q, k and v. `make`
         must be a method or a module's function, since a closure would be new in every call.

@@ -65,7 +65,7 @@ class ExtraKeys:
 
 
 class Approximation(NamedTuple):
-    """Holds a sparse Kernel's result so far: after Scale, and before edits to single keys."""
+    """Holds sparse attention's output and log-sum-exp, after Scale and before per-key edits."""
 
     attention: AttentionInputs
     out: Tensor  # in at least float32
@@ -134,12 +134,12 @@ class Unedited(Protocol):
         """Return the probabilities of the Probe's keys: (batch, heads, queries, len(keys))."""
 
     def between(self, row: int, queries: Tensor, keys: Tensor, heads: Iterable[int]) -> Tensor:
-        """Return one row's probabilities for any keys, summed over heads: (queries, keys)."""
+        """Return one batch row's probabilities for any keys, summed over heads: (queries, keys)."""
 
 
 @dataclass(frozen=True)
 class Probe:
-    """Look at the unedited probabilities, and answer with edits to the same keys."""
+    """Pass the unedited probabilities of `keys` to `respond`, which returns edits to them."""
 
     keys: Positions
     respond: Callable[[Unedited], Iterable["Gain | Bias | Forbid"]]
@@ -155,7 +155,7 @@ class Gain:
 
 @dataclass(frozen=True)
 class Bias:
-    """Add to some keys' logits. ln w multiplies attention by w and renormalises; -inf removes."""
+    """Add to some keys' logits. Adding ln w weights them by w in the softmax; -inf removes them."""
 
     keys: Positions
     amount: Tensor
@@ -188,7 +188,7 @@ class Observe:
 
 
 class Recompute(Protocol):
-    """Lets an Output attend once more, with all edits but Observe and Output."""
+    """Lets an Output edit compute attention again, with all edits but Observe and Output."""
 
     @property
     def attention(self) -> AttentionInputs:

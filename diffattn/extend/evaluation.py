@@ -44,7 +44,7 @@ class Stepped(NamedTuple):
 
 @dataclass(frozen=True)
 class Evaluation:
-    """Tells a step hook about the pipeline's present forward pass, and runs side passes for it."""
+    """Tells a step hook about the present forward pass, and runs extra ones ("side passes")."""
 
     inputs: Pass
     denoiser: Denoiser
@@ -89,7 +89,7 @@ class Evaluation:
         return self.inputs.latents[: self.batch.outputs]
 
     def find(self, words: Iterable[Target]) -> Keys:
-        """Return the words' positions in each row's text, for the processor's branches only."""
+        """Return the words' token positions for each batch row in the processor's branches."""
         words = (words,) if isinstance(words, str) else tuple(words)
         self._require(words, self.batch)
         return self.batch.find(words, self._branches, 0, self.latents.device)
@@ -126,7 +126,7 @@ class Evaluation:
         return torch.tensor(np.asarray(resized_mask(mask, (width, height))) > 0).to(self.latents)
 
     def around(self, module: torch.nn.Module, wrapper: Callable[..., Tensor]) -> None:
-        """Call `wrapper(forward, ...)` for a module, in this forward pass and its side passes."""
+        """Send the module's calls to `wrapper(forward, ...)` until the pipeline's next pass."""
         self._until_next.enter_context(around(module, "forward", torch.compiler.disable(wrapper)))
 
     def run(self, inputs: Pass, edits: Editor | None = None, joined_by: Kinds = ()) -> Tensor:
@@ -143,7 +143,7 @@ class Evaluation:
         raise NotImplementedError
 
     def gradients(self) -> contextlib.AbstractContextManager[None]:
-        """Return a context within which side passes can be differentiated by their inputs."""
+        """Return a context in which extra forward passes have gradients for their inputs."""
         raise NotImplementedError
 
     def gradient(self, loss: Tensor, *inputs: Tensor) -> list[Tensor]:

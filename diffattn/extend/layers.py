@@ -61,7 +61,7 @@ def _block_name(name: str) -> str:
 
 
 def matching(pattern: Pattern, layers: Sequence[Layer]) -> list[Layer]:
-    """Return the layers of a block number, or those at or below a module name or glob."""
+    """Return the layers that match a block number, module name or glob. Raise if none does."""
     if isinstance(pattern, int):
         found = [layer for layer in layers if pattern in (layer.block, layer.block - layer.blocks)]
         advice = f"The blocks are numbered 0 to {layers[0].blocks - 1}."

@@ -68,7 +68,10 @@ class Pass:
         return self.geometry.family.embeddings(self.arguments)
 
     def own(self, given: Any) -> Tensor:
-        """Return the denoiser's input or output as a grid, without conditions or variances."""
+        """Return a denoiser input or output as float32 (batch, latent channels, *grid).
+
+        Any further channels, of conditions or predicted variances, are left out.
+        """
         family, geometry = self.geometry.family, self.geometry
         grid = family.to_grid(given, geometry.latent_size)
         return grid[:, : family.latent_channels(geometry.config)].float()
@@ -90,14 +93,14 @@ class Pass:
         )
 
     def take(self, numbers: Sequence[int]) -> "Pass":
-        """Return a pass with only these rows, in this order."""
+        """Return a pass with only these rows of the batch, in this order."""
         arguments = rows_of_arguments(
             self.geometry.family, self.arguments, self.batch.size, numbers
         )
         return self._with_rows(arguments, [self.rows[n] for n in numbers], self.batch.prompts)
 
     def with_latents(self, latents: Tensor) -> "Pass":
-        """Return a pass with other latents, which are repeated if they are fewer than the rows."""
+        """Return a pass with other latents, repeated as needed to fill the batch."""
         family, given = self.geometry.family, self._given
         grid = family.to_grid(given, self.geometry.latent_size)
         if len(grid) % len(latents) or latents.shape[1:] != self.own(given).shape[1:]:
@@ -152,7 +155,7 @@ class Pass:
 def rows_of_arguments(
     family: Family, arguments: Arguments, size: int, numbers: Sequence[int]
 ) -> Arguments:
-    """Return the denoiser's arguments for these rows of a batch of `size` rows."""
+    """Return the denoiser's arguments cut down to the rows `numbers` of a batch of `size`."""
 
     def of_tensor(x: Tensor) -> Tensor:
         return x[list(numbers)] if x.ndim and len(x) == size else x

@@ -66,7 +66,7 @@ class Processor(Settings):
         return ()
 
     def change_inputs(self, now: "Evaluation") -> "Pass":
-        """Return what the denoiser is to get in place of `now.inputs`, with the same rows."""
+        """Return the Pass that the denoiser runs in place of `now.inputs`, with the same batch."""
         return now.inputs
 
     def before_step(self, now: "Evaluation") -> "Tensor | None":
@@ -74,7 +74,7 @@ class Processor(Settings):
         return None
 
     def before_evaluation(self, now: "Evaluation") -> None:
-        """Run the side passes that `edits` draws on. The denoiser's inputs are final by now."""
+        """Run any extra forward passes that `edits` needs. The denoiser's inputs are final here."""
 
     def add_guidance(self, now: "Evaluation", positive: "Tensor") -> "Tensor | None":
         """Return a term to add to the guided prediction, given the positive branch's, or None."""
@@ -102,14 +102,14 @@ class Processor(Settings):
         return contextlib.nullcontext()
 
     def drawn_prompts(self) -> Sequence[str]:
-        """Return the prompts with which this processor's side passes draw parts of the picture.
+        """Return the prompts with which this processor's extra passes draw parts of the picture.
 
         All other processors then edit those passes as the pipeline's own, and find words there.
         """
         return ()
 
     def rewrite(self, prompt: str) -> words.Marked:
-        """Read markup from a prompt before the text encoder sees it."""
+        """Return the prompt's plain text and weighted spans, before the text encoder sees it."""
         return words.Marked(prompt)
 
     def is_due(self, step: int) -> bool:
@@ -125,7 +125,7 @@ class Processor(Settings):
         return ("self", "cross", "joint")
 
     def required_words(self) -> Sequence[words.Word]:
-        """Return the words that a prompt must have. By default `find` requires all that it gets."""
+        """Return the words that a prompt must have. By default, all that `call.find` is given."""
         return ()
 
     def unmet_requirement(self, family: "Family") -> str | None:
@@ -146,7 +146,7 @@ class Processor(Settings):
         return type(self)
 
     def required_kernel(self) -> Literal["dense", "own", "another's"] | None:
-        """Return which attention kernel this processor needs, or None if any will do."""
+        """Return the kernel needed: "dense", its "own" sparse one, "another's", or None for any."""
         return None
 
 

@@ -27,7 +27,7 @@ class Entry:
 
     @property
     def fidelity(self) -> str | None:
-        """Say what a sparse method computed exactly and what it lost, if that was measured."""
+        """Return a line on a sparse method's error and density, or None if it was not measured."""
         if self.error is None:
             return None
         density = "" if self.density is None else f", at a density of {self.density:.3f}"
@@ -115,7 +115,7 @@ class Log:
             warnings.warn(f"{self.processor}: {text}.", stacklevel=2)
 
     def tally(self, event: str, happened: Tensor, among: Tensor) -> None:
-        """Count where an event `happened` `among` some cases. The report says so if it ever did."""
+        """Count for the report how often `happened` is true, out of the cases where `among` is."""
         self.tallies.setdefault(event, []).append((happened, among))
 
     def measure(self, name: str, value: Tensor) -> None:

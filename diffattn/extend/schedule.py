@@ -18,7 +18,7 @@ class Level(NamedTuple):
 
 
 class Schedule:
-    """Gives a scheduler's noise level at each index of `timesteps`. Past the last there is none."""
+    """Gives a scheduler's noise level at each index of its timesteps, and zero after the last."""
 
     def __init__(self, scheduler: Scheduler, timestep: Any, is_scaled: bool) -> None:
         """Start at the first pass's `timestep`. `is_scaled` says if `scale_model_input` is used."""
@@ -86,7 +86,7 @@ class Schedule:
         return bool(is_flow) and not self._counts_up
 
     def shift(self, factor: float) -> None:
-        """Shift the later steps' noise levels in place, from σ to fσ / (1 + (f − 1)σ)."""
+        """Set each later step's noise level σ to fσ / (1 + (f − 1)σ), where f is `factor`."""
         sigmas, timesteps = self.scheduler.sigmas, self.scheduler.timesteps
         later = sigmas[self.index + 1 : len(self)]
         later.copy_(factor * later / (1 + (factor - 1) * later))

@@ -124,7 +124,7 @@ class Settings(BaseModel, metaclass=_Metaclass):
 
     @classmethod
     def _reworded(cls, error: ValidationError) -> SettingError:
-        """Return the first of pydantic's errors as one sentence, with its setting as `field`."""
+        """Return pydantic's first error as a one-sentence SettingError that names the setting."""
         # An unknown name comes first: it is often why another setting is missing.
         problem = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
         owner, name = cls.__name__, ".".join(map(str, problem["loc"][:1]))

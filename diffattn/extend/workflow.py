@@ -49,7 +49,7 @@ class Workflow(Settings):
         return self
 
     def models(self) -> dict[str, str]:
-        """Return the further models that the settings name, by setting."""
+        """Return a dict from each setting that names an additional model to that model's name."""
         return {key: name for key in self.loads if (name := getattr(self, key))}
 
     def check_pictures(self, image: Any = None, mask: Any = None) -> None:

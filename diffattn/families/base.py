@@ -91,9 +91,10 @@ class Family:
         return 0
 
     def main_call(self, module: Any) -> int | None:
-        """Return which of a module's attention calls to edit, or None if it makes one per row.
+        """Return the index of the attention call to edit, among those in one call of the module.
 
-        BY_SHAPE means the call that has as many keys as the token order expects.
+        None means that it makes one call for each row of the batch, and all are edited. BY_SHAPE
+        means the call that has as many keys as the token order expects.
         """
         return 0
 
@@ -116,7 +117,7 @@ class Family:
         return Tokens(self.latent_size(inputs), self.extras(inputs), self.text_length(inputs))
 
     def own_tokens(self, inputs: Arguments, config: Any, request: Request | None) -> Tokens | None:
-        """Return the layout of inputs with other rows or text, or None if only lengths change."""
+        """Return the token layout for a changed batch or text, or None if only lengths differ."""
         if type(self).tokens is Family.tokens:
             return None
         found, device = self.tokens(inputs, config, request), inputs["latents"][0].device
@@ -164,7 +165,11 @@ class Family:
         return bool(getattr(request.pipe, "do_classifier_free_guidance", by_scale))
 
     def parts(self, request: Request, evaluation: int, rows_per_output: float) -> tuple[Part, ...]:
-        """Return the role of each equal part of the batch. `evaluation` counts within a step."""
+        """Return the guidance branch of each equal slice of the batch, in order.
+
+        `evaluation` numbers the step's forward passes from 0. `rows_per_output` is the batch size
+        divided by the number of pictures being made.
+        """
         parts: tuple[Part, ...] = (
             ("negative", "positive") if self.is_guided(request) else ("positive",)
         )
@@ -224,11 +229,11 @@ class Family:
         return False
 
     def leading_tokens(self, inputs: Arguments) -> int:
-        """Return how many tokens of "latents" come first that neither output nor `to_grid` has."""
+        """Return how many tokens lead the "latents" input and are absent from the output."""
         return 0
 
     def with_text(self, inputs: Arguments, text: Arguments) -> Arguments:
-        """Return the inputs to replace in order to use `text`, a result of `encode_text`."""
+        """Return a dict of the inputs that must change to use `text`, a result of `encode_text`."""
         return {name: _cast_like(value, inputs.get(name)) for name, value in text.items()}
 
     def embeddings(self, inputs: Arguments) -> Tensor:
@@ -239,7 +244,7 @@ class Family:
         return {self.text_input: embeddings}
 
     def with_timestep(self, inputs: Arguments, timestep: Tensor, config: Any) -> Arguments:
-        """Return the inputs to replace in order to run at this timestep of the scheduler."""
+        """Return a dict of the inputs that must change to run at this scheduler timestep."""
         if self.has_sound:
             raise ModelError(
                 "This model cannot run at another timestep, since its sound keeps a noise level "
@@ -357,7 +362,7 @@ class PictureLast(Family):
 
 
 class Unknown(Family):
-    """Stands in for a model with no registered family, whose layout is found by probing."""
+    """Stands in for a model with no registered family. Trial passes infer its token layout."""
 
     text = ((TracedStream(),),)
     halves_grid = True

@@ -186,7 +186,10 @@ class QwenImage(Packed, TwoCallGuidance):
 
 
 class QwenImage21(PictureLast, TwoCallGuidance):
-    """Describes Qwen-Image 2.1, whose text holds the references and attends causally, once."""
+    """Describes Qwen-Image 2.1, whose text includes the reference images and is attended once.
+
+    The text attends to itself causally.
+    """
 
     denoiser = "QwenImage21Transformer2DModel"
     text = ((TracedStream(),),)
@@ -305,7 +308,7 @@ class ZImage(Family):
 
 
 class Lumina2(TwoCallGuidance):
-    """Describes Lumina 2, where each row holds its words, then the picture, then padding."""
+    """Describes Lumina 2, whose token sequence is the words, then the picture, then padding."""
 
     denoiser = "Lumina2Transformer2DModel"
     text = ((TracedStream(),),)

@@ -76,7 +76,7 @@ def _of_wan(own: Mapping[str, Tensor]) -> list[Repo]:
 
 
 def expert_named(file_name: str) -> str | None:
-    """Return which of Wan 2.2's two denoisers a file's name points to, or None."""
+    """Return "transformer" or "transformer_2" for a Wan 2.2 high- or low-noise file, or None."""
     found = {*re.findall(r"(?<![a-z])(high|low)(?:noise|(?![a-z]))", file_name.lower())}
     return {"high": "transformer", "low": "transformer_2"}[found.pop()] if len(found) == 1 else None
 

@@ -28,12 +28,15 @@ class Order(NamedTuple):
 
     @staticmethod
     def of_rows(places: Tensor) -> "Order":
-        """Return an order in which keys and queries share `places`, which may differ by row."""
+        """Return an Order with keys and queries both at `places`: (batch or 1, tokens)."""
         return Order(places, places, places.new_zeros(0))
 
     @staticmethod
     def of_keys(keys: Sequence[int], count: int, asking: range) -> "Order":
-        """Return an order for some of `count` keys, of which those in `asking` are queries too."""
+        """Return an Order for tokens at positions `keys`, out of `count` keys in all.
+
+        `asking` is the range of those tokens that are queries too.
+        """
         queries = torch.full((len(keys),), -1)
         queries[asking.start : asking.stop] = torch.arange(len(asking))
         other_keys = torch.tensor(sorted(set(range(count)).difference(keys)), dtype=torch.long)

@@ -109,7 +109,7 @@ class WanAnimate(Wan):
 
 
 def _with_reference_frames(tokens: Tokens, references: int, config: Any) -> Tokens:
-    """Return the layout with its first frames counted as extra tokens, outside the clip."""
+    """Return the layout with its first `references` latent frames counted as extra tokens."""
     (frames, height, width), (_, high, wide) = tokens.latent_size, config.patch_size
     before = Extras(before=references * (height // high) * (width // wide))
     return tokens._replace(latent_size=(frames - references, height, width), extras=before)

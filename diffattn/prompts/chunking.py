@@ -48,7 +48,7 @@ def cutting(is_on: bool = True) -> Iterator[None]:
 
 
 def clip_streams(pipe: Pipeline, family: Family) -> list[Stream]:
-    """Return the text streams in which CLIP's tokens reach attention."""
+    """Return a Stream for each CLIP encoder whose token embeddings reach attention."""
     streams = (each for segment in family.text for each in segment if not family.is_guess)
     return list(dict.fromkeys(x for x in streams if _is_clip(getattr(pipe, x.encoder, None))))
 
@@ -67,7 +67,7 @@ class Chunking:
         self.streams = clip_streams(pipe, family) if self._is_on else []
 
     def read(self, prompt: Marked) -> Marked:
-        """Return the prompt with each BREAK prepared for this model's text encoders."""
+        """Return the prompt with BREAK as a chunk boundary or spaces, if the model has CLIP."""
         if at := prompt.at:
             prompt = prompt.changed(at=lambda step, steps: self.read(at(step, steps)))
         if not (self._is_on and BREAK.search(prompt.text)):

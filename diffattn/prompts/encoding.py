@@ -1,4 +1,4 @@
-"""Finding the tokens of a word, in every text stream of a pipeline."""
+"""Finding the tokens of a word, for every text encoder of a pipeline."""
 
 import contextlib
 import functools
@@ -96,7 +96,7 @@ class Prompts:
         return Prompts(self.request.pipe, self._family, arguments, self._rewrite)
 
     def at(self, step: int, steps: int) -> "Prompts":
-        """Return the prompts that their schedules give in this step."""
+        """Return the Prompts of this step, with schedules such as [cat:dog:0.5] resolved."""
         if not any(each.at for texts in self.given.values() for each in texts):
             return self
         if self.given.keys() - {"prompt", "negative_prompt"} or any(map(self._embeddings, _PREFIX)):
@@ -129,7 +129,7 @@ class Prompts:
         return arguments
 
     def chunk_count(self, streams: Sequence[Stream]) -> int:
-        """Return the number of chunks in the longest prompt that these streams will encode."""
+        """Return how many CLIP-length chunks the longest prompt takes in these text encoders."""
         request, counts = self.request, [1]
         branches = [*_PREFIX][: 1 + self._family.is_guided(request)]
         for stream, branch, n in itertools.product(streams, branches, range(self.count)):
@@ -197,7 +197,7 @@ class Prompts:
                     self.require(mark, branches)
 
     def _attended(self, branch: Branch) -> str:
-        """Return the name of an argument whose words reach attention."""
+        """Return the name of a prompt argument, such as "prompt_2", whose words reach attention."""
         return _PREFIX[branch] + self._streams[-1].argument_in(self.request)
 
     def positions(self, target: Phrase, branch: Branch, index: int) -> set[int]:
@@ -266,7 +266,10 @@ class Prompts:
         return Marked("")
 
     def tokenized(self, branch: Branch, index: int, is_seen: bool = True) -> list[TokenizedPrompt]:
-        """Return one prompt as each encoder received it. `is_seen` if the denoiser has had it."""
+        """Return one prompt's token positions, as a TokenizedPrompt for each text encoder.
+
+        With `is_seen=False`, the denoiser need not have received this prompt's embeddings yet.
+        """
         if self.tracer:
             return self._traced(self.tracer, branch, index, is_seen)
         if (branch, index) not in self._tokenized:

@@ -95,7 +95,7 @@ class _Weighted:
 
 
 def parse(prompt: str, grammar: Grammar = "explicit") -> Marked:
-    """Return the prompt without markup, with its weights. A schedule gives its first step's."""
+    """Return the prompt's plain text and weighted spans; with a schedule, those of step 0."""
     if grammar == "explicit" and "[" in prompt:
         _refuse_schedules(prompt)
     prompt = screened(prompt, grammar)
@@ -229,7 +229,7 @@ def _changes_in(prompt: str) -> list[_Change]:
 
 
 def _text_at(prompt: str, changes: Sequence[_Change], step: int, steps: int) -> str:
-    """Return the prompt's text in one step, with each change resolved."""
+    """Return the prompt's text in one step, with each [from:to:when] and [a|b] resolved."""
     cuts = [0] * (len(prompt) + 1)  # how many more begin at each place than end there
     for change in changes:
         marks, part = change.marks, change.part_at(step, steps)

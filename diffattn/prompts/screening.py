@@ -149,7 +149,7 @@ def screened(prompt: str, grammar: Grammar) -> str:
 
 
 def escaped(prompt: str, grammar: Grammar, keep: str | None = None) -> str:
-    """Return the prompt with a backslash before all that `screened` would change or refuse.
+    """Return the prompt with mistyped weights and unsupported markup escaped by backslashes.
 
     Markup that starts with `keep` is left as it is.
     """
@@ -159,7 +159,7 @@ def escaped(prompt: str, grammar: Grammar, keep: str | None = None) -> str:
 
 
 def unsupported(prompt: str, at: int, what: str, remedy: str) -> PromptError:
-    """Return the error for markup whose first sign is at this place."""
+    """Return the error for unsupported markup that starts at index `at` of the prompt."""
     words = re.findall(r"\S{0,40}\Z", prompt[max(0, at - 40) : at])[0]
     words += re.findall(r"[:：]?\s?\S{1,40}", prompt[at : at + 42])[0]
     return PromptError(
@@ -178,7 +178,7 @@ def _edited(prompt: str, edits: list[tuple[int, int, str]]) -> str:
 
 @functools.cache
 def _scanner(grammar: Grammar) -> re.Pattern[str]:
-    """Return the pattern for suspect markup. It consumes only first signs, since markup nests."""
+    """Return the regex for suspect markup. It consumes only the opening sign, as markup nests."""
     foreign = "|".join(
         rf"{each.before}\\*+(?={each.pattern})(?P<foreign{n}>.)"
         for n, each in enumerate(_FOREIGN)
@@ -213,7 +213,7 @@ def _findings(prompt: str, grammar: Grammar) -> Iterator[_Finding]:
 def _weight_finding(
     token: re.Match[str], opened: list[int | None], grammar: Grammar
 ) -> _Finding | None:
-    """Return what is wrong with a colon and a number, or None for prose or a proper weight."""
+    """Return a refusal or a fix for a ":number" match, or None if it is prose or a valid weight."""
     prompt, at, end, number = token.string, token.start("colon"), token.end(), token["number"]
     start = opened[-1] if opened else None
     if opened and start is None:

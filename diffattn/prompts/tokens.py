@@ -63,7 +63,7 @@ def tokenize(
     branch: Branch,
     received: Sequence[TokenIds],
 ) -> TokenizedPrompt:
-    """Tokenise the prompt as the pipeline did, and check that against the encoder's input."""
+    """Return which characters each token covers. Raise if no `received` ids match the prompt."""
     stream, start, channels = encoder
     text = prepared(prompt.text, stream, request, branch)
     before, _, after = stream.prepare(PLACEHOLDER, request, branch).partition(PLACEHOLDER)
@@ -102,7 +102,7 @@ def prepared(text: str, stream: Stream, request: Request, branch: Branch) -> str
 def _row_of(
     text: str, stream: Stream, request: Request, received: Sequence[TokenIds]
 ) -> tuple[TokenIds, list[tuple[int, int]]]:
-    """Return the received row that holds this text, and the characters of each of its tokens."""
+    """Return the `received` token ids that encode this text, and each token's character span."""
     tokenizer = getattr(request.pipe, stream.tokenizer)
     tokenizer = getattr(tokenizer, "tokenizer", tokenizer)  # a multimodal processor holds one
 

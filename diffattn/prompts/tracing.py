@@ -112,7 +112,7 @@ class Tracer:
             self._has_unknown_text |= self._matches[key] is None and bool(seen.any())
 
     def _match(self, seen: Tensor, places: Tensor) -> _EncodedRow | None:
-        """Return the encoded row of which the tokens at these places are a copy, or None."""
+        """Return the recorded encoder output that `seen` copies at positions `places`, or None."""
         if not len(places):
             return None
         first, span = int(places[0]), int(places[-1] - places[0]) + 1
@@ -130,7 +130,7 @@ class Tracer:
         return row
 
     def _candidates(self, source: Source) -> list[_Candidate]:
-        """Return the encoded rows that hold this prompt, and not a longer one that contains it."""
+        """Return the encoder inputs that hold this prompt, and not a longer one containing it."""
         text = self._prompts[source].text
         candidates = [_Candidate(row, found) for row in self._rows if (found := row.find(text))]
         other_texts = {each.text for each in self._prompts.values()} - {text}
@@ -162,8 +162,8 @@ class Tracer:
     def tokenized(self, source: Source, is_seen: bool) -> TokenizedPrompt | None:
         """Return where a prompt's tokens lie in the denoiser's text, or None if that is unknown.
 
-        Unless `is_seen`, the positions may be the encoder's own, as the denoiser has not had it
-        yet.
+        With `is_seen=False`, a prompt that the denoiser has not yet had gets its encoder's
+        positions.
         """
         candidates = sorted(
             self._candidates(source), key=lambda candidate: candidate.row.window is None
@@ -178,7 +178,7 @@ class Tracer:
         return TokenizedPrompt(prompt, tokens, 0, len(window), slice(None), is_cut, frozenset())
 
     def sources(self) -> list[Source] | None:
-        """Return the prompt of each row last followed, or None if the branches cannot be told."""
+        """Return (branch, prompt index) for each row last given to `follow`, or None if unclear."""
         owned = {source: [x.row for x in self._candidates(source)] for source in self._prompts}
         by_branch: dict[Branch, set[_EncodedRow]] = {"positive": set(), "negative": set()}
         for (branch, _), rows in owned.items():
@@ -195,7 +195,7 @@ class Tracer:
 
 
 def as_tokens(text: Tensor) -> Tensor:
-    """Return a row's text as (tokens, channels), also from (1, tokens, ·), (tokens, layers, ·)."""
+    """Return one prompt's embeddings as (tokens, channels), folding any batch or layer axis."""
     return text[0] if text.ndim == 3 and len(text) == 1 else text.flatten(1)
 
 
@@ -256,7 +256,10 @@ def _is_edge(decoded: DecodedText, n: int) -> bool:
 
 
 def _fuzzy_matches(wanted: str, text: str) -> list[difflib.Match]:
-    """Return the longest chain of close matches, provided it starts where the prompt does."""
+    """Return the longest chain of nearby matches of `wanted` in `text`, or [] if it is weak.
+
+    The chain must start near the beginning of `wanted`.
+    """
     wanted = wanted[: len(text)]
     chains: list[list[difflib.Match]] = []
     for run in difflib.SequenceMatcher(None, wanted, text, False).get_matching_blocks()[:-1]:

@@ -13,7 +13,7 @@ ROUNDING = 1e-3  # relative
 
 
 def weighted(z: Tensor, prompts: Sequence[TokenizedPrompt], empty: Callable[[], Tensor]) -> Tensor:
-    """Return one row's embeddings, (tokens, channels), with its prompt's weights applied.
+    """Return one prompt's embeddings `z`, (tokens, channels), with its markup's weights applied.
 
     `empty()` gives the embeddings of the empty prompt.
     """

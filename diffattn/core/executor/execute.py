@@ -45,7 +45,7 @@ FOLDING_RATIOS = {"cuda": 100}
 
 
 class Executed(NamedTuple):
-    """Holds an attention call's output, the route that computed it, and its density if sparse."""
+    """Holds an attention call's output, the name of the code path used, and any sparse density."""
 
     out: Tensor
     route: str
@@ -138,7 +138,7 @@ def _require_general_kernel(edits: Sequence[Edit], what: str) -> None:
 def _attend(
     attention: AttentionInputs, edits: Sequence[Edit], answers: list[Gain | Bias | Forbid]
 ) -> Executed:
-    """Attend with all edits but Inputs and Output, and append the probes' edits to `answers`."""
+    """Attend with all edits but Inputs and Output. Edits that Probes return go into `answers`."""
     a = _with_scaled_inputs(attention, edits)
     if a.v.shape[3] == a.q.shape[3] and all(_runs_on_stock(edit, a.backend) for edit in edits):
         if all_of(Observe, edits):  # only SDPA gives the log-sum-exp that probabilities need
@@ -223,7 +223,7 @@ def _as_mask(a: AttentionInputs, biases: Sequence[Bias]) -> Tensor:
 
 
 def _spread(numbers: Tensor, keys: Positions, a: AttentionInputs, fill: float) -> Tensor:
-    """Return numbers for a few keys as a tensor over all keys: (batch, heads, 1, keys)."""
+    """Return (batch, heads, 1, all keys), with `numbers` at `keys` and `fill` elsewhere."""
     spread = numbers.new_full((*a.k.shape[:2], 1, a.k.shape[2]), fill)
     spread[..., index_of(keys, a.k.device)] = numbers
     return spread

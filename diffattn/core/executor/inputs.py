@@ -37,7 +37,7 @@ def with_channels(a: AttentionInputs, terms: Sequence[Channels]) -> AttentionInp
 def fused_attention(
     q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float
 ) -> tuple[Tensor, Tensor]:
-    """Return `dense_attention`, padded to one width of q, k and v so that fused kernels run it."""
+    """Return attention's output and log-sum-exp, padding head sizes to suit fused kernels."""
     width = v.shape[3]
     if width == q.shape[3]:
         return dense_attention(q, k, v, bias, scale)
@@ -48,14 +48,20 @@ def fused_attention(
 
 
 def with_key_mask(a: AttentionInputs) -> AttentionInputs:
-    """Return the inputs with a boolean mask m_q ∧ m_k reduced to m_k. Only padding changes."""
+    """Return the inputs with a boolean query-and-key padding mask reduced to a key mask.
+
+    Only the outputs of padding queries change. Any other mask stays as it is.
+    """
     if a.mask is None or a.mask.dtype != torch.bool or (kept := _outer_factor(a)) is None:
         return a
     return replace(a, mask=kept[:, :, None])
 
 
 def mask_as_channels(a: AttentionInputs) -> Channels | None:
-    """Return an additive mask m_q · m_k of zeros and ones as a Channels edit, or else None."""
+    """Return a Channels edit equal to the mask if that adds m[query] · m[key], or else None.
+
+    Here m is a vector of zeros and ones, with an entry for each token.
+    """
     if a.mask is None or a.mask.dtype == torch.bool or (kept := _outer_factor(a)) is None:
         return None
     column = kept[..., None].float()
@@ -63,7 +69,7 @@ def mask_as_channels(a: AttentionInputs) -> Channels | None:
 
 
 def _outer_factor(a: AttentionInputs) -> Tensor | None:
-    """Return the m of which the mask is the outer product, as (rows, 1, tokens), or None."""
+    """Return m, (batch, 1, tokens), if the mask is the outer product m ⊗ m, or else None."""
     mask, tokens = a.mask, a.k.shape[2]
     if mask is None or mask.ndim != 4 or mask.shape[1:] != (1, tokens, tokens) or tokens == 1:
         return None
@@ -76,7 +82,7 @@ def _outer_factor(a: AttentionInputs) -> Tensor | None:
 
 
 def to_token_order(a: AttentionInputs, order: Order) -> tuple[AttentionInputs, list[ExtraKeys]]:
-    """Return the inputs in the token order that processors expect, and other keys as an edit.
+    """Return the inputs in processors' token order, and ExtraKeys for keys that `order` omits.
 
     A token that is only a key gets a query of zeros.
     """

@@ -1,4 +1,4 @@
-"""Attention split into a few explicit keys and all the others, merged by their log-sum-exp."""
+"""Attention as two softmaxes, over a few edited keys and over the rest, merged by log-sum-exp."""
 
 import functools
 import math
@@ -33,7 +33,7 @@ FEW_UNEDITED = 16  # the most that torch computes explicitly, to leave the rest 
 
 
 def runs_on_triton(a: AttentionInputs) -> bool:
-    """Return whether the Triton programs can compute the explicit keys of this call."""
+    """Return whether Triton kernels can compute this call's attention to its edited keys."""
     fits = a.q.dtype == a.k.dtype == a.v.dtype and a.q.dtype in checks.DTYPES
     fits &= max(a.q.shape[3], a.v.shape[3]) <= checks.MAX_HEAD_SIZE
     if not fits or needs_gradient(a.q, a.k, a.v):
@@ -42,10 +42,10 @@ def runs_on_triton(a: AttentionInputs) -> bool:
 
 
 class KeySplit:
-    """Computes attention in two parts: explicit logits for edited keys, a kernel for the rest.
+    """Computes attention with explicit logits for the edited keys, and a kernel for the rest.
 
-    Text lies at one end of the keys. So with the keys between the edited ones and that end
-    explicit too, the rest is a view. Keys that are only watched change nothing here.
+    Text lies at one end of the keys. The keys between the edited ones and that end get explicit
+    logits too, so the rest is a slice and needs no copy. Keys that are only observed stay in it.
     """
 
     def __init__(self, a: AttentionInputs, kernel: Kernel | None, edited: Positions) -> None:
@@ -61,7 +61,7 @@ class KeySplit:
         return runs_on_triton(self.a)
 
     def _attend_to_rest(self) -> Attended | tuple[Tensor, Tensor] | None:
-        """Attend to the keys that are not explicit, and return None if there are none."""
+        """Return output and log-sum-exp over the keys left to the kernel, or None if none are."""
         a, keys = self.a, self.a.k.shape[2]
         if self.kernel:
             key_mask = None
@@ -83,14 +83,14 @@ class KeySplit:
         return fused_attention(a.q, a.k[:, :, rest], a.v[:, :, rest], bias, a.scale)
 
     def _rest_or_empty(self) -> tuple[Tensor, Tensor]:
-        """Return output and log-sum-exp over the keys that are not explicit, even if none are."""
+        """Return the kernel's output and log-sum-exp, which are 0 and -inf if it had no keys."""
         a = self.a
         return self.rest or fused_attention(a.q, a.k[:, :, :0], a.v[:, :, :0], None, a.scale)
 
     def _keys(
         self, keys: Positions, edited: Positions = (), edits: Sequence[object] = ()
     ) -> ExplicitKeys:
-        """Describe `keys`, which start with the `edited` ones, with the edits' gains and biases."""
+        """Return the indices of `keys`, and the gains and biases of the leading `edited` ones."""
         device = self.a.k.device
         gains = [(each.keys, each.factor) for each in all_of(Gain, edits)]
         biases = [(each.keys, each.amount) for each in all_of(Bias, edits)]
@@ -99,7 +99,7 @@ class KeySplit:
         return ExplicitKeys(index_of(keys, device), len(edited), gain, bias, self.a.bias)
 
     def _backend(self, keys: ExplicitKeys) -> Any:
-        """Return the module that computes explicit keys: Triton's, unless gradients are needed."""
+        """Return the module that attends to `keys`: Triton's, or torch's as for gradients."""
         given = [x for x in (*keys[2:], *(self.rest or ())) if x is not None]
         is_on_triton = self._on_triton and not needs_gradient(*given)
         return backends.get("cuda") if is_on_triton else explicit_keys
@@ -109,7 +109,7 @@ class KeySplit:
         others: Sequence[Callable[[Approximation], Correction]],
         audit: Callable[[Approximation], None] | None,
     ) -> None:
-        """Apply the kernel's correction and then the others to its result, and audit that."""
+        """Correct the sparse result by the kernel's own rule and `others`, then call `audit`."""
         assert self.attended is not None
         for respond in filter(None, [self.attended.correct, *others]):
             (out, lse), found = self._rest_or_empty(), self._approximation()
@@ -172,7 +172,7 @@ class KeySplit:
         return a.across_devices(total)
 
     def finish(self, edits: Sequence[Gain | Bias | Forbid]) -> Tensor:
-        """Apply the edits to the logits, merge the two parts, and return the output."""
+        """Edit the explicit logits, merge them with the kernel's result, and return the output."""
         a, self.edits = self.a, edits
         for row in {edit.row for edit in all_of(Forbid, edits)}:
             self._forbid(row, [edit for edit in all_of(Forbid, edits) if edit.row == row])
@@ -215,7 +215,10 @@ class KeySplit:
 
 @functools.lru_cache(maxsize=64)
 def _split_keys(edited: Positions, keys: int, whole: bool) -> tuple[slice, Positions]:
-    """Return the longer run of keys before or after the edited ones, and the unedited others."""
+    """Return a slice of keys for the kernel, and the unedited keys that lie outside it.
+
+    The slice is the longer run before or after the edited keys, or is empty if `whole` is set.
+    """
     before, after = range(min(edited)), range(max(edited) + 1, keys)
     rest = range(0) if whole else max(before, after, key=len)
     outside = {*range(rest.start), *range(rest.stop, keys)}
@@ -236,7 +239,10 @@ def _table(
     neutral: float,
     device: torch.device,
 ) -> Tensor | None:
-    """Join tables over a few keys each into one table over `keys`, or return None if none apply."""
+    """Combine (positions, values) `terms` into a tensor with a column for each of `keys`.
+
+    `join` merges values, and `neutral` fills gaps. Returns None if no term has any of the keys.
+    """
     tables = []
     for own, numbers in terms:
         if set(own).isdisjoint(keys):

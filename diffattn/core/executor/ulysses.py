@@ -81,7 +81,7 @@ class Ulysses:
         return torch.cat([*itertools.chain(*zip(*pieces, strict=True))], 2)
 
     def _exchange(self, parts: Sequence[Tensor], shapes: Sequence[Sequence[int]]) -> list[Tensor]:
-        """Send one part to each device, and receive one of the given shape from each."""
+        """Send one tensor to each device, and return those received, which have these `shapes`."""
         sent = torch.cat([part.flatten() for part in parts])
         sizes = [torch.Size(shape).numel() for shape in shapes]
         received = sent.new_empty(sum(sizes))

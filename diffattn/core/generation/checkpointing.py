@@ -64,7 +64,7 @@ class _Snapshot:
 
 
 class RecordedPass(Receiver):
-    """Stands for a generation in one forward pass with gradients, and in its recomputation."""
+    """Wraps a generation for one forward pass, so that checkpointing can replay its edits."""
 
     def __init__(self, generation: Generation) -> None:
         self._generation, self._is_checkpointed, self._has_ended = generation, False, False
@@ -97,7 +97,11 @@ class RecordedPass(Receiver):
         return now.attend(layer, attention, parallel_config)
 
     def end(self, output: Any, key: int, before_backward: Callable[..., None]) -> None:
-        """Leave this pass under `key` in each node of the output's graph, if it may be repeated."""
+        """If checkpointing may replay this pass, store it in the output's autograd nodes.
+
+        It goes under `key` in their metadata. `before_backward` then runs as the backward pass
+        begins.
+        """
         self._generation, self._has_ended = _silent_copy(self._generation), True
         nodes: list[Any] = [
             x.grad_fn for x in tensors_in(output) if x.grad_fn and self._is_checkpointed

@@ -80,7 +80,10 @@ class Generation(Receiver):
     def for_side_pass(
         self, owner: Placement, editor: Editor | None, batch: Batch, joined_by: Kinds
     ) -> "Generation":
-        """Return a copy for a side pass, edited by its owner and by the classes `joined_by`."""
+        """Return a copy of this generation for an extra forward pass that `owner` runs.
+
+        `editor` gives the owner's edits. Processors of the classes `joined_by` edit the pass too.
+        """
         side, own = copy.copy(self), {owner: editor} if editor else {}
         side.batch = batch
         if owner.processor.drawn_prompts():  # part of the picture, so every processor edits it
@@ -110,7 +113,7 @@ class Generation(Receiver):
                 )
 
     def require_words(self, used: Sequence[Branch]) -> None:
-        """Raise if a processor's word or guidance branch is missing. `used` are the branches."""
+        """Raise if a processor needs a word that no prompt has, or a branch not among `used`."""
         assert self.prompts is not None
         self.prompts.require_marks_are_read()
         texts = [text for each in self.stack.placements for text in each.processor.drawn_prompts()]
@@ -140,7 +143,7 @@ class Generation(Receiver):
                 self.prompts.require(word, [x for x in each.branches if x in self._used])
 
     def require_found(self, each: Placement, words: Sequence[Target], batch: Batch) -> None:
-        """Raise for a word that neither this pass nor a prompt has, unless it may be missing."""
+        """Raise for a word in no prompt, unless the processor defines `required_words` itself."""
         if self.prompts is None or each.processor.defines("required_words"):
             return
         known = self.logs[each].words
@@ -175,7 +178,7 @@ class Generation(Receiver):
         parts: tuple[Part, ...] | None,
         is_tile: bool = False,
     ) -> None:
-        """Work out the tokens, grid and rows of the forward pass that is about to run.
+        """Work out the token layout, grid and batch of the forward pass that is about to run.
 
         `parts` are the guidance branches of its batch, or None if they are unknown.
         """
@@ -210,7 +213,7 @@ class Generation(Receiver):
             self.timing.begin_evaluation(tensors_in(inputs)[0].device)
 
     def _batch(self, size: int, parts: tuple[Part, ...], rows: tuple[Row, ...] | None) -> Batch:
-        """Return the Batch for these rows: one object in all steps, which processors cache by."""
+        """Return the pass's Batch: the same object in every step, as processors cache by it."""
         repeat = 0
         if self.tokens.is_tile or parts == ("perturbed",):  # one step may have several of these
             repeat = self._repeats[self.step, size, parts] = (
@@ -220,7 +223,7 @@ class Generation(Receiver):
         return self._batches.setdefault((*shape, rows, repeat), Batch(*shape, self.prompts, rows))
 
     def _active(self, layer: Layer) -> list[Placement]:
-        """Return the processors that apply to the layer in this step and for these rows."""
+        """Return the processors that apply to the layer in this step and guidance branch."""
         self._not_yet_run = []
         if layer.kind != "cross" and skips_scores(layer.module):
             return []
@@ -236,7 +239,7 @@ class Generation(Receiver):
         return bool(self._active(layer))
 
     def may_skip(self, layer: Layer) -> bool:
-        """Return whether the layer may make no attention call, as perturbed or probed ones do."""
+        """Return whether the layer may skip attention, as in PAG or in an unregistered model."""
         if self._probed and not self._probed.failure:
             self.note("left alone the layers that make no attention call", layer)
             return True

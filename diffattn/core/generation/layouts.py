@@ -1,4 +1,4 @@
-"""Where the picture and the text lie in each attention call, from a description or a probe."""
+"""Where picture and text tokens lie in each attention call, by the model's Family or by trial."""
 
 import functools
 import math
@@ -21,7 +21,7 @@ DEEPEST_LEVEL = 7
 
 
 class Layout(NamedTuple):
-    """Says where one attention call has its tokens, once `order` is applied. See `Call`."""
+    """Holds the slices of a call's picture, reference and text tokens, after `order` is applied."""
 
     kind: Kind
     geometry: Geometry
@@ -34,7 +34,10 @@ class Layout(NamedTuple):
 def checked_probe(
     stack: Stack, model: Denoiser, inputs: Arguments, parts: Sequence[Part] | None
 ) -> ProbeResult:
-    """Probe a model that has no description, and raise if a processor needs more than it shows."""
+    """Return an unregistered model's token layout, inferred from trial forward passes.
+
+    Raises if a processor needs something that they did not reveal, such as where the text lies.
+    """
     own = set(model.modules())
     layers = [layer for layer in stack.layers if layer.module in own]
     probed = probe(model, layers, inputs)
@@ -54,7 +57,7 @@ def on_device(order: Order, device: torch.device) -> Order:
 def described_layout(
     layer: Layer, a: AttentionInputs, geometry: Geometry, tokens: Tokens
 ) -> Layout | None:
-    """Return a call's layout by its family's description, or None if it is not the main call."""
+    """Return a call's token layout from the model's Family, or None for a call not to be edited."""
     order, counts = tokens.order if layer.kind == "joint" else None, (a.q.shape[2], a.k.shape[2])
     if order and order.key_count == counts[1]:
         counts = (order.keys.shape[1],) * 2
@@ -94,7 +97,7 @@ def described_layout(
 def probed_layout(
     layer: Layer, a: AttentionInputs, geometry: Geometry, probed: ProbeResult
 ) -> Layout | None:
-    """Return a call's layout as the probe found it, or None if the picture is not in it."""
+    """Return a call's token layout as trial passes inferred it, or None if it has no picture."""
     queries, keys = a.q.shape[2], a.k.shape[2]
     if probed.failure:
         is_self = queries == keys and layer.kind == "self"
@@ -125,7 +128,7 @@ def _picture_queries_order(picture: range, keys: int, device: torch.device) -> O
 
 
 def _probed_geometry(seen: ProbedCall, geometry: Geometry) -> Geometry:
-    """Return a probed call's geometry. The configured one is preferred, for its training size."""
+    """Return an inferred call's Geometry. The config's is preferred, as it has a training size."""
     usual = _geometry_with(geometry, len(seen.queries))
     # Convolutions blur the changed cell, and leave nothing to check a UNet's levels by.
     if usual and (usual.grid == seen.grid or (seen.grid is None and seen.moved is None)):
@@ -136,7 +139,7 @@ def _probed_geometry(seen: ProbedCall, geometry: Geometry) -> Geometry:
 def _missing_from_probe(
     each: Placement, probed: ProbeResult, layers: Iterable[Layer], knows_rows: bool
 ) -> str | None:
-    """Return what the processor needs and the probe did not find in these layers, or None."""
+    """Return a message on what the processor needs and the inferred layout lacks, or None."""
     processor, paths = each.processor, {layer.path for layer in layers}
     needs_words = (
         each.rewrites or processor.required_words() or "self" not in processor.layer_kinds()

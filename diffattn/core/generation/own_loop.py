@@ -1,4 +1,4 @@
-"""Telling whether a pass of a bare denoiser goes on with the sample of the pass before it."""
+"""Telling whether a bare denoiser's forward pass continues the previous sample or starts anew."""
 
 import threading
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ class OwnLoop(threading.local):
         self._seen: dict[tuple[Branch, ...], tuple[int, list[Tensor]]] = {}  # step, and text
 
     def generation(self, stack: Stack, inputs: Arguments) -> Generation:
-        """Return the latest generation if these inputs are its sample's next, or else a new one."""
+        """Return the latest generation if these inputs continue its sample, or else a new one."""
         if self.position is None:
             return Generation(stack)
         (step, steps, branches), latest, rows = self.position, self._latest, inputs["latents"]
@@ -42,7 +42,7 @@ class OwnLoop(threading.local):
 
 
 def _detail(row: Tensor) -> Tensor:
-    """Return one row's latents without the means along their last two axes, which samples share."""
+    """Return one sample's latents centred on their last two axes, since means are often alike."""
     row = row.detach().float().squeeze()
     for axis in range(row.ndim)[-2:]:
         row = row - row.mean(axis, keepdim=True)

@@ -80,7 +80,7 @@ class Stack:
         ]
 
     def as_kind(self, layer: Layer, kind: Kind) -> Layer:
-        """Return the layer with the kind that a probe found, always as the same object."""
+        """Return the layer relabelled with this inferred attention `kind`, cached for reuse."""
         if kind == layer.kind:
             return layer
         return self._probed_layers.setdefault((layer, kind), replace(layer, kind=kind))
@@ -102,7 +102,7 @@ class Stack:
 
 
 def unmet_requirement(processor: Processor, layers: Sequence[Layer], family: Family) -> str | None:
-    """Return why the processor cannot work anywhere in this model, or None if it can."""
+    """Return a message on why the processor cannot work in this model, or None if it can."""
     name, kinds = type(processor).__name__, processor.layer_kinds()
     if not (family.is_guess or any(layer.kind in kinds for layer in layers)):
         return f"{lacks_kind(processor)}. {family.limits}".strip()

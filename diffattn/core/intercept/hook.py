@@ -21,7 +21,7 @@ _hooks: "weakref.WeakValueDictionary[int, AttentionHook]" = weakref.WeakValueDic
 
 
 class Receiver:
-    """Takes the attention calls that hooks intercept. A `Generation` is one, and so is a probe."""
+    """Receives intercepted attention calls, to edit them or to infer a model's token layout."""
 
     def attend(self, layer: Layer, attention: AttentionInputs, parallel_config: Any) -> Tensor:
         """Return the result of one attention call: (batch, heads, queries, dim)."""
@@ -66,7 +66,7 @@ class GenerationSlot(threading.local):
 
 
 class _Route(threading.local):
-    """Says to which slot this thread's calls of a layer go, and as which Layer of its stack."""
+    """Holds, per thread, a hooked layer and the GenerationSlot that gets its attention calls."""
 
     def __init__(self, layer: Layer, slot: GenerationSlot | None) -> None:
         self.layer, self.slot = layer, slot
@@ -122,7 +122,10 @@ class ProcessorCall:
     attention_calls: int = 0
 
     def count(self) -> tuple[bool, int | None]:
-        """Count one attention call. Return whether to edit it, and its row if it has only one."""
+        """Count one attention call, and return (whether to edit it, its batch row or None).
+
+        The row is given only where the model makes a separate call for each row of the batch.
+        """
         number, self.attention_calls = self.attention_calls, self.attention_calls + 1
         if self.hook.main_call is None:
             return True, number

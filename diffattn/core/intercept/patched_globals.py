@@ -10,9 +10,9 @@ import torch
 
 
 class PatchedCopies:
-    """Makes copies of classes in which every global of their methods has gone through `swap`.
+    """Copies classes so that their methods see `swap(value)` in place of each global value.
 
-    Only the functions of modules whose globals are `wanted` are copied.
+    A function is copied only if `wanted` returns True for its module's globals.
     """
 
     def __init__(

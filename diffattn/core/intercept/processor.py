@@ -52,7 +52,7 @@ class Intercepted:
 
 
 def stock_copy(stock: object) -> Any:
-    """Warn, and return the `__reduce_ex__` value that makes a copy or a pickle one of `stock`."""
+    """Warn, and return a `__reduce_ex__` value by which copying or pickling gives `stock`."""
     warnings.warn(
         "A copy or a pickle of an attached model is the stock model, without diffattn's "
         "processors. Attach them to the copy too.",
@@ -77,7 +77,10 @@ def intercepted(stock: Any, hook: AttentionHook) -> Intercepted:
 def routed(
     layers: Iterable[Layer], main_call: Callable[[Any], int | None], slot: GenerationSlot
 ) -> Iterator[None]:
-    """Send this thread's attention in these layers to the slot, and wrap them if nobody has."""
+    """Within this context, send this thread's attention in `layers` to the slot's generation.
+
+    Unwrapped layers are wrapped meanwhile. `main_call(module)` says which of their calls to edit.
+    """
     undo = contextlib.ExitStack()
     try:
         with INSTALLING:

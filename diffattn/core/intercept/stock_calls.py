@@ -26,7 +26,7 @@ class CatchSDPA(TorchFunctionMode):
 
 
 def swap(value: Any) -> Any:
-    """Return the replacement for one global of a module, or the value itself if it needs none."""
+    """Return an intercepting stand-in for an attention function or its module, else `value`."""
     if value is F.scaled_dot_product_attention:
         return _sdpa
     if value is attention_dispatch.dispatch_attention_fn:

@@ -1,1 +1,1 @@
-"""Finding the picture and the text in the attention of a model that has no description."""
+"""Finding the picture's and the text's tokens in a model that has no registered Family."""

@@ -1,7 +1,7 @@
 """Inferring where an unknown model keeps its picture and its text among the tokens.
 
-The probe changes the latents, two words and one cell of the latents in turn, and looks at which
-queries and keys move.
+The "probe" is a few trial passes, which perturb in turn all latents, one latent cell and two words,
+and look at which queries and keys change.
 """
 
 import weakref
@@ -43,7 +43,7 @@ class ProbedCall:
 
 @dataclass(frozen=True)
 class ProbeResult:
-    """Holds what the probe found in each attention call, or why it failed."""
+    """Holds each attention call's token layout as trial passes inferred it, or why they failed."""
 
     calls: dict[CallShape, ProbedCall | None] = field(
         default_factory=dict
@@ -75,7 +75,7 @@ _probed: "weakref.WeakKeyDictionary[Any, dict[object, ProbeResult]]" = weakref.W
 
 
 def probe(model: Denoiser, layers: Sequence[Layer], inputs: Arguments) -> ProbeResult:
-    """Return the layout of each attention call. A new shape of inputs costs four cheap passes."""
+    """Infer each attention call's token layout from four trial passes, cached by input shape."""
     if failure := _reason_not_to_probe(model, layers, inputs):
         return ProbeResult(failure=failure)
     name, known = changes.text_name(inputs), _probed.setdefault(model, {})
@@ -165,7 +165,7 @@ def _moves(before: Tensor, after: Tensor) -> Tensor:
 
 
 def _moved(before: Tensor, after: Tensor) -> range | None:
-    """Return the tokens that moved, or None unless they are one range that all rows share."""
+    """Return the range of changed tokens, or None if it has gaps or varies across the batch."""
     moves = _moves(before, after)
     moved = moves > STILL * moves.max()
     places = moved[0].nonzero()[:, 0].tolist()
@@ -176,7 +176,11 @@ def _moved(before: Tensor, after: Tensor) -> range | None:
 def _text_keys(
     base: QKSample, changed: QKSample, picture: range, ends: Sequence[Any], length: int
 ) -> range | None:
-    """Return the text's keys: empty if no key moved, and None if not just the two words' moved."""
+    """Return the range of the text's keys, from which keys differ after two words were changed.
+
+    `ends` holds those words' positions in each prompt. The range is empty if no key differs, and
+    the result is None if other keys than those two do.
+    """
     moves = _moves(base.k, changed.k)
     moves[:, picture.start : picture.stop] = 0
     if not moves.max() > CLEAR * base.k.norm(dim=2).median():
@@ -205,13 +209,13 @@ def _classify(base: QKSample, queries: range, keys: range, text: range) -> Probe
 
 
 def _common(a: ProbedCall | None, b: ProbedCall | None) -> ProbedCall | None:
-    """Return what is true of both of a layer's two calls of one shape, or None."""
+    """Merge two calls' layouts into plain self-attention, or None if their pictures differ."""
     if a and b and (a.queries, a.keys) == (b.queries, b.keys) and a.keys:
         return ProbedCall("self", a.queries, a.keys, range(0), a.grid, None)
     return None
 
 
 def _grid(inputs: Arguments, moves: Tensor) -> Grid | None:
-    """Return the only grid that puts the changed cell in the token that moved most, or None."""
+    """Return the one grid that puts the perturbed latent cell at the peak of `moves`, or None."""
     fitting = {grid for grid, token in changes.grids(inputs, len(moves)) if token == moves.argmax()}
     return fitting.pop() if len(fitting) == 1 and moves.any() else None

@@ -1,4 +1,4 @@
-"""Guessing text and grid from an unknown denoiser's inputs, and changing those for a probe."""
+"""Guessing text and grid from an unknown denoiser's inputs, and perturbing those inputs."""
 
 import itertools
 import math
@@ -44,7 +44,7 @@ def text_rows(inputs: Arguments, name: str) -> list[Tensor]:
 
 
 def text_ends(inputs: Arguments, name: str) -> tuple[tuple[int, int] | None, ...]:
-    """Return each row's first and last token that is not padding, or None if it has not two."""
+    """Return each prompt's first and last non-padding position, or None if it has under two."""
     rows, ends = text_rows(inputs, name), list[tuple[int, int] | None]()
     shape = (len(rows), len(rows[0]))
     masks = (x for key, x in inputs.items() if "mask" in key and isinstance(x, Tensor) and x.ndim)
@@ -57,7 +57,7 @@ def text_ends(inputs: Arguments, name: str) -> tuple[tuple[int, int] | None, ...
 
 
 def with_two_words_changed(inputs: Arguments, name: str) -> Arguments:
-    """Return the inputs with noise added to the first token and taken from the last.
+    """Return the inputs with noise added to the text's first token and subtracted from its last.
 
     The text's mean stays the same, because a model may add it to every token.
     """
@@ -82,7 +82,7 @@ def with_one_cell_changed(inputs: Arguments) -> Arguments:
 
 
 def grids(inputs: Arguments, tokens: int) -> Iterator[tuple[Grid, int]]:
-    """Yield each grid that this many tokens may form, with the token that has the changed cell."""
+    """Yield each grid that fits `tokens`, and the index in it of the perturbed latent cell."""
     row = inputs["latents"][0]
     cell = _cell(row)
     if row.ndim == 2 and (grid := stated_grid(inputs)) and math.prod(grid) == tokens:

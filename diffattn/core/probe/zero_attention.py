@@ -29,7 +29,10 @@ class QKSample(NamedTuple):
 
 
 def sample_attention(model: Denoiser, layers: Sequence[Layer], inputs: Arguments) -> list[QKSample]:
-    """Run the model, and return a sample of each attention call. No state is changed."""
+    """Run the model with attention giving zeros, and return each call's projected q and k.
+
+    No state is changed.
+    """
     sampler, keywords = _Sampler(), map_tensors(torch.clone, keywords_of(model, inputs))
     gpus = {x.device for x in tensors_in(keywords) if x.is_cuda}
     slot = GenerationSlot()

@@ -1,1 +1,1 @@
-"""Counting steps, the hooks around the denoiser and the scheduler, and side passes."""
+"""Counting steps, hooking the denoiser and the scheduler, and running extra forward passes."""

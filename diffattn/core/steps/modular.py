@@ -31,7 +31,7 @@ def modular_arguments(pipe: Pipeline, given: Mapping[str, Any]) -> dict[str, Any
 def modular_keywords(
     pipe: Pipeline, given: Mapping[str, Any], arguments: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """Return the call's keywords, with the prompts as they now stand in `arguments`."""
+    """Return the keywords of the `given` call, with its prompts replaced from `arguments`."""
     known = pipe.default_call_parameters
     prompts = {k: x for k, x in arguments.items() if PROMPT_ARGUMENT.fullmatch(k) and k in known}
     return {k: x for k, x in given["kwargs"].items() if not PROMPT_ARGUMENT.fullmatch(k)} | {

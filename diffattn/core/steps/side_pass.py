@@ -25,12 +25,12 @@ from diffattn.timing import Stopwatch
 
 
 class _StopPass(Exception):
-    """Ends a side pass early, after the last layer that is watched."""
+    """Ends an extra forward pass early, after the last layer that its processor needs."""
 
 
 @dataclass(frozen=True)
 class PipelineEvaluation(Evaluation):
-    """Implements the `Evaluation` that step hooks get, and runs one processor's side passes."""
+    """Implements the `Evaluation` that step hooks get, and runs their extra forward passes."""
 
     _generation: Generation
     _placement: Placement

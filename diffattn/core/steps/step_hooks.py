@@ -87,7 +87,7 @@ class StepHooks:
         return self._inputs.arguments
 
     def _predict(self, args: Any, kwargs: Any, output: Any) -> Any:
-        """Return the denoiser's output after each `add_guidance` and `change_prediction`."""
+        """Return the denoiser's output as changed by the processors' prediction hooks."""
         if not any(map(self._due, ON_PREDICTIONS)):
             return output
         geometry, family = self._inputs.geometry, self._inputs.geometry.family
@@ -112,7 +112,7 @@ class StepHooks:
         return output
 
     def step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Run the scheduler's step on the latents from `before_step`, then each `after_step`."""
+        """Run the scheduler's step, with the processors' changes to latents before and after it."""
         assert self._schedule is not None
         family, size = self._given.geometry.family, self._given.geometry.latent_size
         bound = inspect.signature(self._scheduler.step).bind(*args, **kwargs)
@@ -183,7 +183,7 @@ class StepHooks:
             return result
 
     def _apply_shift(self) -> None:
-        """Give the change from `before_step` to a step's later passes, such as the negative one."""
+        """Apply `before_step`'s change of latents in the step's later forward passes too."""
         if self._shift is not None:
             self._inputs = self._inputs.with_latents(self._denoiser_latents() + self._shift)
 
@@ -191,7 +191,7 @@ class StepHooks:
         return self._given.latents[: self._given.batch.outputs]
 
     def _as_grid(self, sample: Tensor) -> Tensor:
-        """Return the scheduler's latents as a grid, or raise if the denoiser saw other ones."""
+        """Return `sample` as (outputs, channels, *grid). Raise unless the denoiser saw it too."""
         seen, geometry = self._denoiser_latents(), self._given.geometry
         if sample.numel() == seen.numel():
             grid = geometry.family.to_grid(sample, geometry.latent_size).float()

@@ -41,7 +41,7 @@ class TextChanges:
     def apply(
         self, inputs: Arguments, batch: Batch, geometry: Geometry, step: int, steps: int
     ) -> tuple[Arguments, Batch]:
-        """Return the denoiser's inputs and their batch, with the text of this step."""
+        """Return the inputs and Batch with this step's scheduled prompts and weights applied."""
         family, now = self._family, self._prompts.at(step, steps)
         inputs = family.uncached(inputs)
         if now.texts() != self._prompts.texts():
@@ -88,7 +88,7 @@ class TextChanges:
     def _keep_empty_rows(
         self, text: dict[str, Tensor], inputs: Arguments, rows: Sequence[Row]
     ) -> None:
-        """Keep what the pipeline gave for empty prompts: zeros, or a text of its own."""
+        """For empty prompts, copy the pipeline's own embeddings from `inputs` into `text`."""
         prompts = [self._prompts.prompt(row.branch, row.prompt) for row in rows]
         empty = [n for n, each in enumerate(prompts) if not (each.text or each.at)]
         known = {**inputs, **(inputs.get("added_cond_kwargs") or {})}

@@ -113,7 +113,7 @@ class StepTracker:
         return drawn
 
     def _is_tile(self, latents: Any) -> bool:
-        """Return whether the latents are a crop of those that the pipeline drew."""
+        """Return whether the latents are a crop of those from the pipeline's `prepare_latents`."""
         shape, whole = getattr(latents, "shape", ()), self._whole
         if len(shape) != len(whole) or len(shape) < 3:
             return False

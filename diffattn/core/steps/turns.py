@@ -1,4 +1,4 @@
-"""Making threads take turns at what they cannot share."""
+"""Locks for threads that share a scheduler, a tokenizer or torch's global random state."""
 
 import contextlib
 import functools
@@ -25,7 +25,7 @@ def lock_of(shared: Any) -> "threading.RLock":
 
 @contextlib.contextmanager
 def beside_others(pipe: Pipeline) -> Iterator[None]:
-    """Let a pipeline run beside others, but take turns at a scheduler or a tokenizer they share."""
+    """Count a pipeline call as running, and lock its scheduler and tokenizers against others."""
     thread = threading.get_ident()
     with contextlib.ExitStack() as undo:
         with contextlib.nullcontext() if thread in _generating else _entrance, _left:
