@@ -186,10 +186,7 @@ class QwenImage(Packed, TwoCallGuidance):
 
 
 class QwenImage21(PictureLast, TwoCallGuidance):
-    """Describes Qwen-Image 2.1, whose text includes the reference images and is attended once.
-
-    The text attends to itself causally.
-    """
+    """Describes Qwen-Image 2.1. Its text, reference images included, attends causally and once."""
 
     denoiser = "QwenImage21Transformer2DModel"
     text = ((TracedStream(),),)
