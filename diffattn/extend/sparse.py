@@ -1,4 +1,4 @@
-"""The base class of sparse methods, and an attention call as such a method sees it."""
+"""The base class of sparse methods, and SparseCall, which describes one attention call to them."""
 
 import functools
 import math
@@ -40,7 +40,7 @@ class State(dict[Any, Any]):
     """Holds whatever a sparse method keeps during one generation."""
 
     def once(self, key: object, make: Callable[[], Any]) -> Any:
-        """Return the value under `key`, which `make()` gives on first use."""
+        """Return the value stored under `key`, first storing `make()` there if it is missing."""
         if key not in self:
             self[key] = make()
         return self[key]
@@ -92,7 +92,10 @@ class Sparse(Processor):
         return State()
 
     def sparse_call(self, call: Call, feature: str = "") -> "SparseCall | None":
-        """Return the call's grid, block sizes and backend, or None if it is to stay dense."""
+        """Return a SparseCall (grid, block sizes, backend), or None if the call stays dense.
+
+        `feature` names what the Triton self-check must also test, in place of `self.feature`.
+        """
         a, (grid, picture) = call.attention, picture_of(call)
         if reason := self._reason_to_stay_dense(call, math.prod(grid)):
             call.log.note(f"dense {reason}")
@@ -168,7 +171,7 @@ class Blockwise(Sparse):
 
 
 def picture_of(call: Call) -> tuple[Grid, slice]:
-    """Return the grid and slice of the tokens to approximate. Reference pictures add whole rows."""
+    """Return the grid and slice of the tokens to approximate. Reference images add grid rows."""
     frames, height, width = call.geometry.grid
     references = call.references.stop - call.references.start
     grid = (frames, height + (references // width if frames == 1 else 0), width)
@@ -176,7 +179,7 @@ def picture_of(call: Call) -> tuple[Grid, slice]:
 
 
 def exact_attention(a: AttentionInputs, q: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the dense output and log-sum-exp of some queries of a call that is run sparsely."""
+    """Return the output and log-sum-exp of dense attention from `q` to all keys in `a`."""
     bias = None if a.bias is None else a.bias[:, :, :1]  # it only marks padding
     return dense_attention(q, a.k, a.v, bias, a.scale)
 
@@ -204,7 +207,7 @@ class SparseCall:
 
     @functools.cached_property
     def others(self) -> list[int]:
-        """List the tokens outside the picture, which stay exact."""
+        """List the indices of the tokens outside the picture, which are never approximated."""
         tokens = self.call.attention.q.shape[2]
         return [*range(self.picture.start), *range(self.picture.stop, tokens)]
 
@@ -214,7 +217,10 @@ class SparseCall:
         return torch.cat([before, after], dim)
 
     def blocks(self, order: Tensor | None = None) -> Tensor:
-        """Cut the picture's tokens, in `order` or in tiles, into (batch, heads, blocks, size)."""
+        """Return the picture's token indices in blocks: (batch, heads, blocks, size).
+
+        `order` is a permutation of the tokens. By default each block is a tile of the grid.
+        """
         q = self.call.attention.q
         order = cached_tile_order(self.grid, self.block_size, q.device) if order is None else order
         return into_blocks(order.to(q.device), self.block_size).expand(*q.shape[:2], -1, -1)
@@ -232,7 +238,10 @@ class SparseCall:
         exact: Tensor,
         filter: Filter | None = None,
     ) -> Attended:
-        """Attend within the pairs of these blocks that the boolean table `exact` marks."""
+        """Return attention over only the block pairs where the boolean table `exact` is True.
+
+        `filter` can leave out single query-key pairs inside those blocks.
+        """
         pairs = (blocks, blocks, exact.expand(*blocks.shape[:3], -1), *(filter or Filter()))
         out, lse = operators.masked_attention(
             q, k, v, *pairs, self.scale, self.backend, self.precision
@@ -243,7 +252,11 @@ class SparseCall:
     def kernel(
         self, run: Run, name: str = "", is_general: bool = True, on_check: OnCheck | None = None
     ) -> Iterator[Kernel]:
-        """Yield the Kernel for `run`, unless Triton failed and dense attention beats torch's."""
+        """Yield a Kernel edit that replaces the model's attention with the function `run`.
+
+        If Triton failed its self-check and `run` is no faster than dense attention, yield nothing.
+        `on_check` receives each measured error, with one number per row of the batch.
+        """
         if self.failure:
             a = self.call.attention
             wins = self.call.state.once(("beats dense", a.q.shape), lambda: _beats_dense(run, a))

@@ -1,4 +1,4 @@
-"""Fitting settings to a model: tune, calibrate, distil and profile, and the samples they share."""
+"""Fitting settings to a model (tune, calibrate, distil, profile), and scoring outputs by PSNR."""
 
 from collections.abc import Callable, Sequence
 
@@ -19,5 +19,5 @@ def psnrs(outputs: Sequence[Tensor], dense: Sequence[Tensor]) -> Tensor:
 
 
 def psnr(outputs: Sequence[Tensor], dense: Sequence[Tensor]) -> float:
-    """Return the mean PSNR of all outputs."""
+    """Return the mean PSNR of the outputs against those of dense attention, in decibels."""
     return psnrs(outputs, dense).mean().item()

@@ -38,7 +38,7 @@ class _ThresholdRecorder(Processor):
 
 
 def calibrate(samples: Iterable[Sample], method: Calibrated, density: float) -> LayerTensors:
-    """Return each layer's, step's and head's mean threshold that gives this density."""
+    """Return the thresholds at which `method` keeps this density: (steps, heads) per layer."""
     if not 0 < density < 1:
         raise SettingError(f"The density must lie between 0 and 1, not {density}.")
     always = changed(method, warmup_steps=0, warmup_layers=0)

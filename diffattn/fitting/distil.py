@@ -48,7 +48,7 @@ def distil(
     updates: int = 400,
     learning_rate: float = 0.003,
 ) -> Distilled:
-    """Train a method's weights to match the dense denoiser, and return them with the errors.
+    """Train a method to match the dense denoiser. Return its weights and error before and after.
 
     Each process records and learns from its share of the samples.
     """

@@ -30,7 +30,7 @@ class Profile:
     gains: Tensor  # (tasks, heads): the score with one head steered, less that with none
 
     def best(self, count: int, by: Literal["mean", "agreement"] = "mean") -> dict[str, list[int]]:
-        """Return the best `count` heads, as a table by layer that `heads=` accepts.
+        """Return the best `count` heads as {layer name: head numbers}, for a `heads=` setting.
 
         "mean" ranks by the mean gain. "agreement" is PASTA's intersection of each task's k best
         heads, for the least k that gives enough; it suits tasks whose scores have different units.
@@ -48,9 +48,9 @@ class Profile:
 def profile_heads(pipe: Pipeline, tasks: Iterable[Task]) -> Profile:
     """Score each task with one head steered at a time, and return every head's gain.
 
-    A task is a processor, whose `layers` and `heads` limit the search, and a score. That is a
-    function which generates from fixed seeds with the processors that it is given, and returns a
-    number. Higher is better.
+    A task is a (processor, score) pair. Only the layers and heads that the processor selects are
+    searched. The score is a function that generates from fixed seeds with the processors that it
+    is given, and returns a number. Higher is better.
     """
     tasks = list(tasks)
     searched = {heads_of(pipe, steering) for steering, _ in tasks}
@@ -73,7 +73,7 @@ def profile_heads(pipe: Pipeline, tasks: Iterable[Task]) -> Profile:
 
 
 def likeness(sample: Sample, steering: Processor) -> Score:
-    """Return a score of how far an output has moved towards the one with all heads steered.
+    """Return a function that scores how far an output moved towards that with all heads steered.
 
     The score is the projection on the line between the two: 0 unsteered, and 1 with all heads.
     """

@@ -40,13 +40,13 @@ class Measurement(NamedTuple):
 
 @dataclass
 class Findings:
-    """Collects every candidate's measurements in one layer and range of steps."""
+    """Collects the measurements of every candidate method in one layer and range of steps."""
 
     calls: int = 0  # in all generations
     outcomes: dict[int | None, list[Measurement]] = field(default_factory=lambda: defaultdict(list))
 
     def total(self, candidate: int | None) -> Measurement:
-        """Estimate the sum over all calls, for a candidate's number or for None, meaning dense."""
+        """Estimate a candidate's error, time and work, summed over all calls. None is dense."""
         errors, seconds, work = zip(*self.outcomes[candidate], strict=True)
         each = (statistics.fmean(errors), statistics.median(seconds), statistics.fmean(work))
         return Measurement(*(self.calls * x for x in each))
@@ -108,7 +108,11 @@ def _timed(work: Callable[[], Any], like: Tensor, is_new: bool) -> tuple[Any, fl
 def survey(
     samples: Iterable[Sample], candidates: Sequence[Sparse], phases: int
 ) -> tuple[dict[Cell, Findings], list[Tensor]]:
-    """Measure every candidate in every layer, and return the findings and the dense outputs."""
+    """Generate densely, measuring each candidate method's error and cost in every layer.
+
+    Return the measurements by layer and by range of steps, of which there are `phases`, and each
+    sample's output.
+    """
     # Unchecked, a candidate keeps its density in every layer.
     unchecked = [changed(each, check_rows=0) for each in candidates]
     surveyor = _Surveyor(candidates=unchecked, phases=phases)

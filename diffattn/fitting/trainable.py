@@ -21,9 +21,9 @@ _OTHER_MODEL = "The checkpoint to go on from is for another model. Drop it."
 class Trainable(nn.Module):
     """Holds what a method such as SLA learns as parameters. Attach `.method` to train them.
 
-    `forward` runs the denoiser of `target`, a denoiser or a pipeline, at the largest size that
+    `target` is a denoiser or a pipeline. `forward` must run the denoiser at the largest size that
     training will use. It is called once, without gradients, and each layer that runs sparsely then
-    gets float32 parameters. They start from the method's `checkpoint` if it has one.
+    gets float32 parameters. They start from `method.checkpoint` if that is set.
     """
 
     def __init__(self, method: Learned, target: Any, forward: Callable[[], object]) -> None:

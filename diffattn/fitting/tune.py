@@ -1,8 +1,9 @@
 """Choosing a sparse method and a density for each layer and range of steps.
 
-The loss at the end of a run is modelled as Σ w_phase · u_layer · (the attention's own error²), with
-w and u measured by making one phase, or one group of layers, sparse at a time. Cells then go
-sparser in the order of least loss per saving, and whole generations decide where to stop.
+The loss at the end of a run is modelled as Σ w_phase · u_layer · (the attention's own error²),
+where a phase is a range of steps. w and u are measured by making one phase, or one group of layers,
+sparse at a time. Each (layer, phase), called a cell, is then made sparser in the order of least
+loss per saving, and whole generations decide where to stop.
 """
 
 import bisect
@@ -68,9 +69,10 @@ class Tuner:
         self.weights = self._sensitivities()
 
     def meet(self, goal: Goal, value: float, checks: Sequence[Sample]) -> Tuned:
-        """Find the most faithful choice for a speed-up or a density.
+        """Return the processors that reach `value` for this goal, with their PSNR and speed-up.
 
-        For a PSNR, find the cheapest choice with which every one of the checks reaches it.
+        For a speed-up or a density they are the closest to dense attention. For a PSNR they are the
+        cheapest with which every generation in `checks` reaches it.
         """
         if goal == "density":
             path = [self.at_density(value)]
@@ -122,7 +124,7 @@ class Tuner:
         return work[0] / work[1]
 
     def processors(self, choices: Choices) -> list[Processor]:
-        """Turn choices into processors, merging adjacent phases that have the same layers."""
+        """Return processors for the chosen methods, merging adjacent step ranges that agree."""
         layers: dict[tuple[int, int], list[str]] = defaultdict(list)
         for cell in filter(choices.__contains__, self.cells):
             layers[choices[cell], cell.phase].append(cell.layer)
@@ -156,7 +158,7 @@ class Tuner:
         return weights
 
     def _path(self, cost: str) -> list[Choices]:
-        """Return choices from all dense to the cheapest, each one cell sparser than the last."""
+        """Return choices from dense to cheapest, each sparser in one layer and range of steps."""
         totals = {
             cell: {number: found.total(number) for number in found.outcomes}
             for cell, found in self.cells.items()
@@ -188,7 +190,7 @@ class Tuner:
 
 
 def _lower_hull(totals: dict[int | None, Measurement], cost: str) -> list[tuple[float, int]]:
-    """Return (error added per cost saved, candidate) along the lower convex hull."""
+    """Return (error added per cost saved, candidate) along the lower hull of error against cost."""
     best: dict[float, int] = {}  # by the cost saved
     for number in sorted(totals, key=lambda n: totals[n].error):
         saved = getattr(totals[None], cost) - getattr(totals[number], cost)

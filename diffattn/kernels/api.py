@@ -25,7 +25,7 @@ def block_sparse_attention(
     backend: str | None = None,
     precision: str = "full",
 ) -> Any:
-    """Compute softmax attention over only the pairs of blocks that `block_mask` marks.
+    """Return softmax attention over only the pairs of blocks where `block_mask` is True.
 
     Args:
         q, k, v: (batch, heads, tokens, dim), with any strides and a head size up to 256.
@@ -33,7 +33,7 @@ def block_sparse_attention(
         block_size: tokens per block, or a (query, key) pair. The last block may be short.
         scale: the factor on q·k; dim ** -0.5 by default.
         key_mask: bool (batch, keys); False hides a key.
-        return_lse: also return the log of each row's denominator, float32 (batch, heads, queries).
+        return_lse: also return each query's log-sum-exp of logits, float32 (batch, heads, queries).
         backend: "cuda", "cpu" or "torch"; by default the fastest that works.
         precision: "int8" multiplies q and k in 8 bits. That is meant for speed on a GPU; the
             other backends give the same numbers, and are no faster for it.
@@ -76,19 +76,19 @@ def piecewise_attention(
     adaptive: bool = True,
     return_density: bool = False,
 ) -> Any:
-    """Attend exactly to the most important key blocks, and approximate all the others.
+    """Return attention that is exact for the most important key blocks, and approximate elsewhere.
 
     Args:
-        density: the share of block pairs that is exact, as a mean over the heads. 1 gives dense
-            attention. A tensor of shape (batch,) gives each row of the batch its own.
-        tolerance: the relative error to hold in each row of the batch, over all its heads, at the
-            lowest density that does. It replaces `density`, and is checked on sampled queries.
-        grid: (frames, height, width) or (height, width) of the picture's tokens, which then start
-            out in tiles. It covers all tokens, or all but the exact ones.
+        density: the share of block pairs that get full attention, as a mean over the heads. 1 gives
+            dense attention. A tensor of shape (batch,) gives each row of the batch its own density.
+        tolerance: the relative error allowed in each row of the batch, over all its heads. The
+            lowest density that meets it on sampled queries is used in place of `density`.
+        grid: (frames, height, width) or (height, width) of the picture's tokens, so that blocks
+            start as tiles. It covers all tokens, or all but `exact_keys` and `exact_queries`.
         variant: "grouped" forms blocks by content, spends the budget where the error would be
-            largest, and fits the approximation to one exact row per block. "pisa" is PISA as
-            published, and "pisa-bias" adds its covariance term to the ranking.
-        block_size: tokens per block, or a (query, key) pair. By default it follows the length.
+            largest, and fits the approximation to each block's mean query. "pisa" is PISA (arXiv
+            2602.01077), and "pisa-bias" adds its covariance term to the ranking.
+        block_size: tokens per block, or a (query, key) pair. The default grows with the length.
         exact_keys, exact_queries: tokens that are never approximated, such as text: a slice, a
             list of positions or a boolean mask. They do not count towards the density.
         groups: a dict in which "grouped" keeps its blocks. Passing it again, for the same layer at

@@ -13,7 +13,7 @@ from diffattn.kernels.dense import softmax_with_lse, widen
 
 
 class ExplicitKeys(NamedTuple):
-    """Lists keys with explicit logits. The first `edited` have a column in `gain` and `bias`."""
+    """Lists keys whose logits are formed in full. `gain` and `bias` cover the first `edited`."""
 
     positions: Tensor  # (keys,), in k
     edited: int = 0
@@ -63,7 +63,7 @@ def merge(
     rest: tuple[Tensor, Tensor] | None,
     scale: float,
 ) -> tuple[Tensor, Tensor]:
-    """Return output and log-sum-exp over all keys, given as `rest` those outside `keys`."""
+    """Return output and log-sum-exp over all keys. `rest` is that pair for those outside `keys`."""
     p, lse = _softmax(q, k, keys, rest and rest[1], scale)
     p = p.to(rest[0].dtype if rest else v.dtype)
     own = p[..., 1:] @ v[:, :, keys.positions].to(p.dtype)

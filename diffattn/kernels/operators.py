@@ -41,7 +41,7 @@ class PiecewiseArguments(NamedTuple):
     precision: str
 
     def plan(self) -> Plan:
-        """Choose the exact pairs of blocks, and approximate the others."""
+        """Return a Plan of which block pairs get full attention, and stand-ins for the rest."""
         density = self.density if self.densities is None else self.densities
         sparsity = Sparsity(self.variant, density, self.text_blocks, self.tolerance)
         return plan_piecewise(
@@ -100,7 +100,7 @@ def _attend(a: PiecewiseArguments | MaskedArguments) -> tuple[Tensor, Tensor, Pl
 def _exact_gradients(
     a: PiecewiseArguments | MaskedArguments, plan: Plan, upstream: Sequence[Tensor]
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the exact pairs' share of dq, dk and dv, given (d_out, d_lse, out, lse)."""
+    """Return dq, dk, dv through fully computed blocks. `upstream` is (d_out, d_lse, out, lse)."""
     (d_out, d_lse, out, lse), sizes = upstream, (a.queries.shape[3], a.keys.shape[3])
     backend = backends.get(backends.choose(a.backend, a.q, a.v, sizes, "gradients")[0])
     delta = (d_out.float() * out).sum(-1) - d_lse
@@ -110,7 +110,7 @@ def _exact_gradients(
 
 @_operator("piecewise_attention", PiecewiseArguments, "(Tensor, Tensor, Tensor, Tensor)")
 def piecewise_attention(*arguments: Any) -> tuple[Tensor, ...]:
-    """Return the output, the log-sum-exp, each head's density and the table of exact pairs."""
+    """Return the output, log-sum-exp, each head's density and the mask of fully computed blocks."""
     out, lse, plan = _attend(PiecewiseArguments(*arguments))
     densities = lse.new_ones(lse.shape[:2]) if plan.densities is None else plan.densities
     return out, lse, densities, plan.exact.contiguous()
@@ -124,7 +124,7 @@ def _(q: Tensor, k: Tensor, v: Tensor, queries: Tensor, keys: Tensor, *_: Any) -
 
 @_operator("piecewise_attention_backward", PiecewiseArguments, "Tensor[]", "Tensor[] upstream")
 def _piecewise_gradients(upstream: list[Tensor], *arguments: Any) -> list[Tensor]:
-    """Return dq, dk and dv on the forward pass's exact pairs, straight through any rounding."""
+    """Return dq, dk and dv for the forward pass's choice of blocks, ignoring any int8 rounding."""
     a = PiecewiseArguments(*arguments)
     plan, how = Plan(a.queries, a.keys, upstream[4]), Sparsity(a.variant, a.density, a.text_blocks)
     if a.precision != "full":  # or the probabilities would not sum to 1
@@ -157,9 +157,9 @@ piecewise_attention.register_autograd(_piecewise_backward, setup_context=_save_p
 
 @_operator("masked_attention", MaskedArguments, "(Tensor, Tensor)")
 def masked_attention(*arguments: Any) -> tuple[Tensor, Tensor]:
-    """Return the output and log-sum-exp of attention within the exact pairs of blocks.
+    """Return the output and log-sum-exp of attention over only the chosen pairs of blocks.
 
-    A filter cannot be combined with 8 bits.
+    The arguments are the fields of MaskedArguments. Those of a Filter cannot be used with int8.
     """
     return _attend(MaskedArguments(*arguments))[:2]
 
@@ -171,7 +171,7 @@ def _(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
 
 @_operator("masked_attention_backward", MaskedArguments, "Tensor[]", "Tensor[] upstream")
 def _masked_gradients(upstream: list[Tensor], *arguments: Any) -> list[Tensor]:
-    """Return the gradients of q, k, v and any substitute. They pass straight through rounding."""
+    """Return the gradients of q, k, v and any `Filter.substitute`, ignoring any int8 rounding."""
     a = MaskedArguments(*arguments)
     plan, inputs = a.plan(), [x for x in (*a[:3], a.substitute) if x is not None]
 
@@ -218,7 +218,7 @@ def group(
     backend: str,
     measure: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """Return the token orders of queries and of keys that `grouping.by_content` describes."""
+    """Return `queries` and `keys` (token indices) permuted so that similar ones share a block."""
     chosen, problem = backends.get(backend), (q, k, queries, keys, (block_size[0], block_size[1]))
     with torch.autocast(q.device.type, enabled=False):
         if hasattr(chosen, "by_content"):
@@ -246,7 +246,7 @@ def blocks(
     key_mask: Tensor | None,
     backend: str,
 ) -> tuple[Tensor, Tensor]:
-    """Cut the fields of two token orders into a Plan's blocks, leaving out the masked keys."""
+    """Return blocks of query and of key indices: the `exact_*` first, and without masked keys."""
     sides = TokenOrder(exact_queries, queries, query_size), TokenOrder(exact_keys, keys, key_size)
     if hasattr(chosen := backends.get(backend), "into_blocks"):
         return chosen.into_blocks(*sides, key_mask)

@@ -24,7 +24,7 @@ def block_size_for(tokens: int) -> int:
 def piecewise_block_size(tokens: int, device: torch.device, variant: str) -> tuple[int, int]:
     """Return the default sizes of query blocks and of key blocks.
 
-    A GPU is fastest on 128 queries. A CPU gains less from that, so there it waits for LONG tokens.
+    Blocks of 128 queries are fastest on a GPU. A CPU gains less, and uses them from LONG tokens on.
     """
     size = block_size_for(tokens)
     is_wide = variant in ("refined", "adaptive") and (device.type == "cuda" or tokens >= LONG)
@@ -36,7 +36,7 @@ def piecewise_block_size(tokens: int, device: torch.device, variant: str) -> tup
 def _cached_order(
     tokens: int, exact: Numbers, text: Numbers, grid: Numbers, block_size: int, device: torch.device
 ) -> Tensor:
-    """List the exact tokens, then the others: in tiles if a grid covers all that are not `text`."""
+    """Return token indices: `exact` first, then the rest, tile by tile if there is a `grid`."""
     order = torch.arange(tokens)
     first, last = torch.tensor(exact, dtype=torch.int64), torch.tensor(text, dtype=torch.int64)
     if grid:
@@ -64,7 +64,10 @@ def cached_tile_order(grid: tuple[int, ...], block_size: int, device: torch.devi
 def by_position(
     x: Tensor, exact: list[int], text: list[int], grid: Sequence[int] | None, block_size: int
 ) -> TokenOrder:
-    """Order x's tokens with the exact ones first, and the others in tiles if there is a grid."""
+    """Return x's token indices, split into `exact` (never approximated) and the rest.
+
+    With a `grid`, the rest are listed tile by tile. It covers all tokens, or all but `text`.
+    """
     tokens = x.shape[2]
     if grid is not None:
         text = [] if math.prod(grid) == tokens else text
@@ -90,7 +93,7 @@ def by_content(
     groups: dict[Any, Any] | None,
     measure: bool,
 ) -> tuple[TokenOrder, TokenOrder]:
-    """Reorder queries and keys so that similar tokens share a block. `groups` caches the result."""
+    """Return both token orders, permuted so similar tokens share a block. `groups` is a cache."""
     if not (queries.rest.shape[2] and keys.rest.shape[2]):
         return queries, keys
     sizes = (queries.block_size, keys.block_size)

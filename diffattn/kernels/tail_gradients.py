@@ -26,9 +26,9 @@ ROWS = 32  # query blocks at once, whose tables are then about as large as q
 def tail_gradients(
     qkv: Sequence[Tensor], upstream: Sequence[Tensor], plan: Plan, how: Sparsity, scale: float
 ) -> list[Tensor]:
-    """Return the tail's share of dq, dk and dv, and then d_out with 0 where the output is clamped.
+    """Return dq, dk and dv through the approximated blocks, and d_out, zeroed where out is clamped.
 
-    `upstream` is (d_out, d_lse, out, lse) of the whole attention, with its exact pairs.
+    `upstream` is (d_out, d_lse, out, lse) of the whole attention, fully computed blocks included.
     """
     given, q = [x if x.ndim == 4 else x[..., None] for x in (*qkv, *upstream)], qkv[0]
     results = [torch.empty_like(x) for x in given[:4]]
@@ -47,7 +47,7 @@ def tail_gradients(
 def _summaries(
     is_query: Tensor, is_key: Tensor, how: Sparsity, q: Tensor, k: Tensor, v: Tensor
 ) -> tuple[Tensor, ...]:
-    """Return the probes, each value less its block's mean, k̄, v̄, C and the values' bounds."""
+    """Return the mean queries, v less its block's mean, k̄, v̄, C and the values' bounds."""
     probes = q.sum(3) / is_query.sum(3) * (how.variant in GROUPED)
     picture = probes[:, :, how.text_blocks[0] :]
     tilt = picture.sum(2, keepdim=True) / max(1, picture.shape[2]) * (how.variant != "grouped")
@@ -61,7 +61,7 @@ def _summaries(
 
 
 def _of_blocks(plan: Plan, how: Sparsity, scale: float, *blocks: Tensor) -> list[Tensor]:
-    """Do the work of `tail_gradients` on gathered blocks, which it overwrites."""
+    """Return the four results of `tail_gradients` by block. It overwrites `blocks`."""
     q, k, v, d_out, d_lse, out, lse = blocks
     is_query, is_key = plan.queries[..., None] != EMPTY, plan.keys != EMPTY
     is_key[:, :, : how.text_blocks[1]] = False

@@ -46,10 +46,10 @@ def choose(
     feature: str = "",
     precision: str = "full",
 ) -> tuple[str, str | None]:
-    """Choose the backend for one attention call: the one asked for, or else the fastest.
+    """Return the name of the backend for one call, the one `asked` or else the fastest, and None.
 
-    Return its name and None. If it fails its self-check of `feature` (see `selfcheck.failure`),
-    return "torch" and the reason.
+    If that backend fails its self-check, return "torch" and a message that says why. `feature`
+    names what the self-check tests; see `selfcheck.failure`.
     """
     backend = for_device(asked, q.device)
     if max(q.shape[3], v.shape[3]) > MAX_HEAD_SIZE:  # which the native kernels have no room for
@@ -59,7 +59,7 @@ def choose(
 
 
 def choose_or_warn(asked: str | None, *problem: Any) -> str:
-    """Return the backend that `choose` picks. On a fallback, warn, or raise if one was `asked`."""
+    """Return the backend's name from `choose`. On a fallback, warn, or raise if one was `asked`."""
     backend, failure = choose(asked, *problem)
     if failure and asked:
         raise SettingError(f"backend={asked!r} cannot be used: {failure}. Try backend='torch'.")

@@ -27,7 +27,7 @@ def runs(tokens: Sequence[int], size: int) -> Blocks:
 
 
 def in_8_bits(q: Tensor, k: Tensor, visible: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
-    """Return one head's q and k as precision="int8" rounds them, and what each row of q·k loses."""
+    """Return one head's q and k as int8 rounds them, and (q − rounded q)·mean `visible` key."""
 
     def rounded(x: Tensor) -> Tensor:
         step = x.abs().amax(1, keepdim=True) / 127
@@ -79,7 +79,7 @@ class Head:
         return torch.stack([logits[keys].logsumexp(0) for keys in self.key_blocks])
 
     def scores(self) -> Tensor:
-        """Return the table by which the variant ranks the pairs: (query blocks, key blocks)."""
+        """Return scores that rank block pairs for full attention: (query blocks, key blocks)."""
         k_means, k_variances = self.moments(self.k)
         if self.variant.startswith("pisa"):
             q_means = torch.stack([self.q[rows].mean(0) for rows in self.query_blocks])
@@ -112,7 +112,7 @@ class Head:
         return 2 * shares.log() + (spread + 1e-30).log()
 
     def select(self, density: float) -> Blocks:
-        """Return the selection that the variant makes when this head is given this density."""
+        """Return for each query block the key blocks that get full attention at this density."""
         scores, rows = self.scores().tolist(), range(len(self.query_blocks))
         count = max(1, math.floor(density * len(self.key_blocks) + 1e-9))
         if self.variant.startswith("pisa"):
@@ -123,10 +123,10 @@ class Head:
         return [[j for row, j in chosen if row == i] for i in rows]
 
     def terms(self, selection: Blocks) -> tuple[Tensor, Tensor, Tensor]:
-        """Return the logits, which of them are approximate, and what approximate values gain.
+        """Return the logits, a mask of the approximate ones, and each query's value correction.
 
-        An approximated block's mass is spread over its keys in the proportions of `weights`. Tokens
-        in no block stay exact.
+        `selection` lists each query block's fully computed key blocks. Any other block's attention
+        is spread over its keys in proportion to `self.weights`. Tokens in no block stay exact.
         """
         q, k, v, scale = self.q, self.k, self.v, self.scale
         logits, k_means, slope = scale * q @ k.T, self.moments(k)[0], self.slope()
@@ -150,7 +150,7 @@ class Head:
     def output(
         self, logits: Tensor, approximate: Tensor, corrections: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """Return the output and the log-sum-exp that the three results of `terms` give."""
+        """Return the output and the log-sum-exp, given the three tensors from `Head.terms`."""
         p = logits.softmax(-1).nan_to_num()
         out = p @ self.v + (p * approximate).sum(-1, keepdim=True) * corrections
         return out, logits.logsumexp(-1)

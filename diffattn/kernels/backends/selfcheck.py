@@ -60,7 +60,7 @@ def _failure(
     feature: str,
     precision: str,
 ) -> str | None:
-    """Run the self-check of one configuration on random inputs, and describe any failure."""
+    """Run one configuration's self-check on random inputs. Return why it fails, or None."""
     generator = torch.Generator().manual_seed(0)
     shapes = [(2 * query_size + 3, dim), (4 * key_size + 5, dim), (4 * key_size + 5, value_dim)]
     q, k, v = (torch.randn(1, 2, *shape, generator=generator).to(device, dtype) for shape in shapes)
@@ -140,7 +140,7 @@ def _results(
 
 
 def _budget_results(cuda: Any, inputs: BlockedInputs, tolerance: float | None) -> Results:
-    """Compare the backends' budgets for a sharp and a flat head, which rounding cannot swap."""
+    """Yield whether both backends split the density alike between a sharp and a flat head."""
     q = inputs.q * torch.tensor([3.0, 0.01]).to(inputs.q)[:, None, None]
     problem = inputs._replace(q=q), Sparsity("adaptive", 0.5, tolerance=tolerance and 0.01)
     found, expected = (plan_piecewise(*problem, x).exact.sum((2, 3)) for x in (cuda, torch_backend))
@@ -150,7 +150,7 @@ def _budget_results(cuda: Any, inputs: BlockedInputs, tolerance: float | None) -
 def _grouping_results(
     cuda: Any, q: Tensor, k: Tensor, orders: list[Tensor], sizes: tuple[int, int], measure: bool
 ) -> Results:
-    """Compare the backends' grouping of tokens along one line, which rounding cannot reorder."""
+    """Yield whether both backends group alike some tokens that rounding cannot reorder."""
     line = [x.new_zeros(x.shape) for x in (q, k)]
     for x in line:
         x[..., 0] = (torch.arange(x.shape[2], device=x.device) * 7 % 32 - 16) / 16

@@ -99,7 +99,7 @@ def gradients(
 
 
 def _rows_of_like_width(exact: Tensor, block_elements: int) -> Iterator[tuple[Tensor, int]]:
-    """Yield groups of rows with about equally many exact blocks, and each group's most."""
+    """Yield query blocks that attend to about equally many key blocks, and the largest count."""
     widths, rows = exact.sum(-1).clamp(min=1).sort(descending=True, stable=True)
     start, widths = 0, widths.cpu()  # torch 2.8 has no `tolist` under `vjp`
     while start < len(widths):
@@ -112,7 +112,7 @@ def _rows_of_like_width(exact: Tensor, block_elements: int) -> Iterator[tuple[Te
 def _with_tail(
     out: Tensor, lse: Tensor, q: Tensor, tail: Tail, rows: Tensor, head: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Merge attention to the approximated blocks into the output and log-sum-exp of some rows."""
+    """Return `out` and `lse` of the query blocks `rows`, with approximated key blocks merged in."""
 
     def pick(x: Tensor, index: Tensor, axes: int) -> Tensor:
         return x.flatten(0, axes - 1).index_select(0, index)[:, None]
@@ -228,7 +228,7 @@ def own_logits(inputs: BlockedInputs, centres: Tensor) -> Tensor:
 def sampled_errors(
     sampled: SampledQueries, k: Tensor, v: Tensor, blocks: Tensor, summaries: Summaries, levels: int
 ) -> tuple[Tensor, Tensor]:
-    """Return the sampled queries' squared errors at each level, and their squared outputs."""
+    """Return the sampled queries' squared errors at each trial density, and squared outputs."""
     k_means, _, v_means, slope, _, bounds = summaries
     assert slope is not None
     assert bounds is not None
@@ -253,7 +253,7 @@ def sampled_errors(
 
 
 def _by_block(rows: Tensor, k: Tensor, v: Tensor, blocks: Tensor) -> tuple[Tensor, Tensor]:
-    """Return each query's log mass in each key block, and its mean value within that block."""
+    """Return each query's log-sum-exp and attention output within each key block on its own."""
     masses, values = [], []
     for chunk in in_chunks(blocks, max(rows.shape[2:])):
         shares, mass = softmax_with_lse(_probe_logits(rows, k, blocks[:, :, chunk]))

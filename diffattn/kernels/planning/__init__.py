@@ -1,1 +1,1 @@
-"""Planning which tokens form blocks, which pairs are exact, and how to approximate the rest."""
+"""Planning token blocks, which block pairs get full attention, and how to approximate the rest."""

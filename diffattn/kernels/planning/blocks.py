@@ -15,21 +15,21 @@ TABLE_ELEMENTS = 1 << 17  # for each head
 
 
 class TokenOrder(NamedTuple):
-    """Lists queries or keys by number, as (batch, heads, n): the always exact, and the rest."""
+    """Holds token indices (batch, heads, n): those that are never approximated, and the rest."""
 
     exact: Tensor
     rest: Tensor
     block_size: int
 
     def blocks(self) -> Tensor:
-        """Cut the exact tokens and then the rest into blocks: (batch, heads, blocks, size)."""
+        """Return the indices as (batch, heads, blocks, size), with those of `self.exact` first."""
         rest = into_blocks(self.rest, self.block_size)
         if not self.exact.shape[2]:
             return rest
         return torch.cat([into_blocks(self.exact, self.block_size), rest], dim=2)
 
     def exact_blocks(self) -> int:
-        """Count the blocks that the exact tokens fill."""
+        """Return how many blocks are taken by the tokens that are never approximated."""
         return -(-self.exact.shape[2] // self.block_size)
 
     def empty_blocks(self) -> Tensor:
@@ -46,7 +46,7 @@ def into_blocks(tokens: Tensor, size: int) -> Tensor:
 
 
 def hide_masked(slots: Tensor, key_mask: Tensor | None) -> Tensor:
-    """Replace each masked token number n by ~n, which is negative and so reads as an empty slot."""
+    """Return the token indices `slots` with each masked n as ~n, which is negative like padding."""
     if key_mask is None:
         return slots
     visible = key_mask.gather(1, slots.flatten(1).clamp(min=0).long()).view(slots.shape)
@@ -54,12 +54,12 @@ def hide_masked(slots: Tensor, key_mask: Tensor | None) -> Tensor:
 
 
 def without_masked(blocks: Tensor, key_mask: Tensor | None) -> Tensor:
-    """Take the masked keys out of (batch, heads, blocks, size); the rest stay in their block."""
+    """Return blocks of key indices with the masked keys removed, and EMPTY padding at the end."""
     return blocks if key_mask is None else without_empty(hide_masked(blocks, key_mask))
 
 
 def without_empty(blocks: Tensor) -> Tensor:
-    """Move each block's negative slots to its end, as EMPTY."""
+    """Return blocks of token indices with each negative one moved to the end and set to EMPTY."""
     blocks = blocks.clamp(min=EMPTY)
     return blocks.gather(-1, (blocks == EMPTY).byte().argsort(dim=-1, stable=True))
 
@@ -73,7 +73,7 @@ def block_of_each_token(blocks: Tensor, tokens: int) -> Tensor:
 
 
 def gather(x: Tensor, blocks: Tensor) -> Tensor:
-    """Return x's row for each slot of `blocks`, or zeros: (batch, heads, blocks, size, dim)."""
+    """Return x's tokens at the indices in `blocks`, or zeros: (batch, heads, blocks, size, dim)."""
     _, heads, tokens, dim = x.shape
     b, h = (torch.arange(n, device=x.device) for n in x.shape[:2])
     b, h, n = b[:, None, None, None], h[:, None, None], blocks.clamp(min=0).long()
@@ -88,7 +88,7 @@ def gather(x: Tensor, blocks: Tensor) -> Tensor:
 
 
 def scatter(rows: Tensor, blocks: Tensor, like: Tensor) -> Tensor:
-    """Put the rows of blocks back in token order, in a tensor like `like`. Other tokens get 0."""
+    """Undo `gather`: return `rows` in token order, shaped as `like`. Tokens in no block get 0."""
     batch, heads, tokens, dim = like.shape
     slots = blocks.where(blocks != EMPTY, tokens).flatten(2)[..., None].long()
     rows = rows.reshape(batch, heads, -1, dim).to(like.dtype)
@@ -97,13 +97,13 @@ def scatter(rows: Tensor, blocks: Tensor, like: Tensor) -> Tensor:
 
 
 def in_chunks(blocks: Tensor, per_slot: int) -> list[slice]:
-    """Return slices of the blocks that are small enough to hold `per_slot` numbers a slot."""
+    """Return slices of the blocks axis that bound the memory, at `per_slot` numbers per token."""
     step = max(1, CHUNK_ELEMENTS // (blocks[:, :, 0].numel() * per_slot))
     return [slice(start, start + step) for start in range(0, blocks.shape[2], step)]
 
 
 def table_rows(table: Tensor) -> list[slice]:
-    """Cut a table of block pairs into runs of rows, so that its temporaries stay small."""
+    """Return slices of a block-pair table's query axis, short enough to keep temporaries small."""
     step = max(1, TABLE_ELEMENTS // table.shape[3])
     return [slice(start, start + step) for start in range(0, table.shape[2], step)]
 
@@ -131,7 +131,7 @@ def _prime_factors(n: int) -> list[int]:
 
 
 def tile_order(grid: Sequence[int], size: int) -> Tensor:
-    """List the grid's tokens tile by tile. Tiles cut by the edge come last, so the rest align."""
+    """Return token indices tile by tile. Tiles cut by the edge come last, so others fill blocks."""
     tile_number = torch.zeros((), dtype=torch.int64)
     is_cut = torch.zeros((), dtype=torch.bool)
     for length, side in zip(grid, tile_shape(grid, size), strict=True):

@@ -30,9 +30,9 @@ NEARLY_DENSE = 0.9  # above this density a head gains nothing from approximating
 
 
 def for_density(scores: Tensor, density: float | Tensor) -> Tensor:
-    """Count each head's pairs among the best of all heads: (batch, heads).
+    """Return how many of each head's block pairs score in the top `density` of all heads.
 
-    A tensor gives each row of the batch its own density.
+    The result is (batch, heads). A tensor gives each row of the batch its own density.
     """
     counts = _counts_from_each_bin(scores)
     budget = density * scores.new_full(scores.shape[:1], scores.shape[1:].numel())
@@ -48,11 +48,12 @@ def for_tolerance(
     tolerance: float,
     backend: PlanningBackend,
 ) -> Tensor:
-    """Count the fewest pairs in each head that hold the call's relative error: (batch, heads).
+    """Return the fewest fully computed block pairs that meet `tolerance`: (batch, heads).
 
-    Sampled queries give each head's error at every level. At a given price of density each head
-    takes the level with the least error + price × density, and the highest price that passes wins.
-    `inputs` has all key blocks. `summaries` and `scores` lack the first ones, which are text.
+    Sampled queries give each head's error at several densities. At a given price each head takes
+    the density with the least error + price × density, and the highest price that passes wins.
+    `probes` holds each query block's scaled mean. `inputs` has all key blocks, while `summaries`
+    and `scores` lack the first ones, which are text.
     """
     counts, pairs = _counts_from_each_bin(scores), scores.shape[2:].numel()
     numbers = torch.arange(LEVELS, device=scores.device)
@@ -115,7 +116,7 @@ def _at_limit(totals: Tensor, counts: Tensor, limit: Tensor) -> Tensor:
 
 
 def _sample(inputs: BlockedInputs, q_variances: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Draw query blocks, and then queries in each of them, at fixed steps through their odds.
+    """Sample query blocks and then queries in them, favouring those far from their block's mean.
 
     Returns the blocks' numbers, the queries, and weights that undo the uneven odds.
     """

@@ -39,10 +39,10 @@ def by_content(
     backend: PlanningBackend,
     measure: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """Reorder queries and keys, as (batch, heads, n) numbers, so that similar ones share a block.
+    """Return the token indices `queries` and `keys`, permuted so that similar ones share a block.
 
-    Negative numbers count as zero vectors. With `measure`, each head keeps the better of the given
-    and the new order; without it, heads that attend locally keep the given one.
+    Both are (batch, heads, n), and a negative index counts as a zero vector. With `measure`, a head
+    keeps its given order if that approximates better; without it, if the head attends locally.
     """
     if measure:
         wanted = q.new_ones(q.shape[:2], dtype=torch.bool)
@@ -82,7 +82,7 @@ def _local_mass(
     scale: float,
     backend: PlanningBackend,
 ) -> Tensor:
-    """Return the share of a head's attention that its sampled queries put on their best tiles."""
+    """Return per head the share of sampled queries' attention on the tiles they attend most."""
     tiles = without_empty(into_blocks(keys, size)[..., :: tile_stride(size)])
     probes = scale * _samples(q, queries, LOCALITY_SAMPLES)
     shares = backend.probe_mass(probes, k, tiles).softmax(-1)
@@ -91,7 +91,7 @@ def _local_mass(
 
 
 def tile_stride(block_size: int) -> int:
-    """Return the step at which a tile's keys are sampled. It is odd, to avoid forming a column."""
+    """Return the step for sampling a tile's keys. It is odd, so that samples span its columns."""
     return block_size // 12 | 1
 
 
@@ -103,9 +103,9 @@ def jitter(samples: int) -> int:
 def sample_positions(
     samples: int, count: int | Tensor, device: torch.device | None = None, fine: bool = False
 ) -> Tensor:
-    """Return `samples` positions below `count`, one in each equal interval, at uneven offsets.
+    """Return `samples` indices below `count`, one at an irregular place in each equal interval.
 
-    The offsets keep them from following a pattern. With `fine` they reach all parts of a tile.
+    With `fine` the places are less coarsely spaced, so they reach every position within a tile.
     """
     interval, steps = torch.arange(samples, device=device), 1021 if fine else samples
     return (steps * interval + interval * jitter(steps) % steps) * count // (steps * samples)
@@ -128,7 +128,7 @@ def _covariance(x: Tensor, order: Tensor) -> Tensor:
 
 
 class _Level(NamedTuple):
-    """Describes one round of halving. Its parts are runs of slots, padded to the longest one."""
+    """Holds the indices for one round of halving token groups (parts), padded to the longest."""
 
     slots: Tensor  # (parts, longest)
     is_padding: Tensor
@@ -138,7 +138,7 @@ class _Level(NamedTuple):
 
 
 def halvings(tokens: int, block_size: int) -> Iterator[tuple[Tensor, Tensor]]:
-    """Yield for each round of halving the sizes of its parts, and of their left halves."""
+    """Yield for each round of halving the sizes of its token groups, and of their left halves."""
     sizes = torch.tensor([tokens])
     while sizes.max() > block_size:
         left_sizes = (sizes + block_size - 1) // block_size // 2 * block_size
@@ -162,7 +162,10 @@ def _levels(tokens: int, block_size: int, device: torch.device) -> list[_Level]:
 
 
 def group(x: Tensor, metric: Tensor, order: Tensor, wanted: Tensor, block_size: int) -> Tensor:
-    """Reorder the tokens of the `wanted` heads by halving them until each part is one block."""
+    """Return `order` with similar tokens of x sharing a block, in the heads where `wanted` is True.
+
+    Tokens are halved repeatedly along the axis of most variance, as the matrix `metric` weighs it.
+    """
     given = order
     for level in _levels(order.shape[-1], block_size, x.device):
         axes = _main_axes(gather(x, order[..., level.samples]).float(), metric)
@@ -180,7 +183,7 @@ def group(x: Tensor, metric: Tensor, order: Tensor, wanted: Tensor, block_size: 
 
 
 def _main_axes(samples: Tensor, metric: Tensor) -> Tensor:
-    """Return the direction in which each part of (batch, heads, parts, n, dim) varies most."""
+    """Return the direction of most variance for each group in (batch, heads, groups, n, dim)."""
 
     def in_metric(direction: Tensor) -> Tensor:
         axis = direction @ metric

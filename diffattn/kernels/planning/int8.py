@@ -21,7 +21,7 @@ Attend = Callable[[Tensor, Tensor, Tensor, Plan, float], tuple[Tensor, Tensor]]
 
 
 def in_precision(plan: Plan, precision: str, k: Tensor, backend: Backend) -> Plan:
-    """Return the plan, adding the mean of its keys if the precision is int8."""
+    """Return the plan, with its `mean_key` set for int8, which tells backends to use 8 bits."""
     if precision == "full":
         return plan
     counts = (plan.keys != EMPTY).sum(-1, keepdim=True).float().mT

@@ -1,6 +1,7 @@
 """The Plan that describes a sparse attention call, and the operations that backends provide.
 
-A probe is the scaled mean query of a block. The tail is all key blocks that are approximated.
+A probe is the scaled mean query of a block. The tail is all key blocks that are approximated. A
+pair of a query block and a key block is exact if it gets full attention.
 """
 
 from collections.abc import Sequence
@@ -49,7 +50,7 @@ class SampledQueries(NamedTuple):
 
 
 class Filter(NamedTuple):
-    """Removes single pairs from a tailless plan's exact blocks, by a band or by a threshold."""
+    """Leaves out single query-key pairs by distance or by logit, in a Plan that has no Tail."""
 
     # A band: (tokens,). A query does not see keys whose position is over 1 from its own.
     positions: Tensor | None = None
@@ -59,7 +60,7 @@ class Filter(NamedTuple):
 
 
 class Sparsity(NamedTuple):
-    """Says which variant chooses the exact pairs of blocks, and how many it may choose."""
+    """Says which variant chooses the block pairs that get full attention, and how many."""
 
     variant: str
     density: float | Tensor  # a tensor has one for each row of the batch, and needs "adaptive"
@@ -96,7 +97,7 @@ class BlockedInputs(NamedTuple):
 
 
 class BackwardInputs(NamedTuple):
-    """Holds what the backward pass of attention needs besides q, k and v."""
+    """Holds the output's gradient, the log-sum-exp and softmax's row term, for a backward pass."""
 
     out_gradient: Tensor  # do: (batch, heads, queries, value dim)
     lse: Tensor  # (batch, heads, queries), like delta; +inf for a query with no keys
@@ -114,9 +115,9 @@ class Backend(Protocol):
     def gradients(
         self, q: Tensor, k: Tensor, v: Tensor, plan: Plan, scale: float, upstream: BackwardInputs
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Return the gradients of q, k and v, for a plan with neither tail nor filter.
+        """Return dq, dk and dv through the plan's fully computed blocks. It must have no Filter.
 
-        Over the exact pairs, with P = exp(s q·k − lse) and dS = s P (do·v − delta):
+        Over those blocks, with P = exp(s q·k − lse) and dS = s P (do·v − delta):
         dq = Σ dS k,  dk = Σ dS q,  dv = Σ P do.
         """
 
@@ -130,10 +131,10 @@ class Backend(Protocol):
         """Return Σ_j Σ_{n∈j} (k_n − k_means_j)ᵀ v_n, as (batch, heads, dim, value dim)."""
 
     def probe_peak(self, probes: Tensor, k: Tensor, blocks: Tensor) -> Tensor:
-        """Return max_{n∈j} probe_i·k_n for each filled block j: (batch, heads, probes, blocks)."""
+        """Return the top logit of each query in `probes` per block: (batch, heads, n, blocks)."""
 
     def best(self, scores: Tensor, count: int) -> Tensor:
-        """Mark the `count` highest along the last axis, as booleans of the same shape."""
+        """Return a boolean mask of the `count` highest scores along the last axis."""
 
 
 class PlanningBackend(Backend, Protocol):
@@ -143,29 +144,32 @@ class PlanningBackend(Backend, Protocol):
     """
 
     def best(self, scores: Tensor, count: int | Tensor) -> Tensor:
-        """Mark the `count` highest along the last axis. A tensor gives each row its own count."""
+        """Return a mask of each row's `count` highest scores. A tensor gives a count per row."""
 
     def as_multiplied(self, x: Tensor, k: Tensor) -> Tensor:
-        """Round float32 statistics as the products with keys of k's dtype will round them."""
+        """Return float32 x, rounded as this backend rounds it when multiplying it with k."""
 
     def group(
         self, x: Tensor, metric: Tensor, order: Tensor, wanted: Tensor, block_size: int
     ) -> Tensor:
-        """Reorder the `wanted` heads of `order` so that similar tokens of x share a block."""
+        """Return `order` permuted so that similar tokens of x share a block, in `wanted` heads."""
 
     def tilted(self, probe: Tensor, k: Tensor, v: Tensor, blocks: Tensor) -> Summaries:
-        """Summarise the key blocks, weighing their tokens by softmax(probe·k) for one probe a head.
+        """Return each key block's statistics, with its tokens weighted by softmax(probe·k).
 
-        The slope is the mean over tokens of their block's covariance of k and v.
+        `probe` is one query per head. The slope is the mean covariance of k and v within blocks.
         """
 
     def probe_mass(self, probes: Tensor, k: Tensor, blocks: Tensor) -> Tensor:
-        """Return ln Σ_{n∈j} exp(probe_i·k_n) for each block j: (batch, heads, probes, blocks)."""
+        """Return the log-sum-exp of each query in `probes` per block: (batch, heads, n, blocks)."""
 
     def probe_values(
         self, probes: Tensor, k: Tensor, v: Tensor, blocks: Tensor, shifts: Tensor
     ) -> Tensor:
-        """Return Σ_j Σ_{n∈j} exp(probe_i·k_n + shifts_ij) v_n. Shifts must keep weights below 1."""
+        """Return Σ_j Σ_{n∈j} exp(q_i·k_n + shifts_ij) v_n for each query q_i in `probes`.
+
+        j runs over the key blocks. `shifts` must keep every weight below 1.
+        """
 
     def own_logits(self, inputs: BlockedInputs, centres: Tensor) -> Tensor:
         """Return max s q_n·(k_n − centres_i) over tokens n in both query block i and key block j.
@@ -182,7 +186,7 @@ class PlanningBackend(Backend, Protocol):
         summaries: Summaries,
         levels: int,
     ) -> tuple[Tensor, Tensor]:
-        """Return the sampled queries' squared errors at each level, and their squared outputs.
+        """Return sampled queries' squared errors at `levels` densities, and squared outputs.
 
         The shapes are (batch, heads, samples, levels) and (batch, heads, samples).
         """

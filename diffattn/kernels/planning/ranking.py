@@ -1,6 +1,6 @@
 """Predicting the error that each pair of blocks would cause if it were approximated.
 
-Spending exact pairs where the predicted error is largest is the idea of SVG-EAR (arXiv 2603.08982).
+Attending fully where the predicted error is largest is the idea of SVG-EAR (arXiv 2603.08982).
 """
 
 import math
@@ -16,7 +16,10 @@ TEMPERING = 0.2
 
 
 def within_heads(mass: Tensor, q_variances: Tensor, k_variances: Tensor) -> Tensor:
-    """Score each pair by ln (share × variance of logits), which compares pairs of one head."""
+    """Return ln (attention share × variance of logits) per block pair, to rank within one head.
+
+    `mass` is the log-sum-exp of each query block's mean over each key block.
+    """
     scores = (q_variances @ k_variances.mT).add_(1e-30).log_()
     return _with_best_of_rows(scores.add_(mass).sub_(mass.logsumexp(-1, keepdim=True)))
 
@@ -29,10 +32,11 @@ def across_heads(
     mass: Tensor,
     backend: PlanningBackend,
 ) -> Tensor:
-    """Score each pair by the log of its squared error: share² × variance of logits × of values.
+    """Return each block pair's predicted ln error²: ln (share² × variance of logits × of values).
 
-    The share is the mean query's, flattened where the block's queries differ much. A token often
-    attends to itself far more than its block's mean does, so that share counts if it is larger.
+    The share is the attention of the block's mean query (`probes`; its log-sum-exps are `mass`),
+    flattened where the block's queries differ much. A token often attends to itself far more than
+    the mean query does, so a token's attention to itself counts instead if it is larger.
     """
     k_means, k_variances, v_means, _, v_variances, _ = summaries
     assert v_variances is not None

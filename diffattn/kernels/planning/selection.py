@@ -1,7 +1,7 @@
-"""Choosing the exact blocks, and approximating the others.
+"""Choosing the block pairs that get full attention, and approximating the others.
 
-Each variant returns the bitmap and the Tail for given blocks. With `exact` passed in, only
-the Tail is computed, so that backends can be compared on the same pairs.
+Each variant returns a boolean table of the chosen pairs, and a Tail of stand-ins for the others.
+Given the table as `exact`, it computes only the Tail, so backends can be compared on equal pairs.
 """
 
 import math
@@ -38,7 +38,7 @@ def resolve_variant(variant: str, refine: bool, adaptive: bool) -> str:
 
 
 def exact_block_count(density: float | Tensor, blocks: int) -> int:
-    """Return how many of the key blocks are exact at this density, which is at least one."""
+    """Return how many key blocks get full attention at this density, which is at least one."""
     # The epsilon keeps 0.29 * 100 from rounding down to 28.
     return min(blocks, max(1, math.floor(density * blocks + 1e-9)))
 
@@ -46,7 +46,10 @@ def exact_block_count(density: float | Tensor, blocks: int) -> int:
 def plan_piecewise(
     inputs: BlockedInputs, sparsity: Sparsity, backend: Backend, exact: Tensor | None = None
 ) -> Plan:
-    """Choose the exact pairs of blocks, unless `exact` gives them, and approximate the others."""
+    """Return a Plan of the block pairs that get full attention, and of stand-ins for the rest.
+
+    If the boolean table `exact` is given, it replaces the choice of pairs.
+    """
     (q, _, _, queries, keys, _), (rows, columns) = inputs, sparsity.text_blocks
     if rows == queries.shape[2] or columns == keys.shape[2]:
         return Plan(queries, keys, q.new_ones(*queries.shape[:3], keys.shape[2], dtype=torch.bool))
@@ -74,8 +77,9 @@ def plan_piecewise(
 def _pisa(
     inputs: BlockedInputs, sparsity: Sparsity, backend: Backend, exact: Tensor | None
 ) -> tuple[Tensor, Tail]:
-    """Return the exact pairs and the tail of PISA (arXiv 2602.01077), a first-order expansion.
+    """Return the mask of fully computed block pairs, and first-order stand-ins for the others.
 
+    This is PISA (arXiv 2602.01077):
     o = (Σ e_n v_n + Σ_j n_j a_j (v̄_j + s qC/T)) / (Σ e_n + Σ_j n_j a_j),   a_j = exp(s q·k̄_j)
     """
     (q, k, v, queries, keys, scale), (variant, density, *_) = inputs, sparsity
@@ -109,10 +113,11 @@ def _grouped(
     backend: PlanningBackend,
     exact: Tensor | None,
 ) -> tuple[Tensor, Tail]:
-    """Attend exactly with each block's mean query q̄, and fit the tail so that it is right for q̄.
+    """Return the mask of fully computed block pairs, and stand-ins that are exact for mean queries.
 
-    Block j has the mass exp(L_ij + s (q − q̄_i)·k̄_j), where L_ij = ln Σ_{n∈j} exp(s q̄_i·k_n), and
-    the value v̄_j + r_i, where r_i is what the mean values miss in q̄_i's own tail.
+    To a query q of block i, whose mean is q̄_i, key block j has the weight
+    exp(L_ij + s (q − q̄_i)·k̄_j), where L_ij = ln Σ_{n∈j} exp(s q̄_i·k_n), and the value v̄_j + r_i,
+    where r_i is what the mean values miss of q̄_i's output over its approximated blocks.
 
     To refine is to expand around the head's mean query and not around 0: it weighs the tokens in
     k̄_j and v̄_j, and the value gains s (q − q̄_i) C, where C is the covariance of k and v in blocks.
@@ -153,7 +158,7 @@ def _grouped(
 def _summaries(
     inputs: BlockedInputs, all_keys: Tensor, probes: Tensor, variant: str, backend: PlanningBackend
 ) -> Summaries:
-    """Summarise the picture's key blocks. The bounds on values cover those of the text too."""
+    """Return statistics of the picture's key blocks. The bounds on values cover the text's too."""
     _, k, v, _, keys, _ = inputs
     if variant == "grouped":
         found = Summaries(*backend.moments(k, keys), backend.moments(v, keys)[0])

@@ -54,7 +54,7 @@ class BlockSparse(Blockwise):
         return sparse.attend(q, k, v, blocks, exact)
 
     def _allowed_blocks(self, sparse: SparseCall, blocks: Tensor) -> Tensor:
-        """Mark the pairs of blocks that hold any allowed pair, and each block with itself."""
+        """Return a mask of the block pairs where `allows` admits any tokens, plus the diagonal."""
         tokens = blocks.where(blocks != EMPTY, blocks[:, :1]).long()  # a repeat changes nothing
         keys = Position(*torch.unravel_index(tokens.flatten(), sparse.grid))
         rows = []
@@ -71,13 +71,13 @@ def pooled_logits(sparse: SparseCall, q: Tensor, k: Tensor, blocks: Tensor) -> T
 
 
 def top_k(sparse: SparseCall, q: Tensor, k: Tensor, blocks: Tensor, density: float) -> Tensor:
-    """Mark each query block's best key blocks by pooled logit, to the given density."""
+    """Return a mask of each query block's top `density` of key blocks, ranked by mean logit."""
     count = exact_block_count(density, blocks.shape[2])
     return backends.get(sparse.backend).best(pooled_logits(sparse, q, k, blocks), count)
 
 
 def top_p(shares: Tensor, mass: float, at_least: int = 1) -> Tensor:
-    """Mark the largest shares of each row, up to the one that takes their sum past `mass`."""
+    """Return a mask of each row's largest shares, up to the one that takes the sum past `mass`."""
     ranked, order = shares.sort(dim=-1, descending=True, stable=True)
     is_kept = ranked.cumsum(-1) - ranked <= mass
     is_kept[..., :at_least] = True

@@ -101,7 +101,7 @@ class Piecewise(Blockwise):
         return call.state.once(owner, lambda: LayerBudget(self.density))
 
     def _groups(self, call: Call) -> dict[Any, Any]:
-        """Return the cache of this layer's and branch's blocks, or a new one if it is too old."""
+        """Return the cached blocks of this layer and guidance branch, or a new dict if stale."""
         # Blocks of the first step are formed on pure noise, and in a short run each step is large.
         steps = self.regroup_every or (min(4, math.ceil(call.steps / 4)) if call.step else 1)
         kept, owner = call.state, (call.layer, call.batch)

@@ -61,7 +61,7 @@ class Rectified(Blockwise):
 
 
 def _text_mass(sparse: SparseCall, q_mean: Tensor) -> Tensor:
-    """Return each mean query's log mass on the text, whose keys differ too much to be pooled."""
+    """Return each mean query's log-sum-exp over the text keys, which differ too much to average."""
     a = sparse.call.attention
     logits = sparse.scale * q_mean @ widen(sparse.outside(a.k)).mT
     logits = logits if a.bias is None else logits + sparse.outside(a.bias, 3)

@@ -61,7 +61,7 @@ class Rettention(Sparse):
         return sparse if sparse and self._cache(sparse) else None
 
     def _cache(self, sparse: SparseCall) -> _Cache | None:
-        """Return the cache of this layer and branch, or None if `cache_gib` has no room for it."""
+        """Return this layer's and guidance branch's cache, or None if over `self.cache_gib`."""
         call, v = sparse.call, sparse.call.attention.v
         caches, owner = call.state.once("caches", dict), (call.layer, call.batch)
         if owner not in caches:
@@ -99,7 +99,7 @@ class Rettention(Sparse):
         return Correction(own, ratio, residual)
 
     def _band(self, sparse: SparseCall) -> tuple[Tensor, Tensor, Tensor]:
-        """Return the token order (frames vary fastest), band positions and exact blocks."""
+        """Return the token order (frames vary fastest), Filter positions and window block mask."""
         frames, places = sparse.grid[0], sparse.grid[1] * sparse.grid[2]
         reach = math.floor(self.density * places) // 2
         tokens = torch.arange(frames * places, device=sparse.call.attention.q.device)

@@ -1,6 +1,6 @@
 """Two methods that keep what lies above a calibrated threshold.
 
-Logits are measured from the query's mean logit over the picture. Softmax ignores that offset, and
+Logits are measured from the query's mean logit over the picture. Softmax ignores such a shift, and
 without it no one threshold would suit all queries.
 """
 

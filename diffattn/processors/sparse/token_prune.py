@@ -39,7 +39,7 @@ class TokenPrune(Sparse):
         return Attended(out, lse.take_along_dim(source[:, None], 2), density)
 
     def _prune(self, sparse: SparseCall, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the surviving tokens, and for each token the survivor whose output it takes."""
+        """Return the kept tokens' indices, and for each token which of them gives its output."""
         summed, tokens = sparse.call.attention.across_devices, x.shape[1]
         x = x / summed(x.square().sum(-1, keepdim=True)).sqrt().clamp(min=1e-12)
 

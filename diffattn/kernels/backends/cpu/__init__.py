@@ -140,7 +140,7 @@ def _floats(like: Tensor, *shape: int) -> Tensor:
 
 
 def _parts(blocks: Tensor) -> int:
-    """Count the tasks for one head's keys. The count ignores threads, so that results repeat."""
+    """Return how many tasks share a head's keys. It ignores the thread count, so results repeat."""
     return min(blocks.shape[2], -(-16 // blocks.shape[1]))
 
 

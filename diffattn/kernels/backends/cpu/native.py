@@ -39,7 +39,10 @@ def library() -> ctypes.CDLL | None:
 def call(
     name: str, tensors: Sequence[Tensor | None], number: float = 0, instructions: str = ""
 ) -> None:
-    """Run one of the library's kernels, by default with the widest float32 instructions."""
+    """Run the C++ kernel `name`, which takes one scalar `number` and writes into `tensors`.
+
+    `instructions` names the instruction set. The default is the widest one for float32.
+    """
     arrays = (_Array * len(tensors))()
     for array, x in zip(arrays, tensors, strict=True):
         if x is not None:
@@ -59,7 +62,7 @@ def instructions_for(dtype: torch.dtype) -> str:
 
 @functools.cache
 def float_instructions() -> str:
-    """Name the widest vector instructions that torch finds, which obeys ATEN_CPU_CAPABILITY."""
+    """Name the widest vector instruction set that torch reports. ATEN_CPU_CAPABILITY limits it."""
     found = torch.backends.cpu.get_cpu_capability().lower()
     return found if found in FLOAT_INSTRUCTIONS else "baseline"
 

@@ -103,7 +103,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, plan: Plan, scale: float) -> tuple[T
 def gradients(
     q: Tensor, k: Tensor, v: Tensor, plan: Plan, scale: float, upstream: BackwardInputs
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Return dq, dk and dv for a plan with neither tail nor filter."""
+    """Return dq, dk and dv through the plan's fully computed blocks. It must have no Filter."""
     out_gradient, lse, delta = upstream
     tiles = tiling.for_gradients(q.itemsize, max(q.shape[3], v.shape[3]))
     own_tile, other_tile = tiles[:2]
@@ -148,7 +148,7 @@ def gradients(
 
 
 def _in_8_bits(q: Tensor, slots: Tensor, packed_keys: Tensor, mean_key: Tensor) -> list[Tensor]:
-    """Return packed int8 keys and queries, three numbers for each query, and each key's step."""
+    """Return int8 keys, int8 queries, each query's scale and mean-key products, and key scales."""
     keys, width = torch.empty_like(packed_keys, dtype=torch.int8), packed_keys.shape[4]
     steps, tile = mean_key.new_empty(keys.shape[:4]), tiling.streaming_tile(width, keys.shape[3])
     launch(programs.round_keys, steps.numel() // tile)(
@@ -165,7 +165,7 @@ def _in_8_bits(q: Tensor, slots: Tensor, packed_keys: Tensor, mean_key: Tensor) 
 
 
 def _listed(exact: Tensor, filled: Tensor | None = None, slots: int = 0) -> tuple[Tensor, Tensor]:
-    """Turn each row of the bitmap of exact pairs into lists of key blocks, and their lengths."""
+    """Return lists of the key blocks that each query block attends to fully, and their lengths."""
     exact = exact.contiguous().view(torch.uint8)
     lists = torch.empty_like(exact, dtype=torch.int32)
     lengths = lists.new_empty(*exact.shape[:3], 2)

@@ -20,7 +20,7 @@ from diffattn.kernels.planning.blocks import TokenOrder
 def _rounds(
     counts: tuple[int, int], block_size: tuple[int, int], device: torch.device
 ) -> list[tuple[Tensor, int]]:
-    """Return for each round of halving its table of parts, and the size of the largest part."""
+    """Return for each round of halving a table of the token groups, and the largest one's size."""
     halvings = [list(grouping.halvings(*side)) for side in zip(counts, block_size, strict=True)]
     rounds = []
     for sides in itertools.zip_longest(*halvings):
@@ -50,7 +50,7 @@ def by_content(
     scale: float,
     measure: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """Return orders of queries and of keys in which similar tokens share a block."""
+    """Return `queries` and `keys` (token indices) permuted so that similar ones share a block."""
     (batch, heads, _, dim), counts = q.shape, (queries.shape[2], keys.shape[2])
     order = given = torch.cat([queries, keys], dim=2)
     heights = torch.empty_like(order, dtype=torch.float32)
@@ -113,7 +113,7 @@ def by_content(
 def _local_shares(
     q: Tensor, k: Tensor, order: Tensor, counts: tuple[int, int], size: int, scale: float
 ) -> Tensor:
-    """Return the share of each sampled query's attention that its best tiles hold."""
+    """Return the share of each sampled query's attention on the key tiles that it attends most."""
     (batch, heads, _, dim), tiles = q.shape, triton.cdiv(counts[1], size)
     mass = q.new_empty(batch * heads * grouping.LOCALITY_SAMPLES, tiles, dtype=torch.float32)
     launch(programs.probe_tiles, batch * heads * tiles)(
@@ -147,7 +147,7 @@ def _better(
     block_size: tuple[int, int],
     scale: float,
 ) -> tuple[Tensor, Tensor]:
-    """Return for each head the order that misplaces less of its sampled queries' attention."""
+    """Return per head the `given` or `grouped` token order, whichever approximates better."""
     (batch, heads, _, dim), blocks = q.shape, triton.cdiv(counts[1], block_size[1])
     channels = {"DIM": dim, "WIDTH": tiling.width(dim), "TILE": 16 if q.itemsize == 4 else 32}
     samples = batch * heads * 2 * grouping.COMPARED_SAMPLES
@@ -183,7 +183,7 @@ def _better(
 def into_blocks(
     queries: TokenOrder, keys: TokenOrder, key_mask: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    """Cut the token orders of queries and keys into blocks, leaving out the masked keys."""
+    """Return query and key indices as (batch, heads, blocks, size), leaving out masked keys."""
     slots = queries.empty_blocks(), keys.empty_blocks()
     sides: list[Any] = []
     for (exact, rest, size), own in zip((queries, keys), slots, strict=True):

@@ -69,7 +69,7 @@ def padded(x: Tensor, rows: int, columns: int) -> Tensor:
 
 
 def tiled(x: Tensor, tile: int) -> Any:
-    """Wrap contiguous rows in a descriptor, which the copy engine of sm_90 reads by tiles."""
+    """Return x as a descriptor that sm_90 copies tile by tile, or as it is if that would spill."""
     width = x.shape[-1]
     if x.itemsize == 4 and width > 128:  # copied that way, these spill registers
         return x

@@ -19,7 +19,7 @@ from diffattn.kernels.planning.plan import BlockedInputs, Plan, Sparsity, Tail
 
 @on_device
 def plan_grouped(inputs: BlockedInputs, sparsity: Sparsity) -> Plan:
-    """Choose the exact pairs of blocks and fit the tail, packing the keys only once."""
+    """Return a Plan of the block pairs that get full attention, and of stand-ins for the rest."""
     q, k, v, queries, keys, scale = inputs
     tiles = tiling.for_attention(q, max(q.shape[3], v.shape[3]), queries.shape[3])
     queries, keys = in_tiles(queries, tiles.query_tile), in_tiles(keys, tiles.key_tile)
@@ -85,7 +85,7 @@ def plan_grouped(inputs: BlockedInputs, sparsity: Sparsity) -> Plan:
 
 @on_device
 def probe_peak(probes: Tensor, k: Tensor, blocks: Tensor) -> Tensor:
-    """Return each probe's largest logit in each key block: (batch, heads, probes, blocks)."""
+    """Return the top logit of each query in `probes` per key block: (batch, heads, n, blocks)."""
     slots = in_tiles(blocks, tiling.SMALLEST_TILE)
     filled = slots.new_empty(slots.shape[:3])
     packed, count = summarise(k, slots, True, filled), probes.shape[2]
@@ -96,7 +96,7 @@ def probe_peak(probes: Tensor, k: Tensor, blocks: Tensor) -> Tensor:
 def _probe_blocks(
     probes: Tensor, count: int, packed: Tensor, filled: Tensor, scale: float, peaks: bool = False
 ) -> Tensor:
-    """Return each probe's log mass in each packed key block, or with `peaks` its largest logit."""
+    """Return each query's log-sum-exp in each key block, or with `peaks` its largest logit."""
     batch, heads, blocks, size, width = packed.shape
     tiles = tiling.for_probes(packed, width, size)
     table = probes.new_empty(batch, heads, count, blocks, dtype=torch.float32)

@@ -1,4 +1,4 @@
-"""Launching the Triton programs that score pairs of blocks and mark the exact ones."""
+"""Launching the Triton programs that score block pairs and choose which get full attention."""
 
 from typing import Any, NamedTuple
 
@@ -25,7 +25,7 @@ class QueryBlocks(NamedTuple):
 
 @on_device
 def best(scores: Tensor, count: int) -> Tensor:
-    """Mark the `count` highest scores along the last axis, as booleans of the same shape."""
+    """Return a boolean mask of the `count` highest scores along the last axis."""
     scores, size = scores.contiguous(), scores.shape[-1]
     chosen = torch.empty_like(scores, dtype=torch.uint8)
     launch(programs.mark_best, scores.numel() // size)(
@@ -37,7 +37,7 @@ def best(scores: Tensor, count: int) -> Tensor:
 def within_heads(
     queries: QueryBlocks, keys: KeyBlocks, sparsity: Sparsity
 ) -> tuple[Tensor, Tensor]:
-    """Return the bitmap of exact pairs and each head's density, which is the same for all."""
+    """Return a mask of the block pairs that get full attention, and the heads' equal densities."""
     scores, (count, blocks) = torch.empty_like(queries.mass), queries.mass.shape[2:]
     table_programs, sizes, options = _table(queries, keys, sparsity)
     launch(programs.rank_within_heads, table_programs)(
@@ -51,7 +51,7 @@ def within_heads(
 def across_heads(
     inputs: BlockedInputs, queries: QueryBlocks, keys: KeyBlocks, sparsity: Sparsity
 ) -> tuple[Tensor, Tensor]:
-    """Return the bitmap of exact pairs and each head's density, for a density or a tolerance."""
+    """Return a mask of the block pairs that get full attention, and each head's own density."""
     q, k, _, query_slots, key_slots, scale = inputs
     scores, (batch, heads, count, blocks) = torch.empty_like(queries.mass), queries.mass.shape
     k_means, k_variances, v_means, _, v_variances, _ = keys.summaries
@@ -92,7 +92,7 @@ def across_heads(
 
 
 def _marked(program: Any, scores: Tensor, pairs: int, *arguments: Any) -> tuple[Tensor, Tensor]:
-    """Run a program that marks each head's exact pairs, of which `pairs` are the picture's."""
+    """Run a `mark_for_*` program. Return its mask of chosen block pairs and each head's density."""
     exact, densities = (
         torch.empty_like(scores, dtype=torch.uint8),
         scores.new_empty(scores.shape[:2]),
@@ -107,7 +107,7 @@ def _marked(program: Any, scores: Tensor, pairs: int, *arguments: Any) -> tuple[
 def _table(
     queries: QueryBlocks, keys: KeyBlocks, sparsity: Sparsity
 ) -> tuple[int, tuple[int, ...], dict[str, Any]]:
-    """Return a ranking program's grid, its last sizes and its options."""
+    """Return a ranking program's grid size, its trailing size arguments and its launch options."""
     (batch, heads, count, blocks), means = queries.mass.shape, queries.means
     v_means = keys.summaries.v_means
     tiles = tiling.for_tables(means.itemsize, max(means.shape[3], v_means.shape[3]))
@@ -130,7 +130,7 @@ def _sampled_errors(
     sparsity: Sparsity,
     pairs: int,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the sampled queries' errors and norms, and the number of pairs at each level."""
+    """Return sampled queries' errors and norms, and the block pair count of each trial density."""
     q, (batch, heads, count, blocks) = inputs.q, scores.shape
     k_means, _, v_means, slope, _, bounds = keys.summaries
     widths = {"DIM": q.shape[3], "WIDTH": k_means.shape[3], "VALUE_WIDTH": v_means.shape[3]}

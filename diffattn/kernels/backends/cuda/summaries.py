@@ -33,7 +33,7 @@ def summarise(
     means: Tensor | None = None,
     variances: Tensor | None = None,
 ) -> Tensor:
-    """Write each block's statistics into the given tensors. With `pack`, return its tokens too."""
+    """Fill in each block's token count, mean and variance. With `pack`, return x by block."""
     width = tiling.width(x.shape[3])
     tile = tiling.streaming_tile(width, slots.shape[3])
     packed = x.new_empty(*slots.shape, width * pack)
@@ -55,7 +55,10 @@ def summarise_keys(
     text_blocks: int,
     scale: float,
 ) -> KeyBlocks:
-    """Pack the key blocks and summarise them in `rows` rows, weighing keys by any query `tilt`."""
+    """Return k and v laid out by block, with each block's statistics, padded to `rows` blocks.
+
+    If the query `tilt` is given, each key is weighted by that query's attention to it.
+    """
     k_means, k_variances = per_block(k, rows, k.dtype), per_block(k, rows)
     v_means, filled = per_block(v, rows, v.dtype), slots.new_empty(slots.shape[:3])
     if tilt is None:

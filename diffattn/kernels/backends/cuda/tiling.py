@@ -1,8 +1,8 @@
 """Tile sizes. They depend on chip, dtype, head size and block size, never on the sequence length.
 
 The set is kept small, so that every member can be compiled for every chip in CI. Smaller heads and
-blocks are padded, and larger blocks are cut into tiles. Those of attention and its
-probes are tuned on an H200; the others are chosen to fit the registers.
+blocks are padded, and larger blocks are cut into tiles. The tiles for multiplying queries with
+keys are tuned on an H200; the others are chosen to fit the registers.
 """
 
 import functools
@@ -37,7 +37,7 @@ def width(head_size: int) -> int:
 
 
 def precision(item_size: int) -> str:
-    """Return Triton's input precision for products of statistics, which only rank and order."""
+    """Return tl.dot's input precision for statistics that only serve to rank blocks or tokens."""
     return "ieee" if item_size == 4 else "tf32"
 
 
@@ -67,7 +67,7 @@ def in_8_bits(tiles: Tiling, device: torch.device) -> Tiling:
 
 
 def for_probes(x: Tensor, head_size: int, slots: int) -> Tiling:
-    """Return the tiling of the programs that multiply probes with key blocks of `slots` tokens."""
+    """Return the tiling for multiplying blocks' mean queries with key blocks of `slots` tokens."""
     tiles = for_attention(x, head_size, LARGEST_TILE)
     return tiles._replace(key_tile=math.gcd(slots, tiles.key_tile))
 
@@ -108,7 +108,7 @@ def for_selection(longest: int) -> dict[str, int]:
 
 
 def for_explicit(item_size: int, head_size: int) -> Tiling:
-    """Return how many queries and explicit keys a program takes at a time."""
+    """Return how many queries and keys the programs for edited logits take at a time."""
     return Tiling(16, 16, 4, 1) if item_size == 4 else Tiling(64, 32, 4 + 4 * (head_size > 128), 2)
 
 

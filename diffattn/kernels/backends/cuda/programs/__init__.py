@@ -1,6 +1,6 @@
 """The Triton programs.
 
-Lengths are not specialised on, so a new sequence length compiles nothing. All offsets are 64-bit.
+No program is specialised on lengths, so a new length compiles nothing. Addresses use 64 bits.
 """
 
 # ruff: noqa: F401  (these imports list the programs that are launched)

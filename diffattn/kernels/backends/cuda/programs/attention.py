@@ -16,9 +16,9 @@ from diffattn.kernels.backends.cuda.programs.common import (
 def list_exact_blocks(
     exact, filled, lists, lengths, query_blocks, key_blocks, slots, STEP: tl.constexpr
 ):
-    """Turn each row of the bitmap into two lists of key blocks, and their lengths.
+    """List the key blocks that one query block attends to fully, as `exact` says, and count them.
 
-    Blocks that fill all their slots are listed from the front, and the others from the back.
+    Blocks with `slots` tokens are listed from the front, and shorter ones from the back.
     """
     row = tl.program_id(0).to(tl.int64)
     whole, partial = 0, 0
@@ -41,7 +41,7 @@ def list_exact_blocks(
 
 @triton.jit
 def _products(query, keys, key_steps, first):
-    """Return q·k for the tile of keys that starts at `first`. In 8 bits it lacks q's steps."""
+    """Return q·k for one tile of keys. In 8 bits the caller must apply the queries' scales."""
     if key_steps is None:
         return tl.dot(query, tl.trans(keys), input_precision="ieee")
     else:
@@ -115,9 +115,9 @@ def attend(
     KEY_PARTS: tl.constexpr,
     FIXED_PEAK: tl.constexpr,
 ):
-    """Attend from one tile of queries to its exact key blocks and then to the centroids.
+    """Attend from a tile of queries to its chosen key blocks, then to the other blocks' means.
 
-    With `key_steps`, queries and keys are in 8 bits. The offsets are a sum of `terms` tables.
+    With `key_steps`, q and k are in 8 bits. `offsets` stacks `terms` tables that sum to a Tail's.
     """
     tile = tl.program_id(0).to(tl.int64)
     row = tile // QUERY_PARTS  # of the bitmap
@@ -281,7 +281,7 @@ def round_queries(
     WIDTH: tl.constexpr,
     TILE: tl.constexpr,
 ):
-    """Round one tile of queries to 8 bits. Store each one's step, [q]·μ and q·μ in `notes`."""
+    """Round a tile of queries to int8. `notes` gets their scale, rounded q·mean_key, q·mean_key."""
     tile = tl.program_id(0).to(tl.int64)
     head, places = tile // tiles, tile * TILE + tl.arange(0, TILE)
     tokens, mean = tl.load(slots + places), tl.load(tile_at(mean_key, head, 1, WIDTH))

@@ -1,6 +1,6 @@
 """The Triton programs that estimate a head's locality and covariance from samples, for grouping.
 
-A head's `order` holds its `queries` token numbers, and then its `keys`.
+`order` holds each head's query indices and then its key indices; `queries` and `keys` count them.
 """
 
 import triton
@@ -38,7 +38,7 @@ def probe_tiles(
     JITTER: tl.constexpr,
     KEYS: tl.constexpr,
 ):
-    """Store the sampled queries' log mass on every `stride`th key of one tile."""
+    """Store in `mass` each sampled query's log-sum-exp over every `stride`th key of one tile."""
     head, tile = (tl.program_id(0) // tiles).to(tl.int64), tl.program_id(0) % tiles
     own, numbers = order + head * (queries + keys), tl.arange(0, SAMPLES)
     chosen = sampled(own, queries, numbers, SAMPLES, JITTER)
@@ -57,7 +57,7 @@ def probe_tiles(
 
 @triton.jit(do_not_specialize=["tiles", "count"])
 def share_of_best(mass, shares, tiles, count, STEP: tl.constexpr):
-    """Store the share of one sampled query's attention that its `count` best tiles hold."""
+    """Store the share of one sampled query's attention on the `count` tiles it attends most."""
     row = mass + tl.program_id(0).to(tl.int64) * tiles
     last, room = boundary(row, tiles, count, True, STEP)
     peak, total, best = tl.full([], -3e38, tl.float32), 0.0, 0.0

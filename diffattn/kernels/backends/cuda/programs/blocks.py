@@ -24,7 +24,7 @@ def _fill(
     size,
     STEP: tl.constexpr,
 ):
-    """Write one block's visible token numbers into its slots, and -1 into the remaining ones."""
+    """Write one block's unmasked token indices into `slots`, and pad the block with -1."""
     exact_blocks = tl.cdiv(exact_count, size)
     is_exact = block < exact_blocks
     first = tl.where(is_exact, block, block - exact_blocks) * size

@@ -1,6 +1,6 @@
 """The Triton programs that keep the better of two token orders, as `grouping.by_content` does.
 
-`given` and `grouped` each hold a head's `queries` token numbers, and then its `keys`. Results are
+`given` and `grouped` each hold a head's query indices and then its key indices. Results are indexed
 by head, then by order, then by sampled query.
 """
 
@@ -45,7 +45,7 @@ def sample_probes(
     TILE: tl.constexpr,
     STEP: tl.constexpr,
 ):
-    """Store one sampled query, and SAMPLES rows later the mean of its block."""
+    """Store in `rows` one sampled query and, SAMPLES rows later, the mean query of its block."""
     number, sample = tl.program_id(0) // SAMPLES, tl.program_id(0) % SAMPLES
     head, order = _own_order(given, grouped, number, queries + keys)
     token, place = tl.load(given + head * (queries + keys) + tl.load(places + sample)), 0
@@ -82,7 +82,11 @@ def compare_blocks(
     WIDTH: tl.constexpr,
     TILE: tl.constexpr,
 ):
-    """Store one key block's log mass for each sampled query: exact, its probe's and approximate."""
+    """Store three log-sum-exps over one key block for each sampled query, in `tables`.
+
+    They are the query's own, that of its block's mean query, and the estimate of the first from the
+    second.
+    """
     number, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks
     head, order = _own_order(given, grouped, number, queries + keys)
     number = number.to(tl.int64)
@@ -126,7 +130,10 @@ def _log_total(row, blocks, STEP: tl.constexpr):
 
 @triton.jit(do_not_specialize=["blocks", "count"])
 def misplaced_share(tables, misplaced, blocks, count, STEP: tl.constexpr):
-    """Sum a sampled query's |exact − approximate share| outside its probe's `count` best blocks."""
+    """Store one sampled query's |true − estimated attention|, summed over approximated blocks.
+
+    Those are all but the `count` key blocks that its block's mean query attends to most.
+    """
     exact = tables + 3 * tl.program_id(0).to(tl.int64) * blocks
     probed, approximate = exact + blocks, exact + 2 * blocks
     exact_total, total = _log_total(exact, blocks, STEP), _log_total(approximate, blocks, STEP)
@@ -146,7 +153,7 @@ def misplaced_share(tables, misplaced, blocks, count, STEP: tl.constexpr):
 def keep_better(
     given, grouped, misplaced, new_queries, new_keys, queries, keys, STEP: tl.constexpr
 ):
-    """Copy a piece of the token order that misplaces less of one head's attention."""
+    """Copy STEP indices of a head's `given` or `grouped` order, whichever has the lower error."""
     own = misplaced + 2 * tl.program_id(0) * SAMPLES + tl.arange(0, SAMPLES)
     is_grouped = tl.sum(tl.load(own + SAMPLES), 0) <= tl.sum(tl.load(own), 0) + TIE
     number = 2 * tl.program_id(0) + is_grouped.to(tl.int32)

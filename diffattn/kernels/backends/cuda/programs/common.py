@@ -1,6 +1,7 @@
 """Helpers of the Triton programs: addressing tokens, tiles and tables, and a running softmax.
 
-Tables are (heads, probes, blocks). Probes and block summaries are padded to whole tiles.
+A probe is the mean query of a block, and a table is (heads, query blocks, key blocks). Probes and
+block summaries are padded to whole tiles.
 """
 
 import triton
@@ -53,7 +54,7 @@ def finite(x):
 
 @triton.jit
 def own_probes(probe_count, probe_rows, blocks, TILE: tl.constexpr):
-    """Return this program's head, its first padded row, its offsets in a table, and its rows."""
+    """Return this program's head, and its query blocks' first row, table offsets and numbers."""
     tiles = tl.cdiv(probe_count, TILE)
     head = (tl.program_id(0) // tiles).to(tl.int64)
     first = tl.program_id(0) % tiles * TILE
@@ -84,7 +85,7 @@ def softmax_step(logits, peak, total):
 
 @triton.jit
 def mean_step(logits, values, peak, total, sums):
-    """Add columns to a running softmax-weighted sum of their values."""
+    """Add keys to a running softmax. Return its new peak, total and weighted sum of `values`."""
     weights, decay, peak, total = softmax_step(logits, peak, total)
     sums = tl.dot(weights.to(values.dtype), values, sums * decay, input_precision="ieee")
     return peak, total, sums

@@ -1,6 +1,7 @@
-"""The Triton programs that count each head's exact pairs as `planning.budget` does, and mark them.
+"""The Triton programs that choose how many and which block pairs get full attention in each head.
 
-`histograms` is (heads, tiles, BINS). Its lowest bin also counts padding, and is never read.
+They follow `planning.density_budget`. `histograms` (heads, tiles, BINS) counts the pairs' scores.
+Its lowest bin also counts padding, and is never read.
 """
 
 import triton
@@ -41,7 +42,7 @@ def counts_from_each_bin(histograms, first, count, pairs):
 
 @triton.jit
 def _at_limit(totals, counts, limit):
-    """Interpolate the counts where the falling totals reach the limit."""
+    """Return `counts` interpolated at the point where the decreasing `totals` reach `limit`."""
     places, over = tl.arange(0, totals.shape[0]), tl.sum((totals > limit).to(tl.int32), 0)
     is_before = places == tl.maximum(over - 1, 0)
     is_after = places == tl.minimum(over, totals.shape[0] - 1)
@@ -53,7 +54,7 @@ def _at_limit(totals, counts, limit):
 
 @triton.jit
 def _mark(scores, chosen, found_densities, size, pairs, count, STEP: tl.constexpr):
-    """Mark `count` of the picture's `pairs`, and all those of the text."""
+    """Set `chosen` for a head's `count` top-scoring picture block pairs, and for all with text."""
     head = tl.program_id(0).to(tl.int64)
     tl.store(found_densities + head, count / pairs)
     mark_highest(scores + head * size, chosen + head * size, size, count + size - pairs, STEP)
@@ -61,7 +62,7 @@ def _mark(scores, chosen, found_densities, size, pairs, count, STEP: tl.constexp
 
 @triton.jit(do_not_specialize=["count", "size", "pairs"])
 def mark_for_count(scores, chosen, found_densities, count, size, pairs, STEP: tl.constexpr):
-    """Mark the `count` best pairs of blocks of one head as exact."""
+    """Set `chosen` to 1 for the `count` top-scoring block pairs of a head; store its density."""
     _mark(scores, chosen, found_densities, size, pairs, count, STEP)
 
 
@@ -79,7 +80,7 @@ def mark_for_density(
     pairs,
     STEP: tl.constexpr,
 ):
-    """Mark as exact those of one head's pairs of blocks that are among the best of all heads."""
+    """Set `chosen` to 1 for a head's block pairs that score in the top `density` of all heads."""
     row = tl.program_id(0) // heads
     if densities is not None:
         density = tl.load(densities + row)
@@ -103,7 +104,7 @@ def mark_for_tolerance(
     pairs,
     STEP: tl.constexpr,
 ):
-    """Mark the fewest exact pairs of one head that, with the other heads', hold the tolerance."""
+    """Set `chosen` to 1 for a head's share of the fewest block pairs that meet `tolerance`."""
     first, samples = tl.program_id(0) // heads * heads, tl.arange(0, SAMPLES)
     allowed = 0.0
     for head in range(first, first + heads):

@@ -47,7 +47,7 @@ def _logits(
     DIM: tl.constexpr,
     WIDTH: tl.constexpr,
 ):
-    """Return the edited logits of some explicit keys, and those keys' token numbers."""
+    """Return scale · q·k · gain + bias + mask for some keys of `places`, and their indices."""
     tokens = tl.load(places + columns, columns < count, other=-1)
     keys = sliced_rows(k, head, heads, tokens, k_strides, 0, DIM, WIDTH)
     logits = scale * tl.dot(query, tl.trans(keys), input_precision="ieee")
@@ -94,7 +94,7 @@ def merge_keys(
     VALUE_DIM: tl.constexpr,
     VALUE_WIDTH: tl.constexpr,
 ):
-    """Add the explicit keys to a tile of queries' softmax over the other keys. `v` may be None."""
+    """Merge the keys at `places` into `rest`, the attention to all other keys. `v` may be None."""
     head, rows = _own_queries(queries, TILE)
     query = sliced_rows(q, head, heads, rows, q_strides, 0, DIM, WIDTH)
     peak, mass = tl.full([TILE], -3e38, tl.float32), tl.zeros([TILE], tl.float32)
@@ -171,7 +171,7 @@ def key_probabilities(
     TILE: tl.constexpr,
     KEY_TILE: tl.constexpr,
 ):
-    """Store the explicit keys' probabilities for one tile of queries, given their log-sum-exp."""
+    """Store a tile of queries' probabilities for the keys at `places`, given the overall `lse`."""
     head, rows = _own_queries(queries, TILE)
     query = sliced_rows(q, head, heads, rows, q_strides, 0, DIM, WIDTH)
     own = lse + head // heads * lse_strides[0] + head % heads * lse_strides[1]

@@ -29,10 +29,10 @@ def pull_back(
     OTHER_PARTS: tl.constexpr,
     OWNS_KEYS: tl.constexpr,
 ):
-    """Sum the gradients of one tile of queries or keys over its exact tiles of the other side.
+    """Store the gradients of a tile of queries or keys, summed over the blocks paired with it.
 
-    Each side has a first tensor, for the logits, and a second: (q, do) or (k, v). All are packed,
-    and their zeros for empty slots add nothing. Either gradient may be left out.
+    "own" is this tile's side. A side's first and second tensors are (q, output gradient) or (k, v),
+    laid out by block and padded with zeros, which add nothing. Either gradient may be None.
     """
     tile = tl.program_id(0).to(tl.int64)
     row = tile // OWN_PARTS  # of the bitmap

@@ -1,7 +1,8 @@
 """The Triton programs for one round of `grouping.group`, which halves queries and keys at once.
 
-`parts` holds each part's start in its head's order, its size, the size of its left half, and
-whether it is of keys. A head is halved unless there are `shares`, and they show it to be local.
+`parts` has a row for each group of tokens to halve: its start in the head's token order, its size,
+the size of its left half, and whether it holds keys. A head is left as it is if `shares` is given
+and shows that it attends mostly to a few tiles.
 """
 
 import triton
@@ -14,7 +15,7 @@ from diffattn.kernels.backends.cuda.programs.top_k import boundary, ranks, withi
 
 @triton.jit
 def _own_part(parts, part_count, tokens, shares, local_mass, SHARES: tl.constexpr):
-    """Return this program's head, and its part's start, size, left size (0 if uncut) and side."""
+    """Return the head, and the start, size, left size (0 if uncut) and side of a token group."""
     head, part = (tl.program_id(0) // part_count).to(tl.int64), tl.program_id(0) % part_count
     row = parts + 4 * part
     left_size = tl.load(row + 2)
@@ -96,7 +97,7 @@ def project(
     TILE: tl.constexpr,
     PRECISION: tl.constexpr,
 ):
-    """Store the coordinates of some of a part's tokens along the part's main axis in `heights`."""
+    """Store in `heights` some tokens' coordinates along the axis where their group varies most."""
     head, start, size, left_size, side = _own_part(
         parts, part_count, tokens, shares, local_mass, SHARES
     )
@@ -156,7 +157,7 @@ def split(
     SHARES: tl.constexpr,
     STEP: tl.constexpr,
 ):
-    """Move a part's lower half to its front. Each half keeps its order, and ties go by it."""
+    """Write a token group to `new_order` with its lower `heights` first, as a stable partition."""
     _head, start, size, left_size, _side = _own_part(
         parts, part_count, tokens, shares, local_mass, SHARES
     )

@@ -1,4 +1,4 @@
-"""The Triton programs that probe the key blocks and fit the tail, as `selection._grouped` does."""
+"""The Triton programs that fit stand-ins for approximated key blocks, like `selection._grouped`."""
 
 import triton
 import triton.language as tl
@@ -31,7 +31,7 @@ def probe_blocks(
     KEY_PARTS: tl.constexpr,
     PEAKS: tl.constexpr,
 ):
-    """Store a tile of probes' log mass, or largest logit, in each key block of one chunk."""
+    """Store in `table` some queries' log-sum-exp per key block, or with PEAKS their top logit."""
     head, first, places, rows = own_probes(probe_count, probe_rows, blocks, TILE)
     query = tl.load(tile_at(probes, first, TILE, WIDTH))
     start, stop = own_blocks(blocks)
@@ -73,9 +73,10 @@ def weigh_tail(
     TILE: tl.constexpr,
     STEP: tl.constexpr,
 ):
-    """Overwrite `mass` with the log weights of the approximated blocks, for one tile of probes.
+    """Overwrite `mass` with the approximated key blocks' log weights, for a tile of mean queries.
 
-    Also store their log total, and minus the value that the centroids and slope give each probe.
+    Store each query's log-sum-exp over those blocks in `totals`, and in `terms` the negative of the
+    output that the block means and `slope` predict for it.
     """
     head, first, places, rows = own_probes(probe_count, probe_rows, blocks, TILE)
     query = tl.load(tile_at(probes, first, TILE, WIDTH))
@@ -122,7 +123,7 @@ def probe_tail(
     KEY_TILE: tl.constexpr,
     KEY_PARTS: tl.constexpr,
 ):
-    """Store what one chunk of the key blocks adds to the exact mean value of each probe's tail."""
+    """Store one chunk's share of each mean query's true output over its approximated key blocks."""
     head, first, places, rows = own_probes(probe_count, probe_rows, blocks, TILE)
     query = tl.load(tile_at(probes, first, TILE, WIDTH))
     total = tl.load(totals + first + tl.arange(0, TILE), rows < probe_count, other=0.0) * LOG2E
@@ -145,7 +146,7 @@ def probe_tail(
 def _store_term(
     terms, number, term, head, rows, probe_count, TILE: tl.constexpr, WIDTH: tl.constexpr
 ):
-    """Store one of the `terms` (terms, heads, probes, width) that add up to the tail's offsets."""
+    """Store `terms[number]`. The terms sum to each query block's value correction, Tail.offsets."""
     heads = tl.num_programs(0) // tl.cdiv(probe_count, TILE)
     places = ((number * heads + head) * probe_count + rows[:, None]) * WIDTH + tl.arange(0, WIDTH)
     tl.store(terms + places, term, (rows < probe_count)[:, None])

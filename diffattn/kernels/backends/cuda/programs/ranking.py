@@ -1,6 +1,6 @@
 """The Triton programs that score pairs of blocks, as `planning.ranking` does.
 
-Pairs with text, and the best pair of each row, get +inf.
+Pairs with text, and each query block's top pair, score +inf, so that they get full attention.
 """
 
 import triton
@@ -25,7 +25,7 @@ SIZES = [*LENGTHS, "block_rows", "text_rows", "text_blocks"]
 def _store_scores(
     targets, score, inside, is_text_row, start, text_blocks, best, best_block, STEP: tl.constexpr
 ):
-    """Store one tile of scores, and return each row's best so far with its block."""
+    """Store one tile of scores. Return each query block's top score so far, and its key block."""
     columns = start + tl.arange(0, STEP)[None, :]
     score = tl.where((score == score) & (columns >= text_blocks), score, -float("inf"))
     top, at = tl.max(score, 1, return_indices=True)
@@ -51,7 +51,7 @@ def rank_within_heads(
     STEP: tl.constexpr,
     PRECISION: tl.constexpr,
 ):
-    """Score a tile of rows by ln (share × variance of logits)."""
+    """Store ln (attention share × variance of logits) for the block pairs of some query blocks."""
     head, first, places, rows = own_probes(probe_count, probe_rows, blocks, TILE)
     peak, total = empty_softmax(TILE)
     for start in range(text_blocks, blocks, STEP):
@@ -142,7 +142,7 @@ def rank_across_heads(
     STEP: tl.constexpr,
     PRECISION: tl.constexpr,
 ):
-    """Score a tile of rows by their log squared error, and count the picture's scores in bins.
+    """Store some block pairs' predicted log squared error, and a histogram of those without text.
 
     `tokens` is 0 if queries and keys are not the same tokens.
     """

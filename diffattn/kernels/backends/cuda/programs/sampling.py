@@ -1,6 +1,6 @@
 """The Triton programs that measure sampled queries' errors, as `torch_backend.sampled_errors` does.
 
-A head's sampled rows are its PROBES mean queries, and then its SAMPLES queries.
+Each head samples PROBES mean queries of blocks, and then SAMPLES single queries from those blocks.
 """
 
 import triton
@@ -58,7 +58,7 @@ def draw_samples(
     DIM: tl.constexpr,
     WIDTH: tl.constexpr,
 ):
-    """Draw one query's block and then the query, as `budget._sample` does, and store its weight."""
+    """Sample a query as `density_budget._sample` does, and store its block, index and weight."""
     head, sample = (tl.program_id(0) // SAMPLES).to(tl.int64), tl.program_id(0) % SAMPLES
     variances, sizes = q_variances + head * probe_rows * WIDTH, query_sizes + head * probe_count
     total, count = 0.0, 0.0
@@ -124,7 +124,7 @@ def sample_blocks(
     KEY_TILE: tl.constexpr,
     KEY_PARTS: tl.constexpr,
 ):
-    """Store a tile of sampled rows' log mass and mean value in each key block of one chunk."""
+    """Store some sampled queries' log-sum-exp and attention output within each key block."""
     head = (tl.program_id(0) // (ROWS // TILE)).to(tl.int64)
     rows = tl.program_id(0) % (ROWS // TILE) * TILE + tl.arange(0, TILE)
     sample = head * SAMPLES + tl.where(rows < PROBES, rows * (SAMPLES // PROBES), rows - PROBES)
@@ -187,7 +187,7 @@ def sample_errors(
     VALUE_WIDTH: tl.constexpr,
     STEP: tl.constexpr,
 ):
-    """Store one sampled query's weighted squared error at each level, and its squared output."""
+    """Store a sampled query's weighted squared error per trial density, and its squared output."""
     head, sample = (tl.program_id(0) // SAMPLES).to(tl.int64), tl.program_id(0) % SAMPLES
     probe, levels = sample // (SAMPLES // PROBES), tl.arange(0, LEVELS)
     counts = counts_from_each_bin(histograms, head * tiles, tiles, pairs)[None, :]

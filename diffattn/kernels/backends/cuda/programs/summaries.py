@@ -23,9 +23,9 @@ def summarise(
     TILE: tl.constexpr,
     PARTS: tl.constexpr,
 ):
-    """Store one block's packed tokens, their number, mean and variance, each unless it is None.
+    """Store one block's tokens, count, mean and variance, skipping any output that is None.
 
-    Means and variances have `rows` rows for each head. Empty slots and spare rows get zeros.
+    `means` and `variances` have `rows` rows for each head. All padding gets zeros.
     """
     row = tl.program_id(0).to(tl.int64)
     head, is_block = row // rows, row % rows < blocks

@@ -19,9 +19,9 @@ def ranks(numbers, places, size, HIGHEST: tl.constexpr):
 
 @triton.jit
 def boundary(numbers, size, count, HIGHEST: tl.constexpr, STEP: tl.constexpr):
-    """Return a rank with at most `count` numbers below it, and how many ties complete the count.
+    """Return a cut-off with at most `count` of the `ranks()` below it, and how many ties fill up.
 
-    The rank is found two bits at a time, until it separates the numbers exactly.
+    The cut-off is found two bits at a time, until it separates the numbers exactly.
     """
     last, below, gap = tl.full([], -(2**31), tl.int32), tl.full([], 0, tl.int32), 2**30
     while (gap > 0) & (below < count):
@@ -41,7 +41,7 @@ def boundary(numbers, size, count, HIGHEST: tl.constexpr, STEP: tl.constexpr):
 
 @triton.jit
 def within(rank, last, room):
-    """Return which ranks lie inside the result of `boundary`, and how many more ties may follow."""
+    """Return a mask of the ranks below `last`, plus up to `room` ties, and the room left."""
     is_tie = (rank == last).to(tl.int32)
     is_inside = (rank < last) | ((rank == last) & (tl.cumsum(is_tie, 0) <= room))
     return is_inside, room - tl.sum(is_tie, 0)
@@ -49,7 +49,7 @@ def within(rank, last, room):
 
 @triton.jit
 def mark_highest(scores, chosen, size, count, STEP: tl.constexpr):
-    """Mark the `count` highest of `size` scores. Of equal ones, the first win."""
+    """Set `chosen` to 1 for the `count` highest of `size` scores. Of equal ones, the first win."""
     last, room = boundary(scores, size, count, True, STEP)
     for first in range(0, size, STEP):
         places = first + tl.arange(0, STEP)
@@ -59,6 +59,6 @@ def mark_highest(scores, chosen, size, count, STEP: tl.constexpr):
 
 @triton.jit(do_not_specialize=["size", "count"])
 def mark_best(scores, chosen, size, count, STEP: tl.constexpr):
-    """Mark the `count` highest scores of a row."""
+    """Set `chosen` to 1 for the `count` highest scores of one row, and to 0 for the others."""
     start = tl.program_id(0).to(tl.int64) * size
     mark_highest(scores + start, chosen + start, size, count, STEP)

@@ -39,7 +39,7 @@ def summarise_tilted(
 ):
     """Pack one block's keys and values, and store their statistics weighed by softmax(probe·k).
 
-    exp(logit + shift) is a token's weight, and a block's weights sum to its number of tokens.
+    `probe` is the head's mean query. A token weighs exp(logit + shift), which averages 1 per block.
     """
     row = tl.program_id(0).to(tl.int64)
     head, channels = row // rows, tl.arange(0, WIDTH)
