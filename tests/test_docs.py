@@ -60,8 +60,8 @@ COMMANDS = [
     )
     if line.startswith("diffattn ")
 ]
-# These name a real checkpoint, or a file that an earlier command on one would make.
-NEEDS_DOWNLOAD = re.compile(r"^ui|--model (?!demo:)|--recipe")
+# These name a real checkpoint or a file that one would make, serve for ever, or take minutes.
+ONLY_PARSED = re.compile(r"^ui|--model (?!demo:)|--recipe|video-large")
 
 
 @forks  # so that a plugin's methods stay out of other tests
@@ -70,13 +70,12 @@ def test_command_example(words, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     for folder in ("assets/examples", "examples"):
         shutil.copytree(ROOT / folder, folder)
-    if NEEDS_DOWNLOAD.search(" ".join(words)):
+    if ONLY_PARSED.search(" ".join(words)):
         command = typer.main.get_command(cli.app).commands[words[0]]
         given = command.make_context(words[0], words[1:]).params
         Recipe(processors=given.get("use") or (), scheduler=given.get("scheduler"))
     else:
-        small = ("--frames", 5) if "demo:video-large" in words else ()
-        assert in_a_fork(lambda: None, *words, "--steps", 2, *small) == 0
+        assert in_a_fork(lambda: None, *words, "--steps", 2) == 0
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -42,7 +42,7 @@ def finding(cls: type) -> Finding:
         specimen = build(cls)
     except LookupError:
         return Finding(name, "other", is_described, UNBUILT, UNBUILT, UNBUILT, False)
-    sparse = diffattn.Piecewise(0.25, min_tokens=0, warmup_layers=0, block_size=2)
+    sparse = diffattn.Piecewise(0.25, min_tokens=0, warmup_steps=0, warmup_layers=0, block_size=2)
     processors = Neutral(), diffattn.Reweight({WORD: 8}), sparse
     neutral, words, piecewise = (_tried(specimen, each) for each in processors)
     # Where the text could not be placed, it is not known to be exact.
