@@ -18,7 +18,7 @@ from diffattn.core.generation.own_loop import OwnLoop
 from diffattn.core.generation.stack import BOTH, Stack
 from diffattn.core.intercept.hook import AttentionHook, GenerationSlot, cannot_recompute
 from diffattn.core.intercept.processor import Intercepted, copies, intercepted, routed, stock_copy
-from diffattn.core.steps import turns
+from diffattn.core.steps import thread_locks
 from diffattn.core.steps.modular import modular_arguments, modular_keywords
 from diffattn.core.steps.tracker import StepTracker
 from diffattn.errors import ModelError, PromptError, SettingError
@@ -254,7 +254,7 @@ class PipelineAttachment(Attachment):
             bound.apply_defaults()
             given, is_modular = bound.arguments, compat.is_modular(pipe)
             arguments = modular_arguments(pipe, given) if is_modular else given
-            undo.enter_context(turns.beside_others(pipe))
+            undo.enter_context(thread_locks.beside_others(pipe))
             stack = self._place()
             prompts = self._read_prompts(arguments, undo)
             if is_modular:

@@ -28,12 +28,12 @@ from .edits import Weight as Weight
 from .evaluation import Evaluation as Evaluation
 from .evaluation import Stepped as Stepped
 from .evaluation import around as around
-from .geometry import Geometry as Geometry
+from .forward_passes import EncodedText as EncodedText
+from .forward_passes import Pass as Pass
 from .layers import Family as Family
 from .layers import Kind as Kind
 from .layers import Layer as Layer
-from .passes import EncodedText as EncodedText
-from .passes import Pass as Pass
+from .picture_geometry import Geometry as Geometry
 from .processor import Processor as Processor
 from .processor import SelectiveProcessor as SelectiveProcessor
 from .reexports import EVERY_WORD as EVERY_WORD

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from diffattn.extend.attention import AttentionInputs
 from diffattn.extend.batch import Batch, Keys
-from diffattn.extend.geometry import Geometry
 from diffattn.extend.layers import Layer
+from diffattn.extend.picture_geometry import Geometry
 from diffattn.extend.report import Log
 from diffattn.extend.tensors import constant
 from diffattn.families.base import Branch

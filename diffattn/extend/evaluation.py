@@ -15,9 +15,9 @@ from diffattn.errors import PromptError, SettingError
 from diffattn.extend.batch import Batch, Keys
 from diffattn.extend.call import Call
 from diffattn.extend.edits import Edit
-from diffattn.extend.geometry import Geometry
+from diffattn.extend.forward_passes import EncodedText, Pass
 from diffattn.extend.layers import Layer
-from diffattn.extend.passes import EncodedText, Pass
+from diffattn.extend.picture_geometry import Geometry
 from diffattn.extend.report import Log
 from diffattn.extend.schedule import Schedule
 from diffattn.families.base import Family

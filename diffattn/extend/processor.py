@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from diffattn.extend.call import Call
     from diffattn.extend.edits import Edit
     from diffattn.extend.evaluation import Evaluation, Stepped
-    from diffattn.extend.passes import Pass
+    from diffattn.extend.forward_passes import Pass
     from diffattn.families.base import Family, Kind
     from diffattn.protocols import Pipeline
 

@@ -19,11 +19,11 @@ from diffattn.families.base import Grid, Kind
 from diffattn.kernels import backends, operators
 from diffattn.kernels.checks import MAX_BLOCK_SIZE, checked_block_size
 from diffattn.kernels.dense import dense_attention, merged, needs_gradient, widen
-from diffattn.kernels.ordering import block_size_for, cached_tile_order
 from diffattn.kernels.planning.blocks import into_blocks
-from diffattn.kernels.planning.grouping import cached_positions
 from diffattn.kernels.planning.int8 import Precision
 from diffattn.kernels.planning.plan import Filter
+from diffattn.kernels.planning.token_grouping import cached_positions
+from diffattn.kernels.token_order import block_size_for, cached_tile_order
 from diffattn.timing import Stopwatch
 
 BlockSize = Annotated[int, Field(ge=1, le=MAX_BLOCK_SIZE)]

@@ -16,8 +16,8 @@ from diffattn.loading import guiders
 from diffattn.loading.pipeline_interface import NEEDS_CONTROLNET, REQUIRED, PipelineInterface
 from diffattn.processors.analysis.observer import Observer
 from diffattn.recipe.a1111 import CLIP_SKIP
+from diffattn.recipe.diffusers_features import dtype_name
 from diffattn.recipe.emphasis import stack_of
-from diffattn.recipe.features import dtype_name
 from diffattn.recipe.model import Recipe
 
 USUAL_FPS = 16

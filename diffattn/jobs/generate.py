@@ -13,7 +13,7 @@ from PIL import Image
 
 from diffattn import compat
 from diffattn.core.attach import attach
-from diffattn.core.steps import turns
+from diffattn.core.steps import thread_locks
 from diffattn.errors import DiffAttnError, ModelError, SettingError
 from diffattn.extend import Processor, Report, WorkflowOutput
 from diffattn.families import DENOISER_NAMES, family_in
@@ -42,7 +42,7 @@ class SharedNoise(ModelError):
     """The sampler drew noise from the global generator, so batching changed the outputs."""
 
 
-@turns.alone()
+@thread_locks.alone()
 def run_on(pipe: Pipeline, recipe: Recipe) -> Result:
     """Run a recipe on the user's own pipeline, which the result's recipe names as its model."""
     own = str(interface_of(pipe).origin() or f"a {type(pipe).__name__} of your own")
@@ -99,7 +99,7 @@ def generate(pipe: Pipeline, recipe: Recipe, observers: Sequence[Processor] = ()
     return generate_together(pipe, [recipe], observers)[0]
 
 
-@turns.alone()  # it seeds the global generators, and switches features of a shared denoiser
+@thread_locks.alone()  # it seeds the global generators, and switches features of a shared denoiser
 def generate_together(
     pipe: Pipeline, recipes: Sequence[Recipe], observers: Sequence[Processor] = ()
 ) -> list[Result]:

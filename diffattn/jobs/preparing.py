@@ -20,7 +20,7 @@ from diffattn.loading.pipeline_interface import PipelineInterface, interface_of
 from diffattn.loading.sources import load_errors
 from diffattn.loading.spec import PipelineSpec
 from diffattn.protocols import Denoiser, Pipeline
-from diffattn.recipe import features
+from diffattn.recipe import diffusers_features
 from diffattn.recipe.emphasis import stack_of
 from diffattn.recipe.model import Recipe
 from diffattn.workflows.pipelines import from_pipe
@@ -93,7 +93,7 @@ def _check_workflow_model(name: str, field: str) -> None:
 
 def _check_quantisation(text: str, spec: PipelineSpec) -> dict[str, str]:
     """Return the quantisation method for each component that a recipe's `quantize` covers."""
-    method, names = features.quantisation(text)
+    method, names = diffusers_features.quantisation(text)
     with error_field("quantize"), load_errors(spec.name):
         for name in names or spec.denoisers:
             components.check_quantisable(name, spec.component(name), method)

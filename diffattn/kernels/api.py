@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from diffattn.kernels import backends, checks, operators, ordering
+from diffattn.kernels import backends, checks, operators, token_order
 from diffattn.kernels.planning.blocks import into_blocks, without_masked
 from diffattn.kernels.planning.plan import Filter
 from diffattn.kernels.planning.selection import GROUPED, VARIANTS, resolve_variant
@@ -108,14 +108,16 @@ def piecewise_attention(
     text_queries = checks.checked_positions("exact_queries", exact_queries, q.shape[2])
     text_keys = checks.checked_positions("exact_keys", exact_keys, k.shape[2])
     if block_size is None:
-        block_size = ordering.piecewise_block_size(k.shape[2] - len(text_keys), q.device, variant)
+        block_size = token_order.piecewise_block_size(
+            k.shape[2] - len(text_keys), q.device, variant
+        )
     query_size, key_size = checks.checked_block_size(block_size)
     feature = variant if tolerance is None else "tolerance"
     backend = backends.choose_or_warn(backend, q, v, (query_size, key_size), feature, precision)
-    queries = ordering.by_position(q, text_queries, text_queries or text_keys, grid, query_size)
-    keys = ordering.by_position(k, text_keys, text_keys or text_queries, grid, key_size)
+    queries = token_order.by_position(q, text_queries, text_queries or text_keys, grid, query_size)
+    keys = token_order.by_position(k, text_keys, text_keys or text_queries, grid, key_size)
     if variant in GROUPED:
-        queries, keys = ordering.by_content(
+        queries, keys = token_order.by_content(
             q, k, queries, keys, key_mask, scale, backend, groups, variant == "adaptive"
         )
     slots = operators.blocks(*queries, *keys, key_mask, backend)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from diffattn.kernels import backends
 from diffattn.kernels.backends import torch_backend
-from diffattn.kernels.planning import grouping, int8
+from diffattn.kernels.planning import int8, token_grouping
 from diffattn.kernels.planning.blocks import TokenOrder, empty_results, without_masked
 from diffattn.kernels.planning.plan import (
     BackwardInputs,
@@ -224,7 +224,7 @@ def group(
         if hasattr(chosen, "by_content"):
             queries, keys = chosen.by_content(*problem, scale, measure)
         else:
-            queries, keys = grouping.by_content(
+            queries, keys = token_grouping.by_content(
                 *problem, scale, cast(PlanningBackend, chosen), measure
             )
     return queries.contiguous(), keys.contiguous()

@@ -13,7 +13,7 @@ from diffattn.errors import ModelError, SettingError, error_field
 from diffattn.families import denoisers_of
 from diffattn.loading.components import quiet_diffusers
 from diffattn.protocols import Denoiser
-from diffattn.recipe import features
+from diffattn.recipe import diffusers_features
 from diffattn.recipe.model import Recipe
 
 # Among `args`, the scale of each further guider, named as classic pipelines name it.
@@ -72,14 +72,14 @@ def for_recipe(recipe: Recipe, own: Guiders) -> dict[str, Any]:
 
 
 def _make_guider(text: str, own: Any) -> Any:
-    cls, settings = features.guider(text)
+    cls, settings = diffusers_features.guider(text)
     cls = cls or type(own)
     if len({each.__name__ == "LTX2Guidance" for each in (cls, type(own))}) > 1:
         raise SettingError(
             f"{cls.__name__} cannot take the place of {type(own).__name__}: LTX-2 and its guider "
             "work only with each other. To change a setting, write :key=value."
         )
-    features.check_settings(cls, settings)
+    diffusers_features.check_settings(cls, settings)
     # What its scale means stays, whichever the class.
     kept = {x: getattr(own, x, None) for x in ("guidance_scale", "use_original_formulation")}
     kept = {**(own.config if cls is type(own) else {}), **kept, "enabled": True}

@@ -14,7 +14,7 @@ from diffattn.errors import ModelError, SettingError, error_field
 from diffattn.families import denoisers_of
 from diffattn.loading import guiders
 from diffattn.protocols import Denoiser, Pipeline, Scheduler
-from diffattn.recipe import features
+from diffattn.recipe import diffusers_features
 from diffattn.recipe.model import Recipe
 
 _FLOW_VERSIONS = {
@@ -49,14 +49,14 @@ def scheduler_for(text: str, own: Scheduler | None) -> Any:
     """Build the scheduler that `text` names, starting from the configuration of the model's own."""
     if own is None:
         raise ModelError("This pipeline has no scheduler to replace. Leave it out.")
-    cls, settings = features.scheduler(text)
+    cls, settings = diffusers_features.scheduler(text)
     cls, config = cls or cast(Any, type(own)), compat.stated_settings(own.config)
     if is_flow := _is_flow(type(own), config):
         cls = _FLOW_VERSIONS.get(cls, cls)
     known = inspect.signature(cls.__init__).parameters
     if "shift" in settings and "flow_shift" in known:
         settings["flow_shift"] = settings.pop("shift")
-    features.check_settings(cls, settings)
+    diffusers_features.check_settings(cls, settings)
     if is_flow and "use_flow_sigmas" in known and not config.get("use_flow_sigmas"):
         shift = config.get("shift", 1.0)
         config |= {
@@ -116,7 +116,7 @@ def switched(pipe: Pipeline, recipe: Recipe) -> Iterator[None]:
 def set_attention(undo: contextlib.ExitStack, models: Mapping[str, Denoiser], text: str) -> None:
     """Make the denoisers use the named attention backend until `undo` closes."""
     try:
-        backend = compat.attention_backend([*models.values()], features.attention(text))
+        backend = compat.attention_backend([*models.values()], diffusers_features.attention(text))
         layers = undo.enter_context(backend)
     except (RuntimeError, ImportError) as error:
         raise SettingError(f"Cannot use the attention backend {text}: {error}") from None
@@ -127,7 +127,7 @@ def set_attention(undo: contextlib.ExitStack, models: Mapping[str, Denoiser], te
 @error_field("cache")
 def enable_cache(undo: contextlib.ExitStack, pipe: Any, model: Denoiser, recipe: Recipe) -> None:
     """Turn on the recipe's cache until `undo` closes. If nothing runs, `pipe` may be a class."""
-    (cls, settings), model = features.cache(str(recipe.cache)), compat.uncompiled(model)
+    (cls, settings), model = diffusers_features.cache(str(recipe.cache)), compat.uncompiled(model)
     if not hasattr(model, "enable_cache"):
         raise ModelError(f"diffusers has no cache for {type(model).__name__}. Leave it out.")
     known, hooks = inspect.signature(cls).parameters, len(compat.model_hooks(model))

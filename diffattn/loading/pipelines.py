@@ -22,7 +22,7 @@ from diffattn.loading.pipeline_interface import interface_of
 from diffattn.loading.sources import Source, load_errors, locate, read_header
 from diffattn.loading.spec import BUILD_LOCK, NO_PART, PipelineSpec
 from diffattn.protocols import Pipeline
-from diffattn.recipe.features import dtype_name
+from diffattn.recipe.diffusers_features import dtype_name
 
 _TEXT_ENCODER_PREFIXES = ("cond_stage_model.", "conditioner.", "text_encoders.")
 

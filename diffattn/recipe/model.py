@@ -25,8 +25,8 @@ from diffattn.extend.settings import changed, given
 from diffattn.images.masks import MaskPart
 from diffattn.images.pictures import Picture
 from diffattn.images.reading import Fit, Levels
-from diffattn.recipe import features, limits, migrations, registry
-from diffattn.recipe.features import dtype_name
+from diffattn.recipe import diffusers_features, limits, migrations, registry
+from diffattn.recipe.diffusers_features import dtype_name
 from diffattn.recipe.options import Group, option, options_of
 
 if TYPE_CHECKING:
@@ -164,7 +164,7 @@ class Recipe(Settings):
         {}, Group.COMPONENTS, flag="part", metavar="NAME=SOURCE", placeholder="vae=name; unet=name"
     )
     """Replace or add a component, such as vae, transformer or controlnet."""
-    quantize: Annotated[str, _feature(features.quantisation)] | None = option(
+    quantize: Annotated[str, _feature(diffusers_features.quantisation)] | None = option(
         None, Group.COMPONENTS, label="Quantise", metavar="METHOD[@PART+...]"
     )
     """Quantise the denoisers, or the components named after @, to nf4, fp4, int8 or fp8."""
@@ -220,19 +220,23 @@ class Recipe(Settings):
     """The guidance scale."""
     true_cfg: Annotated[float, Field(ge=1)] | None = option(None, label="True CFG")
     """The strength of the negative prompt on FLUX; 4 by default."""
-    guider: Annotated[str, _feature(features.guider)] | None = option(None, metavar=_NAMED)
+    guider: Annotated[str, _feature(diffusers_features.guider)] | None = option(
+        None, metavar=_NAMED
+    )
     """For a model that has a guider: a class of diffusers, apg, pag, or just :stop=0.8."""
-    scheduler: Annotated[str, _feature(features.scheduler)] | None = option(None, metavar=_NAMED)
+    scheduler: Annotated[str, _feature(diffusers_features.scheduler)] | None = option(
+        None, metavar=_NAMED
+    )
     """A class of diffusers, a name such as "DPM++ 2M Karras", or just :shift=5."""
-    args: Annotated[dict[str, JsonValue], _table(features.value_of)] = option(
+    args: Annotated[dict[str, JsonValue], _table(diffusers_features.value_of)] = option(
         {}, label="Other arguments", flag="arg", metavar="KEY=VALUE", placeholder="a=1; b=text"
     )
     """Any other argument of the pipeline, as in clip_skip=2."""
-    cache: Annotated[str, _feature(features.cache)] | None = option(
+    cache: Annotated[str, _feature(diffusers_features.cache)] | None = option(
         None, Group.COMPONENTS, metavar=_NAMED, placeholder="first-block:threshold=0.1"
     )
     """Skip work with a cache: first-block, taylorseer, mag, sea, pyramid or faster."""
-    attention: Annotated[str, _feature(features.attention)] | None = option(
+    attention: Annotated[str, _feature(diffusers_features.attention)] | None = option(
         None, Group.COMPONENTS, label="Attention backend", metavar="NAME"
     )
     """An attention backend of diffusers."""

@@ -8,7 +8,7 @@ from typing import Any
 import diffattn
 from diffattn.extend import Settings
 from diffattn.images.pictures import INLINE
-from diffattn.recipe import features, plugins, registry
+from diffattn.recipe import diffusers_features, plugins, registry
 from diffattn.recipe.model import OPTIONS, Recipe
 
 # A drawn mask is shorter, and a photograph would not fit on a command line.
@@ -92,5 +92,5 @@ def _flags(name: str, value: Any) -> list[str]:
 
 
 def _argument_text(value: Any) -> str:
-    is_bare = isinstance(value, str) and features.value_of(value.strip()) == value
+    is_bare = isinstance(value, str) and diffusers_features.value_of(value.strip()) == value
     return value if is_bare else json.dumps(value)

@@ -29,7 +29,7 @@ from diffattn.protocols import Pipeline
 from diffattn.recipe import inputs, registry, stored
 from diffattn.recipe.emphasis import prompts_of, texts_of, unweighted, without_markup
 from diffattn.recipe.model import OPTIONS, Recipe
-from diffattn.ui.pattern import PatternRecorder
+from diffattn.ui.sparse_pattern import PatternRecorder
 
 MOST_WORDS = 100
 # The settings that may only name what was given at launch, and what messages call each.

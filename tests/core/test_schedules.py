@@ -177,10 +177,12 @@ def test_a_users_own_processor_stacks_with_ours():
     [(1, 4, 4), (3, 4, 2), (4, 4, 1), (None, 4, 4), (None, 13, 4)],
 )
 def test_piecewise_regroups_each_layer_and_branch_on_schedule(every, steps, times, monkeypatch):
-    from diffattn.kernels.planning import grouping
+    from diffattn.kernels.planning import token_grouping
 
-    calls, by_content = [], grouping.by_content
-    monkeypatch.setattr(grouping, "by_content", lambda *args: calls.append(1) or by_content(*args))
+    calls, by_content = [], token_grouping.by_content
+    monkeypatch.setattr(
+        token_grouping, "by_content", lambda *args: calls.append(1) or by_content(*args)
+    )
     pipe = tiny.shared_pipe("wan")
     with diffattn.attach(pipe, Piecewise(min_tokens=0, regroup_every=every, warmup_steps=0)):
         tiny.CASES["wan"].run(pipe, num_inference_steps=steps)

@@ -24,8 +24,8 @@ from diffattn.recipe import formats, registry
 from diffattn.recipe.model import Recipe
 from diffattn.ui import code_export
 from diffattn.ui.examples import EXAMPLES
-from diffattn.ui.pattern import PatternRecorder
 from diffattn.ui.runner import Cancelled, Request, Runner
+from diffattn.ui.sparse_pattern import PatternRecorder
 from tests import replicas
 from tests.command import command, largest_difference  # noqa: F401
 from tests.replicas import hub_fixture  # noqa: F401

@@ -14,7 +14,7 @@ from diffattn.compat import uncompiled
 from diffattn.core.generation.generation import Generation
 from diffattn.core.generation.stack import Placement
 from diffattn.core.intercept.hook import GenerationSlot
-from diffattn.core.steps.turns import lock_of
+from diffattn.core.steps.thread_locks import lock_of
 from diffattn.errors import ModelError
 from diffattn.extend import Call, Edit, Evaluation, Pass
 from diffattn.extend.evaluation import Editor, Kinds

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from diffattn.errors import PromptError
 from diffattn.extend import Batch, Geometry, Row
-from diffattn.extend.passes import rows_of_arguments
+from diffattn.extend.forward_passes import rows_of_arguments
 from diffattn.families.base import Family
 from diffattn.families.streams import Arguments, Branch
 from diffattn.prompts.encoding import Prompts

@@ -10,7 +10,7 @@ import torch
 from diffattn.core.generation.generation import Generation
 from diffattn.core.generation.stack import BOTH
 from diffattn.core.intercept.hook import GenerationSlot, cannot_recompute
-from diffattn.core.steps import turns
+from diffattn.core.steps import thread_locks
 from diffattn.core.steps.modular import GuidedBranches, progress_owners
 from diffattn.core.steps.step_hooks import StepHooks
 from diffattn.core.steps.text_changes import TextChanges
@@ -130,7 +130,7 @@ class StepTracker:
         self.evaluation = 0
         # Some pipelines leave a stochastic sampler to the global generator, which threads share.
         generator = self.prompts.request.arguments.get("generator")
-        if generator is not None and not turns.is_alone():
+        if generator is not None and not thread_locks.is_alone():
             names = [*inspect.signature(self.pipe.scheduler.step).parameters]
             if "generator" in names[len(args) :]:
                 kwargs.setdefault("generator", generator)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from diffattn.kernels import explicit_keys
 from diffattn.kernels.backends import torch_backend
-from diffattn.kernels.planning import grouping, int8
+from diffattn.kernels.planning import int8, token_grouping
 from diffattn.kernels.planning.blocks import TokenOrder, into_blocks, without_masked
 from diffattn.kernels.planning.plan import BackwardInputs, BlockedInputs, Filter, Sparsity
 from diffattn.kernels.planning.selection import GROUPED, VARIANTS, plan_piecewise
@@ -155,7 +155,10 @@ def _grouping_results(
     for x in line:
         x[..., 0] = (torch.arange(x.shape[2], device=x.device) * 7 % 32 - 16) / 16
     problem = (line[0], line[1], orders[0], orders[1], sizes, 1.0 if measure else 1e-3)
-    both = cuda.by_content(*problem, measure), grouping.by_content(*problem, torch_backend, measure)
+    both = (
+        cuda.by_content(*problem, measure),
+        token_grouping.by_content(*problem, torch_backend, measure),
+    )
     for found, expected in zip(*both, strict=True):
         yield "the grouped tokens", found == expected, torch.ones_like(found)
 

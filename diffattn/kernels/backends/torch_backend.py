@@ -18,7 +18,6 @@ from diffattn.kernels.planning.blocks import (
     in_chunks,
     scatter,
 )
-from diffattn.kernels.planning.grouping import group as group
 from diffattn.kernels.planning.plan import (
     EMPTY,
     BackwardInputs,
@@ -29,6 +28,7 @@ from diffattn.kernels.planning.plan import (
     Summaries,
     Tail,
 )
+from diffattn.kernels.planning.token_grouping import group as group
 
 
 @int8.simulating

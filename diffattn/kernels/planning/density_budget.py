@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from diffattn.kernels.planning.blocks import gather, table_rows
-from diffattn.kernels.planning.grouping import jitter
 from diffattn.kernels.planning.plan import (
     EMPTY,
     BlockedInputs,
@@ -16,6 +15,7 @@ from diffattn.kernels.planning.plan import (
     SampledQueries,
     Summaries,
 )
+from diffattn.kernels.planning.token_grouping import jitter
 
 BINS, LOWEST_SCORE, BINS_PER_UNIT = 256, -96.0, 2.0  # the last bin is for infinite scores
 LEVELS = 16  # densities at which errors are measured: the least, and from 1/128 to 1 in steps of √2

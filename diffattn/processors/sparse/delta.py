@@ -15,7 +15,7 @@ from diffattn.extend import (
     picture_of,
 )
 from diffattn.families.base import Kind
-from diffattn.kernels.ordering import block_size_for, cached_tile_order
+from diffattn.kernels.token_order import block_size_for, cached_tile_order
 
 
 class Delta(Processor):

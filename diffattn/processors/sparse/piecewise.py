@@ -11,8 +11,8 @@ from diffattn.errors import SettingError
 from diffattn.extend import Attended, BlockSize, Blockwise, Call, Density, Edit, Layer
 from diffattn.kernels import piecewise_attention
 from diffattn.kernels.checks import NEEDS_ADAPTIVE
-from diffattn.kernels.ordering import piecewise_block_size
 from diffattn.kernels.planning.selection import Variant, resolve_variant
+from diffattn.kernels.token_order import piecewise_block_size
 
 LARGEST_RATIO = 4  # between a layer's need and the mean need, either way; see LayerBudget
 

@@ -16,8 +16,8 @@ from diffattn.extend import Attended, Blockwise, Call, Sparse, SparseCall, State
 from diffattn.kernels import backends
 from diffattn.kernels.dense import widen
 from diffattn.kernels.planning.blocks import gather, in_chunks
-from diffattn.kernels.planning.grouping import sample_positions
 from diffattn.kernels.planning.plan import EMPTY, Filter
+from diffattn.kernels.planning.token_grouping import sample_positions
 from diffattn.processors.sparse.learned import LayerTensors
 
 SAMPLED_ROWS = 32

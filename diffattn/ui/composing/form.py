@@ -7,8 +7,8 @@ from typing import Any, get_args
 
 from diffattn.images.pictures import inline, is_inline, read_mask
 from diffattn.recipe import registry
+from diffattn.recipe.diffusers_features import DtypeName
 from diffattn.recipe.documents import parse_json
-from diffattn.recipe.features import DtypeName
 from diffattn.recipe.model import OPTIONS, Recipe
 from diffattn.recipe.options import Group, Option
 from diffattn.ui.composing.media import Control, Pictures, Sketch

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from diffattn.errors import SettingError, suggest
-from diffattn.recipe import a1111, documents, features, limits, registry
+from diffattn.recipe import a1111, diffusers_features, documents, limits, registry
 from diffattn.recipe.formats import PICTURE_SUFFIXES, VIDEO_SUFFIXES
 from diffattn.recipe.model import Recipe
 
@@ -268,7 +268,7 @@ def _values(setting: str, value: Any) -> Sequence[Any]:
     if setting in ("args.clip_skip", _CLIP_SKIP):
         return _whole_numbers("clip_skip", value)
     if setting.startswith("args."):
-        return [features.value_of(value)]
+        return [diffusers_features.value_of(value)]
     return [registry.parse_value(value) if "." in setting else value]
 
 

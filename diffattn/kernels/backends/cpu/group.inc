@@ -1,4 +1,4 @@
-// Grouping tokens by content. grouping.py explains the algorithm and holds the same constants.
+// Grouping tokens by content. token_grouping.py explains the algorithm and holds the same constants.
 
 constexpr Index kAxisSamples = 32, kJitter = 19;
 constexpr int kPowerIterations = 2;

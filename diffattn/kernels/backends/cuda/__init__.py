@@ -5,12 +5,12 @@
 import torch
 
 from diffattn.kernels.backends.cuda.attention import attend, gradients
+from diffattn.kernels.backends.cuda.block_planning import plan_grouped, probe_peak
 from diffattn.kernels.backends.cuda.explicit_keys import merge, merged_lse, probabilities
-from diffattn.kernels.backends.cuda.grouping import by_content, into_blocks
 from diffattn.kernels.backends.cuda.launching import INTERPRETED
-from diffattn.kernels.backends.cuda.planning import plan_grouped, probe_peak
 from diffattn.kernels.backends.cuda.selection import best
 from diffattn.kernels.backends.cuda.summaries import covariance, moments
+from diffattn.kernels.backends.cuda.token_grouping import by_content, into_blocks
 
 
 def why_unavailable(device: torch.device) -> str | None:

@@ -16,6 +16,11 @@ from diffattn.kernels.backends.cuda.programs.attention_locality import (
     probe_tiles,
     share_of_best,
 )
+from diffattn.kernels.backends.cuda.programs.block_planning import (
+    probe_blocks,
+    probe_tail,
+    weigh_tail,
+)
 from diffattn.kernels.backends.cuda.programs.blocks import fill_blocks
 from diffattn.kernels.backends.cuda.programs.choose_token_order import (
     compare_blocks,
@@ -30,12 +35,6 @@ from diffattn.kernels.backends.cuda.programs.density_budget import (
 )
 from diffattn.kernels.backends.cuda.programs.explicit_keys import key_probabilities, merge_keys
 from diffattn.kernels.backends.cuda.programs.gradients import pull_back
-from diffattn.kernels.backends.cuda.programs.grouping import project, split
-from diffattn.kernels.backends.cuda.programs.planning import (
-    probe_blocks,
-    probe_tail,
-    weigh_tail,
-)
 from diffattn.kernels.backends.cuda.programs.ranking import rank_across_heads, rank_within_heads
 from diffattn.kernels.backends.cuda.programs.sampling import (
     draw_samples,
@@ -43,6 +42,7 @@ from diffattn.kernels.backends.cuda.programs.sampling import (
     sample_errors,
 )
 from diffattn.kernels.backends.cuda.programs.summaries import covariance, summarise
+from diffattn.kernels.backends.cuda.programs.token_grouping import project, split
 from diffattn.kernels.backends.cuda.programs.top_k import mark_best
 from diffattn.kernels.backends.cuda.programs.weighted_summaries import (
     summarise_tilted,

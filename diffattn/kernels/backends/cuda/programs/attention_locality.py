@@ -12,7 +12,7 @@ from diffattn.kernels.backends.cuda.programs.top_k import boundary, ranks, withi
 
 @triton.jit
 def sampled(order, size, numbers, SAMPLES: tl.constexpr, JITTER: tl.constexpr):
-    """Load the token numbers of these samples, placed as `grouping.sample_positions` does."""
+    """Load the token numbers of these samples, placed as `sample_positions` does."""
     spread = SAMPLES * numbers + numbers * JITTER % SAMPLES
     return tl.load(order + spread.to(tl.int64) * size // (SAMPLES * SAMPLES))
 

@@ -1,4 +1,4 @@
-"""The Triton programs that keep the better of two token orders, as `grouping.by_content` does.
+"""The Triton programs that keep the better of two token orders, as `by_content` does.
 
 `given` and `grouped` each hold a head's query indices and then its key indices. Results are indexed
 by head, then by order, then by sampled query.
@@ -15,9 +15,9 @@ from diffattn.kernels.backends.cuda.programs.common import (
     tile_at,
 )
 from diffattn.kernels.backends.cuda.programs.top_k import boundary, ranks, within
-from diffattn.kernels.planning import grouping
+from diffattn.kernels.planning import token_grouping
 
-SAMPLES, TIE = tl.constexpr(grouping.COMPARED_SAMPLES), tl.constexpr(grouping.TIE)
+SAMPLES, TIE = tl.constexpr(token_grouping.COMPARED_SAMPLES), tl.constexpr(token_grouping.TIE)
 SIZES = ["heads", "queries", "keys", "block_size"]
 
 

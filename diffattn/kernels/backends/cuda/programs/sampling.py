@@ -21,12 +21,12 @@ from diffattn.kernels.backends.cuda.programs.density_budget import (
     bins_of,
     counts_from_each_bin,
 )
-from diffattn.kernels.planning import density_budget, grouping
+from diffattn.kernels.planning import density_budget, token_grouping
 
 PROBES = tl.constexpr(density_budget.SAMPLED_BLOCKS)
 ROWS = tl.constexpr(density_budget.SAMPLED_BLOCKS + density_budget.SAMPLED_QUERIES)
 EVEN_SHARE = tl.constexpr(density_budget.EVEN_SHARE)
-JITTER = tl.constexpr(grouping.jitter(density_budget.SAMPLED_QUERIES))
+JITTER = tl.constexpr(token_grouping.jitter(density_budget.SAMPLED_QUERIES))
 SIZES = [*LENGTHS, "heads"]
 
 

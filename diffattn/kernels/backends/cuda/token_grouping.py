@@ -11,7 +11,7 @@ from torch import Tensor
 
 from diffattn.kernels.backends.cuda import programs, tiling
 from diffattn.kernels.backends.cuda.launching import launch, on_device, with_strides
-from diffattn.kernels.planning import grouping
+from diffattn.kernels.planning import token_grouping
 from diffattn.kernels.planning.blocks import TokenOrder
 
 
@@ -21,7 +21,9 @@ def _rounds(
     counts: tuple[int, int], block_size: tuple[int, int], device: torch.device
 ) -> list[tuple[Tensor, int]]:
     """Return for each round of halving a table of the token groups, and the largest one's size."""
-    halvings = [list(grouping.halvings(*side)) for side in zip(counts, block_size, strict=True)]
+    halvings = [
+        list(token_grouping.halvings(*side)) for side in zip(counts, block_size, strict=True)
+    ]
     rounds = []
     for sides in itertools.zip_longest(*halvings):
         tables = []
@@ -37,7 +39,7 @@ def _rounds(
 
 
 def _sampling(samples: int) -> dict[str, int]:
-    return {"SAMPLES": samples, "JITTER": grouping.jitter(samples)}
+    return {"SAMPLES": samples, "JITTER": token_grouping.jitter(samples)}
 
 
 @on_device
@@ -66,7 +68,7 @@ def by_content(
         heads,
         *counts,
         **channels,
-        **_sampling(grouping.METRIC_SAMPLES),
+        **_sampling(token_grouping.METRIC_SAMPLES),
         PRECISION=precision,
     )
 
@@ -80,13 +82,13 @@ def by_content(
             order,
             parts,
             heights,
-            grouping.LOCAL_MASS,
+            token_grouping.LOCAL_MASS,
             heads,
             *sizes,
             **channels,
-            **_sampling(grouping.AXIS_SAMPLES),
-            SHARES=grouping.LOCALITY_SAMPLES,
-            ITERATIONS=grouping.POWER_ITERATIONS,
+            **_sampling(token_grouping.AXIS_SAMPLES),
+            SHARES=token_grouping.LOCALITY_SAMPLES,
+            ITERATIONS=token_grouping.POWER_ITERATIONS,
             PIECE=pieces.query_tile,
             TILE=pieces.key_tile,
             PRECISION=precision,
@@ -99,9 +101,9 @@ def by_content(
             order,
             spare,
             parts,
-            grouping.LOCAL_MASS,
+            token_grouping.LOCAL_MASS,
             *sizes,
-            SHARES=grouping.LOCALITY_SAMPLES,
+            SHARES=token_grouping.LOCALITY_SAMPLES,
             **tiling.for_selection(longest),
         )
         order = spare
@@ -115,7 +117,7 @@ def _local_shares(
 ) -> Tensor:
     """Return the share of each sampled query's attention on the key tiles that it attends most."""
     (batch, heads, _, dim), tiles = q.shape, triton.cdiv(counts[1], size)
-    mass = q.new_empty(batch * heads * grouping.LOCALITY_SAMPLES, tiles, dtype=torch.float32)
+    mass = q.new_empty(batch * heads * token_grouping.LOCALITY_SAMPLES, tiles, dtype=torch.float32)
     launch(programs.probe_tiles, batch * heads * tiles)(
         *with_strides(q, k),
         order,
@@ -125,15 +127,19 @@ def _local_shares(
         *counts,
         tiles,
         size,
-        grouping.tile_stride(size),
+        token_grouping.tile_stride(size),
         DIM=dim,
         WIDTH=tiling.width(dim),
-        **_sampling(grouping.LOCALITY_SAMPLES),
+        **_sampling(token_grouping.LOCALITY_SAMPLES),
         KEYS=32,
     )
     shares = mass.new_empty(len(mass))
     launch(programs.share_of_best, len(mass))(
-        mass, shares, tiles, math.ceil(grouping.LOCAL_TILES * tiles), **tiling.for_selection(tiles)
+        mass,
+        shares,
+        tiles,
+        math.ceil(token_grouping.LOCAL_TILES * tiles),
+        **tiling.for_selection(tiles),
     )
     return shares
 
@@ -150,8 +156,10 @@ def _better(
     """Return per head the `given` or `grouped` token order, whichever approximates better."""
     (batch, heads, _, dim), blocks = q.shape, triton.cdiv(counts[1], block_size[1])
     channels = {"DIM": dim, "WIDTH": tiling.width(dim), "TILE": 16 if q.itemsize == 4 else 32}
-    samples = batch * heads * 2 * grouping.COMPARED_SAMPLES
-    places = grouping.cached_positions(grouping.COMPARED_SAMPLES, counts[0], q.device, fine=True)
+    samples = batch * heads * 2 * token_grouping.COMPARED_SAMPLES
+    places = token_grouping.cached_positions(
+        token_grouping.COMPARED_SAMPLES, counts[0], q.device, fine=True
+    )
     rows, orders = q.new_empty(2 * samples, channels["WIDTH"]), (given, grouped)
     launch(programs.sample_probes, samples)(
         *with_strides(q),
@@ -169,7 +177,10 @@ def _better(
     launch(programs.compare_blocks, batch * heads * 2 * blocks)(
         *with_strides(k), *orders, rows, tables, float(scale), *sizes, **channels
     )
-    misplaced, exact = tables.new_empty(samples), math.ceil(grouping.COMPARED_DENSITY * blocks)
+    misplaced, exact = (
+        tables.new_empty(samples),
+        math.ceil(token_grouping.COMPARED_DENSITY * blocks),
+    )
     launch(programs.misplaced_share, samples)(
         tables, misplaced, blocks, exact, **tiling.for_selection(blocks)
     )

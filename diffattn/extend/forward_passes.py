@@ -10,7 +10,7 @@ from torch import Tensor
 
 from diffattn.errors import ModelError
 from diffattn.extend.batch import Batch, Row
-from diffattn.extend.geometry import Geometry
+from diffattn.extend.picture_geometry import Geometry
 from diffattn.extend.schedule import Schedule
 from diffattn.extend.tensors import map_tensors
 from diffattn.families.base import Family, Part
