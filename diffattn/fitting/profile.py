@@ -73,9 +73,10 @@ def profile_heads(pipe: Pipeline, tasks: Iterable[Task]) -> Profile:
 
 
 def likeness(sample: Sample, steering: Processor) -> Score:
-    """Return a function that scores how far an output moved towards that with all heads steered.
+    """Return a function that generates with a list of processors and scores their effect.
 
-    The score is the projection on the line between the two: 0 unsteered, and 1 with all heads.
+    The score is the output's position on the line from the unsteered output (0) to the output with
+    `steering` on all its heads (1).
     """
     plain = sample([])
     way = sample([steering]) - plain

@@ -158,7 +158,11 @@ class Tuner:
         return weights
 
     def _path(self, cost: str) -> list[Choices]:
-        """Return choices from dense to cheapest, each sparser in one layer and range of steps."""
+        """Return a list of method assignments, from all dense to the lowest `cost`.
+
+        Each differs from the previous one by a cheaper method in one layer and range of steps. The
+        changes that add the least error per cost saved come first.
+        """
         totals = {
             cell: {number: found.total(number) for number in found.outcomes}
             for cell, found in self.cells.items()

@@ -65,7 +65,10 @@ def dense_attention(
 
 
 def aligned(bias: Tensor, q: Tensor) -> Tensor:
-    """Return the bias in q's dtype, with one memory-aligned row per query, as CUDA kernels need."""
+    """Return `bias` in q's dtype, expanded to (batch, heads, queries, keys).
+
+    Its rows are stored at multiples of 16 elements, as the fused CUDA attention kernels require.
+    """
     keys = bias.shape[-1]
     return F.pad(bias.to(q.dtype), (0, -keys % 16))[..., :keys].expand(*q.shape[:3], keys)
 

@@ -13,7 +13,10 @@ from diffattn.kernels.dense import softmax_with_lse, widen
 
 
 class ExplicitKeys(NamedTuple):
-    """Lists keys whose logits are formed in full. `gain` and `bias` cover the first `edited`."""
+    """Lists keys whose logits are computed outside the fused kernel, to be changed or read.
+
+    The logits of the first `edited` of these keys are multiplied by `gain`, and `bias` is added.
+    """
 
     positions: Tensor  # (keys,), in k
     edited: int = 0
@@ -41,7 +44,11 @@ def _logits(q: Tensor, k: Tensor, keys: ExplicitKeys, scale: float) -> Tensor:
 def _softmax(
     q: Tensor, k: Tensor, keys: ExplicitKeys, rest_lse: Tensor | None, scale: float
 ) -> tuple[Tensor, Tensor]:
-    """Return the probabilities of [all other keys, each of `keys`], and the row's log-sum-exp."""
+    """Return attention probabilities and each query's log-sum-exp over all keys.
+
+    Column 0 is the total probability of the keys outside `keys`, whose log-sum-exp is `rest_lse`.
+    One column follows for each of `keys`.
+    """
     own = _logits(q, k, keys, scale)
     if rest_lse is None:
         return softmax_with_lse(F.pad(own, (1, 0), value=-torch.inf))

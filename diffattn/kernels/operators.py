@@ -90,7 +90,7 @@ def _operator(name: str, arguments: type, returns: str, first: str = "") -> Any:
 
 
 def _attend(a: PiecewiseArguments | MaskedArguments) -> tuple[Tensor, Tensor, Plan]:
-    """Plan and run the attention. Return its output, its log-sum-exp and the plan."""
+    """Run attention with the operator arguments `a`. Return output, log-sum-exp and Plan."""
     backend = backends.get(a.backend)
     with torch.autocast(a.q.device.type, enabled=False):
         plan = int8.in_precision(a.plan(), a.precision, a.k, backend)
@@ -159,7 +159,8 @@ piecewise_attention.register_autograd(_piecewise_backward, setup_context=_save_p
 def masked_attention(*arguments: Any) -> tuple[Tensor, Tensor]:
     """Return the output and log-sum-exp of attention over only the chosen pairs of blocks.
 
-    The arguments are the fields of MaskedArguments. Those of a Filter cannot be used with int8.
+    The arguments are the fields of MaskedArguments. `positions`, `floors` and `substitute` cannot
+    be combined with int8 precision.
     """
     return _attend(MaskedArguments(*arguments))[:2]
 
@@ -171,7 +172,10 @@ def _(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
 
 @_operator("masked_attention_backward", MaskedArguments, "Tensor[]", "Tensor[] upstream")
 def _masked_gradients(upstream: list[Tensor], *arguments: Any) -> list[Tensor]:
-    """Return the gradients of q, k, v and any `Filter.substitute`, ignoring any int8 rounding."""
+    """Return the gradients of `masked_attention` for q, k, v and, if it was given, `substitute`.
+
+    They are computed as if there had been no int8 rounding.
+    """
     a = MaskedArguments(*arguments)
     plan, inputs = a.plan(), [x for x in (*a[:3], a.substitute) if x is not None]
 
@@ -246,7 +250,11 @@ def blocks(
     key_mask: Tensor | None,
     backend: str,
 ) -> tuple[Tensor, Tensor]:
-    """Return blocks of query and of key indices: the `exact_*` first, and without masked keys."""
+    """Cut the query indices and the key indices into blocks: two (batch, heads, blocks, size).
+
+    The tokens in `exact_*`, which are never approximated, fill the first blocks. Keys that
+    `key_mask` hides are left out.
+    """
     sides = TokenOrder(exact_queries, queries, query_size), TokenOrder(exact_keys, keys, key_size)
     if hasattr(chosen := backends.get(backend), "into_blocks"):
         return chosen.into_blocks(*sides, key_mask)

@@ -26,9 +26,10 @@ ROWS = 32  # query blocks at once, whose tables are then about as large as q
 def tail_gradients(
     qkv: Sequence[Tensor], upstream: Sequence[Tensor], plan: Plan, how: Sparsity, scale: float
 ) -> list[Tensor]:
-    """Return dq, dk and dv through the approximated blocks, and d_out, zeroed where out is clamped.
+    """Return the approximated key blocks' contributions to dq, dk and dv, and a copy of d_out.
 
-    `upstream` is (d_out, d_lse, out, lse) of the whole attention, fully computed blocks included.
+    The copy is zero wherever the forward pass clamped the output. `upstream` is (d_out, d_lse, out,
+    lse) of the whole attention, including its exactly computed blocks.
     """
     given, q = [x if x.ndim == 4 else x[..., None] for x in (*qkv, *upstream)], qkv[0]
     results = [torch.empty_like(x) for x in given[:4]]
@@ -47,7 +48,11 @@ def tail_gradients(
 def _summaries(
     is_query: Tensor, is_key: Tensor, how: Sparsity, q: Tensor, k: Tensor, v: Tensor
 ) -> tuple[Tensor, ...]:
-    """Return the mean queries, v less its block's mean, k̄, v̄, C and the values' bounds."""
+    """Recompute the block statistics of the approximation, so that they can be differentiated.
+
+    Return each query block's mean, v minus its block's mean, each key block's mean key and mean
+    value, the key-value covariance, and the largest absolute value in each channel of v.
+    """
     probes = q.sum(3) / is_query.sum(3) * (how.variant in GROUPED)
     picture = probes[:, :, how.text_blocks[0] :]
     tilt = picture.sum(2, keepdim=True) / max(1, picture.shape[2]) * (how.variant != "grouped")
@@ -61,7 +66,10 @@ def _summaries(
 
 
 def _of_blocks(plan: Plan, how: Sparsity, scale: float, *blocks: Tensor) -> list[Tensor]:
-    """Return the four results of `tail_gradients` by block. It overwrites `blocks`."""
+    """Return dq, dk, dv and d_out as `tail_gradients` does, but laid out by block.
+
+    `blocks` is (q, k, v, d_out, d_lse, out, lse) in that layout, and is overwritten.
+    """
     q, k, v, d_out, d_lse, out, lse = blocks
     is_query, is_key = plan.queries[..., None] != EMPTY, plan.keys != EMPTY
     is_key[:, :, : how.text_blocks[1]] = False

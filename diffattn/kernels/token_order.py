@@ -36,7 +36,10 @@ def piecewise_block_size(tokens: int, device: torch.device, variant: str) -> tup
 def _cached_order(
     tokens: int, exact: Numbers, text: Numbers, grid: Numbers, block_size: int, device: torch.device
 ) -> Tensor:
-    """Return token indices: `exact` first, then the rest, tile by tile if there is a `grid`."""
+    """Return all token indices, with those in `exact` first.
+
+    With a `grid`, the image or video tokens follow in patches of `block_size`, and then any `text`.
+    """
     order = torch.arange(tokens)
     first, last = torch.tensor(exact, dtype=torch.int64), torch.tensor(text, dtype=torch.int64)
     if grid:
@@ -93,7 +96,10 @@ def by_content(
     groups: dict[Any, Any] | None,
     measure: bool,
 ) -> tuple[TokenOrder, TokenOrder]:
-    """Return both token orders, permuted so similar tokens share a block. `groups` is a cache."""
+    """Return `queries` and `keys` reordered so that similar tokens share a block.
+
+    If the dict `groups` is given, the orders are stored in it and reused for calls of equal sizes.
+    """
     if not (queries.rest.shape[2] and keys.rest.shape[2]):
         return queries, keys
     sizes = (queries.block_size, keys.block_size)

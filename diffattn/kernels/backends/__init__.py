@@ -59,7 +59,10 @@ def choose(
 
 
 def choose_or_warn(asked: str | None, *problem: Any) -> str:
-    """Return the backend's name from `choose`. On a fallback, warn, or raise if one was `asked`."""
+    """Return the name of the backend to use, which is "torch" if `choose`'s pick fails its check.
+
+    Such a failure raises if the caller named a backend in `asked`, and warns otherwise.
+    """
     backend, failure = choose(asked, *problem)
     if failure and asked:
         raise SettingError(f"backend={asked!r} cannot be used: {failure}. Try backend='torch'.")

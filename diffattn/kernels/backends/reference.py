@@ -27,7 +27,11 @@ def runs(tokens: Sequence[int], size: int) -> Blocks:
 
 
 def in_8_bits(q: Tensor, k: Tensor, visible: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
-    """Return one head's q and k as int8 rounds them, and (q − rounded q)·mean `visible` key."""
+    """Return one head's q and k after int8 rounding, as floats, and a log-sum-exp correction.
+
+    Keys are rounded relative to the mean of the `visible` keys. The correction, which is not yet
+    scaled, is (q − rounded q)·that mean.
+    """
 
     def rounded(x: Tensor) -> Tensor:
         step = x.abs().amax(1, keepdim=True) / 127
@@ -123,9 +127,10 @@ class Head:
         return [[j for row, j in chosen if row == i] for i in rows]
 
     def terms(self, selection: Blocks) -> tuple[Tensor, Tensor, Tensor]:
-        """Return the logits, a mask of the approximate ones, and each query's value correction.
+        """Return the logits, a mask of the approximated ones, and a correction to the values.
 
-        `selection` lists each query block's fully computed key blocks. Any other block's attention
+        The correction is one vector per query, added to the value of each key that it approximates.
+        `selection` lists the exact key blocks of each query block. The attention to any other block
         is spread over its keys in proportion to `self.weights`. Tokens in no block stay exact.
         """
         q, k, v, scale = self.q, self.k, self.v, self.scale
@@ -156,7 +161,10 @@ class Head:
         return out, logits.logsumexp(-1)
 
     def attend(self, density: float, hidden: Sequence[int] = ()) -> tuple[Tensor, Tensor]:
-        """Return the output and log-sum-exp. The `hidden` keys must lie in no block."""
+        """Return the output and log-sum-exp of piecewise attention at this density.
+
+        `hidden` lists masked keys, which get no attention and must not be in any key block.
+        """
         logits, approximate, corrections = self.terms(self.select(density))
         logits[:, list(hidden)] = -math.inf
         out, lse = self.output(logits, approximate, corrections)

@@ -45,7 +45,7 @@ def failure(
 
 @torch.compiler.assume_constant_result
 def _constant_failure(*configuration: object) -> str | None:
-    """Call `_failure` in such a way that torch.compile takes the result for a constant."""
+    """Return why the self-check fails, or None, which torch.compile treats as a constant."""
     return _failure(*configuration)
 
 
@@ -140,7 +140,10 @@ def _results(
 
 
 def _budget_results(cuda: Any, inputs: BlockedInputs, tolerance: float | None) -> Results:
-    """Yield whether both backends split the density alike between a sharp and a flat head."""
+    """Yield a self-check that Triton and torch compute equally many block pairs per head, ±1.
+
+    It is a (name, found, expected) triple. One head's attention is made sharp and the other's flat.
+    """
     q = inputs.q * torch.tensor([3.0, 0.01]).to(inputs.q)[:, None, None]
     problem = inputs._replace(q=q), Sparsity("adaptive", 0.5, tolerance=tolerance and 0.01)
     found, expected = (plan_piecewise(*problem, x).exact.sum((2, 3)) for x in (cuda, torch_backend))
@@ -150,7 +153,10 @@ def _budget_results(cuda: Any, inputs: BlockedInputs, tolerance: float | None) -
 def _grouping_results(
     cuda: Any, q: Tensor, k: Tensor, orders: list[Tensor], sizes: tuple[int, int], measure: bool
 ) -> Results:
-    """Yield whether both backends group alike some tokens that rounding cannot reorder."""
+    """Yield (name, found, expected) self-checks that Triton and torch group tokens identically.
+
+    The test tokens are well-spaced points on a line, so rounding cannot change their order.
+    """
     line = [x.new_zeros(x.shape) for x in (q, k)]
     for x in line:
         x[..., 0] = (torch.arange(x.shape[2], device=x.device) * 7 % 32 - 16) / 16
@@ -164,7 +170,7 @@ def _grouping_results(
 
 
 def _explicit_results(cuda: Any, q: Tensor, k: Tensor, v: Tensor) -> Results:
-    """Yield the results of the Triton and the torch functions for explicit keys."""
+    """Yield (name, Triton result, torch result) for each operation in `explicit_keys`."""
     scale = q.shape[3] ** -0.5
     gain, bias = q[..., :1].float().expand(-1, -1, -1, 3), q[:, :1, :, -1:].float()
     keys = explicit_keys.ExplicitKeys(torch.arange(40, device=k.device) * 3, 3, gain, bias)

@@ -253,7 +253,10 @@ def sampled_errors(
 
 
 def _by_block(rows: Tensor, k: Tensor, v: Tensor, blocks: Tensor) -> tuple[Tensor, Tensor]:
-    """Return each query's log-sum-exp and attention output within each key block on its own."""
+    """Attend from the queries `rows` to each key block separately, as if it held the only keys.
+
+    Return the log-sum-exps (batch, heads, queries, blocks), and the outputs with one more axis.
+    """
     masses, values = [], []
     for chunk in in_chunks(blocks, max(rows.shape[2:])):
         shares, mass = softmax_with_lse(_probe_logits(rows, k, blocks[:, :, chunk]))

@@ -29,7 +29,7 @@ class TokenOrder(NamedTuple):
         return torch.cat([into_blocks(self.exact, self.block_size), rest], dim=2)
 
     def exact_blocks(self) -> int:
-        """Return how many blocks are taken by the tokens that are never approximated."""
+        """Return the number of blocks that hold `self.exact`, the tokens never approximated."""
         return -(-self.exact.shape[2] // self.block_size)
 
     def empty_blocks(self) -> Tensor:

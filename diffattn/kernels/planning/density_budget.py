@@ -48,12 +48,12 @@ def for_tolerance(
     tolerance: float,
     backend: PlanningBackend,
 ) -> Tensor:
-    """Return the fewest fully computed block pairs that meet `tolerance`: (batch, heads).
+    """Return how many block pairs each head must compute exactly to meet `tolerance`.
 
-    Sampled queries give each head's error at several densities. At a given price each head takes
-    the density with the least error + price × density, and the highest price that passes wins.
-    `probes` holds each query block's scaled mean. `inputs` has all key blocks, while `summaries`
-    and `scores` lack the first ones, which are text.
+    The result is (batch, heads). Sampled queries give each head's error at several densities. Each
+    head takes the density that minimises error + λ × density, for the largest λ at which the
+    relative error over all heads is within `tolerance`. `probes` holds each query block's scaled
+    mean. `inputs` has all key blocks, while `summaries` and `scores` omit the leading text blocks.
     """
     counts, pairs = _counts_from_each_bin(scores), scores.shape[2:].numel()
     numbers = torch.arange(LEVELS, device=scores.device)
@@ -106,7 +106,10 @@ def _counts_from_each_bin(scores: Tensor) -> Tensor:
 
 
 def _at_limit(totals: Tensor, counts: Tensor, limit: Tensor) -> Tensor:
-    """Interpolate counts (batch, heads, n) where falling totals (batch, n) reach the limit."""
+    """Return each head's count at the point where the decreasing `totals` fall to `limit`.
+
+    `counts` is (batch, heads, n) and `totals` (batch, n). It interpolates linearly, then rounds.
+    """
     over = (totals > limit[:, None]).sum(-1, keepdim=True)
     sides = torch.cat([over - 1, over], dim=-1).clamp(0, totals.shape[1] - 1)
     above, below = totals.gather(-1, sides).split(1, -1)
@@ -138,6 +141,9 @@ def _sample(inputs: BlockedInputs, q_variances: Tensor) -> tuple[Tensor, Tensor,
 
 
 def _drawn(odds: Tensor, steps: Tensor) -> Tensor:
-    """Return the places at which the running sum of the odds passes these shares of their total."""
+    """Return one index into `odds` for each number between 0 and 1 in `steps`.
+
+    It is the first index at which the running sum of `odds` reaches that fraction of their total.
+    """
     sums = odds.cumsum(-1)
     return (sums[..., None, :] < steps[..., None] * sums[..., -1:, None]).sum(-1)

@@ -21,7 +21,10 @@ Attend = Callable[[Tensor, Tensor, Tensor, Plan, float], tuple[Tensor, Tensor]]
 
 
 def in_precision(plan: Plan, precision: str, k: Tensor, backend: Backend) -> Plan:
-    """Return the plan, with its `mean_key` set for int8, which tells backends to use 8 bits."""
+    """Return `plan` unchanged for "full" precision, and with `mean_key` filled in for "int8".
+
+    A backend multiplies q and k in 8 bits whenever the plan has a `mean_key`.
+    """
     if precision == "full":
         return plan
     counts = (plan.keys != EMPTY).sum(-1, keepdim=True).float().mT
@@ -30,13 +33,16 @@ def in_precision(plan: Plan, precision: str, k: Tensor, backend: Backend) -> Pla
 
 
 def rounded(x: Tensor) -> Tensor:
-    """Round each token of x to 255 levels of its own, and return the result as floats."""
+    """Return x as floats after int8 rounding, with a separate scale for each token."""
     step = x.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
     return (x / step + 0.5).floor_().mul_(step)
 
 
 def simulating(attend: Attend) -> Attend:
-    """Make a backend's `attend` give the results of int8 while it only multiplies floats."""
+    """Wrap a backend's `attend` so that it imitates int8 attention with floats.
+
+    If the plan asks for int8, the returned function rounds q and k before it calls `attend`.
+    """
 
     @functools.wraps(attend)
     def wrapper(q: Tensor, k: Tensor, v: Tensor, plan: Plan, scale: float) -> tuple[Tensor, Tensor]:

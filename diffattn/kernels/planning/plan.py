@@ -50,7 +50,10 @@ class SampledQueries(NamedTuple):
 
 
 class Filter(NamedTuple):
-    """Leaves out single query-key pairs by distance or by logit, in a Plan that has no Tail."""
+    """Holds rules that drop single query-key pairs from attention, by distance or by low logit.
+
+    A Plan can have a Filter only if it approximates no blocks, that is, if it has no Tail.
+    """
 
     # A band: (tokens,). A query does not see keys whose position is over 1 from its own.
     positions: Tensor | None = None
@@ -60,7 +63,7 @@ class Filter(NamedTuple):
 
 
 class Sparsity(NamedTuple):
-    """Says which variant chooses the block pairs that get full attention, and how many."""
+    """Holds the settings that decide which block pairs are computed exactly, and how many."""
 
     variant: str
     density: float | Tensor  # a tensor has one for each row of the batch, and needs "adaptive"

@@ -32,11 +32,12 @@ def across_heads(
     mass: Tensor,
     backend: PlanningBackend,
 ) -> Tensor:
-    """Return each block pair's predicted ln error²: ln (share² × variance of logits × of values).
+    """Return the log squared error expected from approximating each block pair.
 
-    The share is the attention of the block's mean query (`probes`; its log-sum-exps are `mass`),
-    flattened where the block's queries differ much. A token often attends to itself far more than
-    the mean query does, so a token's attention to itself counts instead if it is larger.
+    The squared error is (attention share)² × variance of the logits × variance of the values. The
+    share is that of the query block's mean (`probes`), from its log-sum-exps in `mass`. It is made
+    more uniform where the block's queries differ much. The mean misses a token's attention to
+    itself, so that attention replaces the share if it is larger.
     """
     k_means, k_variances, v_means, _, v_variances, _ = summaries
     assert v_variances is not None

@@ -31,7 +31,10 @@ GROUPED = ("grouped", "refined", "adaptive")
 
 
 def resolve_variant(variant: str, refine: bool, adaptive: bool) -> str:
-    """Return the variant that the public settings select: one of GROUPED, or one of PISA's."""
+    """Return the internal variant name for these public settings.
+
+    "grouped" becomes "refined" with `refine`, and "adaptive" with both flags. Others are unchanged.
+    """
     if variant != "grouped" or not refine:
         return variant
     return "adaptive" if adaptive else "refined"

@@ -41,8 +41,9 @@ def by_content(
 ) -> tuple[Tensor, Tensor]:
     """Return the token indices `queries` and `keys`, permuted so that similar ones share a block.
 
-    Both are (batch, heads, n), and a negative index counts as a zero vector. With `measure`, a head
-    keeps its given order if that approximates better; without it, if the head attends locally.
+    Both are (batch, heads, n), and a negative index counts as a zero vector. Some heads keep their
+    given order. With `measure`, they are those for which it gives a lower sampled error. Otherwise
+    they are those whose attention already falls mostly on a few key blocks.
     """
     if measure:
         wanted = q.new_ones(q.shape[:2], dtype=torch.bool)
@@ -59,7 +60,10 @@ def by_content(
     rows = scale * q.take_along_dim(tokens[..., None], 2).float()
 
     def misplaced(*orders: Tensor) -> Tensor:
-        """Sum |exact − approximate share| over the samples and their approximated key blocks."""
+        """Return each head's approximation error under these orders of queries and keys.
+
+        It sums the absolute errors in attention share over sampled queries and approximated blocks.
+        """
         queries, keys = map(into_blocks, orders, block_size)
         keys = without_empty(keys)
         own = block_of_each_token(queries, q.shape[2]).gather(2, tokens).long()
@@ -82,7 +86,10 @@ def _local_mass(
     scale: float,
     backend: PlanningBackend,
 ) -> Tensor:
-    """Return per head the share of sampled queries' attention on the tiles they attend most."""
+    """Return how concentrated each head's attention is, from 0 to 1: (batch, heads).
+
+    It is the mean share that a sampled query gives to its top LOCAL_TILES fraction of key blocks.
+    """
     tiles = without_empty(into_blocks(keys, size)[..., :: tile_stride(size)])
     probes = scale * _samples(q, queries, LOCALITY_SAMPLES)
     shares = backend.probe_mass(probes, k, tiles).softmax(-1)
@@ -96,16 +103,16 @@ def tile_stride(block_size: int) -> int:
 
 
 def jitter(samples: int) -> int:
-    """Return an odd multiplier near 0.618 · samples, which scatters consecutive numbers."""
+    """Return an odd number m near 0.618 · samples, so that i · m % samples looks random in i."""
     return int(0.618 * samples) | 1
 
 
 def sample_positions(
     samples: int, count: int | Tensor, device: torch.device | None = None, fine: bool = False
 ) -> Tensor:
-    """Return `samples` indices below `count`, one at an irregular place in each equal interval.
+    """Return `samples` indices below `count`: one from each equal interval, at a varying offset.
 
-    With `fine` the places are less coarsely spaced, so they reach every position within a tile.
+    An offset is a multiple of 1/`samples` of the interval, or with `fine` of 1/1021 of it.
     """
     interval, steps = torch.arange(samples, device=device), 1021 if fine else samples
     return (steps * interval + interval * jitter(steps) % steps) * count // (steps * samples)
@@ -128,7 +135,10 @@ def _covariance(x: Tensor, order: Tensor) -> Tensor:
 
 
 class _Level(NamedTuple):
-    """Holds the indices for one round of halving token groups (parts), padded to the longest."""
+    """Holds the index tensors that cut every group of tokens in two, for one round of grouping.
+
+    Each group, or part, is one row, padded to the length of the longest.
+    """
 
     slots: Tensor  # (parts, longest)
     is_padding: Tensor

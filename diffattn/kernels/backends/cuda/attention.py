@@ -148,7 +148,10 @@ def gradients(
 
 
 def _in_8_bits(q: Tensor, slots: Tensor, packed_keys: Tensor, mean_key: Tensor) -> list[Tensor]:
-    """Return int8 keys, int8 queries, each query's scale and mean-key products, and key scales."""
+    """Quantise keys and queries to int8. Return [keys, queries, query notes, key scales].
+
+    The notes are the three numbers per query that `round_queries` stores.
+    """
     keys, width = torch.empty_like(packed_keys, dtype=torch.int8), packed_keys.shape[4]
     steps, tile = mean_key.new_empty(keys.shape[:4]), tiling.streaming_tile(width, keys.shape[3])
     launch(programs.round_keys, steps.numel() // tile)(
@@ -165,7 +168,10 @@ def _in_8_bits(q: Tensor, slots: Tensor, packed_keys: Tensor, mean_key: Tensor) 
 
 
 def _listed(exact: Tensor, filled: Tensor | None = None, slots: int = 0) -> tuple[Tensor, Tensor]:
-    """Return lists of the key blocks that each query block attends to fully, and their lengths."""
+    """Turn the boolean table `exact` into a list of chosen key blocks for each query block.
+
+    Return the lists and two lengths for each: its number of full blocks and of shorter ones.
+    """
     exact = exact.contiguous().view(torch.uint8)
     lists = torch.empty_like(exact, dtype=torch.int32)
     lengths = lists.new_empty(*exact.shape[:3], 2)

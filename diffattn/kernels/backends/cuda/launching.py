@@ -69,7 +69,10 @@ def padded(x: Tensor, rows: int, columns: int) -> Tensor:
 
 
 def tiled(x: Tensor, tile: int) -> Any:
-    """Return x as a descriptor that sm_90 copies tile by tile, or as it is if that would spill."""
+    """Return a tensor descriptor with which a Triton program loads `tile` rows of x at a time.
+
+    Float32 rows wider than 128 would spill registers that way, so for those return x itself.
+    """
     width = x.shape[-1]
     if x.itemsize == 4 and width > 128:  # copied that way, these spill registers
         return x

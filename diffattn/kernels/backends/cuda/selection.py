@@ -107,7 +107,7 @@ def _marked(program: Any, scores: Tensor, pairs: int, *arguments: Any) -> tuple[
 def _table(
     queries: QueryBlocks, keys: KeyBlocks, sparsity: Sparsity
 ) -> tuple[int, tuple[int, ...], dict[str, Any]]:
-    """Return a ranking program's grid size, its trailing size arguments and its launch options."""
+    """Return (program count, size arguments, options) to launch a `rank_*_heads` program."""
     (batch, heads, count, blocks), means = queries.mass.shape, queries.means
     v_means = keys.summaries.v_means
     tiles = tiling.for_tables(means.itemsize, max(means.shape[3], v_means.shape[3]))
@@ -130,7 +130,11 @@ def _sampled_errors(
     sparsity: Sparsity,
     pairs: int,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Return sampled queries' errors and norms, and the block pair count of each trial density."""
+    """Measure the approximation's error on sampled queries at several trial densities.
+
+    Return each sample's weighted squared error per density, its weighted squared output norm, and
+    each head's number of exact block pairs per density.
+    """
     q, (batch, heads, count, blocks) = inputs.q, scores.shape
     k_means, _, v_means, slope, _, bounds = keys.summaries
     widths = {"DIM": q.shape[3], "WIDTH": k_means.shape[3], "VALUE_WIDTH": v_means.shape[3]}

@@ -33,7 +33,11 @@ def summarise(
     means: Tensor | None = None,
     variances: Tensor | None = None,
 ) -> Tensor:
-    """Fill in each block's token count, mean and variance. With `pack`, return x by block."""
+    """Write each block's token count, mean and variance into `filled`, `means` and `variances`.
+
+    `slots` lists each block's tokens. Return x gathered into blocks if `pack`, else an empty
+    tensor.
+    """
     width = tiling.width(x.shape[3])
     tile = tiling.streaming_tile(width, slots.shape[3])
     packed = x.new_empty(*slots.shape, width * pack)

@@ -61,13 +61,16 @@ def for_attention(x: Tensor, head_size: int, query_block: int) -> Tiling:
 
 
 def in_8_bits(tiles: Tiling, device: torch.device) -> Tiling:
-    """Adapt a tiling to int8, where the keys' quantisation steps take registers too."""
+    """Return `tiles` adjusted for int8, which needs more registers to hold the keys' scales."""
     key_tile = tiles.key_tile if is_hopper(device) else min(tiles.key_tile, 32)
     return tiles._replace(key_tile=key_tile, maxnreg=None)
 
 
 def for_probes(x: Tensor, head_size: int, slots: int) -> Tiling:
-    """Return the tiling for multiplying blocks' mean queries with key blocks of `slots` tokens."""
+    """Return tile sizes for the programs that multiply each query block's mean with all keys.
+
+    The key tile divides `slots`, the padded size of a key block.
+    """
     tiles = for_attention(x, head_size, LARGEST_TILE)
     return tiles._replace(key_tile=math.gcd(slots, tiles.key_tile))
 
@@ -97,7 +100,7 @@ def for_gradients(item_size: int, head_size: int) -> Tiling:
 
 
 def for_projection(width: int) -> Tiling:
-    """Return how many tokens the projection program takes in all, and at a time."""
+    """Return the Tiling of the `project` program: tokens per program, then tokens per loop step."""
     return Tiling(1024, 8192 // width, 4, 1)
 
 

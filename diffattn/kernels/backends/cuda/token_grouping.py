@@ -20,7 +20,11 @@ from diffattn.kernels.planning.blocks import TokenOrder
 def _rounds(
     counts: tuple[int, int], block_size: tuple[int, int], device: torch.device
 ) -> list[tuple[Tensor, int]]:
-    """Return for each round of halving a table of the token groups, and the largest one's size."""
+    """Return a (table, largest group size) pair for each round of halving queries and keys.
+
+    The table has one row per group of tokens: its start, its size, the size of its first half (0 if
+    it stays whole), and 0 for queries or 1 for keys.
+    """
     halvings = [
         list(token_grouping.halvings(*side)) for side in zip(counts, block_size, strict=True)
     ]

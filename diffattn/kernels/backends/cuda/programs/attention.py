@@ -51,9 +51,11 @@ def _products(query, keys, key_steps, first):
 
 @triton.jit
 def _softmax_tile(products, values, bias, floor, scale, peak, sums):
-    """Add a tile of keys to an online softmax in base 2. Each row's scale must not be negative.
+    """Add a tile of keys, given as q·k `products`, to a running softmax in base 2.
 
-    Return the new peak and sums, the old terms' decay, the added mass, and its part below `floor`.
+    Return the new top logit, the new weighted sum of values, the factor that rescales earlier
+    weights, the tile's total weight, and the weight of its keys with logits below `floor`. Those
+    keys add no value. `scale` must not be negative.
     """
     if bias is None:  # one multiply-add for each pair, which the tensor cores wait for
         new_peak = tl.maximum(peak, tl.max(products, 1) * scale)
@@ -115,9 +117,11 @@ def attend(
     KEY_PARTS: tl.constexpr,
     FIXED_PEAK: tl.constexpr,
 ):
-    """Attend from a tile of queries to its chosen key blocks, then to the other blocks' means.
+    """Store the attention output and log-sum-exp of one tile of queries in `out` and `lse`.
 
-    With `key_steps`, q and k are in 8 bits. `offsets` stacks `terms` tables that sum to a Tail's.
+    Key blocks in `lists` are computed exactly. Any `tail_*` arguments approximate the others, as in
+    `Tail`, whose offsets are the sum of the `terms` tables in `offsets`. If `key_steps` (the keys'
+    quantisation scales) is given, q·k is computed in int8.
     """
     tile = tl.program_id(0).to(tl.int64)
     row = tile // QUERY_PARTS  # of the bitmap
@@ -281,7 +285,10 @@ def round_queries(
     WIDTH: tl.constexpr,
     TILE: tl.constexpr,
 ):
-    """Round a tile of queries to int8. `notes` gets their scale, rounded q·mean_key, q·mean_key."""
+    """Quantise a tile of queries to int8, and store them in `rounded`.
+
+    `notes` gets three numbers per query: its scale, (rounded q)·mean_key and q·mean_key.
+    """
     tile = tl.program_id(0).to(tl.int64)
     head, places = tile // tiles, tile * TILE + tl.arange(0, TILE)
     tokens, mean = tl.load(slots + places), tl.load(tile_at(mean_key, head, 1, WIDTH))

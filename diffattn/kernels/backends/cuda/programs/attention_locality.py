@@ -12,7 +12,10 @@ from diffattn.kernels.backends.cuda.programs.top_k import boundary, ranks, withi
 
 @triton.jit
 def sampled(order, size, numbers, SAMPLES: tl.constexpr, JITTER: tl.constexpr):
-    """Load the token numbers of these samples, placed as `sample_positions` does."""
+    """Return the entries of `order` picked by the samples `numbers`, out of SAMPLES in all.
+
+    Sample i lies in the i-th of SAMPLES equal intervals of the first `size` entries.
+    """
     spread = SAMPLES * numbers + numbers * JITTER % SAMPLES
     return tl.load(order + spread.to(tl.int64) * size // (SAMPLES * SAMPLES))
 
@@ -38,7 +41,10 @@ def probe_tiles(
     JITTER: tl.constexpr,
     KEYS: tl.constexpr,
 ):
-    """Store in `mass` each sampled query's log-sum-exp over every `stride`th key of one tile."""
+    """Store in `mass` each sampled query's log-sum-exp of logits over one block of keys.
+
+    To save time, only every `stride`th key of the block is used.
+    """
     head, tile = (tl.program_id(0) // tiles).to(tl.int64), tl.program_id(0) % tiles
     own, numbers = order + head * (queries + keys), tl.arange(0, SAMPLES)
     chosen = sampled(own, queries, numbers, SAMPLES, JITTER)
@@ -87,7 +93,10 @@ def _covariance(
     JITTER: tl.constexpr,
     PRECISION: tl.constexpr,
 ):
-    """Return 16 rows of the sampled tokens' covariance from channel `first` on, up to a factor."""
+    """Return rows `first` to `first` + 15 of x's unnormalised covariance between channels.
+
+    It is estimated from SAMPLES of the tokens listed in `order`.
+    """
     mean, own_mean = tl.zeros([WIDTH], tl.float32), tl.zeros([16], tl.float32)
     for start in range(0, SAMPLES, 16):
         tokens = sampled(order, size, start + tl.arange(0, 16), SAMPLES, JITTER)
@@ -120,7 +129,10 @@ def metrics(
     JITTER: tl.constexpr,
     PRECISION: tl.constexpr,
 ):
-    """Store 16 rows of `results` (heads, 2, WIDTH, WIDTH): the covariance of keys, then queries."""
+    """Store 16 rows of one head's unnormalised covariance of sampled keys or queries.
+
+    `results` is (heads, 2, WIDTH, WIDTH), with the keys' matrix before the queries'.
+    """
     head, side, first = tl.program_id(0).to(tl.int64), tl.program_id(1), 16 * tl.program_id(2)
     own = order + head * (queries + keys)
     if side == 0:

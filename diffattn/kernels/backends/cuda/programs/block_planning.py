@@ -73,10 +73,11 @@ def weigh_tail(
     TILE: tl.constexpr,
     STEP: tl.constexpr,
 ):
-    """Overwrite `mass` with the approximated key blocks' log weights, for a tile of mean queries.
+    """Store the `Tail.log_weights` of some query blocks in `mass`, and begin their `Tail.offsets`.
 
-    Store each query's log-sum-exp over those blocks in `totals`, and in `terms` the negative of the
-    output that the block means and `slope` predict for it.
+    `probes` holds each block's mean query, and `mass` at first its log-sum-exp per key block.
+    `totals` gets its log-sum-exp over all approximated key blocks. `terms[0]` gets minus its output
+    over those blocks as predicted from `v_means` and `slope`; `probe_tail` stores the true output.
     """
     head, first, places, rows = own_probes(probe_count, probe_rows, blocks, TILE)
     query = tl.load(tile_at(probes, first, TILE, WIDTH))
@@ -123,7 +124,11 @@ def probe_tail(
     KEY_TILE: tl.constexpr,
     KEY_PARTS: tl.constexpr,
 ):
-    """Store one chunk's share of each mean query's true output over its approximated key blocks."""
+    """Store in `terms` the exact attention output of `probes` over their approximated key blocks.
+
+    `probes` holds query blocks' means. Each program covers one chunk of the key blocks and writes
+    its own term, so the output is the sum of `terms[1:]`.
+    """
     head, first, places, rows = own_probes(probe_count, probe_rows, blocks, TILE)
     query = tl.load(tile_at(probes, first, TILE, WIDTH))
     total = tl.load(totals + first + tl.arange(0, TILE), rows < probe_count, other=0.0) * LOG2E
@@ -146,7 +151,7 @@ def probe_tail(
 def _store_term(
     terms, number, term, head, rows, probe_count, TILE: tl.constexpr, WIDTH: tl.constexpr
 ):
-    """Store `terms[number]`. The terms sum to each query block's value correction, Tail.offsets."""
+    """Write `term` to these `rows` of one head in the table `terms[number]`."""
     heads = tl.num_programs(0) // tl.cdiv(probe_count, TILE)
     places = ((number * heads + head) * probe_count + rows[:, None]) * WIDTH + tl.arange(0, WIDTH)
     tl.store(terms + places, term, (rows < probe_count)[:, None])

@@ -24,7 +24,10 @@ def _fill(
     size,
     STEP: tl.constexpr,
 ):
-    """Write one block's unmasked token indices into `slots`, and pad the block with -1."""
+    """Write one block's token indices into `slots`, dropping masked ones and padding with -1.
+
+    The first blocks take their indices from the list `exact`, and the later ones from `rest`.
+    """
     exact_blocks = tl.cdiv(exact_count, size)
     is_exact = block < exact_blocks
     first = tl.where(is_exact, block, block - exact_blocks) * size
@@ -73,7 +76,10 @@ def fill_blocks(
     heads,
     STEP: tl.constexpr,
 ):
-    """Fill one block of queries or of keys with token numbers, leaving out masked keys."""
+    """Store one block's token indices in `q_slots` or `k_slots`, dropping masked keys.
+
+    The lists `*_exact` fill the first blocks and `*_rest` the others. Unused places get -1.
+    """
     both = q_blocks + k_blocks
     head, block = (tl.program_id(0) // both).to(tl.int64), tl.program_id(0) % both
     if block < q_blocks:

@@ -23,7 +23,10 @@ SIZES = ["heads", "queries", "keys", "block_size"]
 
 @triton.jit
 def _own_order(given, grouped, number, length):
-    """Return a head and a pointer to its given (even `number`) or grouped (odd) token order."""
+    """Return head `number // 2` and a pointer to its token indices.
+
+    The pointer is into `given` if `number` is even, and into `grouped` if it is odd.
+    """
     head = (number // 2).to(tl.int64)
     return head, tl.where(number % 2 == 0, given, grouped) + head * length
 
@@ -45,7 +48,10 @@ def sample_probes(
     TILE: tl.constexpr,
     STEP: tl.constexpr,
 ):
-    """Store in `rows` one sampled query and, SAMPLES rows later, the mean query of its block."""
+    """Store one sampled query in `rows`, and the mean query of its block SAMPLES rows later.
+
+    Each query is handled twice: for the blocks of the token order `given`, and of `grouped`.
+    """
     number, sample = tl.program_id(0) // SAMPLES, tl.program_id(0) % SAMPLES
     head, order = _own_order(given, grouped, number, queries + keys)
     token, place = tl.load(given + head * (queries + keys) + tl.load(places + sample)), 0
@@ -82,10 +88,10 @@ def compare_blocks(
     WIDTH: tl.constexpr,
     TILE: tl.constexpr,
 ):
-    """Store three log-sum-exps over one key block for each sampled query, in `tables`.
+    """Store in `tables` three log-sum-exps over one key block for each sampled query.
 
-    They are the query's own, that of its block's mean query, and the estimate of the first from the
-    second.
+    The first uses the query itself, and the second the mean query of its block. The third
+    approximates the first: it is the second plus scale · (query − mean query)·mean key.
     """
     number, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks
     head, order = _own_order(given, grouped, number, queries + keys)
@@ -130,9 +136,10 @@ def _log_total(row, blocks, STEP: tl.constexpr):
 
 @triton.jit(do_not_specialize=["blocks", "count"])
 def misplaced_share(tables, misplaced, blocks, count, STEP: tl.constexpr):
-    """Store one sampled query's |true − estimated attention|, summed over approximated blocks.
+    """Store in `misplaced` how much of one sampled query's attention the approximation gets wrong.
 
-    Those are all but the `count` key blocks that its block's mean query attends to most.
+    That is the sum over key blocks of the absolute error in the block's attention share. It omits
+    the `count` blocks that the mean query of the sample's block attends to most.
     """
     exact = tables + 3 * tl.program_id(0).to(tl.int64) * blocks
     probed, approximate = exact + blocks, exact + 2 * blocks
@@ -153,7 +160,10 @@ def misplaced_share(tables, misplaced, blocks, count, STEP: tl.constexpr):
 def keep_better(
     given, grouped, misplaced, new_queries, new_keys, queries, keys, STEP: tl.constexpr
 ):
-    """Copy STEP indices of a head's `given` or `grouped` order, whichever has the lower error."""
+    """Copy STEP indices of a head's better token order into `new_queries` and `new_keys`.
+
+    Of `given` and `grouped`, the better has the lower sum of errors in `misplaced`.
+    """
     own = misplaced + 2 * tl.program_id(0) * SAMPLES + tl.arange(0, SAMPLES)
     is_grouped = tl.sum(tl.load(own + SAMPLES), 0) <= tl.sum(tl.load(own), 0) + TIE
     number = 2 * tl.program_id(0) + is_grouped.to(tl.int32)

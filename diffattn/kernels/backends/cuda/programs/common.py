@@ -54,7 +54,11 @@ def finite(x):
 
 @triton.jit
 def own_probes(probe_count, probe_rows, blocks, TILE: tl.constexpr):
-    """Return this program's head, and its query blocks' first row, table offsets and numbers."""
+    """Locate the TILE query blocks that this program handles, each represented by its mean query.
+
+    Return the head, the first block's row in the tensor of means, each block's offset in a table of
+    block pairs, and each block's index within the head.
+    """
     tiles = tl.cdiv(probe_count, TILE)
     head = (tl.program_id(0) // tiles).to(tl.int64)
     first = tl.program_id(0) % tiles * TILE

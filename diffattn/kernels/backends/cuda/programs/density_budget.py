@@ -42,7 +42,10 @@ def counts_from_each_bin(histograms, first, count, pairs):
 
 @triton.jit
 def _at_limit(totals, counts, limit):
-    """Return `counts` interpolated at the point where the decreasing `totals` reach `limit`."""
+    """Return the count at which the decreasing `totals` fall to `limit`, as an integer.
+
+    `counts[i]` belongs to `totals[i]`, and the result is interpolated linearly between entries.
+    """
     places, over = tl.arange(0, totals.shape[0]), tl.sum((totals > limit).to(tl.int32), 0)
     is_before = places == tl.maximum(over - 1, 0)
     is_after = places == tl.minimum(over, totals.shape[0] - 1)
@@ -54,7 +57,11 @@ def _at_limit(totals, counts, limit):
 
 @triton.jit
 def _mark(scores, chosen, found_densities, size, pairs, count, STEP: tl.constexpr):
-    """Set `chosen` for a head's `count` top-scoring picture block pairs, and for all with text."""
+    """Set `chosen` to 1 for one head's best block pairs, and store the head's density.
+
+    Of its `size` pairs, `pairs` involve no text, and the `count` best of those are chosen. The
+    pairs with text are always chosen.
+    """
     head = tl.program_id(0).to(tl.int64)
     tl.store(found_densities + head, count / pairs)
     mark_highest(scores + head * size, chosen + head * size, size, count + size - pairs, STEP)
@@ -104,7 +111,11 @@ def mark_for_tolerance(
     pairs,
     STEP: tl.constexpr,
 ):
-    """Set `chosen` to 1 for a head's share of the fewest block pairs that meet `tolerance`."""
+    """Set `chosen` to 1 for one head's best block pairs, as many as `tolerance` requires.
+
+    `tolerance` bounds the relative error over all heads, as in `density_budget.for_tolerance`. The
+    head's resulting density goes to `found_densities`.
+    """
     first, samples = tl.program_id(0) // heads * heads, tl.arange(0, SAMPLES)
     allowed = 0.0
     for head in range(first, first + heads):

@@ -47,7 +47,10 @@ def _logits(
     DIM: tl.constexpr,
     WIDTH: tl.constexpr,
 ):
-    """Return scale · q·k · gain + bias + mask for some keys of `places`, and their indices."""
+    """Return the logits of `query` for the keys `places[columns]`, and those keys' token indices.
+
+    A logit is scale · q·k · gain + bias + mask. Only the first `edited` keys have a gain and bias.
+    """
     tokens = tl.load(places + columns, columns < count, other=-1)
     keys = sliced_rows(k, head, heads, tokens, k_strides, 0, DIM, WIDTH)
     logits = scale * tl.dot(query, tl.trans(keys), input_precision="ieee")
@@ -94,7 +97,11 @@ def merge_keys(
     VALUE_DIM: tl.constexpr,
     VALUE_WIDTH: tl.constexpr,
 ):
-    """Merge the keys at `places` into `rest`, the attention to all other keys. `v` may be None."""
+    """Store in `out` and `lse` a tile of queries' attention output and log-sum-exp over all keys.
+
+    Only the keys listed in `places` are computed here; `rest` and `rest_lse` hold the results over
+    the others. If `v` is None, only `lse` is stored.
+    """
     head, rows = _own_queries(queries, TILE)
     query = sliced_rows(q, head, heads, rows, q_strides, 0, DIM, WIDTH)
     peak, mass = tl.full([TILE], -3e38, tl.float32), tl.zeros([TILE], tl.float32)

@@ -142,9 +142,10 @@ def rank_across_heads(
     STEP: tl.constexpr,
     PRECISION: tl.constexpr,
 ):
-    """Store some block pairs' predicted log squared error, and a histogram of those without text.
+    """Store in `scores` the log squared error expected from approximating each of some block pairs.
 
-    `tokens` is 0 if queries and keys are not the same tokens.
+    `histograms` gets a histogram of the scores, without the pairs that involve text. `tokens` is
+    the sequence length in self-attention, and otherwise 0.
     """
     head, first, places, rows = own_probes(probe_count, probe_rows, blocks, TILE)
     exists, summary = rows < probe_count, head * block_rows

@@ -32,7 +32,10 @@ SIZES = [*LENGTHS, "heads"]
 
 @triton.jit
 def _block_distances(variances, sizes, start, end, WIDTH: tl.constexpr):
-    """Return Σ |q − mean|² and the number of queries for each of 16 query blocks."""
+    """Return two vectors for the 16 query blocks from `start` on.
+
+    They hold each block's sum of squared distances from its mean query, and its number of queries.
+    """
     rows = start + tl.arange(0, 16)
     size = tl.load(sizes + rows, rows < end, other=0).to(tl.float32)
     variance = tl.load(tile_at(variances, start, 16, WIDTH), (rows < end)[:, None], other=0.0)
@@ -58,7 +61,11 @@ def draw_samples(
     DIM: tl.constexpr,
     WIDTH: tl.constexpr,
 ):
-    """Sample a query as `density_budget._sample` does, and store its block, index and weight."""
+    """Draw one query for estimating the error, favouring those far from their block's mean.
+
+    Store its block in `sampled_rows`, its token index in `sampled_tokens`, and in `weights` a
+    factor that undoes the uneven odds.
+    """
     head, sample = (tl.program_id(0) // SAMPLES).to(tl.int64), tl.program_id(0) % SAMPLES
     variances, sizes = q_variances + head * probe_rows * WIDTH, query_sizes + head * probe_count
     total, count = 0.0, 0.0

@@ -15,7 +15,11 @@ from diffattn.kernels.backends.cuda.programs.top_k import boundary, ranks, withi
 
 @triton.jit
 def _own_part(parts, part_count, tokens, shares, local_mass, SHARES: tl.constexpr):
-    """Return the head, and the start, size, left size (0 if uncut) and side of a token group."""
+    """Return (head, start, size, left_size, side) of the token group that this program halves.
+
+    `left_size` is the size of the first half, or 0 if the group stays whole. `side` is 0 for
+    queries and 1 for keys.
+    """
     head, part = (tl.program_id(0) // part_count).to(tl.int64), tl.program_id(0) % part_count
     row = parts + 4 * part
     left_size = tl.load(row + 2)
@@ -97,7 +101,10 @@ def project(
     TILE: tl.constexpr,
     PRECISION: tl.constexpr,
 ):
-    """Store in `heights` some tokens' coordinates along the axis where their group varies most."""
+    """Project up to PIECE tokens of one group onto the direction in which the group varies most.
+
+    The results go to `heights`, by which `split` then halves the group.
+    """
     head, start, size, left_size, side = _own_part(
         parts, part_count, tokens, shares, local_mass, SHARES
     )
@@ -157,7 +164,10 @@ def split(
     SHARES: tl.constexpr,
     STEP: tl.constexpr,
 ):
-    """Write a token group to `new_order` with its lower `heights` first, as a stable partition."""
+    """Halve one group of tokens: copy its indices from `order` to `new_order`, lower half first.
+
+    Tokens are compared by `heights`, and keep their relative order within each half.
+    """
     _head, start, size, left_size, _side = _own_part(
         parts, part_count, tokens, shares, local_mass, SHARES
     )

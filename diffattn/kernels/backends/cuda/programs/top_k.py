@@ -8,7 +8,10 @@ LAST = tl.constexpr(2**31 - 1)
 
 @triton.jit
 def ranks(numbers, places, size, HIGHEST: tl.constexpr):
-    """Load floats as integers that sort alike, or in reverse if HIGHEST. NaN counts as 0."""
+    """Return `numbers[places]` as int32 sort keys: the smallest number gets the smallest key.
+
+    With HIGHEST the largest number does. NaN counts as 0, and places from `size` on sort last.
+    """
     x = tl.load(numbers + places, places < size, other=0.0)
     bits = tl.where(tl.abs(x) > 0, x, 0.0).to(tl.int32, bitcast=True)
     order = bits ^ (bits >> 31 & LAST)
@@ -19,9 +22,10 @@ def ranks(numbers, places, size, HIGHEST: tl.constexpr):
 
 @triton.jit
 def boundary(numbers, size, count, HIGHEST: tl.constexpr, STEP: tl.constexpr):
-    """Return a cut-off with at most `count` of the `ranks()` below it, and how many ties fill up.
+    """Return (cut-off, ties), which select the `count` lowest `numbers`, or with HIGHEST highest.
 
-    The cut-off is found two bits at a time, until it separates the numbers exactly.
+    Selected are all whose sort key from `ranks` is below the cut-off, and `ties` of those equal to
+    it. The cut-off is found two bits at a time.
     """
     last, below, gap = tl.full([], -(2**31), tl.int32), tl.full([], 0, tl.int32), 2**30
     while (gap > 0) & (below < count):
@@ -41,7 +45,10 @@ def boundary(numbers, size, count, HIGHEST: tl.constexpr, STEP: tl.constexpr):
 
 @triton.jit
 def within(rank, last, room):
-    """Return a mask of the ranks below `last`, plus up to `room` ties, and the room left."""
+    """Return a mask of the `rank` entries below `last` and of the first `room` that equal it.
+
+    Also return `room` less the number of equal entries, to pass in with the next entries.
+    """
     is_tie = (rank == last).to(tl.int32)
     is_inside = (rank < last) | ((rank == last) & (tl.cumsum(is_tie, 0) <= room))
     return is_inside, room - tl.sum(is_tie, 0)

@@ -37,9 +37,10 @@ def summarise_tilted(
     TILE: tl.constexpr,
     PARTS: tl.constexpr,
 ):
-    """Pack one block's keys and values, and store their statistics weighed by softmax(probe·k).
+    """Copy one block's keys and values to `packed_*`, and store their weighted means and variances.
 
-    `probe` is the head's mean query. A token weighs exp(logit + shift), which averages 1 per block.
+    The weights are the softmax of scale · probe·k in the block, where `probe` is the head's mean
+    query. `logits` and `shifts` record them as exp(logit + shift), scaled to average 1 per block.
     """
     row = tl.program_id(0).to(tl.int64)
     head, channels = row // rows, tl.arange(0, WIDTH)
@@ -124,9 +125,10 @@ def tilted_slope(
     TILE: tl.constexpr,
     PARTS: tl.constexpr,
 ):
-    """Store 64 × 64 entries of the weighted covariance of keys and values within a head's blocks.
+    """Store in `slope` a 64 × 64 piece of one head's covariance between key and value channels.
 
-    Also store the largest |v| of those 64 channels, the text's included.
+    Tokens are centred on their block's mean and weighted by exp(logits + shifts); text is left out.
+    `bounds` gets the largest absolute value in each of the 64 value channels, text included.
     """
     head = tl.program_id(0).to(tl.int64)
     first, first_value = 64 * tl.program_id(1), 64 * tl.program_id(2)
