@@ -197,7 +197,7 @@ class _HookedCall:
 
 
 class PipelineAttachment(Attachment):
-    """Runs each call of a pipeline as one generation."""
+    """Keeps processors on a pipeline, and gives them fresh state for each call of it."""
 
     scope = (
         "a call of the pipeline that attn_processors was given. Call that pipeline, or set the old "
@@ -358,7 +358,10 @@ def _weak(method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class AttnProcessors(dict[str, Any]):
-    """Holds a dict for `set_attn_processor`, and also has `set_step` and `report`."""
+    """A dict of attention processors to pass to the denoiser's `set_attn_processor`.
+
+    It also carries the Attachment's `set_step` and `report` methods.
+    """
 
     def __init__(self, attachment: Attachment) -> None:
         (model,) = attachment._stack.denoisers.values()

@@ -64,9 +64,10 @@ class AttentionInputs:
         return (self.bias[:, :1, :1] > HIDDEN).sum(-1, keepdim=True)
 
     def check_once(self, name: str, holds: Callable[[], Tensor], otherwise: str) -> None:
-        """Raise a ModelError with the message `otherwise` unless `holds()` is all true.
+        """Check the mask: raise ModelError(`otherwise`) unless `holds()` is true everywhere.
 
-        The check of this `name` runs once per layer and mask shape, and never without a mask.
+        A passed check is remembered by `name`, per layer and mask shape. Without a mask it is
+        skipped.
         """
         if self.mask is not None and (name, self.mask.shape) not in self.checked:
             if not holds().all():

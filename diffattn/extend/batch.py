@@ -72,7 +72,10 @@ class Batch:
         self._attended: dict[object, Batch] = {}
 
     def attended(self, size: int, row: int | None, text_length: int) -> "Batch":
-        """Return the Batch for an attention call that has `size` rows, or only this one `row`."""
+        """Return this Batch as seen by one attention call, whose tensors have `size` rows.
+
+        `row` says which row the call is for, in models that attend to each row separately.
+        """
         if (size, row) == (self.size, None):
             return self
         seen = (size, row, text_length)
@@ -127,7 +130,10 @@ class Batch:
         return self._found[question]
 
     def positions(self, target: Target, row: Row) -> set[int]:
-        """Return the positions of a word's tokens in the text of one row of the batch."""
+        """Return the token positions of `target` in the prompt of one batch row.
+
+        A `target` that is already a position, or a tuple of them, is only checked to be in range.
+        """
         if isinstance(target, int | tuple):
             positions = {target} if isinstance(target, int) else set(target)
             if not all(0 <= position < self.text_length for position in positions):

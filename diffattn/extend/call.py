@@ -84,9 +84,10 @@ class Call:
         return torch.where(chosen[:, None, None], value, otherwise)
 
     def in_scope(self, value: float | Tensor, otherwise: float | Tensor) -> float | Tensor:
-        """Return `value` in the processor's heads and branches, and `otherwise` elsewhere.
+        """Return `value` in the heads and guidance branches that the processor acts on.
 
-        Both broadcast to (batch, heads, ·, ·). Edits need none of this: they are scoped for you.
+        The rest get `otherwise`. Both must broadcast to (batch, heads, ·, ·). An edit that you
+        yield is limited in this way automatically.
         """
         q = self.attention.q
         if not set(self.batch.branches) <= set(self.branches):

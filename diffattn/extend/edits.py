@@ -65,7 +65,10 @@ class ExtraKeys:
 
 
 class Approximation(NamedTuple):
-    """Holds sparse attention's output and log-sum-exp, after Scale and before per-key edits."""
+    """Holds sparse attention's output and log-sum-exp, for a Correct edit or an error check.
+
+    They include any Scale edit, but not yet the edits to single keys, such as Gain and Bias.
+    """
 
     attention: AttentionInputs
     out: Tensor  # in at least float32
@@ -74,9 +77,10 @@ class Approximation(NamedTuple):
 
 
 class Correction(NamedTuple):
-    """Turns these queries' output into keep · output + residual, as if they had one more key.
+    """Corrects sparse attention: the output of `queries` becomes keep · output + residual.
 
-    That key holds the share 1 − keep, so edited words compete with it like any other.
+    It acts like one more key with probability 1 − keep. So boosting a word later takes probability
+    from the correction, as it does from every real key.
     """
 
     queries: slice
@@ -122,13 +126,19 @@ class Kernel:
 
 @dataclass(frozen=True)
 class Correct:
-    """Correct the result of another processor's Kernel. A call without a Kernel ignores this."""
+    """An edit that adjusts the output of another processor's sparse Kernel, if there is one.
+
+    `respond` gets the approximate result, and returns the Correction to apply to it.
+    """
 
     respond: Callable[[Approximation], Correction]
 
 
 class Unedited(Protocol):
-    """Gives a Probe the probabilities after Scale, Channels and ExtraKeys, before other edits."""
+    """Lets a Probe's `respond` read the attention probabilities before it decides on edits.
+
+    They already include Scale, Channels and ExtraKeys, but no other edit.
+    """
 
     def of(self, keys: Positions) -> Tensor:
         """Return the probabilities of the Probe's keys: (batch, heads, queries, len(keys))."""
@@ -139,7 +149,10 @@ class Unedited(Protocol):
 
 @dataclass(frozen=True)
 class Probe:
-    """Pass the unedited probabilities of `keys` to `respond`, which returns edits to them."""
+    """An edit that first reads the attention to `keys`, and then decides how to change it.
+
+    `respond` gets the unedited probabilities, and returns the edits to apply in the same call.
+    """
 
     keys: Positions
     respond: Callable[[Unedited], Iterable["Gain | Bias | Forbid"]]
@@ -163,7 +176,10 @@ class Bias:
 
 @dataclass(frozen=True)
 class Forbid:
-    """Remove single pairs of picture tokens, in one row of the batch. Only a Probe may ask this."""
+    """An edit that stops `queries` from attending to `keys` wherever `pairs` is True.
+
+    It applies to picture tokens in one batch row. Only a Probe's `respond` may return it.
+    """
 
     row: int
     queries: Tensor
@@ -197,18 +213,22 @@ class Recompute(Protocol):
     def __call__(
         self, *, same_text: bool = True, bias: Bias | None = None, **changes: Tensor | None
     ) -> Tensor:
-        """Return attention with another `q`, `k`, `v` or `mask`: (batch, heads, queries, dim).
+        """Return attention recomputed with the `q`, `k`, `v` or `mask` given as keywords.
 
-        The values may have any width. With `same_text=False` the edits to words are left out, and
-        without a Kernel the number of keys may then differ. Probes are not asked again: their first
-        answers stand. ExtraKeys keep their share of the softmax, and count as values of 0 if `v` is
-        changed without `k`. `bias` is one more edit, for this attention alone.
+        The result is (batch, heads, queries, dim), and a new `v` may have any dim. `bias` is an
+        additional edit for this result only. Pass `same_text=False` if the keys are of another
+        text, which drops the edits to words. The number of keys may then differ, unless there is a
+        Kernel.
+
+        The edits that Probes returned the first time are reused. ExtraKeys stay in the softmax, but
+        their values count as 0 if `v` is given without `k`.
         """
 
     def chunks(self) -> Iterator[tuple[slice, Tensor]]:
-        """Yield slices of the queries with their final probabilities: (batch, heads, few, keys).
+        """Yield each slice of the queries with its attention probabilities after all edits.
 
-        The keys of ExtraKeys come last. Under a Kernel this raises a SettingError.
+        Each tensor is (batch, heads, queries in the slice, keys), with those of ExtraKeys last.
+        Raises a SettingError if a Kernel has replaced dense attention.
         """
 
     @property

@@ -126,7 +126,10 @@ class Evaluation:
         return torch.tensor(np.asarray(resized_mask(mask, (width, height))) > 0).to(self.latents)
 
     def around(self, module: torch.nn.Module, wrapper: Callable[..., Tensor]) -> None:
-        """Send the module's calls to `wrapper(forward, ...)` until the pipeline's next pass."""
+        """Replace the module's `forward` by `wrapper`, until the pipeline next calls the denoiser.
+
+        `wrapper` gets the original `forward`, followed by the arguments of the call.
+        """
         self._until_next.enter_context(around(module, "forward", torch.compiler.disable(wrapper)))
 
     def run(self, inputs: Pass, edits: Editor | None = None, joined_by: Kinds = ()) -> Tensor:
@@ -139,7 +142,11 @@ class Evaluation:
         raise NotImplementedError
 
     def watch(self, inputs: Pass, edits: Editor, joined_by: Kinds = ()) -> None:
-        """Run an extra forward pass with these edits, only as far as the processor's last layer."""
+        """Run an extra forward pass on `inputs` only so that `edits` can observe its attention.
+
+        It stops after the processor's last layer, and returns nothing. The arguments are as in
+        `run`.
+        """
         raise NotImplementedError
 
     def gradients(self) -> contextlib.AbstractContextManager[None]:

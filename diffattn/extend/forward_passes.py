@@ -83,7 +83,11 @@ class Pass:
         return dataclasses.replace(self, geometry=dataclasses.replace(self.geometry, **changes))
 
     def only(self, part: Part) -> "Pass":
-        """Return a pass with one guidance branch, from this pass or an earlier one of its step."""
+        """Return a pass with only the batch rows of the guidance branch `part`.
+
+        If this pass has none, they come from an earlier pass of the same step. Raises if none has
+        any.
+        """
         for each in (self, *self.earlier):
             if numbers := [n for n, row in enumerate(each.rows) if row.part == part]:
                 return each.take(numbers)
@@ -117,13 +121,19 @@ class Pass:
         return self.replace(latents=changed)
 
     def with_embeddings(self, embeddings: Tensor) -> "Pass":
-        """Return a pass with other embeddings for the same tokens of text."""
+        """Return a copy of this pass with `embeddings` as its encoded text.
+
+        They must broadcast to the present ones. Words are assumed to keep their token positions.
+        """
         embeddings = embeddings.to(self.embeddings).expand_as(self.embeddings)
         family = self.geometry.family
         return self.replace(**family.uncached(family.with_embeddings(self.arguments, embeddings)))
 
     def with_text(self, text: EncodedText) -> "Pass":
-        """Return a pass with other prompts, each of which takes an equal share of the outputs."""
+        """Return a copy of this pass that uses the prompts in `text`.
+
+        The pictures being generated are divided among those prompts evenly and in order.
+        """
         count, outputs = len(text.embeddings), self.batch.outputs
         places = [n % outputs * count // outputs for n in range(self.batch.size)]
         own = rows_of_arguments(self.geometry.family, text.arguments, count, places)

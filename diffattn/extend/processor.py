@@ -40,8 +40,9 @@ STEP_HOOKS = (
 class Processor(Settings):
     """Subclass this to make a method: declare its settings as fields, and define `edits`.
 
-    What is not one attention call goes in the six STEP_HOOKS, which run in that order, each for
-    all processors before the next. Latents are (outputs, channels, frames, height, width).
+    To act outside attention, override the six methods named in STEP_HOOKS. They run in that order,
+    and every processor finishes one hook before the next hook begins. Their latents are (outputs,
+    channels, frames, height, width).
     """
 
     during: Window = (0.0, 1.0)
@@ -70,7 +71,10 @@ class Processor(Settings):
         return now.inputs
 
     def before_step(self, now: "Evaluation") -> "Tensor | None":
-        """Return other latents for both denoiser and scheduler, or None. This runs once a step."""
+        """Return new latents to start this step from, or None to keep them. Runs once per step.
+
+        Both the denoiser and the scheduler then work on the new latents.
+        """
         return None
 
     def before_evaluation(self, now: "Evaluation") -> None:
@@ -98,13 +102,17 @@ class Processor(Settings):
         return None
 
     def holding(self, pipe: "Pipeline") -> contextlib.AbstractContextManager[None]:
-        """Return a context to enter around each pipeline call, before prompts are encoded."""
+        """Return a context manager for temporary changes to `pipe`. The default changes nothing.
+
+        It is entered at the start of each pipeline call, before prompts are encoded, and left after
+        it.
+        """
         return contextlib.nullcontext()
 
     def drawn_prompts(self) -> Sequence[str]:
-        """Return the prompts with which this processor's extra passes draw parts of the picture.
+        """Return the prompts of any extra forward passes that draw part of the final picture.
 
-        All other processors then edit those passes as the pipeline's own, and find words there.
+        If there are any, all other processors edit those passes too, and seek their words in them.
         """
         return ()
 
@@ -113,7 +121,7 @@ class Processor(Settings):
         return words.Marked(prompt)
 
     def is_due(self, step: int) -> bool:
-        """Return whether this processor has anything to do in this step of `during`."""
+        """Return whether to act in this step. Override it to skip steps within `during`."""
         return True
 
     def needs_steps(self) -> bool:

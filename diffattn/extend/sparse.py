@@ -92,9 +92,10 @@ class Sparse(Processor):
         return State()
 
     def sparse_call(self, call: Call, feature: str = "") -> "SparseCall | None":
-        """Return a SparseCall (grid, block sizes, backend), or None if the call stays dense.
+        """Return the SparseCall with which to run `call` sparsely, or None if it must stay dense.
 
-        `feature` names what the Triton self-check must also test, in place of `self.feature`.
+        The Triton kernels are tested before use. `feature` names an optional capability of theirs
+        that this test must cover, and defaults to `self.feature`.
         """
         a, (grid, picture) = call.attention, picture_of(call)
         if reason := self._reason_to_stay_dense(call, math.prod(grid)):
@@ -254,8 +255,9 @@ class SparseCall:
     ) -> Iterator[Kernel]:
         """Yield a Kernel edit that replaces the model's attention with the function `run`.
 
-        If Triton failed its self-check and `run` is no faster than dense attention, yield nothing.
-        `on_check` receives each measured error, with one number per row of the batch.
+        Yields nothing if Triton is unusable and `run` is then no faster than dense attention.
+        `name` labels it in the report, and `is_general` is as in Kernel. Whenever the output is
+        compared with exact attention, `on_check` gets the error of each batch row.
         """
         if self.failure:
             a = self.call.attention

@@ -36,11 +36,11 @@ class Workflow(Settings):
     resizes: ClassVar[bool] = False  # whether its pictures have another size than the call's
 
     def run(self, pipe: Pipeline, *processors: Processor, **arguments: Any) -> WorkflowOutput:
-        """Make the pictures, with `processors` stacked on its own.
+        """Run the job on `pipe`, and return its pictures and report as a WorkflowOutput.
 
-        `arguments` are those of the pipeline's call for one prompt, and `image` and `mask`, as
-        anything that `read_picture` and `read_mask` read. The last outputs that observers see
-        belong to the last pictures.
+        `processors` are applied in addition to the workflow's own. `arguments` are the pipeline's
+        keywords for one prompt. Among them, `image` and `mask` may be anything that `read_picture`
+        and `read_mask` accept. A processor that observes sees the final pictures' outputs last.
         """
         raise NotImplementedError(f"{type(self).__name__} must define run(pipe).")
 

@@ -39,7 +39,10 @@ class Token(NamedTuple):
 
 @contextlib.contextmanager
 def cutting(is_on: bool = True) -> Iterator[None]:
-    """Within this context, cut long prompts off and read BREAK as a word, in every attachment."""
+    """Turn off the chunking of long prompts within this context, unless `is_on` is False.
+
+    CLIP then truncates them as usual, and reads BREAK as an ordinary word.
+    """
     token = _IS_CUTTING.set(is_on or _IS_CUTTING.get())
     try:
         yield
@@ -83,7 +86,10 @@ class Chunking:
         return prompt
 
     def install(self, undo: contextlib.ExitStack, least: Callable[[], int]) -> None:
-        """Wrap the tokenizers and encoders, so that every prompt has at least `least()` chunks."""
+        """Patch the CLIP tokenizers and encoders to read prompts in chunks, until `undo` closes.
+
+        Every prompt is padded to at least `least()` chunks.
+        """
         components, least = vars(self._pipe), functools.cache(least)
         folded = set()
         for stream in self.streams:
@@ -98,7 +104,7 @@ class Chunking:
 
 
 class ChunkingTokenizer:
-    """Wraps a CLIP tokenizer, and adds chunks where that one would cut a text off."""
+    """Wraps a CLIP tokenizer to split a long text into several chunks, not cut it off."""
 
     def __init__(self, stock: Any, least: Callable[[], int]) -> None:
         self.stock, self._least = stock, least

@@ -112,7 +112,7 @@ class Prompts:
         return self.others(now.pop("prompt"), **now)
 
     def texts(self) -> Hashable:
-        """Return a key that is equal for prompts that have the same words and weights."""
+        """Return a cache key for these prompts, made of their texts and weights."""
         return tuple(sorted((k, tuple(v)) for k, v in self.given.items()))
 
     def prompt(self, branch: Branch, index: int) -> Marked:
@@ -190,7 +190,7 @@ class Prompts:
                 )
 
     def require_marks(self, branches: Sequence[Branch]) -> None:
-        """Raise unless all text that has a weight in these branches reaches the model."""
+        """Raise if a weighted phrase, such as (cat:1.3), of these branches is not encoded."""
         for branch in branches:
             with error_field(_FIELD[branch]):
                 for mark in self.marks([branch]):
@@ -252,7 +252,7 @@ class Prompts:
         raise PromptError(f"{word!r} is not in the {where}. {suggest(word, words)}".strip())
 
     def _embeddings(self, branch: Branch) -> int:
-        """Return how many rows of `prompt_embeds` the user gave for this branch."""
+        """Return the batch size of the user's `prompt_embeds` for this guidance branch, or 0."""
         given = self.request.arguments.get(f"{_PREFIX[branch]}prompt_embeds")
         return 0 if given is None else len(given)
 

@@ -136,7 +136,10 @@ class _Finding(NamedTuple):
 
 
 def screened(prompt: str, grammar: Grammar) -> str:
-    """Return the prompt with its weights spelt as standard, or raise for unsupported markup."""
+    """Return the prompt with near misses of (text:weight), such as a decimal comma, corrected.
+
+    Raises for unsupported markup. If a backslash escapes it, only the backslash is removed.
+    """
     edits: list[tuple[int, int, str]] = []
     for at, refusal, fixes in _findings(prompt, grammar):
         if prompt[at - 1 : at] == "\\":

@@ -112,7 +112,11 @@ class Tracer:
             self._has_unknown_text |= self._matches[key] is None and bool(seen.any())
 
     def _match(self, seen: Tensor, places: Tensor) -> _EncodedRow | None:
-        """Return the recorded encoder output that `seen` copies at positions `places`, or None."""
+        """Return the recorded text encoder output that equals `seen` at the tokens `places`.
+
+        The two may be offset, which is stored in the result's `window`. Returns None if none
+        matches.
+        """
         if not len(places):
             return None
         first, span = int(places[0]), int(places[-1] - places[0]) + 1
@@ -153,7 +157,7 @@ class Tracer:
         ]
 
     def may_have_negative(self) -> bool:
-        """Return False if there is a negative prompt and no text encoder read it."""
+        """Return False if a negative prompt was given but never encoded, so guidance is off."""
         given = [
             x for x, prompt in self._prompts.items() if x[0] == "negative" and prompt.text.strip()
         ]

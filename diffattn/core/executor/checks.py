@@ -48,7 +48,10 @@ def _checked(edit: Any, call: Call, keys: int | None = None) -> Any:
         return checked_tensor(x, f"`{part}` of {what}", (batch, heads, *shape), a.q, exact)
 
     def named(function: Callable[..., Any], check: Callable[..., Any]) -> Callable[..., Any]:
-        """Return the edit's function, with `check(result, *arguments)` applied to its result."""
+        """Return `function` wrapped to give `check(result, *arguments)` in place of its result.
+
+        Errors from either are attributed to the processor `name`.
+        """
         return error_field(name)(lambda *given: check(function(*given), *given))
 
     def inputs(new: Any, *old: Any) -> Any:

@@ -208,7 +208,7 @@ def _is_per_key(bias: Bias) -> bool:
 
 
 def _is_worth_folding(a: AttentionInputs, edits: Sequence[Gain | Bias | Forbid]) -> bool:
-    """Return whether the edits are all per-key biases that run faster as a mask."""
+    """Return whether adding the edits to the mask is faster. They must all be per-key biases."""
     per_key = [edit for edit in all_of(Bias, edits) if _is_per_key(edit)]
     covered = len(_union(edit.keys for edit in per_key))
     ratio = FOLDING_RATIOS.get(a.q.device.type, math.inf)
@@ -223,7 +223,6 @@ def _as_mask(a: AttentionInputs, biases: Sequence[Bias]) -> Tensor:
 
 
 def _spread(numbers: Tensor, keys: Positions, a: AttentionInputs, fill: float) -> Tensor:
-    """Return (batch, heads, 1, all keys), with `numbers` at `keys` and `fill` elsewhere."""
     spread = numbers.new_full((*a.k.shape[:2], 1, a.k.shape[2]), fill)
     spread[..., index_of(keys, a.k.device)] = numbers
     return spread

@@ -48,9 +48,9 @@ def fused_attention(
 
 
 def with_key_mask(a: AttentionInputs) -> AttentionInputs:
-    """Return the inputs with a boolean query-and-key padding mask reduced to a key mask.
+    """Return the inputs with a boolean (queries, keys) padding mask reduced to keys alone.
 
-    Only the outputs of padding queries change. Any other mask stays as it is.
+    This changes the output only at padding tokens. Any other kind of mask is left as it is.
     """
     if a.mask is None or a.mask.dtype != torch.bool or (kept := _outer_factor(a)) is None:
         return a
@@ -82,9 +82,10 @@ def _outer_factor(a: AttentionInputs) -> Tensor | None:
 
 
 def to_token_order(a: AttentionInputs, order: Order) -> tuple[AttentionInputs, list[ExtraKeys]]:
-    """Return the inputs in processors' token order, and ExtraKeys for keys that `order` omits.
+    """Return the inputs with their tokens rearranged by `order`, as processors expect them.
 
-    A token that is only a key gets a query of zeros.
+    Also returns a list with an ExtraKeys edit for the keys that `order` leaves out, if any. A token
+    that has a key but no query is given a query of zeros.
     """
     if a.bias is not None and a.bias.shape[2] > 1:
         raise ModelError(
@@ -108,7 +109,10 @@ def to_token_order(a: AttentionInputs, order: Order) -> tuple[AttentionInputs, l
 
 
 def from_token_order(out: Tensor, order: Order, queries: int) -> Tensor:
-    """Undo `to_token_order` on an output: return the model's own queries, in its own order."""
+    """Return an attention output in the model's token order, undoing `to_token_order`.
+
+    `queries` is how many queries the model had. Those that were added as zeros are dropped.
+    """
     return _take_tokens(out, order.queries.argsort(1)[:, -queries:])  # those at -1 sort first
 
 

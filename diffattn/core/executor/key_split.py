@@ -42,10 +42,11 @@ def runs_on_triton(a: AttentionInputs) -> bool:
 
 
 class KeySplit:
-    """Computes attention with explicit logits for the edited keys, and a kernel for the rest.
+    """Computes attention in two parts, so that only a few keys' logits need to be materialised.
 
-    Text lies at one end of the keys. The keys between the edited ones and that end get explicit
-    logits too, so the rest is a slice and needs no copy. Keys that are only observed stay in it.
+    The edited keys get such explicit logits, and a fused or sparse kernel handles the rest. Keys
+    between the edited ones and the nearer end of the sequence may be explicit too, which makes the
+    rest a slice that needs no copy. Merely observing a key does not make it explicit.
     """
 
     def __init__(self, a: AttentionInputs, kernel: Kernel | None, edited: Positions) -> None:
@@ -83,14 +84,16 @@ class KeySplit:
         return fused_attention(a.q, a.k[:, :, rest], a.v[:, :, rest], bias, a.scale)
 
     def _rest_or_empty(self) -> tuple[Tensor, Tensor]:
-        """Return the kernel's output and log-sum-exp, which are 0 and -inf if it had no keys."""
         a = self.a
         return self.rest or fused_attention(a.q, a.k[:, :, :0], a.v[:, :, :0], None, a.scale)
 
     def _keys(
         self, keys: Positions, edited: Positions = (), edits: Sequence[object] = ()
     ) -> ExplicitKeys:
-        """Return the indices of `keys`, and the gains and biases of the leading `edited` ones."""
+        """Return `keys` as ExplicitKeys, with the Gain and Bias values that `edits` give them.
+
+        Only the keys in `edited` get such values, and `keys` must begin with those.
+        """
         device = self.a.k.device
         gains = [(each.keys, each.factor) for each in all_of(Gain, edits)]
         biases = [(each.keys, each.amount) for each in all_of(Bias, edits)]
@@ -99,7 +102,7 @@ class KeySplit:
         return ExplicitKeys(index_of(keys, device), len(edited), gain, bias, self.a.bias)
 
     def _backend(self, keys: ExplicitKeys) -> Any:
-        """Return the module that attends to `keys`: Triton's, or torch's as for gradients."""
+        """Return the Triton backend if it can run and no gradient is needed, else the torch one."""
         given = [x for x in (*keys[2:], *(self.rest or ())) if x is not None]
         is_on_triton = self._on_triton and not needs_gradient(*given)
         return backends.get("cuda") if is_on_triton else explicit_keys
@@ -109,7 +112,10 @@ class KeySplit:
         others: Sequence[Callable[[Approximation], Correction]],
         audit: Callable[[Approximation], None] | None,
     ) -> None:
-        """Correct the sparse result by the kernel's own rule and `others`, then call `audit`."""
+        """Update `self.rest` with the sparse kernel's own correction, then with each of `others`.
+
+        `audit`, if given, is then called with the corrected result, to measure its error.
+        """
         assert self.attended is not None
         for respond in filter(None, [self.attended.correct, *others]):
             (out, lse), found = self._rest_or_empty(), self._approximation()
@@ -131,7 +137,7 @@ class KeySplit:
         self.rest = merged(self.rest, self.extra) if self.rest else self.extra
 
     def _approximation(self) -> Approximation:
-        """Return the attention to all keys as it stands, before any key is edited."""
+        """Return the sparse result merged with unedited attention to the keys that it left out."""
         assert self.attended is not None
         a, (out, lse) = self.a, self._rest_or_empty()
         whole = (widen(out), lse)
@@ -188,7 +194,7 @@ class KeySplit:
         return self._probabilities(self._keys(keys, keys, self.edits), self.lse)
 
     def _forbid(self, row: int, edits: list[Forbid]) -> None:
-        """Attend again, a few queries at a time, for the queries that lose some of their keys."""
+        """Recompute `self.rest` in one batch row, without the query-key pairs in `edits`."""
         a, batch = self.a, slice(row, row + 1)
         heads, keys = max(len(edit.pairs) for edit in edits), a.k.shape[2]
         affected = torch.cat([edit.queries for edit in edits]).unique()
@@ -215,9 +221,10 @@ class KeySplit:
 
 @functools.lru_cache(maxsize=64)
 def _split_keys(edited: Positions, keys: int, whole: bool) -> tuple[slice, Positions]:
-    """Return a slice of keys for the kernel, and the unedited keys that lie outside it.
+    """Return a slice of unedited keys for the fused kernel, and the other unedited keys' indices.
 
-    The slice is the longer run before or after the edited keys, or is empty if `whole` is set.
+    The slice is all keys before the first `edited` one or all after the last, whichever are more.
+    With `whole`, it is empty. `keys` is the total number of keys.
     """
     before, after = range(min(edited)), range(max(edited) + 1, keys)
     rest = range(0) if whole else max(before, after, key=len)

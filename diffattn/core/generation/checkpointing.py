@@ -64,7 +64,7 @@ class _Snapshot:
 
 
 class RecordedPass(Receiver):
-    """Wraps a generation for one forward pass, so that checkpointing can replay its edits."""
+    """Edits one forward pass, and repeats those edits when gradient checkpointing reruns it."""
 
     def __init__(self, generation: Generation) -> None:
         self._generation, self._is_checkpointed, self._has_ended = generation, False, False
@@ -97,10 +97,10 @@ class RecordedPass(Receiver):
         return now.attend(layer, attention, parallel_config)
 
     def end(self, output: Any, key: int, before_backward: Callable[..., None]) -> None:
-        """If checkpointing may replay this pass, store it in the output's autograd nodes.
+        """Finish recording, and keep this pass available for gradient checkpointing to replay.
 
-        It goes under `key` in their metadata. `before_backward` then runs as the backward pass
-        begins.
+        If checkpointing was on, the autograd nodes behind `output` get it as `metadata[key]`, and
+        `before_backward` is called when the backward pass reaches `output`.
         """
         self._generation, self._has_ended = _silent_copy(self._generation), True
         nodes: list[Any] = [

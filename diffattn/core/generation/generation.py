@@ -80,9 +80,11 @@ class Generation(Receiver):
     def for_side_pass(
         self, owner: Placement, editor: Editor | None, batch: Batch, joined_by: Kinds
     ) -> "Generation":
-        """Return a copy of this generation for an extra forward pass that `owner` runs.
+        """Return a copy of this generation for an extra forward pass run by processor `owner`.
 
-        `editor` gives the owner's edits. Processors of the classes `joined_by` edit the pass too.
+        In it, `editor` is called in place of that processor's `edits` method. Other processors take
+        part if they are instances of `joined_by` or set `joins_side_passes`. All take part if the
+        owner has `drawn_prompts`.
         """
         side, own = copy.copy(self), {owner: editor} if editor else {}
         side.batch = batch
@@ -143,7 +145,11 @@ class Generation(Receiver):
                 self.prompts.require(word, [x for x in each.branches if x in self._used])
 
     def require_found(self, each: Placement, words: Sequence[Target], batch: Batch) -> None:
-        """Raise for a word in no prompt, unless the processor defines `required_words` itself."""
+        """Raise if one of the `words` that a processor looks up is in none of its prompts.
+
+        A processor that overrides `required_words` is exempt, since it says itself which must
+        occur.
+        """
         if self.prompts is None or each.processor.defines("required_words"):
             return
         known = self.logs[each].words
@@ -213,7 +219,11 @@ class Generation(Receiver):
             self.timing.begin_evaluation(tensors_in(inputs)[0].device)
 
     def _batch(self, size: int, parts: tuple[Part, ...], rows: tuple[Row, ...] | None) -> Batch:
-        """Return the pass's Batch: the same object in every step, as processors cache by it."""
+        """Return the Batch that describes this forward pass's rows.
+
+        Matching passes of later steps get the same object, so that results cached for it are
+        reused.
+        """
         repeat = 0
         if self.tokens.is_tile or parts == ("perturbed",):  # one step may have several of these
             repeat = self._repeats[self.step, size, parts] = (

@@ -21,7 +21,10 @@ DEEPEST_LEVEL = 7
 
 
 class Layout(NamedTuple):
-    """Holds the slices of a call's picture, reference and text tokens, after `order` is applied."""
+    """Says which of an attention call's tokens are the picture, reference images and text.
+
+    If `order` is set, the slices refer to the tokens after they have been rearranged by it.
+    """
 
     kind: Kind
     geometry: Geometry
@@ -57,7 +60,10 @@ def on_device(order: Order, device: torch.device) -> Order:
 def described_layout(
     layer: Layer, a: AttentionInputs, geometry: Geometry, tokens: Tokens
 ) -> Layout | None:
-    """Return a call's token layout from the model's Family, or None for a call not to be edited."""
+    """Return where picture and text lie among a call's tokens, by the model's Family.
+
+    Returns None for an auxiliary call that is not to be edited. Raises if the counts do not fit.
+    """
     order, counts = tokens.order if layer.kind == "joint" else None, (a.q.shape[2], a.k.shape[2])
     if order and order.key_count == counts[1]:
         counts = (order.keys.shape[1],) * 2
@@ -128,7 +134,10 @@ def _picture_queries_order(picture: range, keys: int, device: torch.device) -> O
 
 
 def _probed_geometry(seen: ProbedCall, geometry: Geometry) -> Geometry:
-    """Return an inferred call's Geometry. The config's is preferred, as it has a training size."""
+    """Return the Geometry (token grid) of an attention call that trial passes examined.
+
+    The one from the model's config is used if it fits, since only that knows the training size.
+    """
     usual = _geometry_with(geometry, len(seen.queries))
     # Convolutions blur the changed cell, and leave nothing to check a UNet's levels by.
     if usual and (usual.grid == seen.grid or (seen.grid is None and seen.moved is None)):

@@ -42,7 +42,10 @@ class OwnLoop(threading.local):
 
 
 def _detail(row: Tensor) -> Tensor:
-    """Return one sample's latents centred on their last two axes, since means are often alike."""
+    """Return one sample's latents minus their means along each of the last two axes.
+
+    Different samples often have similar means, so what remains tells them apart better.
+    """
     row = row.detach().float().squeeze()
     for axis in range(row.ndim)[-2:]:
         row = row - row.mean(axis, keepdim=True)

@@ -66,17 +66,17 @@ class GenerationSlot(threading.local):
 
 
 class _Route(threading.local):
-    """Holds, per thread, a hooked layer and the GenerationSlot that gets its attention calls."""
+    """Tells a hook, separately for each thread, its layer and where to send attention calls."""
 
     def __init__(self, layer: Layer, slot: GenerationSlot | None) -> None:
         self.layer, self.slot = layer, slot
 
 
 class AttentionHook:
-    """Connects one layer's wrapped attention processor to each thread's generation.
+    """Sends one layer's intercepted attention calls to the generation of the calling thread.
 
-    A hook with an `owner` stays in the model for that attachment. All others are shared by the
-    pipeline calls that are running.
+    With an `owner`, the hook stays installed between pipeline calls and belongs to that attachment.
+    Without one, it is temporary, and concurrent pipeline calls share it.
     """
 
     def __init__(self, layer: Layer, main_call: int | None, owner: Any = None) -> None:

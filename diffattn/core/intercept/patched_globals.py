@@ -10,9 +10,10 @@ import torch
 
 
 class PatchedCopies:
-    """Copies classes so that their methods see `swap(value)` in place of each global value.
+    """Makes subclasses whose methods see patched module globals, leaving the real modules alone.
 
-    A function is copied only if `wanted` returns True for its module's globals.
+    Each global value is replaced by `swap(value)`. Only methods from modules for which
+    `wanted(module_globals)` is true are patched.
     """
 
     def __init__(
@@ -23,7 +24,7 @@ class PatchedCopies:
         self._of_function = functools.cache(self._copy_function)
 
     def refresh(self) -> None:
-        """Pick up whatever has been patched into the real modules since they were copied."""
+        """Update the copied globals from the real modules, to follow later monkey patches."""
         for real, private in list(self._modules.values()):
             self._fill(private, real)
 

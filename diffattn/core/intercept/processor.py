@@ -79,7 +79,8 @@ def routed(
 ) -> Iterator[None]:
     """Within this context, send this thread's attention in `layers` to the slot's generation.
 
-    Unwrapped layers are wrapped meanwhile. `main_call(module)` says which of their calls to edit.
+    Layers that are not yet intercepted are wrapped until the context ends. A module may attend
+    several times per forward pass, and `main_call(module)` says which of those calls to edit.
     """
     undo = contextlib.ExitStack()
     try:
@@ -115,9 +116,10 @@ def _can_use_sdpa(stock: Any, module: Any) -> bool:
 
 @functools.cache
 def _intercepting_class(stock: type, body: type, sdpa: object) -> type:
-    """Return a subclass of `stock` that runs the code of `body` with attention intercepted.
+    """Return a subclass of the attention processor class `stock` whose attention is intercepted.
 
-    `sdpa` is only a key of the cache, since a patched SDPA changes what is copied.
+    It runs the `__call__` of `body`, which is `stock` or an equivalent class that uses SDPA. `sdpa`
+    is the current SDPA function, passed only so that patching it gives a new cache entry.
     """
     run, uses_sdpa_instead = copies.of_class(body).__call__, body is not stock
     is_third_party = not (

@@ -41,7 +41,10 @@ def swap(value: Any) -> Any:
 
 
 def may_bypass_torch(namespace: Mapping[str, Any]) -> bool:
-    """Return whether a module holds an attention function that `CatchSDPA` cannot see."""
+    """Return whether these module globals hold an attention function other than torch's SDPA.
+
+    `CatchSDPA` would miss calls of such a function.
+    """
     seen = (F, compat.SDPA) if F.scaled_dot_product_attention is compat.SDPA else ()
     swapped = (value for value in namespace.values() if swap(value) is not value)
     return any(value not in seen for value in swapped)

@@ -165,7 +165,10 @@ def _moves(before: Tensor, after: Tensor) -> Tensor:
 
 
 def _moved(before: Tensor, after: Tensor) -> range | None:
-    """Return the range of changed tokens, or None if it has gaps or varies across the batch."""
+    """Return the range of tokens that differ between `before` and `after`.
+
+    Returns None if they are not consecutive, or not the same in every row of the batch.
+    """
     moves = _moves(before, after)
     moved = moves > STILL * moves.max()
     places = moved[0].nonzero()[:, 0].tolist()
@@ -176,10 +179,11 @@ def _moved(before: Tensor, after: Tensor) -> range | None:
 def _text_keys(
     base: QKSample, changed: QKSample, picture: range, ends: Sequence[Any], length: int
 ) -> range | None:
-    """Return the range of the text's keys, from which keys differ after two words were changed.
+    """Return which keys are text, by comparing a `base` pass with one where two words `changed`.
 
-    `ends` holds those words' positions in each prompt. The range is empty if no key differs, and
-    the result is None if other keys than those two do.
+    `ends` has those words' positions in each prompt, and `length` is the text's token count. The
+    range is empty if no key outside `picture` differs. Returns None if the keys that differ do not
+    match the two words.
     """
     moves = _moves(base.k, changed.k)
     moves[:, picture.start : picture.stop] = 0
@@ -209,7 +213,10 @@ def _classify(base: QKSample, queries: range, keys: range, text: range) -> Probe
 
 
 def _common(a: ProbedCall | None, b: ProbedCall | None) -> ProbedCall | None:
-    """Merge two calls' layouts into plain self-attention, or None if their pictures differ."""
+    """Return one layout for two calls of the same layer and shape that were inferred differently.
+
+    It is self-attention without text, or None unless both have the picture at the same tokens.
+    """
     if a and b and (a.queries, a.keys) == (b.queries, b.keys) and a.keys:
         return ProbedCall("self", a.queries, a.keys, range(0), a.grid, None)
     return None

@@ -57,9 +57,10 @@ def text_ends(inputs: Arguments, name: str) -> tuple[tuple[int, int] | None, ...
 
 
 def with_two_words_changed(inputs: Arguments, name: str) -> Arguments:
-    """Return the inputs with noise added to the text's first token and subtracted from its last.
+    """Return the inputs with two tokens of each prompt perturbed, to reveal where the text lies.
 
-    The text's mean stays the same, because a model may add it to every token.
+    Noise is added to the first and subtracted from the last. This keeps the text's mean, which some
+    models add to every token, so that all of them would change.
     """
     rows = [row.clone() for row in text_rows(inputs, name)]
     for row, ends in zip(rows, text_ends(inputs, name), strict=True):

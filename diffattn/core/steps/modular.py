@@ -54,7 +54,7 @@ class GuidedBranches:
                 undo.enter_context(around(guider, name, self._prepare))
 
     def take(self) -> Part | None:
-        """Return the branch of the next forward pass, or None if no guider is in use."""
+        """Advance to the guider's next guidance branch and return it, or None without a guider."""
         if not self._prepared:
             return None
         if self._taken == len(self._prepared):

@@ -107,7 +107,11 @@ class PipelineEvaluation(Evaluation):
                     weight.requires_grad_(name in trained)
 
     def _keeping_cast_weights(self) -> contextlib.AbstractContextManager[Any]:
-        """Return a context that saves weights for backward before layerwise casting resets them."""
+        """Return a context in which gradients work under diffusers' layerwise casting.
+
+        That casts weights back to their storage dtype after use, so autograd must keep the used
+        ones.
+        """
         if any("layerwise_casting" in hook.name for hook in self._hooks):
             return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda kept: kept)
         return contextlib.nullcontext()

@@ -183,7 +183,7 @@ class StepHooks:
             return result
 
     def _apply_shift(self) -> None:
-        """Apply `before_step`'s change of latents in the step's later forward passes too."""
+        """Add to this pass's latents the change that `before_step` hooks made in this step."""
         if self._shift is not None:
             self._inputs = self._inputs.with_latents(self._denoiser_latents() + self._shift)
 
@@ -191,7 +191,10 @@ class StepHooks:
         return self._given.latents[: self._given.batch.outputs]
 
     def _as_grid(self, sample: Tensor) -> Tensor:
-        """Return `sample` as (outputs, channels, *grid). Raise unless the denoiser saw it too."""
+        """Return the scheduler's latents `sample` as float32 (outputs, channels, *grid).
+
+        Raises if they differ from the latents that the denoiser was given.
+        """
         seen, geometry = self._denoiser_latents(), self._given.geometry
         if sample.numel() == seen.numel():
             grid = geometry.family.to_grid(sample, geometry.latent_size).float()

@@ -34,7 +34,7 @@ class TextChanges:
 
     @staticmethod
     def are_in(prompts: Prompts) -> bool:
-        """Return whether any of the prompts has a schedule or weights on its embeddings."""
+        """Return whether any prompt changes between steps, or has weights on its embeddings."""
         given = [each for texts in prompts.given.values() for each in texts]
         return any(x.at or x.weights_embeddings for x in given)
 
@@ -88,7 +88,10 @@ class TextChanges:
     def _keep_empty_rows(
         self, text: dict[str, Tensor], inputs: Arguments, rows: Sequence[Row]
     ) -> None:
-        """For empty prompts, copy the pipeline's own embeddings from `inputs` into `text`."""
+        """Overwrite the rows of `text` whose prompt is empty with the pipeline's own from `inputs`.
+
+        `text` holds newly encoded denoiser inputs by name, and is changed in place.
+        """
         prompts = [self._prompts.prompt(row.branch, row.prompt) for row in rows]
         empty = [n for n, each in enumerate(prompts) if not (each.text or each.at)]
         known = {**inputs, **(inputs.get("added_cond_kwargs") or {})}
