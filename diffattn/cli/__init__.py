@@ -37,7 +37,10 @@ def quieten_libraries() -> None:
     shown: set[str] = set()
 
     def one_line(message: Any, *_: Any, **__: Any) -> str:
-        """Return a warning as one line, or "" if it was shown: Python's own record gets reset."""
+        """Format a warning as one line, or return "" if the same text was shown before.
+
+        Python's own filter for repeats is not enough, since it forgets them when filters change.
+        """
         line = "" if str(message) in shown else f"warning: {message}\n"
         shown.add(str(message))
         return line

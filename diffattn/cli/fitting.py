@@ -179,7 +179,7 @@ def _read_score(path: Path) -> Callable[..., float]:
 
 
 def _rated(rate: Callable[..., float], sample: Any, prompt: str) -> Callable[[Any], float]:
-    """Return a function that generates with some processors and rates the frames as PIL images."""
+    """Return a function that takes processors, generates with them, and returns `rate`'s score."""
     from diffattn.images.heat import as_image
 
     return lambda added: rate([as_image(frame) for frame in sample(added)[0]], prompt)
@@ -191,7 +191,10 @@ def _model_name(recipe: Recipe) -> str:
 
 
 def _method_to_fit(options: Options, kind: type, names: str, out: Path) -> tuple[Recipe, Any]:
-    """Return the recipe without processors, and the one processor that is to be fitted."""
+    """Return the command's recipe without processors, and its one processor.
+
+    Raise unless that is a `kind` (`names` lists those), and `out` is a writable .safetensors path.
+    """
     if out.suffix != ".safetensors" or out.is_dir():
         raise SettingError(f"Cannot save this as {out}. Name a .safetensors file.")
     recipe = options.full_recipe()
@@ -211,7 +214,7 @@ def _load(options: Options, recipe: Recipe) -> Any:
 
 
 def _samplers(pipe: Pipeline, recipe: Recipe, prompts: Sequence[str], first: int = 0) -> list[Any]:
-    """Return for each prompt a function from extra processors to the generated frames.
+    """Return a function for each prompt. It takes extra processors, and returns generated frames.
 
     The frames are (1, frames, height, width, 3), in [0, 1]. The seeds count up from the recipe's
     seed plus `first`.

@@ -81,7 +81,11 @@ def inpaint(
 def _with_workflow(
     options: Options, prompt: str, name: str, texts: list[str] | None, **given: Any
 ) -> Recipe:
-    """Return the recipe with the workflow `name`, or a subclass from --workflow or --recipe."""
+    """Return the command's recipe, set to run the workflow `name`.
+
+    If --workflow or --recipe names a subclass of it, that is used. The workflow's settings come
+    from the key=value `texts` and from `given`.
+    """
     start, cls, settings = options.base_recipe(), registry.workflow_class(name), {}
     if given_workflow := options.settings.get("workflow"):
         variant, _, text = given_workflow.partition(":")

@@ -79,7 +79,10 @@ class Options:
         return self.base_recipe().overridden(**self.settings | changes)
 
     def prompted_recipe(self, prompt: str | None, example: str) -> Recipe:
-        """Return the full recipe, whose prompt must come from `prompt` or from --recipe."""
+        """Return the recipe that the flags describe, with `prompt` or else the prompt of --recipe.
+
+        Raise if there is no prompt. `example` is a command line to suggest in that error.
+        """
         if prompt is None and self.recipe is None:
             raise SettingError(f"Give a prompt, as in: diffattn {example}")
         recipe = self.full_recipe() if prompt is None else self.full_recipe(prompt=prompt)

@@ -50,7 +50,10 @@ _NEEDS_PICTURE = re.compile("Img2Img|ImageTo|Image2VideoModular|Inpaint|Fill|Edi
 def with_advice(
     interface: PipelineInterface, recipe: Recipe, denoiser: Any, config: Mapping[str, Any]
 ) -> Recipe:
-    """Return the recipe with its unset values as the checkpoint's makers advise them."""
+    """Return the recipe with unset values filled in from the checkpoint's published settings.
+
+    Nothing is filled in if `recipe.advised` is off.
+    """
     replaced = (source for name, source in recipe.parts.items() if name in DENOISER_NAMES)
     sources = (*(each.name for each in recipe.loras), *replaced, recipe.model, recipe.base or "")
     names = [re.split(r"[/\\]", each.rstrip("/\\"))[-1] for each in sources]
@@ -178,7 +181,10 @@ def key_named_in(message: str, recipe: Recipe) -> str | None:
 
 @error_field("args")
 def _with_clip_skip(interface: PipelineInterface, given: dict[str, Any]) -> dict[str, Any]:
-    """Return the arguments with AUTOMATIC1111's clip skip converted to diffusers' clip_skip."""
+    """Return the arguments with AUTOMATIC1111's clip skip converted to diffusers' clip_skip.
+
+    AUTOMATIC1111 counts from 1, and diffusers from 0. Raise if the pipeline has no equivalent.
+    """
     args, parameters = dict(given), interface.parameters
     if (layer := args.pop(CLIP_SKIP, None)) is None:
         return args

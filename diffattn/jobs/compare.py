@@ -74,7 +74,10 @@ class Column:
 
 
 def variants(recipe: Recipe, sweep: str | None = None) -> dict[str, Recipe]:
-    """Return the recipes to compare, by label, with the plain one first. This needs no model."""
+    """Return the recipes to compare, by label. The first is the baseline, from `plain_of`.
+
+    It is followed by `recipe` itself or, with a `sweep`, by one recipe for each swept value.
+    """
     acting = acting_in(recipe)
     if sweep is not None:
         return {PLAIN: plain_of(recipe), **_swept(recipe, sweep)}
@@ -87,7 +90,10 @@ def variants(recipe: Recipe, sweep: str | None = None) -> dict[str, Recipe]:
 
 
 def acting_in(recipe: Recipe) -> list[str]:
-    """Return the names of what the plain run leaves out: the recipe's methods, and "cache"."""
+    """Return the class names of the workflow and processors that change the recipe's output.
+
+    "cache" is added if the recipe uses one. A comparison's baseline runs without all of these.
+    """
     stack = [each for each in stack_of(recipe) if not isinstance(each, Observer)]
     workflow = recipe.workflow
     methods = [*([workflow] if workflow and workflow.baseline() != workflow else []), *stack]
@@ -155,9 +161,10 @@ def checked_seeds(seeds: Iterable[int]) -> list[int]:
 def compare(
     pipe: Pipeline, recipes: dict[str, Recipe], seeds: Iterable[int] | None = None
 ) -> list[Column]:
-    """Run the recipes from `variants` with each seed in turn, and return a Column for each run.
+    """Run each recipe with each seed, and return a Column of measurements for each run.
 
-    Without `seeds` there is one seed: the recipe's own, or a new one.
+    `recipes` is what `variants()` returns. Without `seeds` there is one seed: the recipe's own, or
+    a new one.
     """
     listed: Sequence[int | None] = [] if seeds is None else checked_seeds(seeds)
     # A short run finds mistakes early, and keeps set-up out of the times.
@@ -197,7 +204,10 @@ def by_seed(columns: Sequence[Column]) -> list[list[Column]]:
 
 
 def averaged(columns: Sequence[Column]) -> list[Column]:
-    """Return the first seed's columns, with their measurements averaged over all seeds."""
+    """Return one Column for each compared recipe, with its measurements averaged over the seeds.
+
+    Its pictures are those of the first seed, and its peak memory is the highest of any seed.
+    """
     means: list[Column] = []
     for runs in zip(*by_seed(columns), strict=True):
         figures: dict[str, Any] = {
@@ -302,7 +312,11 @@ def sheets(columns: Sequence[Column]) -> list[Image.Image]:
 def _cells(
     columns: Sequence[Column], names_seed: bool
 ) -> list[list[tuple[str, list[Image.Image]]]]:
-    """Return one seed's rows of the sheet, in which each cell is a caption and its frames."""
+    """Lay out one seed's runs as rows of (caption, frames) cells for the comparison image.
+
+    The first row has the outputs, and each further row has one word's attention maps. With
+    `names_seed`, the outputs' captions state the seed.
+    """
     blank = [Image.new("RGB", each.size, "white") for each in columns[0].result.strip()]
     captions = [_caption(column, is_plain=column is columns[0]) for column in columns]
     if names_seed:

@@ -44,7 +44,10 @@ class SharedNoise(ModelError):
 
 @thread_locks.alone()
 def run_on(pipe: Pipeline, recipe: Recipe) -> Result:
-    """Run a recipe on the user's own pipeline, which the result's recipe names as its model."""
+    """Run a recipe on a pipeline that the user loaded, and return the Result.
+
+    In the result's recipe, `model` is replaced by where that pipeline was loaded from.
+    """
     own = str(interface_of(pipe).origin() or f"a {type(pipe).__name__} of your own")
     own = f"demo:{Path(own).name}" if Path(own).parent == DEMOS else own
     with preparing.adapted(pipe, recipe) as running:
@@ -72,7 +75,10 @@ def needs_chunks(pipe: Pipeline, recipe: Recipe) -> bool:
 
 
 def runs_alone(interface: PipelineInterface, recipe: Recipe) -> bool:
-    """Return whether the recipe needs a call of its own, since a batch could change its output."""
+    """Say whether the recipe must run in a pipeline call of its own.
+
+    That is so if batching it with other recipes could change its output.
+    """
     # Pipelines differ in how they pair pictures with prompts and generators.
     if recipe.image or recipe.workflow or recipe.control or recipe.reference or recipe.args:
         return True
@@ -95,7 +101,11 @@ def runs_alone(interface: PipelineInterface, recipe: Recipe) -> bool:
 
 
 def generate(pipe: Pipeline, recipe: Recipe, observers: Sequence[Processor] = ()) -> Result:
-    """Run a recipe on a loaded pipeline. `observers` watch, but are not stored or reported."""
+    """Run a recipe on a loaded pipeline, and return its frames and report as a Result.
+
+    `observers` are extra processors for this call only. They appear in neither the result's recipe
+    nor its report.
+    """
     return generate_together(pipe, [recipe], observers)[0]
 
 
@@ -105,7 +115,8 @@ def generate_together(
 ) -> list[Result]:
     """Run recipes that differ only in prompts and seed as one batch, and return a result each.
 
-    Each result is what its recipe gives alone. `observers` watch, but are not stored or reported.
+    Each result is the same as if its recipe had run alone. `observers` are extra processors for
+    this call only. They appear in neither the results' recipes nor their reports.
     """
     interface = interface_of(pipe)
     with reading.using_options(recipes[0]):

@@ -58,10 +58,10 @@ def pictures_of(recipe: Recipe) -> dict[str, Image.Image]:
 
 
 def with_fitting_size(pipe: Pipeline, recipe: Recipe, parameters: Mapping[str, Any]) -> Recipe:
-    """Return the recipe with a `size` at which the pipeline stretches none of its pictures.
+    """Return the recipe with an unset `size` chosen so that no input picture gets stretched.
 
-    Masks of regions that were drawn on its picture are cropped as that will be. `parameters` are
-    those of the pipeline's call.
+    If the input picture will be cropped to fit the size, the processors' region masks are cropped
+    to match. `parameters` are those of the pipeline's call.
     """
     sources = [x for x in (recipe.image, recipe.control and recipe.control.image) if x]
     if not sources or recipe.fit == "stretch":
@@ -89,7 +89,11 @@ def with_fitting_size(pipe: Pipeline, recipe: Recipe, parameters: Mapping[str, A
 def _size_for(
     pipe: Pipeline, sizes: Sequence[tuple[int, int]], parameters: Mapping[str, Any], is_guided: bool
 ) -> tuple[int, int] | None:
-    """Return the output's size for pictures of these sizes, or None if the pipeline's own fits."""
+    """Return a (width, height) for the output that suits input pictures of these `sizes`.
+
+    Return None if the pipeline's default size will do. `is_guided` says whether one of the pictures
+    is a control picture.
+    """
     own: tuple[int, int] | None
     size: tuple[int, int] | None
     if "num_frames" in parameters and "width" in parameters:  # clips are trained on few shapes
@@ -122,7 +126,10 @@ def cropped_guides(
 
 
 def with_smaller_pictures(recipe: Recipe, used: Mapping[str, Image.Image]) -> Recipe:
-    """Return the recipe with each inline picture replaced by its `used` version, if smaller."""
+    """Return the recipe with its embedded pictures replaced by those in `used`, where smaller.
+
+    `used` maps a setting's name to the picture as the pipeline got it, after cropping and scaling.
+    """
 
     def smaller(settings: object) -> dict[str, str]:
         held = {name: getattr(settings, name, None) for name in used}

@@ -173,7 +173,10 @@ def adapted(pipe: Pipeline, recipe: Recipe) -> Iterator[Any]:
 
 
 def workflow_pipelines(pipe: Pipeline, recipe: Recipe, offload: Any = None) -> dict[str, Any]:
-    """Return the further pipelines that a workflow names, by setting, loaded once for `pipe`."""
+    """Load the extra models that the recipe's workflow needs, and return them as pipelines.
+
+    The keys are the workflow settings that name them. They are cached for as long as `pipe` lives.
+    """
     if not (names := recipe.workflow and recipe.workflow.models()):
         return {}
     loaded = _LOADED.setdefault(pipe, _LoadedModel()).workflow_pipelines

@@ -166,9 +166,10 @@ def _load_embedding(pipe: Pipeline, name: str) -> None:
 
 @error_field("ip_adapter")
 def _check_ip_adapter(name: str, spec: PipelineSpec, cls: type) -> None:
-    """Check an IP-Adapter, and add the image encoder beside it to a `spec` that has none.
+    """Raise unless a pipeline of class `cls` can load the IP-Adapter `name`.
 
-    Left to find the encoder itself, diffusers could read a pickle.
+    If `spec` has no image encoder, add the one stored beside the adapter. Otherwise diffusers would
+    look for it itself, and might load an unsafe pickle file.
     """
     if not hasattr(cls, "load_ip_adapter"):
         raise ModelError(f"{spec.cls.__name__} takes no IP-Adapter. Leave it out.")

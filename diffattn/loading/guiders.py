@@ -37,7 +37,10 @@ def _scale(guider: Any) -> float | None:
 
 
 def with_defaults(recipe: Recipe, own: Guiders) -> Recipe:
-    """Return the recipe with the scale of every guider filled in, so that it replays exactly."""
+    """Return the recipe with an unset `guidance` filled in from `own`, the pipeline's guiders.
+
+    The scales of guiders that follow `guidance` go into `args`, so that the recipe replays exactly.
+    """
     scales = {name: _scale(each) for name, each in for_recipe(recipe, own).items()}
     if recipe.guidance is not None or scales.get("guider") is None:
         return recipe
@@ -47,7 +50,10 @@ def with_defaults(recipe: Recipe, own: Guiders) -> Recipe:
 
 @error_field("guider")
 def for_recipe(recipe: Recipe, own: Guiders) -> dict[str, Any]:
-    """Return fresh guiders for one generation, since a used guider remembers its last step."""
+    """Return new guiders, by name: the pipeline's `own`, with the recipe's guider and scales.
+
+    Each generation needs new ones, since a guider remembers its last step.
+    """
     if "guider" not in own:
         if recipe.guider:
             raise ModelError(
@@ -130,7 +136,7 @@ def _is_guiding(guider: Any) -> bool:
 
 
 def unguided_error(scale: float) -> SettingError:
-    """Return the error for a negative prompt whose guidance is not above `scale`."""
+    """Return the error that says a negative prompt needs a guidance scale above `scale`."""
     return SettingError(
         f"A negative prompt has no effect without guidance above {scale}. Raise that, or drop it.",
         field="negative",
@@ -160,7 +166,10 @@ def check_fits(model: Denoiser, guider: Any) -> None:
 
 
 def _with_negative_branch(pipe: Any, guider: Any) -> Any:
-    """Return the guider, or inactive CFG for Wan and LTX, which need a negative branch."""
+    """Return `guider`, or a stand-in if it has no negative pass and the pipeline needs one.
+
+    Wan and LTX need one. Their stand-in is classifier-free guidance that is off at every step.
+    """
     if not type(pipe).__name__.startswith(("Wan", "LTXModular")) or guider.num_conditions > 1:
         return guider
     with quiet_diffusers():

@@ -35,7 +35,10 @@ class ModularSpec(PipelineSpec):
 
     @classmethod
     def read(cls, name: str, repo: Source, left_out: Collection[str] = ()) -> "ModularSpec | None":
-        """Read a repository's modular index, or return None if it has none."""
+        """Return the spec of the modular pipeline in `repo`, or None if it has no modular index.
+
+        The components named in `left_out` are skipped.
+        """
         if "auto_map" in (_json(repo, BLOCKS) or {}):
             raise ValueError(
                 f"its blocks are code of its own, and downloaded code is not run. {_REMEDY}"
@@ -61,7 +64,10 @@ class ModularSpec(PipelineSpec):
         return {name: cls for name, cls in expected.items() if name in loaded - {"scheduler"}}
 
     def empty_pipeline(self) -> Any:
-        """Return the pipeline without components. Only an instance knows its call's arguments."""
+        """Return an instance of the pipeline with no components loaded, to inspect its arguments.
+
+        Unlike a classic pipeline's, they cannot be read from the class.
+        """
         return self._pipeline_with(self.components)
 
     def _pipeline_with(self, names: Collection[str]) -> Any:

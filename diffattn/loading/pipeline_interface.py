@@ -24,7 +24,10 @@ Parameters = dict[str, inspect.Parameter]
 
 
 def interface_of(pipe: Any) -> "PipelineInterface":
-    """Return the interface for a classic or modular pipeline, or for a classic one's class."""
+    """Return a wrapper that inspects and calls classic and modular pipelines in the same way.
+
+    `pipe` may also be a classic pipeline's class.
+    """
     return (ModularInterface if compat.is_modular(pipe) else PipelineInterface)(pipe)
 
 
@@ -51,7 +54,10 @@ class PipelineInterface:
         self.ignored_advice: set[str] = set()  # recipe keys whose advised values do not apply
 
     def parameters_for(self, recipe: Recipe | None) -> Parameters:
-        """Return the call's parameters that affect `recipe`, by name, or all of them for None."""
+        """Return the parameters of the pipeline's call, by name.
+
+        A modular pipeline lists only those of the blocks that `recipe` would run, or all for None.
+        """
         parameters = inspect.signature(self.pipe.__call__).parameters
         return {name: each for name, each in parameters.items() if name != "self"}
 
@@ -64,13 +70,16 @@ class PipelineInterface:
         return None
 
     def unused(self, recipe: Recipe, components: Collection[str]) -> set[str]:
-        """Return the names among `components` that the recipe's generation would not use."""
+        """Return which of `components` the recipe does not need. A classic pipeline needs all."""
         return set()
 
     def for_recipe(
         self, recipe: Recipe, family: Family, config: Mapping[str, Any], components: Collection[str]
     ) -> "PipelineInterface":
-        """Return the interface of the pipeline that can run the recipe, or raise if none can."""
+        """Return this wrapper, or one for the image-to-image pipeline class if the recipe needs it.
+
+        Raise if the model has no pipeline that can run the recipe.
+        """
         self._check_takes_prompts()
         is_taken = recipe.control and self.control_argument == "image"
         if recipe.image and not recipe.workflow and (is_taken or "image" not in self.parameters):
@@ -113,7 +122,10 @@ class PipelineInterface:
 
 
 class ModularInterface(PipelineInterface):
-    """The interface of a modular pipeline, whose arguments choose which of its blocks run."""
+    """Inspects, calls and offloads a diffusers ModularPipeline.
+
+    Which arguments it takes depends on the recipe, since the inputs decide which blocks run.
+    """
 
     takes_batches = False  # many take one prompt, and their blocks do not say so
     needs_control_image = False  # without one, it skips the ControlNet's blocks

@@ -51,7 +51,11 @@ def load(
 
 @error_field("model")
 def read_spec(name: str, base: str | None = None, parts: Mapping[str, str] = {}) -> PipelineSpec:
-    """Return a pipeline's class and component sources, with `parts` replaced, without weights."""
+    """Return the PipelineSpec of the model `name`, without loading weights.
+
+    `base` is the repository that supplies what a single file lacks. `parts` maps the names of
+    components to the sources that replace them.
+    """
     source = locate(name)
     if base and not source.file:
         raise SettingError(
@@ -78,7 +82,10 @@ def read_spec(name: str, base: str | None = None, parts: Mapping[str, str] = {})
 
 
 def _read_index(name: str, repo: Source, left_out: Collection[str]) -> PipelineSpec:
-    """Return the spec in a repository's index: classic if diffusers has its class, or modular."""
+    """Read a repository's model index, and return a PipelineSpec for it.
+
+    If the index names no classic pipeline that diffusers has, the modular index is tried instead.
+    """
     if repo.file or repo.subfolder:
         raise ValueError("a whole model is a folder or a hub id such as owner/name")
     try:

@@ -144,7 +144,11 @@ class PipelineSpec:
             )
 
     def denoiser_in(self, file: Path, given: Iterable[str]) -> str:
-        """Return which denoiser component a file holds, among those not already `given`."""
+        """Return the name of the component, such as "transformer", whose weights are in `file`.
+
+        Names in `given` are ruled out. If several remain, the file's name must tell, or this
+        raises.
+        """
         free = [name for name in self.denoisers if name not in given]
         name = free[0] if len(free) == 1 else published.expert_named(file.name)
         if name not in free:
@@ -205,7 +209,10 @@ class PipelineSpec:
         return name not in self.denoisers or cls is self.components[name].cls
 
     def _added_file(self, name: str, source: Source) -> Component:
-        """Return the Component for a single file that adds one which the repository lacks."""
+        """Return a Component for a weights file that adds the component `name` to the pipeline.
+
+        Its class comes from the config.json beside the file. Only a ControlNet can do without that.
+        """
         try:
             stated = compat.class_name(source.read_json("config.json"))
         except OSError:

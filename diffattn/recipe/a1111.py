@@ -132,7 +132,10 @@ def _valid(name: str, text: str) -> Any:
 
 
 def _sampler(pairs: dict[str, str]) -> Mapping[str, str]:
-    """Return the `scheduler` setting for the sampler, and remove the pairs that it used."""
+    """Translate AUTOMATIC1111's sampler into {"scheduler": name}, or {} if it is unknown.
+
+    The entries that were translated are removed from `pairs`, the parsed `key: value` parameters.
+    """
     sampler, schedule = pairs.get("Sampler", ""), pairs.get("Schedule type", "")
     if not sampler or ":" in sampler:
         return {}

@@ -154,7 +154,7 @@ def attention(text: str) -> str:
 
 @error_field("quantize")
 def quantisation(text: str) -> tuple[str, list[str]]:
-    """Parse NAME[@PART+PART] into the method and the components, of which there may be none."""
+    """Parse METHOD[@COMPONENT+COMPONENT] into the method's name and a list of component names."""
     name, _, parts = text.partition("@")
     return _find_name(name, QUANTISATIONS, "quantisation"), [
         x.strip() for x in parts.split("+") if x

@@ -182,7 +182,10 @@ class _AliasLimit:
         self._aliased = self._characters = 0
 
     def check(self, root: Any) -> None:
-        """Add a document to the count, level by level, and raise once it is over a limit."""
+        """Add the expanded size of the YAML node `root` to the file's running totals.
+
+        Raise if there are too many characters, aliased values or levels of nesting.
+        """
         level = Counter([root])
         seen: set[yaml.Node] = set()
         for depth in itertools.count():

@@ -50,7 +50,10 @@ def save(recipe: Recipe, path: Path) -> None:
 
 
 def stage_text(text: str, path: Path, stage: Path) -> dict[Path, Path]:
-    """Write a recipe's text and large pictures to `stage`, and return them by their final paths."""
+    """Write a recipe's `text` into the temporary folder `stage`, to be moved to `path` later.
+
+    Pictures too large to embed become files of their own. Returns {final path: temporary path}.
+    """
     (file := stage / path.name).write_bytes(
         large_pictures.fitted(text, stage).encode("utf-8", "replace")
     )
@@ -58,7 +61,7 @@ def stage_text(text: str, path: Path, stage: Path) -> dict[Path, Path]:
 
 
 def stored_text(record: dict[str, Any], suffix: str) -> str:
-    """Return the recipe that an output stores, `record`, as the text of a file with `suffix`."""
+    """Turn an output's metadata, `record`, into the text of a recipe file with this suffix."""
     settings = dict(record)
     named = settings.pop(stored.OUTPUT)["inputs"]
     output = {stored.OUTPUT: {"inputs": named}} if named else {}

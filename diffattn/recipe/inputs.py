@@ -30,10 +30,10 @@ _FOLDERS_SEARCHED = 1000
 
 
 def replaced(value: Any, change: Callable[[str, bool], str], is_source: bool = False) -> Any:
-    """Copy a recipe's dictionary, and pass each text in it that could be a path through `change`.
+    """Return a copy of a recipe's dictionary, with each possible path replaced through `change`.
 
-    Any setting of a user's own method may name a file. The second argument of `change` says
-    whether the setting is one that is known to.
+    `change(text, is_source)` returns the new text. `is_source` is true for a setting that is known
+    to name a file, and false for other text that only looks like a path.
     """
     if isinstance(value, dict):
         return {
@@ -120,9 +120,10 @@ def short_digest(value: Any) -> str:
 
 
 def candidates(name: str, digest: str, beside: Path) -> Iterator[Path]:
-    """Yield the files of this name that may be an output's input, the likeliest first.
+    """Yield the existing files called `name` that may be an output's input, the likeliest first.
 
-    They are in the working folder, where the input lay, in the folder `beside`, and below those.
+    It looks in the working folder, where a file with this `digest` was last seen, and in the folder
+    `beside`. Then it looks up to two levels below the working folder and `beside`.
     """
     bare = Path(name).name
     places = [Path(bare), Path(_cached(digest) or bare), beside / bare]

@@ -21,9 +21,10 @@ _STAND_IN = re.compile(rf"beside:({FILE_NAME.pattern})")
 
 
 def fitted(text: str, folder: Path) -> str:
-    """Return a recipe's text within the size limit, by moving inline pictures into `folder`.
+    """Return a recipe's text, shortened to the size limit by moving embedded pictures to files.
 
-    The largest go first. They are named after their content, so that outputs share them.
+    The largest pictures go first. Their files are written to `folder`, and named after their
+    content so that outputs can share them.
     """
     held = 0
     while len(text.encode("utf-8", "replace")) > RECIPE_BYTES:
@@ -53,7 +54,10 @@ def to_commit(stage: Path, folder: Path) -> dict[Path, Path]:
 
 
 def restored(settings: Any, path: Path) -> Any:
-    """Return the settings that were read from `path`, with their large pictures inline again."""
+    """Return the settings with the pictures that `fitted` moved to files embedded again.
+
+    Those files must lie beside `path`, from which the settings were read.
+    """
     held = 0
 
     @functools.cache

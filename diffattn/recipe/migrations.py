@@ -93,7 +93,10 @@ def version_of(document: Mapping[str, Any]) -> int:
 
 
 def recipe(settings: Document, is_of_a_run: bool = False) -> Document:
-    """Return a recipe's dictionary in today's version, with settings that give the same result."""
+    """Return a recipe's dictionary in the current format, set to give the same result as before.
+
+    `is_of_a_run` says that it was stored with an output, and so must keep version 1's defaults.
+    """
     if version_of(settings) == VERSION:
         return settings | {"version": VERSION}
     settings, listed = dict(settings), settings.get("processors")
@@ -207,7 +210,10 @@ def tidy_folder(folder: Path) -> None:
 
 
 def unlisted_line(path: Path, stored: Document) -> Document | None:
-    """Build a manifest entry for a version 1 output, or None if its name is not a batch job's."""
+    """Return a manifest entry for a version 1 output that the manifest does not list.
+
+    `stored` is the recipe in the file. Return None unless the file is named like a batch's output.
+    """
     if stored.get("version") != 1 or not re.search(r"-\d+-[0-9a-f]{12}$", path.stem):
         return None
     beside = sorted(x.name for x in path.parent.glob(f"{path.stem}.*{path.suffix}"))
@@ -221,9 +227,10 @@ def unlisted_line(path: Path, stored: Document) -> Document | None:
 
 
 def line(old: Document, folder: Path, stored_in: Callable[[Path], Document]) -> Document | None:
-    """Convert an old manifest entry. Its input paths stay as typed, and its files get no digests.
+    """Return a version 1 manifest entry in the current format, with "job" left for `claim` to set.
 
-    It has no job until `claim` finds that. It is None if its files are missing or another job's.
+    Return None if its files are missing, or if the recipes that `stored_in` reads from them are
+    another job's. No files are hashed.
     """
     then, known = old["recipe"], old.get("inputs") or {}
     names = [old["file"], *old.get("later", ()), *old.get("maps", {}).values()]
@@ -260,11 +267,11 @@ def claim(
     lines: Sequence[Document],
     folder: Path,
 ) -> Document | None:
-    """Return the version 1 manifest entry that was made for the recipe `wanted`, or None.
+    """Find the version 1 manifest entry of a job, mark it as claimed, and return it, or None.
 
-    `lines` are those with the job's prompt and seed. `inputs` has the digest and the files of
-    each of its inputs. A setting that the job leaves out matches the default of
-    that time, so that a folder resumes without making anything twice.
+    This lets an old folder resume without making anything twice. `wanted` is the job's recipe, and
+    `lines` are the entries with its prompt and seed. `inputs` maps each of its inputs to a digest
+    and a list of files. A setting that the job leaves out matches version 1's default.
     """
     for each in (x for x in lines if _PENDING in x):
         pending, made = each[_PENDING], folder / each["file"]
@@ -284,7 +291,7 @@ def claim(
 
 
 def _is_older(inputs: Sequence[Path], output: Path) -> bool:
-    """Say whether files whose content was not recorded have lain untouched since the output."""
+    """Say whether the timestamps show that none of `inputs` changed after `output` was written."""
     made = output.stat()
     # Copying keeps a file's mtime and not its ctime, which then says nothing.
     is_copy = made.st_ctime - made.st_mtime > 1
@@ -293,7 +300,11 @@ def _is_older(inputs: Sequence[Path], output: Path) -> bool:
 
 
 def _names(wanted: Any, texts: str, repeats: int) -> Iterator[str]:
-    """Yield each hash with which version 1 may have ended the name of this job."""
+    """Yield each hash that version 1 may have put at the end of the file name for `wanted`.
+
+    `texts` is the old entry's negative prompt and prompt. The hash also counted repeats of a row,
+    so counts up to a little over `repeats` are tried.
+    """
     chosen = wanted.model_dump_json(exclude=_NOT_NAMED, exclude_defaults=True)
     methods = filter(None, (*wanted.processors, wanted.workflow))
     for stack in itertools.product(*map(_spellings, methods)):
@@ -305,7 +316,10 @@ def _names(wanted: Any, texts: str, repeats: int) -> Iterator[str]:
 
 
 def _spellings(method: BaseModel) -> set[str]:
-    """Return the texts that version 1's releases may have hashed for a method in a job's name."""
+    """Return each text by which a version 1 release may have described `method` in a name's hash.
+
+    There can be several, since the releases left out different default settings.
+    """
     name, every = type(method).__name__, method.model_dump(mode="json")
     named, defaults = method.model_dump(mode="json", exclude_defaults=True), _DEFAULTS.get(name, {})
     for key in defaults.keys() & method.model_fields_set:
@@ -318,7 +332,10 @@ def _spellings(method: BaseModel) -> set[str]:
 
 
 def _has_settings(line: Document, wanted: Any) -> bool:
-    """Say whether an old manifest entry matches `wanted` in settings that its name omitted."""
+    """Say whether a version 1 manifest entry was made with the settings of the recipe `wanted`.
+
+    Only the settings that the hash in its file name did not cover are compared.
+    """
     then, switches = line["recipe"], line[_PENDING]["switches"]
     if switches and any(getattr(wanted, name) != value for name, value in switches.items()):
         return False
@@ -343,7 +360,10 @@ def _has_settings(line: Document, wanted: Any) -> bool:
 
 
 def _reads_alike(then: Document, wanted: Any) -> bool:
-    """Say whether `wanted` reads its pictures just as the old recipe `then` read them."""
+    """Say whether the recipe `wanted` gets the same input pixels as the old recipe `then` got.
+
+    Options for reading and fitting pictures can change these even if the files are the same.
+    """
     today = reading.ReadOptions(*(getattr(wanted, name) for name in reading.ReadOptions._fields))
     earlier = today._replace(**{name: then[name] for name in today._fields if name in then})
 

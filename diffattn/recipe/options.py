@@ -20,7 +20,7 @@ class Group(enum.StrEnum):
 
 
 class Option(NamedTuple):
-    """Holds how one field of a recipe is shown as a flag and as a control in the page."""
+    """Describes one recipe field, to build its command-line flag and its control in the web UI."""
 
     name: str
     help: str  # the field's docstring
@@ -35,7 +35,10 @@ class Option(NamedTuple):
 
 
 def option(default: Any, group: Group = Group.GENERAL, **attributes: str) -> Any:
-    """Declare a field's default, with any attributes of its `Option` that cannot be derived."""
+    """Return a pydantic Field with this default, for a recipe setting that users can set.
+
+    `group` and `attributes`, such as `metavar`, go into the `Option` that describes its flag.
+    """
     return Field(default, json_schema_extra={"group": group, **attributes})
 
 

@@ -222,7 +222,10 @@ def _normalised(word: Any) -> str:
 
 
 def without_words(processor: Processor, absent: Container[Any]) -> Processor | None:
-    """Return the processor without the `absent` words, or None if it cannot do without them."""
+    """Return a copy of the processor that no longer targets the words in `absent`.
+
+    Return None if it cannot work without them, as when no word would be left.
+    """
     main, _ = main_setting(type(processor))
     words = getattr(processor, main) if main else None
     if not (main and isinstance(words, dict | tuple)):

@@ -49,7 +49,11 @@ def _mask_files(value: Any) -> Iterator[str]:
 
 
 def shareable(settings: dict[str, Any], digests: Mapping[str, str]) -> dict[str, Any]:
-    """Return a recipe's dictionary without folders or hidden pixels, and with inputs' `digests`."""
+    """Return a copy of a recipe's dictionary that is safe to store in a file that gets shared.
+
+    Paths are cut to file names, and the `digests` of those files are added. Embedded pictures lose
+    what their user masked or erased.
+    """
     names = inputs.bare_names([*digests, *inputs.paths_in(settings)])
     named = {names[path]: digest for path, digest in digests.items()}
     settings = inputs.replaced(settings, lambda text, _: names.get(text, text))
@@ -66,7 +70,10 @@ def shareable(settings: dict[str, Any], digests: Mapping[str, str]) -> dict[str,
 
 
 def _covered(settings: dict[str, Any]) -> Iterator[str]:
-    """Yield the inline pictures that come with a mask, which may cover private content."""
+    """Yield each embedded picture that is used with a mask.
+
+    These must not be stored in an output, since the masked area may be private.
+    """
     control, args = settings.get("control") or {}, settings.get("args") or {}
     for each in (settings, settings.get("workflow") or {}, *settings.get("processors", ())):
         if each.get("mask") or (each is settings and args.get("mask_image")):
@@ -74,7 +81,11 @@ def _covered(settings: dict[str, Any]) -> Iterator[str]:
 
 
 def _without_hidden(value: Any, stand_ins: Mapping[str, str]) -> Any:
-    """Copy settings without covered pictures, erased pixels or a mask's own colours."""
+    """Return a copy of the settings without the pixels that their user meant to hide.
+
+    Embedded pictures in `stand_ins` are replaced by the file names given there. Others lose the
+    colours under transparent areas, and masks become black and white.
+    """
     if isinstance(value, list):
         return [_without_hidden(each, stand_ins) for each in value]
     if is_inline(value):
@@ -103,13 +114,16 @@ def _without_erased(text: str) -> str:
 
 
 def pixel_digest(source: str | Path) -> str:
-    """Return "WxH:hash" of a picture's pixels, to identify one that came without a file."""
+    """Return "WxH:hash" of a picture's pixels, to identify a picture that has no file name."""
     picture = read_rgba(source)
     return f"{reading.size_text(picture.size)}:{hashlib.sha256(picture.tobytes()).hexdigest()[:16]}"
 
 
 def with_paths(settings: dict[str, Any], output: Path) -> dict[str, Any]:
-    """Return the settings read from `output`, with input names replaced by their current paths."""
+    """Return the settings stored in the file `output`, with paths to its input files filled in.
+
+    An output stores only the name and the hash of each input, so the files are searched for.
+    """
     match settings.pop(OUTPUT, None):
         case {"inputs": dict(named)}:
             paths = {name: _found(str(name), str(x), output) for name, x in named.items()}
@@ -118,7 +132,10 @@ def with_paths(settings: dict[str, Any], output: Path) -> dict[str, Any]:
 
 
 def _found(name: str, digest: str, output: Path) -> str:
-    """Return the path of an output's input, and warn if it is missing or has changed."""
+    """Search for the file with this name and digest from which `output` was made; return its path.
+
+    If none matches, warn, and return a changed file of that name or else `name` itself.
+    """
     size, by_pixels, _ = digest.partition(":")
     places = inputs.candidates(name, digest, output.parent)
     if name.endswith(".py"):  # only the user loads a plugin

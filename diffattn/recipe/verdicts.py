@@ -38,7 +38,7 @@ def read(path: Path) -> list[Verdict]:
 
 @functools.cache
 def of(method: type) -> list[Verdict]:
-    """Return the measurements of a built-in method. A user's own class has none."""
+    """Return the benchmark results that diffattn ships for a method, or [] for a user's class."""
     is_ours = method.__module__.startswith("diffattn.")
     return [each for each in read(FILE) if is_ours and each.method == method.__name__]
 

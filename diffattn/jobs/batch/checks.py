@@ -16,13 +16,13 @@ def reason_for(error: Exception) -> str:
 
 
 class Checks:
-    """Checks a batch's jobs, and remembers the results so that alike jobs are checked once."""
+    """Checks which of a batch's jobs can run, without loading weights, and caches the answers."""
 
     def __init__(self) -> None:
         self._results: dict[Hashable, Any] = {}
 
     def check(self, job: Job) -> preparing.CheckedJob | str:
-        """Return the job, checked and ready to load, or a message that says why it cannot run."""
+        """Validate a job. Return what is needed to load its pipeline, or else an error message."""
         recipe = job.setup.recipe
         model = (recipe.model, recipe.base, *recipe.parts.items())
         if isinstance(reason := self._results.get(model), str):
@@ -33,10 +33,10 @@ class Checks:
         return result
 
     def first_faults(self, jobs: Iterable[Job]) -> dict[str, str]:
-        """Return why jobs failed, by name. Once a job passes, those of its model are skipped.
+        """Check the jobs before a run, and return the error messages by job name.
 
-        Jobs that differ from it in scheduler, guider, cache, backend or argument names are still
-        checked.
+        To save time, a job is skipped if a similar one has passed. Similar jobs share their
+        pipeline, scheduler, guider, cache, attention backend and argument names.
         """
         faults, passed = {}, set()
         for job in jobs:

@@ -23,7 +23,7 @@ def write(folder: Folder, jobs: Sequence[Job]) -> None:
     order = {job.name: index for index, job in enumerate(jobs)}
 
     def place(entry: Line) -> float:
-        """Return an output's position. Those of earlier rows or inputs come last."""
+        """Return a sort key that puts outputs in the order of `jobs`, and outdated ones last."""
         name = entry["job"]
         is_current = folder.outputs.get(name, entry["file"]) == entry["file"]
         return order.get(name, math.inf) if is_current else math.inf

@@ -70,7 +70,10 @@ class Folder:
             yield
 
     def save(self, job: Job, result: Result, is_name_taken: bool) -> None:
-        """Save a job's output under its name or, if that is taken, under that and a hash."""
+        """Save a job's result in the folder, and add it to the manifest.
+
+        The file is named after the job. If that name is taken, a hash is appended.
+        """
         digests, stem = self.digests(job), self.stem(job)
         if changed := [x for x in digests if digests[x] != result.inputs.get(x)]:
             raise SettingError(f"{changed[0]} was changed while the batch ran. Run it again.")
@@ -100,7 +103,10 @@ class Folder:
 
 
 def line_for(path: Path, record: dict[str, Any]) -> Line | None:
-    """Return an output's manifest entry, or None if its files differ from its stored `record`."""
+    """Build the manifest entry for the output at `path` from `record`, the recipe stored in it.
+
+    Return None if one of its files is missing, or differs from the hash in `record`.
+    """
     recipe = dict(record)
     about = recipe.pop(stored.OUTPUT)
     expected = {path.stem + ending: digest for ending, digest in about["companions"].items()}

@@ -153,7 +153,10 @@ class _Planner:
         return Job(name, prompt, negative, seed, setup, entry.metadata, entry.place, filename)
 
     def _setup(self, settings: dict[str, Any]) -> tuple[Setup, set[type[Processor]]]:
-        """Return the Setup for a row's settings, and the processor classes that the row lists."""
+        """Validate a row's settings on top of the batch's defaults, and return them as a Setup.
+
+        Also return the classes of the processors that the row itself lists.
+        """
         if (key := repr(settings)) not in self._setups:
             listed: Sequence[Processor] = ()
             if texts := settings.get("processors"):
@@ -177,7 +180,11 @@ class _Planner:
     def _setup_for_prompt(
         self, entry: _Entry, settings: dict[str, Any], prompt: str, negative: str | None
     ) -> Setup:
-        """Return a row's Setup, with inherited processors narrowed to the words in its prompts."""
+        """Return a row's Setup, in which processors target only words that its prompts contain.
+
+        Processors from the batch's defaults drop a missing word. If the row itself lists the
+        processor, a missing word raises a PromptError.
+        """
         setup, listed = self._setup(settings)
         texts = {"positive": without_markup(setup.recipe, prompt), "negative": ""}
         for text in (x for each in setup.recipe.processors for x in each.drawn_prompts()):

@@ -24,7 +24,10 @@ class State(enum.IntEnum):
 
 
 def scan_outputs(folder: Folder, jobs: Sequence[Job]) -> list[State]:
-    """Update the manifest to match the folder's files, and return whether each job is made."""
+    """Rewrite the manifest to match the folder's files, and return a State for each job.
+
+    The State says whether the job's output exists already or must still be made.
+    """
     scan = _Scan(folder)
     states = [scan.state_of(job) for job in jobs]
     files.remove_abandoned(folder.path)
@@ -100,7 +103,10 @@ class _Scan:
                 yield line
 
     def _verified(self, line: Line) -> Line | None:
-        """Return a manifest entry in today's format, or None if its files changed or are gone."""
+        """Check a manifest entry against the files on disk, and return it in the current format.
+
+        Return None if one of its files has changed or is gone.
+        """
         folder = self._folder.path
         if line["version"] != migrations.VERSION:
             return self._migrated(line)
@@ -118,7 +124,10 @@ class _Scan:
         return line | {"files": stamps} if stamps else None
 
     def _recovered(self, name: str) -> Line | None:
-        """Rebuild a file's manifest entry from its stored recipe, or return None if it has none."""
+        """Return a manifest entry for the file `name`, rebuilt from the recipe stored in that file.
+
+        Return None if the file is not an intact output of a batch.
+        """
         record = formats.stored_in(path := self._folder.path / name)
         with contextlib.suppress(KeyError, TypeError, AttributeError):  # then it is no job's
             if old := migrations.unlisted_line(path, record):

@@ -48,7 +48,10 @@ def run(
     compile: bool = False,
     picture_suffix: str = ".png",
 ) -> BatchSummary:
-    """Make this worker's share of the outputs that `out` lacks, and return all workers' counts."""
+    """Run the jobs whose outputs are not yet in the folder `out`, split among the `workers`.
+
+    Every worker process calls this. Each gets back the counts of the whole batch.
+    """
     folder = Folder(out, picture_suffix)
     with contextlib.ExitStack() as finish:
         workers.check_same(jobs)
@@ -133,7 +136,10 @@ class _Worker:
             self._run_compatible(group)
 
     def _load_for(self, jobs: deque[Job], *machine: Any) -> list[Job]:
-        """Load the pipeline for the first job that can run, and return the jobs that are left."""
+        """Load the pipeline that the jobs share, and return the jobs that can still be tried.
+
+        Jobs that fail their check or their loading on the way are recorded as failures and dropped.
+        """
         while jobs:
             if isinstance(checked := self.checks.check(jobs[0]), str):
                 self.fail(jobs.popleft(), checked)
@@ -169,9 +175,10 @@ class _Worker:
                 start += len(batch)
 
     def _attempt(self, batch: list[Job]) -> type[Exception] | None:
-        """Make and save a batch. Return the error's type if several jobs fail, and else None.
+        """Generate the jobs in one pipeline call, save their outputs, and return None.
 
-        A batch of one job that fails is recorded as a failure.
+        If a call with several jobs fails, return the exception's class, so that the caller can
+        retry. If a call with one job fails, record that failure and return None.
         """
         try:
             results = generate.generate_together(self._pipe, [job.recipe for job in batch])

@@ -27,6 +27,9 @@ def numbered(name: str) -> Iterator[str]:
 
 
 def take(text: str, taken: set[str]) -> str:
-    """Return the first numbered slug of the text that is not in `taken`, and add it there."""
+    """Return a file-safe name for `text` that is not in `taken`, and add it to `taken`.
+
+    A name that is taken gets -2, -3 and so on.
+    """
     taken.add(name := next(each for each in numbered(slug(text)) if each not in taken))
     return name

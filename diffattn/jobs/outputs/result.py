@@ -39,7 +39,10 @@ class Result:
         object.__setattr__(self, "recipe", self.recipe.model_copy(update={"processors": (*stack,)}))
 
     def _own(self, observer: Observer) -> Observer:
-        """Return this result's copy of an observer, since the original may have run again."""
+        """Return this result's observer with the same class and settings, or else `observer`.
+
+        The result's copy is preferred, since a later run may have overwritten the original's maps.
+        """
         alike = (x for x in self.observers if type(x) is type(observer))
         return next((each for each in alike if vars(each) == vars(observer)), observer)
 
@@ -52,7 +55,7 @@ class Result:
         return ".mp4" if self.is_video else ".png"
 
     def place_in(self, observer: Observer) -> int | None:
-        """Return this output's index among those that the observer recorded, or None."""
+        """Return the index of this output in the observer's maps, or None if it has none there."""
         if self.place is None:
             return None
         observer = self._own(observer)
@@ -73,7 +76,10 @@ class Result:
         return frames if self.is_video else frames[0]
 
     def strip(self, observer: Observer | None = None, label: Word = "") -> list[Image.Image]:
-        """Return all outputs side by side, as frames, overlaid with any `observer`'s map."""
+        """Return frames that show this output and its later scenes side by side.
+
+        With an `observer`, its attention map of the word `label` is drawn over each of them.
+        """
         return side_by_side(
             [each.overlay(observer, label) if observer else each.frames for each in self.outputs]
         )
@@ -87,7 +93,7 @@ class Result:
         return [each for each in self.recipe.processors if isinstance(each, Observer)]
 
     def showing(self, frames: list[Image.Image]) -> "Result":
-        """Return a result with this one's recipe, these frames, and no maps or other companions."""
+        """Return a Result of `frames` that keeps only this one's recipe, report and inputs."""
         return Result(frames, self.recipe, self.report, place=None, inputs=self.inputs)
 
     def save(self, path: str | Path | None = None) -> list[Path]:
@@ -98,15 +104,19 @@ class Result:
         return saving.save(self, None if path is None else Path(path))
 
     def write_main(self, path: Path, about: Mapping[str, Any]) -> dict[str, Any]:
-        """Write the picture or clip, and return its stored recipe, to which `about` is added."""
+        """Write the picture or clip to `path` with its recipe as metadata, and return the metadata.
+
+        `about` holds further facts about the output, which are stored with the recipe.
+        """
         record = self._shareable | {stored.OUTPUT: {**self._shareable[stored.OUTPUT], **about}}
         encoding.write(self.frames, record, path, self.sound)
         return record
 
     def write_companions(self, main: Path) -> dict[str, Any]:
-        """Write maps, later scenes and by-products beside `main`.
+        """Write the attention maps, later scenes and extra pictures beside the file `main`.
 
-        Returns what each file's name adds to the stem of `main`, under "maps" and "later".
+        Returns {"maps": {label: ending}, "later": [ending]}. An ending is what follows the stem of
+        `main` in a file's name, such as ".2.png".
         """
 
         def path_for(name: str, taken: set[str], suffix: str = main.suffix) -> Path:

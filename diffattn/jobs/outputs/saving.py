@@ -27,7 +27,7 @@ _NUMBER = re.compile(r"^(\.[^.]+)-\d+(?=\.)")  # of a companion whose name was t
 
 
 class Savable(Protocol):
-    """The part of a `Result` that saving needs."""
+    """What this module needs of a `Result` to save it: a recipe, a suffix, and two writers."""
 
     @property
     def recipe(self) -> Recipe: ...
@@ -65,10 +65,11 @@ def save(
     inputs: Sequence[Path] = (),
     stem: str | None = None,
 ) -> list[Path]:
-    """Save a result in place of the output at `path`, or else under a new name from `stem`.
+    """Save a result, and return the paths of its files, with the picture or clip first.
 
-    `recipe_path` gets its recipe too. Neither the recipe's files nor `inputs` are ever replaced.
-    Returns the files, the main one first.
+    It replaces the output at `path`. Without `path`, it gets an unused name based on `stem`. If
+    `recipe_path` is given, the recipe is also written there. Files that the recipe reads and
+    `inputs` are never overwritten.
     """
     inputs = [*inputs, *stored.files_read(result.recipe)]
     main = path or Path((stem or naming.stem_of(result.recipe)) + result.suffix)
@@ -87,7 +88,10 @@ def save(
 
 @contextlib.contextmanager
 def staged(result: Savable, folder: Path, suffix: str, **notes: Any) -> Iterator["StagedOutput"]:
-    """Write a result to a hidden folder in `folder`, and yield it. Its recipe stores `notes`."""
+    """Write a result to a temporary hidden folder in `folder`, and yield a StagedOutput for it.
+
+    `notes` are stored in the output's metadata, beside its recipe.
+    """
     with files.staging(folder) as stage:
         about = notes | result.write_companions(main := stage / f"{_STEM}{suffix}")
         about["companions"] = {ending: files.digest(x) for ending, x in _by_ending(stage).items()}
@@ -102,7 +106,10 @@ class StagedOutput:
     record: dict[str, Any]  # the recipe as the main file stores it
 
     def commit_as_new(self, stems: Iterable[str], further: Mapping[Path, Path] = {}) -> list[Path]:
-        """Move the files into place under the first free name in `stems`; return their paths."""
+        """Move the files out of the hidden folder, named after the first stem that is not in use.
+
+        `further` maps final paths to other files to move with them. Returns the output's new paths.
+        """
         folder, staged = self.main.parents[1], _by_ending(self.main.parent)
         job = self.record[stored.OUTPUT].get("job")
         with files.locked(folder / files.FOLDER_LOCK):
@@ -122,10 +129,10 @@ class StagedOutput:
     def commit_as(
         self, path: Path, inputs: Sequence[Path], further: Mapping[Path, Path]
     ) -> list[Path]:
-        """Replace the output at `path`, and return the new files.
+        """Move the files out of the hidden folder to replace the output at `path`; return them.
 
-        A map or scene whose name is taken gets a number. `inputs` are never replaced. `further`
-        holds other staged files to move, by their final paths.
+        A map or scene gets a number if an unrelated file has its name. `inputs` are never replaced.
+        `further` maps final paths to other files to move with them.
         """
         staged = _by_ending(self.main.parent)
         with files.locked(path.with_name(files.FOLDER_LOCK)):

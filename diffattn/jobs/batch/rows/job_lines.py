@@ -18,7 +18,10 @@ def is_job_line(line: str) -> bool:
 
 
 def rows_of(line: str) -> list[dict[str, Any]]:
-    """Parse a job line into rows of cells. An option that is no setting becomes metadata."""
+    """Parse a line of `--option value` pairs, and return its rows as {column name: value}.
+
+    A count of outputs repeats the row or, if a seed is given, turns that into a range of seeds.
+    """
     cells: dict[str, Any] = _options(line)
     count = 1
     for name in cells.keys() & _COUNTS:

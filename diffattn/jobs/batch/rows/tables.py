@@ -188,7 +188,10 @@ def no_prompt(text: str, what: str) -> SettingError:
 
 
 def _spills(header: Header) -> list[int]:
-    """Return the prompt columns that an unquoted comma could spill into the next one unnoticed."""
+    """Return the indices of the prompt columns whose next column accepts any text.
+
+    There, an unquoted comma would move the end of the prompt into the next column without an error.
+    """
     pairs = enumerate(itertools.pairwise(header.settings))
     return [
         place
