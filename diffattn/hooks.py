@@ -89,7 +89,10 @@ def around(owner: Any, name: str, wrapper: Hook, all_threads: bool = False) -> I
 
 
 def override(owner: Any, **members: Any) -> None:
-    """Move `owner` to a new subclass with these `members`, so that even `__call__` can change."""
+    """Replace attributes of this one object, by changing its class to a subclass with `members`.
+
+    Unlike `setattr`, this works for special methods such as `__call__`.
+    """
     stock = type(owner)
     own = type(stock.__name__, (stock,), {"__module__": stock.__module__, **members})
     object.__setattr__(owner, "__class__", own)
@@ -103,7 +106,10 @@ def as_instance_of(cls: type, owner: Any) -> Any:
 
 
 class _Forward(_Dispatcher):
-    """Runs this thread's hooks as a module's forward hook or pre-hook. Its copies do nothing."""
+    """A torch forward hook or pre-hook that runs the shared hooks and the calling thread's own.
+
+    A copy of it runs none, so that a copied module is not hooked.
+    """
 
     def __init__(self, register: Callable[..., Any] | None = None) -> None:
         super().__init__()

@@ -109,7 +109,11 @@ class Timing:
 
 
 def speed_of(shapes: list[Calls], seconds: float, peak_bytes: int | None) -> Speed:
-    """Return the estimated speed-up over dense attention. `seconds` covers all forward passes."""
+    """Return a Speed that estimates the gain of sparse over dense attention.
+
+    `shapes` holds the timed attention calls, grouped by tensor shape. `seconds` is the total time
+    of the denoiser's forward passes.
+    """
     rest = max(0.0, seconds - sum(sum(each.dense + each.sparse) for each in shapes))
     stayed = sum(len(each.dense) * _warm_mean(each.dense) for each in shapes)
     sparse = sum(len(each.sparse) * _warm_mean(each.sparse) for each in shapes)

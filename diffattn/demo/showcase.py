@@ -21,7 +21,10 @@ SIZE = {"width": 96, "height": 96}  # twice the side of training
 
 
 def stack(colour: str, subjects: list[str]) -> tuple[Processor, ...]:
-    """Return four processors that stress one colour and keep the subjects apart."""
+    """Return the showcase's processors: Reweight, DeLeak, HighResolution and Piecewise.
+
+    Reweight strengthens the word `colour`, and DeLeak keeps the `subjects` apart.
+    """
     return (
         Reweight({colour: 1.5}),
         DeLeak(subjects),

@@ -83,7 +83,7 @@ class Family:
         return self.fps is not None
 
     def kind(self, name: str, model: Denoiser) -> Kind | None:
-        """Return the kind of the attention module of this name, or None to leave it alone."""
+        """Return "self", "cross" or "joint" for the attention module `name`, or None to skip it."""
         return "joint"
 
     def run_order(self, name: str) -> int:
@@ -91,10 +91,10 @@ class Family:
         return 0
 
     def main_call(self, module: Any) -> int | None:
-        """Return the index of the attention call to edit, among those in one call of the module.
+        """Return which attention call to edit, by index, if one module's forward makes several.
 
-        None means that it makes one call for each row of the batch, and all are edited. BY_SHAPE
-        means the call that has as many keys as the token order expects.
+        None edits them all, for a module that attends once for each sample of the batch. BY_SHAPE
+        edits the call whose number of keys matches the token layout.
         """
         return 0
 
@@ -113,11 +113,15 @@ class Family:
         return Extras()
 
     def tokens(self, inputs: Arguments, config: Any, request: Request | None) -> Tokens:
-        """Return the token layout of a forward pass, from its size, extras and text length."""
+        """Return a pass's latent size, its text length, and its counts of other tokens."""
         return Tokens(self.latent_size(inputs), self.extras(inputs), self.text_length(inputs))
 
     def own_tokens(self, inputs: Arguments, config: Any, request: Request | None) -> Tokens | None:
-        """Return the token layout for a changed batch or text, or None if only lengths differ."""
+        """Recompute the token layout for `inputs` whose batch or text has been changed.
+
+        Return None unless the family overrides `tokens`: the default layout needs only the new text
+        length.
+        """
         if type(self).tokens is Family.tokens:
             return None
         found, device = self.tokens(inputs, config, request), inputs["latents"][0].device
@@ -237,7 +241,7 @@ class Family:
         return {name: _cast_like(value, inputs.get(name)) for name, value in text.items()}
 
     def embeddings(self, inputs: Arguments) -> Tensor:
-        """Return the text embeddings among the inputs: (rows, tokens, channels)."""
+        """Return the text embeddings among the denoiser's inputs: (batch, tokens, channels)."""
         return inputs[self.text_input]
 
     def with_embeddings(self, inputs: Arguments, embeddings: Tensor) -> Arguments:

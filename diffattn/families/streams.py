@@ -51,7 +51,10 @@ class Stream:
     drops_padding: ClassVar[bool] = False  # so that padding on the left shifts nothing
 
     def is_traced(self, request: Request) -> bool:
-        """Return whether to find words by watching the encoder, not by `prepare` and `window`."""
+        """Return whether words' token positions must be found by watching the text encoder run.
+
+        If not, they are computed by tokenizing the prompt as the pipeline does.
+        """
         return False
 
     def argument_in(self, request: Request) -> str:

@@ -10,7 +10,10 @@ Grid = tuple[int, int, int]  # frames, height, width
 
 
 class Extras(NamedTuple):
-    """Counts the tokens beside the picture's. The order is before, picture, references, after."""
+    """Counts the tokens that share a sequence with the picture's own tokens.
+
+    The sequence runs: `before`, the picture, `references`, `after`.
+    """
 
     before: int = 0
     references: int = 0  # of other pictures, so that they may be approximated like the picture
@@ -28,14 +31,18 @@ class Order(NamedTuple):
 
     @staticmethod
     def of_rows(places: Tensor) -> "Order":
-        """Return an Order with keys and queries both at `places`: (batch or 1, tokens)."""
+        """Return an Order in which each token has the same position as a key and as a query.
+
+        `places` holds those positions: (batch or 1, tokens).
+        """
         return Order(places, places, places.new_zeros(0))
 
     @staticmethod
     def of_keys(keys: Sequence[int], count: int, asking: range) -> "Order":
-        """Return an Order for tokens at positions `keys`, out of `count` keys in all.
+        """Return an Order for attention in which only some tokens are queries.
 
-        `asking` is the range of those tokens that are queries too.
+        `keys` gives each token's position among the `count` keys. The tokens whose indices are in
+        `asking` are also the queries, in that order.
         """
         queries = torch.full((len(keys),), -1)
         queries[asking.start : asking.stop] = torch.arange(len(asking))
@@ -48,7 +55,7 @@ class Order(NamedTuple):
 
 
 class Tokens(NamedTuple):
-    """Holds the token layout of one forward pass of the denoiser."""
+    """Says how many picture, text and other tokens a forward pass has, and in what order."""
 
     latent_size: Grid
     extras: Extras

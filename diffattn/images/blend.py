@@ -52,9 +52,9 @@ def blended(old: Image.Image, new: Image.Image, mask: Image.Image, margin: int) 
 
 
 def _offsets(before: np.ndarray, after: np.ndarray, edge: np.ndarray, step: int) -> Tensor:
-    """Return the harmonic function that equals `before` − `after` on the edge.
+    """Return a smooth colour correction that makes `after` match `before` where `edge` is True.
 
-    Its shape is (3, rows, columns), in cells of `step` pixels.
+    It solves Laplace's equation on cells of `step` pixels. Its shape is (3, rows, columns).
     """
     rows, columns = edge.nonzero()
     shape = tuple(-(-side // step) for side in edge.shape)

@@ -111,16 +111,20 @@ class Region:
         return _cover(self, grid).clone()
 
     def tokens(self, grid: Grid) -> Tensor:
-        """Return True for the tokens that are at least half inside: (frames, height, width).
+        """Return a bool mask of `grid`, True for the tokens that lie at least half in the region.
 
-        Each box or mask also keeps the token that it covers most, so no coarse layer loses it.
+        In each frame, each box or mask also gets the token that it covers most. So a small region
+        does not vanish on a coarse grid.
         """
         covers = torch.stack([_cover(Region((part,)), grid) for part in self.parts]).flatten(2)
         best = torch.zeros_like(covers, dtype=torch.bool).scatter_(2, covers.argmax(2, True), True)
         return (self.cover(grid) >= 0.5) | best.any(0).view(grid)
 
     def cropped(self, picture: tuple[int, int], shape: tuple[int, int]) -> "Region":
-        """Return the region, with masks shaped like `picture` centre-cropped to `shape`."""
+        """Return the region as it lies after its picture is centre-cropped to the ratio of `shape`.
+
+        `picture` is the size before cropping. Only masks of that aspect ratio are cropped.
+        """
 
         def crop(part: Any) -> Any:
             if isinstance(part, Moving):
@@ -216,7 +220,7 @@ def _part(value: Any) -> Box | Mask | Moving:
 
 
 def _mask(source: Any) -> Mask:
-    """Read a region's mask. A file's name may end in the part to use, as in sky.png:black."""
+    """Read a path or a picture as a Mask. A path may name the pixels to select: sky.png:black."""
     name, _, part = source.rpartition(":") if isinstance(source, str) else ("", "", "")
     try:
         if name and part in get_args(MaskPart):

@@ -36,7 +36,7 @@ def new_path(name: str) -> Path:
 
 
 def expire(*paths: Path) -> None:
-    """Have Gradio delete these files when they are old."""
+    """Register `paths` with Gradio's cache cleanup, which deletes them once they are old."""
     EXPIRING.update(map(str, paths))
 
 

@@ -63,7 +63,10 @@ class Handlers:
         }
 
     def tokens(self, parsed: ParsedForm) -> Answer:
-        """Return the tokens of the prompt and of the negative prompt."""
+        """Return a dict that shows the page how the prompt and the negative prompt are tokenized.
+
+        It also lists any errors and notes from tokenizing them.
+        """
         shown, problems, notes = {}, [], []
         valid = {name: x for name, x in parsed.settings.items() if name in tokens.SETTINGS}
         if "model" not in valid:
@@ -110,13 +113,17 @@ class Handlers:
         return {}
 
     def maps(self, job_id: str, word: str) -> Answer:
-        """Return one word's attention maps for both sides of a finished job."""
+        """Return {"sides": ...}: a job's plain and processed outputs with `word`'s map overlaid."""
         if not ((job := self.queue.jobs.get(job_id)) and job.comparison):
             raise SettingError("The server no longer has these maps. Generate again.")
         return {"sides": results.maps(job.comparison, word)}
 
     def upload(self, path: str, kind: str, part: MaskPart | None = None) -> Answer:
-        """Return an upload as the value for a control of this `kind`, with any warnings."""
+        """Read an uploaded file, and return a dict of the value for its input widget and warnings.
+
+        `kind` "pictures" adds a preview, and "sketch" reads the file's `part` as a mask. For an
+        ambiguous mask, the dict has the "parts" to choose from and no value.
+        """
         found = file_cache.find(path)
         with capture_warnings() as warnings, file_cache.hiding_folder(found):
             value: Any = {"name": found.name, "path": str(found)}

@@ -64,7 +64,10 @@ class JobQueue:
         self._worker.submit(job.run, work)
 
     def poll(self, job_id: str) -> Answer:
-        """Return a job's outcome, or else its progress or its place in the queue."""
+        """Return a dict of a job's outcome, else its progress, else its place in the queue.
+
+        It also notes that the browser still waits for the job.
+        """
         with self._lock:
             if not (job := self.jobs.get(job_id)):
                 return {"is_unknown": True}

@@ -106,7 +106,10 @@ def _build(runner: Runner, handlers: Handlers) -> gr.Blocks:
 
 
 def _plan(runner: Runner) -> dict[str, Any]:
-    """Return the page's start-up data: the form, a card for each method, and the examples."""
+    """Return the dict that the page's script starts from.
+
+    It describes the general settings, every processor and workflow, and the examples.
+    """
     form = Form(runner)
     examples = {name: x.changed(dtype=runner.default.dtype) for name, x in EXAMPLES.items()}
     first = next(iter(examples.values()))
@@ -121,7 +124,10 @@ def _plan(runner: Runner) -> dict[str, Any]:
 
 
 def describe_card(cls: type[Settings]) -> dict[str, Any]:
-    """Return the texts and the controls of a method's card, for composer.js to draw."""
+    """Return a dict of the texts and inputs in the settings panel of a processor or workflow.
+
+    composer.js draws the panel from it.
+    """
     summary, _, about = (inspect.getdoc(cls) or "").partition("\n")
     labels = {each.name: each.label for each in controls_of(cls)}
     return {

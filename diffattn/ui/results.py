@@ -48,7 +48,10 @@ def describe(comparison: Comparison, request: Request) -> dict[str, Any]:
 
 
 def maps(comparison: Comparison, label: str) -> list[dict[str, Any]]:
-    """Return the plain and the processed output, each with one attention map laid over it."""
+    """Save the plain and the processed output with the attention map `label` laid over each.
+
+    Return a dict for each file, with its path and how to display it.
+    """
     sides = (comparison.plain, comparison.processed)
     return [_view(x.result.strip(*x.maps[label]), x.result) for x in sides]
 

@@ -78,7 +78,10 @@ class Comparison(NamedTuple):
         return [label for label in self.processed.maps if label in self.plain.maps]
 
     def did_nothing(self, entry: Entry) -> bool:
-        """Tell whether a reported processor edited no step. Emphasis counts if it read markup."""
+        """Return whether the processor of this report entry had no effect in any step.
+
+        Emphasis has an effect whenever a prompt has markup, even if it edited no attention.
+        """
         recipe = self.processed.result.recipe
         has_markup = any(without_markup(recipe, text) != text for text in texts_of(recipe))
         return not (entry.steps or (entry.processor == Emphasis.__name__ and has_markup))
@@ -92,7 +95,7 @@ class _PromptMaps(Maps):
 
 
 class Runner:
-    """Keeps one pipeline loaded, and runs visitors' requests on it one at a time."""
+    """Runs the web page's generation requests one at a time, and keeps the last pipeline loaded."""
 
     def __init__(
         self,
@@ -122,7 +125,10 @@ class Runner:
         self._loaded: dict[Hashable, Any] = {}
 
     def _offer(self, sources: Sequence[str]) -> list[str]:
-        """Return the names under which visitors see these sources, without any folders."""
+        """Return the names that the page shows for these paths or hub ids, and remember them.
+
+        A local path is shown without its folders.
+        """
         self._names = inputs.bare_names([*self._names, *inputs.paths_in({"model": [*sources]})])
         return [self._names.get(each, each) for each in sources]
 
@@ -195,7 +201,10 @@ def _renamed(recipe: Recipe, names: Mapping[str, str]) -> Recipe:
 
 
 def _sources_in(settings: Settings) -> Iterator[tuple[str, str, str]]:
-    """Yield the setting, the key in `_OFFERED` and the name of each thing that would be loaded."""
+    """Yield (setting, kind, name) for each model or file that `settings` would load.
+
+    `kind` is a key of `_OFFERED`, such as "model" or "loras".
+    """
     if isinstance(settings, Workflow):
         yield from ((key, "model", name) for key, name in settings.models().items())
     if isinstance(settings, Recipe):

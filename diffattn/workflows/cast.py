@@ -141,7 +141,10 @@ class Cast(SubjectSettings, Workflow):
         stack: Sequence[Processor],
         portraits: dict[str, Any],
     ) -> list[Processor]:
-        """Return processors that place the portraits in the given regions, or as in a draft."""
+        """Return the processors that give each subject of a scene the looks of its portrait.
+
+        Without `regions`, it first generates the scene once, to see where each subject lands.
+        """
         settings = {name: getattr(self, name) for name in SubjectSettings.model_fields}
         settings["images"] = [*portraits.values()]
         if self.regions:
@@ -155,7 +158,11 @@ class Cast(SubjectSettings, Workflow):
 
 
 def _masks(maps: Tensor, threshold: float) -> list[np.ndarray]:
-    """Return a mask per map (subjects, height, width): the area around its peak where it leads."""
+    """Turn the subjects' attention maps, (subjects, height, width), into one enlarged mask each.
+
+    A mask is the convex hull of the area around the map's peak where it reaches `threshold` and no
+    other map is higher.
+    """
     fine = F.interpolate(smoothed(maps)[None], scale_factor=ZOOM, mode="bilinear")[0]
     heat, masks = np.stack([*map(stretched, fine)]), []
     for own in heat:

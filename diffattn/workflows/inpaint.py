@@ -88,7 +88,10 @@ class Inpaint(Workflow):
         arguments: dict[str, Any],
         upscaler: Any = None,
     ) -> WorkflowOutput:
-        """Repaint a picture whose mask has been read and checked, and is of the same size."""
+        """Inpaint `image` where `mask` is white, and return the blended pictures and the report.
+
+        The caller must have validated the mask, and made it the size of `image`.
+        """
         size, stride = working_size(pipe, image.size, arguments)
         arguments |= {"width": size[0], "height": size[1], "output_type": "pil"}
 

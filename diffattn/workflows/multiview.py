@@ -69,9 +69,10 @@ class MergeViews(Processor):
 
 
 def _matches(places: Tensor, reach: float) -> tuple[Tensor, Tensor]:
-    """Return each view's nearest cell to every cell, and whether that is within `reach`.
+    """Match latent cells between views by their 3D positions. Return (indices, is_match).
 
-    Both are (views, views, cells). Within its own view, a cell of the object matches itself.
+    `indices[a, b, i]` is the cell of view a that is nearest to cell i of view b. `is_match` says
+    whether cell i is on the object and the two are within `reach`.
     """
     points, on_object = places[..., :3], places[..., 3] > 0
     nearest, is_match = [], []

@@ -24,7 +24,10 @@ OTHER_TEXTS = ("prompt_2", "prompt_3", "prompt_embeds")
 
 
 def prompt_of(workflow: Workflow, pipe: Pipeline, arguments: dict[str, Any]) -> str:
-    """Pop and return the prompt in `arguments`, with which every scene begins. Raise if invalid."""
+    """Remove `prompt` from `arguments` and return it: the text with which every scene begins.
+
+    Raise unless the model reads text and the call has exactly one non-empty prompt.
+    """
     name, family = type(workflow).__name__, family_in(pipe)
     if not family.text:
         raise ModelError(f"{name} needs a model that reads text. {family.limits}")

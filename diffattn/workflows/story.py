@@ -83,7 +83,7 @@ class StoryPrompt(NamedTuple):
         return found
 
     def whole_scenes(self, encoding: TokenizedPrompt) -> int:
-        """Count the scenes that reached the model without being cut off."""
+        """Return how many scene descriptions fit whole into `encoding`, the tokenized prompt."""
         reached = max((token.stop for token in encoding.tokens.values()), default=0)
         return sum(span.stop <= reached or not encoding.is_cut for span in self.scenes)
 
@@ -124,7 +124,10 @@ class StorySettings(Settings):
 
 
 class SubjectKeys:
-    """Stores the keys and values of the subject's words, by layer, rows of the batch and step."""
+    """Stores the attention keys and values of the subject's words, for reuse in other scenes.
+
+    They are kept per layer and batch, and in joint attention per step too.
+    """
 
     def __init__(self) -> None:
         self._kept: dict[object, dict[int, tuple[Tensor, Tensor]]] = defaultdict(dict)
@@ -250,7 +253,10 @@ class Story(StorySettings, Workflow):
         return WorkflowOutput(pictures, Report((*others, own), report.speed))
 
     def _window(self, scene: int, size: int) -> tuple[Sequence[str], int]:
-        """Return the `size` scenes in the prompt for `scene`, and that scene's index among them."""
+        """Choose `size` scenes to share one prompt; return them and the index of `scene` in them.
+
+        If not all scenes fit, the choice starts at `scene` and wraps around.
+        """
         if size == len(self.scenes):
             return self.scenes, scene
         return (self.scenes * 2)[scene : scene + size], 0

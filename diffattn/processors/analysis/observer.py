@@ -55,7 +55,10 @@ class Observer(SelectiveProcessor):
         return copy
 
     def for_recording(self) -> Self:
-        """Return this observer, or an empty copy if a result holds its maps."""
+        """Return the observer to record into: this one, or an empty copy if it came from `kept`.
+
+        The copy prevents a new generation from overwriting an earlier result's maps.
+        """
         if not self._is_kept:
             return self
         copy = self.model_copy()
@@ -64,10 +67,10 @@ class Observer(SelectiveProcessor):
 
     @contextlib.contextmanager
     def collecting(self) -> Iterator[None]:
-        """Keep the maps of every generation in the block, as if all were outputs of one call.
+        """Within this context, keep the maps of every generation, as outputs of a single call.
 
-        The generations must be of one size. A word may be missing from their prompts without an
-        error, so the caller checks that some prompt has it.
+        The generations must be of one size. A word that a prompt lacks raises no error here, so the
+        caller must check that some prompt has it.
         """
         self._recordings, self._is_collecting = [], True
         try:
@@ -81,7 +84,7 @@ class Observer(SelectiveProcessor):
 
     @property
     def axes(self) -> dict[Axis, list[Tick]]:
-        """Return the recorded step numbers, layer names and head numbers, by axis."""
+        """Return a dict from "step", "layer" or "head" to the values that have their own maps."""
         return self._filled()[0].ticks()
 
     def __getitem__(self, label: Word) -> Tensor:
@@ -181,7 +184,10 @@ class Observer(SelectiveProcessor):
         return torch.cat([each.split(self._index(label), ticks) for each in self._filled()])
 
     def _at(self, label: Word, at: dict[str, Tick]) -> Tensor:
-        """Return the mean map at a step, layer or head: (outputs, frames, height, width)."""
+        """Return the map of `label` at, say, {"step": 3}, averaged over the axes that `at` omits.
+
+        The shape is (outputs, frames, height, width).
+        """
         for axis, tick in at.items():
             if tick not in (ticks := self._ticks(axis)):
                 choices = suggest(str(tick), map(str, ticks))

@@ -22,7 +22,7 @@ MOST_WAITING_BYTES = 2**28
 
 
 class _Slots(NamedTuple):
-    """Holds the outputs that maps belong to, the number of outputs, and if the maps are new."""
+    """Says where a batch of maps is to be added: these are arguments of `RunningMaps.put`."""
 
     outputs: list[int]
     size: int
@@ -63,7 +63,10 @@ class _CacheAwareMaps(RunningMaps):
 
 
 class Recording:
-    """Stores one guidance branch's maps: their mean, and one per step, layer or head in `per`."""
+    """Stores the mean attention maps of one guidance branch.
+
+    It also keeps separate maps along the axes in `per`: "step", "layer" or "head".
+    """
 
     def __init__(self, branch: Branch, per: Sequence[Axis]) -> None:
         self.branch, self.per, self.is_video = branch, per, False
@@ -76,7 +79,10 @@ class Recording:
         return bool(self._whole)
 
     def add(self, call: Call, values: Tensor, is_new: bool = True) -> None:
-        """Record maps over the picture's tokens, averaged over heads: (batch, tokens, maps)."""
+        """Add `values`, (batch, picture tokens, maps), already averaged over heads, to the record.
+
+        Without `is_new` they add to an earlier sample, so the mean's divisor does not grow.
+        """
         self._add(call, values, {0: values}, is_new)
 
     def add_heads(self, call: Call, values: Tensor) -> None:
@@ -126,7 +132,10 @@ class Recording:
         return {axis: each if axis == "layer" else sorted(each) for axis, each in seen.items()}
 
     def split(self, index: int, ticks: dict[Axis, list[Tick]]) -> Tensor:
-        """Return map `index` by step, layer or head: (outputs, *axes, *grid), NaN if none ran."""
+        """Return map `index` at each combination of the steps, layers and heads in `ticks`.
+
+        The shape is (outputs, *axes, frames, height, width). What was not recorded is NaN.
+        """
         self._move_to_host()
         outputs, _, frames, height, width = self.mean().shape
         sizes = [len(each) for each in ticks.values()]

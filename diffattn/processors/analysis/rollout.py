@@ -92,7 +92,10 @@ class Rollout(WordObserver):
 
 
 def _flow_of(call: Call) -> _Flow:
-    """Return the rollout so far for this call's rows of the batch, which each pass starts anew."""
+    """Return the running rollout of this call's samples, and note that it has reached this layer.
+
+    A new step or a repeated layer means a new forward pass, which starts an empty rollout.
+    """
     flows: dict[object, _Flow] = call.state.flows
     flow = flows.get(rows := tuple(call.batch.rows))
     if flow is None or flow.step != call.step or call.layer in flow.layers:

@@ -25,11 +25,14 @@ class RunningMaps:
         return bool(self._sums)
 
     def add(self, call: Call, maps: Tensor) -> None:
-        """Add maps of the shape (batch, words, *grid)."""
+        """Add one attention call's maps, (batch, words, *grid), to the running means."""
         self.put(maps, self.slots(call), len(PARTS) * call.batch.outputs)
 
     def put(self, maps: Tensor, slots: list[int], size: int, is_new: bool = True) -> None:
-        """Add maps to the sums at `slots`, of `size` in all. If `is_new`, count them as samples."""
+        """Add each of `maps` to the running sum whose index `slots` gives. There are `size` sums.
+
+        With `is_new`, the counts that divide those sums also grow by one.
+        """
         if not self._sums:
             self._counts = torch.zeros(size, device=maps.device)
         frames, height, width = maps.shape[2:]
@@ -48,12 +51,12 @@ class RunningMaps:
         return total / self._counts.clamp(min=1).view(-1, 1, 1, 1, 1)
 
     def of_rows(self, call: Call) -> Tensor:
-        """Return the mean for each row of the batch, on the call's grid: (batch, words, *grid)."""
+        """Return each sample's mean maps so far, resized to this layer: (batch, words, *grid)."""
         return self.mean(call.geometry.grid)[index_of(self.slots(call), self._counts.device)]
 
     @staticmethod
     def slots(call: Call) -> list[int]:
-        """Return the index at which each row of the batch is stored."""
+        """Return each sample's index among the sums. Each output has a sum per guidance branch."""
         return [len(PARTS) * row.output + PARTS.index(row.part) for row in call.batch.rows]
 
 

@@ -26,7 +26,10 @@ SPREAD_WEIGHT = 0.01
 
 
 class _Terms(NamedTuple):
-    """Holds JEDI's losses for each row of the batch, from 0 to 1; 0 with under two subjects."""
+    """Holds the terms of JEDI's loss, each with one value from 0 to 1 per sample.
+
+    They are 0 for a sample whose prompt has fewer than two subjects.
+    """
 
     within: Tensor  # how much a subject's tokens disagree
     between: Tensor  # how much the subjects differ
@@ -139,7 +142,11 @@ def _mean_logits(call: Call, positions: tuple[int, ...]) -> Tensor:
 
 
 def _divergence(members: Tensor, maps: Tensor) -> Tensor:
-    """Return the Jensen-Shannon divergence, from 0 to 1, of each group that `members` selects."""
+    """Return how much the `maps` within each group differ: (batch, groups), from 0 to 1.
+
+    It is their Jensen-Shannon divergence. `members`, (batch, groups, maps), marks each group's
+    maps.
+    """
     shares = _shares(members)
     gap = _entropy(shares @ maps) - (shares * _entropy(maps)[:, None]).sum(-1)
     count = members.sum(-1)

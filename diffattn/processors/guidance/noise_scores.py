@@ -17,7 +17,11 @@ SHARPNESS = 100
 
 
 def noise_scores(calls: Sequence[Call], words: Sequence[Word]) -> tuple[Tensor, Tensor]:
-    """Return two (batch,) scores: the weakest subject's neglect, and the subjects' overlap."""
+    """Score starting noise by the attention `calls` that it caused. Return two (batch,) costs.
+
+    The first is 1 minus the peak attention of the least attended of `words`. The second is how much
+    the self-attention at the words' peaks overlaps.
+    """
     finest = on_finest_grid(calls, "OptiPrune")
     # Some models attend one row at a time.
     by_row = [

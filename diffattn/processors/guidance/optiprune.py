@@ -100,7 +100,11 @@ class OptiPrune(Processor):
         best: _Best,
         updates: int,
     ) -> _Best:
-        """Optimise `noise` for the outputs not yet good enough; return the best noise and cost."""
+        """Tune the mean and variance of `noise` for `updates` steps; return an updated `best`.
+
+        `best` holds each output's lowest cost so far, and the noise that gave it. Outputs that are
+        good enough are skipped. `spread` scales the noise for the denoiser.
+        """
         mean, log_variance = (torch.zeros_like(noise).requires_grad_() for _ in range(2))
         adam = torch.optim.Adam([mean, log_variance], self.rate, eps=ADAM_EPSILON)
         for update in range(updates + 1):
@@ -131,7 +135,10 @@ class OptiPrune(Processor):
 
     @torch.no_grad()
     def _pull_back(self, mean: Tensor, log_variance: Tensor) -> None:
-        """Shrink both in place until their KL divergence from N(0, 1) is about within its bound."""
+        """Shrink `mean` and `log_variance` in place, so that the noise stays close to N(0, 1).
+
+        Afterwards the KL divergence is roughly `self.divergence` at most.
+        """
         terms = mean.square() + log_variance.expm1() - log_variance
         divergence = terms.flatten(1).mean(1) / 2
         factor = _per_row((self.divergence / divergence.clamp(min=self.divergence)).sqrt())

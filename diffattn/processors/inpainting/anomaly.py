@@ -31,7 +31,10 @@ TINY = 1e-8  # keeps 1 / difference finite
 
 @dataclass
 class _State:
-    """Holds tensors of the shape (outputs or 1, channels or 1, 1, height, width)."""
+    """Holds the picture's latents, their noise, the mask and the current attention weights.
+
+    Each is (outputs or 1, channels or 1, 1, height, width).
+    """
 
     original: Tensor
     noise: Tensor

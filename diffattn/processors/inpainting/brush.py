@@ -82,7 +82,11 @@ class InContextBrush(BrushStrengths, SelectiveProcessor):
         return call.state[key]
 
     def _head_weights(self, call: Call, shares: Tensor) -> Tensor:
-        """Turn each head's attention to the text into its output's factor: (batch, heads, 1, 1)."""
+        """Return a factor for each head's output: (batch, heads, 1, 1).
+
+        `shares` is each head's attention to the text. The factor runs from 1 for the lowest share
+        to 1 + `head_strength` for the highest.
+        """
         a = call.attention
         others = (a.heads.start, (call.layer.heads or a.heads.stop) - a.heads.stop)
         least, most = a.across_devices(F.pad(shares, others)).aminmax(dim=1, keepdim=True)

@@ -47,7 +47,10 @@ class PromptInHole(Processor):
         return self.words or ()
 
     def keys(self, call: Call) -> Keys:
-        """Return the key positions of the words that should fill the hole, as a single group."""
+        """Return where the words that describe the inpainting mask's content lie among the keys.
+
+        The result treats them all as one word.
+        """
         rows = [self._positions(call, row) for row in call.batch.rows]
         union = sorted(p for p in set().union(*rows) if p < call.text.stop - call.text.start)
         if not union:
@@ -83,7 +86,10 @@ class PAIntA(PromptInHole):
         return None if family.text else "needs a prompt, and this model reads no text"
 
     def start(self) -> dict[tuple[int, int], Tensor]:
-        """Return an empty dict for how well each token matches the words, by block and output."""
+        """Return a generation's state: an empty dict, keyed by (block, output).
+
+        It will hold how well each picture token matches the words.
+        """
         return {}
 
     def before_evaluation(self, now: Evaluation) -> None:

@@ -32,7 +32,7 @@ class RASG(PromptInHole):
         return ("cross", "joint")
 
     def start(self) -> list[Tensor]:
-        """Return an empty list, which carries the gradient until after the scheduler's step."""
+        """Return a generation's state: an empty list, to hold the gradient until the step ends."""
         return []
 
     def before_evaluation(self, now: Evaluation) -> None:

@@ -35,7 +35,7 @@ Pictures = Annotated[
 
 
 class _Tokens(NamedTuple):
-    """Says which tokens of one grid belong to each subject, in the output and the references."""
+    """Marks each subject's tokens in the output and in its reference picture, at one resolution."""
 
     inside: Tensor  # (tokens, subjects): 1 for the subject that a token belongs to, if any
     shown: list[Tensor]  # for each reference, the positions of the subject's tokens
@@ -143,7 +143,10 @@ class IRDiffusion(SubjectSettings, SelectiveProcessor):
         return state.tokens[grid, device]
 
     def _reference(self, n: int, height: int, width: int) -> tuple[Image.Image, Tensor]:
-        """Return reference picture `n` and its subject's mask, moved into the output's frame."""
+        """Return reference picture `n` and its subject's mask, resized to `height` and `width`.
+
+        With `reposition`, the subject is also moved and scaled to fit its region.
+        """
         rgba = torch.from_numpy(np.array(read_rgba(self.images[n]))).permute(2, 0, 1) / 255
         if self.masks:
             rgba[3] = self.masks[n].cover((1, rgba.shape[1], rgba.shape[2]))[0]
@@ -156,9 +159,7 @@ class IRDiffusion(SubjectSettings, SelectiveProcessor):
 
 
 class _Box(NamedTuple):
-    """Holds a box's centre and size, each as (y, x) in pixels."""
-
-    centre: Tensor
+    centre: Tensor  # (y, x) in pixels, as is the size
     size: Tensor
 
 
@@ -202,7 +203,10 @@ class References:
         self._seen: dict[tuple[Layer, int], tuple[Tensor, Tensor]] = {}
 
     def follow(self, now: Evaluation) -> None:
-        """Run the references at this evaluation's timestep. Call it in `before_evaluation`."""
+        """Run the denoiser on the noised reference pictures, and store their keys and values.
+
+        Call it in `before_evaluation`. Further calls at the same timestep do nothing.
+        """
         if self._index != now.inputs.index:
             self._index = now.inputs.index
             rows = now.inputs.only("positive").take([0] * len(self._clean))

@@ -110,7 +110,11 @@ class LoraSwitch:
 
     @contextlib.contextmanager
     def _switched(self, scales: Sequence[tuple[str, float | None]]) -> Iterator[None]:
-        """Set adapters' `scales` (None is off) on copies of the layers, for this thread alone."""
+        """Return a context in which this thread uses LoRAs at `scales`, pairs of (adapter, scale).
+
+        A scale of None turns the adapter off. Copies of the layers are changed, so other threads
+        are unaffected.
+        """
         before, own = _copies.of_layers, dict[Any, Any]()
         for adapter, scale in scales:
             for layer in self._layers[adapter]:
@@ -132,7 +136,7 @@ _copies = _Copies()
 
 
 class _Scaled:
-    """Reads a layer's scales, which the pipeline may change, and multiplies one of them."""
+    """A live view of a LoRA layer's `scaling` dict, with one adapter's scale times `factor`."""
 
     def __init__(self, scales: Any, adapter: str, factor: float) -> None:
         self._scales, self._adapter, self._factor = scales, adapter, factor

@@ -154,7 +154,10 @@ def _only_inside(call: Call, region: Region) -> Bias:
 
 
 def _encoded(now: Evaluation, prompt: str, truncate: bool) -> EncodedText:
-    """Encode a region's prompt once. Call it with the region's LoRAs on, for the text encoders."""
+    """Return a region's encoded prompt, which is cached for the rest of the generation.
+
+    Call it with the region's LoRAs on, since they may change the text encoders too.
+    """
     if prompt not in now.state.texts:
         text = now.state.texts[prompt] = now.encode(without_tags(prompt))
         for mark in text.prompts.marks(["positive"]):

@@ -20,7 +20,10 @@ class WeightsByPlace(SelectiveProcessor):
     needs_grid: ClassVar[bool] = True
 
     def weights(self, call: Call) -> tuple[Keys, Tensor]:
-        """Return some keys, and their weights for the picture's queries: (batch, tokens, keys)."""
+        """Return the keys of the words to reweight, and a factor on each token's attention to them.
+
+        The factors are (batch, picture tokens, keys).
+        """
         raise NotImplementedError
 
     def layer_kinds(self) -> Sequence[Kind]:

@@ -77,7 +77,10 @@ def top_k(sparse: SparseCall, q: Tensor, k: Tensor, blocks: Tensor, density: flo
 
 
 def top_p(shares: Tensor, mass: float, at_least: int = 1) -> Tensor:
-    """Return a mask of each row's largest shares, up to the one that takes the sum past `mass`."""
+    """Return a mask of the fewest largest `shares`, along the last axis, that sum to over `mass`.
+
+    It always keeps `at_least` of them.
+    """
     ranked, order = shares.sort(dim=-1, descending=True, stable=True)
     is_kept = ranked.cumsum(-1) - ranked <= mass
     is_kept[..., :at_least] = True

@@ -101,7 +101,10 @@ class Piecewise(Blockwise):
         return call.state.once(owner, lambda: LayerBudget(self.density))
 
     def _groups(self, call: Call) -> dict[Any, Any]:
-        """Return the cached blocks of this layer and guidance branch, or a new dict if stale."""
+        """Return the dict that caches this layer's grouping of tokens into blocks.
+
+        Every few steps it is a new, empty one, so that the tokens are grouped again.
+        """
         # Blocks of the first step are formed on pure noise, and in a short run each step is large.
         steps = self.regroup_every or (min(4, math.ceil(call.steps / 4)) if call.step else 1)
         kept, owner = call.state, (call.layer, call.batch)
@@ -126,7 +129,10 @@ class LayerBudget:
         self._step, self._needs = 0, dict[Layer, Tensor]()
 
     def density(self, layer: Layer, step: int) -> float | Tensor:
-        """Return the layer's density at this step: the mean, or one for each row of the batch."""
+        """Return the fraction of attention that this layer may compute exactly at this step.
+
+        It is the mean density until errors have been recorded, and then one value per sample.
+        """
         if self._needs and step != self._step:
             needs = torch.stack([*self._needs.values()])
             needs = (needs / needs.mean(0)).nan_to_num(1.0).clamp(1 / LARGEST_RATIO, LARGEST_RATIO)
@@ -136,6 +142,6 @@ class LayerBudget:
         return self._densities.get(layer, self._mean)
 
     def record(self, layer: Layer, step: int, errors: Tensor) -> None:
-        """Note the relative errors that the layer had at this step's density."""
+        """Store the layer's relative `errors` at this step, to set the densities of later steps."""
         self._needs[layer] = (self.density(layer, step) * errors).sqrt()
         self._step = step

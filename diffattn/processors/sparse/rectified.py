@@ -61,7 +61,10 @@ class Rectified(Blockwise):
 
 
 def _text_mass(sparse: SparseCall, q_mean: Tensor) -> Tensor:
-    """Return each mean query's log-sum-exp over the text keys, which differ too much to average."""
+    """Return the log-sum-exp of each block's mean query, `q_mean`, against all text keys.
+
+    Text keys differ too much from each other to be pooled as the picture's are.
+    """
     a = sparse.call.attention
     logits = sparse.scale * q_mean @ widen(sparse.outside(a.k)).mT
     logits = logits if a.bias is None else logits + sparse.outside(a.bias, 3)

@@ -88,7 +88,10 @@ class Rettention(Sparse):
         return window._replace(correct=lambda _: correction)
 
     def _refresh(self, sparse: SparseCall, cache: _Cache, window: Approximation) -> Correction:
-        """Attend densely, cache what the window missed, and return that as a correction."""
+        """Compute full attention, and return the correction that turns the `window` result into it.
+
+        The correction is also stored in `cache`, for the following steps.
+        """
         a, own = window.attention, sparse.picture
         out, lse = exact_attention(a, a.q[:, :, own])
         ratio = (window.lse[:, :, own] - lse).exp().clamp(SMALLEST_KEEP, 1)[..., None]
@@ -99,7 +102,11 @@ class Rettention(Sparse):
         return Correction(own, ratio, residual)
 
     def _band(self, sparse: SparseCall) -> tuple[Tensor, Tensor, Tensor]:
-        """Return the token order (frames vary fastest), Filter positions and window block mask."""
+        """Return three tensors that limit attention to nearby places, in all frames.
+
+        The first orders the tokens by place, then by frame. The second is each token's place, in
+        units of the window's reach. The third marks the pairs of blocks that are within reach.
+        """
         frames, places = sparse.grid[0], sparse.grid[1] * sparse.grid[2]
         reach = math.floor(self.density * places) // 2
         tokens = torch.arange(frames * places, device=sparse.call.attention.q.device)

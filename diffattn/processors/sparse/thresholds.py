@@ -44,7 +44,7 @@ class Calibrated(Sparse):
         """Return the thresholds that give this density on this picture: (batch, heads)."""
 
     def _thresholds(self, call: Call) -> Tensor:
-        """Return the calibrated thresholds of the call's layer and step: (heads, 1, 1)."""
+        """Return each head's calibrated threshold for this layer and step: (heads, 1, 1)."""
         table = call.state["tensors"].get(call, {"thresholds": (-1, call.head_count)})["thresholds"]
         return table[call.step * len(table) // call.steps, call.attention.heads, None, None]
 

@@ -39,12 +39,16 @@ class TokenPrune(Sparse):
         return Attended(out, lse.take_along_dim(source[:, None], 2), density)
 
     def _prune(self, sparse: SparseCall, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the kept tokens' indices, and for each token which of them gives its output."""
+        """Choose the tokens of `x` to keep, by dropping those that are most like others.
+
+        Return the kept indices, and for every token the position in them of the kept token whose
+        output it takes.
+        """
         summed, tokens = sparse.call.attention.across_devices, x.shape[1]
         x = x / summed(x.square().sum(-1, keepdim=True)).sqrt().clamp(min=1e-12)
 
         def nearest(candidates: Tensor) -> list[Tensor]:
-            """Return each token's similarity to the nearest candidate, and which one that is."""
+            """Return each token's highest similarity to `candidates`, and that one's index."""
             others = x.take_along_dim(candidates[..., None], 1).mT
             rows = max(1, CHUNK_ELEMENTS // candidates.numel())
             found = [summed(part @ others).max(-1) for part in x.split(rows, 1)]
@@ -62,7 +66,10 @@ class TokenPrune(Sparse):
 
 
 def _noise(call: Call, tokens: int) -> Tensor:
-    """Return noise of shape (steps, tokens), drawn on the CPU to be the same on every machine."""
+    """Return fixed Gaussian noise, (steps, tokens), which varies the tokens that get pruned.
+
+    It is drawn on the CPU, to be the same on every machine.
+    """
     generators = (torch.Generator().manual_seed(step) for step in range(call.steps))
     noise = torch.stack([torch.randn(tokens, generator=each) for each in generators])
     return noise.to(call.attention.q.device)

@@ -142,7 +142,10 @@ class DeLeak(SelectiveProcessor):
             yield Probe(keys.positions if has_text else (), respond)
 
     def _latest_masks(self, call: Call, history: RunningMaps) -> _Masks:
-        """Return masks that are refreshed a few times a step, which saves many kernel launches."""
+        """Return the subjects' masks, found from the attention maps in `history`.
+
+        They are recomputed only a few times a step, which is faster than in every layer.
+        """
         latest = call.once(_no_masks_yet, history, call.layer.kind)
         if (time := (call.step, UPDATES * call.layer.block // call.layer.blocks)) not in latest:
             latest.clear()
@@ -198,6 +201,9 @@ def _no_masks_yet(call: Call, history: RunningMaps, kind: Kind) -> dict[tuple[in
 
 
 def _among_queries(call: Call, masks: Tensor) -> Tensor:
-    """Reshape masks (batch, subjects, *grid) to (batch, queries, subjects), padded with False."""
+    """Flatten picture masks (batch, subjects, *grid) to (batch, queries, subjects).
+
+    Queries outside the picture, such as the text's, are False.
+    """
     others = (call.picture.start, call.attention.q.shape[2] - call.picture.stop)
     return F.pad(masks.flatten(2), others).mT

@@ -30,9 +30,10 @@ def thresholded(z: Tensor, threshold: float, radius: int | None, exclusive: bool
 
 
 def compact(z: Tensor, threshold: float) -> Tensor:
-    """Return a disc mask per subject and frame, at its peak, of its area above `threshold`.
+    """Turn z-scored maps (batch, subjects, frames, height, width) into disc-shaped bool masks.
 
-    The highest peak chooses first, and the others must lie outside the discs already taken.
+    Each disc is centred on its map's peak, and has the area where the map exceeds `threshold`. The
+    highest peak is placed first. Later centres must lie outside the earlier discs.
     """
     axes = (torch.arange(side, device=z.device).float() for side in z.shape[-2:])
     places = torch.cartesian_prod(*axes)

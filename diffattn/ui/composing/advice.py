@@ -32,7 +32,7 @@ SHAPES = {
 
 
 def tokens_of(recipe: Recipe) -> int | None:
-    """Return the number of picture tokens on a bundled model, or None on any other."""
+    """Return how many tokens the recipe's output has, or None unless it uses a demo model."""
     if not (shape := SHAPES.get(recipe.model)):
         return None
     sides = recipe.size or (shape.side, shape.side)

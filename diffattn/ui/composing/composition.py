@@ -36,12 +36,15 @@ class Card(BaseModel):
         return cls(id=id, kind=kind.__name__, values=values)
 
     def address(self, setting: str = "") -> str:
-        """Return the name by which the browser knows this card, or one of its controls."""
+        """Return this card's id in the browser, or "ID.setting" for one of its input fields."""
         return f"{self.id}.{setting}" if setting else self.id
 
 
 class Composition(BaseModel):
-    """Holds the values of the page's form and cards. The browser sends it with each request."""
+    """Holds everything entered on the web page. The browser sends it with each request.
+
+    `fields` are the general settings. Each of `cards` holds one processor's or workflow's.
+    """
 
     fields: dict[str, Any]  # as the form's controls show them
     cards: list[Card]
@@ -88,7 +91,7 @@ class ParsedForm:
         return next((x for x in self.methods.values() if isinstance(x, Workflow)), None)
 
     def locate(self, error: DiffAttnError) -> Message:
-        """Return an error as a message beside the control or the card that its `field` names."""
+        """Return `error` as a Message, to be shown beside the input that `error.field` names."""
         name, _, setting = (error.field or "").partition(".")
         fields, cards = self.composition.fields, self.composition.cards
         if len(named := [each for each in cards if each.kind == name]) == 1:
@@ -100,10 +103,10 @@ class ParsedForm:
         return Message(at, str(error), {"Clear it": {at: ""}} if is_optional and fields[at] else {})
 
     def labels(self, at: str = "") -> dict[str, str]:
-        """Return the label of each control, by the name of its setting.
+        """Return a dict from each setting's name to its label on the page.
 
-        If the form and a card share a name, the label comes from the one that the address `at` is
-        in.
+        The general form and a processor may both have a setting of one name. The processor's label
+        wins if `at`, the place of a message, lies outside the general form.
         """
         kinds, of_form = registry.all_classes(), self._form.labels
         classes = [kinds[each.kind] for each in self.composition.cards if each.kind in kinds]
@@ -194,5 +197,8 @@ class ParsedForm:
 
 
 def _problem_address(name: str) -> Callable[[str], str]:
-    """Return a function that puts any problem with a recipe's setting at that setting's control."""
+    """Return a function that always names the input at which to show errors in setting `name`.
+
+    For a control or reference picture, that is the input for its scale.
+    """
     return lambda _: f"{name}_scale" if name in GUIDES else name

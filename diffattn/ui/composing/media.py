@@ -25,7 +25,7 @@ class Control:
     kind: str = "text"  # the method of controls.js that draws it
 
     def describe(self) -> dict[str, Any]:
-        """Return the attributes that controls.js draws the control from."""
+        """Return this input widget's public attributes as a dict, for controls.js to draw."""
         return {name: value for name, value in vars(self).items() if not name.startswith("_")}
 
     def to_browser(self, value: Any) -> Any:

@@ -38,7 +38,7 @@ _OTHER_NAMES = {
 
 @dataclasses.dataclass(frozen=True)
 class Message:
-    """A problem or a note, which the page shows beside a control or a card."""
+    """Holds an error or a note for the web page, where to show it, and any buttons that fix it."""
 
     at: str  # "steps", a card's id, "ID.strength", or "" for the bar at the top
     text: str
@@ -72,7 +72,10 @@ def reword(text: str, labels: Mapping[str, str]) -> str:
 
 
 def reasons_by_setting(error: DiffAttnError, labels: Mapping[str, str]) -> dict[str, str]:
-    """Return a message for each invalid setting, by name. `error` itself names just the first."""
+    """Return a dict from each invalid setting's name to a message that says what is wrong.
+
+    It reads the pydantic error behind `error`. Without one, the result is {"": str(error)}.
+    """
     if not isinstance(invalid := error.__context__, ValidationError):
         return {"": str(error)}
     reasons: dict[str, str] = {}

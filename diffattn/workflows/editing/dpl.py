@@ -158,7 +158,10 @@ class WordEmbeddings:
         self._stock = now.encode(self._texts).embeddings.float()
 
     def change(self, now: Evaluation) -> Tensor:
-        """Return how the learned embeddings shift both encoded prompts: (2, tokens, channels)."""
+        """Return how the learned offsets change the encodings of the source and target prompts.
+
+        The result is the difference from the plain encodings: (2, tokens, channels).
+        """
         with contextlib.ExitStack() as hooks:
             for each in self._entries:
                 hook = functools.partial(_with_offsets, each)
@@ -167,9 +170,10 @@ class WordEmbeddings:
             return now.encode(self._texts).embeddings.float() - self._stock
 
     def backward(self, now: Evaluation, gradient: Tensor) -> None:
-        """Set the learned embeddings' gradients, given the `gradient` of the encoded prompts.
+        """Backpropagate `gradient`, which is for the result of `change`, into the offsets' `.grad`.
 
-        It encodes anew, since offloading takes the encoders away while the denoiser runs.
+        It runs the text encoders again. An earlier graph would not do, since offloading moves the
+        encoders off the device while the denoiser runs.
         """
         with torch.enable_grad():
             gradients = now.gradient((self.change(now) * gradient).sum(), *self.offsets)
@@ -198,7 +202,10 @@ def _with_offsets(entries: _Offsets, args: tuple[Tensor], _: Any, out: Tensor) -
 
 
 def self_attention(calls: Sequence[Call]) -> Tensor:
-    """Sum, over calls, each token's attention to each coarse patch: (batch, tokens, patches)."""
+    """Return how much each picture token attends to each patch of a coarse grid over the picture.
+
+    It is averaged over heads and summed over `calls`: (batch, tokens, patches).
+    """
     _, height, width = calls[0].geometry.grid
     y, x = (torch.arange(n) * min(n, MOST_PATCHES) // n for n in (height, width))
     patches = F.one_hot((y[:, None] * min(width, MOST_PATCHES) + x).flatten())
@@ -224,7 +231,7 @@ def background(maps: Tensor, features: Tensor | None) -> Tensor:
 
 
 def _clusters(points: Tensor) -> Tensor:
-    """Run k-means from points that lie far apart, and return one-hot (points, clusters)."""
+    """Cluster `points` by k-means, and return their one-hot membership: (points, clusters)."""
     centres = points[:1]
     while len(centres) < CLUSTERS:
         farthest = torch.cdist(points, centres).amin(1).argmax()

@@ -27,8 +27,9 @@ class Inverted:
 class Inversion(Processor):
     """Start source and target from the picture's noise, and keep the source on its path.
 
-    Guidance and the solver's error lead off that path. Null-text inversion lessens that. Whatever
-    then puts the source back is added to the target too, so that the two differ only by the edit.
+    The path is the sequence of latents that inverting the picture gave. Guidance and solver error
+    make the source prompt's latents drift from it, which null-text inversion reduces. The
+    correction that puts them back is added to the target's too, so only the edit differs.
     """
 
     image: InstanceOf[Image.Image]
@@ -76,7 +77,10 @@ class Inversion(Processor):
         return now.state.path
 
     def sources(self, now: Evaluation, inputs: Pass, part: Part) -> Pass:
-        """Return the source prompt's inputs in one guidance branch, with the inverted latents."""
+        """Return the denoiser inputs of the source prompt alone, for the guidance branch `part`.
+
+        Their latents are those that inverting the picture gave for this timestep.
+        """
         return _sources(inputs, part).with_latents(self.path(now)[inputs.index])
 
     def _null(self, now: Evaluation, inputs: Pass) -> Tensor:
