@@ -2,6 +2,7 @@
 
 import os
 import sys
+import traceback
 
 import numpy as np
 import pytest
@@ -27,6 +28,8 @@ def forked(prepare, *arguments):
         try:
             prepare()
             status = status_of(*arguments)
+        except Exception:
+            traceback.print_exc()
         finally:
             os._exit(status)
     return lambda: os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])

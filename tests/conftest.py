@@ -45,6 +45,6 @@ def family(request):
 
 @pytest.fixture(autouse=True, scope="session")
 def private_cache(tmp_path_factory):
-    from diffattn.recipe import inputs
+    from diffattn.recipe import input_files
 
-    inputs.CACHE = tmp_path_factory.mktemp("cache")
+    input_files.CACHE = tmp_path_factory.mktemp("cache")

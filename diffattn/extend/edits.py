@@ -25,7 +25,10 @@ SMALLEST_KEEP = 1e-6
 
 @dataclass(frozen=True)
 class Inputs:
-    """Change q, k and v. `change` must keep their shapes, and must not write into them."""
+    """Replace q, k and v with what the field `change(q, k, v)` returns, in the same shapes.
+
+    It must not write into the tensors that it gets.
+    """
 
     change: Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor, Tensor]]
 

@@ -3,5 +3,5 @@
 
 from diffattn.errors import ModelError, PromptError, SettingError
 from diffattn.prompts.markup import parse as parse_markup
-from diffattn.prompts.screening import Grammar
+from diffattn.prompts.markup_checks import Grammar
 from diffattn.prompts.words import EVERY_WORD, MAX_WEIGHT, Marked, Target, Weighting

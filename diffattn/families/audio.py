@@ -19,7 +19,7 @@ class _Audio(Family):
 
 
 class AudioLDM2(_Audio, UNet):
-    """Describes AudioLDM2, whose latents are a spectrogram with time down the height."""
+    """Supports AudioLDM2, whose latents are a spectrogram with time down the height."""
 
     denoiser = "AudioLDM2UNet2DConditionModel"
     text = ((Stream("tokenizer_2", "text_encoder_2"),),)
@@ -40,7 +40,7 @@ class AudioLDM2(_Audio, UNet):
 
 
 class StableAudio(_Audio, SelfThenCross):
-    """Describes Stable Audio, whose latents are one row of tokens in time."""
+    """Supports Stable Audio, whose latents are one row of tokens in time."""
 
     denoiser = "StableAudioDiTModel"
     shared_inputs = ("rotary_embedding",)

@@ -21,7 +21,7 @@ from diffattn.protocols import Denoiser
 
 
 class Flux(Packed, TwoCallGuidance):
-    """Describes FLUX.1, including Fill and Kontext. Only T5's tokens reach attention."""
+    """Supports FLUX.1, including Fill and Kontext. Only T5's tokens reach attention."""
 
     denoiser = "FluxTransformer2DModel"
     text = ((SECOND_STREAM,),)
@@ -73,7 +73,7 @@ class _Flux2Stream(ChatStream):
 
 
 class Flux2(Flux):
-    """Describes FLUX.2 and Klein, where the chat template's tokens stay in the text."""
+    """Supports FLUX.2 and Klein, where the chat template's tokens stay in the text."""
 
     denoiser = "Flux2Transformer2DModel"
     text = ((_Flux2Stream(),),)
@@ -105,7 +105,7 @@ class Flux2(Flux):
 
 
 class Flux3(Flux):
-    """Describes FLUX.3, where picture, text and references attend apart, and then jointly."""
+    """Supports FLUX.3, where picture, text and references attend apart, and then jointly."""
 
     denoiser = "Flux3Transformer2DModel"
     text = ((TracedStream(),),)
@@ -141,7 +141,7 @@ class Flux3(Flux):
 
 
 class Chroma(Flux):
-    """Describes Chroma: FLUX.1 without CLIP's pooled vector, and with classifier-free guidance."""
+    """Supports Chroma: FLUX.1 without CLIP's pooled vector, and with classifier-free guidance."""
 
     denoiser = "ChromaTransformer2DModel"
     text = ((Stream(),),)

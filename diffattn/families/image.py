@@ -41,14 +41,14 @@ _HIDREAM_LLAMA = Stream("tokenizer_4", "text_encoder_4", "prompt_4")
 
 
 class _SecondClip(Stream):
-    """Describes SDXL's second text encoder, which reads `prompt` itself in the refiner."""
+    """Supports SDXL's second text encoder, which reads `prompt` itself in the refiner."""
 
     def argument_in(self, request: Request) -> str:
         return "prompt" if getattr(request.pipe, "tokenizer", None) is None else self.argument
 
 
 class StableDiffusion(UNet):
-    """Describes SD 1.5, SD 2 and SDXL. SDXL concatenates its two CLIPs along channels."""
+    """Supports SD 1.5, SD 2 and SDXL. SDXL concatenates its two CLIPs along channels."""
 
     denoiser = "UNet2DConditionModel"
     text = ((Stream(), _SecondClip("tokenizer_2", "text_encoder_2", "prompt_2")),)
@@ -69,7 +69,7 @@ class StableDiffusion(UNet):
 
 
 class StableDiffusion3(Family):
-    """Describes SD3 and SD3.5, whose tokens are the picture's, then two CLIPs', then T5's."""
+    """Supports SD3 and SD3.5, whose tokens are the picture's, then two CLIPs', then T5's."""
 
     denoiser = "SD3Transformer2DModel"
     text = ((Stream(), SECOND_STREAM), (Stream("tokenizer_3", "text_encoder_3", "prompt_3"),))
@@ -86,7 +86,7 @@ class StableDiffusion3(Family):
 
 
 class UnconditionalUNet(UNet):
-    """Describes UNets that read no text, as in the DDPM and DDIM pipelines."""
+    """Supports UNets that read no text, as in the DDPM and DDIM pipelines."""
 
     denoiser = "UNet2DModel"
     text = ()
@@ -114,7 +114,7 @@ class _PixArtStream(Stream):
 
 
 class PixArt(SelfThenCross):
-    """Describes PixArt-α and PixArt-Σ."""
+    """Supports PixArt-α and PixArt-Σ."""
 
     denoiser = "PixArtTransformer2DModel"
     text = ((_PixArtStream(),),)
@@ -186,7 +186,7 @@ class QwenImage(Packed, TwoCallGuidance):
 
 
 class QwenImage21(PictureLast, TwoCallGuidance):
-    """Describes Qwen-Image 2.1. Its text, reference images included, attends causally and once."""
+    """Supports Qwen-Image 2.1. Its text, reference images included, attends causally and once."""
 
     denoiser = "QwenImage21Transformer2DModel"
     text = ((TracedStream(),),)
@@ -305,7 +305,7 @@ class ZImage(Family):
 
 
 class Lumina2(TwoCallGuidance):
-    """Describes Lumina 2, whose token sequence is the words, then the picture, then padding."""
+    """Supports Lumina 2, whose token sequence is the words, then the picture, then padding."""
 
     denoiser = "Lumina2Transformer2DModel"
     text = ((TracedStream(),),)
@@ -338,7 +338,7 @@ class Lumina2(TwoCallGuidance):
 
 
 class HiDream(Family):
-    """Describes HiDream, which has each word three times: from T5 and from two Llama layers."""
+    """Supports HiDream, which has each word three times: from T5 and from two Llama layers."""
 
     denoiser = "HiDreamImageTransformer2DModel"
     text = ((_HIDREAM_T5,), (_HIDREAM_LLAMA,), (_HIDREAM_LLAMA,))

@@ -46,7 +46,7 @@ class _WanStream(Stream):
 
 
 class Wan(SelfThenCross, TwoCallGuidance):
-    """Describes Wan 2.1 and 2.2, both text-to-video and image-to-video."""
+    """Supports Wan 2.1 and 2.2, both text-to-video and image-to-video."""
 
     denoiser = "WanTransformer3DModel"
     text = ((_WanStream(),),)
@@ -77,7 +77,7 @@ class Wan(SelfThenCross, TwoCallGuidance):
 
 
 class WanVACE(Wan):
-    """Describes Wan VACE, whose control blocks run first, on the video's own token grid."""
+    """Supports Wan VACE, whose control blocks run first, on the video's own token grid."""
 
     denoiser = "WanVACETransformer3DModel"
     shared_inputs = ("control_hidden_states_scale",)
@@ -94,7 +94,7 @@ class WanVACE(Wan):
 
 
 class WanAnimate(Wan):
-    """Describes Wan Animate, whose first frame is the character. Long clips run in segments."""
+    """Supports Wan Animate, whose first frame is the character. Long clips run in segments."""
 
     denoiser = "WanAnimateTransformer3DModel"
 
@@ -150,7 +150,7 @@ class _HunyuanStream(CroppedStream):
 
 
 class HunyuanVideo(TwoCallGuidance):
-    """Describes HunyuanVideo. Only Llama's tokens reach attention; CLIP gives a pooled vector."""
+    """Supports HunyuanVideo. Only Llama's tokens reach attention; CLIP gives a pooled vector."""
 
     denoiser = "HunyuanVideoTransformer3DModel"
     text: ClassVar[tuple[tuple[Stream, ...], ...]] = ((_HunyuanStream(),),)
@@ -176,7 +176,7 @@ class HunyuanVideo(TwoCallGuidance):
 
 
 class HunyuanVideo15(HunyuanVideo):
-    """Describes HunyuanVideo 1.5, whose tokens are video, picture, ByT5, Qwen, then padding."""
+    """Supports HunyuanVideo 1.5, whose tokens are video, picture, ByT5, Qwen, then padding."""
 
     denoiser = "HunyuanVideo15Transformer3DModel"
     text = ((TracedStream(),),)
@@ -200,7 +200,7 @@ class HunyuanVideo15(HunyuanVideo):
 
 
 class LTXVideo(SelfThenCross):
-    """Describes LTX-Video, which was trained at many sizes and so has no one training size."""
+    """Supports LTX-Video, which was trained at many sizes and so has no one training size."""
 
     denoiser = "LTXVideoTransformer3DModel"
     fps = 25
@@ -244,7 +244,7 @@ class _LTX2Stream(Stream):
 
 
 class LTX2(LTXVideo):
-    """Describes LTX-2. Only the video's attention is edited, and not the sound's."""
+    """Supports LTX-2. Only the video's attention is edited, and not the sound's."""
 
     denoiser = "LTX2VideoTransformer3DModel"
     text = ((_LTX2Stream(),),)
@@ -278,7 +278,7 @@ class LTX2(LTXVideo):
 
 
 class MiniMaxH3(PictureLast):
-    """Describes MiniMax H3, whose one sequence is text, references, sound, and then video."""
+    """Supports MiniMax H3, whose one sequence is text, references, sound, and then video."""
 
     denoiser = "MiniMaxH3Transformer3DModel"
     text = ((TracedStream(),),)

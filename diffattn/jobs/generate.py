@@ -29,7 +29,7 @@ from diffattn.loading.pipeline_interface import PipelineInterface, interface_of
 from diffattn.loading.sources import DEMOS
 from diffattn.prompts import chunking
 from diffattn.protocols import Pipeline
-from diffattn.recipe import inputs, stored
+from diffattn.recipe import input_files, stored
 from diffattn.recipe.emphasis import stack_of, texts_of, without_markup
 from diffattn.recipe.model import Recipe
 
@@ -132,7 +132,7 @@ def _run(
 ) -> list[Result]:
     pipe, first = interface.pipe, recipes[0]
     arguments = arguments_of(interface, recipes, pictures.pictures_of(first))
-    digests = inputs.digests(stored.paths_of(first))  # now, since a file may change later
+    digests = input_files.digests(stored.paths_of(first))  # now, since a file may change later
     arguments |= pictures.cropped_guides(first, arguments, interface.control_argument)
     if first.loras:
         adapters.set_lora_scales(pipe, first.loras)

@@ -17,8 +17,8 @@ from diffattn.jobs.pictures import pictures_of
 from diffattn.loading import adapters, components, devices, guiders, overrides, pipelines
 from diffattn.loading.modular import ModularSpec
 from diffattn.loading.pipeline_interface import PipelineInterface, interface_of
+from diffattn.loading.pipeline_spec import PipelineSpec
 from diffattn.loading.sources import load_errors
-from diffattn.loading.spec import PipelineSpec
 from diffattn.protocols import Denoiser, Pipeline
 from diffattn.recipe import diffusers_features
 from diffattn.recipe.emphasis import stack_of

@@ -11,8 +11,8 @@ from safetensors.torch import load_file
 from diffattn.errors import ModelError, SettingError, error_field, suggest
 from diffattn.extend.settings import changed
 from diffattn.families import denoisers_of
+from diffattn.loading.pipeline_spec import BUILD_LOCK, PipelineSpec
 from diffattn.loading.sources import load_errors, locate, read_header
-from diffattn.loading.spec import BUILD_LOCK, PipelineSpec
 from diffattn.processors.layout.lora_tags import Tag, adapter_for, lora_layers, sources_in
 from diffattn.processors.layout.regional_prompts import RegionalPrompts
 from diffattn.protocols import Pipeline

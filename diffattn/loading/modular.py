@@ -16,8 +16,8 @@ import transformers
 
 from diffattn import compat
 from diffattn.loading.components import Component, quiet_diffusers, stock_class
+from diffattn.loading.pipeline_spec import Dtypes, PipelineSpec
 from diffattn.loading.sources import PICKLES, WEIGHTS, Source
-from diffattn.loading.spec import Dtypes, PipelineSpec
 
 INDEX, BLOCKS = "modular_model_index.json", "modular_config.json"
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")

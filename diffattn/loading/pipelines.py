@@ -19,8 +19,8 @@ from diffattn.loading import devices
 from diffattn.loading.components import Component, stock_class
 from diffattn.loading.modular import ModularSpec
 from diffattn.loading.pipeline_interface import interface_of
+from diffattn.loading.pipeline_spec import BUILD_LOCK, NO_PART, PipelineSpec
 from diffattn.loading.sources import Source, load_errors, locate, read_header
-from diffattn.loading.spec import BUILD_LOCK, NO_PART, PipelineSpec
 from diffattn.protocols import Pipeline
 from diffattn.recipe.diffusers_features import dtype_name
 

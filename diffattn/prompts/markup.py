@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from diffattn.errors import PromptError
-from diffattn.prompts.screening import USE_A1111, Grammar, screened, unsupported
+from diffattn.prompts.markup_checks import USE_A1111, Grammar, screened, unsupported
 from diffattn.prompts.words import LETTER, MAX_WEIGHT, Marked, Span
 
 _ESCAPED, _OTHER = r"\\(?P<escaped>[()])", r"(?P<text>.)"

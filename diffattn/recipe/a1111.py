@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from PIL import ExifTags, Image
 
 from diffattn.errors import SettingError
-from diffattn.prompts.screening import escaped
+from diffattn.prompts.markup_checks import escaped
 from diffattn.recipe import limits
 from diffattn.recipe.model import Recipe
 

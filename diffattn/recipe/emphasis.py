@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from diffattn.errors import error_field
 from diffattn.extend import Processor
 from diffattn.prompts import markup
-from diffattn.prompts.screening import SIGN, Grammar
+from diffattn.prompts.markup_checks import SIGN, Grammar
 from diffattn.recipe.model import Recipe
 
 if TYPE_CHECKING:

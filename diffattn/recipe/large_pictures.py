@@ -10,7 +10,7 @@ from typing import Any
 
 from diffattn.errors import SettingError
 from diffattn.images.pictures import INLINE
-from diffattn.recipe import inputs, limits
+from diffattn.recipe import input_files, limits
 
 RECIPE_BYTES = 32 * 2**20  # bytes of a recipe. Other programs refuse a PNG with twice as much text
 MOST_BYTES = 2**30  # of all such files of one recipe
@@ -75,7 +75,7 @@ def restored(settings: Any, path: Path) -> Any:
             _check(held := held + (len(text) - len(INLINE)) * 3 // 4)
         return text
 
-    return inputs.replaced(settings, inline_again)
+    return input_files.replaced(settings, inline_again)
 
 
 def _name(data: bytes) -> str:

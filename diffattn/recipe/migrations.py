@@ -21,7 +21,7 @@ from diffattn.errors import PromptError, SettingError
 from diffattn.images import reading
 from diffattn.images.pictures import has_shape, is_distorted, read_mask, read_picture
 from diffattn.prompts import markup
-from diffattn.prompts.screening import Grammar, escaped
+from diffattn.prompts.markup_checks import Grammar, escaped
 
 VERSION = 2
 Document = dict[str, Any]

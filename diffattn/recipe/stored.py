@@ -18,7 +18,7 @@ from PIL import Image
 from diffattn.errors import SettingError
 from diffattn.images import reading
 from diffattn.images.pictures import inline, is_inline, read_mask, read_picture, read_rgba
-from diffattn.recipe import inputs, plugins
+from diffattn.recipe import input_files, plugins
 from diffattn.recipe.model import Recipe
 
 OUTPUT = "output"  # the key, beside the settings, for what an output knows of its own files
@@ -28,13 +28,16 @@ _PICTURES_SEARCHED = 1000
 
 def paths_of(recipe: Recipe) -> list[str]:
     """List the local files and folders that decide the recipe's result, plugins included."""
-    return [*inputs.paths_in(recipe.model_dump(mode="json")), *plugins.sources_of(recipe.methods)]
+    return [
+        *input_files.paths_in(recipe.model_dump(mode="json")),
+        *plugins.sources_of(recipe.methods),
+    ]
 
 
 def files_read(recipe: Recipe) -> list[Path]:
     """List every local file that the recipe was made from or that running it reads."""
     masks = _mask_files([dict(each) for each in recipe.methods])
-    return [file for path in (*paths_of(recipe), *masks) for file in inputs.files_at(path)]
+    return [file for path in (*paths_of(recipe), *masks) for file in input_files.files_at(path)]
 
 
 def _mask_files(value: Any) -> Iterator[str]:
@@ -54,9 +57,9 @@ def shareable(settings: dict[str, Any], digests: Mapping[str, str]) -> dict[str,
     Paths are cut to file names, and the `digests` of those files are added. Embedded pictures lose
     what their user masked or erased.
     """
-    names = inputs.bare_names([*digests, *inputs.paths_in(settings)])
+    names = input_files.bare_names([*digests, *input_files.paths_in(settings)])
     named = {names[path]: digest for path, digest in digests.items()}
-    settings = inputs.replaced(settings, lambda text, _: names.get(text, text))
+    settings = input_files.replaced(settings, lambda text, _: names.get(text, text))
     terms = reading.ReadOptions(
         **{x: settings[x] for x in reading.ReadOptions._fields if x in settings}
     )
@@ -127,7 +130,7 @@ def with_paths(settings: dict[str, Any], output: Path) -> dict[str, Any]:
     match settings.pop(OUTPUT, None):
         case {"inputs": dict(named)}:
             paths = {name: _found(str(name), str(x), output) for name, x in named.items()}
-            return inputs.replaced(settings, lambda text, _: paths.get(text, text))
+            return input_files.replaced(settings, lambda text, _: paths.get(text, text))
     return settings
 
 
@@ -137,14 +140,14 @@ def _found(name: str, digest: str, output: Path) -> str:
     If none matches, warn, and return a changed file of that name or else `name` itself.
     """
     size, by_pixels, _ = digest.partition(":")
-    places = inputs.candidates(name, digest, output.parent)
+    places = input_files.candidates(name, digest, output.parent)
     if name.endswith(".py"):  # only the user loads a plugin
         places = (Path(x) for x in plugins.sources_of() if Path(x).name == Path(name).name)
     others = _pictures_of_size(size, output.parent) if by_pixels else ()
     first = None
     for place in itertools.chain(places, others):
         with contextlib.suppress(SettingError), reading.using_options(quiet=True):
-            if (pixel_digest if by_pixels else inputs.digest_of)(place) == digest:
+            if (pixel_digest if by_pixels else input_files.digest_of)(place) == digest:
                 return str(place)
         first = first or (place if place.name == Path(name).name else None)
     if first:

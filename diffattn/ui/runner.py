@@ -20,13 +20,13 @@ from diffattn.jobs.compare import acting_in, plain_of, timed_run
 from diffattn.jobs.outputs.result import Result
 from diffattn.loading import devices, sources
 from diffattn.loading.pipeline_interface import interface_of
-from diffattn.loading.spec import NO_PART
+from diffattn.loading.pipeline_spec import NO_PART
 from diffattn.processors.analysis.maps import Maps
 from diffattn.processors.analysis.observer import Observer
 from diffattn.processors.words.emphasis import Emphasis
 from diffattn.prompts.words import Word
 from diffattn.protocols import Pipeline
-from diffattn.recipe import inputs, registry, stored
+from diffattn.recipe import input_files, registry, stored
 from diffattn.recipe.emphasis import prompts_of, texts_of, unweighted, without_markup
 from diffattn.recipe.model import OPTIONS, Recipe
 from diffattn.ui.sparse_pattern import PatternRecorder
@@ -129,7 +129,9 @@ class Runner:
 
         A local path is shown without its folders.
         """
-        self._names = inputs.bare_names([*self._names, *inputs.paths_in({"model": [*sources]})])
+        self._names = input_files.bare_names(
+            [*self._names, *input_files.paths_in({"model": [*sources]})]
+        )
         return [self._names.get(each, each) for each in sources]
 
     def with_paths(self, recipe: Recipe) -> Recipe:
@@ -138,7 +140,7 @@ class Runner:
 
     def without_folders(self, text: str) -> str:
         """Rewrite a message for a visitor, so that it shows no path of a file on offer."""
-        return inputs.without_folders(text, self._names)
+        return input_files.without_folders(text, self._names)
 
     def _check_access(self, request: Request) -> None:
         """Refuse whatever would make the server read something that it was not given."""
@@ -170,7 +172,7 @@ class Runner:
             self._loaded.clear()
             devices.free_memory()
             self._loaded[key] = preparing.load_for(checked, *self._machine)
-            inputs.digests(stored.paths_of(recipe))  # so that no run's time includes that
+            input_files.digests(stored.paths_of(recipe))  # so that no run's time includes that
             if base := preparing.base_of(self._loaded[key]):  # the outputs name it
                 self.offers["base"] = [*dict.fromkeys(self.offers["base"] + self._offer([base]))]
         return self._loaded[key]
@@ -191,7 +193,7 @@ class Runner:
 def _renamed(recipe: Recipe, names: Mapping[str, str]) -> Recipe:
     """Return the recipe with its models, adapters and components renamed as `names` maps them."""
     keys = {key for key, _, name in _sources_in(recipe) if name in names}
-    changes = inputs.replaced(
+    changes = input_files.replaced(
         recipe.model_dump(mode="json", include=keys), lambda x, _: names.get(x, x)
     )
     if recipe.workflow:

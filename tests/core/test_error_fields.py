@@ -47,8 +47,8 @@ def test_a_bad_setting_is_named(build, field):
 @pytest.mark.parametrize(
     ("processor", "arguments", "field"),
     [
-        (Reweight({"moon": 2}), {}, "Reweight"),
-        (Reweight({"cow": 2}, layers="nowhere"), {}, "Reweight"),
+        (Reweight({"moon": 2}), {}, "Reweight.weights"),
+        (Reweight({"cow": 2}, layers="nowhere"), {}, "Reweight.layers"),
         (Delta(), {}, "Delta"),
         (InEdits(), {}, "InEdits"),
         (InOutput(), {}, "InOutput"),

@@ -6,7 +6,7 @@ import re
 import pytest
 
 from diffattn import DiffAttnError
-from diffattn.prompts import markup, screening
+from diffattn.prompts import markup, markup_checks
 
 GRAMMARS = ("explicit", "a1111", "compel")
 parse_explicit, parse_a1111, parse_compel = (
@@ -207,7 +207,7 @@ def test_other_tools_markup_is_refused_by_name(prompt, grammar):
 
 @pytest.mark.parametrize("prompt", [*FOREIGN, "(red:1,5)", "red:1.4", "((cat))", "Disney+"])
 def test_a_backslash_makes_markup_text(prompt):
-    assert parsed(parse_explicit, screening.escaped(prompt, "explicit")) == (prompt, [])
+    assert parsed(parse_explicit, markup_checks.escaped(prompt, "explicit")) == (prompt, [])
 
 
 def test_both_ends_of_a_bracket_may_be_escaped():

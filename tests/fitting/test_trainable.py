@@ -47,7 +47,8 @@ def test_a_method_learns_with_the_model_and_its_file_gives_the_same_output(model
 
     own.write(tmp_path / "file")
     stored = changed(method, checkpoint=tmp_path / "file")
-    with attach(model, stored):
+    with attach(model, stored) as attached:
+        attached.set_step(5, 10)
         assert torch.equal(predict(model), trained)
     torch.testing.assert_close(trainable(model, stored).state_dict(), own.state_dict())
 
@@ -57,7 +58,8 @@ def test_the_parameters_get_the_same_gradients_however_the_model_runs(model, how
     own = trainable(model, SLA(density=1, **FORCED))  # so that rounding cannot choose other blocks
 
     def gradients():
-        with attach(model, own.method):
+        with attach(model, own.method) as attached:
+            attached.set_step(5, 10)
             with torch.autocast("cpu", enabled=how == "autocast" and bool(found)):
                 loss = predict(model).float().square().sum()
             return torch.cat([x.flatten() for x in torch.autograd.grad(loss, [*own.parameters()])])

@@ -21,7 +21,7 @@ from diffattn.errors import SettingError
 from diffattn.images.pictures import is_inline, read_rgba
 from diffattn.jobs import preparing
 from diffattn.loading.sources import DEMOS
-from diffattn.recipe import formats, inputs
+from diffattn.recipe import formats, input_files
 from tests.command import command, forked, forks, in_a_fork, largest_difference  # noqa: F401
 from tests.jobs.batches import batch_command, lines, made  # noqa: F401
 from tests.jobs.fake_pipeline import fake_pipeline  # noqa: F401
@@ -120,7 +120,7 @@ def test_a_replay_finds_its_files_on_another_machine_and_says_which_changed(
     diffattn, alices_job, monkeypatch, tmp_path
 ):
     diffattn("generate", "a red circle", *alices_job, "--out", "a.png")
-    monkeypatch.setattr(inputs, "CACHE", tmp_path / "another cache")
+    monkeypatch.setattr(input_files, "CACHE", tmp_path / "another cache")
     Path("alice").rename("bob")
     with warnings.catch_warnings(action="error", category=UserWarning):
         recipe = Recipe.read("a.png")
@@ -357,7 +357,7 @@ def test_what_an_output_says_of_its_files_cannot_reach_other_files(pipe):
     result = QUICK.run(pipe=pipe)
     Path("out").mkdir()
     Path("mine.txt").write_text("mine")
-    companions = {"/../../mine.txt": inputs.files.digest(Path("mine.txt"))}
+    companions = {"/../../mine.txt": input_files.files.digest(Path("mine.txt"))}
     result.write_main(Path("out/a.png"), {"companions": companions})
     assert json.dumps(companions) in Image.open("out/a.png").info["diffattn"]
     result.save("out/a.png")

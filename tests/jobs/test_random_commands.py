@@ -16,7 +16,7 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from diffattn.recipe import inputs
+from diffattn.recipe import input_files
 from tests.command import forked, forks
 from tests.jobs.fake_pipeline import fake_pipeline  # noqa: F401
 
@@ -79,7 +79,7 @@ class User:
     def edit_input(self):
         self.shade = self.rng.randrange(3)
         self.write("in.png", self.shade)
-        self.shades[inputs.digest_of("out/in.png")] = self.shade
+        self.shades[input_files.digest_of("out/in.png")] = self.shade
 
     def write(self, name, shade):
         Image.new("RGB", (8, 8), (shade, 0, 0)).save(path := Path("out", name))

@@ -11,7 +11,7 @@ from PIL import Image
 from diffattn import Recipe
 from diffattn.jobs import preparing
 from diffattn.loading.sources import DEMOS
-from diffattn.recipe import inputs, stored
+from diffattn.recipe import input_files, stored
 from tests.command import command, largest_difference  # noqa: F401
 from tests.jobs.batches import batch_command, lines, made  # noqa: F401
 from tests.jobs.fake_pipeline import fake_pipeline  # noqa: F401
@@ -49,7 +49,7 @@ def test_only_the_rows_whose_picture_changed_are_made_again(batch):
 
 
 def inputs_of(**settings):
-    return inputs.digests(stored.paths_of(Recipe(**settings)))
+    return input_files.digests(stored.paths_of(Recipe(**settings)))
 
 
 @pytest.mark.parametrize(
@@ -81,7 +81,7 @@ def test_a_jobs_inputs_cover_every_file_that_it_names(diffattn, settings, file):
 def test_a_large_file_is_read_once_until_it_is_touched(diffattn, monkeypatch):
     reads, read = [], hashlib.file_digest
     monkeypatch.setattr(hashlib, "file_digest", lambda *x: reads.append(x) or read(*x))
-    Path("l.safetensors").write_bytes(bytes(inputs.CACHED_BYTES))
+    Path("l.safetensors").write_bytes(bytes(input_files.CACHED_BYTES))
     before = inputs_of(loras="l.safetensors")
     assert (inputs_of(loras="l.safetensors"), len(reads)) == (before, 1)
     shutil.copy2("l.safetensors", "copy")

@@ -275,7 +275,7 @@ class Generation(Receiver):
         return ulysses.scatter(self._attend(layer, ulysses.whole()))
 
     def _attend(self, layer: Layer, given: AttentionInputs) -> Tensor:
-        """Find the call's layout, collect the processors' edits, execute them and log the call."""
+        """Compute one attention call with the edits of all active processors, and return it."""
         stopwatch, given = Stopwatch(given.q.device), replace(given, checked=self._checked[layer])
         if self._probed:
             layout = probed_layout(layer, given, self.geometry, self._probed)

@@ -16,7 +16,7 @@ from diffattn.jobs.batch.jobs import Job, Setup
 from diffattn.jobs.outputs import manifest, naming, saving
 from diffattn.jobs.outputs.manifest import Line
 from diffattn.jobs.outputs.result import Result
-from diffattn.recipe import inputs, migrations, stored
+from diffattn.recipe import input_files, migrations, stored
 from diffattn.recipe.formats import PICTURE_SUFFIXES, VIDEO_SUFFIXES, sidecar
 
 FAILURES, SHEET = "failures.jsonl", "contact-sheet.html"
@@ -36,7 +36,7 @@ class Folder:
         if job.setup not in self._by_setup:
             paths = stored.paths_of(job.setup.recipe)
             for path in (each for each in paths if each not in self._digests):
-                self._digests[path] = inputs.digests([path]).get(path)
+                self._digests[path] = input_files.digests([path]).get(path)
             self._by_setup[job.setup] = {x: found for x in paths if (found := self._digests[x])}
         return self._by_setup[job.setup]
 
@@ -78,7 +78,7 @@ class Folder:
         if changed := [x for x in digests if digests[x] != result.inputs.get(x)]:
             raise SettingError(f"{changed[0]} was changed while the batch ran. Run it again.")
         suffix = self.suffix(job, result.is_video)
-        hashed = f"{stem}-{inputs.short_digest([job.name, [*digests.values()], suffix])[:8]}"
+        hashed = f"{stem}-{input_files.short_digest([job.name, [*digests.values()], suffix])[:8]}"
         stems = itertools.chain([] if is_name_taken else [stem], naming.numbered(hashed))
         with saving.staged(result, self.path, suffix, job=job.name) as output:
             path, *_ = output.commit_as_new(stems)
@@ -87,11 +87,11 @@ class Folder:
         self.outputs[job.name] = path.name
 
     def record_failure(self, job: Job, reason: str) -> None:
-        names = inputs.bare_names(stored.paths_of(job.setup.recipe))
+        names = input_files.bare_names(stored.paths_of(job.setup.recipe))
         failure = {"version": migrations.VERSION, "place": job.place, "prompt": job.prompt}
         failure |= {"seed": job.seed, "metadata": job.metadata}
         manifest.append(
-            self.path / FAILURES, failure | {"error": inputs.without_folders(reason, names)}
+            self.path / FAILURES, failure | {"error": input_files.without_folders(reason, names)}
         )
 
     def failures(self) -> list[Line]:

@@ -13,7 +13,7 @@ from diffattn.jobs.batch.jobs import Job
 from diffattn.jobs.batch.output_folder import FAILURES, Folder, line_for, stamped
 from diffattn.jobs.outputs import manifest
 from diffattn.jobs.outputs.manifest import Line
-from diffattn.recipe import formats, inputs, migrations, stored
+from diffattn.recipe import formats, input_files, migrations, stored
 from diffattn.recipe.formats import PICTURE_SUFFIXES, VIDEO_SUFFIXES
 
 
@@ -70,7 +70,7 @@ class _Scan:
 
     def state_of(self, job: Job) -> State:
         digests, stem = self._folder.digests(job), self._folder.stem(job)
-        names, outdated = inputs.bare_names(digests), {}
+        names, outdated = input_files.bare_names(digests), {}
         for line in self._lines_of(job, names):
             file = Path(line["file"])
             # An input that is gone has no digest, and has not made its output stale.
@@ -95,7 +95,7 @@ class _Scan:
         )
         if unclaimed := self._unclaimed.get((job.prompt, job.seed)):
             digests = self._folder.digests(job)
-            known = {names[x]: (digest, inputs.files_at(x)) for x, digest in digests.items()}
+            known = {names[x]: (digest, input_files.files_at(x)) for x, digest in digests.items()}
             if line := migrations.claim(
                 job.recipe, job.filename, known, unclaimed, self._folder.path
             ):
