@@ -67,6 +67,7 @@ ONLY_PARSED = re.compile(r"^ui|--model (?!demo:)|--recipe|video-large")
 @forks  # so that a plugin's methods stay out of other tests
 @pytest.mark.parametrize("words", COMMANDS, ids=" ".join)
 def test_command_example(words, monkeypatch, tmp_path):
+    monkeypatch.setattr("secrets.randbelow", lambda _: 0)  # the seed of a job that names none
     monkeypatch.chdir(tmp_path)
     for folder in ("assets/examples", "examples"):
         shutil.copytree(ROOT / folder, folder)
