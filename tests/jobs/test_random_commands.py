@@ -17,7 +17,7 @@ import pytest
 from PIL import Image
 
 from diffattn.recipe import input_files
-from tests.command import forked, forks
+from tests.command import forked, forks, status_of
 from tests.jobs.fake_pipeline import fake_pipeline  # noqa: F401
 
 PLUGIN = """
@@ -217,6 +217,9 @@ def test_no_file_of_the_users_changes_and_each_line_lists_its_own_files(
     tmp_path, monkeypatch, fake, seed
 ):
     monkeypatch.chdir(tmp_path)
+    Path("first.txt").write_text("a")
+    for command in (["list"], ["batch", "first.txt", "--out", "first"]):
+        assert status_of(*command) == 0  # so that no fork has to import anything
     user = User(seed)
     for action in user.rng.choices(ACTIONS, k=40):
         getattr(user, action)()
