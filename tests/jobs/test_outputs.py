@@ -280,6 +280,13 @@ def test_another_commands_file_does_not_count_as_made(diffattn, batch, fake):
     assert "Made 1." in batch()
 
 
+def test_a_users_notes_beside_a_picture_are_no_part_of_it(batch, fake):
+    Path("out").mkdir()
+    Path("out/hero.png.json").write_text("{}")
+    batch(rows="prompt,filename\na,hero")
+    assert [*lines()[0]["files"]] == ["hero.png"]
+
+
 def test_the_format_counts(batch, fake):
     batch(rows="prompt\na")
     assert "Made 1." in batch("--format", "jpg")

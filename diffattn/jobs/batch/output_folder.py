@@ -110,9 +110,11 @@ def line_for(path: Path, record: dict[str, Any]) -> Line | None:
     recipe = dict(record)
     about = recipe.pop(stored.OUTPUT)
     expected = {path.stem + ending: digest for ending, digest in about["companions"].items()}
-    has_sidecar = path.suffix in VIDEO_SUFFIXES or sidecar(path).exists()
-    stamps = stamped(path.parent, [path.name, *expected, *[sidecar(path).name] * has_sidecar])
-    expected |= {path.name: about["digest"]} if "digest" in about else {}
+    names = [path.name, *expected]
+    if "digest" in about:  # which only a sidecar holds
+        names.append(sidecar(path).name)
+        expected[path.name] = about["digest"]
+    stamps = stamped(path.parent, names)
     if not stamps or any(stamps[name]["sha256"] != digest for name, digest in expected.items()):
         return None
     return {

@@ -36,22 +36,25 @@ class Sound(NamedTuple):
 
 def write(
     frames: Sequence[Image.Image], record: dict[str, Any], path: Path, sound: Sound | None = None
-) -> None:
-    """Write the frames in the format of the path's suffix, with `record` inside or in a sidecar."""
+) -> dict[str, Any]:
+    """Write the frames in the format of the path's suffix, and return `record` as it was stored.
+
+    It lies inside the file, or in a sidecar that also has the file's digest.
+    """
     suffix = path.suffix.lower()
     if suffix == ".png":
         (info := PngImagePlugin.PngInfo()).add_text(
             PNG_KEY, fitted(json.dumps(record), path.parent)
         )
         frames[0].save(path, "PNG", pnginfo=info)
-        return
+        return record
     if kind := PICTURE_FORMATS.get(suffix):
         exif, text = Image.Exif(), json.dumps(record)
         if fits := len(text) <= JPEG_TEXT or kind == "WEBP":
             exif[EXIF_KEY] = fitted(text, path.parent)
         frames[0].save(path, kind, exif=exif, quality=95, subsampling=0)
         if fits:
-            return
+            return record
     elif suffix == ".gif":
         if sound:
             warnings.warn("A .gif is silent. To keep the sound, save an .mp4.", stacklevel=2)
@@ -60,6 +63,7 @@ def write(
         _write_mp4(frames, record["fps"], path, sound)
     record = record | {OUTPUT: record[OUTPUT] | {"digest": files.digest(path)}}
     sidecar(path).write_text(fitted(json.dumps(record, indent=2), path.parent) + "\n")
+    return record
 
 
 def write_gif(frames: Sequence[Image.Image], fps: int, path: Path) -> None:

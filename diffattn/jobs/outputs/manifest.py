@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from pathlib import Path
 from typing import Any
 
@@ -26,9 +26,8 @@ def read(folder: Path) -> list[Line]:
                 continue
             line = None
         try:
-            if not (isinstance(line, dict) and line.get("version") and migrations.version_of(line)):
-                raise SettingError("Move the file.")
-            if not line.keys() >= {"file", "prompt", "seed", "recipe"}:
+            is_ours = isinstance(line, dict) and line.get("version") and migrations.version_of(line)
+            if not (is_ours and line.keys() >= {"file", "prompt", "seed", "recipe"}):
                 raise SettingError("Move the file.")
         except SettingError as error:
             raise SettingError(
@@ -52,15 +51,13 @@ def append(path: Path, line: Line) -> None:
         file.write(as_text(line).encode())
 
 
-def forget(replaced: Iterable[Path]) -> None:
-    """Remove the manifest's lines that list any of these files, which were just replaced."""
-    names = {each.name: each.parent for each in replaced}
-    for folder in {*names.values()}:
-        with contextlib.suppress(SettingError):  # it is not a manifest of ours
-            lines = read(folder)
-            kept = [x for x in lines if names.keys().isdisjoint([x["file"], *x.get("files", ())])]
-            if len(kept) < len(lines):
-                write(folder, kept)
+def forget(folder: Path, replaced: Set[str]) -> None:
+    """Remove the manifest's lines that list any of these file names, which were just replaced."""
+    with contextlib.suppress(SettingError):  # it is not a manifest of ours
+        lines = read(folder) if replaced else []
+        kept = [x for x in lines if replaced.isdisjoint([x["file"], *x.get("files", ())])]
+        if len(kept) < len(lines):
+            write(folder, kept)
 
 
 def as_text(line: Line) -> str:

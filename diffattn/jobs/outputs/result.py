@@ -109,8 +109,7 @@ class Result:
         `about` holds further facts about the output, which are stored with the recipe.
         """
         record = self._shareable | {stored.OUTPUT: {**self._shareable[stored.OUTPUT], **about}}
-        encoding.write(self.frames, record, path, self.sound)
-        return record
+        return encoding.write(self.frames, record, path, self.sound)
 
     def write_companions(self, main: Path) -> dict[str, Any]:
         """Write the attention maps, later scenes and extra pictures beside the file `main`.

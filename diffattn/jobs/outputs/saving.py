@@ -155,9 +155,9 @@ class StagedOutput:
                         stacklevel=2,
                     )
                 moves |= group
-            replaced = [each for each in (path, *old) if each.exists()]
+            replaced = {each.name for each in (path, *old) if each.exists()}
             saved = self._commit(path, moves, further, old)
-            manifest.forget(replaced)
+            manifest.forget(path.parent, replaced)
             return saved
 
     def _commit(
