@@ -60,7 +60,7 @@ def _against_dense(
     objects: int = 1,
 ) -> None:
     import diffattn
-    from benchmarks.effects.trials import FIRST_SEEDS
+    from benchmarks.verdicts.trials import FIRST_SEEDS
     from diffattn.loading.overrides import switched
     from training import judge
     from training.scenes import COLOURS, DIRECTIONS, LARGE_VIDEOS, SHAPES, Item, describe

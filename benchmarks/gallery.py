@@ -14,8 +14,7 @@ import torch
 from PIL import Image, ImageChops
 
 import diffattn
-from benchmarks.effects import truth
-from benchmarks.methods import generations
+from benchmarks.verdicts import truth
 from diffattn import Recipe
 from diffattn.images.heat import as_image
 from diffattn.images.sheet import sheet, side_by_side
@@ -30,6 +29,7 @@ SEEDS, HEIGHT = range(3), 96
 TWO, THREE = "a red circle and a blue square", "red square yellow circle blue cross"
 ITEMS = Item("red", "circle"), Item("blue", "square")
 SUBJECTS = "red square,yellow circle,blue cross"
+INTERLEAVE = "highresolution:method=interleave,until=1,entropy=true"  # what demo:dit needs
 SCENES = "and a red square,and a blue cross"
 
 
@@ -67,10 +67,10 @@ def recipes() -> dict[str, Recipe]:
     )
     return {
         "reweight": job(TWO, "reweight:red circle=3"),
-        "deleak": job(THREE, f"deleak:{SUBJECTS}"),
+        "deleak": job(THREE, f"deleak:{SUBJECTS},preset=compact"),
         "entropyscale": job(TWO, "entropyscale", size=96),
-        "highresolution": job(TWO, "highresolution", size=96),
-        "secondpass": job(TWO, workflow="secondpass"),
+        "highresolution": job(TWO, INTERLEAVE, size=96),
+        "secondpass": job(TWO, INTERLEAVE, workflow="secondpass"),
         "headscale": job(TWO, "headscale:strength=0,heads=0"),
         "regions": job(TWO, "regions:red circle=[0,0,0.5,1],blue square=[0.5,0,1,1]"),
         "regionalprompts": job(
@@ -105,7 +105,7 @@ def recipes() -> dict[str, Recipe]:
             mask=box(0, 0, 48, 24, size=(48, 24)),
             size="48x24",
         ),
-        "story": job("a circle", workflow=f"story:{SCENES}"),
+        "story": job("a circle", workflow=f"story:{SCENES}", model="demo:unet"),
         "cast": job("a circle", workflow=f"cast:circle,scenes=[{SCENES}]"),
         "irdiffusion": job("a circle", diffattn.Regions(reference.regions), reference),
         "maps": job(TWO, "maps:red circle"),
@@ -145,23 +145,12 @@ def of_recipe(recipe: Recipe) -> Image.Image:
     return sheet(rows, zoom=max(1, HEIGHT // max(48, cells[0][1].height)))
 
 
-def of_sparse_methods() -> Image.Image:
-    clips, cells = generations.Clips("report", 0, 1), []
-    for name in ("dense", *generations.STACKS):
-        if "untrained" not in name:
-            stack = [] if name == "dense" else generations.fitted(name)
-            frames = clips(stack).view(-1, 3, 32, 32)
-            cells.append((name, as_image(torch.cat([frames[0], frames[-1]], 2).movedim(0, -1))))
-    return sheet([cells[n : n + 5] for n in range(0, len(cells), 5)], zoom=3)
-
-
 def main(names: list[str]) -> None:
     pipelines.hide_loading_bars()
-    jobs = {name: functools.partial(of_recipe, each) for name, each in recipes().items()}
-    jobs["sparse"] = functools.partial(of_sparse_methods)
+    jobs = recipes()
     FOLDER.mkdir(parents=True, exist_ok=True)
     for name in names or jobs:
-        jobs[name]().save(FOLDER / f"{name}.png", optimize=True)
+        of_recipe(jobs[name]).save(FOLDER / f"{name}.png", optimize=True)
 
 
 if __name__ == "__main__":

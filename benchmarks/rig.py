@@ -15,9 +15,8 @@ from benchmarks.measure import DEVICE, DTYPE
 from benchmarks.tensors import Sample
 from diffattn import families
 from diffattn.extend import Processor, Report
-from diffattn.extend.settings import changed
 from diffattn.fitting.trainable import Trainable
-from diffattn.processors.sparse.learned import LayerTensors, Learned
+from diffattn.processors.sparse.learned import LayerTensors
 
 EVERYWHERE: dict[str, Any] = {"warmup_steps": 0, "warmup_layers": 0, "min_tokens": 0}
 _FOLDER = tempfile.TemporaryDirectory()
@@ -87,10 +86,3 @@ def run_layers(
 def saved(stored: LayerTensors | Trainable) -> Path:
     stored.write(path := Path(tempfile.mkstemp(dir=_FOLDER.name)[1]))
     return path
-
-
-def untrained(method: Learned, heads: int, dim: int) -> Learned:
-    stored = LayerTensors(type(method).__name__)
-    shapes = method.shapes(heads, dim)
-    stored.layers["attn"] = {name: method.initial(name, shape) for name, shape in shapes.items()}
-    return changed(method, checkpoint=saved(stored))

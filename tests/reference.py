@@ -5,6 +5,7 @@ import inspect
 import json
 import re
 
+from benchmarks.verdicts import pages, results
 from diffattn import Recipe
 from diffattn.extend import Processor, SelectiveProcessor, Settings, Sparse
 from diffattn.recipe import registry, verdicts
@@ -17,6 +18,7 @@ SETTINGS = ROOT / "docs" / "methods" / "reference.md"
 MODELS = ROOT / "docs" / "guide" / "models.md"
 SURVEY = ROOT / "benchmarks" / "survey" / "results.csv"
 EFFECTS = ROOT / "docs" / "results" / "effects.md"
+CHOOSING = ROOT / "docs" / "guide" / "choosing.md"
 
 
 def settings_of(name, cls):
@@ -29,12 +31,24 @@ def settings_of(name, cls):
             meaning = " ".join((field.description or shared.description).split())
             rows.append("|".join(["", f"`{key}`", default, meaning.replace("|", "\\|"), ""]))
     about = inspect.getdoc(cls).splitlines()[0]
-    return "\n".join(["", f"## {name}", "", about, verdicts.summary(cls), "", *rows, ""])
+    evidence = pages.summary(name, results.read())
+    return "\n".join(["", f"### {name}", "", about, evidence, "", *rows, ""])
+
+
+def catalogue():
+    return pages.catalogue(built_in_methods(), results.read())
+
+
+def groups():
+    return pages.groups(built_in_methods())
 
 
 def settings_page():
     head = SETTINGS.read_text("utf-8").split("\n## ")[0]
-    return head + "".join(settings_of(*each) for each in built_in_methods().items())
+    return head + "".join(
+        f"\n## {heading}\n" + "".join(settings_of(x, built_in_methods()[x]) for x in names)
+        for heading, names in groups().items()
+    )
 
 
 def models_page():
@@ -77,17 +91,40 @@ def survey_page():
     return re.sub(r"\|Denoisers\|.*\n(\|.*\n)*", table, models_page())
 
 
+def with_tables(path, *tables):
+    """The page, with each table in place of the one whose first heading is the same."""
+    text = path.read_text("utf-8")
+    for table in tables:
+        first = re.escape(table.split("|")[1])
+        before, after = re.split(rf"(?m)^\|{first}\|.*\n(?:\|.*\n)*", text)
+        text = before + table + after
+    return text
+
+
 def effects_page():
-    table, before = (
-        "|Method|Measure|Model|Pairs|Without, with, change|Verdict|\n" + "|---" * 6 + "|\n",
-        None,
+    return with_tables(EFFECTS, *pages.effects_tables(results.read()))
+
+
+def choosing_page():
+    def link(name):
+        others = (x for x in sorted(SETTINGS.parent.glob("*.md")) if x != SETTINGS)
+        page = next((x for x in others if f"\n## {name}\n" in x.read_text("utf-8")), SETTINGS)
+        return f"[`{name}`](../methods/{page.name}#{name.lower()})"
+
+    *recommended, (_, research) = groups().items()
+    rows = [
+        ("" if n else heading, link(name), pages.summary(name, results.read()))
+        for heading, names in recommended
+        for n, name in enumerate(names)
+    ]
+    by_verdict = {}
+    for name in research:
+        by_verdict.setdefault(pages.standing(name, results.read()), []).append(link(name))
+    return with_tables(
+        CHOOSING,
+        pages.table("You want to|Method|Evidence", rows),
+        pages.table("Verdict|Methods", [(x, ", ".join(by_verdict[x])) for x in sorted(by_verdict)]),
     )
-    for each in verdicts.read(verdicts.FILE):
-        first = "|" if each.method == before else f"`{each.method}`|{each.measure}"
-        effect = "**harms**" if each.effect == "harms" else each.effect.removeprefix("shows ")
-        model, before = each.model.removeprefix("demo:"), each.method
-        table += f"|{first}|{model}|{each.pairs}|{each.change}|{effect}|\n"
-    return re.sub(r"\|Method\|Measure\|.*\n(\|.*\n)*", table, EFFECTS.read_text("utf-8"))
 
 
 def stored_methods():
@@ -122,6 +159,8 @@ FILES = {
     SETTINGS: settings_page,
     MODELS: survey_page,
     EFFECTS: effects_page,
+    CHOOSING: choosing_page,
+    verdicts.FILE: catalogue,
 }
 
 if __name__ == "__main__":

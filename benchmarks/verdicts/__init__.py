@@ -1,1 +1,1 @@
-"""One paired measure for each method, at its defaults."""
+"""Each method at its defaults against a floor, and the pages that show the results."""

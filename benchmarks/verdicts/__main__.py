@@ -1,67 +1,102 @@
-"""Judge the methods at their defaults: `python -m benchmarks.verdicts [METHOD ...]`.
+"""Measure the methods at their defaults: `python -m benchmarks.verdicts [METHOD ...]`.
 
-It writes diffattn/verdicts.json, which `diffattn list`, the page and `make reference` read.
-With `--split tune` it only prints, and `--set` tries other settings.
+Each result goes into benchmarks/verdicts/results.json as it finishes. `make reference` then writes
+the manual's tables, and the sentences that `diffattn list` and the web UI show.
 """
 
 import argparse
+import functools
 import json
+import sys
 import tempfile
+import time
+import traceback
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-import filelock
-import numpy as np
 import torch
 
-from benchmarks.effects import intervals
-from benchmarks.effects.trials import WORLDS, Options
-from benchmarks.verdicts.measures import MEASURES
+import diffattn
+from benchmarks.verdicts import pages, results, trials
+from benchmarks.verdicts.measures import MEASURES, MODELS, PLAIN, Measure
 from diffattn.loading import pipelines
-from diffattn.recipe import verdicts
-from diffattn.recipe.verdicts import Verdict
 
 
-def judged(method: str, model: str, split: str, pairs: int, **settings: object) -> Verdict:
-    measure = MEASURES[method]
-    options = Options(split, max(2, pairs // measure.cost), (model,), Path())
-    with torch.no_grad():
-        plain, own = measure.scores(model, options, **settings)
-    figures = (np.nanmean(plain), np.nanmean(own), *intervals.interval(own - plain)[1:])
-    count = int(np.isfinite(own - plain).sum())
-    rounded = (round(float(each), 2) for each in figures)
-    return Verdict(method, f"demo:{model}", measure.text, count, *rounded)
+def parse(arguments: list[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.verdicts", description=__doc__)
+    add = parser.add_argument
+    add("methods", nargs="*", metavar="METHOD", help=f"all by default; {PLAIN} is the models alone")
+    add("--model", action="append", choices=MODELS, help="by default each method's own")
+    add("--pairs", type=int, help="of prompt and seed, in place of each measure's own number")
+    add("--missing", action="store_true", help="skip what has a result already")
+    add("--jobs", type=int, default=1, help="processes, of one thread each if there are several")
+    add("--split", choices=("report", "tune"), default="report", help="tune only prints")
+    add("--set", type=json.loads, default={}, metavar="JSON", help="settings to try on tune")
+    add("--cache", type=Path, help="keep plain runs here; empty it when a model changes")
+    add("--out", type=Path, default=results.FILE)
+    given = parser.parse_args(arguments)
+    names = sorted({each.method for each in MEASURES})
+    if unknown := set(given.methods) - set(names):
+        parser.error(f"nothing measures {', '.join(unknown)}; choose from {', '.join(names)}")
+    if given.set and given.split != "tune":
+        parser.error("verdicts are of the defaults; try settings with --split tune")
+    if given.pairs is not None and given.pairs < 4:
+        parser.error("an interval needs --pairs of 4 or more")
+    return given
 
 
-def record(verdict: Verdict, path: Path) -> None:
-    with filelock.FileLock(
-        Path(tempfile.gettempdir(), "diffattn-verdicts.lock")
-    ):  # several runs may share the work
-        kept = {each[:2]: each for each in (*verdicts.read(path), verdict)}
-        lines = (json.dumps(kept[key]._asdict()) for key in sorted(kept))
-        path.write_text("[\n" + ",\n".join(lines) + "\n]\n")
+def chosen(given: argparse.Namespace) -> list[Measure]:
+    done = {each[:2] for each in results.read(given.out) if given.missing}
+    return [
+        each._replace(model=model, pairs=given.pairs or each.pairs)
+        for each in MEASURES
+        for model in given.model or [each.model]
+        if each.method in (given.methods or [each.method])
+        and model in (each.model, *each.also.split())
+        and (each.method, model) not in done
+    ]
+
+
+@torch.no_grad()
+def attempt(given: argparse.Namespace, measure: Measure) -> bool:
+    """Measure, print and record one method. Return whether that worked."""
+    name, start = f"{measure.method} on {MODELS[measure.model]}", time.process_time()
+    trials.cache_folder = given.cache
+    pipelines.hide_loading_bars()
+    try:
+        cls = object if measure.method == PLAIN else getattr(diffattn, measure.method)
+        bed = trials.Bed(measure.model, measure.pairs, given.split)
+        scores = measure.scores(functools.partial(cls, **given.set), bed)
+        found = [results.Result.of(measure.method, measure.model, each) for each in scores]
+    except Exception:
+        print(f"{name} failed:\n{traceback.format_exc()}", file=sys.stderr, flush=True)
+        return False
+    if given.split == "report":
+        results.record(found, given.out)
+    verdict = "measured" if measure.method == PLAIN else results.verdict(found)
+    heading = f"{name}: {verdict}, in {time.process_time() - start:.0f} s of processor time"
+    print(heading, *map(pages.in_full, found), sep="\n  ", flush=True)
+    return True
 
 
 def main(arguments: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.verdicts", description=__doc__)
-    parser.add_argument("methods", nargs="*", metavar="METHOD", help="all by default")
-    parser.add_argument("--model", action="append", choices=WORLDS, help="all by default")
-    parser.add_argument("--split", choices=("report", "tune"), default="report")
-    parser.add_argument("--pairs", type=int, default=144, help="costly methods get a share")
-    parser.add_argument("--set", type=json.loads, action="append", metavar="JSON")
-    parser.add_argument("--out", type=Path, default=verdicts.FILE)
-    given = parser.parse_args(arguments)
-    if unknown := set(given.methods) - set(MEASURES):
-        parser.error(f"no method {', '.join(unknown)}; choose from {', '.join(MEASURES)}")
-    if given.set and given.split != "tune":
-        parser.error("verdicts are of the defaults; try settings with --split tune")
-    pipelines.hide_loading_bars()
-    for method in given.methods or MEASURES:
-        for model in (each for each in MEASURES[method].models if each in (given.model or WORLDS)):
-            for settings in given.set or [{}]:
-                verdict = judged(method, model, given.split, given.pairs, **settings)
-                print(method, settings or "", verdict, flush=True)
-            if given.split == "report":
-                record(verdict, given.out)
+    given = parse(arguments)
+    if not (measures := chosen(given)):
+        print("There is nothing to measure with these options.")
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        given.cache = given.cache or Path(folder)
+        given.cache.mkdir(parents=True, exist_ok=True)
+        work = functools.partial(attempt, given)
+        if given.jobs == 1:
+            worked = [*map(work, measures)]
+        else:
+            with ProcessPoolExecutor(given.jobs, None, torch.set_num_threads, (1,)) as pool:
+                worked = [*pool.map(work, measures)]
+    if given.split == "report":
+        print(pages.targets_table(results.read(given.out)))
+    if failed := [each.method for each, ok in zip(measures, worked, strict=True) if not ok]:
+        sys.exit(f"These failed: {', '.join(failed)}.")
 
 
 if __name__ == "__main__":

@@ -38,9 +38,8 @@ def _define_built_in(package: str) -> None:
         importlib.import_module(module.name)
 
 
-def _classes(base: type[S], package: str) -> dict[str, type[S]]:
-    """Return the package's and the user's subclasses of `base` that have public names."""
-    _define_built_in(package)
+def _defined(base: type[S], package: str | tuple[()] = ()) -> dict[str, type[S]]:
+    """Return the user's subclasses of `base` that have public names, and any in `package`."""
     found = {
         cls.__name__: cls
         for cls in _descendants(base)
@@ -49,6 +48,16 @@ def _classes(base: type[S], package: str) -> dict[str, type[S]]:
         and not (cls.__name__.startswith("_") or inspect.isabstract(cls))
     }
     return dict(sorted(found.items()))
+
+
+def _classes(base: type[S], package: str) -> dict[str, type[S]]:
+    _define_built_in(package)
+    return _defined(base, package)
+
+
+def user_classes() -> dict[str, type[Settings]]:
+    """Return the processors and workflows that the user has defined, without importing torch."""
+    return {**_defined(Processor), **_defined(Workflow)}
 
 
 def processor_classes() -> dict[str, type[Processor]]:

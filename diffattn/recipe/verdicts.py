@@ -1,70 +1,42 @@
-"""The measured effect of each method at its defaults, from `python -m benchmarks.verdicts`."""
+"""Which methods are recommended, and the evidence for each. Reading this imports no torch."""
 
 import functools
 import json
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 from diffattn.recipe import registry
 
-FILE = Path(__file__).parents[1] / "verdicts.json"
-RECOMMENDED = {
-    "Weight words": ["Reweight", "Emphasis", "NAG"],
-    "Place subjects and keep them apart": ["DeLeak", "Regions", "RegionalPrompts"],
-    "Draw at other sizes": ["HighResolution", "EntropyScale"],
-    "Edit a picture": ["PromptToPrompt", "Inpaint"],
-    "Run faster": ["Piecewise"],
-    "See where a word went": ["Maps"],
-}
-
-
-class Verdict(NamedTuple):
-    """Holds one metric's value on one model, without a method and with it."""
-
-    method: str
-    model: str
-    measure: str  # of which more is better
-    pairs: int  # of prompt and seed
-    plain: float
-    own: float
-    low: float  # of the 95% interval of the change
-    high: float
-
-    @property
-    def effect(self) -> str:
-        return "helps" if self.low > 0 else "harms" if self.high < 0 else "shows no effect"
-
-    @property
-    def change(self) -> str:
-        return f"{self.plain:.3g} to {self.own:.3g} [{self.low:+.3g}, {self.high:+.3g}]"
-
-    def __str__(self) -> str:
-        return f"{self.effect} on {self.model}: {self.change} {self.measure}"
-
-
-def read(path: Path) -> list[Verdict]:
-    return [Verdict(**each) for each in json.loads(path.read_text("utf-8"))]
+FILE = Path(__file__).parents[1] / "verdicts.json"  # written by `make reference`
+OWN, RESEARCH = "Your methods", "Research methods"
 
 
 @functools.cache
-def of(method: type) -> list[Verdict]:
-    """Return the benchmark results that diffattn ships for a method, or [] for a user's class."""
-    is_ours = method.__module__.startswith("diffattn.")
-    return [each for each in read(FILE) if is_ours and each.method == method.__name__]
+def built_in() -> dict[str, dict[str, Any]]:
+    """Return each built-in method's `group`, `is_workflow`, `summary` and `details`, by name."""
+    return json.loads(FILE.read_text("utf-8"))
 
 
 def groups() -> dict[str, list[str]]:
-    """Return the methods' names under their headings, of which "Research methods" is the last."""
-    recommended = {name for names in RECOMMENDED.values() for name in names}
-    rest = {name: cls for name, cls in registry.all_classes().items() if name not in recommended}
-    research = [name for name, cls in rest.items() if cls.__module__.startswith("diffattn.")]
-    own = [name for name in rest if name not in research]
-    return RECOMMENDED | ({"Your methods": own} if own else {}) | {"Research methods": research}
+    """Return the methods' names by heading: the recommended, a user's own, and then the rest."""
+    found: dict[str, list[str]] = {}
+    for name, entry in built_in().items():
+        found.setdefault(entry["group"], []).append(name)
+    research = found.pop(RESEARCH)
+    if own := [name for name in registry.user_classes() if name not in built_in()]:
+        found[OWN] = own
+    return found | {RESEARCH: research}
+
+
+def _entry(method: type) -> dict[str, Any]:
+    return built_in().get(method.__name__, {}) if method.__module__.startswith("diffattn.") else {}
 
 
 def summary(method: type) -> str:
     """Return one plain sentence on the evidence for a method."""
-    if not (found := of(method)):
-        return "Its effect has not been measured."
-    first = found[0]
-    return f"On {first.model} it went from {first.plain:.3g} to {first.own:.3g} {first.measure}."
+    return _entry(method).get("summary", "Its effect has not been measured.")
+
+
+def details(method: type) -> list[str]:
+    """Return a method's verdict and figures on each model, or else why it has none."""
+    return _entry(method).get("details") or [summary(method)]

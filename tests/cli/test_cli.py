@@ -245,9 +245,9 @@ def test_a_new_field_needs_only_a_type_and_a_docstring():
     assert option.help == "The number of layers to skip."
 
 
-def test_list_shows_every_setting(diffattn):
-    _, printed = diffattn("list")
+def test_list_shows_every_setting_of_a_method(diffattn):
     for cls in (DeLeak, EntropyScale, Maps, Piecewise, Reweight):
+        _, printed = diffattn("list", cls.__name__)
         assert f"{cls.__name__}: " in printed
         assert all(
             f"  {name}" in printed and field.description for name, field in cls.model_fields.items()

@@ -6,7 +6,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from benchmarks.effects.baseline import is_read
 from training import judge, scenes, stills, textured
 from training.scenes import PICTURES, STILLS, VIDEOS, Item
 
@@ -26,6 +25,17 @@ def paint(*objects, world=PICTURES, size=48):
 def faults(clip):
     verdict = judge.judge([RED_CIRCLE, BLUE_SQUARE], judge.find_objects(PICTURES, clip))
     return {name for name, holds in verdict._asdict().items() if holds}
+
+
+def is_read(world, scene, noise):
+    """Whether the judge finds every object, with its position to half a pixel."""
+    clip = scenes.render(world, scene)
+    found = judge.find_objects(world, clip + noise * torch.randn_like(clip))
+    truths = [(item, scenes.tracks(world, item.direction)[place].numpy()) for item, place in scene]
+    return len(found) == len(scene) and all(
+        any(each.item == item and abs(each.centres - path).max() <= 0.5 for each in found)
+        for item, path in truths
+    )
 
 
 @pytest.mark.parametrize(("world", "count"), [(PICTURES, 200), (VIDEOS, 50)])

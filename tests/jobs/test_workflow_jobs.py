@@ -60,9 +60,9 @@ def mine(diffattn, plugin):
 
 
 def test_a_plugin_is_listed(mine):
-    processors, workflows = mine("list")[1].split("Workflows, for")
-    assert "Flatten: Even attention out." in processors
-    assert "Takes: One picture for each ending." in workflows
+    own = " ".join(mine("list")[1].split("Your methods")[1].split("Research methods")[0].split())
+    assert "Flatten Even attention out." in own
+    assert "Takes* One picture for each ending." in own
     assert "endings (required)" in mine("list", "takes")[1]
 
 

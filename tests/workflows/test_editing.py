@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 
-from benchmarks.effects import editing as effects
-from benchmarks.effects import trials, truth
+from benchmarks.verdicts import editing as effects
+from benchmarks.verdicts import trials, truth
 from diffattn import BlockSparse, DiffAttnError, Reweight
 from diffattn.prompts.tokens import TokenizedPrompt
 from diffattn.prompts.words import Marked, Span
@@ -170,13 +170,22 @@ def test_mistakes_with_dpl(settings, arguments, message):
 
 def test_a_colour_of_a_true_picture_changes_and_the_rest_stays():
     prompt = (Item("red", "circle"), Item("blue", "square"))
-    trial, target = trials.Trial(prompt, range(1)), effects.changed(prompt, "colour", 0)
-    (result,) = effects.edit("dit", trial, target, effects.tuned(), own=True)
-    assert torch.allclose(result.before, truth.of_two("dit", prompt, 0), atol=0.005)
-    _, in_place, outside, other_kept, _ = effects.scores(result)
-    assert in_place
-    assert other_kept
-    assert outside > 30
+    trial = trials.Trial(prompt, range(1), "a red circle and a blue square")
+    workflow = PromptToPrompt(
+        "a green circle and a blue square",
+        words=["green circle", "red circle"],
+        weights={"green": 2},
+        cross_attention=1,
+        self_attention=1,
+    )
+    (picture,) = truth.of_two("dit", prompt, 0)
+    ((before, after),) = effects.edit("dit", trial, workflow, image=picture)
+    assert torch.allclose(before, picture, atol=0.005)
+    assert effects.is_recoloured_in_place("dit", prompt, before, after) == 1
+    y, x = (picture[0] > 0.5).nonzero().float().mean(0).add(0.5).round().long()
+    errors = (after - before).square().mean(0)
+    errors[max(0, y - 8) : y + 8, max(0, x - 8) : x + 8] = torch.nan  # the circle's square
+    assert errors.nanmean() < 1e-3
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import random
 import torch
 from torch import Tensor
 
-from benchmarks.effects.trials import WORLDS, Prompt
+from benchmarks.verdicts.trials import WORLDS, Prompt
 from training import scenes, textured
 from training.scenes import COLOURS, GROUND, World
 

@@ -1,1 +1,0 @@
-"""What the processors do to pictures: `python -m benchmarks.effects`."""

@@ -1,1 +1,0 @@
-"""All the sparse methods beside each other, and the tuner."""
