@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import shlex
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,7 +14,7 @@ from diffattn.cli.options import Options, announce_demo, flag, with_options
 from diffattn.errors import SettingError
 
 
-@with_options
+@with_options()
 def batch(
     options: Options,
     file: Annotated[
@@ -28,9 +29,15 @@ def batch(
         list[str] | None,
         flag(
             "KEY=A,B,...",
-            "Run every row with each value, as in seed=1-4 or piecewise:density=0.5,1. Repeatable.",
+            "Run every row with each value, as in seed=1-4 or piecewise.density=0.5,1. Repeatable.",
         ),
     ] = None,
+    baseline: Annotated[
+        bool,
+        flag(
+            "", "Add a plain run for each prompt and seed, for `diffattn evaluate`.", "--baseline"
+        ),
+    ] = False,
     batch_size: Annotated[
         int | None, flag("N", "Most jobs at once; by default 4 pictures or 1 video.", min=1)
     ] = None,
@@ -47,6 +54,10 @@ def batch(
         from diffattn.jobs.batch.plan import plan
 
         jobs = plan(file, options.base_recipe(), options.settings, sweep or (), encoding)
+        if baseline:
+            from diffattn.jobs.batch.baselines import with_baselines  # which imports torch
+
+            jobs = with_baselines(jobs)
     if dry_run or out is None:
         sys.stdout.writelines(f"{job.as_json()}\n" for job in jobs)
         return
@@ -62,7 +73,7 @@ def batch(
     announce_demo(jobs[0].setup.recipe.model)
     try:
         machine = (options.device, options.offload, options.compile)
-        outcome = runner.run(jobs, out, workers, batch_size, *machine, f".{format}")
+        outcome = runner.run(jobs, out, workers, batch_size, *machine, f".{format}", baseline)
     except KeyboardInterrupt:
         typer.echo("Stopped. Run the same command to finish.", err=True)
         raise typer.Exit(130) from None
@@ -70,6 +81,8 @@ def batch(
     if workers.is_first:
         found = f", found {outcome.found:,} already made" if outcome.found else ""
         typer.echo(f"Made {outcome.made:,}{found}. Open {out / output_folder.SHEET}")
+        if baseline:
+            typer.echo(f"For tables and a grid, run: diffattn evaluate {shlex.quote(str(out))}")
     if outcome.failed and workers.is_first:
         raise SettingError(
             f"{outcome.failed:,} of {len(jobs):,} jobs failed; see {out / output_folder.FAILURES}. "

@@ -11,7 +11,7 @@ from diffattn.cli.options import Options, flag, with_options
 from diffattn.errors import SettingError
 
 
-@with_options
+@with_options()
 def compare(
     options: Options,
     prompt: Annotated[
@@ -19,7 +19,7 @@ def compare(
     ] = None,
     sweep: Annotated[
         str | None,
-        flag("[NAME:]key=a,b,...", "One run for each value, as in reweight:red=0,0.5,2."),
+        flag("KEY=A,B,...", "One run for each value, as in reweight.red=0,0.5,2 or guidance=2,4."),
     ] = None,
     seeds: Annotated[
         str | None, flag("A-B|A,B,...", "A row for each of these seeds, as in 0-3.")

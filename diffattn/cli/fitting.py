@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import runpy
 import shlex
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -17,9 +16,11 @@ from diffattn.errors import SettingError
 from diffattn.extend.settings import changed
 from diffattn.protocols import Pipeline
 from diffattn.recipe import registry, stored
+from diffattn.recipe.emphasis import without_markup
 from diffattn.recipe.formats import check_recipe_path
 from diffattn.recipe.model import Recipe
 
+_OF_WORKFLOWS = {"workflow", "mask", "mask_part"}
 Prompts = Annotated[
     list[str], typer.Argument(help="A few that are like those you will use.", show_default=False)
 ]
@@ -27,7 +28,7 @@ RecipeFile = Annotated[Path, flag("FILE", "The recipe to write: .yaml, .toml or 
 Tensors = Annotated[Path, flag("FILE", "The .safetensors file to write.")]
 
 
-@with_options
+@with_options(without=_OF_WORKFLOWS)
 def tune(
     options: Options,
     prompts: Prompts,
@@ -81,7 +82,7 @@ def tune(
         )
 
 
-@with_options
+@with_options(without=_OF_WORKFLOWS)
 def calibrate(
     options: Options,
     prompts: Prompts,
@@ -100,7 +101,7 @@ def calibrate(
     _say_how_to_use(method, calibration=out)
 
 
-@with_options
+@with_options(without=_OF_WORKFLOWS)
 def distil(
     options: Options,
     prompts: Prompts,
@@ -131,7 +132,7 @@ def distil(
     accelerator.end_training()
 
 
-@with_options
+@with_options(without=_OF_WORKFLOWS)
 def profile(
     options: Options,
     prompts: Prompts,
@@ -148,19 +149,22 @@ def profile(
 ) -> None:
     """Find the heads in which the last --use steers best, and write a recipe that keeps to them."""
     from diffattn.fitting import profile as fitting
+    from diffattn.jobs.evaluate.metrics import read_score
 
     recipe = options.full_recipe()
     check_recipe_path(out, options.inputs(recipe))
     if not recipe.processors:
         raise SettingError("Name the processor to profile, as in --use reweight:cat=4.")
     *others, steering = recipe.processors
-    rate = _read_score(score) if score else None
+    rate = read_score(score) if score else None
     pipe = _load(options, recipe)
     heads = fitting.heads_of(pipe, steering)
     fitting.check_count(count, heads)
     typer.echo(f"Trying {len(heads)} heads, with a generation each for each prompt.", err=True)
     scores = (
-        _rated(rate, sample, prompt) if rate else fitting.likeness(sample, steering)
+        _rated(rate, sample, without_markup(recipe, prompt))
+        if rate
+        else fitting.likeness(sample, steering)
         for sample, prompt in zip(
             _samplers(pipe, recipe.changed(processors=others), prompts), prompts, strict=True
         )
@@ -168,14 +172,6 @@ def profile(
     best = fitting.profile_heads(pipe, [(steering, each) for each in scores]).best(count)
     recipe.changed(processors=[*others, changed(steering, heads=best)]).save(out)
     typer.echo(f"Saved {out}, with heads={best}.")
-
-
-def _read_score(path: Path) -> Callable[..., float]:
-    path = path.expanduser()
-    is_there = path.suffix == ".py" and path.is_file()
-    if not (is_there and callable(score := runpy.run_path(str(path)).get("score"))):
-        raise SettingError(f"{path} should be a .py file that defines score(frames, prompt).")
-    return score
 
 
 def _rated(rate: Callable[..., float], sample: Any, prompt: str) -> Callable[[Any], float]:

@@ -24,7 +24,7 @@ Settings = Annotated[
 ]
 
 
-@with_options
+@with_options()
 def generate(
     options: Options,
     prompt: Annotated[
@@ -38,7 +38,7 @@ def generate(
     _run_and_save(recipe, options, out, save_recipe)
 
 
-@with_options
+@with_options(without={"strength"})
 def edit(
     options: Options,
     prompt: Annotated[str, typer.Argument(help="What the picture shows.")],
@@ -52,7 +52,7 @@ def edit(
     _run_and_save(recipe, options, out, save_recipe)
 
 
-@with_options
+@with_options(without={"image", "strength", "mask", "mask_part", "chunks"})
 def story(
     options: Options,
     identity: Annotated[str, typer.Argument(help="Who it is about, as in 'a fox'.")],
@@ -66,7 +66,7 @@ def story(
     _run_and_save(recipe, options, out, save_recipe)
 
 
-@with_options
+@with_options(without={"strength", "frames", "fps"})
 def inpaint(
     options: Options,
     prompt: Annotated[str, typer.Argument(help="What the hole should show.")],

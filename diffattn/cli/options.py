@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,29 +14,37 @@ from diffattn.recipe import formats, plugins, stored
 from diffattn.recipe.model import OPTIONS, Recipe
 
 _METAVARS = {int: "N", float: "X"}
+_MACHINE = "Device and memory"
+Command = Callable[..., None]
 
 
-def flag(metavar: str, help: str, *names: str, **more: Any) -> Any:
-    return typer.Option(*names, metavar=metavar, help=help, show_default=False, **more)
+def flag(metavar: str, help: str, *names: str, group: str | None = None, **more: Any) -> Any:
+    """Return a Typer option, which --help lists under the title `group`."""
+    return typer.Option(
+        *names, metavar=metavar, help=help, show_default=False, rich_help_panel=group, **more
+    )
 
 
-def recipe_flag(name: str) -> Any:
+def recipe_flag(name: str, group: str | None = None) -> Any:
     """Return the Typer option for the recipe's field of this name."""
     option = OPTIONS[name]
     if option.type is bool:
         help = f"{option.help} {'On' if option.default else 'Off'} by default."
-        return flag("", help, f"--{option.flag}/--no-{option.flag}")
+        return flag("", help, f"--{option.flag}/--no-{option.flag}", group=group)
     metavar = option.metavar or "|".join(option.choices) or _METAVARS.get(option.type, "TEXT")
     help = f"{option.help} Repeatable." if option.type == list[str] else option.help
-    return flag(metavar, help, f"--{option.flag}")
+    return flag(metavar, help, f"--{option.flag}", group=group)
 
 
-Device = Annotated[str | None, flag("D", "cuda, cuda:1, mps or cpu. By default the best.")]
+Device = Annotated[
+    str | None, flag("D", "cuda, cuda:1, mps or cpu. By default the best.", group=_MACHINE)
+]
 Offload = Annotated[
-    str | None, flag("none|model|group|sequential", "By default the least that fits the GPU.")
+    str | None,
+    flag("none|model|group|sequential", "By default the least that fits the GPU.", group=_MACHINE),
 ]
 Compile = Annotated[
-    bool, typer.Option("--compile", help="Compile the denoiser, which pays in a long job.")
+    bool, flag("", "Compile the denoiser, which pays in a long job.", "--compile", group=_MACHINE)
 ]
 
 
@@ -108,28 +116,35 @@ class Options:
         return preparing.load_for(job, self.device, self.offload, self.compile)
 
 
-def with_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Replace a command's first parameter, `options`, with the flags that it is built from."""
-    _, *own = inspect.signature(command).parameters.values()
+def with_options(without: Container[str] = ()) -> Callable[[Command], Command]:
+    """Return a decorator that replaces a command's first parameter, `options`, with its flags.
+
+    `without` names the recipe's fields for which the command has no use.
+    """
     _, *shared = inspect.signature(Options).parameters.values()
     of_recipe = [
-        shared[0].replace(name=name, annotation=Annotated[each.type | None, recipe_flag(name)])
-        for name, each in OPTIONS.items()
-        if name != "prompt"  # which is an argument
+        shared[0].replace(
+            name=name, annotation=Annotated[x.type | None, recipe_flag(name, x.group)]
+        )
+        for name, x in OPTIONS.items()
+        if name != "prompt" and name not in without  # the prompt is an argument
     ]
 
-    @functools.wraps(command)
-    def spread(**values: Any) -> None:
-        flags = {each.name: values.pop(each.name) for each in of_recipe}
-        settings = {name: value for name, value in flags.items() if value not in (None, [])}
-        if settings.get("loras") == ["none"]:
-            settings["loras"] = []
-        command(Options(settings, *(values.pop(each.name) for each in shared)), **values)
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def spread(**values: Any) -> None:
+            flags = {each.name: values.pop(each.name) for each in of_recipe}
+            settings = {name: value for name, value in flags.items() if value not in (None, [])}
+            if settings.get("loras") == ["none"]:
+                settings["loras"] = []
+            command(Options(settings, *(values.pop(each.name) for each in shared)), **values)
 
-    parameters = [*own, *of_recipe, *shared]
-    spread.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    spread.__annotations__ = {each.name: each.annotation for each in parameters}
-    return spread
+        parameters = [*[*inspect.signature(command).parameters.values()][1:], *of_recipe, *shared]
+        spread.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        spread.__annotations__ = {each.name: each.annotation for each in parameters}
+        return spread
+
+    return decorate
 
 
 def announce_demo(model: str) -> None:

@@ -3,8 +3,6 @@
 import contextlib
 import dataclasses
 import itertools
-import math
-import statistics
 import time
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,7 +10,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from PIL import Image
 
 from diffattn import compat, timing
@@ -22,22 +19,19 @@ from diffattn.extend.report import aligned_text
 from diffattn.families import denoisers_of
 from diffattn.images import reading
 from diffattn.images.sheet import sheet
-from diffattn.jobs.generate import generate
+from diffattn.jobs.batch.plan import applied
+from diffattn.jobs.batch.rows.columns import read_sweep
+from diffattn.jobs.evaluate.metrics import Estimate, estimate, similarity
+from diffattn.jobs.evaluate.variants import as_text
+from diffattn.jobs.generate import generate, warm_up
 from diffattn.jobs.outputs import naming, saving
 from diffattn.jobs.outputs.result import Result
-from diffattn.loading.adapters import without_regional_loras
-from diffattn.processors.analysis.observer import Observer
-from diffattn.prompts.words import Marked, occurrences
+from diffattn.jobs.plain import PLAIN, acting_in, plain_of
 from diffattn.protocols import Pipeline
-from diffattn.recipe import registry
-from diffattn.recipe.emphasis import stack_of, unweighted
 from diffattn.recipe.model import Recipe
 from diffattn.timing import WORTHWHILE, Stopwatch, small_share
 
-PLAIN = "plain"
 SWEEPABLE = ("steps", "guidance", "true_cfg", "strength", "scheduler", "guider")  # same noise
-WARM_UP_STEPS = 2
-SSIM_WINDOW = 7
 MOST_SEEDS = 32
 SHEET_SIDE = 8192  # pixels, at the most, that the pictures take along a side of the sheet
 
@@ -60,18 +54,6 @@ class Column:
     def seed(self) -> int | None:
         return self.result.recipe.seed
 
-    def figures(self) -> dict[str, str]:
-        """Return the measurements as text, by their headings in the table."""
-        return {
-            "PSNR": "identical" if math.isinf(self.psnr) else f"{self.psnr:.1f} dB",
-            "SSIM": f"{self.ssim:.3f}",
-            "attention": f"{self.attention_seconds:.2f} s",
-            "share": f"{self.attention_seconds / self.seconds:.0%}",
-            "total": f"{self.seconds:.2f} s",
-            "speed": f"{self.ratio:.2f}×",
-            "peak memory": timing.format_bytes(self.peak_bytes),
-        }
-
 
 def variants(recipe: Recipe, sweep: str | None = None) -> dict[str, Recipe]:
     """Return the recipes to compare, by label. The first is the baseline, from `plain_of`.
@@ -89,61 +71,19 @@ def variants(recipe: Recipe, sweep: str | None = None) -> dict[str, Recipe]:
     return {PLAIN: plain_of(recipe), " + ".join(acting): recipe}
 
 
-def acting_in(recipe: Recipe) -> list[str]:
-    """Return the class names of the workflow and processors that change the recipe's output.
-
-    "cache" is added if the recipe uses one. A comparison's baseline runs without all of these.
-    """
-    stack = [each for each in stack_of(recipe) if not isinstance(each, Observer)]
-    workflow = recipe.workflow
-    methods = [*([workflow] if workflow and workflow.baseline() != workflow else []), *stack]
-    return [*(type(each).__name__ for each in methods), *(["cache"] if recipe.cache else [])]
-
-
-def plain_of(recipe: Recipe) -> Recipe:
-    """Return the recipe without its methods, cache and prompt weights. Observers are kept."""
-    bare = unweighted(recipe)
-    watching: list[Processor] = [each for each in recipe.processors if isinstance(each, Observer)]
-    if any(each.drawn_prompts() for each in recipe.processors):  # their words go with them
-        watching = [
-            *filter(None, (_without_absent_words(bare.prompt or "", each) for each in watching))
-        ]
-    workflow = bare.workflow and bare.workflow.baseline()
-    loras = without_regional_loras(recipe)
-    return bare.changed(processors=watching, workflow=workflow, cache=None, loras=loras)
-
-
-def _without_absent_words(prompt: str, observer: Processor) -> Processor | None:
-    words = (each for each in observer.required_words() if isinstance(each, str))
-    absent = [word for word in words if not occurrences(word, Marked(prompt))]
-    return registry.without_words(observer, absent) if absent else observer
-
-
 def _swept(recipe: Recipe, sweep: str) -> dict[str, Recipe]:
-    """Return a recipe for each value of a sweep, [NAME:]KEY=VALUE,VALUE,..., by label."""
-    setting, _, listed = sweep.partition("=")
-    name, colon, key = (each.strip() for each in setting.partition(":"))
-    values = {text.strip(): registry.parse_value(text.strip()) for text in registry.split(listed)}
-    if not values or (colon and not key):
-        raise SettingError(
-            f"Cannot read the sweep {sweep!r}. Write it as reweight:red=0,1,2 or guidance=2,4."
-        )
-    if colon:
-        known = registry.all_classes()
-        if registry.plain_name(name) != "workflow":
-            name = registry.named(name, known, "processor").__name__
-        return {
-            f"{name} {key}={text}": recipe.with_setting(name, key, value)
-            for text, value in values.items()
-        }
-    if name in ("seed", "seeds"):
+    """Return a recipe for each value of a sweep, which is written as for a batch, by label."""
+    ((key, values),) = read_sweep([sweep]).items()
+    if key == "seed":
         raise SettingError("Seeds make the sheet's rows. Give them as --seeds 0-3.")
-    if (key := name.replace("-", "_")) not in SWEEPABLE:
+    if "." not in key and key not in SWEEPABLE:
         raise SettingError(
-            f"Cannot sweep {name!r}. {suggest(name, SWEEPABLE)} For a processor's setting, put its "
-            "name first, as in piecewise:density=0.5,0.25."
+            f"Cannot sweep {key!r}. {suggest(key, SWEEPABLE)} For a processor's setting, put its "
+            "name first, as in piecewise.density=0.5,0.25."
         )
-    return {f"{key}={text}": recipe.changed(**{key: value}) for text, value in values.items()}
+    return {
+        f"{key}={as_text(x)}": applied(recipe, {key: None if x == "none" else x}) for x in values
+    }
 
 
 def checked_seeds(seeds: Iterable[int]) -> list[int]:
@@ -167,11 +107,9 @@ def compare(
     a new one.
     """
     listed: Sequence[int | None] = [] if seeds is None else checked_seeds(seeds)
-    # A short run finds mistakes early, and keeps set-up out of the times.
-    with warnings.catch_warnings(action="ignore"):  # so few steps can miss a processor's window
-        warm_up = generate(pipe, [*recipes.values()][-1].changed(steps=WARM_UP_STEPS))
+    first = warm_up(pipe, [*recipes.values()][-1:])  # which also finds mistakes early
     with reading.using_options():
-        return [x for seed in listed or [warm_up.recipe.seed] for x in _row(pipe, recipes, seed)]
+        return [x for seed in listed or [first.recipe.seed] for x in _row(pipe, recipes, seed)]
 
 
 def timed_run(
@@ -192,8 +130,9 @@ def _row(pipe: Pipeline, recipes: dict[str, Recipe], seed: int | None) -> list[C
         peak = timing.peak_bytes(device) if is_reset else None
         ratio = columns[0].seconds / seconds if columns else 1.0
         in_attention = sum(each.seconds() for each in stopwatches)
-        similarity = _similarity(columns[0].result if columns else result, result)
-        figures = (*similarity, in_attention, seconds, ratio, peak)
+        both = (columns[0].result if columns else result, result)
+        frames = ([x for output in each.outputs for x in output.frames] for each in both)
+        figures = (*similarity(*frames), in_attention, seconds, ratio, peak)
         columns.append(Column(label, result, _overlays(result), *figures))
     return columns
 
@@ -210,17 +149,16 @@ def averaged(columns: Sequence[Column]) -> list[Column]:
     """
     means: list[Column] = []
     for runs in zip(*by_seed(columns), strict=True):
-        figures: dict[str, Any] = {
-            name: statistics.fmean(getattr(each, name) for each in runs)
-            for name in ("ssim", "attention_seconds", "seconds")
-        }
-        # Of the mean error, since that of one unchanged picture is infinite.
-        error = statistics.fmean(10 ** (-each.psnr / 10) for each in runs)
-        figures["psnr"] = -10 * math.log10(error) if error else math.inf
+        names = ("psnr", "ssim", "attention_seconds", "seconds")
+        figures: dict[str, Any] = {name: _estimate(runs, name).mean for name in names}
         figures["ratio"] = means[0].seconds / figures["seconds"] if means else 1.0
         figures["peak_bytes"] = max(each.peak_bytes or 0 for each in runs) or None
         means.append(dataclasses.replace(runs[0], **figures))
     return means
+
+
+def _estimate(runs: Sequence[Column], name: str) -> Estimate:
+    return estimate((each.seed, getattr(each, name)) for each in runs)
 
 
 def why_no_faster(column: Column, plain: Column) -> str | None:
@@ -258,44 +196,42 @@ def _timing_attention(pipe: Pipeline) -> Iterator[list[Stopwatch]]:
         yield stopwatches
 
 
-def _similarity(*results: Result) -> tuple[float, float]:
-    """Return the PSNR over all frames of two results, and their mean SSIM (Wang et al., 2004)."""
-    from skimage import metrics
-
-    plain, other = ([x for output in each.outputs for x in output.frames] for each in results)
-    if [each.size for each in plain] != [each.size for each in other]:
-        raise SettingError("These runs differ in size or number, so they cannot be compared.")
-    pairs = [(np.asarray(a), np.asarray(b)) for a, b in zip(plain, other, strict=True)]
-    error = np.mean([metrics.mean_squared_error(*pair) for pair in pairs])
-    psnr = 10 * math.log10(255**2 / error) if error else math.inf
-    if min(plain[0].size) < SSIM_WINDOW:
-        return psnr, math.nan
-    ssims = [metrics.structural_similarity(*pair, channel_axis=-1) for pair in pairs]
-    return psnr, float(np.mean(ssims))
-
-
 def _overlays(result: Result) -> dict[str, list[Image.Image]]:
     return {
         label: result.strip(observer, label)
-        for observer in result.recipe.processors
-        if isinstance(observer, Observer) and observer.has_maps
+        for observer in result.observers
+        if observer.has_maps
         for label in observer.labels
     }
 
 
 def table(columns: Sequence[Column]) -> str:
     """Return a text table with a line for each variant, averaged over the seeds."""
-    seeds, columns = len(by_seed(columns)), averaged(columns)
-    title = f"run, over {seeds} seeds" if seeds > 1 else "run"
-    rows = [[title, *columns[0].figures()], *([c.label, *c.figures().values()] for c in columns)]
+    seeds = by_seed(columns)
+    title = f"run, over {len(seeds)} seeds" if seeds[1:] else "run"
+    rows = [[title, "PSNR", "SSIM", "attention", "share", "total", "speed", "peak memory"]]
+    for mean, runs in zip(averaged(columns), zip(*seeds, strict=True), strict=True):
+        share = mean.attention_seconds / mean.seconds
+        times = [f"{mean.attention_seconds:.2f} s", f"{share:.0%}", f"{mean.seconds:.2f} s"]
+        memory = timing.format_bytes(mean.peak_bytes)
+        rows.append([mean.label, *_likeness(runs), *times, f"{mean.ratio:.2f}×", memory])
     rows[1][1:3] = "-", "-"
     return aligned_text(rows)
 
 
+def _likeness(runs: Sequence[Column]) -> tuple[str, str]:
+    return _estimate(runs, "psnr").text(".1f", " dB"), _estimate(runs, "ssim").text(".3f")
+
+
 def sheets(columns: Sequence[Column]) -> list[Image.Image]:
     """Return a comparison image for each frame: a row of runs per seed, and rows of word maps."""
-    seeds = by_seed(columns)
-    rows = [row for each in seeds for row in _cells(each, names_seed=len(seeds) > 1)]
+    rows, titles = [], []
+    for runs in by_seed(columns):
+        rows.append([(_caption(each, each is runs[0]), each.result.strip()) for each in runs])
+        titles.append(f"seed {runs[0].seed}: {runs[-1].result.recipe.prompt}")
+        for word in dict.fromkeys(word for each in runs for word in each.overlays):
+            rows.append([("", each.overlays.get(word, [])) for each in runs])
+            titles.append(f'map of "{word}"')
     clip = rows[0][0][1]
     longest = max(clip[0].width * len(rows[0]), clip[0].height * len(rows))
     if (shrink := -(-longest // SHEET_SIDE)) > 1:
@@ -304,41 +240,17 @@ def sheets(columns: Sequence[Column]) -> list[Image.Image]:
             stacklevel=2,
         )
     return [
-        sheet([[(label, frames[n].reduce(shrink)) for label, frames in row] for row in rows])
+        sheet([[(a, b[n].reduce(shrink) if b else None) for a, b in x] for x in rows], None, titles)
         for n in range(len(clip))
     ]
 
 
-def _cells(
-    columns: Sequence[Column], names_seed: bool
-) -> list[list[tuple[str, list[Image.Image]]]]:
-    """Lay out one seed's runs as rows of (caption, frames) cells for the comparison image.
-
-    The first row has the outputs, and each further row has one word's attention maps. With
-    `names_seed`, the outputs' captions state the seed.
-    """
-    blank = [Image.new("RGB", each.size, "white") for each in columns[0].result.strip()]
-    captions = [_caption(column, is_plain=column is columns[0]) for column in columns]
-    if names_seed:
-        captions = [f"seed {columns[0].seed}: {caption}" for caption in captions]
-    rows = [[(caption, c.result.strip()) for caption, c in zip(captions, columns, strict=True)]]
-    for word in dict.fromkeys(word for column in columns for word in column.overlays):
-        rows.append(
-            [
-                (f'map of "{word}"', c.overlays[word]) if word in c.overlays else ("", blank)
-                for c in columns
-            ]
-        )
-    return rows
-
-
-def _caption(column: Column, is_plain: bool) -> str:
-    figures = column.figures()
-    similarity = "" if is_plain else "{PSNR}, SSIM {SSIM}\n"
-    times = "attention {attention} of {total}"
-    if not is_plain:
-        times += f", {column.ratio:.2f}x"  # the sheet's font has no ×
-    return f"{column.label}\n" + (similarity + times).format(**figures)
+def _caption(run: Column, is_plain: bool) -> str:
+    times = f"attention {run.attention_seconds:.2f} s of {run.seconds:.2f} s"
+    if is_plain:
+        return f"{run.label}\n{times}"
+    psnr, ssim = _likeness([run])
+    return f"{run.label}\n{psnr}, SSIM {ssim}\n{times}, {run.ratio:.2f}x"  # the font has no ×
 
 
 def save(columns: Sequence[Column], path: Path | None = None, inputs: Sequence[Path] = ()) -> Path:

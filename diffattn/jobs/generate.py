@@ -109,6 +109,12 @@ def generate(pipe: Pipeline, recipe: Recipe, observers: Sequence[Processor] = ()
     return generate_together(pipe, [recipe], observers)[0]
 
 
+def warm_up(pipe: Pipeline, recipes: Sequence[Recipe]) -> Result:
+    """Run recipes for two steps, so that a later run's time holds no set-up. Return one result."""
+    with warnings.catch_warnings(action="ignore"):  # so few steps can miss a processor's window
+        return generate_together(pipe, [each.changed(steps=2) for each in recipes])[0]
+
+
 @thread_locks.alone()  # it seeds the global generators, and switches features of a shared denoiser
 def generate_together(
     pipe: Pipeline, recipes: Sequence[Recipe], observers: Sequence[Processor] = ()

@@ -1,5 +1,6 @@
 """`diffattn compare`."""
 
+import dataclasses
 import math
 from pathlib import Path
 
@@ -95,8 +96,8 @@ def test_videos_go_side_by_side(run):
         ((), "Give a prompt"),
         ((PROMPT,), "nothing to compare"),
         ((PROMPT, "--use", "maps:red"), "nothing to compare"),
-        ((PROMPT, "--sweep", "reweight:red"), "Write it as"),
-        ((PROMPT, "--sweep", "reweight:=1,2"), "Write it as"),
+        ((PROMPT, "--sweep", "reweight:red"), "has no values to sweep"),
+        ((PROMPT, "--sweep", "reweight:=1,2"), "names no setting"),
         ((PROMPT, "--sweep", "seed=1,2"), "as --seeds"),
         (("(red:2)", "--seeds", "4"), "a count or a seed"),
         (("(red:2)", "--seeds", "3-1"), "Cannot read the seeds"),
@@ -135,10 +136,33 @@ def test_each_seed_has_a_row_and_is_measured_against_its_own_plain_run(pipe):
     errors = [np.square(pictures[n] - pictures[n + 1]).mean() for n in (0, 2)]
     assert columns[3].psnr == pytest.approx(10 * math.log10(255**2 / errors[1]))
     _, mean = compare.averaged(columns)
-    assert mean.psnr == pytest.approx(10 * math.log10(255**2 / np.mean(errors)))
+    assert mean.psnr == pytest.approx(np.mean(10 * np.log10(255**2 / np.array(errors))))
     (page,) = compare.sheets(columns)
     assert np.array_equal(np.asarray(page)[-204:-12:4, 216:408:4], pictures[3])
     assert page.height > 2 * 192
+
+
+def test_the_psnr_of_several_seeds_is_their_mean_with_its_interval(pipe):
+    recipes = compare.variants(Recipe(prompt="a (red:2) cross", steps=1, size=16))
+    columns = compare.compare(pipe, recipes, seeds=range(5))
+    for place, psnr in zip(range(1, 10, 2), (47.1, 12.0, 11.9, 14.6, math.inf), strict=True):
+        columns[place] = dataclasses.replace(columns[place], psnr=psnr)
+    assert "21.4 ± 27.3 dB (1 identical)" in compare.table(columns)
+
+
+def test_a_sweep_is_written_as_for_a_batch():
+    recipe = Recipe(prompt=PROMPT, processors=["deleak:circle,square"], scheduler="Euler")
+    assert compare.variants(recipe, "deleak.strength=1,2") == compare.variants(
+        recipe, "deleak:strength=1,2"
+    )
+    swept = compare.variants(recipe, "scheduler=none,Heun")
+    assert [each.scheduler for each in swept.values()] == ["Euler", None, "Heun"]
+
+
+def test_no_letter_of_a_label_is_drawn_as_an_empty_box():
+    white = Image.new("RGB", (200, 8), "white")
+    pages = [sheet([[(label, white)]]).tobytes() for label in ("ж", "я", "猫", "犬")]
+    assert len(set(pages)) == 4
 
 
 def test_the_command_takes_ranges_of_seeds_and_says_each_note_once(run):

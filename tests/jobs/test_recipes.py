@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from diffattn import DeLeak, DiffAttnError, Emphasis, EntropyScale, Maps, Piecewise, Reweight, Story
-from diffattn.jobs.compare import plain_of
+from diffattn.jobs.plain import plain_of
 from diffattn.recipe import registry
 from diffattn.recipe.emphasis import stack_of, without_markup
 from diffattn.recipe.model import Recipe

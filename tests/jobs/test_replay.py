@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from diffattn import Recipe
-from diffattn.jobs.compare import plain_of
+from diffattn.jobs.plain import plain_of
 from tests import FROZEN
 from tests.command import command, pixels  # noqa: F401
 

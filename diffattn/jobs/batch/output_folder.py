@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -69,8 +69,8 @@ class Folder:
                 )
             yield
 
-    def save(self, job: Job, result: Result, is_name_taken: bool) -> None:
-        """Save a job's result in the folder, and add it to the manifest.
+    def save(self, job: Job, result: Result, is_name_taken: bool, timing: Line) -> None:
+        """Save a job's result in the folder, and add it to the manifest with its `timing`.
 
         The file is named after the job. If that name is taken, a hash is appended.
         """
@@ -83,7 +83,7 @@ class Folder:
         with saving.staged(result, self.path, suffix, job=job.name) as output:
             path, *_ = output.commit_as_new(stems)
         if line := line_for(path, output.record):
-            manifest.append(self.path / manifest.NAME, line | {"metadata": job.metadata})
+            manifest.append(self.path / manifest.NAME, line | {"metadata": job.metadata} | timing)
         self.outputs[job.name] = path.name
 
     def record_failure(self, job: Job, reason: str) -> None:
@@ -114,7 +114,7 @@ def line_for(path: Path, record: dict[str, Any]) -> Line | None:
     if "digest" in about:  # which only a sidecar holds
         names.append(sidecar(path).name)
         expected[path.name] = about["digest"]
-    stamps = stamped(path.parent, names)
+    stamps = manifest.stamped(path.parent, names)
     if not stamps or any(stamps[name]["sha256"] != digest for name, digest in expected.items()):
         return None
     return {
@@ -130,25 +130,6 @@ def line_for(path: Path, record: dict[str, Any]) -> Line | None:
         "recipe": recipe,
         "files": stamps,
     }
-
-
-def stamped(
-    folder: Path, names: list[str], known: Mapping[str, Line] = {}
-) -> dict[str, Line] | None:
-    """Return each file's digest, size and modification time, by name; None if one is missing.
-
-    A file is read only if its size or time is not the `known` one.
-    """
-    stamps = {}
-    try:
-        for name in names:
-            status, then = (folder / name).stat(), known.get(name, {})
-            now = {"size": status.st_size, "modified": status.st_mtime_ns}
-            is_same = then.items() >= now.items()
-            stamps[name] = then if is_same else {"sha256": files.digest(folder / name), **now}
-    except (FileNotFoundError, IsADirectoryError):
-        return None
-    return stamps
 
 
 def _suffix(job: Job) -> str:

@@ -57,7 +57,7 @@ class _Planner:
     ) -> None:
         choices, self._metadata = columns.read_cells(top)
         fixed = {key: x[0] for key, x in choices.items() if len(x) == 1 and key != "filename"}
-        self._base = _applied(recipe, fixed).overridden(**options)
+        self._base = applied(recipe, fixed).overridden(**options)
         self._sweep = {
             key: values for key, values in choices.items() if key not in {*fixed, *options}
         } | swept
@@ -161,7 +161,7 @@ class _Planner:
             listed: Sequence[Processor] = ()
             if texts := settings.get("processors"):
                 settings["processors"] = listed = Recipe(processors=texts).processors
-            recipe = _applied(self._base, settings)
+            recipe = applied(self._base, settings)
             if recipe.strength == 1 and not recipe.image:  # how ComfyUI says "from noise"
                 recipe = recipe.changed(strength=None)
             recipe.check_pictures()
@@ -227,7 +227,8 @@ class _Planner:
             )
 
 
-def _applied(recipe: Recipe, settings: Mapping[str, Any]) -> Recipe:
+def applied(recipe: Recipe, settings: Mapping[str, Any]) -> Recipe:
+    """Return the recipe with a row's settings, whose keys may be METHOD.key or args.key."""
     plain = {key: value for key, value in settings.items() if "." not in key}
     is_cleared = plain.get("processors") == []
     recipe = recipe.overridden(**plain) if plain.keys() & _ADDED else recipe.changed(**plain)

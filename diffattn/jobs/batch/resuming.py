@@ -9,11 +9,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from diffattn import files
+from diffattn.images.reading import ReadOptions
 from diffattn.jobs.batch.jobs import Job
-from diffattn.jobs.batch.output_folder import FAILURES, Folder, line_for, stamped
+from diffattn.jobs.batch.output_folder import FAILURES, Folder, line_for
 from diffattn.jobs.outputs import manifest
 from diffattn.jobs.outputs.manifest import Line
-from diffattn.recipe import formats, input_files, migrations, stored
+from diffattn.recipe import formats, input_files, migrations
 from diffattn.recipe.formats import PICTURE_SUFFIXES, VIDEO_SUFFIXES
 
 
@@ -52,8 +53,8 @@ class _Scan:
         self._folder, path = folder, folder.path
         present = sorted(os.listdir(path))
         # By file, the lines whose files are all as they were made.
-        written = manifest.read(path)
-        self.lines = {x["file"]: x for x in map(self._verified, written) if x}
+        written = [*manifest.lines(path)]
+        self.lines = {x["file"]: x for each in written if (x := manifest.verified(path, each))}
         self.outdated: dict[str, list[str]] = {}  # the inputs that have changed, by output
         listed = {name for line in self.lines.values() for name in line["files"]}
         listed |= {x["file"] for x in written if x["version"] != migrations.VERSION}
@@ -100,28 +101,9 @@ class _Scan:
                 job.recipe, job.filename, known, unclaimed, self._folder.path
             ):
                 line |= {"job": job.name, "inputs": {x: digest for x, (digest, _) in known.items()}}
+                # Its pixels are what these settings give, which pairs it with a new baseline.
+                line["same_as"] = job.recipe.model_dump(include={"chunks", *ReadOptions._fields})
                 yield line
-
-    def _verified(self, line: Line) -> Line | None:
-        """Check a manifest entry against the files on disk, and return it in the current format.
-
-        Return None if one of its files has changed or is gone.
-        """
-        folder = self._folder.path
-        if line["version"] != migrations.VERSION:
-            return self._migrated(line)
-        then = line["files"]
-        now = stamped(folder, [*then], then)
-        is_same = now and all(now[name]["sha256"] == then[name]["sha256"] for name in then)
-        return line | {"files": now} if is_same else None
-
-    def _migrated(self, old: Line) -> Line | None:
-        if not (line := migrations.line(old, self._folder.path, formats.stored_in)):
-            return None
-        recipe = stored.shareable(line["recipe"], line["inputs"])
-        line |= {"inputs": recipe.pop(stored.OUTPUT)["inputs"], "recipe": recipe}
-        stamps = stamped(self._folder.path, line["files"])
-        return line | {"files": stamps} if stamps else None
 
     def _recovered(self, name: str) -> Line | None:
         """Return a manifest entry for the file `name`, rebuilt from the recipe stored in that file.
@@ -131,6 +113,6 @@ class _Scan:
         record = formats.stored_in(path := self._folder.path / name)
         with contextlib.suppress(KeyError, TypeError, AttributeError):  # then it is no job's
             if old := migrations.unlisted_line(path, record):
-                return self._migrated(old)
+                return manifest.verified(self._folder.path, old)
             return line_for(path, record)
         return None

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import hashlib
 import sys
+import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from pathlib import Path
@@ -25,6 +26,7 @@ from diffattn.jobs.outputs import manifest
 from diffattn.jobs.outputs.result import Result
 from diffattn.loading import devices
 from diffattn.loading.pipeline_interface import PipelineInterface, interface_of
+from diffattn.recipe.model import Recipe
 
 PICTURES_AT_ONCE, VIDEOS_AT_ONCE = 4, 1
 _MOST_REPEATS = 3  # of one reason for failing on the screen; the file of failures has them all
@@ -47,10 +49,12 @@ def run(
     offload: str | None = None,
     compile: bool = False,
     picture_suffix: str = ".png",
+    warms_up: bool = False,
 ) -> BatchSummary:
     """Run the jobs whose outputs are not yet in the folder `out`, split among the `workers`.
 
-    Every worker process calls this. Each gets back the counts of the whole batch.
+    Every worker process calls this. Each gets back the counts of the whole batch. With `warms_up`,
+    each kind of job gets a short untimed run first, so that set-up stays out of its seconds.
     """
     folder = Folder(out, picture_suffix)
     with contextlib.ExitStack() as finish:
@@ -78,7 +82,7 @@ def run(
             disable=not share,
             smoothing=0.05,
         )
-        worker = _Worker(folder, name_taken, checks, batch_size, bar, workers.count == 1)
+        worker = _Worker(folder, name_taken, checks, batch_size, bar, workers.count == 1, warms_up)
         try:
             with bar:
                 for job in (job for job in share if job.name in faulty):
@@ -115,6 +119,7 @@ class _Worker:
     batch_size: int | None
     bar: tqdm
     shows_steps: bool
+    warms_up: bool
     made: int = 0
     failed: int = 0
     _pipe: Any = None
@@ -130,6 +135,7 @@ class _Worker:
             owner.set_progress_bar_config(leave=False, disable=None if self.shows_steps else True)
         usual = VIDEOS_AT_ONCE if interface.makes_video else PICTURES_AT_ONCE
         self._size = self.batch_size or usual
+        self._warm: set[Hashable] = set()
         groups = _grouped(jobs, functools.partial(_call_key, interface))
         self.bar.unpause()  # loading says nothing about the time left
         for group in groups:
@@ -181,12 +187,15 @@ class _Worker:
         retry. If a call with one job fails, record that failure and return None.
         """
         try:
-            results = generate.generate_together(self._pipe, [job.recipe for job in batch])
+            self._warm_up(recipes := [job.recipe for job in batch])
+            start = time.perf_counter()
+            results = generate.generate_together(self._pipe, recipes)
         except Exception as error:  # whatever a row does to the pipeline, the others go on
             kind, reason = type(error), reason_for(error)
         else:
+            seconds = (time.perf_counter() - start) / len(batch)
             for job, result in zip(batch, results, strict=True):
-                self._save(job, result)
+                self._save(job, result, {"seconds": round(seconds, 4), "batch_size": len(batch)})
             return None
         interrupts.check()
         # Only here has the traceback let go of the tensors.
@@ -198,9 +207,18 @@ class _Worker:
         self.fail(batch[0], reason)
         return None
 
-    def _save(self, job: Job, result: Result) -> None:
+    def _warm_up(self, recipes: list[Recipe]) -> None:
+        first = recipes[0]
+        kind = (*map(type, first.methods), first.size, first.frames, len(recipes))
+        if self.warms_up and kind not in self._warm:
+            self._warm.add(kind)
+            with contextlib.suppress(Exception):  # the real run will meet it again and record it
+                generate.warm_up(self._pipe, recipes)
+            interrupts.check()
+
+    def _save(self, job: Job, result: Result, timing: manifest.Line) -> None:
         try:
-            self.folder.save(job, result, job.name in self.name_taken)
+            self.folder.save(job, result, job.name in self.name_taken, timing)
         except OSError as error:
             raise DiffAttnError(
                 f"Cannot write to {self.folder.path}: {error.strerror or error}. What "

@@ -1,4 +1,4 @@
-"""Encoding a picture or a video, together with its stored recipe."""
+"""Encoding a picture or a video together with its stored recipe, and decoding it again."""
 
 import contextlib
 import json
@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import Image, PngImagePlugin
+from PIL import Image, ImageSequence, PngImagePlugin
 
 from diffattn import files
+from diffattn.images.reading import our_limits
 from diffattn.recipe.formats import EXIF_KEY, PICTURE_FORMATS, PNG_KEY, sidecar
 from diffattn.recipe.large_pictures import fitted
 from diffattn.recipe.stored import OUTPUT
@@ -64,6 +65,23 @@ def write(
     record = record | {OUTPUT: record[OUTPUT] | {"digest": files.digest(path)}}
     sidecar(path).write_text(fitted(json.dumps(record, indent=2), path.parent) + "\n")
     return record
+
+
+def read(path: Path, fps: int | None) -> list[Image.Image]:
+    """Read the frames of a picture or a clip that `write` wrote. `fps` is a clip's frame rate."""
+    if path.suffix == ".mp4":
+        import imageio_ffmpeg
+
+        stream = imageio_ffmpeg.read_frames(f"file:{path}")
+        size = next(stream)["size"]
+        return [Image.frombytes("RGB", size, each) for each in stream]
+    frames = []
+    with our_limits(), Image.open(path) as picture:
+        for frame in ImageSequence.Iterator(picture):
+            # A GIF stores a run of equal frames as one that lasts longer.
+            repeats = round(frame.info.get("duration", 0) * (fps or 0) / 1000)
+            frames += [frame.convert("RGB") for _ in range(max(1, repeats))]
+    return frames
 
 
 def write_gif(frames: Sequence[Image.Image], fps: int, path: Path) -> None:

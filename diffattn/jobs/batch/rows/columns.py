@@ -192,6 +192,8 @@ def read_sweep(sweep: Any) -> Choices:
             registry.processor_class(path.partition(".")[0])
         if setting is None or setting in ("sweep", "metadata", "schedule"):
             raise SettingError(f"Cannot sweep {name!r}. {suggest(str(name), _SETTINGS, 20)}")
+        if setting.endswith("."):
+            raise SettingError(f"{name!r} names no setting. Write it as reweight.red=1,2.")
         if setting in choices:
             raise SettingError(f"The {setting} is swept twice. List its values once.")
         if isinstance(values, str):
