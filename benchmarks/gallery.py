@@ -19,8 +19,8 @@ from benchmarks.methods import generations
 from diffattn import Recipe
 from diffattn.images.heat import as_image
 from diffattn.images.sheet import sheet, side_by_side
-from diffattn.jobs.compare import plain_of
 from diffattn.jobs.generate import generate
+from diffattn.jobs.plain import plain_of
 from diffattn.loading import pipelines
 from diffattn.processors.analysis.observer import Observer
 from training.scenes import PICTURES, Item, render, tracks

@@ -75,6 +75,9 @@ def test_command_example(words, monkeypatch, tmp_path):
         command = typer.main.get_command(cli.app).commands[words[0]]
         given = command.make_context(words[0], words[1:]).params
         Recipe(processors=given.get("use") or (), scheduler=given.get("scheduler"))
+    elif words[0] == "evaluate":
+        batch = next(each for each in COMMANDS if each[0] == "batch" and words[1] in each)
+        assert in_a_fork(lambda: None, *batch, "--steps", 2) == in_a_fork(lambda: None, *words) == 0
     else:
         assert in_a_fork(lambda: None, *words, "--steps", 2) == 0
 

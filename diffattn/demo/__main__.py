@@ -1,5 +1,6 @@
 """`python -m diffattn.demo`: show the processors on the bundled models."""
 
+import logging
 import os
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import typer
 
 def main(out: Path = Path("outputs/demo.png"), seed: int = 0) -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    logging.getLogger("bitsandbytes").setLevel(logging.ERROR)
     from diffattn.demo.showcase import FAST_CLIP, PROMPT, showcase
     from diffattn.jobs import compare
     from diffattn.loading import pipelines

@@ -16,8 +16,9 @@ from diffattn.extend import Settings, Workflow
 from diffattn.extend.report import Entry
 from diffattn.images.pictures import is_inline, only_inline
 from diffattn.jobs import preparing
-from diffattn.jobs.compare import acting_in, plain_of, timed_run
+from diffattn.jobs.compare import timed_run
 from diffattn.jobs.outputs.result import Result
+from diffattn.jobs.plain import acting_in, plain_of
 from diffattn.loading import devices, sources
 from diffattn.loading.pipeline_interface import interface_of
 from diffattn.loading.pipeline_spec import NO_PART

@@ -19,7 +19,7 @@ from diffattn import (
     Story,
 )
 from diffattn.core.steps.side_pass import PipelineEvaluation
-from diffattn.jobs.compare import plain_of
+from diffattn.jobs.plain import plain_of
 from diffattn.recipe import registry
 from tests import tiny
 from tests.checks import distance, snapshot
