@@ -22,7 +22,7 @@ PNG_KEY = "diffattn"
 EXIF_KEY = ExifTags.Base.ImageDescription
 PICTURE_FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
 PICTURE_SUFFIXES = tuple(PICTURE_FORMATS)
-VIDEO_SUFFIXES = (".mp4", ".gif")
+VIDEO_SUFFIXES = (".mp4", ".gif", ".webm")
 RECIPE_SUFFIXES = (".yaml", ".yml", ".toml", ".json")
 
 
