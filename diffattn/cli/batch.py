@@ -41,7 +41,10 @@ def batch(
     batch_size: Annotated[
         int | None, flag("N", "Most jobs at once; by default 4 pictures or 1 video.", min=1)
     ] = None,
-    format: Annotated[Literal["png", "jpg", "webp"], typer.Option(help="Of the pictures.")] = "png",
+    format: Annotated[
+        Literal["png", "jpg", "webp", "webm"],
+        flag("png|jpg|webp|webm", "By default png, or mp4 for videos. webm is lossless."),
+    ] = "png",
     encoding: Annotated[
         str | None, flag("NAME", "The file's, such as cp1251. By default it is detected.")
     ] = None,

@@ -26,7 +26,7 @@ def compare(
     ] = None,
     out: Annotated[
         Path | None,
-        flag("FILE", "A .png, .mp4 or .gif. By default a new file named after the prompt."),
+        flag("FILE", "A .png, .mp4, .webm or .gif. By default a new file named after the prompt."),
     ] = None,
 ) -> None:
     """Put the plain output beside a recipe's or a sweep's, with PSNR, SSIM, times and memory.

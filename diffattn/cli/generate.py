@@ -13,7 +13,7 @@ from diffattn.recipe.model import Recipe
 
 Out = Annotated[
     Path | None,
-    flag("FILE", "A .png, .jpg, .webp, .mp4 or .gif. By default a new one named after the prompt."),
+    flag("FILE", "A .png, .jpg, .webp, .mp4, .webm or .gif. By default named after the prompt."),
 ]
 SaveRecipe = Annotated[
     Path | None, flag("FILE", "Also write the output's recipe, as .yaml, .toml or .json.")

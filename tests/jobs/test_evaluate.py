@@ -155,13 +155,27 @@ def test_an_output_is_paired_only_with_a_baseline_of_the_same_input(batch, evalu
     ]
 
 
-def test_a_clip_is_measured_on_all_its_frames_and_its_compression_is_named(batch, evaluate):
-    batch("--model", "demo:video", "--steps", 2, *RED, "--baseline", rows="prompt\na red circle")
-    assert "compression as .mp4" in evaluate(score="def score(frames, _): return len(frames)")
+def test_a_clip_is_measured_exactly_as_webm_and_with_a_warning_as_mp4(batch, evaluate):
+    options = ("--model", "demo:video", "--steps", 2, *RED, "--baseline")
+    batch(*options, "--format", "webm", rows="prompt\na red circle")
+    assert "compression" not in evaluate(score="def score(frames, _): return len(frames)")
     plain, row = table()
-    a, b = (np.array(encoding.read(Path("out", x["file"]), None), float) for x in (plain, row))
+    a, b = (np.array(Recipe.read(f"out/{x['file']}").run().frames, float) for x in (plain, row))
     assert float(row["psnr"]) == pytest.approx(10 * math.log10(255**2 / np.square(a - b).mean()))
-    assert float(row["score"]) == int(row["frames"]) == 8
+    assert float(row["score"]) == len(a) == 8
+    assert "Made 2." in batch(*options)
+    assert "compression as .mp4" in evaluate()
+    assert [(x["format"], x["baseline"][-4:]) for x in table() if x["psnr"]] == [
+        ("webm", "webm"),
+        ("mp4", ".mp4"),
+    ]
+
+
+def test_a_webm_keeps_every_pixel_beside_its_sound(tmp_path):
+    noise = np.random.default_rng(0).integers(256, size=(5, 17, 31, 3), dtype=np.uint8)
+    sound, path = encoding.Sound(np.zeros((2, 22050)), 22050), tmp_path / "a.webm"
+    encoding.write([*map(Image.fromarray, noise)], {"fps": 24, "output": {}}, path, sound)
+    assert np.array_equal(encoding.read(path, 24), noise)
 
 
 @pytest.mark.parametrize("fps", [8, 16, 30])
@@ -192,7 +206,7 @@ def test_frames_are_not_kept_and_the_grid_says_what_it_leaves_out(
 ):
     batch("--sweep", "seed=1-3", rows="\n".join(["prompt", *"abcdefghijklmn"]))
     drawn, sheet = [], grid.sheet
-    monkeypatch.setattr(grid, "sheet", lambda x, titles: drawn.extend(titles) or sheet(x))
+    monkeypatch.setattr(grid, "sheet", lambda x, _, titles: drawn.extend(titles) or sheet(x))
     evaluate(
         score="import weakref\nseen = []\ndef score(frames, prompt):\n"
         "    seen.append(weakref.ref(frames[0]))\n    return sum(bool(x()) for x in seen)"

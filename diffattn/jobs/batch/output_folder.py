@@ -25,8 +25,8 @@ FAILURES, SHEET = "failures.jsonl", "contact-sheet.html"
 class Folder:
     """The folder that a batch writes to."""
 
-    def __init__(self, path: Path, picture_suffix: str = ".png") -> None:
-        self.path, self.picture_suffix = path, picture_suffix
+    def __init__(self, path: Path, wanted_suffix: str = ".png") -> None:
+        self.path, self._wanted_suffix = path, wanted_suffix
         self.outputs: dict[str, str] = {}  # each job's file, as far as this process knows
         self._digests: dict[str, str | None] = {}
         self._by_setup: dict[Setup, dict[str, str]] = {}
@@ -44,9 +44,9 @@ class Folder:
         return (job.filename or job.name).removesuffix(_suffix(job))
 
     def suffix(self, job: Job, is_video: bool) -> str:
-        if is_video:
-            return _suffix(job) if _suffix(job) in VIDEO_SUFFIXES else ".mp4"
-        return _suffix(job) if _suffix(job) in PICTURE_SUFFIXES else self.picture_suffix
+        """Return the suffix that the row or else the batch asks for, if it fits the output."""
+        fitting = VIDEO_SUFFIXES if is_video else PICTURE_SUFFIXES
+        return next(x for x in (_suffix(job), self._wanted_suffix, fitting[0]) if x in fitting)
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:

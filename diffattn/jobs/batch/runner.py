@@ -48,7 +48,7 @@ def run(
     device: str | None = None,
     offload: str | None = None,
     compile: bool = False,
-    picture_suffix: str = ".png",
+    suffix: str = ".png",
     warms_up: bool = False,
 ) -> BatchSummary:
     """Run the jobs whose outputs are not yet in the folder `out`, split among the `workers`.
@@ -56,7 +56,7 @@ def run(
     Every worker process calls this. Each gets back the counts of the whole batch. With `warms_up`,
     each kind of job gets a short untimed run first, so that set-up stays out of its seconds.
     """
-    folder = Folder(out, picture_suffix)
+    folder = Folder(out, suffix)
     with contextlib.ExitStack() as finish:
         workers.check_same(jobs)
         devices.choose_device(device := workers.device(device), offload)

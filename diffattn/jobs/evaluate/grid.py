@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from PIL import Image
+from PIL import Image, ImageOps
 
-from diffattn.images.sheet import Cell, sheet, side_by_side
+from diffattn.images.sheet import NARROWEST_CELL, Cell, sheet, side_by_side
 from diffattn.jobs.evaluate.measuring import Measurements, frames_of
 from diffattn.jobs.evaluate.variants import Output, by_variant, rows_of
 
@@ -40,7 +40,7 @@ def grid(folder: Path, outputs: Sequence[Output], measured: Measurements) -> Ima
             f"These are {len(shown)} of {len(rows):,} rows and {len(columns)} of {len(labels):,} "
             "variants. The batch's contact sheet shows all."
         )
-    return sheet(cells, titles=titles)
+    return sheet(cells, 1, titles)
 
 
 def _caption(figures: dict[str, float]) -> str:
@@ -56,5 +56,7 @@ def _thumbnail(folder: Path, output: Output) -> Image.Image:
     frames = frames_of(folder, output)
     places = {n * (len(frames) - 1) // (_FRAMES_SHOWN - 1) for n in range(_FRAMES_SHOWN)}
     (picture,) = side_by_side([[frames[n]] for n in sorted(places)])
+    zoom = -(-NARROWEST_CELL // picture.height)
+    picture = ImageOps.scale(picture, zoom, Image.Resampling.NEAREST)
     picture.thumbnail(LARGEST_CELL)
     return picture

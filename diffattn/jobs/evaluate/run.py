@@ -87,8 +87,11 @@ def _caveats(outputs: Sequence[Output], measured: measuring.Measurements) -> Ite
         )
     if unlike := sum("psnr" not in measured.figures[each] for each in paired):
         yield f"Outputs of another size than their baselines have no PSNR or SSIM: {unlike:,}."
-    if lossy := {each.settings["format"] for each in paired} - {"png"}:
-        yield f"PSNR and SSIM include the error of compression as .{', .'.join(sorted(lossy))}."
+    if lossy := {each.settings["format"] for each in paired} - {"png", "webm"}:
+        yield (
+            f"PSNR and SSIM include the error of compression as .{', .'.join(sorted(lossy))}. For "
+            "exact figures, run the batch with --format png, or for videos with --format webm."
+        )
     scores = ([x for key, x in each.items() if key != "ssim"] for each in measured.figures.values())
     if gaps := sum(any(map(math.isnan, each)) for each in scores):
         yield f"Outputs without a finite score or change are left out of its means: {gaps:,}."

@@ -20,6 +20,11 @@ from diffattn.recipe.large_pictures import fitted
 from diffattn.recipe.stored import OUTPUT
 
 JPEG_TEXT = 65_000  # bytes that a JPEG has room for; a longer recipe lies beside it
+# ffmpeg's options for the pictures, and its codec for the sound. A .webm keeps every pixel.
+_CODECS = {
+    ".mp4": ("-vf pad=ceil(iw/2)*2:ceil(ih/2)*2 -c:v libx264 -crf 5 -pix_fmt yuv420p", "aac"),
+    ".webm": ("-c:v libvpx-vp9 -lossless 1 -pix_fmt gbrp -deadline realtime", "libopus"),
+}
 
 
 class Sound(NamedTuple):
@@ -61,7 +66,7 @@ def write(
             warnings.warn("A .gif is silent. To keep the sound, save an .mp4.", stacklevel=2)
         write_gif(frames, record["fps"], path)
     else:
-        _write_mp4(frames, record["fps"], path, sound)
+        _write_video(frames, record["fps"], path, sound)
     record = record | {OUTPUT: record[OUTPUT] | {"digest": files.digest(path)}}
     sidecar(path).write_text(fitted(json.dumps(record, indent=2), path.parent) + "\n")
     return record
@@ -69,7 +74,7 @@ def write(
 
 def read(path: Path, fps: int | None) -> list[Image.Image]:
     """Read the frames of a picture or a clip that `write` wrote. `fps` is a clip's frame rate."""
-    if path.suffix == ".mp4":
+    if path.suffix in _CODECS:
         import imageio_ffmpeg
 
         stream = imageio_ffmpeg.read_frames(f"file:{path}")
@@ -89,19 +94,19 @@ def write_gif(frames: Sequence[Image.Image], fps: int, path: Path) -> None:
     first.save(path, "GIF", save_all=True, append_images=rest, duration=1000 / fps, loop=0)
 
 
-def _write_mp4(frames: Sequence[Image.Image], fps: int, path: Path, sound: Sound | None) -> None:
+def _write_video(frames: Sequence[Image.Image], fps: int, path: Path, sound: Sound | None) -> None:
     # Not through imageio, which ignores ffmpeg's exit status and so misses a full disk.
     import imageio_ffmpeg
 
     width, height = frames[0].size
     source = f"-f rawvideo -pix_fmt rgb24 -s {width}x{height} -r {fps} -i -"
-    encoding = "-vf pad=ceil(iw/2)*2:ceil(ih/2)*2 -c:v libx264 -crf 5 -pix_fmt yuv420p -f mp4"
+    encoding, audio = _CODECS[path.suffix.lower()]
     command = [imageio_ffmpeg.get_ffmpeg_exe(), *f"-v error -xerror {source}".split()]
     pixels = b"".join(frame.tobytes() for frame in frames)
     with contextlib.ExitStack() as undo:
         if sound:
             sound.save(track := Path(undo.enter_context(tempfile.TemporaryDirectory()), "a.wav"))
-            command += ["-i", f"file:{track}", "-c:a", "aac", "-b:a", "256k"]
+            command += ["-i", f"file:{track}", "-c:a", audio, "-b:a", "256k"]
         command += [*encoding.split(), f"file:{path}"]
         run = subprocess.run(command, input=pixels, capture_output=True)
     if run.returncode:
