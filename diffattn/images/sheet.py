@@ -40,8 +40,8 @@ def sheet(
         pictures += [(left, top, x) for left, (_, x) in zip(lefts, row, strict=False) if x]
         top += height * bool(row) + MARGIN
     page = Image.new("RGB", (across + across % 2, top + top % 2), "white")
-    for left, top, *text in texts:
-        ImageDraw.Draw(page).text((left, top - 2), *text)
+    for left, top, line, ink, font in texts:
+        ImageDraw.Draw(page).text((left, top - 2), line, ink, font)
     for left, top, picture in pictures:
         method = Image.Resampling.LANCZOS if picture.width > width else Image.Resampling.NEAREST
         page.paste(ImageOps.contain(picture, (width, height), method), (left, top))

@@ -33,7 +33,7 @@ def frames_of(folder: Path, output: Output) -> list[Image.Image]:
 def measure(folder: Path, outputs: Sequence[Output], score: Score | None) -> Measurements:
     """Measure every output. A score that fails for one output does not stop the others."""
     found = Measurements({each: {} for each in outputs}, {})
-    groups = defaultdict(list)
+    groups: dict[Output, list[Output]] = defaultdict(list)  # by baseline
     for each in outputs:
         groups[each.baseline or each] += [each] * bool(each.baseline)
 

@@ -79,7 +79,7 @@ class Tables:
             values = self._values(outputs, name)
             choose = max if name == "seconds" else min
             worst, file = choose(((x, each.files[0]) for each, x in values), default=(None, None))
-            figures = {"mean": mean, "low": mean - margin, "high": mean + margin}
+            figures: dict[str, Any] = {"mean": mean, "low": mean - margin, "high": mean + margin}
             figures |= {"over": f"{groups} {unit}{'s' * (groups != 1)}" if groups else None}
             figures |= {"worst": worst, "worst_file": file}
             row |= {f"{name}_{key}": value for key, value in figures.items()}

@@ -49,7 +49,7 @@ def outputs_of(lines: Iterable[Line]) -> list[Output]:
     """Return an Output for each manifest entry, with its variant's label and its baseline."""
     pairs, plain = [], {}
     digests: dict[str, dict[str, int]] = defaultdict(dict)
-    shared = functools.cache(dict)  # many outputs have the same settings
+    shared: Any = functools.cache(dict)  # many outputs have the same settings
     for line in lines:
         names = {}
         for name, digest in line["inputs"].items():  # an input may have changed, and kept its name
@@ -134,7 +134,7 @@ def _flattened(recipe: dict[str, Any]) -> dict[str, Any]:
     tables["size"] = recipe["size"] and "{}x{}".format(*recipe["size"])
     for method in filter(None, (workflow, *stack)):
         tables[naming.take(method["name"], taken)] = method | {"name": None}
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in tables.items():
         is_table = isinstance(value, dict)
         flat |= {f"{key}.{name}": x for name, x in value.items()} if is_table else {key: value}
