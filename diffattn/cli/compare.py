@@ -11,7 +11,7 @@ from diffattn.cli.options import Options, flag, with_options
 from diffattn.errors import SettingError
 
 
-@with_options
+@with_options()
 def compare(
     options: Options,
     prompt: Annotated[
@@ -19,14 +19,14 @@ def compare(
     ] = None,
     sweep: Annotated[
         str | None,
-        flag("[NAME:]key=a,b,...", "One run for each value, as in reweight:red=0,0.5,2."),
+        flag("KEY=A,B,...", "One run for each value, as in reweight.red=0,0.5,2 or guidance=2,4."),
     ] = None,
     seeds: Annotated[
         str | None, flag("A-B|A,B,...", "A row for each of these seeds, as in 0-3.")
     ] = None,
     out: Annotated[
         Path | None,
-        flag("FILE", "A .png, .mp4 or .gif. By default a new file named after the prompt."),
+        flag("FILE", "A .png, .mp4, .webm or .gif. By default a new file named after the prompt."),
     ] = None,
 ) -> None:
     """Put the plain output beside a recipe's or a sweep's, with PSNR, SSIM, times and memory.

@@ -13,7 +13,7 @@ from diffattn.recipe.model import Recipe
 
 Out = Annotated[
     Path | None,
-    flag("FILE", "A .png, .jpg, .webp, .mp4 or .gif. By default a new one named after the prompt."),
+    flag("FILE", "A .png, .jpg, .webp, .mp4, .webm or .gif. By default named after the prompt."),
 ]
 SaveRecipe = Annotated[
     Path | None, flag("FILE", "Also write the output's recipe, as .yaml, .toml or .json.")
@@ -24,7 +24,7 @@ Settings = Annotated[
 ]
 
 
-@with_options
+@with_options()
 def generate(
     options: Options,
     prompt: Annotated[
@@ -38,7 +38,7 @@ def generate(
     _run_and_save(recipe, options, out, save_recipe)
 
 
-@with_options
+@with_options(without={"strength"})
 def edit(
     options: Options,
     prompt: Annotated[str, typer.Argument(help="What the picture shows.")],
@@ -52,7 +52,7 @@ def edit(
     _run_and_save(recipe, options, out, save_recipe)
 
 
-@with_options
+@with_options(without={"image", "strength", "mask", "mask_part", "chunks"})
 def story(
     options: Options,
     identity: Annotated[str, typer.Argument(help="Who it is about, as in 'a fox'.")],
@@ -66,7 +66,7 @@ def story(
     _run_and_save(recipe, options, out, save_recipe)
 
 
-@with_options
+@with_options(without={"strength", "frames", "fps"})
 def inpaint(
     options: Options,
     prompt: Annotated[str, typer.Argument(help="What the hole should show.")],

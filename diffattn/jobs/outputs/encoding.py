@@ -1,4 +1,4 @@
-"""Encoding a picture or a video, together with its stored recipe."""
+"""Encoding a picture or a video together with its stored recipe, and decoding it again."""
 
 import contextlib
 import json
@@ -11,14 +11,20 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import Image, PngImagePlugin
+from PIL import Image, ImageSequence, PngImagePlugin
 
 from diffattn import files
+from diffattn.images.reading import our_limits
 from diffattn.recipe.formats import EXIF_KEY, PICTURE_FORMATS, PNG_KEY, sidecar
 from diffattn.recipe.large_pictures import fitted
 from diffattn.recipe.stored import OUTPUT
 
 JPEG_TEXT = 65_000  # bytes that a JPEG has room for; a longer recipe lies beside it
+# ffmpeg's options for the pictures, and its codec for the sound. A .webm keeps every pixel.
+_CODECS = {
+    ".mp4": ("-vf pad=ceil(iw/2)*2:ceil(ih/2)*2 -c:v libx264 -crf 5 -pix_fmt yuv420p", "aac"),
+    ".webm": ("-c:v libvpx-vp9 -lossless 1 -pix_fmt gbrp -deadline realtime", "libopus"),
+}
 
 
 class Sound(NamedTuple):
@@ -60,10 +66,27 @@ def write(
             warnings.warn("A .gif is silent. To keep the sound, save an .mp4.", stacklevel=2)
         write_gif(frames, record["fps"], path)
     else:
-        _write_mp4(frames, record["fps"], path, sound)
+        _write_video(frames, record["fps"], path, sound)
     record = record | {OUTPUT: record[OUTPUT] | {"digest": files.digest(path)}}
     sidecar(path).write_text(fitted(json.dumps(record, indent=2), path.parent) + "\n")
     return record
+
+
+def read(path: Path, fps: int | None) -> list[Image.Image]:
+    """Read the frames of a picture or a clip that `write` wrote. `fps` is a clip's frame rate."""
+    if path.suffix in _CODECS:
+        import imageio_ffmpeg
+
+        stream = imageio_ffmpeg.read_frames(f"file:{path}")
+        size = next(stream)["size"]
+        return [Image.frombytes("RGB", size, each) for each in stream]
+    frames = []
+    with our_limits(), Image.open(path) as picture:
+        for frame in ImageSequence.Iterator(picture):
+            # A GIF stores a run of equal frames as one that lasts longer.
+            repeats = round(frame.info.get("duration", 0) * (fps or 0) / 1000)
+            frames += [frame.convert("RGB") for _ in range(max(1, repeats))]
+    return frames
 
 
 def write_gif(frames: Sequence[Image.Image], fps: int, path: Path) -> None:
@@ -71,19 +94,19 @@ def write_gif(frames: Sequence[Image.Image], fps: int, path: Path) -> None:
     first.save(path, "GIF", save_all=True, append_images=rest, duration=1000 / fps, loop=0)
 
 
-def _write_mp4(frames: Sequence[Image.Image], fps: int, path: Path, sound: Sound | None) -> None:
+def _write_video(frames: Sequence[Image.Image], fps: int, path: Path, sound: Sound | None) -> None:
     # Not through imageio, which ignores ffmpeg's exit status and so misses a full disk.
     import imageio_ffmpeg
 
     width, height = frames[0].size
     source = f"-f rawvideo -pix_fmt rgb24 -s {width}x{height} -r {fps} -i -"
-    encoding = "-vf pad=ceil(iw/2)*2:ceil(ih/2)*2 -c:v libx264 -crf 5 -pix_fmt yuv420p -f mp4"
+    encoding, audio = _CODECS[path.suffix.lower()]
     command = [imageio_ffmpeg.get_ffmpeg_exe(), *f"-v error -xerror {source}".split()]
     pixels = b"".join(frame.tobytes() for frame in frames)
     with contextlib.ExitStack() as undo:
         if sound:
             sound.save(track := Path(undo.enter_context(tempfile.TemporaryDirectory()), "a.wav"))
-            command += ["-i", f"file:{track}", "-c:a", "aac", "-b:a", "256k"]
+            command += ["-i", f"file:{track}", "-c:a", audio, "-b:a", "256k"]
         command += [*encoding.split(), f"file:{path}"]
         run = subprocess.run(command, input=pixels, capture_output=True)
     if run.returncode:
