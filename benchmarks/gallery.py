@@ -62,6 +62,7 @@ def recipes() -> dict[str, Recipe]:
     ]
     moving = "a red circle moving right and a blue square moving left"
     green = "a green circle and a blue square"
+    subject = green_circle(24, 12).crop((0, 0, 48, 24))
     reference = diffattn.IRDiffusion(
         {"circle": (0, 0, 0.34, 0.34)}, images=[scene], masks=[box(28, 28, 44, 44)]
     )
@@ -100,7 +101,7 @@ def recipes() -> dict[str, Recipe]:
         ),
         "insert": job(
             "a circle and a circle",
-            workflow=diffattn.Insert(green_circle(24, 12).crop((0, 0, 48, 24))),
+            workflow={"name": "insert", "subject": subject, "any_model": True},
             image=scene.crop((0, 0, 48, 24)),
             mask=box(0, 0, 48, 24, size=(48, 24)),
             size="48x24",

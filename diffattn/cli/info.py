@@ -19,13 +19,7 @@ def list_methods(
     name: Annotated[str | None, typer.Argument(help="Show this one alone, in full.")] = None,
     plugin: Plugins = None,
 ) -> None:
-    """Show the methods, with the recommended ones first, or one method's settings.
-
-    \b
-    Examples:
-      diffattn list
-      diffattn list deleak
-    """
+    """Show the methods, with the recommended ones first, or one method's settings."""
     if name:
         _show(registry.named(name, registry.all_classes(), "processor or workflow"))
         return
