@@ -19,7 +19,7 @@ from training.scenes import COLOURS, PICTURES, describe
 
 AROUND = 3  # pixels from an object to the edge of its hole
 FILLED = "{}% of holes got their object"
-MASKED = "for plain masked generation"
+MASKED = "for masking alone"
 
 
 def recoloured(prompt: Prompt) -> Prompt:
@@ -59,7 +59,7 @@ def edited(method: Method, bed: Bed) -> Iterator[Scores]:
         return [100 * is_recoloured_in_place(bed.model, trial.prompt, *each) for each in pairs]
 
     floor, own = (np.array([scores(each, x) for each in bed.trials(2)]) for x in (True, False))
-    yield Scores("{}% of edits changed one colour alone", floor, own, "for the same seed")
+    yield Scores("{}% of edits changed only one colour", floor, own, "for the same seed")
 
 
 def _task(model: str, prompt: Prompt) -> dict[str, Any]:

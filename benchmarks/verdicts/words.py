@@ -101,7 +101,7 @@ def mapped(method: Method, bed: Bed) -> Iterator[Scores]:
         heat = torch.stack([observers[prompt][name][seed][None] for name in _names(prompt)])
         flat[row, seed] = 100 * attention_iou(torch.ones_like(heat), truth).mean()
         own[row, seed] = 100 * attention_iou(heat, truth).mean()
-    yield Scores("a word's map overlapped its object by {}%", flat, own, "for a flat map")
+    yield Scores("a word's map matched its object by {}%", flat, own, "for a flat map")
 
 
 def _alone(claim: str, values: np.ndarray) -> Scores:
