@@ -23,7 +23,7 @@ def list_methods(
     if name:
         _show(registry.named(name, registry.all_classes(), "processor or workflow"))
         return
-    entries = verdicts.built_in() | {
+    entries: dict[str, Any] = verdicts.built_in() | {
         key: {"summary": _first_line(cls), "is_workflow": issubclass(cls, Workflow)}
         for key, cls in registry.user_classes().items()
     }
