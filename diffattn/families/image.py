@@ -170,6 +170,7 @@ class QwenImage(Packed, TwoCallGuidance):
     text = ((_QwenImageStream(),),)
     encoded = ("encoder_hidden_states", "encoder_hidden_states_mask")
     listed_inputs = ("img_shapes",)
+    normalises_text = True
 
     def latent_size(self, inputs: Arguments) -> Grid:
         frames, height, width = _qwen_grids(inputs)[0]
@@ -252,6 +253,7 @@ class ZImage(Family):
     listed_inputs = ("latents", "cap_feats")
     prediction_sign = -1
     guides_above = 0
+    normalises_text = True
 
     def kind(self, name: str, model: Denoiser) -> Kind | None:
         kinds: dict[str, Kind] = {"noise_refiner": "self", "layers": "joint"}
