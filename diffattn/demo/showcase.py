@@ -27,7 +27,7 @@ def stack(colour: str, subjects: list[str]) -> tuple[Processor, ...]:
     """
     return (
         Reweight({colour: 1.5}),
-        DeLeak(subjects),
+        DeLeak(subjects, preset="compact"),
         HighResolution(),
         Piecewise(density=0.25, min_tokens=0),
     )
