@@ -77,14 +77,14 @@ TRIALS = {
     ),
     "Emphasis": Trial(
         WITH_TEXT,
-        lambda _: Emphasis(),
+        lambda _: Emphasis(weighting="attention"),
         {"weights": {"horse": 4}},
         lambda _: Emphasis(),
         lambda prompt: prompt.replace("horse", "(horse:4)"),
     ),
     "DeLeak": Trial(
         WITH_TEXT,
-        lambda _: DeLeak(WORDS[:2], preset="paper"),
+        lambda _: DeLeak(WORDS[:2], smoothing=0, exclusive=True),
         {"entities": WORDS[:2]},
         lambda _: DeLeak(WORDS[:2], strength=1, image_text=False),
     ),

@@ -13,7 +13,7 @@ from diffattn.errors import PromptError, error_field, suggest
 from diffattn.families.base import Family
 from diffattn.families.streams import Arguments, Branch, Request, Stream
 from diffattn.hooks import around, before_forward
-from diffattn.prompts.chunking import chunked
+from diffattn.prompts.chunking import chunked, clip_streams
 from diffattn.prompts.tokens import (
     PLACEHOLDER,
     EncoderPlacement,
@@ -24,7 +24,7 @@ from diffattn.prompts.tokens import (
     tokenize,
 )
 from diffattn.prompts.tracing import Tracer
-from diffattn.prompts.words import Mark, Marked, occurrences
+from diffattn.prompts.words import Mark, Marked, Weighting, occurrences
 from diffattn.protocols import Pipeline
 
 LONGEST_WINDOW = 4096  # for tokenizers that state no limit
@@ -79,7 +79,17 @@ class Prompts:
         self.tracer = Tracer(pipe, own) if is_traced else None
 
     def _parsed(self, texts: Sequence[str | Marked]) -> list[Marked]:
-        return [x if isinstance(x, Marked) else self._rewrite(x) for x in texts]
+        return [x if isinstance(x, Marked) else self._rewrite(x).mapped(self._fit) for x in texts]
+
+    def _fit(self, prompt: Marked) -> Marked:
+        if prompt.is_for_clip and not clip_streams(self.request.pipe, self._family):
+            return prompt.changed(weighting="attention")
+        return prompt
+
+    @functools.cached_property
+    def weighting(self) -> Weighting:
+        """Return what the weights in these prompts act on."""
+        return next((x.weighting for texts in self.given.values() for x in texts), "attention")
 
     def encoders(self) -> set[str]:
         names = {stream.encoder for stream in self._streams}

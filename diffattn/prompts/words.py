@@ -36,6 +36,7 @@ class Marked(_Pair):
 
     # These are no items, so that it unpacks as a pair.
     weighting: Weighting = "attention"
+    is_for_clip: bool = False  # whether a model without CLIP's tokens weights attention instead
     at: Callable[[int, int], "Marked"] | None = None  # by step and steps, where it changes
 
     @property
@@ -46,6 +47,11 @@ class Marked(_Pair):
         new = Marked(changes.pop("text", self.text), changes.pop("spans", self.spans))
         vars(new).update(vars(self) | changes)
         return new
+
+    def mapped(self, change: Callable[["Marked"], "Marked"]) -> "Marked":
+        """Return the result of `change` on this prompt, and on the prompt of each of its steps."""
+        at = self.at
+        return change(self).changed(at=at and (lambda step, steps: at(step, steps).mapped(change)))
 
     def marks(self) -> list[Mark]:
         return [Mark(self.text[span.start : span.stop].strip(), span.weight) for span in self.spans]

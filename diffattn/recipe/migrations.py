@@ -29,6 +29,10 @@ Document = dict[str, Any]
 # The keys that the recipe of every run had, and those that each of these methods always had.
 _OF_A_RUN = {"prompt", "model", "dtype", "loras", "embeddings", "seed", "emphasis", "processors"}
 _OF_A_METHOD = {
+    "Emphasis": {"during", "branch", "renormalize", "grammar"},
+    "JEDI": {"during", "subjects", "rate", "iterations"},
+    "Insert": {"strength", "text_strength", "head_strength", "subject"},
+    "Story": {"express", "suppress", "strength", "decorrelate", "scenes", "scenes_at_once"},
     "Piecewise": {"during", "warmup_steps", "warmup_layers", "min_tokens", "check_rows"}
     | {"density", "variant", "regroup_every"},
     "DeLeak": {"during", "branch", "subjects", "strength", "image_text", "image_image"}
@@ -39,10 +43,16 @@ _SWITCHES = ("advised", "chunks", "tidy_pictures")
 _ADDED: dict[str, Document] = {
     "Piecewise": {"refine": False, "adaptive": False},
     "DeLeak": {"preset": "paper"},
+    "Emphasis": {"weighting": "attention"},
+    "JEDI": {"accumulate": False},
+    "Insert": {"any_model": True},
+    "Story": {"any_model": True},
     "RegionalPrompts": {"truncate": True},
 }
 # The defaults of version 1 that have changed since. A job's name left defaults out.
 _DEFAULTS: dict[str, Document] = {
+    "DeLeak": {"preset": "auto", "smoothing": None, "exclusive": True},
+    "Inpaint": {"strength": 0.1},
     **{
         name: {"min_tokens": 4096, "check_rows": 0}
         for name in ("BlockSparse", "BlockThreshold", "Rectified", "ReHyAt", "Rettention")
@@ -50,6 +60,8 @@ _DEFAULTS: dict[str, Document] = {
     **{name: {"min_tokens": 4096, "check_rows": 0} for name in ("SLA", "TokenPrune", "TopTheta")},
     "Piecewise": {"min_tokens": 4096, "check_rows": 0, "regroup_every": 4, "adaptive": False},
 }
+# With any other value of these, DeLeak's preset "auto" meant "paper" on every model.
+_OF_DELEAKER = {"smoothing": None, "exclusive": True, "gather": [0.01, 0.6], "delay": 0.015}
 _NOT_NAMED = {
     "version",
     "prompt",
@@ -100,12 +112,11 @@ def recipe(settings: Document, is_of_a_run: bool = False) -> Document:
     if version_of(settings) == VERSION:
         return settings | {"version": VERSION}
     settings, listed = dict(settings), settings.get("processors")
-    methods: list[Any] = [*listed] if isinstance(listed, list) else [None]
-    for index, each in enumerate(methods):
-        name = str(each.get("name")) if isinstance(each, dict) else ""
-        if name in _OF_A_METHOD and each.keys() >= _OF_A_METHOD[name]:
-            settings["processors"] = methods
-            methods[index] = _ADDED[name] | each
+    methods: list[Any] = [None]
+    if isinstance(listed, list):
+        settings["processors"] = methods = [*map(_method, listed)]
+    if "workflow" in settings:
+        settings["workflow"] = _method(settings["workflow"])
     is_stored = all(isinstance(each, dict) and "during" in each for each in methods)
     if is_of_a_run or (is_stored and settings.keys() >= _OF_A_RUN and settings["dtype"]):
         settings = copy.deepcopy(settings)
@@ -167,6 +178,21 @@ def _keep_meaning_of_prompts(recipe: Document, nag_read_markup: bool) -> None:
                     each["negative"] = _literal(read.text, grammar)
     if emphasis.get("weighting") == "compel" and any(_weakens(x, grammar) for x in texts):
         emphasis["weighting"] = "comfyui"  # the same formula, which takes such weights
+
+
+def _method(given: Any) -> Any:
+    """Return a stored method with the settings that keep its effect, and a typed one as it is."""
+    name = str(given.get("name")) if isinstance(given, dict) else ""
+    if name not in _OF_A_METHOD or not given.keys() >= _OF_A_METHOD[name]:
+        return given
+    method = _ADDED[name] | given
+    if name == "DeLeak":
+        method.setdefault("smoothing", None)  # a saved file leaves out None
+        if method["preset"] == "compact":
+            del method["smoothing"], method["exclusive"]
+        elif any(method[key] != value for key, value in _OF_DELEAKER.items()):
+            method["preset"] = "paper"
+    return method
 
 
 def _named(name: str, processors: list[Document]) -> list[Document]:
@@ -307,11 +333,13 @@ def _names(wanted: Any, texts: str, repeats: int) -> Iterator[str]:
     """
     chosen = wanted.model_dump_json(exclude=_NOT_NAMED, exclude_defaults=True)
     methods = filter(None, (*wanted.processors, wanted.workflow))
-    for stack in itertools.product(*map(_spellings, methods)):
+    # A job did not have to list Emphasis at its defaults.
+    spelt = (x | {""} if "Emphasis{}" in x else x for x in map(_spellings, methods))
+    for stack in itertools.product(*spelt):
         # A model's advised negative prompt is in the line, but was not in the name.
         for text in {texts, f"{wanted.negative!a}{wanted.prompt!a}"}:
             for repeat in range(1, repeats + 9):
-                named = f"{chosen}[{','.join(stack)}]{text}{wanted.seed} {repeat}"
+                named = f"{chosen}[{','.join(filter(None, stack))}]{text}{wanted.seed} {repeat}"
                 yield hashlib.sha256(named.encode()).hexdigest()[:12]
 
 
@@ -350,6 +378,7 @@ def _has_settings(line: Document, wanted: Any) -> bool:
     if line[_PENDING]["filename"] and not all(0 <= a - b < min(64, a / 4) for a, b in sides):
         return False
     methods = [*then["processors"], then.get("workflow") or {"name": None}]
+    methods.append({"name": "Emphasis"} | _ADDED["Emphasis"])  # listed only with markup
     for method in wanted.methods:
         name = type(method).__name__
         keys = {*_ADDED.get(name, ()), "scenes", "target", "negative"} & method.model_fields_set

@@ -49,8 +49,8 @@ class Inpaint(Workflow):
     needs = ("image", "mask")
     loads = ("upscaler",)
 
-    strength: Fraction = 0.1
-    """The strength of RASG, which guides the words into the hole by gradients. 0 turns it off."""
+    strength: Fraction | None = None
+    """The strength of RASG's gradients. By default 0.1 on a UNet, as published, and otherwise 0."""
     painta: bool = True
     """Keep the hole from copying surroundings that do not match the words."""
     words: Annotated[tuple[Word, ...], Field(min_length=1), OneOrMore] | None = None
@@ -99,7 +99,10 @@ class Inpaint(Workflow):
         # Whole latent cells, since a pipeline would drop what lies between their centres.
         cells = resized_mask(mask, (size[0] // stride, size[1] // stride))
         own: list[Processor] = [PAIntA(cells, words=self.words)] if self.painta else []
-        own += [RASG(cells, words=self.words, strength=self.strength)] if self.strength else []
+        if self.strength is None and hasattr(pipe, "unet"):
+            own.append(RASG(cells, words=self.words))
+        elif self.strength:
+            own.append(RASG(cells, words=self.words, strength=self.strength))
         if "mask_image" in (parameters := inspect.signature(pipe.__call__).parameters):
             arguments |= {
                 "image": small,

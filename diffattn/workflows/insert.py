@@ -1,15 +1,14 @@
 """Painting a subject from a reference picture into a mask, as In-Context Brush does."""
 
-import inspect
 import math
 from typing import Any
 
 from PIL import Image, ImageOps
 
-from diffattn.errors import error_field
+from diffattn.errors import ModelError, error_field
 from diffattn.extend import Processor, Workflow, WorkflowOutput
 from diffattn.images.pictures import Picture, read_picture
-from diffattn.images.reading import current_options, our_limits, warn_once
+from diffattn.images.reading import current_options, our_limits
 from diffattn.processors.inpainting.brush import BrushStrengths, InContextBrush
 from diffattn.protocols import Pipeline
 from diffattn.workflows.inpaint import Inpaint
@@ -21,23 +20,30 @@ MULTIPLE = 32  # of a side, for every model
 
 
 class Insert(BrushStrengths, Workflow):
-    """Paint a subject into a mask. Needs FLUX.1 Fill: the demo models give noise or nothing.
+    """Paint a subject from a picture into a mask, with FLUX.1 Fill.
 
     The subject is stacked above the picture, the two are inpainted as one with InContextBrush, and
-    the lower half is returned. Other models with joint attention run by masked generation, and may
-    not copy the subject. `width` and `height` are those of one half.
+    the lower half is returned. `width` and `height` are those of one half.
     """
 
     needs = ("image", "mask")
 
     subject: Picture
     """A picture of the subject alone, on white or on nothing."""
+    any_model: bool = False
+    """Run on other models with joint attention too, which may paint noise or nothing."""
 
     def baseline(self) -> Workflow:
         return self.model_copy(update=dict.fromkeys(BrushStrengths.model_fields, 0.0))
 
     def run(self, pipe: Pipeline, *processors: Processor, **arguments: Any) -> WorkflowOutput:
         image, mask = checked_pictures(self, pipe, arguments)
+        if not (self.any_model or "Fill" in type(pipe).__name__):
+            raise ModelError(
+                f"Insert is made for FLUX.1 Fill, and {type(pipe).__name__} has not learned to "
+                "copy a subject. Load that model, use IRDiffusion, or give any_model=true.",
+                field="Insert.any_model",
+            )
         scene, hole = read_and_crop(self, image, mask, arguments)
         with error_field("Insert.subject"):
             subject = read_picture(self.subject)
@@ -53,11 +59,6 @@ class Insert(BrushStrengths, Workflow):
             _stacked(Image.new("L", scene.size), hole),
             arguments | {"width": width, "height": 2 * height},
         )
-        if "mask_image" not in inspect.signature(pipe.__call__).parameters:
-            warn_once(
-                f"Insert is made for FLUX.1 Fill. {type(pipe).__name__} has not learned to copy a "
-                "subject, and may paint noise or nothing. IRDiffusion needs no such model."
-            )
         lower_half = (0, scene.height, scene.width, 2 * scene.height)
         with our_limits():
             pictures = [each.crop(lower_half) for each in whole.pictures]

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from diffattn import compat
 from diffattn.core.attach import attach
-from diffattn.errors import PromptError, SettingError
+from diffattn.errors import ModelError, PromptError, SettingError
 from diffattn.extend import (
     Call,
     Edit,
@@ -29,8 +29,9 @@ from diffattn.extend import (
     Workflow,
     WorkflowOutput,
 )
+from diffattn.families import family_in
 from diffattn.families.base import Kind
-from diffattn.prompts.chunking import cutting
+from diffattn.prompts.chunking import clip_streams, cutting
 from diffattn.prompts.encoding import Prompts
 from diffattn.prompts.tokens import TokenizedPrompt
 from diffattn.prompts.words import Span
@@ -219,16 +220,24 @@ class Story(StorySettings, Workflow):
     """The words that follow the prompt, for each picture."""
     scenes_at_once: PositiveInt = 10
     """The most scenes in one prompt. Fewer are taken where the text encoder has no room."""
+    any_model: bool = False
+    """Run on models other than SDXL and SD too, although the constants were not made for them."""
 
     def baseline(self) -> "Story":
         """Return a Story whose pictures share only their seed, for comparisons."""
-        return Story(self.scenes, scenes_at_once=1, express=(0, 1), strength=0)
+        return Story(self.scenes, scenes_at_once=1, express=(0, 1), strength=0, any_model=True)
 
     @cutting()  # a scene in another chunk would not see the subject
     def run(self, pipe: Pipeline, *processors: Processor, **arguments: Any) -> WorkflowOutput:
         """Draw each scene, with `prompt` as the subject. One scene's outputs stay together."""
         checked_pictures(self, pipe, arguments)
         subject = prompt_of(self, pipe, arguments)
+        if not (self.any_model or (hasattr(pipe, "unet") and clip_streams(pipe, family_in(pipe)))):
+            raise ModelError(
+                f"Story is made for UNets that read CLIP, such as SDXL. In {type(pipe).__name__} "
+                "the scenes may mix. Load such a model, or give any_model=true.",
+                field="Story.any_model",
+            )
         generate = from_one_noise(pipe, arguments)
         build_prompt = functools.partial(StoryPrompt.of, subject, processors=processors)
         size = self._fitting_window(pipe, generate, build_prompt)

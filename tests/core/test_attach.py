@@ -25,7 +25,7 @@ SD = tiny.CASES["sd"]
 
 def test_maps_do_not_change_the_output_of_other_processors(family):
     case, pipe = family
-    stack = [DeLeak(["cow", "horse"]), Piecewise(0.25, min_tokens=0)]
+    stack = [DeLeak(["cow", "horse"], preset="compact"), Piecewise(0.25, min_tokens=0)]
     with diffattn.attach(pipe, *stack):
         alone = case.run(pipe)
     with diffattn.attach(pipe, *stack, Maps(["spotted"])):
@@ -56,7 +56,7 @@ def test_calls_do_not_inherit_state(family):
         raise KeyboardInterrupt
 
     maps = Maps(["cow"])
-    with diffattn.attach(pipe, DeLeak(["cow", "horse"]), maps):
+    with diffattn.attach(pipe, DeLeak(["cow", "horse"], preset="compact"), maps):
         first, first_map = case.run(pipe), maps["cow"]
         with pytest.raises(KeyboardInterrupt):
             case.run(pipe, "a horse beside a cow", callback_on_step_end=abort)
@@ -120,7 +120,12 @@ def test_bfloat16_stays_close_to_float32(family, autocast, device):
     case, _ = family
     pipe = case.pipe().to(device)
     piecewise = Piecewise(0.5, min_tokens=0, warmup_steps=0)
-    stack = [Reweight({"cow": 50}), DeLeak(["cow", "horse"]), piecewise, Maps("cow")]
+    stack = [
+        Reweight({"cow": 50}),
+        DeLeak(["cow", "horse"], preset="compact"),
+        piecewise,
+        Maps("cow"),
+    ]
     noise, prepare = [], pipe.prepare_latents
 
     def same_noise(*args, **kwargs):
@@ -157,12 +162,14 @@ def bare():
     pipe = SD.pipe()
     text = torch.cat(pipe.encode_prompt(tiny.PROMPT, "cpu", 1, True, tiny.NEGATIVE)[::-1])
     with diffattn.attach(
-        pipe, Reweight({"spotted cow": 5}, during=(0, 0.5)), DeLeak(["cow", "horse"])
+        pipe,
+        Reweight({"spotted cow": 5}, during=(0, 0.5)),
+        DeLeak(["cow", "horse"], preset="compact"),
     ):
         return pipe.unet, text, SD.run(pipe)
 
 
-BY_POSITION = Reweight({(2, 3): 5}, during=(0, 0.5)), DeLeak([3, 7])
+BY_POSITION = Reweight({(2, 3): 5}, during=(0, 0.5)), DeLeak([3, 7], preset="compact")
 
 
 def test_a_bare_denoiser_in_a_loop_of_ones_own(bare):
@@ -214,7 +221,7 @@ def test_gradients_flow_through_edits(bare):
         return F.mse_loss(unet(x, 10, text.double()).sample, latents.detach())
 
     with diffattn.attach(
-        unet, Reweight({3: 4}), DeLeak([3, 7], delay=0, gather=(0, 1)), EntropyScale()
+        unet, Reweight({3: 4}), DeLeak([3, 7], delay=0, gather=(0, 1), smoothing=0), EntropyScale()
     ) as run:
         run.set_step(0, 1)
         x = latents.clone().requires_grad_()
@@ -240,7 +247,11 @@ def without_times(report):
 def test_a_pipelines_attn_processors_give_what_attach_gives(family):
     case, pipe = family
     model, before, plain = tiny.denoiser(pipe), snapshot(pipe), case.run(pipe)
-    stack = Reweight({"cow": 5}, during=(0, 0.5)), DeLeak(["cow", "horse"]), sparse("grouped")
+    stack = (
+        Reweight({"cow": 5}, during=(0, 0.5)),
+        DeLeak(["cow", "horse"], preset="compact"),
+        sparse("grouped"),
+    )
     with diffattn.attach(pipe, *stack) as run:
         expected = case.run(pipe)
     stock, processors = model.attn_processors, diffattn.attn_processors(pipe, *stack)
@@ -285,7 +296,9 @@ def test_a_pipeline_follows_whichever_of_its_dicts_is_set():
         SD.run(pipe)
 
 
-@pytest.mark.parametrize("processor", [Piecewise(), DeLeak([3, 7]), Rettention(warmup_steps=0)])
+@pytest.mark.parametrize(
+    "processor", [Piecewise(), DeLeak([3, 7], preset="compact"), Rettention(warmup_steps=0)]
+)
 def test_a_method_that_needs_steps_is_refused_without_them(processor):
     pipe = SD.pipe()
     pipe.unet.set_attn_processor(diffattn.attn_processors(pipe.unet, processor))

@@ -56,7 +56,9 @@ def test_it_compiles_whole_and_once(name, how, is_first):
 def test_inductor_gives_the_eager_result():
     case = tiny.CASES["wan"]
     pipe = case.pipe()
-    with diffattn.attach(pipe, Reweight({"cow": 5}, during=(0, 0.5)), DeLeak(["cow", "horse"])):
+    with diffattn.attach(
+        pipe, Reweight({"cow": 5}, during=(0, 0.5)), DeLeak(["cow", "horse"], preset="compact")
+    ):
         eager = case.run(pipe)
         by_block(pipe, fullgraph=True)
         assert distance(case.run(pipe), eager) < 1e-4

@@ -180,7 +180,12 @@ def test_a_chosen_backend_serves_where_it_can_and_is_reported_where_not(is_first
     monkeypatch.setattr(registry, "_active_backend", registry._active_backend)  # it gets set too
     case = tiny.CASES["flux"]
     pipe = case.pipe()
-    stack = [EntropyScale(), Reweight({"cow": 5}), DeLeak(["cow", "horse"], layers=1), Maps("cow")]
+    stack = [
+        EntropyScale(),
+        Reweight({"cow": 5}),
+        DeLeak(["cow", "horse"], preset="compact", layers=1),
+        Maps("cow"),
+    ]
     with diffattn.attach(pipe, *stack):
         expected, expected_map = case.run(pipe, **QUICK), stack[-1]["cow"]
 

@@ -17,7 +17,7 @@ from tests.checks import distance
 from tests.conformance import QUICK
 
 SD = tiny.CASES["sd"]
-STACK = Reweight({"cow": 5}), DeLeak(["cow", "horse"])
+STACK = Reweight({"cow": 5}), DeLeak(["cow", "horse"], preset="compact")
 
 
 def decorated(function):

@@ -93,9 +93,14 @@ def test_words_are_found_in_any_chunk(name):
     expected = attached(name, LONG, Reweight({cow: 4}), **QUICK, **window)
     assert distance(expected, attached(name, LONG, **QUICK, **window)) > 1e-4
     assert torch.equal(attached(name, LONG, Reweight({"cow": 4}), **QUICK, **window), expected)
-    marked_up = LONG.replace("cow", "(cow:4)")
-    assert torch.equal(attached(name, marked_up, Emphasis(), **QUICK, **window), expected)
-    stack = Regions({"horse": (0, 0, 0.5, 1)}), DeLeak(["cat", "cow"]), NAG(LONG), Maps("horse")
+    marked_up, attention = LONG.replace("cow", "(cow:4)"), Emphasis(weighting="attention")
+    assert torch.equal(attached(name, marked_up, attention, **QUICK, **window), expected)
+    stack = (
+        Regions({"horse": (0, 0, 0.5, 1)}),
+        DeLeak(["cat", "cow"], preset="compact"),
+        NAG(LONG),
+        Maps("horse"),
+    )
     attached(name, f"a cat BREAK {SECOND}", *stack, **QUICK, **window)
     assert stack[-1]["horse"][..., -1].max() == 0 < stack[-1]["horse"][..., 0].min()
 
@@ -149,6 +154,39 @@ def test_weights_on_embeddings(name, weighting, monkeypatch):
     assert distance(result, expected) < 0.02 * distance(
         attached(name, "a cat BREAK a cow", **QUICK), expected
     )
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "weighting"),
+    [
+        ("sd", {}, "comfyui"),
+        ("sdxl", {"grammar": "a1111"}, "a1111"),
+        ("sd3", {}, "comfyui"),
+        ("sd", {"during": (0, 0.5)}, "attention"),
+        ("flux", {}, "attention"),
+        ("wan", {"grammar": "a1111"}, "attention"),
+    ],
+)
+def test_weights_act_on_embeddings_where_attention_reads_clip(name, settings, weighting):
+    def drawn(**more):
+        return attached(name, "a (cow:1.4)", Emphasis(**settings, **more), **QUICK)
+
+    assert torch.equal(drawn(), drawn(weighting=weighting))
+    assert not torch.equal(drawn(), attached(name, "a cow", **QUICK))
+
+
+# FLUX.2 is left out: only its residual stream keeps the scale, which tiny weights barely read.
+@pytest.mark.parametrize("name", [x for x in tiny.FIRST_OF_EACH_FAMILY[:-1] if x != "flux2"])
+def test_automatic1111s_weights_act_or_are_refused(name):
+    def drawn(prompt):
+        return attached(name, prompt, Emphasis(weighting="a1111"), num_inference_steps=2)
+
+    plain = drawn("a cow")
+    if name in ("qwen-image", "z-image"):
+        with pytest.raises(DiffAttnError, match="normalises again"):
+            drawn("a (cow:3)")
+    else:
+        assert distance(drawn("a (cow:3)"), plain) > 1e-5
 
 
 @pytest.mark.parametrize("name", ["sd", "sdxl", "flux", "wan", "qwen-image", "z-image"])

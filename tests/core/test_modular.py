@@ -27,7 +27,7 @@ def of_attention():
         Emphasis(),
         Reweight({"horse": 3}, during=(0.25, 0.75)),
         Regions({"cow": (0, 0, 0.5, 1)}),
-        DeLeak(["cow", "horse"]),
+        DeLeak(["cow", "horse"], preset="compact"),
         Piecewise(0.5, min_tokens=0, regroup_every=2),
     ]
 

@@ -53,7 +53,7 @@ KINDS = {
         {"prompt": "a (cow:3) beside a [horse:cow:0.5]"},
     ),
     "long prompt": lambda: ([Reweight({"cow": 3})], {"prompt": "a cow, " + "a brown horse, " * 9}),
-    "sparse": lambda: ([sparse("grouped"), DeLeak(["cow", "horse"])], {}),
+    "sparse": lambda: ([sparse("grouped"), DeLeak(["cow", "horse"], preset="compact")], {}),
     "stochastic": lambda: ([Reweight({"cow": 2})], {}),
     "side passes": lambda: ([NAG("brown")], {}),
     "gradients": lambda: ([JEDI(["cow", "horse"])], {}),
@@ -148,7 +148,10 @@ def in_lockstep(case, base, stacks):
 def test_asyncio_tasks_share_a_compiled_denoiser_without_compiling_it_again(is_in_place):
     torch.compiler.reset()
     case, graphs = tiny.CASES["flux"], []
-    base, stacks = case.pipe(), [[Reweight({"cow": 5})], [DeLeak(["cow", "horse"])], [sparse()]]
+    base, stacks = (
+        case.pipe(),
+        [[Reweight({"cow": 5})], [DeLeak(["cow", "horse"], preset="compact")], [sparse()]],
+    )
     expected = [in_lockstep(case, base, [stack])[0] for stack in stacks]
     options = {"backend": lambda graph, _: graphs.append(graph) or graph, "fullgraph": True}
     if is_in_place:

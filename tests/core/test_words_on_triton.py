@@ -60,7 +60,11 @@ def test_the_programs_equal_the_formula(dtype, has_rest):
 def test_a_stack_equals_the_reference(name, few_keys, on_triton, monkeypatch):
     monkeypatch.setattr("diffattn.core.executor.key_split.FEW_KEYS", few_keys)
     weights, subjects = {"spotted": 3, "brown": 0}, ("cow", "horse")
-    processors = [Reweight(weights), DeLeak(subjects, preset="paper"), Maps(["cow", "brown"])]
+    processors = [
+        Reweight(weights),
+        DeLeak(subjects, smoothing=0, exclusive=True),
+        Maps(["cow", "brown"]),
+    ]
     reference = naive.Stack(weights, entities=subjects, mapped=("cow", "brown"))
     check((tiny.CASES[name], tiny.shared_pipe(name)), processors, reference, **QUICK)
 
@@ -75,8 +79,8 @@ BOXES = {"cow": (0, 0, 0.5, 1), "horse": (0.5, 0, 1, 1)}
         (Reweight(dict.fromkeys(SUBJECTS, 2)), 2),
         (Regions(BOXES), 2),
         (Maps(SUBJECTS), 8),
-        (DeLeak(SUBJECTS, gather=(0, 0.25), delay=0), 2),
-        (DeLeak(SUBJECTS, gather=(0, 1), delay=0), 42),
+        (DeLeak(SUBJECTS, gather=(0, 0.25), delay=0, smoothing=0), 2),
+        (DeLeak(SUBJECTS, gather=(0, 1), delay=0, smoothing=0), 42),
     ],
     ids=["Reweight", "Regions", "Maps", "DeLeak", "DeLeak while it gathers"],
 )

@@ -80,7 +80,7 @@ def test_weights_scales_and_maps_stay_on_xformers(name, is_first, xformers):
 def test_an_edit_that_xformers_cannot_express_sets_it_aside(xformers):
     case = tiny.CASES["sd"]
     pipe = case.pipe().to(xformers[0])
-    with attach(pipe, DeLeak(["cow", "horse"])) as run:
+    with attach(pipe, DeLeak(["cow", "horse"], preset="compact")) as run:
         expected = case.run(pipe, **QUICK)
         pipe.unet.set_attn_processor(PROCESSORS["sd"]())
         assert distance(case.run(pipe, **QUICK), expected) < 1e-3

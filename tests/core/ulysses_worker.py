@@ -27,7 +27,7 @@ CASES = {
 def stacks(case):
     one_head = [
         Reweight({"cow": 9}, heads=1),
-        DeLeak(["cow", "horse"], image_image=True),
+        DeLeak(["cow", "horse"], preset="compact", image_image=True),
         Maps("cow", heads=0),
     ]
     found = {"all five": conformance.stack_of(case, conformance.ALL_FIVE)[0], "by head": one_head}

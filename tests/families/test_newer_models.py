@@ -60,7 +60,11 @@ def test_piecewise_is_exact_in_one_block_and_close_in_many(name):
 
 @pytest.mark.parametrize("name", NEWER)
 def test_words_regions_and_sparsity_stack(name):
-    stack = Reweight({"spotted": 2}), Regions({"cow": (0, 0, 0.5, 1)}), DeLeak(["cow", "spotted"])
+    stack = (
+        Reweight({"spotted": 2}),
+        Regions({"cow": (0, 0, 0.5, 1)}),
+        DeLeak(["cow", "spotted"], preset="compact"),
+    )
     dense, report = edited(name, *stack)
     assert all(entry.layers for entry in report.entries)
     sparse, _ = edited(name, *stack, Piecewise(0.5, min_tokens=0, block_size=256))

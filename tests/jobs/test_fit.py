@@ -28,7 +28,11 @@ JOBS = {
         "mask": mask,
         "workflow": "prompttoprompt:a cross",
     },
-    "insert": lambda image, mask: {"image": image, "mask": mask, "workflow": diffattn.Insert(WIDE)},
+    "insert": lambda image, mask: {
+        "image": image,
+        "mask": mask,
+        "workflow": diffattn.Insert(WIDE, any_model=True),
+    },
     "second pass": lambda image, mask: {"image": image, "workflow": "secondpass:scale=1"},
     "anomaly": lambda image, mask: {"processors": AnomalyDiffusion("red", image=image, mask=mask)},
     "regions": lambda image, mask: {"image": image, "processors": Regions({"red": mask})},

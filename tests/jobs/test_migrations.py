@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from diffattn import DeLeak, Piecewise, Recipe
+from diffattn import DeLeak, Piecewise, Recipe, load
 from diffattn.errors import SettingError
 from diffattn.prompts import markup
 from diffattn.recipe import migrations
@@ -37,6 +37,51 @@ def unpack(sample):
 
 def resume(batch, *options):
     return batch("--steps", 2, *options, file="prompts.csv")
+
+
+def edit_rows(changes):
+    for old, new in changes.items():
+        Path("prompts.csv").write_text(Path("prompts.csv").read_text().replace(old, new))
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_outputs_of_methods_whose_defaults_changed_replay_exactly(release, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    unpack(f"defaults-{release}")
+    pipe = load("demo:dit", "cpu")
+    for line in lines():
+        Recipe.read(path := Path("out", line["file"])).run(pipe=pipe).save("again.png")
+        assert largest_difference("again.png", path) <= 1, path
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_folder_resumes_with_todays_defaults_and_with_the_earlier_ones_stated(batch, release):
+    earlier = {
+        "square,1,,": "square,1,emphasis:weighting=attention,",
+        "deleak:": "deleak:exclusive=true,smoothing=none,",
+        "exclusive=true,smoothing=none,circle,square,preset": "circle,square,preset",
+        "jedi:": "jedi:accumulate=false,",
+        ",inpaint,": ",inpaint:strength=0.1,",
+        "insert:photos/circle.png": '"insert:photos/circle.png,any_model=true"',
+        "story:": "story:any_model=true,",
+    }
+    for changes in ({}, earlier):
+        unpack(f"defaults-{release}")
+        count = len(lines())
+        edit_rows(changes)
+        assert f"Made 0, found {count}" in resume(batch)
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_row_that_states_a_new_default_is_made_again(batch, release):
+    unpack(f"defaults-{release}")
+    edit_rows({"jedi:": "jedi:accumulate=true,", "delay=0.1": "delay=0.1,exclusive=false"})
+    assert "Made 2, found" in resume(batch)
+
+
+def test_a_stored_jedi_rounds_as_it_did():
+    (path,) = FROZEN.glob("defaults-4ed3878/out/*-4-*.png")
+    assert not Recipe.read(path).processors[0].accumulate
 
 
 @pytest.mark.parametrize("output", OUTPUTS, ids=str)
@@ -84,6 +129,7 @@ def test_a_folder_of_a_release_that_lost_its_manifest_resumes(batch):
 def test_a_line_of_a_release_that_lists_another_jobs_file_does_not_count(batch):
     unpack("release-4ed3878")
     shutil.copy("text.png", "out/tale.2.png")
+    edit_rows({"story:": "story:any_model=true,"})
     assert "Made 1, found 4" in resume(batch)
     assert "tale.png" not in made()
     assert Path("out/tale.2.png").read_bytes() == Path("text.png").read_bytes()
@@ -147,7 +193,8 @@ def test_the_methods_in_a_saved_recipe_stay_as_they_were(release, is_refined):
     sparse, deleak = Recipe.read(FROZEN / f"release-{release}" / "unrun.yaml").processors
     earlier = {"min_tokens": 4096, "check_rows": 0, "regroup_every": 4, "adaptive": False}
     assert sparse == Piecewise(refine=is_refined, **earlier)
-    assert deleak == DeLeak(["circle", "square"], preset="auto" if is_refined else "paper")
+    earlier = {"preset": "auto" if is_refined else "paper", "smoothing": None, "exclusive": True}
+    assert deleak == DeLeak(["circle", "square"], **earlier)
 
 
 @pytest.mark.parametrize(("version", "message"), [(3, "Upgrade"), ("one", "no whole number")])

@@ -63,10 +63,18 @@ COVERED = {
     "inpaint": {"workflow": INPAINT, "image": PHOTO, "mask": HOLE},
     "the erased photo as the mask": {"workflow": INPAINT, "image": PHOTO, "mask": ERASED},
     "edit": {"workflow": "prompttoprompt:a blue circle", "image": PHOTO, "mask": HOLE},
-    "insert": {"workflow": diffattn.Insert(PHOTO.rotate(90)), "image": PHOTO, "mask": HOLE},
+    "insert": {
+        "workflow": diffattn.Insert(PHOTO.rotate(90), any_model=True),
+        "image": PHOTO,
+        "mask": HOLE,
+    },
     "a processor's": {"processors": [diffattn.AnomalyDiffusion(["red"], image=PHOTO, mask=HOLE)]},
     "an erased start": {"image": ERASED, "strength": 1},
-    "an erased subject": {"workflow": diffattn.Insert(ERASED), "image": PHOTO, "mask": HOLE},
+    "an erased subject": {
+        "workflow": diffattn.Insert(ERASED, any_model=True),
+        "image": PHOTO,
+        "mask": HOLE,
+    },
 }
 
 
@@ -187,7 +195,9 @@ def test_a_by_product_whose_name_is_taken_gets_another(diffattn):
 
 
 def test_a_set_is_replaced_together_but_for_the_files_that_its_user_changed_or_copied(pipe):
-    QUICK.changed(processors="maps:red,circle", workflow="story:x,y").run(pipe=pipe).save("a.png")
+    QUICK.changed(processors="maps:red,circle", workflow="story:x,y,any_model=true").run(
+        pipe=pipe
+    ).save("a.png")
     PHOTO.save("a.circle.png")
     shutil.copy("a.red.png", "a.best.png")
     assert QUICK.run(pipe=pipe).save("a.png") == [Path("a.png")]
@@ -243,7 +253,7 @@ def test_whichever_step_of_a_save_fails_the_old_files_stay(monkeypatch):
     assert Recipe.read("v.mp4").seed == Recipe.read("v.red.mp4").seed == 2
 
 
-TALE = 'prompt,seed,workflow,filename\n{},1,"story:left,right",tale'
+TALE = 'prompt,seed,workflow,filename\n{},1,"story:left,right,any_model=true",tale'
 
 
 def test_a_changed_row_does_not_take_the_scenes_that_a_deleted_output_left(batch):

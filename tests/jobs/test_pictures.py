@@ -81,7 +81,10 @@ def test_a_doubtful_mask_names_the_setting_that_decides(diffattn):
         ({"size": "48x48", "strength": 1}, "cropped from 200x150 to its middle 150x150"),
         ({"strength": 1}, "to the `size` 56x40"),
         ({"strength": 1, "fit": "stretch"}, "output is 48x48, and the picture was 200x150"),
-        ({"workflow": diffattn.Insert(PHOTO), "image": NOISE, "mask": SQUARE}, "FLUX.1 Fill"),
+        (
+            {"workflow": diffattn.Insert(PHOTO, any_model=True), "image": NOISE, "mask": SQUARE},
+            "and its new part is painted at",
+        ),
     ],
     ids=["edit", "image to image", "no size", "the pipeline's own size", "insert"],
 )

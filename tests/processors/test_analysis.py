@@ -67,7 +67,10 @@ def test_axes_that_are_not_kept_are_averaged_and_gaps_are_nan():
 
 def test_observers_see_the_edits_of_others(monkeypatch):
     monkeypatch.setattr("diffattn.core.executor.execute.CHUNK_ELEMENTS", 2000)
-    edits = Reweight({"cow": 4}, renormalize=False), DeLeak(["cow", "horse"], preset="paper")
+    edits = (
+        Reweight({"cow": 4}, renormalize=False),
+        DeLeak(["cow", "horse"], smoothing=0, exclusive=True),
+    )
     reference = {"weights": {"cow": 4}, "renormalize": False, "entities": ("cow", "horse")}
     analysis.entropy_holds("flux", "self", *edits, **reference)
     analysis.entropy_holds("pixart", "cross", *edits, prompt=PROMPTS, **reference)

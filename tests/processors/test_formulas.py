@@ -17,7 +17,7 @@ from tests.kernels.conftest import settings_of
 def all_five(case):
     return [
         Reweight({"spotted": 3, "brown": 0}),
-        DeLeak(["cow", "horse"], preset="paper"),
+        DeLeak(["cow", "horse"], smoothing=0, exclusive=True),
         EntropyScale(trained_size=case.trained_size),
         sparse(),
         Maps(["cow", "horse", "spotted", "brown"]),
@@ -98,7 +98,7 @@ def test_emphasis_in_both_prompts(family):
         "negative_prompt": "(blurry:3) dark",
     }
     stack = naive.Stack({"spotted": 1.5, "cow": 3, "horse": 0.2}, {"blurry": 3})
-    check(family, [Emphasis()], stack, marked_up=marked_up)
+    check(family, [Emphasis(weighting="attention")], stack, marked_up=marked_up)
 
 
 @pytest.mark.parametrize(
@@ -115,7 +115,7 @@ def test_deleak_with_three_entities(family, settings, monkeypatch):
     stack = naive.Stack(entities=entities, mapped=("cat",), **settings)
     check(
         family,
-        [DeLeak(entities, preset="paper", **settings), Maps("cat")],
+        [DeLeak(entities, **{"smoothing": 0, "exclusive": True} | settings), Maps("cat")],
         stack,
         "a cow beside a horse and a cat",
     )

@@ -54,6 +54,25 @@ def test_neutral_settings_change_nothing():
     assert 0 < jedi.score < 1
 
 
+def test_jedis_updates_add_up_in_bfloat16_as_in_float32():
+    """The gradient's sign is fixed and the denoiser predicts 0, so only JEDI moves the latents."""
+
+    class Downwards(JEDI):
+        def _loss(self, now, inputs):
+            return inputs.latents.sum()
+
+    case = tiny.CASES["flux"]
+    pipe, latents = case.pipe().to(torch.bfloat16), torch.randn(1, 35, 16).bfloat16()
+    pipe.transformer.proj_out.weight.zero_(), pipe.transformer.proj_out.bias.zero_()
+
+    def moved(**settings):
+        with diffattn.attach(pipe, Downwards(SUBJECTS, **settings)):
+            return (latents - case.run(pipe, latents=latents, num_inference_steps=28)).float()
+
+    assert (moved() - 18 * 0.003).abs().max() <= 2**-7  # half a step of bfloat16, below 4
+    assert (moved(accumulate=False) == 0).float().mean() > 0.25
+
+
 def test_jedi_raises_its_score_and_reports_it():
     watched, guided = JEDI(SUBJECTS, iterations=0), JEDI(SUBJECTS, rate=0.05, iterations=2)
     with diffattn.attach(tiny.shared_pipe("wan"), guided, watched) as run:

@@ -189,8 +189,10 @@ def test_insert_runs_from_the_command_and_replays(diffattn):
     tiny.picture(9, 20).save("subject.png")
     tiny.picture(50, 26).save("scene.png")
     tiny.left_half(50, 26).save("mask.png")
-    given = ("generate", "a circle", "--workflow", "insert:subject.png", "--image", "scene.png")
-    given += ("--steps", 2, "--out", "a.png")
+    given = ("generate", "a circle", "--image", "scene.png", "--steps", 2, "--out", "a.png")
+    given += ("--workflow", "insert:subject.png")
+    assert "made for FLUX.1 Fill" in diffattn(*given, "--mask", "mask.png")[1]
+    given = (*given[:-1], "insert:subject.png,any_model=true")
     assert "needs `mask`" in diffattn(*given)[1]
     assert "joint attention" in diffattn(*given, "--mask", "mask.png", "--model", "demo:unet")[1]
     assert diffattn(*given, "--mask", "mask.png", "--use", "maps:circle")[0] == 0

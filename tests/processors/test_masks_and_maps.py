@@ -29,10 +29,10 @@ def test_smoothing_removes_specks_and_fills_holes():
 
 
 @pytest.mark.parametrize(("size", "same_as"), [((48, 48), 0), ((128, 128), 1), ((64, 256), 1)])
-def test_smoothing_follows_the_grid(size, same_as):
+def test_smoothing_follows_the_grid_if_asked_to(size, same_as):
     pipe, results = tiny.shared_pipe("flux"), []
     for smoothing in (None, same_as, 1 - same_as):
-        with diffattn.attach(pipe, DeLeak(["cow", "horse"], preset="paper", smoothing=smoothing)):
+        with diffattn.attach(pipe, DeLeak(["cow", "horse"], smoothing=smoothing)):
             results.append(FLUX.run(pipe, height=size[0], width=size[1], num_inference_steps=1))
     assert torch.equal(results[0], results[1])
     assert not torch.equal(results[0], results[2])
@@ -40,7 +40,7 @@ def test_smoothing_follows_the_grid(size, same_as):
 
 def test_an_empty_mask_is_reported():
     pipe = tiny.shared_pipe("flux")
-    with diffattn.attach(pipe, DeLeak(["cow", "horse"], mask_threshold=9)) as run:
+    with diffattn.attach(pipe, DeLeak(["cow", "horse"], preset="compact", mask_threshold=9)) as run:
         FLUX.run(pipe, ["a cow", "a cow and a horse"])
     assert run.report().entries[0].notes == (
         "preset=compact",
@@ -92,7 +92,7 @@ def test_no_picture_by_picture_matrix_is_built(last):
     pipe = tiny.shared_pipe("flux")
     stack = [
         Reweight({"spotted": 2}),
-        DeLeak(["cow", "horse"]),
+        DeLeak(["cow", "horse"], preset="compact"),
         EntropyScale(trained_size=64),
         Maps("cow"),
         last,
@@ -138,9 +138,13 @@ def test_padding_masks_are_honoured_on_every_route(additive, route):
 
 @pytest.mark.parametrize(
     ("blocks", "settings", "preset"),
-    [((1, 1), {}, "compact"), ((19, 38), {}, "paper"), ((1, 1), {"delay": 0.1}, "paper")],
+    [
+        ((1, 1), {}, "paper"),
+        ((1, 1), {"preset": "auto"}, "compact"),
+        ((19, 38), {"preset": "auto"}, "paper"),
+    ],
 )
-def test_deleak_chooses_its_preset(blocks, settings, preset):
+def test_deleak_follows_the_paper_unless_another_preset_is_named(blocks, settings, preset):
     pipe = tiny.CASES["flux"].pipe()
     pipe.transformer.register_to_config(num_layers=blocks[0], num_single_layers=blocks[1])
     with diffattn.attach(pipe, DeLeak(["cow", "horse"], **settings)) as run:

@@ -195,8 +195,8 @@ WORKFLOWS = {
         {"image": SHEET},
     ),
     "Inpaint": (diffattn.Inpaint(strength=0.8), HOLE),
-    "Insert": (diffattn.Insert(SHEET), HOLE),
-    "Story": (diffattn.Story(["and a red cross", "and a blue cross"]), {}),
+    "Insert": (diffattn.Insert(SHEET, any_model=True), HOLE),
+    "Story": (diffattn.Story(["and a red cross", "and a blue cross"], any_model=True), {}),
     "Cast": (diffattn.Cast(["circle"]), {}),
     "Multiview": (diffattn.Multiview([SHEET, SHEET]), {}),
 }

@@ -164,7 +164,8 @@ def test_an_output_is_the_same_in_any_batch():
 
 @pytest.mark.parametrize("name", ["sd", "flux"])
 def test_weights_and_sparsity_reach_the_regions(name):
-    others = Emphasis(), Reweight({"cat": 3}), sparse()  # only a region has a cat
+    # Only a region has a cat.
+    others = Emphasis(weighting="attention"), Reweight({"cat": 3}), sparse()
     prompt = tiny.PROMPT.replace("spotted", "(spotted:4)")
     weights = {"spotted": 4, "cat": 3}
     check_regional(
@@ -184,7 +185,7 @@ def test_the_map_of_a_regions_word_lies_in_the_region():
 @pytest.mark.parametrize("workflow", [PromptToPrompt("a horse"), Story(["at sea", "by night"])])
 def test_a_workflow_that_follows_its_own_prompts_is_refused(workflow):
     with pytest.raises(DiffAttnError, match=f"{type(workflow).__name__} .* RegionalPrompts"):
-        workflow.run(tiny.shared_pipe("sd3"), RegionalPrompts({"a cat": LEFT}), prompt="a cow")
+        workflow.run(tiny.shared_pipe("sd"), RegionalPrompts({"a cat": LEFT}), prompt="a cow")
 
 
 def test_a_compiled_denoiser_follows_each_generations_regions():

@@ -59,9 +59,9 @@ class Compact(naive.Hooks):
 TRIALS = {
     "DeLeak compact": Trial(
         WITH_TEXT,
-        lambda _: DeLeak(SUBJECTS),
+        lambda _: DeLeak(SUBJECTS, preset="compact"),
         {"hooks": [Compact()]},
-        lambda _: DeLeak(SUBJECTS, strength=1, image_text=False),
+        lambda _: DeLeak(SUBJECTS, preset="compact", strength=1, image_text=False),
         cases=("sd", "sd3", "flux", "pixart", "wan", "mochi"),
         stacked_on=("flux", "wan"),
         stacked_with=("Reweight", "Piecewise", "Maps"),

@@ -111,7 +111,7 @@ def test_the_pattern_of_another_sparse_method(runner):
 
 
 def test_a_workflow_is_set_against_its_baseline_and_its_words_and_observers_have_maps(runner):
-    story = {"name": "story", "scenes": ["and a red square", "and a cross"]}
+    story = {"name": "story", "scenes": ["and a red square", "and a cross"], "any_model": True}
     recipe = QUICK.changed(prompt="a circle", steps=2, workflow=story, processors=["entropy"])
     comparison = compare(runner, recipe)
     plain, processed = comparison.plain, comparison.processed

@@ -73,6 +73,16 @@ def test_each_part_changes_the_hole_and_nothing_beyond_the_margin(name):
     assert snapshot(pipe) == before
 
 
+@pytest.mark.parametrize(("name", "strength"), [("sd", 0.1), ("sd3", 0)])
+def test_rasg_is_on_by_default_only_in_the_unets_that_it_was_published_for(name, strength):
+    usual, stated = (
+        inpainted(tiny.shared_pipe(name), each, width=24, height=16)
+        for each in (Inpaint(), Inpaint(strength=strength))
+    )
+    assert usual.pictures == stated.pictures
+    assert ("RASG" in str(usual.report)) == bool(strength)
+
+
 def test_masked_generation_equals_that_of_the_stock_inpainting_pipeline():
     """With the VAE's variance set to nothing, since that pipeline samples from it."""
     pipe = built(pipelines.sd)

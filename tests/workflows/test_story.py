@@ -19,6 +19,7 @@ from tests.trials import QUICK, sparse
 SUBJECT, SCENES = "a spotted cow", ("beside green apples", "brown horse")
 LONG = (*SCENES, "and the dark cat")
 SETTINGS = {"express": (0.02, 1.2), "suppress": (0.03, 0.3), "strength": 2, "decorrelate": 0.7}
+SETTINGS |= {"any_model": True}
 
 
 def told(name, story, *processors, prompt=SUBJECT, **arguments):
@@ -164,6 +165,9 @@ def test_a_repeated_scene_is_left_as_it_is_by_decorrelation():
         (lambda: Story(["a", " "]), "scenes"),
         (lambda: Story(SCENES, suppress=(-1, 1)), "suppress"),
         (lambda: Story(SCENES).run(tiny.shared_pipe("ddpm")), "reads no text"),
+        (lambda: told("sd3", Story(SCENES)), "such as SDXL.*any_model"),
+        (lambda: told("flux", Story(SCENES)), "such as SDXL.*any_model"),
+        (lambda: told("audioldm2", Story(SCENES)), "such as SDXL.*any_model"),
         (lambda: told("sd", Story(SCENES), prompt=" "), "describes its subject"),
         (lambda: told("sd", Story(SCENES), prompt=["a", "a"]), "one `prompt`"),
         (lambda: told("sdxl", Story(SCENES), prompt_2="a"), "Leave out `prompt_2`"),

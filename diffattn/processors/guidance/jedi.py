@@ -1,5 +1,6 @@
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Annotated, ClassVar, NamedTuple
 
 import torch
@@ -37,6 +38,12 @@ class _Terms(NamedTuple):
     counts: Tensor  # bool: whether the row has two subjects
 
 
+@dataclass
+class _State:
+    scores: dict[int, list[Tensor]]  # by output
+    unapplied: Tensor | float = 0.0  # the part of the updates so far that rounding has dropped
+
+
 class JEDI(Processor):
     """Move the latents so that different subjects attend to different places.
 
@@ -50,6 +57,8 @@ class JEDI(Processor):
     """How far each number of the latents moves in one update."""
     iterations: Annotated[int, Field(ge=0, le=100)] = 1
     """Updates in each step. 0 only measures the score."""
+    accumulate: bool = True
+    """Carry what 16-bit latents round away of an update over to the next step, in float32."""
     during: Window = (0.0, 0.64)
     """Fractions of the run: active on step i of n when start ≤ i / n < stop."""
     layers: Layers | None = None
@@ -79,9 +88,9 @@ class JEDI(Processor):
     def required_words(self) -> Sequence[Word]:
         return self.subjects
 
-    def start(self) -> dict[int, list[Tensor]]:
+    def start(self) -> _State:
         self._scores = {}
-        return self._scores
+        return _State(self._scores)
 
     def before_step(self, now: Evaluation) -> Tensor | None:
         if not (now.find(self.subjects).members.amax(1).sum(1) > 1).any():
@@ -94,7 +103,13 @@ class JEDI(Processor):
                 free = latents.detach().requires_grad_()
                 (gradient,) = now.gradient(self._loss(now, inputs.with_latents(free)), free)
             latents = latents - self.rate * gradient.sign()
-        return latents
+        if not self.accumulate:
+            return latents
+        dtype, move = inputs.arguments["latents"][0].dtype, latents - now.latents
+        start, wanted = now.latents.to(dtype).float(), move + now.state.unapplied
+        applied = (start + wanted).to(dtype).float() - start
+        now.state.unapplied = wanted - applied
+        return now.latents + applied
 
     def _loss(self, now: Evaluation, inputs: Pass) -> Tensor:
         seen: list[_Terms] = []
@@ -107,7 +122,7 @@ class JEDI(Processor):
         scores = torch.where(terms.counts, terms.between.detach(), math.nan)
         for row, score in zip(call.batch.rows, scores, strict=True):
             if row.part == "positive":
-                call.state.setdefault(row.output, []).append(score)
+                call.state.scores.setdefault(row.output, []).append(score)
                 call.log.measure("disentanglement", score)
         return ()
 

@@ -47,14 +47,14 @@ class DeLeak(SelectiveProcessor):
 
     A subject's mask is where the picture has attended most to its words. Inside it, those words are
     strengthened, and the other subjects' words are hidden. That is DeLeaker (Ventura et al., 2025,
-    arXiv 2510.15015). The compact preset differs: each mask is one disc that follows the latest
+    arXiv 2510.15015). The compact preset is our own: each mask is one disc that follows the latest
     maps, the words are weakened outside all masks, and no subject's words attend to another's.
     """
 
     subjects: Annotated[tuple[Word, ...], Field(min_length=2)]
     """Two or more words or phrases, one for each subject."""
-    preset: Literal["auto", "compact", "paper"] = "auto"
-    """auto is paper on FLUX.1, for which it was tuned, or if a setting of its own is changed."""
+    preset: Literal["paper", "compact", "auto"] = "paper"
+    """paper is DeLeaker, compact suits round subjects, and auto is compact except on FLUX.1."""
     strength: Annotated[float, Field(gt=0, le=100)] = 1.2
     """The factor on the attention to a subject's own words; for paper, on their logits."""
     image_text: bool = True
@@ -65,10 +65,10 @@ class DeLeak(SelectiveProcessor):
     """A mask holds the tokens this many standard deviations above the map's mean."""
     link_threshold: Annotated[float, Field(ge=0)] = 1.0
     """A link is cut when it is this many standard deviations above the mean link."""
-    smoothing: Annotated[int, Field(ge=0, le=32)] | None = None
-    """For paper: the radius in tokens of specks removed. By default 1 per 32 of the grid's side."""
-    exclusive: bool = True
-    """For paper: give a token in several masks to the likeliest subject, or else to none."""
+    smoothing: Annotated[int, Field(ge=0, le=32)] | None = 1
+    """For paper: the radius in tokens of specks removed. None is 1 per 32 of the grid's side."""
+    exclusive: bool = False
+    """For paper: give a token in several masks to the likeliest subject, and not to none."""
     gather: Window = (0.01, 0.6)
     """For paper: when the maps are gathered, as fractions of the blocks run within `during`."""
     delay: Fraction = 0.015
@@ -79,18 +79,17 @@ class DeLeak(SelectiveProcessor):
 
     @model_validator(mode="after")
     def _fits_preset(self) -> Self:
-        if self.preset == "compact" and (name := self._paper_setting()):
-            raise SettingError(f'DeLeak takes `{name}` only with preset="paper". Leave one out.')
+        fields = type(self).model_fields
+        changed = [x for x in PAPER_SETTINGS if getattr(self, x) != fields[x].default]
+        if changed and self.preset == "compact":
+            raise SettingError(
+                f'DeLeak takes `{changed[0]}` only with preset="paper". Leave one out.'
+            )
         return self
 
-    def _paper_setting(self) -> str | None:
-        fields = type(self).model_fields
-        return next((x for x in PAPER_SETTINGS if getattr(self, x) != fields[x].default), None)
-
     def _is_compact(self, geometry: Geometry) -> bool:
-        is_paper_model = geometry.family.checkpoint(geometry.config) == "FLUX.1"
         if self.preset == "auto":
-            return not (is_paper_model or self._paper_setting())
+            return geometry.family.checkpoint(geometry.config) != "FLUX.1"
         return self.preset == "compact"
 
     def layer_kinds(self) -> Sequence[Kind]:
