@@ -33,7 +33,7 @@ def weighted(z: Tensor, prompts: Sequence[TokenizedPrompt], empty: Callable[[], 
         else:
             raise PromptError(
                 f'weighting="{each.prompt.weighting}" needs the empty prompt at the same length, '
-                'which this model does not give. Use "attention" or "a1111".'
+                'which this model does not give. Use "attention".'
             )
     return z
 
