@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from benchmarks import peers
+from benchmarks import peers, reference
 from benchmarks.measure import DEVICE, DTYPE, ON_GPU, Work, extra_bytes, peak_flops, race, table
 from diffattn.kernels import backends, block_sparse_attention, piecewise_attention
-from diffattn.kernels.backends import reference
 from diffattn.kernels.planning.blocks import into_blocks
 from diffattn.kernels.planning.plan import BlockedInputs, Sparsity
 from diffattn.kernels.planning.selection import exact_block_count, plan_piecewise

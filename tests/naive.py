@@ -16,7 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
-from diffattn.kernels.backends import reference
+from benchmarks import reference
 from tests import naive_sparse, tiny
 
 

@@ -7,10 +7,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from benchmarks import reference
 from diffattn import Piecewise
 from diffattn.errors import SettingError
 from diffattn.kernels import backends, piecewise_attention
-from diffattn.kernels.backends import reference, torch_backend
+from diffattn.kernels.backends import torch_backend
 from diffattn.kernels.planning import density_budget
 from diffattn.kernels.planning.blocks import into_blocks
 from diffattn.kernels.planning.plan import BlockedInputs, SampledQueries, Sparsity

@@ -6,8 +6,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from benchmarks import reference
 from diffattn.kernels import backends, operators, piecewise_attention
-from diffattn.kernels.backends import reference
 from diffattn.kernels.checks import DTYPES
 from diffattn.kernels.planning.selection import GROUPED
 from tests.kernels.conftest import assert_matches, random_qkv, settings_of

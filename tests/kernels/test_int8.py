@@ -5,8 +5,8 @@ import math
 import pytest
 import torch
 
+from benchmarks import reference
 from diffattn.kernels import block_sparse_attention, piecewise_attention
-from diffattn.kernels.backends import reference
 from diffattn.kernels.checks import DTYPES
 from tests.checks import distance
 from tests.kernels.conftest import random_qkv

@@ -7,8 +7,8 @@ import pytest
 import torch
 from safetensors import safe_open
 
+from benchmarks import reference
 from diffattn.kernels import piecewise_attention
-from diffattn.kernels.backends import reference
 from diffattn.kernels.checks import DTYPES
 from diffattn.kernels.planning.blocks import tile_order, tile_shape
 from tests.kernels.conftest import assert_matches, random_qkv

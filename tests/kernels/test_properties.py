@@ -7,8 +7,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from benchmarks import reference
 from diffattn.kernels import piecewise_attention
-from diffattn.kernels.backends import reference
 from tests.kernels.conftest import assert_matches
 from tests.kernels.test_block_sparse import check
 from tests.kernels.test_grouped import check_formula, clustered, every_form
