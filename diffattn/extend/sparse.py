@@ -24,11 +24,11 @@ from diffattn.kernels.planning.int8 import Precision
 from diffattn.kernels.planning.plan import Filter
 from diffattn.kernels.planning.token_grouping import cached_positions
 from diffattn.kernels.token_order import block_size_for, cached_tile_order
-from diffattn.timing import Stopwatch
 
 BlockSize = Annotated[int, Field(ge=1, le=MAX_BLOCK_SIZE)]
 Density = Annotated[float, Field(gt=0, le=1)]
 CHECKED_ROWS, CHECK_EVERY = 32, 4
+NO_KERNEL = "attention stays dense: the Triton kernel cannot run"
 OnCheck = Callable[[Tensor], None]  # receives the measured error of each row of the batch
 _HIDDEN_PICTURE = (
     "This layer masks some of what diffattn takes for the picture's tokens. Use Piecewise, which "
@@ -66,7 +66,7 @@ class Sparse(Processor):
     check_rows: Annotated[int, Field(ge=0, le=4096)] | None = None
     """Queries computed exactly in each call, to report the error. By default 32, every 4th step."""
 
-    kernel_name: ClassVar[str] = ""  # for the report, if `attend` does not run on `backend`
+    kernel_name: ClassVar[str] = ""  # for the report. Set it if `attend` needs no block kernel
     is_general: ClassVar[bool] = True  # as in Kernel
     feature: ClassVar[str] = ""  # what the Triton backend must check besides block-sparse attention
 
@@ -106,7 +106,9 @@ class Sparse(Processor):
         feature, precision = feature or self.feature, self._precision()
         backend, failure = backends.choose(self.backend, a.q, a.v, sizes, feature, precision)
         check_rows = self._rows_to_check(call)
-        return SparseCall(call, grid, picture, sizes, backend, failure, check_rows, precision)
+        return SparseCall(
+            call, grid, picture, sizes, backend, failure, check_rows, precision, feature
+        )
 
     def _attend_with_exact_text(
         self,
@@ -194,9 +196,10 @@ class SparseCall:
     picture: slice
     block_sizes: tuple[int, int]  # of queries, and of keys
     backend: str
-    failure: str | None  # of the Triton kernel's self-check
+    failure: str | None  # why a GPU is left with the slow torch backend
     check_rows: int
     precision: Precision
+    feature: str
 
     @property
     def scale(self) -> float:
@@ -244,9 +247,11 @@ class SparseCall:
         `filter` can leave out single query-key pairs inside those blocks.
         """
         pairs = (blocks, blocks, exact.expand(*blocks.shape[:3], -1), *(filter or Filter()))
-        out, lse = operators.masked_attention(
-            q, k, v, *pairs, self.scale, self.backend, self.precision
-        )
+        backend = self.backend
+        if q.shape[3] != self.call.attention.q.shape[3]:  # added channels need other programs
+            problem = (q, v, self.block_sizes, self.feature, self.precision)
+            backend = backends.choose_or_warn(backend, *problem)
+        out, lse = operators.masked_attention(q, k, v, *pairs, self.scale, backend, self.precision)
         order = self.picture.start + blocks[:1, :1].flatten(2)[..., : q.shape[2]]
         return Attended(out, lse, exact.float().mean(), order)
 
@@ -255,19 +260,16 @@ class SparseCall:
     ) -> Iterator[Kernel]:
         """Yield a Kernel edit that replaces the model's attention with the function `run`.
 
-        Yields nothing if Triton is unusable and `run` is then no faster than dense attention.
-        `name` labels it in the report, and `is_general` is as in Kernel. Whenever the output is
-        compared with exact attention, `on_check` gets the error of each batch row.
+        `name` labels a kernel of your own in the report. Without one, `run` is taken to use our
+        block kernels, and nothing is yielded on a GPU that lacks them. `is_general` is as in
+        Kernel. Whenever the output is checked, `on_check` gets the error of each batch row.
         """
-        if self.failure:
-            a = self.call.attention
-            wins = self.call.state.once(("beats dense", a.q.shape), lambda: _beats_dense(run, a))
-            instead = "the torch backend" if wins else "dense attention, which beat that"
+        if self.failure and not name:
             self.call.log.warn(
-                f"the Triton kernel cannot be used, since {self.failure}; using {instead}"
+                f"{NO_KERNEL}, since {self.failure}. backend='torch' would run it sparsely, but "
+                "slower than dense"
             )
-            if not wins:
-                return
+            return
         audit = functools.partial(self._audit, on_check) if self.check_rows else None
         yield Kernel(run, name or self.backend, audit=audit, is_general=is_general)
 
@@ -284,16 +286,3 @@ class SparseCall:
         self.call.log.errors.append(errors)
         if on_check:
             on_check(errors)
-
-
-def _beats_dense(run: Run, a: AttentionInputs) -> bool:
-    sparse = functools.partial(run, a.q, a.k, a.v, None, a.scale)
-    return _seconds(sparse, a.q.device) < _seconds(a.stock, a.q.device)
-
-
-def _seconds(work: Callable[[], object], device: torch.device) -> float:
-    work()  # the first call sets things up
-    stopwatch = Stopwatch(device)
-    work()
-    stopwatch.stop()
-    return stopwatch.seconds()

@@ -11,7 +11,17 @@ from torch.utils.checkpoint import checkpoint
 
 from diffattn import compat
 
-CHUNK_ELEMENTS = 1 << 22  # the most logits that a fallback holds at once
+CHUNK_ELEMENTS = 1 << 22  # on a CPU, whose cache they should fit
+FUSED_DEVICES = {"cpu", "cuda"}  # where torch's fused kernels give their log-sum-exp
+LOWEST_BIAS = -65504.0  # stands in for -inf on a GPU, as in some versions of SDPA for cuDNN
+
+
+def chunk_size(per_item: int, device: torch.device) -> int:
+    """Return how many items of `per_item` numbers each to work on at once.
+
+    A GPU takes 16 times as many as a CPU, or it would spend its time waiting for launches.
+    """
+    return max(1, CHUNK_ELEMENTS * (1 if device.type == "cpu" else 16) // per_item)
 
 
 def softmax_with_lse(logits: Tensor) -> tuple[Tensor, Tensor]:
@@ -54,14 +64,16 @@ def dense_attention(
     if k.shape[2] == 0:
         return v.new_zeros(*q.shape[:3], v.shape[3]), widen(q.new_full(q.shape[:3], -math.inf))
     # torch's fused kernels have no gradient for their log-sum-exp.
-    can_fuse = q.device.type in ("cpu", "cuda") and not needs_gradient(q, k, v)
+    can_fuse = q.device.type in FUSED_DEVICES and not needs_gradient(q, k, v)
     mask = aligned(bias, q) if can_fuse and bias is not None else None
     if not can_fuse or (fused := compat.sdpa_with_lse(q, k, v, mask, scale)) is None:
         return _chunked(q, k, v, bias, scale, recompute)
     out, lse = fused
-    if bias is not None:  # they report 0 for a row with no keys
-        lse = lse.masked_fill(bias.amax(-1) == -math.inf, -math.inf)
-    return out, lse
+    if bias is None:
+        return out, lse
+    is_empty = bias.amax(-1) == -math.inf  # for such a row they report finite numbers
+    out = out if q.is_cpu else out.masked_fill_(is_empty[..., None], 0)
+    return out, lse.masked_fill(is_empty, -math.inf)
 
 
 def aligned(bias: Tensor, q: Tensor) -> Tensor:
@@ -69,7 +81,7 @@ def aligned(bias: Tensor, q: Tensor) -> Tensor:
 
     Its rows are stored at multiples of 16 elements, as the fused CUDA attention kernels require.
     """
-    keys = bias.shape[-1]
+    keys, bias = bias.shape[-1], bias if q.is_cpu else bias.clamp(min=LOWEST_BIAS)
     return F.pad(bias.to(q.dtype), (0, -keys % 16))[..., :keys].expand(*q.shape[:3], keys)
 
 
@@ -77,7 +89,7 @@ def _chunked(
     q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float, recompute: bool
 ) -> tuple[Tensor, Tensor]:
     """Compute attention and its log-sum-exp in plain torch, a few queries at a time."""
-    rows = max(1, CHUNK_ELEMENTS // math.prod(k.shape[:3]))
+    rows = chunk_size(math.prod(k.shape[:3]), k.device)
     keys, values = widen(k).mT, widen(v)
 
     def attend(chunk: slice) -> tuple[Tensor, Tensor]:

@@ -20,7 +20,7 @@ class ExplicitKeys(NamedTuple):
 
     positions: Tensor  # (keys,), in k
     edited: int = 0
-    gain: Tensor | None = None  # broadcasts to (batch, heads, queries, edited), like the bias
+    gain: Tensor | None = None  # (batch, heads, queries, edited) or 1 on any axis, like the bias
     bias: Tensor | None = None
     mask: Tensor | None = None  # the model's, as a term of the logits of all keys, with four axes
 

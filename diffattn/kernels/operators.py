@@ -10,7 +10,7 @@ from torch import Tensor
 from diffattn.kernels import backends
 from diffattn.kernels.backends import torch_backend
 from diffattn.kernels.planning import int8, token_grouping
-from diffattn.kernels.planning.blocks import TokenOrder, empty_results, without_masked
+from diffattn.kernels.planning.blocks import TokenOrder, both_into_blocks, empty_results
 from diffattn.kernels.planning.plan import (
     BackwardInputs,
     BlockedInputs,
@@ -102,7 +102,8 @@ def _exact_gradients(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return dq, dk, dv through fully computed blocks. `upstream` is (d_out, d_lse, out, lse)."""
     (d_out, d_lse, out, lse), sizes = upstream, (a.queries.shape[3], a.keys.shape[3])
-    backend = backends.get(backends.choose(a.backend, a.q, a.v, sizes, "gradients")[0])
+    asked = None if a.backend == "cuda" and not a.q.is_cpu else a.backend  # so it may fall back
+    backend = backends.get(backends.choose_or_warn(asked, a.q, a.v, sizes, "gradients"))
     delta = (d_out.float() * out).sum(-1) - d_lse
     lse = lse.masked_fill(lse == -math.inf, math.inf)  # so that its probabilities are 0
     return backend.gradients(a.q, a.k, a.v, plan, a.scale, BackwardInputs(d_out, lse, delta))
@@ -258,7 +259,7 @@ def blocks(
     sides = TokenOrder(exact_queries, queries, query_size), TokenOrder(exact_keys, keys, key_size)
     if hasattr(chosen := backends.get(backend), "into_blocks"):
         return chosen.into_blocks(*sides, key_mask)
-    return sides[0].blocks(), without_masked(sides[1].blocks(), key_mask)
+    return both_into_blocks(*sides, key_mask)
 
 
 @blocks.register_fake

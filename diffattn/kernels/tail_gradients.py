@@ -15,7 +15,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from diffattn.kernels.dense import CHUNK_ELEMENTS, softmax_with_lse
+from diffattn.kernels.dense import chunk_size, softmax_with_lse
 from diffattn.kernels.planning.blocks import gather, scatter
 from diffattn.kernels.planning.plan import EMPTY, Plan, Sparsity
 from diffattn.kernels.planning.selection import GROUPED
@@ -34,7 +34,7 @@ def tail_gradients(
     given, q = [x if x.ndim == 4 else x[..., None] for x in (*qkv, *upstream)], qkv[0]
     results = [torch.empty_like(x) for x in given[:4]]
     # A quarter of the heads at a time bounds both the memory and the number of launches.
-    step = max(1, q.shape[1] // 4, CHUNK_ELEMENTS // 4 // q[:, 0].numel())
+    step = max(q.shape[1] // 4, chunk_size(4 * q[:, 0].numel(), q.device))
     for start in range(0, q.shape[1], step):
         heads = (slice(None), slice(start, start + step))
         own = Plan(plan.queries[heads], plan.keys[heads], plan.exact[heads])

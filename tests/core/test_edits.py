@@ -41,7 +41,7 @@ def in_blocks(blocks):
 
 @pytest.mark.parametrize("is_sparse", [False, True])
 def test_all_stages_together_and_once_more_with_other_values(is_sparse, monkeypatch):
-    monkeypatch.setattr("diffattn.core.executor.execute.CHUNK_ELEMENTS", 500)
+    monkeypatch.setattr("diffattn.kernels.dense.CHUNK_ELEMENTS", 500)
     a, (u, g), (k2, v2) = call(), torch.randn(2, 24, 3), torch.randn(2, 1, 2, 5, 8)
     g2, other, seen = torch.randn(5, 3), torch.randn(2, 2, 24, 11), {}
     by_query = torch.where(torch.arange(24) < 10, 0.5, -math.inf)[:, None]

@@ -9,7 +9,7 @@ import diffattn
 from diffattn import DeLeak, Maps, Regions, Reweight
 from diffattn.core.generation.generation import Generation
 from diffattn.kernels import backends, explicit_keys
-from diffattn.kernels.backends import selfcheck
+from diffattn.kernels.backends import comparing
 from diffattn.kernels.explicit_keys import ExplicitKeys
 from tests import naive, tiny
 from tests.checks import check
@@ -24,7 +24,7 @@ pytestmark = pytest.mark.skipif(
 
 @pytest.fixture
 def on_triton(monkeypatch):
-    monkeypatch.setattr(selfcheck, "CHECKED_DEVICES", ())
+    monkeypatch.setattr(comparing, "CHECKED_DEVICES", ())
     monkeypatch.setattr(backends, "for_device", lambda *_: "cuda")
 
 

@@ -54,11 +54,3 @@ def test_torch_serves_where_nothing_was_compiled(monkeypatch):
     with pytest.raises(SettingError, match="compiler"):
         piecewise_attention(q, k, v, backend="cpu")
     assert backends.for_device(None, torch.device("mps")) == "torch"
-
-
-def test_a_gpu_without_triton_gets_one_warning_with_the_remedy(monkeypatch):
-    monkeypatch.setattr(backends, "_HAS_TRITON", False)
-    backends._warn_once.cache_clear()
-    with pytest.warns(match="pip install triton") as caught:
-        chosen = [backends.for_device(None, torch.device("cuda", n)) for n in (0, 0, 1)]
-    assert (chosen, len(caught)) == (["torch"] * 3, 1)

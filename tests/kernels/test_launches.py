@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from diffattn.kernels import backends, piecewise_attention
-from diffattn.kernels.backends import selfcheck
+from diffattn.kernels.backends import comparing
 from tests.kernels.conftest import Backend
 
 
@@ -16,7 +16,7 @@ def call(monkeypatch):
         pytest.skip(reason)
     from benchmarks.launches import counting
 
-    monkeypatch.setattr(selfcheck, "CHECKED_DEVICES", ())
+    monkeypatch.setattr(comparing, "CHECKED_DEVICES", ())
 
     def call(text=0, **settings):
         q = torch.empty(1, text + 32_760, 2, 128, dtype=torch.float16, device=device)

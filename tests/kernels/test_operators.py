@@ -1,17 +1,22 @@
 """Gradients, torch.compile, and what happens when the Triton kernel fails its self-check."""
 
+import functools
+
 import pytest
 import torch
 
 import diffattn
+from benchmarks import reference
 from diffattn.errors import SettingError
 from diffattn.kernels import (
     backends,
     block_sparse_attention,
+    explicit_keys,
     operators,
     piecewise_attention,
 )
-from diffattn.kernels.backends import reference, selfcheck
+from diffattn.kernels.backends import comparing, selfcheck
+from diffattn.kernels.explicit_keys import ExplicitKeys
 from diffattn.kernels.planning.blocks import into_blocks
 from tests.kernels.conftest import Backend, random_qkv
 from tests.kernels.test_block_sparse import check
@@ -104,13 +109,15 @@ def triton(request, monkeypatch):
     backend = Backend(request.param)
     if reason := backends.why_unavailable("cuda", backend.device):
         pytest.skip(reason)
-    monkeypatch.setattr(selfcheck, "CHECKED_DEVICES", (backend.device.type,))
+    monkeypatch.setattr(comparing, "CHECKED_DEVICES", (backend.device.type,))
+    monkeypatch.setattr(comparing, "failures", {})
+    monkeypatch.setattr(comparing, "_compared", set())
     selfcheck._failure.cache_clear()
     yield backend
     selfcheck._failure.cache_clear()
 
 
-FEATURES = ["", "pisa", "grouped", "refined", "band", "floors", "peaks", "gradients", "explicit"]
+FEATURES = ["", "pisa", "grouped", "refined", "band", "floors", "peaks", "gradients"]
 FEATURES += ["adaptive", "tolerance"]
 
 
@@ -123,6 +130,32 @@ def test_the_self_check_passes_once_and_is_remembered(triton, feature):
     assert [selfcheck.failure("cuda", q, q, (64, 64), *feature) for _ in range(2)] == [None, None]
     assert selfcheck._failure.cache_info().misses == 1
     assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_the_self_check_passes_with_the_programs_for_the_longest_inputs(triton, monkeypatch):
+    tiling = backends.get("cuda").tiling
+    monkeypatch.setattr(tiling, "SELECTIONS", {0: max(tiling.SELECTIONS.values())})
+    q = torch.zeros(1, 1, 1, 16, dtype=torch.float16, device=triton.device)
+    assert selfcheck.failure("cuda", q, q, (64, 64), "adaptive") is None
+
+
+def test_explicit_keys_are_compared_once_for_each_layout(triton, monkeypatch):
+    q, k, v = (x.to(triton.device) for x in random_qkv(20, 8))
+    keys = ExplicitKeys(torch.arange(3, device=q.device), 3, None, q[:, :, :1, :3])
+    mismatch, found = comparing.mismatch, []
+    monkeypatch.setattr(comparing, "mismatch", lambda *given: found.append(mismatch(*given)))
+    for each in (keys, keys, keys._replace(bias=q[..., :3])):
+        backends.get("cuda").merge(q, k, v, each, None, 0.3)
+    assert found == [None, None]
+
+
+def test_torch_takes_over_from_a_wrong_program_for_explicit_keys(triton, monkeypatch):
+    cuda, (q, k, v) = backends.get("cuda"), (x.to(triton.device) for x in random_qkv(20, 8))
+    launch = cuda.explicit_keys._launch
+    monkeypatch.setattr(cuda.explicit_keys, "_launch", lambda run, q, *x: launch(run, 2 * q, *x))
+    given = (q, k, v, ExplicitKeys(torch.arange(3, device=q.device)), None, 0.3)
+    with pytest.warns(match="torch takes over.*off by .* in merge"):
+        assert torch.equal(cuda.merge(*given)[0], explicit_keys.merge(*given)[0])
 
 
 def test_a_wrong_kernel_is_caught(triton, monkeypatch):
@@ -143,18 +176,29 @@ def test_a_wrong_kernel_is_caught(triton, monkeypatch):
         assert torch.equal(piecewise_attention(q, k, v, block_size=8), portable)
 
 
-@pytest.mark.parametrize(("times", "routes"), [([1, 2], {"torch": 16}), ([2, 1], {})])
-def test_a_processor_warns_and_takes_the_faster_fallback(triton, monkeypatch, times, routes):
-    from diffattn.extend import sparse
+def test_a_processor_stays_dense_after_a_failure_or_refuses_if_asked_for_triton(
+    triton, monkeypatch
+):
     from tests import tiny
 
     monkeypatch.setattr(backends.get("cuda"), "attend", lambda *_: 1 / 0)
-    monkeypatch.setattr(sparse, "_seconds", lambda work, _: (work(), times.pop(0))[1])
+    monkeypatch.setattr(backends, "for_device", lambda *_: "cuda")
     case = tiny.CASES["wan"]
     pipe = case.pipe().to(triton.device)
-    with (
-        diffattn.attach(pipe, diffattn.Piecewise(min_tokens=0, backend="cuda")) as attached,
-        pytest.warns(match="ZeroDivisionError"),
-    ):
+    dense = case.run(pipe)
+    with diffattn.attach(pipe, diffattn.Piecewise(min_tokens=0)), pytest.warns(match="ZeroDiv"):
+        assert torch.equal(case.run(pipe), dense)
+    insisting = diffattn.Piecewise(min_tokens=0, backend="cuda")
+    with diffattn.attach(pipe, insisting), pytest.raises(SettingError, match="ZeroDivisionError"):
         case.run(pipe)
-    assert attached.report().entries[0].backends == routes
+
+
+def test_a_checked_kernel_compiles_in_one_graph_for_any_length(triton, monkeypatch):
+    monkeypatch.setattr(comparing, "mismatch", lambda *_: "it is wrong")
+    monkeypatch.setattr(backends, "for_device", lambda *_: "cuda")
+    attend = functools.partial(piecewise_attention, variant="pisa", block_size=8)
+    compiled = torch.compile(lambda *qkv: attend(*qkv), fullgraph=True, backend="eager")
+    for tokens in (40, 50):
+        qkv = [x.to(triton.device) for x in random_qkv(tokens, 8)]
+        with pytest.warns(match="it is wrong"):
+            assert torch.equal(compiled(*qkv), attend(*qkv))

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from benchmarks import reference
 from diffattn.kernels import operators, piecewise_attention, tail_gradients
-from diffattn.kernels.backends import reference
 from diffattn.kernels.planning.blocks import into_blocks
 from diffattn.kernels.planning.plan import Plan, Sparsity
 from tests.kernels.conftest import TOLERANCE, random_qkv
@@ -68,7 +68,7 @@ def compare(backend, monkeypatch, inputs, variant, text=0, key_mask=None, densit
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_gradients_are_the_formulas_with_text_and_masks(backend, monkeypatch, variant, dtype):
     monkeypatch.setattr(tail_gradients, "ROWS", 3)  # several runs of rows,
-    monkeypatch.setattr(tail_gradients, "CHUNK_ELEMENTS", 1)  # and of heads
+    monkeypatch.setattr(tail_gradients, "chunk_size", lambda *_: 1)  # and of heads
     inputs = [x + 0.5 for x in random_qkv(50, 16, batch=2, keys=61, value_dim=8, dtype=dtype)]
     key_mask = torch.ones(2, 61, dtype=torch.bool)
     key_mask[1, 5:9] = key_mask[0, 30:55] = False  # which leaves whole blocks empty

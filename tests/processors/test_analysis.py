@@ -66,7 +66,7 @@ def test_axes_that_are_not_kept_are_averaged_and_gaps_are_nan():
 
 
 def test_observers_see_the_edits_of_others(monkeypatch):
-    monkeypatch.setattr("diffattn.core.executor.execute.CHUNK_ELEMENTS", 2000)
+    monkeypatch.setattr("diffattn.kernels.dense.CHUNK_ELEMENTS", 2000)
     edits = Reweight({"cow": 4}, renormalize=False), DeLeak(["cow", "horse"], preset="paper")
     reference = {"weights": {"cow": 4}, "renormalize": False, "entities": ("cow", "horse")}
     analysis.entropy_holds("flux", "self", *edits, **reference)
@@ -101,7 +101,7 @@ class QuantisedInOneHead(naive.Hooks):
 
 
 def test_quantising_keeps_to_its_heads_and_branch_and_to_the_padding_mask(monkeypatch):
-    monkeypatch.setattr("diffattn.core.executor.execute.CHUNK_ELEMENTS", 500)
+    monkeypatch.setattr("diffattn.kernels.dense.CHUNK_ELEMENTS", 500)
     scope = {"heads": 1, "branch": "negative", "layers": "*attn2"}
     family = tiny.CASES["pixart"], tiny.shared_pipe("pixart")
     quantise = LogQuantize(bits=1, start_token=False, **scope)
@@ -109,7 +109,7 @@ def test_quantising_keeps_to_its_heads_and_branch_and_to_the_padding_mask(monkey
 
 
 def test_no_picture_by_picture_matrix_is_built(monkeypatch):
-    monkeypatch.setattr("diffattn.core.executor.execute.CHUNK_ELEMENTS", 1 << 17)
+    monkeypatch.setattr("diffattn.kernels.dense.CHUNK_ELEMENTS", 1 << 17)
     pipe, stack = tiny.shared_pipe("flux"), [Entropy(), Rollout("cow"), LogQuantize()]
     with diffattn.attach(pipe, *stack) as run, Largest() as largest:
         tiny.CASES["flux"].run(pipe, height=128, width=128, num_inference_steps=1, true_cfg_scale=1)

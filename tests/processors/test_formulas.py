@@ -6,7 +6,7 @@ import pytest
 
 import diffattn
 from diffattn import DeLeak, Emphasis, EntropyScale, Maps, Reweight
-from diffattn.core.executor import execute, key_split
+from diffattn.core.executor import execute
 from diffattn.kernels.planning.selection import GROUPED
 from tests import naive, tiny
 from tests.checks import check, distance, orders_formed
@@ -110,7 +110,7 @@ def test_emphasis_in_both_prompts(family):
     ],
 )
 def test_deleak_with_three_entities(family, settings, monkeypatch):
-    monkeypatch.setattr(key_split, "CHUNK_ELEMENTS", 300)
+    monkeypatch.setattr("diffattn.kernels.dense.CHUNK_ELEMENTS", 300)
     entities = ("cow", "horse", "cat")
     stack = naive.Stack(entities=entities, mapped=("cat",), **settings)
     check(

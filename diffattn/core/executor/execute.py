@@ -14,7 +14,12 @@ import torch
 from torch import Tensor
 
 from diffattn import compat
-from diffattn.core.executor.inputs import fused_attention, mask_as_channels, with_channels
+from diffattn.core.executor.inputs import (
+    fused_attention,
+    mask_as_channels,
+    plain_attention,
+    with_channels,
+)
 from diffattn.core.executor.key_split import KeySplit, runs_on_triton
 from diffattn.errors import SettingError
 from diffattn.extend import (
@@ -37,7 +42,14 @@ from diffattn.extend import (
     index_of,
 )
 from diffattn.extend.edits import Positions, all_of
-from diffattn.kernels.dense import CHUNK_ELEMENTS, aligned, merged, softmax_with_lse, widen
+from diffattn.kernels.dense import (
+    FUSED_DEVICES,
+    aligned,
+    chunk_size,
+    merged,
+    softmax_with_lse,
+    widen,
+)
 
 # On a GPU a mask rules out the fastest kernels, so a bias becomes one only where Triton is absent
 # and it covers over one key in 100. On a CPU a mask costs next to nothing.
@@ -158,6 +170,12 @@ def _attend(
         a, logit_edits = replace(a, mask=_as_mask(a, all_of(Bias, edits))), []
 
     edited = _union(edit.keys for edit in [*probes, *logit_edits] if not isinstance(edit, Forbid))
+    parts = {"channels": channels, "extra keys": extras, "key split": edited}
+    route = " + ".join([kernel.backend if kernel else "sdpa", *filter(parts.get, parts)])
+    needs_lse = kernel or extras or probes or logit_edits or all_of(Observe, edits)
+    if not needs_lse and a.q.device.type not in FUSED_DEVICES:
+        return Executed(plain_attention(a), route)
+
     split = KeySplit(a, kernel, edited)
     if kernel:
         split.correct([edit.respond for edit in all_of(Correct, edits)], kernel.audit)
@@ -171,8 +189,6 @@ def _attend(
             factors = _spread(weight.factor, weight.keys, a, fill=1.0)
             probabilities = probabilities * factors[..., index_of(observer.keys, a.k.device)]
         observer.record(probabilities.detach())
-    parts = {"channels": channels, "extra keys": extras, "key split": edited}
-    route = " + ".join([kernel.backend if kernel else "sdpa", *filter(parts.get, parts)])
     density = split.attended.density if split.attended else None
     return Executed(out, route, kernel.density if kernel and density is None else density)
 
@@ -243,7 +259,7 @@ def _probability_chunks(
         )
     queries, extras = a.q.shape[2], all_of(ExtraKeys, edits)
     keys = a.k.shape[2] + sum(extra.k.shape[-2] for extra in extras)
-    size = max(1, CHUNK_ELEMENTS // (math.prod(a.q.shape[:2]) * keys))
+    size = chunk_size(math.prod(a.q.shape[:2]) * keys, a.q.device)
     for start in range(0, queries, size):
         rows = slice(start, min(start + size, queries))
         parts = [_own_logits(a, edits, rows), *(_extra_logits(a, each, rows) for each in extras)]

@@ -38,13 +38,24 @@ def fused_attention(
     q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float
 ) -> tuple[Tensor, Tensor]:
     """Return attention's output and log-sum-exp, padding head sizes to suit fused kernels."""
-    width = v.shape[3]
-    if width == q.shape[3]:
-        return dense_attention(q, k, v, bias, scale)
-    common = -(-max(width, q.shape[3]) // ALIGNMENT) * ALIGNMENT
-    q, k, v = (F.pad(x, (0, common - x.shape[3])) if x.shape[3] < common else x for x in (q, k, v))
-    out, lse = dense_attention(q, k, v, bias, scale)
-    return out[..., :width], lse
+    out, lse = dense_attention(*_equally_wide(q, k, v), bias, scale)
+    return out[..., : v.shape[3]], lse
+
+
+def plain_attention(a: AttentionInputs) -> Tensor:
+    """Return the output of torch's own attention, for a call that needs no log-sum-exp."""
+    mask = None if a.bias is None else a.bias.to(a.q.dtype)
+    out = F.scaled_dot_product_attention(*_equally_wide(a.q, a.k, a.v), mask, scale=a.scale)
+    return out[..., : a.v.shape[3]]
+
+
+def _equally_wide(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    if q.shape[3] != v.shape[3]:
+        width = -(-max(q.shape[3], v.shape[3]) // ALIGNMENT) * ALIGNMENT
+        q, k, v = (
+            F.pad(x, (0, width - x.shape[3])) if x.shape[3] < width else x for x in (q, k, v)
+        )
+    return q, k, v
 
 
 def with_key_mask(a: AttentionInputs) -> AttentionInputs:

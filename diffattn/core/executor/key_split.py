@@ -25,7 +25,8 @@ from diffattn.extend import (
 )
 from diffattn.extend.edits import Positions, all_of
 from diffattn.kernels import backends, checks, explicit_keys
-from diffattn.kernels.dense import CHUNK_ELEMENTS, merged, needs_gradient, widen
+from diffattn.kernels.backends import comparing
+from diffattn.kernels.dense import chunk_size, merged, needs_gradient, widen
 from diffattn.kernels.explicit_keys import ExplicitKeys
 
 FEW_KEYS = 128  # which the Triton program takes whole, in place of the stock kernel
@@ -38,7 +39,7 @@ def runs_on_triton(a: AttentionInputs) -> bool:
     fits &= max(a.q.shape[3], a.v.shape[3]) <= checks.MAX_HEAD_SIZE
     if not fits or needs_gradient(a.q, a.k, a.v):
         return False
-    return backends.choose_or_warn(None, a.q, a.v, (64, 64), "explicit") == "cuda"
+    return backends.for_device(None, a.q.device) == "cuda" and a.q.device not in comparing.failures
 
 
 class KeySplit:
@@ -199,7 +200,7 @@ class KeySplit:
         heads, keys = max(len(edit.pairs) for edit in edits), a.k.shape[2]
         affected = torch.cat([edit.queries for edit in edits]).unique()
         rest_out, rest_lse = (x.clone() for x in self._rest_or_empty())
-        for queries in affected.split(max(1, CHUNK_ELEMENTS // (heads * keys))):
+        for queries in affected.split(chunk_size(heads * keys, a.k.device)):
             bias = rest_lse.new_zeros(heads, len(queries), keys)
             bias[..., index_of(self.explicit, a.k.device)] = -math.inf
             for edit in edits:
@@ -259,5 +260,5 @@ def _table(
             columns = {key: column for column, key in enumerate(own)}
             table = F.pad(table.expand(*table.shape[:-1], len(own)), (0, 1), value=neutral)
             table = table[..., index_of((columns.get(key, -1) for key in keys), device)]
-        tables.append(table)
+        tables.append(table[(None,) * (4 - table.ndim)])
     return functools.reduce(join, tables) if tables else None

@@ -4,7 +4,7 @@ import functools
 import importlib.util
 import sys
 import warnings
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ from diffattn.kernels.planning.plan import Backend
 
 _MODULES = {"cuda": "cuda", "cpu": "cpu", "torch": "torch_backend"}
 BACKENDS = tuple(_MODULES)
+TRITON_DEVICES = {"cuda", "cpu"}  # a CPU can interpret it
 _HAS_TRITON = importlib.util.find_spec("triton") is not None
 
 
@@ -29,12 +30,21 @@ def why_unavailable(backend: str, device: torch.device) -> str | None:
         if cpu.library() is None:
             return "the C++ kernel is not built: install a C++ compiler, then reinstall diffattn"
     if backend == "cuda":
+        if device.type not in TRITON_DEVICES:
+            return f"it needs an NVIDIA GPU, and the tensors are on {device}"
         if not _HAS_TRITON:
             package = "triton-windows" if sys.platform == "win32" else "triton"
             return f"Triton is not installed: `pip install {package}`"
-        from diffattn.kernels.backends import cuda
+        return _import_failure() or cast(Any, get("cuda")).why_unavailable(device)
+    return None
 
-        return cuda.why_unavailable(device)
+
+@functools.cache
+def _import_failure() -> str | None:
+    try:
+        get("cuda")
+    except Exception as error:  # a Triton built for another torch or system can raise anything
+        return f"Triton fails to import ({error!r:.200}): reinstall the version that torch requires"
     return None
 
 
@@ -48,26 +58,26 @@ def choose(
 ) -> tuple[str, str | None]:
     """Return the name of the backend for one call, the one `asked` or else the fastest, and None.
 
-    If that backend fails its self-check, return "torch" and a message that says why. `feature`
-    names what the self-check tests; see `selfcheck.failure`.
+    If a GPU is left with the torch backend, which is slower there than dense attention, return
+    "torch" and the reason. Raise if a backend that was asked for fails its self-check. `feature`
+    names what that tests; see `selfcheck.failure`.
     """
     backend = for_device(asked, q.device)
+    if backend == "torch":
+        return backend, None if asked or q.is_cpu else _why_no_triton(q.device)
     if max(q.shape[3], v.shape[3]) > MAX_HEAD_SIZE:  # which the native kernels have no room for
-        return "torch", None
-    failure = selfcheck.failure(backend, q, v, block_size, feature, precision)
-    return "torch" if failure else backend, failure
+        return "torch", None if q.is_cpu else f"the heads are wider than {MAX_HEAD_SIZE}"
+    reason = selfcheck.failure(backend, q, v, block_size, feature, precision)
+    if reason and asked:
+        raise SettingError(f"backend={asked!r} cannot be used: {reason}. Or leave it unset.")
+    return "torch" if reason else backend, reason
 
 
 def choose_or_warn(asked: str | None, *problem: Any) -> str:
-    """Return the name of the backend to use, which is "torch" if `choose`'s pick fails its check.
-
-    Such a failure raises if the caller named a backend in `asked`, and warns otherwise.
-    """
-    backend, failure = choose(asked, *problem)
-    if failure and asked:
-        raise SettingError(f"backend={asked!r} cannot be used: {failure}. Try backend='torch'.")
-    if failure:
-        warnings.warn(f"The Triton kernel is set aside for torch: {failure}.", stacklevel=3)
+    """Return the name of the backend that `choose` picks, and warn if that is a slow fallback."""
+    backend, reason = choose(asked, *problem)
+    if reason:
+        _warn(reason)
     return backend
 
 
@@ -75,24 +85,25 @@ def choose_or_warn(asked: str | None, *problem: Any) -> str:
 def for_device(backend: str | None, device: torch.device) -> str:
     """Return `backend` if it can run on the device, or for None the fastest that can."""
     if backend is None:
-        native = device.type
-        if native not in BACKENDS:
-            return "torch"
-        if (reason := why_unavailable(native, device)) and native == "cuda":
-            _warn_once(reason)
-        return "torch" if reason else native
+        native = "cpu" if device.type == "cpu" else "cuda"
+        return "torch" if why_unavailable(native, device) else native
     check_choice("backend", backend, BACKENDS)
     if reason := why_unavailable(backend, device):
         raise SettingError(f"backend={backend!r} cannot run because {reason}. Or leave it unset.")
     return backend
 
 
-@functools.cache
-def _warn_once(reason: str) -> None:
+@torch.compiler.assume_constant_result
+def _why_no_triton(device: torch.device) -> str | None:
+    return why_unavailable("cuda", device)
+
+
+@torch.compiler.assume_constant_result
+def _warn(reason: str) -> None:
     warnings.warn(
-        f"diffattn's GPU kernels cannot run, since {reason}. Without them word controls are "
-        "slower, and sparse attention seldom beats dense.",
-        stacklevel=2,
+        f"The Triton kernel is set aside, since {reason}. The torch backend takes over, and on a "
+        "GPU it is slower than dense attention.",
+        stacklevel=4,
     )
 
 

@@ -1,26 +1,25 @@
-"""Checking the Triton programs against the torch backend, once per device and configuration.
+"""Checking the sparse Triton programs against the torch backend, once per device and configuration.
 
-Triton's interpreter cannot check bfloat16, so this is the first test that many setups get.
+Triton's interpreter cannot check bfloat16, so this is the first test that many setups get. The
+inputs are short, and are made to launch every variant of the programs that the real ones can.
 """
 
+import contextvars
 import functools
-from collections.abc import Iterator
 from typing import Any, cast
 
 import torch
 from torch import Tensor
 
-from diffattn.kernels import explicit_keys
-from diffattn.kernels.backends import torch_backend
+from diffattn.kernels.backends import comparing, torch_backend
+from diffattn.kernels.backends.comparing import TOLERANCE as TOLERANCE
+from diffattn.kernels.backends.comparing import Results
 from diffattn.kernels.planning import int8, token_grouping
-from diffattn.kernels.planning.blocks import TokenOrder, into_blocks, without_masked
+from diffattn.kernels.planning.blocks import into_blocks, without_masked
 from diffattn.kernels.planning.plan import BackwardInputs, BlockedInputs, Filter, Sparsity
 from diffattn.kernels.planning.selection import GROUPED, VARIANTS, plan_piecewise
 
-CHECKED_DEVICES = ("cuda",)
-# Relative to the result's norm. Rounding stays several times below; a wrong kernel is near 1.
-TOLERANCE = {torch.float32: 5e-3, torch.float16: 1e-2, torch.bfloat16: 4e-2}
-Results = Iterator[tuple[Any, ...]]  # a name, the Triton backend's tensor and the expected one
+Layout = tuple[int, tuple[int, ...]]  # the head size, and 8 for each stride that 16 does not divide
 
 
 def failure(
@@ -34,17 +33,19 @@ def failure(
     """Return why the backend fails its self-check on inputs like q and v, or None if it passes.
 
     `feature` is a variant of piecewise attention, "" for block-sparse attention, or one of
-    "tolerance", "band", "floors", "peaks", "gradients" and "explicit".
+    "tolerance", "band", "floors", "peaks" and "gradients".
     """
-    if backend != "cuda" or q.device.type not in CHECKED_DEVICES:
+    if backend != "cuda" or q.device.type not in comparing.CHECKED_DEVICES:
         return None
-    return _constant_failure(
-        q.device, q.dtype, int(q.shape[3]), int(v.shape[3]), *block_size, feature, precision
-    )
+    # torch.compile needs constants here, and branches turn its symbolic sizes into such.
+    layouts = [(int(x.shape[3]), tuple(8 if n % 16 else 0 for n in x.stride()[:3])) for x in (q, v)]
+    pairs = (q.shape[2] // block_size[0] + 2) * (v.shape[2] // block_size[1] + 2)
+    length = "long" if q.shape[2] > 1024 or v.shape[2] > 1024 or pairs > 1024 else "short"
+    return _constant_failure(q.device, q.dtype, *layouts, block_size, length, feature, precision)
 
 
 @torch.compiler.assume_constant_result
-def _constant_failure(*configuration: object) -> str | None:
+def _constant_failure(*configuration: Any) -> str | None:
     """Return why the self-check fails, or None, which torch.compile treats as a constant."""
     return _failure(*configuration)
 
@@ -53,34 +54,33 @@ def _constant_failure(*configuration: object) -> str | None:
 def _failure(
     device: torch.device,
     dtype: torch.dtype,
-    dim: int,
-    value_dim: int,
-    query_size: int,
-    key_size: int,
+    q_layout: Layout,
+    v_layout: Layout,
+    sizes: tuple[int, int],
+    length: str,
     feature: str,
     precision: str,
 ) -> str | None:
     """Run one configuration's self-check on random inputs. Return why it fails, or None."""
-    generator = torch.Generator().manual_seed(0)
-    shapes = [(2 * query_size + 3, dim), (4 * key_size + 5, dim), (4 * key_size + 5, value_dim)]
-    q, k, v = (torch.randn(1, 2, *shape, generator=generator).to(device, dtype) for shape in shapes)
-    try:
-        from diffattn.kernels.backends import cuda
+    from diffattn.kernels.backends import cuda
 
-        if feature == "explicit":
-            results = _explicit_results(cuda, q, k, v)
-        else:
-            results = _results(cuda, q, k, v, (query_size, key_size), feature, precision)
-        with torch.no_grad(), torch.autocast(device.type, enabled=False):
-            for name, actual, expected in results:
-                size = expected.float().norm().clamp(min=1e-6)
-                error = ((actual.float() - expected.float()).norm() / size).item()
-                if not error < TOLERANCE[dtype]:
-                    return f"its self-check in {dtype} was off by {error:.2g} in {name}"
-    except torch.OutOfMemoryError:
-        raise  # no fault of the kernel, and not to be remembered
-    except Exception as error:  # Triton has no common base class for compiling and launching
-        return f"its self-check in {dtype} raised {type(error).__name__}: {str(error).strip():.200}"
+    generator = torch.Generator().manual_seed(0)
+
+    def random(tokens: int, layout: Layout) -> Tensor:
+        shape, strides = (1, 2, tokens, layout[0]), [1]
+        for size, gap in zip(shape[:0:-1], layout[1][::-1], strict=True):
+            strides.insert(0, -(-size * strides[0] // 16) * 16 + gap)
+        x = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+        return x.copy_(torch.randn(shape, generator=generator))
+
+    q = random(2 * sizes[0] + 3, q_layout)
+    k, v = (random(4 * sizes[1] + 5, layout) for layout in (q_layout, v_layout))
+    for least in cuda.tiling.SELECTIONS if length == "long" else (0,):
+        context = contextvars.copy_context()
+        context.run(cuda.tiling.least_selection.set, least)
+        results = _results(cuda, q, k, v, sizes, feature, precision)
+        if reason := context.run(comparing.mismatch, results, device, dtype):
+            return reason
     return None
 
 
@@ -111,18 +111,14 @@ def _results(
     yield from zip(("the output", "the log-sum-exp"), ours, theirs, strict=True)
     scores = theirs[1].nan_to_num()
     yield "the best scores", *(chosen * scores for chosen in both("best", scores, 3))
-    if is_piecewise:
-        sides = [TokenOrder(x[..., :0], x, size) for x, size in zip(orders, sizes, strict=True)]
-        for found, expected in zip(cuda.into_blocks(*sides, key_mask), plan, strict=False):
-            yield "the blocks", (found == expected).all(), key_mask.any()
     if feature == "gradients":
         out, lse = theirs
         given = (q, k, v, plan, scale, BackwardInputs(out, lse, out.float().square().sum(-1)))
         yield from zip(("dq", "dk", "dv"), *both("gradients", *given), strict=True)
     if feature == "peaks":
         yield "peaks", *both("probe_peak", q.float(), k, keys)
-    if feature:
-        yield from zip(("means", "variances"), *both("moments", k, keys), strict=True)
+    for x in (k, v):
+        yield from zip(("means", "variances"), *both("moments", x, keys), strict=True)
     if feature.startswith("pisa"):
         yield "the covariance", *both("covariance", k, v, keys, torch_backend.moments(k, keys)[0])
     if feature in GROUPED:
@@ -144,10 +140,14 @@ def _budget_results(cuda: Any, inputs: BlockedInputs, tolerance: float | None) -
 
     It is a (name, found, expected) triple. One head's attention is made sharp and the other's flat.
     """
-    q = inputs.q * torch.tensor([3.0, 0.01]).to(inputs.q)[:, None, None]
-    problem = inputs._replace(q=q), Sparsity("adaptive", 0.5, tolerance=tolerance and 0.01)
-    found, expected = (plan_piecewise(*problem, x).exact.sum((2, 3)) for x in (cuda, torch_backend))
-    yield "the heads' budgets", (found - expected).abs() <= 1, torch.ones_like(found)
+    sharpness = torch.tensor([3.0, 0.01]).to(inputs.q)[:, None, None]
+    inputs = inputs._replace(q=_zeros_like(inputs.q).addcmul_(inputs.q, sharpness))
+    for density in (0.5,) if tolerance else (0.5, inputs.q.new_full((1,), 0.5).float()):
+        problem = inputs, Sparsity("adaptive", density, tolerance=tolerance and 0.01)
+        found, expected = (
+            plan_piecewise(*problem, x).exact.sum((2, 3)) for x in (cuda, torch_backend)
+        )
+        yield "the heads' budgets", (found - expected).abs() <= 1, torch.ones_like(found)
 
 
 def _grouping_results(
@@ -157,7 +157,7 @@ def _grouping_results(
 
     The test tokens are well-spaced points on a line, so rounding cannot change their order.
     """
-    line = [x.new_zeros(x.shape) for x in (q, k)]
+    line = [_zeros_like(x) for x in (q, k)]
     for x in line:
         x[..., 0] = (torch.arange(x.shape[2], device=x.device) * 7 % 32 - 16) / 16
     problem = (line[0], line[1], orders[0], orders[1], sizes, 1.0 if measure else 1e-3)
@@ -169,17 +169,9 @@ def _grouping_results(
         yield "the grouped tokens", found == expected, torch.ones_like(found)
 
 
-def _explicit_results(cuda: Any, q: Tensor, k: Tensor, v: Tensor) -> Results:
-    """Yield (name, Triton result, torch result) for each operation in `explicit_keys`."""
-    scale = q.shape[3] ** -0.5
-    gain, bias = q[..., :1].float().expand(-1, -1, -1, 3), q[:, :1, :, -1:].float()
-    keys = explicit_keys.ExplicitKeys(torch.arange(40, device=k.device) * 3, 3, gain, bias)
-    rest = (v[:, :, : q.shape[2]], q[..., 0].float() + 3)
-    ours, theirs = (each.merge(q, k, v, keys, rest, scale) for each in (cuda, explicit_keys))
-    yield from zip(("the output", "the log-sum-exp"), ours, theirs, strict=True)
-    yield "the log-sum-exp alone", cuda.merged_lse(q, k, keys, rest[1], scale), theirs[1]
-    given = (q, k, keys, theirs[1], scale)
-    yield "the probabilities", cuda.probabilities(*given), explicit_keys.probabilities(*given)
+def _zeros_like(x: Tensor) -> Tensor:
+    """Return zeros with x's shape and strides. torch's own would close the gaps between rows."""
+    return x.new_empty_strided(x.shape, x.stride()).zero_()
 
 
 def _filter(feature: str, q: Tensor, k: Tensor, v: Tensor) -> Filter | None:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from diffattn.kernels.dense import CHUNK_ELEMENTS, dense_attention, merged, softmax_with_lse, widen
+from diffattn.kernels.dense import chunk_size, dense_attention, merged, softmax_with_lse, widen
 from diffattn.kernels.planning import int8
 from diffattn.kernels.planning.blocks import (
     block_of_each_token,
@@ -87,7 +87,7 @@ def gradients(
     _, _, query_blocks, key_blocks = plan.exact.shape
     is_empty = plan.keys.flatten(0, 2) == EMPTY
     per_pair = max(qs.shape[1:]) * max(*ks.shape[1:], vs.shape[2])
-    for pairs in plan.exact.flatten(0, 2).nonzero().split(max(1, CHUNK_ELEMENTS // 4 // per_pair)):
+    for pairs in plan.exact.flatten(0, 2).nonzero().split(chunk_size(4 * per_pair, q.device)):
         i, j = pairs[:, 0], pairs[:, 0] // query_blocks * key_blocks + pairs[:, 1]
         exponents = (scale * qs[i] @ ks[j].mT - numbers[i, :, :1]).clamp_(max=0)
         shares = exponents.exp_().masked_fill_(is_empty[j, None], 0)
@@ -104,7 +104,7 @@ def _rows_of_like_width(exact: Tensor, block_elements: int) -> Iterator[tuple[Te
     start, widths = 0, widths.cpu()  # torch 2.8 has no `tolist` under `vjp`
     while start < len(widths):
         width = int(widths[start])
-        count = max(1, CHUNK_ELEMENTS // 4 // (width * block_elements))
+        count = chunk_size(4 * width * block_elements, exact.device)
         yield rows[start : start + count], width
         start += count
 

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from diffattn.kernels.dense import CHUNK_ELEMENTS
+from diffattn.kernels.dense import chunk_size
 from diffattn.kernels.planning.plan import EMPTY
 
 TABLE_ELEMENTS = 1 << 17  # for each head
@@ -43,6 +43,13 @@ def into_blocks(tokens: Tensor, size: int) -> Tensor:
     blocks = -(-tokens.shape[-1] // size)
     padded = F.pad(tokens.int(), (0, blocks * size - tokens.shape[-1]), value=EMPTY)
     return padded.reshape(*tokens.shape[:-1], blocks, size)
+
+
+def both_into_blocks(
+    queries: TokenOrder, keys: TokenOrder, key_mask: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Return query and key indices as (batch, heads, blocks, size), leaving out masked keys."""
+    return queries.blocks(), without_masked(keys.blocks(), key_mask)
 
 
 def hide_masked(slots: Tensor, key_mask: Tensor | None) -> Tensor:
@@ -98,7 +105,7 @@ def scatter(rows: Tensor, blocks: Tensor, like: Tensor) -> Tensor:
 
 def in_chunks(blocks: Tensor, per_slot: int) -> list[slice]:
     """Return slices of the blocks axis that bound the memory, at `per_slot` numbers per token."""
-    step = max(1, CHUNK_ELEMENTS // (blocks[:, :, 0].numel() * per_slot))
+    step = chunk_size(blocks[:, :, 0].numel() * per_slot, blocks.device)
     return [slice(start, start + step) for start in range(0, blocks.shape[2], step)]
 
 

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from diffattn.extend import Attended, Blockwise, Density, SparseCall
 from diffattn.kernels import backends
-from diffattn.kernels.dense import CHUNK_ELEMENTS
+from diffattn.kernels.dense import chunk_size
 from diffattn.kernels.planning.plan import EMPTY
 from diffattn.kernels.planning.selection import exact_block_count
 
@@ -58,7 +58,7 @@ class BlockSparse(Blockwise):
         tokens = blocks.where(blocks != EMPTY, blocks[:, :1]).long()  # a repeat changes nothing
         keys = Position(*torch.unravel_index(tokens.flatten(), sparse.grid))
         rows = []
-        for part in tokens.split(max(1, CHUNK_ELEMENTS // (tokens.numel() * tokens.shape[1]))):
+        for part in tokens.split(chunk_size(tokens.numel() * tokens.shape[1], tokens.device)):
             queries = Position(*torch.unravel_index(part.reshape(-1, 1), sparse.grid))
             allowed = self.allows(queries, keys).expand(part.numel(), tokens.numel())
             rows.append(allowed.reshape(*part.shape, *tokens.shape).any(3).any(1))

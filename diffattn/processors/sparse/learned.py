@@ -4,6 +4,7 @@ import json
 from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from safetensors.torch import save
 from torch import Tensor
 
 from diffattn.errors import SettingError
-from diffattn.extend import Call, Sparse, State
+from diffattn.extend import Call, Sparse, SparseCall, State
 
 VERSION = 1
 METADATA_KEY = "diffattn"
@@ -93,6 +94,11 @@ class Learned(Sparse):
                 field=f"{name}.checkpoint",
             )
         return State(tensors_of=LayerTensors.read(self.checkpoint, name).get)
+
+    def sparse_call(self, call: Call, feature: str = "") -> SparseCall | None:
+        sparse = super().sparse_call(call, feature)
+        # Dense attention would train nothing, so training takes the torch backend if it must.
+        return replace(sparse, failure=None) if sparse and self._in_training else sparse
 
     @abstractmethod
     def shapes(self, heads: int, dim: int) -> Shapes:

@@ -7,7 +7,7 @@ from pydantic import Field
 from torch import Tensor
 
 from diffattn.extend import Attended, Call, Sparse, SparseCall
-from diffattn.kernels.dense import CHUNK_ELEMENTS, dense_attention, widen
+from diffattn.kernels.dense import chunk_size, dense_attention, widen
 
 
 class TokenPrune(Sparse):
@@ -50,7 +50,7 @@ class TokenPrune(Sparse):
         def nearest(candidates: Tensor) -> list[Tensor]:
             """Return each token's highest similarity to `candidates`, and that one's index."""
             others = x.take_along_dim(candidates[..., None], 1).mT
-            rows = max(1, CHUNK_ELEMENTS // candidates.numel())
+            rows = chunk_size(candidates.numel(), x.device)
             found = [summed(part @ others).max(-1) for part in x.split(rows, 1)]
             return [torch.cat(each, 1) for each in zip(*found, strict=True)]
 

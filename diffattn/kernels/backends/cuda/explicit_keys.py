@@ -6,12 +6,15 @@ import torch
 import triton
 from torch import Tensor
 
+from diffattn.kernels import explicit_keys
+from diffattn.kernels.backends.comparing import compared_with
 from diffattn.kernels.backends.cuda import programs, tiling
 from diffattn.kernels.backends.cuda.launching import launch, on_device, with_strides
 from diffattn.kernels.explicit_keys import ExplicitKeys
 from diffattn.kernels.planning.blocks import empty_results
 
 
+@compared_with(explicit_keys.merge)
 @on_device
 def merge(
     q: Tensor,
@@ -27,6 +30,7 @@ def merge(
     return out, lse
 
 
+@compared_with(explicit_keys.merged_lse)
 @on_device
 def merged_lse(
     q: Tensor, k: Tensor, keys: ExplicitKeys, rest_lse: Tensor | None, scale: float
@@ -37,6 +41,7 @@ def merged_lse(
     return lse
 
 
+@compared_with(explicit_keys.probabilities)
 @on_device
 def probabilities(q: Tensor, k: Tensor, keys: ExplicitKeys, lse: Tensor, scale: float) -> Tensor:
     results = q.new_empty(*q.shape[:3], len(keys.positions), dtype=torch.float32)

@@ -87,7 +87,8 @@ def across_heads(
             programs.mark_for_tolerance, scores, pairs, *measured, sparsity.tolerance, heads
         )
     density, tiles = sparsity.density, histograms.shape[1]
-    given = (density.contiguous(), 1.0) if isinstance(density, Tensor) else (None, float(density))
+    # A copy is aligned, so that the layers do not need a variant of the program for each address.
+    given = (density.clone(), 1.0) if isinstance(density, Tensor) else (None, float(density))
     return _marked(programs.mark_for_density, scores, pairs, histograms, *given, heads, tiles)
 
 

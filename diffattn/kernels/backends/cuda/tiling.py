@@ -7,6 +7,7 @@ keys are tuned on an H200; the others are chosen to fit the registers.
 
 import functools
 import math
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +16,8 @@ from torch import Tensor
 WIDTHS = (64, 128, 256)
 SMALLEST_TILE, LARGEST_TILE = 16, 128
 ENOUGH_PROGRAMS = 1024  # to fill a large chip several times
+SELECTIONS = {0: (256, 1), 1025: (2048, 8), 8193: (8192, 32)}  # step and warps, from a length on
+least_selection = ContextVar("least_selection", default=0)  # for the self-check's short inputs
 
 
 class Tiling(NamedTuple):
@@ -106,7 +109,7 @@ def for_projection(width: int) -> Tiling:
 
 def for_selection(longest: int) -> dict[str, int]:
     """Return the launch options of a program that picks the highest of `longest` numbers."""
-    step, warps = (8192, 32) if longest > 8192 else (2048, 8) if longest > 1024 else (256, 1)
+    step, warps = SELECTIONS[max(n for n in SELECTIONS if n <= max(longest, least_selection.get()))]
     return {"STEP": step, "num_warps": warps}
 
 

@@ -9,10 +9,11 @@ import torch
 import triton
 from torch import Tensor
 
+from diffattn.kernels.backends.comparing import compared_with
 from diffattn.kernels.backends.cuda import programs, tiling
 from diffattn.kernels.backends.cuda.launching import launch, on_device, with_strides
 from diffattn.kernels.planning import token_grouping
-from diffattn.kernels.planning.blocks import TokenOrder
+from diffattn.kernels.planning.blocks import TokenOrder, both_into_blocks
 
 
 @functools.lru_cache(maxsize=8)
@@ -195,10 +196,10 @@ def _better(
     return queries, keys
 
 
+@compared_with(both_into_blocks)
 def into_blocks(
     queries: TokenOrder, keys: TokenOrder, key_mask: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    """Return query and key indices as (batch, heads, blocks, size), leaving out masked keys."""
     slots = queries.empty_blocks(), keys.empty_blocks()
     sides: list[Any] = []
     for (exact, rest, size), own in zip((queries, keys), slots, strict=True):
