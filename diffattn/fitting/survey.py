@@ -13,9 +13,11 @@ from pydantic import PrivateAttr
 from torch import Tensor
 
 from diffattn.core.executor.execute import execute
+from diffattn.errors import SettingError
 from diffattn.extend import Call, Edit, Processor, Sparse
 from diffattn.extend.report import Log
 from diffattn.extend.settings import changed
+from diffattn.extend.sparse import NO_KERNEL
 from diffattn.families.base import Kind
 from diffattn.fitting import Sample
 from diffattn.timing import Stopwatch
@@ -93,7 +95,10 @@ class _Surveyor(Processor):
 
 
 def _run(method: Sparse, call: Call) -> Any:
-    return execute(call.attention, [*method.edits(call)])
+    edits = [*method.edits(call)]
+    for note in filter(lambda note: note.startswith(NO_KERNEL), call.log.notes):
+        raise SettingError(f"Sparse methods cannot be measured here, where {note.split('. ')[0]}.")
+    return execute(call.attention, edits)
 
 
 def _timed(work: Callable[[], Any], like: Tensor, is_new: bool) -> tuple[Any, float]:

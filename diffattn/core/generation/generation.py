@@ -45,6 +45,7 @@ from diffattn.extend.batch import rows_of
 from diffattn.extend.edits import all_of
 from diffattn.extend.evaluation import Editor, Kinds
 from diffattn.extend.report import Log
+from diffattn.extend.sparse import NO_KERNEL
 from diffattn.extend.tensors import tensors_in
 from diffattn.families.base import Branch, Part
 from diffattn.prompts.encoding import Prompts
@@ -362,7 +363,7 @@ class Generation(Receiver):
                 missed = f"during={each.processor.during} covers none of the {self.steps} steps"
                 reason = "its layers did not run" if in_time else missed
                 log.warn(f"never active: {reason}")
-            elif each.is_sparse and not log.steps:
+            elif each.is_sparse and not log.steps and NO_KERNEL not in "".join(log.notes):
                 reasons = "; ".join(note for note in log.notes if note.startswith("dense "))
                 log.warn(f"no attention call was sparse ({reasons or 'it asked for no kernel'})")
 
