@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from diffattn.errors import ModelError
-from diffattn.extend import Call, Evaluation, Fraction, Schedule, Stepped
+from diffattn.extend import Call, Evaluation, Fraction, Schedule, Stepped, index_of
 from diffattn.families.base import Kind
 from diffattn.processors.inpainting.painta import PromptInHole
 
@@ -59,22 +59,24 @@ class RASG(PromptInHole):
     def _score(self, now: Evaluation, latents: Tensor) -> Tensor:
         """Return the guidance objective, summed and not averaged so float16 keeps its gradient."""
         seen: dict[tuple[int, int], list[Tensor]] = defaultdict(list)  # by level and output
-        holes: dict[int, Tensor] = {}
+        calls: dict[int, Call] = {}  # one of each level
 
         def watch(call: Call) -> None:
             a, keys, level = call.attention, self.keys(call), call.geometry.level
-            q, k = a.q[:, :, call.picture].float(), a.k[:, :, list(keys.positions)].float()
-            logits = torch.einsum("bhqd,bhkd->bkq", q, k) * (a.scale / q.shape[1])
-            holes[level] = self.hole(call).float()
-            for row, of_row, is_word in zip(call.batch.rows, logits, keys.members, strict=True):
-                seen[level, row.output].append(of_row[is_word[:, 0] > 0])
+            q, k = a.q[:, :, call.picture], a.k[:, :, index_of(keys.positions, a.k.device)]
+            logits = torch.einsum("bhqd,bhkd->bkq", q.float(), k.float()) * (a.scale / q.shape[1])
+            calls[level] = call
+            for row, of_row in zip(call.batch.rows, logits, strict=True):
+                own = {call.text.start + p for p in self._positions(call, row)}
+                words = (n for n, p in enumerate(keys.positions) if p in own)
+                seen[level, row.output].append(of_row[index_of(words, q.device)])
 
         now.watch(now.inputs.only("positive").with_latents(latents), watch)
-        level = min(holes, key=lambda each: abs(each - USUAL_LEVEL))
+        level = min(calls, key=lambda each: abs(each - USUAL_LEVEL))
         means = [torch.stack(seen[level, output]).mean(0) for output in range(len(latents))]
-        logits = torch.cat(means)
+        logits, hole = torch.cat(means), self.hole(calls[level]).float()
         return -F.binary_cross_entropy_with_logits(
-            logits - 1, holes[level].expand_as(logits), reduction="sum"
+            logits - 1, hole.expand_as(logits), reduction="sum"
         )
 
     def _noise_scale(self, schedule: Schedule) -> float:
