@@ -5,8 +5,11 @@ import os
 import pytest
 import torch
 
-# Triton reads this when it is imported.
-if not torch.cuda.is_available():
+from tests import simulated
+
+if simulated.IS_ON:
+    importlib.import_module("tests.simulated.device").install()
+elif not torch.cuda.is_available():  # Triton reads this when it is imported
     os.environ.setdefault("TRITON_INTERPRET", "1")
 
 

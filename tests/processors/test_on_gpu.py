@@ -1,13 +1,12 @@
 """Every processor and workflow on a GPU, against float64, and with a run that lacks it as control.
 
-Without a GPU a few of them run on the CPU, which keeps these tests working. To run all that way,
-set DIFFATTN_REHEARSE=1.
+Without a GPU a few of them run on the CPU, which keeps these tests working. With
+DIFFATTN_SIMULATE=1 all of them run, on the simulated GPU.
 """
 
 import contextlib
 import dataclasses
 import functools
-import os
 
 import pytest
 import torch
@@ -15,23 +14,25 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import diffattn
 from diffattn.core.generation.generation import Generation
+from diffattn.extend import Sparse
+from diffattn.extend.settings import changed
 from diffattn.kernels.planning.selection import GROUPED
 from diffattn.processors.analysis.observer import Observer
 from diffattn.recipe.registry import processor_classes
-from tests import conformance, naive, tiny
+from tests import conformance, naive, simulated, tiny
 from tests.checks import distance, orders_formed
 from tests.conformance import EVERY_TRIAL, QUICK
 from tests.kernels.conftest import NEEDS_GPU, settings_of
 from tests.trials import guidance, inpainting, subjects
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+DEVICE = "simulated" if simulated.IS_ON else "cuda" if torch.cuda.is_available() else "cpu"
 ALWAYS_REHEARSED = ("Reweight", "Piecewise", "Maps", "NAG", "Insert")
 TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.03}  # of the attention layers' outputs
 both_dtypes = pytest.mark.parametrize("dtype", TOLERANCE, ids=["float32", "bfloat16"])
 
 
 def each_of(names):
-    runs_anyway = names if os.environ.get("DIFFATTN_REHEARSE") else ALWAYS_REHEARSED
+    runs_anyway = names if simulated.IS_ON else ALWAYS_REHEARSED
     cases = [pytest.param(x, marks=() if x in runs_anyway else NEEDS_GPU) for x in sorted(names)]
     return pytest.mark.parametrize("method", cases)
 
@@ -75,6 +76,10 @@ def joined(outputs):
 
 def hold_to_formula(name, dtype, processors, stack, prompt=tiny.PROMPT, tolerance=0, **arguments):
     case, pipe, arguments = tiny.CASES[name], placed(name, DEVICE, dtype), QUICK | arguments
+    if simulated.IS_ON:  # which cannot run Triton's programs
+        processors = [
+            changed(x, backend="torch") if isinstance(x, Sparse) else x for x in processors
+        ]
     with layer_outputs(pipe) as on, orders_formed() as orders:
         with diffattn.attach(pipe, *processors) as run:
             case.run(pipe, prompt, **arguments)
@@ -131,10 +136,11 @@ def test_the_host_never_waits_in_a_later_step(monkeypatch):
         finally:
             torch.cuda.set_sync_debug_mode("default")
 
-    monkeypatch.setattr(Generation, "attend", strictly)
     case, pipe = tiny.CASES["flux"], placed("flux", DEVICE, torch.bfloat16)
     words, _, _ = conformance.stack_of(case, ["Reweight", "DeLeak", "Regions", "Maps"])
     with diffattn.attach(pipe, *words, conformance.sparse("grouped"), diffattn.Delta()) as run:
+        case.run(pipe)  # in which each new layout is compared with torch
+        monkeypatch.setattr(Generation, "attend", strictly)
         case.run(pipe)
     assert all(3 in entry.steps for entry in run.report().entries)
 
@@ -178,9 +184,30 @@ def effect(method, device, dtype):
     return joined(changed) - joined(case.run(pipe))
 
 
+@pytest.fixture
+def same_noise_kept(monkeypatch):
+    """Gives OptiPrune's second run the scores of its first, once they are seen to be close.
+
+    It keeps the best of the noises that it tried. One score is read at a map's peak, and jumps when
+    rounding swaps two nearly equal peaks. Another noise then wins, and the outputs are unrelated.
+    """
+    score, first = diffattn.OptiPrune._scores, {}
+
+    def same_scores(processor, *arguments):
+        scores, queue = torch.stack(score(processor, *arguments)), first.setdefault("scores", [])
+        if first.setdefault("processor", processor) is processor:
+            queue.append(scores.detach())
+            return scores
+        expected = queue.pop(0).to(scores)
+        assert distance(scores, expected) < 0.1
+        return scores + (expected - scores.detach())  # its gradient stays its own
+
+    monkeypatch.setattr(diffattn.OptiPrune, "_scores", same_scores)
+
+
 @both_dtypes
 @each_of(OTHERS)
-def test_the_effect_equals_that_in_float64(method, dtype):
+def test_the_effect_equals_that_in_float64(method, dtype, same_noise_kept):
     expected = effect(method, "cpu", torch.float64)
     error = distance(effect(method, DEVICE, dtype), expected)
     assert error < {torch.float32: 0.05, torch.bfloat16: 0.5}[dtype]
