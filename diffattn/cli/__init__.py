@@ -9,9 +9,10 @@ import typer
 
 from diffattn.cli.batch import batch
 from diffattn.cli.compare import compare
+from diffattn.cli.doctor import doctor
 from diffattn.cli.fitting import calibrate, distil, profile, tune
 from diffattn.cli.generate import edit, generate, inpaint, story
-from diffattn.cli.info import doctor, list_methods
+from diffattn.cli.info import list_methods
 from diffattn.cli.ui import ui
 from diffattn.errors import DiffAttnError
 from diffattn.jobs import interrupts

@@ -4,7 +4,7 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
-from diffattn.cli.info import doctor
+from diffattn.cli.doctor import doctor
 from diffattn.kernels.backends import torch_backend
 from tests import conformance, tiny
 
