@@ -12,7 +12,6 @@ from collections.abc import Iterator
 from typing import Annotated, Any
 
 import numpy as np
-import pillow_heif
 from PIL import ExifTags, Image, ImageCms, ImageFile, ImageOps
 from pydantic import BeforeValidator
 
@@ -20,7 +19,8 @@ from diffattn.errors import SettingError
 from diffattn.images import masks, reading
 from diffattn.images.reading import current_options, size_text, warn_once
 
-pillow_heif.register_heif_opener()
+with contextlib.suppress(ImportError):  # an extra, since its wheels are under the GPL
+    import pillow_heif.HeifImagePlugin  # noqa: F401
 
 INLINE = "data:image/png;base64,"
 # None of these runs a program.
@@ -204,6 +204,8 @@ def _read(source: Any, noun: str, is_data: bool) -> Image.Image:
         raise
     except Image.UnidentifiedImageError:
         reason = "it is not a PNG, JPEG, HEIC, AVIF, WebP, TIFF, BMP or GIF. Save it as one"
+        if "HEIF" not in Image.OPEN:
+            reason += ". To read HEIC, run in diffattn's folder: pip install '.[heif]'"
     except Image.DecompressionBombError:
         reason = reading.too_large("it is")
     except MemoryError:

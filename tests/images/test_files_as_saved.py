@@ -1,6 +1,8 @@
 """Pictures and masks as phones and editors save them give what clean ones give, or are refused."""
 
 import struct
+import subprocess
+import sys
 import warnings
 import zlib
 
@@ -55,6 +57,13 @@ def test_clean_files_are_read_without_a_word(tmp_path):
     for colour in (255, (255, 0, 0), (0, 0, 255)):
         file = saved(drawn(colour, (0, 0, 0)), tmp_path / "mask.jpg", quality=70)
         assert ((np.asarray(read_mask(file)) > 0) != SQUARE).mean() < 0.01
+
+
+def test_a_heic_without_its_extra_names_that(tmp_path):
+    file = saved(Image.fromarray(PIXELS), tmp_path / "photo.heic")
+    code = "import sys; sys.modules['pillow_heif'] = None; import diffattn.images.pictures as p; "
+    command = [sys.executable, "-c", code + f"p.read_picture({str(file)!r})"]
+    assert "pip install '.[heif]'" in subprocess.run(command, capture_output=True, text=True).stderr
 
 
 def test_a_heic_held_upright_is_turned_once(tmp_path):
