@@ -34,6 +34,7 @@ from .layers import Family as Family
 from .layers import Kind as Kind
 from .layers import Layer as Layer
 from .picture_geometry import Geometry as Geometry
+from .processor import GRADIENT_MEMORY as GRADIENT_MEMORY
 from .processor import Processor as Processor
 from .processor import SelectiveProcessor as SelectiveProcessor
 from .reexports import EVERY_WORD as EVERY_WORD

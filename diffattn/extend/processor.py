@@ -35,6 +35,7 @@ STEP_HOOKS = (
     "change_prediction",
     "after_step",
 )
+GRADIENT_MEMORY = 20  # what a block keeps for a backward pass, in sizes of its keys
 
 
 class Processor(Settings):
@@ -57,6 +58,7 @@ class Processor(Settings):
     reads_step: ClassVar[bool] = False  # whether its edits always depend on `call.step`
     usual_depth: ClassVar[tuple[float, float]] = (0, 1)  # the blocks, if `layers` is None
     runs_side_passes: ClassVar[bool] = False  # so that a clash with a cache is found early
+    takes_gradients: ClassVar[bool] = False  # so that offloading leaves room for them
     on_prompts_of: ClassVar[str] = ""  # the workflow whose own prompts it needs, if any
     joins_side_passes: ClassVar[bool] = False  # whether it edits all others' side passes too
 
@@ -127,6 +129,14 @@ class Processor(Settings):
     def needs_steps(self) -> bool:
         """Return whether the edits depend on the step, so that a bare denoiser must be told it."""
         return self.reads_step or self.during != (0, 1) or self.defines("is_due")
+
+    def kept_bytes(self, keys: float) -> float:
+        """Estimate the memory that it keeps on the device, by which jobs choose their offloading.
+
+        `keys` is the size in bytes of one picture's keys, summed over all layers.
+        """
+        depth = self.usual_depth[1] if self.layers is None else 1
+        return GRADIENT_MEMORY * depth * keys if self.takes_gradients else 0
 
     def layer_kinds(self) -> "Sequence[Kind]":
         """Return the kinds of attention that this processor applies to."""

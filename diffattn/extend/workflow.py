@@ -48,6 +48,10 @@ class Workflow(Settings):
         """Return the workflow that does the same job without the method, for comparisons."""
         return self
 
+    def kept_bytes(self, keys: float) -> float:
+        """Estimate the memory that its own processors keep, as `Processor.kept_bytes` does."""
+        return 0
+
     def models(self) -> dict[str, str]:
         """Return a dict from each setting that names an additional model to that model's name."""
         return {key: name for key in self.loads if (name := getattr(self, key))}

@@ -14,6 +14,7 @@ from torch import Tensor
 from diffattn.core.attach import attach
 from diffattn.errors import ModelError
 from diffattn.extend import (
+    GRADIENT_MEMORY,
     Evaluation,
     Fraction,
     OneOrMore,
@@ -62,6 +63,9 @@ class Inpaint(Workflow):
 
     def baseline(self) -> Workflow:
         return self.model_copy(update={"strength": 0.0, "painta": False})
+
+    def kept_bytes(self, keys: float) -> float:
+        return GRADIENT_MEMORY * keys if self.strength else 0
 
     def run(self, pipe: Pipeline, *processors: Processor, **arguments: Any) -> WorkflowOutput:
         """Repaint the `mask` of `image`. Pass any `upscaler` as a loaded pipeline."""

@@ -57,6 +57,7 @@ class JEDI(Processor):
 
     is_positive_only: ClassVar[bool] = True
     runs_side_passes: ClassVar[bool] = True
+    takes_gradients: ClassVar[bool] = True
     usual_depth: ClassVar[tuple[float, float]] = (4 / 24, 16 / 24)
     _scores: dict[int, list[Tensor]] = PrivateAttr(default_factory=dict)  # by output
 

@@ -51,6 +51,7 @@ class OptiPrune(Processor):
 
     is_positive_only: ClassVar[bool] = True
     runs_side_passes: ClassVar[bool] = True
+    takes_gradients: ClassVar[bool] = True
     usual_depth: ClassVar[tuple[float, float]] = (4 / 16, 10 / 16)
 
     @model_validator(mode="after")

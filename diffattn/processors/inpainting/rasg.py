@@ -28,6 +28,8 @@ class RASG(PromptInHole):
     variance: Literal["paper", "released"] | None = None
     """Whose noise `strength` scales. The released code's is far less, and default if betas rise."""
 
+    takes_gradients = True
+
     def layer_kinds(self) -> Sequence[Kind]:
         return ("cross", "joint")
 

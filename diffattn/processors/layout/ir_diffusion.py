@@ -95,6 +95,9 @@ class IRDiffusion(SubjectSettings, SelectiveProcessor):
         is_other = family.is_video or family.is_audio or not family.text
         return "needs a model of pictures that reads text" if is_other else None
 
+    def kept_bytes(self, keys: float) -> float:
+        return 2 * len(self.images) * keys  # each reference's keys and values
+
     def required_kernel(self) -> Literal["dense"] | None:
         return "dense" if self._isolates else None
 

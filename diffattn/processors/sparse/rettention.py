@@ -56,6 +56,9 @@ class Rettention(Sparse):
     is_general = False
     reads_step = True
 
+    def kept_bytes(self, keys: float) -> float:
+        return min(2 * keys, self.cache_gib * 2**30)  # an output for each guidance branch
+
     def sparse_call(self, call: Call, feature: str = "") -> SparseCall | None:
         sparse = super().sparse_call(call, feature)
         return sparse if sparse and self._cache(sparse) else None

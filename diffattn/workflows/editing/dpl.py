@@ -13,7 +13,7 @@ from torch import Tensor
 
 from diffattn.core.executor.inputs import fused_attention
 from diffattn.errors import PromptError
-from diffattn.extend import Call, Evaluation, OneOrMore, Pass, Processor
+from diffattn.extend import GRADIENT_MEMORY, Call, Evaluation, OneOrMore, Pass, Processor
 from diffattn.hooks import after_forward
 from diffattn.processors.guidance.noise_scores import by_kind, on_finest_grid, subject_maps
 from diffattn.prompts.tokens import prepared
@@ -51,6 +51,9 @@ class DPL(PromptToPrompt):
     def baseline(self) -> "DPL":
         """Return the same edit with inversion alone, for comparisons."""
         return self.model_copy(update={"iterations": 0})
+
+    def kept_bytes(self, keys: float) -> float:
+        return GRADIENT_MEMORY * keys if self.iterations or self.null_text else 0
 
     def _inversion(self, image: Image.Image, prompt: str) -> Processor:
         for subject in self.subjects:
@@ -175,7 +178,7 @@ class WordEmbeddings:
         It runs the text encoders again. An earlier graph would not do, since offloading moves the
         encoders off the device while the denoiser runs.
         """
-        with torch.enable_grad():
+        with now.gradients():
             gradients = now.gradient((self.change(now) * gradient).sum(), *self.offsets)
         for offsets, each in zip(self.offsets, gradients, strict=True):
             offsets.grad = each

@@ -12,6 +12,7 @@ from torch import Tensor
 from diffattn.core.attach import attach
 from diffattn.errors import ModelError, PromptError, SettingError, error_field
 from diffattn.extend import (
+    GRADIENT_MEMORY,
     PARTS,
     Call,
     Edit,
@@ -81,6 +82,9 @@ class PromptToPrompt(Workflow):
     def baseline(self) -> "PromptToPrompt":
         """Return a workflow that draws the target from the same noise, sharing no attention."""
         return PromptToPrompt(self.target, cross_attention=0, self_attention=0)
+
+    def kept_bytes(self, keys: float) -> float:
+        return GRADIENT_MEMORY * keys if self.null_text else 0
 
     def run(self, pipe: Pipeline, *processors: Processor, **arguments: Any) -> WorkflowOutput:
         image, mask = checked_pictures(self, pipe, arguments)
