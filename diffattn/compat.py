@@ -173,6 +173,28 @@ def model_hooks(model: Denoiser) -> list[ModelHook]:
     ]
 
 
+def offloading_of(model: Any) -> str:
+    """Return how the model's weights are offloaded: "none", "model", "group" or "sequential"."""
+    if any("group_offloading" in hook.name for hook in model_hooks(model)):
+        return "group"
+    if any(weight.is_meta for weight in model.parameters()):
+        return "sequential"
+    return "model" if "Offload" in type(getattr(model, "_hf_hook", None)).__name__ else "none"
+
+
+def can_offload_groups(model: Any) -> bool:
+    """Return whether group offloading works on the model. An int8 layer keeps its own weights."""
+    is_int8 = getattr(model, "is_loaded_in_8bit", False)
+    return getattr(model, "_supports_group_offloading", True) and not is_int8
+
+
+def offload_models(pipe: Pipeline) -> None:
+    """Under model offloading, move a classic pipeline's models off the device until they run."""
+    for model in list(vars(pipe).values()):
+        if type(hook := getattr(model, "_hf_hook", None)).__name__ == "CpuOffload":
+            hook.init_hook(model)
+
+
 def register_like(stock: type, wrapped: type) -> None:
     """Register a wrapped processor class like the stock one, for guiders that skip layers."""
     from diffusers.hooks._helpers import AttentionProcessorRegistry as registry

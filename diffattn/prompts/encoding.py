@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
+from diffattn import compat
 from diffattn.errors import PromptError, error_field, suggest
 from diffattn.families.base import Family
 from diffattn.families.streams import Arguments, Branch, Request, Stream
@@ -122,8 +123,11 @@ class Prompts:
         """Encode these prompts, or `texts`, and return the denoiser's inputs for them."""
         pipe, given = self.request
         request = Request(pipe, {**given, "prompt": texts or given["prompt"]})
+        # Offloading expects each model to run once, and would keep encoders beside the denoiser.
+        compat.offload_models(pipe)
         with self.recording():
             arguments = self._family.encode_text(request, branch)
+        compat.offload_models(pipe)
         if self.tracer:
             self.tracer.follow(arguments[self._family.text_input])
         return arguments

@@ -106,6 +106,9 @@ class RegionalPrompts(Processor):
         state: _State = now.state
         state.loras = state.loras or LoraSwitch(now.pipe, self.loras)
         warn_if_stretched(self.regions.values(), now.geometry.latent_size, now.log.warn)
+        for prompt in (x for x in self.regions if without_tags(x) and x not in state.texts):
+            with state.loras.on(tags_in(prompt)):  # all now, so an offloaded denoiser leaves once
+                _encoded(now, prompt, self.truncate)
         covers = self._covers(state, prediction)
         shares = self.strength * covers / covers.sum(0).clamp(min=1)
         # Of the whole schedule, since image-to-image begins where things have their places.
