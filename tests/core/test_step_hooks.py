@@ -31,6 +31,11 @@ def generate(name, *processors, pipe=None, **arguments):
         return tiny.CASES[name].run(pipe, **QUICK | arguments)
 
 
+def four_bits_in_groups(model):
+    model.enable_group_offload("cpu", num_blocks_per_group=1)
+    model.is_loaded_in_4bit = True
+
+
 def ramp(latents):
     """Different in every cell and channel."""
     return torch.linspace(-1, 1, latents.numel()).view_as(latents)
@@ -170,7 +175,7 @@ def test_watching_stops_at_the_last_chosen_layer():
         ),
         (torch.inference_mode()(lambda m: m.double().float()), "made in inference mode"),
         (lambda m: m.enable_gradient_checkpointing(), "checkpointing"),
-        (lambda m: m.enable_group_offload("cpu", num_blocks_per_group=1), "group offloading"),
+        (four_bits_in_groups, "group offloading takes 4-bit weights"),
         (
             lambda m: setattr(m.transformer_blocks[0].attn.processor, "_parallel_config", True),
             "context parallelism",

@@ -44,9 +44,9 @@ class PipelineEvaluation(Evaluation):
     def _hooks(self) -> list[compat.ModelHook]:
         return compat.model_hooks(self._model)
 
-    @property
-    def _is_offloaded(self) -> bool:
-        return any("group_offloading" in hook.name for hook in self._hooks)
+    @functools.cached_property
+    def _offloading(self) -> str:
+        return compat.offloading_of(self._model)
 
     def run(self, inputs: Pass, edits: Editor | None = None, joined_by: Kinds = ()) -> Tensor:
         if any(hook.is_stateful for hook in self._hooks):
@@ -84,11 +84,15 @@ class PipelineEvaluation(Evaluation):
             return
 
         def stop(*_: Any) -> None:
-            raise _StopPass
+            if self._offloading != "group":  # which learns the layers' order from whole passes
+                raise _StopPass
+            torch.set_grad_enabled(False)
 
-        with contextlib.ExitStack() as hooks, contextlib.suppress(_StopPass):
-            if not self._is_offloaded:  # it learns the order of the blocks from whole passes
-                hooks.enter_context(after_forward(layers[-1].module, stop))
+        with (
+            torch.set_grad_enabled(torch.is_grad_enabled()),
+            after_forward(layers[-1].module, stop),
+            contextlib.suppress(_StopPass),
+        ):
             self.run(inputs, edits, joined_by)
 
     @contextlib.contextmanager
@@ -100,21 +104,29 @@ class PipelineEvaluation(Evaluation):
             trained = {name for name, each in self._model.named_parameters() if each.requires_grad}
             try:
                 self._model.requires_grad_(False)
-                with torch.enable_grad(), self._keeping_cast_weights():
+                with torch.enable_grad(), self._saving_copies():
                     yield
             finally:
                 for name, weight in self._model.named_parameters():
                     weight.requires_grad_(name in trained)
 
-    def _keeping_cast_weights(self) -> contextlib.AbstractContextManager[Any]:
-        """Return a context in which gradients work under diffusers' layerwise casting.
+    def _saving_copies(self) -> contextlib.AbstractContextManager[Any]:
+        """Return a context in which gradients work on weights that are moved or cast after use.
 
-        That casts weights back to their storage dtype after use, so autograd must keep the used
-        ones.
+        Autograd keeps the weights as they were used. Where that would undo the saving of memory,
+        it keeps them and the activations on the host.
         """
-        if any("layerwise_casting" in hook.name for hook in self._hooks):
-            return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda kept: kept)
-        return contextlib.nullcontext()
+        on_host = (
+            self._offloading in ("group", "sequential")
+            or getattr(self._model, "quantization_method", None) == "gguf"
+            or any("layerwise_casting" in hook.name for hook in self._hooks)
+        )
+        if not on_host and self._offloading == "none":
+            return contextlib.nullcontext()
+        return torch.autograd.graph.saved_tensors_hooks(
+            lambda x: (x.detach().to("cpu" if on_host else x.device), x.device),
+            lambda saved: saved[0].to(saved[1]),
+        )
 
     def _require_true_gradients(self) -> None:
         processors = [layer.module.processor for layer in self._generation.stack.layers]
@@ -138,9 +150,9 @@ class PipelineEvaluation(Evaluation):
                 "gradient checkpointing would repeat them without their edits",
                 "Call disable_gradient_checkpointing() on the denoiser",
             )
-        if self._is_offloaded:
+        if self._offloading == "group" and getattr(self._model, "is_loaded_in_4bit", False):
             self._refuse(
-                "group offloading takes the weights away before their gradients are computed",
+                "group offloading takes 4-bit weights away before their gradients are computed",
                 "Use enable_model_cpu_offload()",
             )
 
