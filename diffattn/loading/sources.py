@@ -41,15 +41,26 @@ class Source(NamedTuple):
             )
         return json.loads(Path(path).read_bytes())
 
-    def variant(self) -> str | None:
-        """Return "fp16" if the weights come in that variant only, and otherwise None."""
+    def variant(self, *dtypes: torch.dtype) -> str | None:
+        """Return "fp16" if that is the only variant, or a smaller download for these dtypes."""
         names = [path.name for path in Path(self.repo, self.subfolder).glob("*.safetensors")]
+        is_enough = False
         if not Path(self.repo).is_dir():
-            with contextlib.suppress(OSError, HfHubHTTPError):  # offline, the cache decides
-                listed = map(Path, huggingface_hub.list_repo_files(self.repo))
-                here = (path for path in listed if path.parent == Path(self.subfolder))
-                names = [path.name for path in here if path.suffix == ".safetensors"]
-        return "fp16" if names and all(".fp16" in name for name in names) else None
+            names, is_enough = self._weights_on_hub(), {*dtypes} == {torch.float16}
+        halved = [name for name in names if ".fp16" in name]
+        is_stock = any(name.startswith(("model", "diffusion_pytorch_model")) for name in halved)
+        return "fp16" if is_stock and (is_enough or halved == names) else None
+
+    def _weights_on_hub(self) -> list[str]:
+        """Return the names of this folder's safetensors files, or offline of the cached ones."""
+        try:
+            listed = map(Path, huggingface_hub.list_repo_files(self.repo))
+            here = [path for path in listed if path.parent == Path(self.subfolder)]
+        except Exception:  # whose class depends on the hub's HTTP library
+            config = f"{self.subfolder}/config.json".lstrip("/")
+            cached = huggingface_hub.try_to_load_from_cache(self.repo, config)
+            here = [*Path(cached).parent.iterdir()] if isinstance(cached, str) else []
+        return [path.name for path in here if path.suffix == ".safetensors"]
 
 
 def locate(name: str, noun: str = "model") -> Source:

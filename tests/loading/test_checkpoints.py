@@ -249,6 +249,33 @@ def test_weights_that_come_only_as_fp16(tmp_path):
     assert torch.equal(loaded.unet.conv_in.weight, pipe.unet.conv_in.weight.float())
 
 
+@pytest.mark.parametrize("is_offline", [False, True])
+def test_float16_is_downloaded_as_the_fp16_variant(is_offline, tmp_path, monkeypatch):
+    stem = "diffusion_pytorch_model"
+    files = [f"unet/{stem}.safetensors", f"unet/{stem}.fp16.safetensors", f"vae/{stem}.safetensors"]
+    files += [f"{stem}.safetensors", "whole.fp16.safetensors", "unet/config.json"]
+    for file in (tmp_path / name for name in files):
+        file.parent.mkdir(exist_ok=True)
+        file.touch()
+
+    def listed(_):
+        if is_offline:
+            raise httpx2.ConnectError("no network")
+        return files
+
+    def cached(_, name):
+        return str(tmp_path / name) if name in files else None
+
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", listed)
+    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", cached)
+    whole = sources.Source("owner/repo")
+    assert whole.child("unet").variant(torch.float16) == "fp16"
+    assert whole.child("unet").variant(torch.bfloat16) is None
+    assert whole.child("unet").variant(torch.float16, torch.float32) is None
+    assert whole.child("vae").variant(torch.float16) is None
+    assert whole.variant(torch.float16) is None
+
+
 def test_a_file_in_a_repository(hub, monkeypatch):
     def download(repository, file, **_):
         assert (repository, file) == ("owner/repo", "in/side.safetensors")
