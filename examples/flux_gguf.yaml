@@ -1,5 +1,5 @@
 # For a 12 GB card: a denoiser of 6.8 GB and a 4-bit T5, which take turns on it.
-# pip install '.[gguf,bitsandbytes]', and run it with --offload model.
+# pip install '.[gguf,bitsandbytes]'.
 model: city96/FLUX.1-dev-gguf/flux1-dev-Q4_K_S.gguf
 base: black-forest-labs/FLUX.1-dev
 quantize: nf4@text_encoder_2

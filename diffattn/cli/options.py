@@ -33,7 +33,7 @@ def recipe_flag(name: str) -> Any:
 
 Device = Annotated[str | None, flag("D", "cuda, cuda:1, mps or cpu. By default the best.")]
 Offload = Annotated[
-    str | None, flag("none|model|group|sequential", "By default the least that fits the GPU.")
+    str | None, flag("none|model|group|sequential", "By default the fastest that fits the GPU.")
 ]
 Compile = Annotated[
     bool, typer.Option("--compile", help="Compile the denoiser, which pays in a long job.")

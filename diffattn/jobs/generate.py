@@ -24,7 +24,7 @@ from diffattn.jobs import pictures, preparing
 from diffattn.jobs.arguments import arguments_of, key_named_in, with_defaults
 from diffattn.jobs.outputs.encoding import Sound
 from diffattn.jobs.outputs.result import Result
-from diffattn.loading import adapters, devices, overrides
+from diffattn.loading import adapters, devices, offloading, overrides
 from diffattn.loading.pipeline_interface import PipelineInterface, interface_of
 from diffattn.loading.sources import DEMOS
 from diffattn.prompts import chunking
@@ -124,6 +124,7 @@ def generate_together(
             recipes = [each.changed(base=base) for each in recipes]
         recipes = [with_defaults(interface, each) for each in recipes]
         recipes = [pictures.with_fitting_size(pipe, x, interface.parameters) for x in recipes]
+        preparing.make_room(pipe, recipes[0])
         return _run(interface, recipes, observers)
 
 
@@ -247,10 +248,8 @@ def _explaining_errors(interface: PipelineInterface, recipe: Recipe) -> Iterator
     except (MemoryError, RuntimeError) as error:
         if not devices.is_out_of_memory(error):
             raise
-        least = interface.leanest_offload
-        raise OutOfMemory(
-            f"The device ran out of memory. Try a smaller size, or on a GPU {least} offloading."
-        ) from error
+        remedy = offloading.remedy(interface.pipe, compat.execution_device(interface.pipe))
+        raise OutOfMemory(f"The device ran out of memory. {remedy}") from error
 
 
 @contextlib.contextmanager

@@ -14,7 +14,15 @@ from diffattn.families import denoisers_of, family_in, family_of
 from diffattn.images import reading
 from diffattn.jobs import arguments
 from diffattn.jobs.pictures import pictures_of
-from diffattn.loading import adapters, components, devices, guiders, overrides, pipelines
+from diffattn.loading import (
+    adapters,
+    components,
+    devices,
+    guiders,
+    offloading,
+    overrides,
+    pipelines,
+)
 from diffattn.loading.modular import ModularSpec
 from diffattn.loading.pipeline_interface import PipelineInterface, interface_of
 from diffattn.loading.pipeline_spec import PipelineSpec
@@ -39,9 +47,10 @@ class CheckedJob(NamedTuple):
 
 @dataclasses.dataclass
 class _LoadedModel:
-    """Holds a loaded pipeline's base repository, and the extra pipelines of its workflows."""
+    """Holds how a pipeline was loaded, and the extra pipelines of its workflows."""
 
     base_repo: str | None = None  # if it was loaded from a single file
+    chooses_offloading: bool = False
     workflow_pipelines: dict[str, Any] = dataclasses.field(default_factory=dict)
 
 
@@ -138,13 +147,18 @@ def load_for(
     pipe = pipelines.build(spec, target, recipe.dtype, quantised)
     pipe = pipe if isinstance(pipe, interface.cls) else from_pipe(pipe, interface.cls)
     adapters.load(pipe, recipe)
-    may_group = not (recipe.workflow or any(x.runs_side_passes for x in recipe.processors))
-    devices.place(pipe, target, offload, spec.family.is_video, may_group)
+    offloading.place(pipe, target, offload, recipe)
     for model in denoisers_of(pipe).values() if compile else ():
         model.compile_repeated_blocks() if compat.has_repeated_blocks(model) else model.compile()
-    _LOADED[pipe] = _LoadedModel(spec.base_repo.repo if spec.header else None)
+    _LOADED[pipe] = _LoadedModel(spec.base_repo.repo if spec.header else None, offload is None)
     workflow_pipelines(pipe, recipe, offload)
     return pipe
+
+
+def make_room(pipe: Pipeline, recipe: Recipe) -> None:
+    """Offload more if the recipe needs that, unless the user has placed the pipeline."""
+    if _LOADED.get(pipe, _LoadedModel()).chooses_offloading:
+        offloading.make_room(pipe, compat.execution_device(pipe), recipe)
 
 
 def base_of(pipe: Pipeline) -> str | None:

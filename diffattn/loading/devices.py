@@ -1,26 +1,20 @@
-"""Choosing a device, a dtype and how much to offload, and recovering when memory runs out."""
+"""Choosing a device and a dtype, and recovering when memory runs out."""
 
 import contextlib
 import functools
 import gc
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, Literal, get_args
 
-import psutil
 import torch
 
 from diffattn.errors import ModelError, SettingError, suggest
 from diffattn.hooks import around
-from diffattn.loading.pipeline_interface import interface_of
 from diffattn.protocols import Pipeline
 
 Offload = Literal["none", "model", "group", "sequential"]
 
-GIB = 2**30
-# Kept free beside the weights, for activations and for decoding.
-PICTURE_HEADROOM, VIDEO_HEADROOM = 4 * GIB, 10 * GIB
-ENCODER_HEADROOM = GIB  # a text's activations are few
 # What a CPU, MPS or a CUDA library says in a plain RuntimeError.
 _NO_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "alloc_failed")
 
@@ -52,48 +46,6 @@ def native_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
             if not torch.cuda.is_bf16_supported(including_emulation=False):
                 return torch.float16
     return dtype
-
-
-def choose_offload(
-    sizes: Mapping[str, int], free: int, headroom: int, spare_ram: int = 0
-) -> Offload:
-    """Return the fastest mode that fits, given the bytes of each of the pipeline's models."""
-    if sum(sizes.values()) + headroom <= free:
-        return "none"
-    needs = (
-        size + (ENCODER_HEADROOM if "encoder" in name else headroom) for name, size in sizes.items()
-    )
-    if max(needs) <= free:
-        return "model"
-    # Streams pin a second copy of the weights.
-    return "group" if spare_ram >= 2 * sum(sizes.values()) else "sequential"
-
-
-def place(
-    pipe: Pipeline,
-    device: torch.device,
-    offload: str | None,
-    is_video: bool,
-    may_group: bool = False,
-) -> None:
-    """Move a pipeline to a device, by default with the least offloading that fits.
-
-    Group offloading bars gradients, so it is chosen by default only if `may_group`.
-    """
-    if offload is None and device.type == "cuda":
-        models = {name: x for name, x in pipe.components.items() if isinstance(x, torch.nn.Module)}
-        weights = {name: [*model.parameters()] for name, model in models.items()}
-        sizes = {name: sum(each.nbytes for each in own) for name, own in weights.items()}
-        there = sum(each.nbytes for own in weights.values() for each in own if each.is_cuda)
-        free, ram = torch.cuda.mem_get_info(device)[0] + there, psutil.virtual_memory().available
-        headroom = VIDEO_HEADROOM if is_video else PICTURE_HEADROOM
-        offload = choose_offload(sizes, free, headroom, ram if may_group else 0)
-    if offload in (None, "none"):
-        pipe.to(device)
-        return
-    interface_of(pipe).offload(device, str(offload))
-    if is_video:  # where the weights are a squeeze, decoding a whole clip at once is too
-        pipe.vae.enable_tiling()
 
 
 def is_out_of_memory(error: BaseException) -> bool:

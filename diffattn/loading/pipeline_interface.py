@@ -6,7 +6,6 @@ from typing import Any
 
 import diffusers
 import torch
-from diffusers.hooks import apply_group_offloading
 from PIL import Image
 
 from diffattn import compat
@@ -36,7 +35,6 @@ class PipelineInterface:
 
     takes_batches = True
     needs_control_image = True  # if it has an argument for one
-    leanest_offload = "sequential"
     _rate_arguments: tuple[str, ...] = ("frame_rate",)
 
     def __init__(self, pipe: Any) -> None:
@@ -105,16 +103,12 @@ class PipelineInterface:
         return vars(self.pipe(**arguments))
 
     def check_offload(self, mode: str | None) -> None:
-        if mode == "sequential" != self.leanest_offload:
+        if mode == "sequential" and compat.is_modular(self.pipe):
             raise SettingError("A modular pipeline has no sequential offloading. Use group.")
 
-    def offload(self, device: torch.device, mode: str) -> None:
-        """Turn on model, group or sequential offloading."""
-        if mode == "group":
-            use_stream = device.type == "cuda"
-            self.pipe.enable_group_offload(device, offload_type="leaf_level", use_stream=use_stream)
-        else:
-            getattr(self.pipe, f"enable_{mode}_cpu_offload")(device=device)
+    def offload(self, device: torch.device, mode: str, reserve: int) -> None:
+        """Turn on model or sequential offloading, which is to leave `reserve` bytes free."""
+        getattr(self.pipe, f"enable_{mode}_cpu_offload")(device=device)
 
     def release(self) -> None:
         """Offload the models that a failed call left on the device."""
@@ -129,7 +123,6 @@ class ModularInterface(PipelineInterface):
 
     takes_batches = False  # many take one prompt, and their blocks do not say so
     needs_control_image = False  # without one, it skips the ControlNet's blocks
-    leanest_offload = "group"
     _rate_arguments = ("frame_rate", "fps")
 
     def __init__(self, pipe: Any) -> None:
@@ -240,18 +233,12 @@ class ModularInterface(PipelineInterface):
             "frames": [clips] if is_one_clip else clips,
         }
 
-    def offload(self, device: torch.device, mode: str) -> None:
-        models = {k: x for k, x in self.pipe.components.items() if isinstance(x, torch.nn.Module)}
-        if mode == "model":
-            manager = diffusers.ComponentsManager()
-            for name, model in models.items():
+    def offload(self, device: torch.device, mode: str, reserve: int) -> None:
+        manager = diffusers.ComponentsManager()
+        for name, model in self.pipe.components.items():
+            if isinstance(model, torch.nn.Module):
                 manager.add(name, model)
-            manager.enable_auto_cpu_offload(device)
-            return
-        # Groups without streams stand in for sequential offloading, and need as little memory.
-        use_stream = mode == "group" and device.type == "cuda"
-        for model in models.values():
-            apply_group_offloading(model, device, offload_type="leaf_level", use_stream=use_stream)
+        manager.enable_auto_cpu_offload(device, memory_reserve_margin=reserve)
 
     def release(self) -> None:
         """Do nothing, since a modular pipeline offloads its models as it goes."""

@@ -80,6 +80,18 @@ class PipelineSpec:
         with error_field("model"), load_errors(self.name), BUILD_LOCK, torch.device("meta"):
             return {name: self.from_config(name) for name in self.denoisers}
 
+    def empty_models(self, dtypes: Dtypes) -> dict[str, Any]:
+        """Build every component that has weights from its configuration, on the meta device."""
+        models = {}
+        with error_field("model"), load_errors(self.name), BUILD_LOCK, torch.device("meta"):
+            for name, (cls, source, config_source, *_) in self.components.items():
+                if issubclass(cls, transformers.PreTrainedModel):
+                    repo, subfolder, _ = config_source or source
+                    models[name] = cls(cls.config_class.from_pretrained(repo, subfolder=subfolder))
+                elif issubclass(cls, torch.nn.Module):
+                    models[name] = self.from_config(name)
+        return {name: x.type(dtypes.get(name, dtypes["default"])) for name, x in models.items()}
+
     def component(self, name: str) -> Component:
         """Return the component of that name, or raise an error that lists the others."""
         if name not in (known := self.components):
@@ -117,7 +129,7 @@ class PipelineSpec:
             pipe = self.cls.from_single_file(file, config=repo, dtype=dtypes["default"], **given)
         else:
             own = [name for name in (*self.denoisers, "vae") if name not in given]
-            variant = self.base_repo.child(own[0]).variant() if own else None
+            variant = self.base_repo.child(own[0]).variant(*dtypes.values()) if own else None
             safe = {"use_safetensors": True, "trust_remote_code": False}
             pipe = self.cls.from_pretrained(repo, dtype=dtypes, variant=variant, **safe, **given)
         if changes := published.scheduler_changes(self.header):

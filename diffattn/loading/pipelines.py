@@ -15,14 +15,15 @@ import transformers
 from diffattn import compat
 from diffattn.errors import SettingError, error_field
 from diffattn.families import published
-from diffattn.loading import devices
+from diffattn.loading import devices, offloading
 from diffattn.loading.components import Component, stock_class
 from diffattn.loading.modular import ModularSpec
 from diffattn.loading.pipeline_interface import interface_of
-from diffattn.loading.pipeline_spec import BUILD_LOCK, NO_PART, PipelineSpec
+from diffattn.loading.pipeline_spec import BUILD_LOCK, NO_PART, Dtypes, PipelineSpec
 from diffattn.loading.sources import Source, load_errors, locate, read_header
 from diffattn.protocols import Pipeline
 from diffattn.recipe.diffusers_features import dtype_name
+from diffattn.recipe.model import Recipe
 
 _TEXT_ENCODER_PREFIXES = ("cond_stage_model.", "conditioner.", "text_encoders.")
 
@@ -37,7 +38,7 @@ def load(
     """Load a pipeline from a hub id, a folder, a .safetensors or .gguf file, or "demo:dit".
 
     By default it runs on the best device, in float32 on a CPU and otherwise in the dtype that its
-    family advises, with as little offloading as fits the GPU's free memory. `base` is the
+    family advises, with the fastest offloading that fits the GPU's free memory. `base` is the
     repository from which a single file takes its configuration and its other components.
     """
     target = devices.choose_device(device, offload)
@@ -45,7 +46,7 @@ def load(
     spec = read_spec(str(name), base)
     interface_of(spec.empty_pipeline()).check_offload(offload)
     pipe = build(spec, target, wanted)
-    devices.place(pipe, target, offload, spec.family.is_video)
+    offloading.place(pipe, target, offload, Recipe())
     return pipe
 
 
@@ -130,21 +131,19 @@ def build(
     """Load a pipeline in the dtypes that suit a device, without moving it there."""
     compat.warn_of_newer_diffusers()
     with BUILD_LOCK, error_field("model"), load_errors(spec.name):
-        default = getattr(torch, dtype) if dtype else _advised_dtype(spec, device)
-        dtypes = {
-            "default": default,
-            **dict.fromkeys(spec.family.float32_components, torch.float32),
-        }
-        pipe = spec.build(dtypes, quantised)
+        pipe = spec.build(dtypes_for(spec, device, dtype), quantised)
         _fix_llama_tokenizers(pipe, spec)
     return pipe
 
 
-def _advised_dtype(spec: PipelineSpec, device: torch.device) -> torch.dtype:
-    if device.type == "cpu" or spec.name.startswith("demo:"):
-        return torch.float32
-    config = spec.config_of(spec.denoisers[0]) if spec.denoisers else {}
-    return devices.native_dtype(spec.family.gpu_dtype(config), device)
+def dtypes_for(spec: PipelineSpec, device: torch.device, dtype: str | None = None) -> Dtypes:
+    """Return the components' dtypes: the one named, or else the one that suits the device."""
+    if dtype or device.type == "cpu" or spec.name.startswith("demo:"):
+        default = getattr(torch, dtype or "float32")
+    else:
+        config = spec.config_of(spec.denoisers[0]) if spec.denoisers else {}
+        default = devices.native_dtype(spec.family.gpu_dtype(config), device)
+    return {"default": default, **dict.fromkeys(spec.family.float32_components, torch.float32)}
 
 
 def _fix_llama_tokenizers(pipe: Pipeline, spec: PipelineSpec) -> None:

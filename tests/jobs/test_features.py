@@ -13,7 +13,7 @@ from PIL import Image
 import diffattn
 from diffattn import DiffAttnError, Maps, Recipe
 from diffattn.jobs import generate, preparing
-from diffattn.loading import components, devices, overrides, pipelines
+from diffattn.loading import components, offloading, overrides, pipelines
 from diffattn.ui import code_export
 from tests import replicas as r
 from tests import tiny
@@ -188,7 +188,7 @@ def test_a_backend_and_group_offloading_leave_the_picture(hub):
     recipe = QUICK.changed(model=r.FLUX, processors=["reweight:cow=30", "nag:dark"])
     pipe = preparing.load_for(recipe, "cpu")
     expected = generate.generate(pipe, recipe)
-    devices.place(pipe, torch.device("cpu"), "group", is_video=False)
+    offloading.place(pipe, torch.device("cpu"), "group", recipe)
     assert difference(generate.generate(pipe, recipe.changed(attention="flex")), expected) <= 1
 
 

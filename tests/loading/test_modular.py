@@ -18,7 +18,7 @@ from diffattn import DiffAttnError, Recipe, Reweight, compat
 from diffattn.errors import ModelError
 from diffattn.images.heat import as_image
 from diffattn.jobs import generate
-from diffattn.loading import components, devices
+from diffattn.loading import components, offloading
 from diffattn.loading.modular import ModularSpec
 from diffattn.loading.pipeline_interface import interface_of
 from diffattn.loading.sources import Source
@@ -264,7 +264,7 @@ def test_a_video_keeps_its_sound(tmp_path):
 def test_group_offloading(job):
     pipe = diffattn.load((recipe := job("wan")).model)
     plain = generate.generate(pipe, recipe)
-    devices.place(pipe, torch.device("cpu"), "group", is_video=False)
+    offloading.place(pipe, torch.device("cpu"), "group", recipe)
     assert compat.model_hooks(pipe.transformer)
     assert same(plain.frames, generate.generate(pipe, recipe).frames)
     with pytest.raises(DiffAttnError, match="Use group"):

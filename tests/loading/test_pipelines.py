@@ -11,29 +11,8 @@ from safetensors.torch import save_file
 import diffattn
 from diffattn import DiffAttnError
 from diffattn.call_defaults import CALL_DEFAULTS
-from diffattn.loading import devices, sources
-from diffattn.loading.devices import GIB, PICTURE_HEADROOM, VIDEO_HEADROOM, choose_offload
+from diffattn.loading import devices, offloading, sources
 from tests import tiny
-
-FLUX = {"transformer": 22.2, "text_encoder_2": 8.9, "text_encoder": 0.2, "vae": 0.2}
-SDXL = {"unet": 4.8, "text_encoder_2": 1.3, "text_encoder": 0.2, "vae": 0.2}
-SMALL_WAN = {"transformer": 2.7, "text_encoder": 10.6, "vae": 0.5}
-
-
-@pytest.mark.parametrize(
-    ("parts", "free", "headroom", "ram", "expected"),
-    [
-        (FLUX, 23.5, PICTURE_HEADROOM, 30, "sequential"),
-        (FLUX, 23.5, PICTURE_HEADROOM, 64, "group"),
-        (FLUX, 31, PICTURE_HEADROOM, 64, "model"),
-        (FLUX, 79, PICTURE_HEADROOM, 64, "none"),
-        (SDXL, 23.5, PICTURE_HEADROOM, 0, "none"),
-        (SMALL_WAN, 15.5, VIDEO_HEADROOM, 0, "model"),
-    ],
-)
-def test_offloading_is_the_least_that_fits(parts, free, headroom, ram, expected):
-    sizes = {name: size * GIB for name, size in parts.items()}
-    assert choose_offload(sizes, free * GIB, headroom, ram * GIB) == expected
 
 
 @pytest.mark.parametrize(("is_ampere", "dtype"), [(True, torch.bfloat16), (False, torch.float16)])
@@ -59,7 +38,7 @@ def test_bfloat16_is_not_emulated(is_ampere, dtype, monkeypatch):
 def test_each_family_gets_its_dtype_on_a_gpu(name, dtype, vae_dtype, tmp_path, monkeypatch):
     tiny.shared_pipe(name).save_pretrained(tmp_path)
     monkeypatch.setattr(devices, "choose_device", lambda *_: torch.device("cuda"))
-    monkeypatch.setattr(devices, "place", lambda *_: None)
+    monkeypatch.setattr(offloading, "place", lambda *_: None)
     pipe = diffattn.load(tmp_path)
     assert (tiny.denoiser(pipe).dtype, pipe.vae.dtype) == (dtype, vae_dtype)
 
