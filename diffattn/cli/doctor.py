@@ -1,29 +1,33 @@
 """The command `doctor`."""
 
+import itertools
 from typing import Annotated
 
 import typer
 
-from diffattn.cli.options import Plugins
+from diffattn.cli.options import Device, Plugins
 
 
 def doctor(
     model: Annotated[
-        str | None, typer.Argument(help="Also show which processors fit this model.")
+        str | None, typer.Argument(help="Also show its offloading, and which processors fit it.")
     ] = None,
+    device: Device = None,
     plugin: Plugins = None,
 ) -> None:
-    """Show versions, check the kernels, and say what works on a model, without its weights."""
-    from diffattn.jobs import doctor as job
+    """Show the device, dtype and backend that you will get, and check and time the kernel.
 
-    sections = {"Versions": job.versions, "Kernel backends": job.kernel_backends}
-    if model is not None:
-        sections[model] = lambda: job.fit(model)
-    has_faults = False
-    for title, examine in sections.items():
-        findings = examine()
-        typer.secho(title, bold=True)
-        for name, text, is_fault in findings:
-            typer.echo(f"  {name:<14}  {text}")
-            has_faults |= is_fault
+    It reads no weights. Paste its output into a bug report.
+
+    \b
+    Example: diffattn doctor Wan-AI/Wan2.1-T2V-1.3B-Diffusers
+    """
+    from diffattn.jobs import doctor as job
+    from diffattn.loading import devices
+
+    target, has_faults = devices.choose_device(device), False
+    of_model = () if model is None else job.fit(model, target)
+    for name, text, is_fault in itertools.chain(job.machine(target), of_model):
+        typer.echo(f"{name:<13}  {text}")
+        has_faults |= is_fault
     raise typer.Exit(int(has_faults))

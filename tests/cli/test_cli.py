@@ -296,9 +296,10 @@ def test_light_imports(code, absent):
     assert not absent & set(loaded.stdout.splitlines()[-1].split())
 
 
-def test_doctor_and_compare_are_commands(diffattn):
+def test_doctor_and_compare_are_commands(diffattn, monkeypatch):
+    monkeypatch.setattr(doctor, "CPU_SHAPE", (1, (2, 16, 16)))
     assert "PSNR" in diffattn("compare", "a (red:2) circle", *FAST)[1]
-    assert "Kernel backends" in diffattn("doctor")[1]
+    assert "self-check" in diffattn("doctor")[1]
 
 
 def test_the_advice_on_windows(monkeypatch):
@@ -312,7 +313,7 @@ def test_the_advice_on_windows(monkeypatch):
 @pytest.mark.parametrize("mslk", ["0.0.0", "1.0.0"])
 def test_doctor_knows_an_xformers_without_attention(mslk, monkeypatch):
     monkeypatch.setattr(doctor, "_version", lambda name: mslk if name == "mslk" else "1")
-    assert ("`mslk`" in str(doctor.versions())) == (mslk == "0.0.0")
+    assert ("`mslk`" in str([*doctor.versions()])) == (mslk == "0.0.0")
 
 
 @pytest.mark.parametrize(
