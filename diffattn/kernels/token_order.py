@@ -18,7 +18,7 @@ Numbers = Sequence[int]
 
 def block_size_for(tokens: int) -> int:
     """Return the largest block size, up to 64, that cuts the tokens into at least 32 blocks."""
-    return next((size for size in (64, 32, 16, 8) if tokens >= 32 * size), 4)
+    return max([4] + [size for size in (8, 16, 32, 64) if tokens >= 32 * size])
 
 
 def piecewise_block_size(tokens: int, device: torch.device, variant: str) -> tuple[int, int]:
