@@ -28,6 +28,6 @@ def doctor(
     target, has_faults = devices.choose_device(device), False
     of_model = () if model is None else job.fit(model, target)
     for name, text, is_fault in itertools.chain(job.machine(target), of_model):
-        typer.echo(f"{name:<13}  {text}")
+        typer.echo(f"{name:<16}  {text}")
         has_faults |= is_fault
     raise typer.Exit(int(has_faults))

@@ -93,7 +93,7 @@ def load(component: Component, dtype: torch.dtype, quantisation: str | None = No
     elif quantisation == "int8":
         options["quantization_config"] = library.BitsAndBytesConfig(load_in_8bit=True)
     if source.file is None:
-        where["variant"] = component.variant or source.variant(dtype)
+        where["variant"] = component.variant or source.variant([dtype])
         options |= {"trust_remote_code": False} if library is transformers else {}
         model = cls.from_pretrained(source.repo, use_safetensors=True, **where, **options)
     else:

@@ -53,7 +53,9 @@ class Needs(NamedTuple):
 
     def __str__(self) -> str:
         weights, more = sum(self.weights.values()), int(max(self.denoising, self.decoding))
-        return f"the weights take {format_bytes(weights)} and the job about {format_bytes(more)}"
+        return (
+            f"the weights take {format_bytes(weights)}, and the job is allowed {format_bytes(more)}"
+        )
 
 
 def needs_of(models: Models, interface: PipelineInterface, recipe: Recipe) -> Needs:
@@ -63,10 +65,7 @@ def needs_of(models: Models, interface: PipelineInterface, recipe: Recipe) -> Ne
     if keys := _key_bytes(models, interface, recipe):
         kept = sum(method.kept_bytes(sum(keys)) for method in recipe.methods)
         denoising = SPARE + ACTIVATIONS * max(keys) + kept
-    modes = [mode for mode in MODES if not _obstacle(mode, models, interface)]
-    # Sequential offloading is slower than groups, and saves no more.
-    modes = modes[: modes.index("group") + 1] if "group" in modes else modes
-    return Needs(weights, denoising, decoding, modes)
+    return Needs(weights, denoising, decoding, _usable_modes(models, interface))
 
 
 def _key_bytes(models: Models, interface: PipelineInterface, recipe: Recipe) -> list[float]:
@@ -98,6 +97,12 @@ def _key_bytes(models: Models, interface: PipelineInterface, recipe: Recipe) -> 
     finest = model.config.block_out_channels[0] if family.halves_grid else None
     itemsize = 4 if model.dtype == torch.float32 else 2
     return [itemsize * x * tokens * ((finest or x) / x) ** 2 for x in widths]
+
+
+def _usable_modes(models: Models, interface: PipelineInterface) -> list[str]:
+    """List the modes that work, without sequential where groups save as much and are faster."""
+    modes = [mode for mode in MODES if not _obstacle(mode, models, interface)]
+    return modes[: modes.index("group") + 1] if "group" in modes else modes
 
 
 def _obstacle(mode: str, models: Models, interface: PipelineInterface) -> str | None:
@@ -141,7 +146,7 @@ def place(pipe: Pipeline, device: torch.device, offload: str | None, recipe: Rec
     if offload and (reason := _obstacle(offload, models, interface)):
         raise SettingError(
             f"This model cannot take {offload} offloading, since {reason}. Use "
-            f"{' or '.join(needs_of(models, interface, recipe).modes)}."
+            f"{' or '.join(_usable_modes(models, interface))}."
         )
     try:
         if offload not in (None, "none"):
@@ -160,7 +165,7 @@ def make_room(pipe: Pipeline, device: torch.device, recipe: Recipe) -> bool:
     if MODES.index(mode := needs.fastest(free)) <= _leanest_in(models):
         return False
     tqdm.write(
-        f"Using {mode} offloading, since {needs}, and {device} has {format_bytes(free)} free.",
+        f"Using {mode} offloading, since {device} has {format_bytes(free)} free, {needs}.",
         file=sys.stderr,
     )
     _offload(pipe, device, mode, needs)
@@ -199,7 +204,7 @@ def remedy(pipe: Pipeline, device: torch.device) -> str:
     """Return a sentence that says what this pipeline can do about a lack of memory."""
     smaller = "a smaller size" + " or fewer frames" * interface_of(pipe).makes_video
     if device.type not in ("cpu", "mps"):  # whose memory is the host's
-        modes = needs_of(models := _models(pipe), interface_of(pipe), Recipe()).modes
+        modes = _usable_modes(models := _models(pipe), interface_of(pipe))
         if leaner := [mode for mode in modes if MODES.index(mode) > _leanest_in(models)]:
             return f"Set `offload` to {' or else '.join(leaner)}, or ask for {smaller}."
     return f"Ask for {smaller}, or leave out methods that take gradients or keep references."

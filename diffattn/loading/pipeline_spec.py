@@ -129,7 +129,7 @@ class PipelineSpec:
             pipe = self.cls.from_single_file(file, config=repo, dtype=dtypes["default"], **given)
         else:
             own = [name for name in (*self.denoisers, "vae") if name not in given]
-            variant = self.base_repo.child(own[0]).variant(*dtypes.values()) if own else None
+            variant = self.base_repo.child(own[0]).variant(dtypes.values()) if own else None
             safe = {"use_safetensors": True, "trust_remote_code": False}
             pipe = self.cls.from_pretrained(repo, dtype=dtypes, variant=variant, **safe, **given)
         if changes := published.scheduler_changes(self.header):

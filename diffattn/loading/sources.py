@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -41,7 +41,7 @@ class Source(NamedTuple):
             )
         return json.loads(Path(path).read_bytes())
 
-    def variant(self, *dtypes: torch.dtype) -> str | None:
+    def variant(self, dtypes: Iterable[torch.dtype]) -> str | None:
         """Return "fp16" if that is the only variant, or a smaller download for these dtypes."""
         names = [path.name for path in Path(self.repo, self.subfolder).glob("*.safetensors")]
         is_enough = False

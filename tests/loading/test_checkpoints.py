@@ -269,11 +269,11 @@ def test_float16_is_downloaded_as_the_fp16_variant(is_offline, tmp_path, monkeyp
     monkeypatch.setattr(huggingface_hub, "list_repo_files", listed)
     monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", cached)
     whole = sources.Source("owner/repo")
-    assert whole.child("unet").variant(torch.float16) == "fp16"
-    assert whole.child("unet").variant(torch.bfloat16) is None
-    assert whole.child("unet").variant(torch.float16, torch.float32) is None
-    assert whole.child("vae").variant(torch.float16) is None
-    assert whole.variant(torch.float16) is None
+    assert whole.child("unet").variant([torch.float16]) == "fp16"
+    assert whole.child("unet").variant([torch.bfloat16]) is None
+    assert whole.child("unet").variant([torch.float16, torch.float32]) is None
+    assert whole.child("vae").variant([torch.float16]) is None
+    assert whole.variant([torch.float16]) is None
 
 
 def test_a_file_in_a_repository(hub, monkeypatch):

@@ -81,6 +81,14 @@ def test_the_estimate_is_of_the_real_number_of_tokens():
     assert more.denoising - plain.denoising == 2 * 2 * 57 * 4096 * 3072 * 2
 
 
+def test_every_family_has_an_estimate():
+    for name in tiny.CASES:
+        pipe = tiny.shared_pipe(name)
+        models = {k: x for k, x in pipe.components.items() if isinstance(x, torch.nn.Module)}
+        needs = offloading.needs_of(models, interface_of(pipe), Recipe(size=(64, 64)))
+        assert needs.fastest(80 * GIB) == "none", name
+
+
 def test_a_later_job_gets_more_offloading_and_that_is_printed(hub, monkeypatch, capsys):
     monkeypatch.setattr(offloading, "free_bytes", lambda *_: free)
     free = 2 * offloading.PICTURE_HEADROOM
