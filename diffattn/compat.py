@@ -191,8 +191,8 @@ def can_offload_groups(model: Any) -> bool:
 def offload_models(pipe: Pipeline) -> None:
     """Under model offloading, move a classic pipeline's models off the device until they run."""
     for model in list(vars(pipe).values()):
-        if type(hook := getattr(model, "_hf_hook", None)).__name__ == "CpuOffload":
-            hook.init_hook(model)
+        if type(getattr(model, "_hf_hook", None)).__name__ == "CpuOffload":
+            model._hf_hook.init_hook(model)
 
 
 def register_like(stock: type, wrapped: type) -> None:

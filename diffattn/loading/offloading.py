@@ -35,8 +35,8 @@ class Needs(NamedTuple):
     """Holds the bytes that a job needs on its device, and the offloading modes that work for it."""
 
     weights: dict[str, int]  # by component
-    denoising: float  # for activations, and for what the methods keep
-    decoding: float
+    denoising: int  # for activations, and for what the methods keep
+    decoding: int
     modes: list[str]
 
     def fastest(self, free: float) -> str:
@@ -52,7 +52,7 @@ class Needs(NamedTuple):
         return next((mode for mode in self.modes if peaks.get(mode, 0) <= free), self.modes[-1])
 
     def __str__(self) -> str:
-        weights, more = sum(self.weights.values()), int(max(self.denoising, self.decoding))
+        weights, more = sum(self.weights.values()), max(self.denoising, self.decoding)
         return (
             f"the weights take {format_bytes(weights)}, and the job is allowed {format_bytes(more)}"
         )
@@ -63,8 +63,8 @@ def needs_of(models: Models, interface: PipelineInterface, recipe: Recipe) -> Ne
     weights = {name: sum(x.nbytes for x in model.parameters()) for name, model in models.items()}
     denoising = decoding = VIDEO_HEADROOM if interface.makes_video else PICTURE_HEADROOM
     if keys := _key_bytes(models, interface, recipe):
-        kept = sum(method.kept_bytes(sum(keys)) for method in recipe.methods)
-        denoising = SPARE + ACTIVATIONS * max(keys) + kept
+        kept = sum(x.kept_bytes(sum(keys)) for x in (recipe.workflow, *recipe.processors) if x)
+        denoising = int(SPARE + ACTIVATIONS * max(keys) + kept)
     return Needs(weights, denoising, decoding, _usable_modes(models, interface))
 
 
@@ -194,7 +194,7 @@ def _offload(pipe: Pipeline, device: torch.device, mode: str, needs: Needs) -> N
             else:
                 apply_group_offloading(model, device, offload_type="leaf_level", **options)
     else:
-        interface_of(pipe).offload(device, mode, int(needs.denoising))
+        interface_of(pipe).offload(device, mode, needs.denoising)
     if any(family_of(type(model)).is_video for model in models.values()):
         pipe.vae.enable_tiling()  # where the weights are a squeeze, a whole clip is too
     devices.free_memory()

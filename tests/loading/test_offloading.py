@@ -146,7 +146,7 @@ def drawn(name, pipe, *processors, **arguments):
     [
         (diffattn.RegionalPrompts(HALVES), tiny.PROMPT, 2),
         (diffattn.NAG("dark", during=(0.5, 1)), tiny.PROMPT, 2),
-        (diffattn.Emphasis(grammar="a1111"), "[cow:horse:0.5]", 2),
+        (diffattn.Emphasis(grammar="a1111"), "[cow:horse:0.5]", 3),  # a pass for each branch
         (REFERENCES, tiny.PROMPT, 1),
     ],
 )
