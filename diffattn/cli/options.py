@@ -41,7 +41,7 @@ Device = Annotated[
 ]
 Offload = Annotated[
     str | None,
-    flag("none|model|group|sequential", "By default the least that fits the GPU.", group=_MACHINE),
+    flag("none|model|group|sequential", "By default the fastest that fits the GPU.", group=_MACHINE),
 ]
 Compile = Annotated[
     bool, flag("", "Compile the denoiser, which pays in a long job.", "--compile", group=_MACHINE)
