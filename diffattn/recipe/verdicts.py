@@ -5,7 +5,17 @@ import json
 from pathlib import Path
 from typing import NamedTuple
 
+from diffattn.recipe import registry
+
 FILE = Path(__file__).parents[1] / "verdicts.json"
+RECOMMENDED = {
+    "Weight words": ["Reweight", "Emphasis", "NAG"],
+    "Place subjects and keep them apart": ["DeLeak", "Regions", "RegionalPrompts"],
+    "Draw at other sizes": ["HighResolution", "EntropyScale"],
+    "Edit a picture": ["PromptToPrompt", "Inpaint"],
+    "Run faster": ["Piecewise"],
+    "See where a word went": ["Maps"],
+}
 
 
 class Verdict(NamedTuple):
@@ -43,9 +53,18 @@ def of(method: type) -> list[Verdict]:
     return [each for each in read(FILE) if is_ours and each.method == method.__name__]
 
 
+def groups() -> dict[str, list[str]]:
+    """Return the methods' names under their headings, of which "Research methods" is the last."""
+    recommended = {name for names in RECOMMENDED.values() for name in names}
+    rest = {name: cls for name, cls in registry.all_classes().items() if name not in recommended}
+    research = [name for name, cls in rest.items() if cls.__module__.startswith("diffattn.")]
+    own = [name for name in rest if name not in research]
+    return RECOMMENDED | ({"Your methods": own} if own else {}) | {"Research methods": research}
+
+
 def summary(method: type) -> str:
-    """Return a sentence on a method's measured effects, with 95% intervals."""
+    """Return one plain sentence on the evidence for a method."""
     if not (found := of(method)):
         return "Its effect has not been measured."
-    effects = "; ".join(f"{each.effect} on {each.model}, {each.change}" for each in found)
-    return f"It {effects} ({found[0].measure})."
+    first = found[0]
+    return f"On {first.model} it went from {first.plain:.3g} to {first.own:.3g} {first.measure}."
