@@ -8,7 +8,7 @@ import math
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Annotated, Any
 
 import numpy as np
@@ -30,7 +30,7 @@ _SHAPE_TOLERANCE = 0.02  # of the aspect ratio: what rounding leaves of a scaled
 _DISTORTION = 0.1  # of the aspect ratio too
 _ROWS_AT_ONCE = 256  # of an array, which in float64 takes eight times its memory
 _IS_READ = "diffattn mask"  # in the `info` of a mask whose part has been chosen already
-_ONLY_INLINE = contextvars.ContextVar("only_inline", default=False)
+_READABLE = contextvars.ContextVar[Collection[str] | None]("readable", default=None)
 _SRGB_PRIMARIES = (1, 2)  # in a HEIC's numbered profile: BT.709, or none stated
 _PROBE = Image.fromarray((51 * np.indices((6, 6, 6))).astype(np.uint8).T.reshape(6, 36, 3).copy())
 
@@ -138,13 +138,13 @@ def is_inline(source: Any) -> bool:
 
 
 @contextlib.contextmanager
-def only_inline() -> Iterator[None]:
-    """Refuse to read any picture from a path, in this block and on this thread."""
-    token = _ONLY_INLINE.set(True)
+def only_inline(uploads: Iterable[os.PathLike[str]] = ()) -> Iterator[None]:
+    """Refuse to read any picture from a path but these, in this block and on this thread."""
+    token = _READABLE.set({*map(os.fspath, uploads)})
     try:
         yield
     finally:
-        _ONLY_INLINE.reset(token)
+        _READABLE.reset(token)
 
 
 def _as_text(source: Any) -> Any:
@@ -192,7 +192,8 @@ def _is_path(source: Any) -> bool:
 
 def _read(source: Any, noun: str, is_data: bool) -> Image.Image:
     """Read an upright picture of mode L, RGB or RGBA. A PIL image may come back uncopied."""
-    if _ONLY_INLINE.get() and _is_path(source):
+    readable = _READABLE.get()
+    if readable is not None and _is_path(source) and os.fspath(source) not in readable:
         raise SettingError(f"This page reads no files that a visitor names. Upload the {noun}.")
     name = _named(source, f"The {noun}")
     try:
