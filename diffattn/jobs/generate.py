@@ -204,7 +204,10 @@ def _workflow_result(
         frames, resolved = _frames_and_recipe(interface, recipe, made)
         results.append(Result(frames, resolved, outcome.report, row, watched, inputs=digests))
     first, *later = results
-    extras = {name: _frames(interface, made) for name, made in outcome.extras.items()}
+    extras = {
+        name: [made] if isinstance(made, Image.Image) else _frames(interface, made)  # with alpha
+        for name, made in outcome.extras.items()
+    }
     if mask:
         # A by-product such as the reconstructed original would show what the mask covers.
         extras = ({} if recipe.image else extras) | {"marked": pictures.marked(first.frames, mask)}

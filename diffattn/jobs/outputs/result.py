@@ -139,7 +139,8 @@ class Result:
             scene.write_main(path, {})
             later.append(path.name.removeprefix(main.stem))
         for name, frames in self.extras.items():
-            encoding.write(frames, self._shareable, path_for(name, pictures))
+            suffix = ".png" if frames[0].mode == "RGBA" else main.suffix  # a JPEG has no alpha
+            encoding.write(frames, self._shareable, path_for(name, pictures, suffix))
         return {"maps": maps, "later": later}
 
     @functools.cached_property
