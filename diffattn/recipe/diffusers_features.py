@@ -81,20 +81,35 @@ def check_settings(cls: Any, names: Collection[str]) -> None:
         raise SettingError(f"{cls.__name__} has no setting {key!r}. {suggest(key, known, 30)}")
 
 
+def schedulers() -> dict[str, tuple[str, dict[str, Any]]]:
+    """Return the name of the class and the settings that each name of a scheduler stands for."""
+    import diffusers
+
+    known = {}
+    for sampler, (cls, own) in _SAMPLERS.items():
+        known[sampler] = cls, own
+        known |= {
+            f"{sampler} {x}": (cls, own | {f"use_{x.lower()}_sigmas": True}) for x in _SPACINGS
+        }
+    return known | {each: (each, {}) for each in dir(diffusers) if each.endswith("Scheduler")}
+
+
+def guider_names() -> dict[str, str]:
+    """Return the name of the class that each name of a guider stands for."""
+    from diffusers import guiders
+
+    classes = (x for x in dir(guiders) if x.endswith("Guidance") and x != "BaseGuidance")
+    return GUIDERS | {each: each for each in classes}
+
+
 @error_field("scheduler")
 def scheduler(text: str) -> Configured:
     """Parse NAME[:key=value,...], where NAME is a scheduler's class or a sampler's usual name."""
     import diffusers
 
-    name, settings = _name_and_settings(text)
+    (name, settings), known = _name_and_settings(text), schedulers()
     if not name:
         return None, settings
-    known = dict(_SAMPLERS)
-    for sampler, (cls, own) in _SAMPLERS.items():
-        known |= {
-            f"{sampler} {x}": (cls, own | {f"use_{x.lower()}_sigmas": True}) for x in _SPACINGS
-        }
-    known |= {each: (each, {}) for each in dir(diffusers) if each.endswith("Scheduler")}
     # As k-diffusion and ComfyUI spell them.
     usual = name.removeprefix("k_").replace("dpmpp", "dpm++").replace("_ancestral", " a")
     found, own = known[_find_name(usual, known, "scheduler")]
@@ -114,8 +129,7 @@ def guider(text: str) -> Configured:
         raise SettingError(f"A guider's {key} follows the setting `guidance`. Give that instead.")
     if not name:
         return None, settings
-    classes = (x for x in dir(guiders) if x.endswith("Guidance") and x != "BaseGuidance")
-    known = GUIDERS | {each: each for each in classes}
+    known = guider_names()
     cls = getattr(guiders, known[_find_name(name, known, "guider")])
     check_settings(cls, settings)
     return cls, settings
