@@ -15,11 +15,12 @@ ui: .venv/installed-ui
 test: .venv/installed-dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
-lint: .venv/installed-dev
+lint: .venv/installed-dev node_modules/.package-lock.json
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	npx eslint diffattn/ui/browser
 
 reference: .venv/installed-dev
 	$(BIN)/python -m tests.public_names
@@ -33,6 +34,9 @@ benchmark: .venv/installed-dev
 
 gpu: .venv/installed-dev
 	bash benchmarks/gpu.sh $(BIN)/python "$(MODEL)"
+
+node_modules/.package-lock.json: package-lock.json
+	npm ci --no-audit --no-fund
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
