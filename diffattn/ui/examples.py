@@ -3,19 +3,20 @@
 from PIL import Image, ImageDraw
 
 from diffattn.processors.layout.regions import Regions
-from diffattn.processors.scaling.entropy_scale import EntropyScale
+from diffattn.processors.scaling.high_resolution import HighResolution
 from diffattn.processors.sparse.piecewise import Piecewise
-from diffattn.processors.words.reweight import Reweight
+from diffattn.processors.words.deleak import DeLeak
 from diffattn.recipe.model import Recipe
 from diffattn.workflows.editing.prompt_to_prompt import PromptToPrompt
 from diffattn.workflows.inpaint import Inpaint
 
 _PROMPT = "a red circle and a blue square"
-_SPARSE = Piecewise(density=0.25, min_tokens=0)
+_SUBJECTS = ("red square", "yellow circle", "blue cross")
+_LARGER = HighResolution(method="interleave", until=1, entropy=True)
 _TO_GREEN = PromptToPrompt(
     "a green circle and a blue square", cross_attention=1, self_attention=1, weights={"green": 2}
 )
-_CORNERS = {"red circle": (0.5, 0.5, 1, 1), "blue square": (0, 0, 0.5, 0.5)}
+_CORNERS = Regions({"red circle": (0.5, 0.5, 1, 1), "blue square": (0, 0, 0.5, 0.5)})
 
 
 def _rectangle(box: tuple[int, int, int, int], colour: str, ground: str) -> Image.Image:
@@ -24,11 +25,15 @@ def _rectangle(box: tuple[int, int, int, int], colour: str, ground: str) -> Imag
     return picture
 
 
+# The page starts with the first. It has no card, which could refuse a visitor's own prompt.
 EXAMPLES = {
-    "Stack two": Recipe(prompt=_PROMPT, seed=2, processors=(Reweight({"red": 2}), _SPARSE)),
     "Remove a word": Recipe(prompt="a (yellow cross:0) and a green circle", seed=0),
-    "Another size": Recipe(prompt=_PROMPT, seed=4, size=(72, 72), processors=(EntropyScale(),)),
-    "Regions": Recipe(prompt=_PROMPT, seed=2, processors=(Regions(_CORNERS),)),
+    "Keep apart": Recipe(
+        prompt=" ".join(_SUBJECTS), seed=2, processors=(DeLeak(_SUBJECTS, preset="compact"),)
+    ),
+    "Twice the size": Recipe(prompt=_PROMPT, seed=1, size=(96, 96), processors=(_LARGER,)),
+    "Regions": Recipe(prompt=_PROMPT, seed=2, processors=(_CORNERS,)),
+    "Stack two": Recipe(prompt=_PROMPT, seed=1, size=(96, 96), processors=(_LARGER, _CORNERS)),
     "Inpaint": Recipe.from_settings(
         {
             "model": "demo:unet",
@@ -41,10 +46,10 @@ EXAMPLES = {
         }
     ),
     "Edit": Recipe(prompt=_PROMPT, seed=2, workflow=_TO_GREEN),
-    "Sparse video": Recipe(
-        model="demo:video",
-        prompt="a red circle moving left and a blue square moving up",
-        seed=0,
-        processors=(_SPARSE,),
+    "Faster video": Recipe(
+        model="demo:video-large",
+        prompt="a red circle moving left",
+        seed=1,
+        processors=(Piecewise(),),
     ),
 }

@@ -1,16 +1,18 @@
 """The handlers of the browser's requests, each of which carries the page's current entries."""
 
 import functools
+import json
+import re
 import shutil
-import traceback
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from diffattn.errors import DiffAttnError, PromptError, SettingError
 from diffattn.images.masks import DoubtfulMask, MaskPart
-from diffattn.images.pictures import only_inline, read_rgba
-from diffattn.recipe import formats, large_pictures
+from diffattn.images.pictures import only_inline
+from diffattn.recipe import formats, input_files
+from diffattn.recipe.emphasis import without_markup
 from diffattn.recipe.formats import VIDEO_SUFFIXES
 from diffattn.recipe.model import Recipe
 from diffattn.ui import file_cache, results, tokens
@@ -18,10 +20,11 @@ from diffattn.ui.capture_warnings import capture_warnings
 from diffattn.ui.composing import advice
 from diffattn.ui.composing.composition import Composition, ParsedForm
 from diffattn.ui.composing.form import Form
-from diffattn.ui.composing.media import inline_mask
+from diffattn.ui.composing.media import inline_mask, is_at_hand
 from diffattn.ui.composing.wording import Message, reword
-from diffattn.ui.job_queue import Answer, Job, JobQueue
-from diffattn.ui.runner import Cancelled, Request, Runner, files_of
+from diffattn.ui.job_queue import Answer, Job, JobQueue, failure
+from diffattn.ui.model_shape import shape_of
+from diffattn.ui.runner import Request, Runner
 
 HANDLERS = ("check", "tokens", "export", "generate", "poll", "drop", "maps", "upload", "open")
 
@@ -49,10 +52,8 @@ class Handlers:
                 with capture_warnings():  # a run gives the same ones
                     question["parsed"] = ParsedForm(given, self._runner)
             return getattr(self, name)(**question)
-        except DiffAttnError as error:
-            return {"problems": [vars(Message("", str(error)))]}
         except Exception as error:  # the browser could not tell it from a lost connection
-            return _failed("The server", error)
+            return _as_problem(failure(error))
 
     def check(self, parsed: ParsedForm) -> Answer:
         """Return the mistakes and the notes on the form that can be found without a model."""
@@ -63,16 +64,15 @@ class Handlers:
         }
 
     def tokens(self, parsed: ParsedForm) -> Answer:
-        """Return a dict that shows the page how the prompt and the negative prompt are tokenized.
+        """Return what the model's files tell: the prompts' tokens and its own size.
 
-        It also lists any errors and notes from tokenizing them.
+        It also lists the mistakes and notes that follow from those.
         """
-        shown, problems, notes = {}, [], []
-        valid = {name: x for name, x in parsed.settings.items() if name in tokens.SETTINGS}
-        if "model" not in valid:
+        if "model" not in parsed.settings:
             return {"tokens": {}}
-        recipe = Recipe.from_settings(valid | {"processors": parsed.processors})
-        recipe = self._runner.with_paths(recipe)
+        recipe = self._runner.with_paths(parsed.recipe_of("prompt", *tokens.SETTINGS))
+        shown, problems, shape = {}, [], shape_of(recipe)
+        notes = [*advice.too_few_tokens(parsed, shape)] if shape else []
         for name, branch in (("prompt", "positive"), ("negative", "negative")):
             if not (text := parsed.settings.get(name)):
                 continue
@@ -82,7 +82,15 @@ class Handlers:
                 problems.append(Message(name, str(error)))
             except DiffAttnError as error:
                 notes.append(Message(name, f"Its tokens cannot be shown. {error}"))
+        if "prompt" in shown and (known := tokens.few_words(recipe)):
+            typed = re.findall(r"[^\W\d]{2,}", without_markup(recipe, recipe.prompt or ""))
+            if unknown := [word for word in typed if word.lower() not in known]:
+                text = (
+                    f"This model does not know {unknown[0]!r}. It knows only: {', '.join(known)}."
+                )
+                notes.append(Message("prompt", text))
         return {
+            "shape": shape and shape._asdict(),
             "tokens": shown,
             "problems": parsed.to_browser(problems),
             "notes": parsed.to_browser(notes),
@@ -95,7 +103,7 @@ class Handlers:
         request = parsed.request()
         return {"exports": results.exports(request.recipe, request)}
 
-    def generate(self, job_id: str, parsed: ParsedForm) -> Answer:
+    def generate(self, job_id: str, parsed: ParsedForm, tab: str = "") -> Answer:
         """Queue a comparison under an id that the browser chose."""
         if parsed.problems:
             return self.check(parsed)
@@ -103,13 +111,13 @@ class Handlers:
             self.queue.submit(job_id, functools.partial(self._work, parsed, parsed.request()))
         except DiffAttnError as error:
             return {"problems": parsed.to_browser([parsed.locate(error)])}
-        return self.poll(job_id)
+        return self.poll(job_id, tab)
 
-    def poll(self, job_id: str) -> Answer:
-        return self.queue.poll(job_id)
+    def poll(self, job_id: str, tab: str = "") -> Answer:
+        return _as_problem(self.queue.poll(job_id, tab))
 
-    def drop(self, job_id: str) -> Answer:
-        self.queue.drop(job_id)
+    def drop(self, job_id: str, tab: str = "") -> Answer:
+        self.queue.drop(job_id, tab)
         return {}
 
     def maps(self, job_id: str, word: str) -> Answer:
@@ -126,49 +134,43 @@ class Handlers:
         """
         found = file_cache.find(path)
         with capture_warnings() as warnings, file_cache.hiding_folder(found):
-            value: Any = {"name": found.name, "path": str(found)}
-            if kind == "pictures":
-                value["preview"] = file_cache.save_preview(read_rgba(found))
-            elif kind == "sketch":
-                try:
+            value: Any
+            try:
+                if kind == "sketch":
                     value = inline_mask(found, part)
-                except DoubtfulMask as error:
-                    return {"warnings": self._reworded([error.doubt], found), "parts": error.parts}
+                else:
+                    value = file_cache.upload_of(str(found), is_picture=kind == "pictures")
+            except DoubtfulMask as error:
+                return {"warnings": self._reworded([error.doubt], found), "parts": error.parts}
         return {"value": value, "warnings": self._reworded(warnings, found)}
 
     def open(self, paths: list[str], parsed: ParsedForm) -> Answer:
-        """Return the form's values and cards that an uploaded recipe or picture specifies."""
-        path, before = self._recipe_among(paths), parsed.composition.fields
-        with capture_warnings() as warnings, file_cache.hiding_folder(path), only_inline():
+        """Return the form's values and cards for an uploaded recipe and the files that it names."""
+        (path, *inputs), before = _recipe_first(paths), parsed.composition.fields
+        at_hand = {each.name: str(each) for each in inputs}
+        with capture_warnings() as warnings, file_cache.hiding_folder(path), only_inline(inputs):
             recipe = formats.read(path, finds_inputs=False)
-            opened = Composition.of(self._runner.as_offered(recipe), Form(self._runner))
-        if "model" not in recipe.model_fields_set:
-            opened.fields |= {name: before[name] for name in ("model", "base")}
-        # The visitor may have uploaded already what it only names.
-        kept = [
-            x for x in ("image", "mask") if getattr(recipe, x) in files_of(recipe) and before[x]
-        ]
-        opened.fields |= {name: before[name] for name in (*kept, "maps")}
-        warnings += [f"It only names its `{name}`, so the one here is kept." for name in kept]
-        if recipe.mask in files_of(recipe) and "mask" not in kept:
-            warnings.append(f"It only names its `mask`. Upload {Path(str(recipe.mask)).name!r}.")
+            kept = ["maps"] if "model" in recipe.model_fields_set else ["maps", "model", "base"]
+            settings = self._runner.as_offered(recipe).model_dump(mode="json")
+            settings = input_files.replaced(settings, lambda x, _: at_hand.get(Path(x).name, x))
+            opened = Composition.of(recipe := Recipe.from_settings(settings), Form(self._runner))
+        notes = [Message("prompt", text) for text in self._reworded(warnings, path)]
+        for name in ("image", "mask"):
+            if (file := getattr(recipe, name)) and not is_at_hand(file):
+                start = f"It only names its `{name}`"
+                if before[name]:  # the visitor may have uploaded it already
+                    kept.append(name)
+                    notes.append(Message(name, f"{start}, so the one here is kept."))
+                elif name == "mask":  # a picture's control shows the name itself
+                    notes.append(Message(name, f"{start}. Upload {Path(file).name!r}."))
+        opened.fields |= {name: before[name] for name in kept}
         after = ParsedForm(opened, self._runner)
         return {
             "composition": opened.model_dump(),
             "left": after.to_browser(after.problems),  # for the visitor to do
             "name": path.name,
-            "warnings": self._reworded(warnings, path),
+            "notes": after.to_browser(notes),
         }
-
-    def _recipe_among(self, uploads: list[str]) -> Path:
-        """Copy a recipe and its large pictures into one folder, and return the recipe's path."""
-        found = [x for x in map(file_cache.find, uploads) if x.suffix.lower() not in VIDEO_SUFFIXES]
-        pictures = [each for each in found if large_pictures.FILE_NAME.fullmatch(each.name)]
-        if len(recipes := [each for each in found if each not in pictures]) != 1:
-            raise SettingError("Open one recipe or picture, or the .json beside a video.")
-        path = file_cache.new_path(recipes[0].name)
-        file_cache.expire(*(Path(shutil.copy(each, path.parent)) for each in found))
-        return path
 
     def _reworded(self, warnings: list[str], path: Path) -> list[str]:
         labels = Form(self._runner).labels
@@ -179,12 +181,8 @@ class Handlers:
             with capture_warnings() as warnings:
                 job.comparison = comparison = self._runner.compare(request, job.report)
                 result = results.describe(comparison, request)
-        except Cancelled:
-            raise
         except DiffAttnError as error:
             return {"problems": parsed.to_browser([parsed.locate(error)])}
-        except Exception as error:  # whatever a pipeline does, the page stays usable
-            return _failed("The model", error)
         labels = parsed.labels()
         result["report"] = reword(result["report"], labels)
         result["warnings"] = [reword(x, labels) for x in (*warnings, comparison.note) if x]
@@ -200,7 +198,24 @@ def _map_texts(value: Any, change: Callable[[str], str]) -> Any:
     return change(value) if isinstance(value, str) else value
 
 
-def _failed(who: str, error: Exception) -> Answer:
-    traceback.print_exception(error)
-    text = f"{who} failed in a way that was not foreseen. The server's log says how."
-    return {"problems": [vars(Message("", text))]}
+def _as_problem(answer: Answer) -> Answer:
+    return {"problems": [vars(Message("", answer["error"]))]} if "error" in answer else answer
+
+
+def _recipe_first(uploads: list[str]) -> list[Path]:
+    """Copy uploads into one folder, and return their paths, starting with the recipe's."""
+    found = [x for x in map(file_cache.find, uploads) if x.suffix.lower() not in VIDEO_SUFFIXES]
+
+    def is_named(file: Path) -> bool:
+        names = (file.name.encode(), json.dumps(file.name)[1:-1].encode())
+        return any(x in other.read_bytes() for other in found if other != file for x in names)
+
+    if len(recipes := [each for each in found if not is_named(each)]) != 1:
+        raise SettingError(
+            "Open one recipe or picture, or the .json beside a video, together with the files that "
+            "it names. Upload any other file at its own control."
+        )
+    folder = file_cache.new_path(recipes[0].name).parent
+    copies = [Path(shutil.copy(each, folder)) for each in dict.fromkeys([*recipes, *found])]
+    file_cache.expire(*copies)
+    return copies

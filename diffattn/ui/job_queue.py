@@ -7,11 +7,12 @@ hand a result to the reloaded page.
 import dataclasses
 import threading
 import time
+import traceback
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from diffattn.errors import SettingError
+from diffattn.errors import DiffAttnError, SettingError
 from diffattn.ui.runner import Cancelled, Comparison
 
 MOST_WAITING = 64
@@ -21,11 +22,20 @@ TIMEOUT = 180  # seconds without a poll from its page; a hidden tab polls once a
 Answer = dict[str, Any]
 
 
+def failure(error: Exception) -> Answer:
+    """Return the answer for an error. One that is not ours is logged, and not shown."""
+    if isinstance(error, DiffAttnError):
+        return {"error": str(error)}
+    traceback.print_exception(error)
+    return {"error": "The server failed in a way that was not foreseen. Its log says how."}
+
+
 @dataclasses.dataclass(eq=False)
 class Job:
     """Holds the state of one comparison, from waiting to finished."""
 
     polled_at: float = dataclasses.field(default_factory=time.monotonic)
+    tabs: set[str] = dataclasses.field(default_factory=set)  # that wait for it, or show it
     is_cancelled: bool = False
     progress: Answer | None = None
     comparison: Comparison | None = None
@@ -42,6 +52,8 @@ class Job:
             self.outcome = work(self)
         except Cancelled:
             self.outcome = {"is_abandoned": True}
+        except Exception as error:  # whatever a pipeline does, the page stays usable
+            self.outcome = failure(error)
 
 
 class JobQueue:
@@ -63,26 +75,29 @@ class JobQueue:
                 del self.jobs[old]
         self._worker.submit(job.run, work)
 
-    def poll(self, job_id: str) -> Answer:
+    def poll(self, job_id: str, tab: str = "") -> Answer:
         """Return a dict of a job's outcome, else its progress, else its place in the queue.
 
-        It also notes that the browser still waits for the job.
+        It also notes that the browser's `tab` still waits for the job.
         """
         with self._lock:
             if not (job := self.jobs.get(job_id)):
                 return {"is_unknown": True}
             job.polled_at = time.monotonic()
+            job.tabs.add(tab)
             ahead = [x for x in self.jobs.values() if x is job or not x.outcome].index(job)
         text = f"In the queue, behind {ahead}" if ahead else "Starting"
         return job.outcome or job.progress or {"share": 0, "progress": text}
 
-    def drop(self, job_id: str) -> None:
-        """Stop a job, or forget its outcome."""
+    def drop(self, job_id: str, tab: str = "") -> None:
+        """Stop a job or forget its outcome, unless another tab still has it, as a copy does."""
         with self._lock:
-            if job := self.jobs.pop(job_id, None):
-                job.is_cancelled = True
+            if job := self.jobs.get(job_id):
+                job.tabs.discard(tab)
+                if not job.tabs:
+                    self.jobs.pop(job_id).is_cancelled = True
 
     def close(self) -> None:
-        for job_id in list(self.jobs):
-            self.drop(job_id)
+        for job in list(self.jobs.values()):
+            job.is_cancelled = True
         self._worker.shutdown(wait=False, cancel_futures=True)

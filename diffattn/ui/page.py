@@ -9,30 +9,43 @@ import inspect
 import json
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
 from typing import Any
 
 import gradio as gr
+from fastapi import FastAPI
 
 from diffattn.errors import SettingError
-from diffattn.extend import Settings, Workflow
+from diffattn.extend import Settings, Sparse, Workflow
 from diffattn.recipe import registry, verdicts
+from diffattn.recipe.model import Recipe
 from diffattn.ui import file_cache
 from diffattn.ui.composing.composition import Composition
 from diffattn.ui.composing.controls import controls_of, default_of
-from diffattn.ui.composing.form import Form
+from diffattn.ui.composing.form import MAPS, Form
 from diffattn.ui.composing.wording import reword
+from diffattn.ui.endpoint import add_endpoint
 from diffattn.ui.examples import EXAMPLES
 from diffattn.ui.handlers import Handlers
+from diffattn.ui.job_queue import MOST_WAITING
 from diffattn.ui.runner import Runner
 
 _BROWSER = Path(__file__).with_name("browser")
 _SCRIPTS = ("common.js", "sketch.js", "controls.js", "composer.js", "results.js", "page.js")
-_DEMO_WORDS = (
-    "The demo models know only red, green, blue and yellow circles, squares and crosses. "
-    "Press Generate, or pick an example."
-)
+_DAILY = (3600, 24 * 3600)  # every hour, Gradio deletes the files that are a day old
+
+
+def mount(
+    app: FastAPI, path: str, runner: Runner, password: str | None = None, **options: Any
+) -> FastAPI:
+    """Serve the page and its `/generate` endpoint under `path` of a FastAPI app, and return that.
+
+    `options` go to `gradio.mount_gradio_app`. The model is loaded now, so that mistakes show early.
+    """
+    runner.pipeline(runner.default)
+    blocks, shared = _build(runner, password)
+    return gr.mount_gradio_app(app, blocks, path, **shared | options)
 
 
 @contextlib.contextmanager
@@ -44,36 +57,15 @@ def serving(
     share: bool = False,
 ) -> Iterator[gr.Blocks]:
     """Serve the page during this block, by default to this machine alone."""
-
-    def admits(_: str, given: str) -> bool:
-        return hmac.compare_digest(given.encode(), str(password).encode())
-
-    os.environ.setdefault("GRADIO_ANALYTICS_ENABLED", "False")
     with contextlib.ExitStack() as undo:
         # Visitors can fetch whatever lies in Gradio's folder, which other programs share.
         if "GRADIO_TEMP_DIR" not in os.environ:
             os.environ["GRADIO_TEMP_DIR"] = undo.enter_context(tempfile.TemporaryDirectory())
             undo.callback(os.environ.pop, "GRADIO_TEMP_DIR")
-        blocks = _build(runner, handlers := Handlers(runner))
-        undo.callback(handlers.queue.close)
+        blocks, shared = _build(runner, password)
         try:
-            blocks.launch(
-                server_name=host,
-                server_port=port,
-                share=share,
-                auth=admits if password else None,
-                auth_message="Give any user name, and the password.",
-                max_file_size="64mb",
-                theme=_theme(),
-                head=_head(),
-                footer_links=[],
-                enable_monitoring=False,
-                run_history=False,
-                mcp_server=False,
-                ssr_mode=False,
-                prevent_thread_lock=True,
-                quiet=True,
-            )
+            address: dict[str, Any] = {"server_name": host, "server_port": port, "share": share}
+            blocks.launch(**address, **shared, prevent_thread_lock=True, quiet=True)
         except OSError:
             raise SettingError(
                 f"Cannot listen on {host}{f':{port}' if port else ''}. Choose another port or host."
@@ -88,11 +80,24 @@ def _theme() -> gr.Theme:
     return theme.set(body_text_color_subdued="*neutral_500", block_info_text_color="*neutral_500")
 
 
-def _build(runner: Runner, handlers: Handlers) -> gr.Blocks:
+def _build(runner: Runner, password: str | None) -> tuple[gr.Blocks, dict[str, Any]]:
+    """Return the Gradio app, and the options with which it is launched or mounted."""
+    if password == "":
+        raise SettingError("The password is empty. Give one, or leave it out.")
+    handlers = Handlers(runner)
+
     def answer(request: dict[str, Any]) -> dict[str, Any]:
         return handlers.answer(request)
 
-    with gr.Blocks(title="diffattn", delete_cache=(3600, 24 * 3600)) as blocks:
+    def admits(_: str, given: str) -> bool:
+        return hmac.compare_digest(given.encode(), str(password).encode())
+
+    @contextlib.asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        with contextlib.closing(handlers.queue):
+            yield
+
+    with gr.Blocks(title="diffattn", analytics_enabled=False, delete_cache=_DAILY) as blocks:
         component = gr.HTML(
             html_template='<div id="page"></div>',
             js_on_load="diffattnPage(element.firstElementChild, props.plan, server, upload)",
@@ -100,9 +105,20 @@ def _build(runner: Runner, handlers: Handlers) -> gr.Blocks:
             server_functions=[answer],
             plan=json.dumps(_plan(runner)),
         )
+        add_endpoint(blocks, runner, handlers.queue)
     component.keep_in_cache.update(file_cache.EXPIRING)  # the examples' pictures
     blocks.temp_file_sets.append(file_cache.EXPIRING)
-    return blocks.queue(api_open=False)
+    return blocks.queue(api_open=False, max_size=MOST_WAITING), {
+        "auth": admits if password else None,
+        "auth_message": "Give any user name, and the password.",
+        "max_file_size": "64mb",
+        "theme": _theme(),
+        "head": _head(),
+        "footer_links": [],
+        "app_kwargs": {"lifespan": lifespan},
+        **dict.fromkeys(("enable_monitoring", "run_history", "mcp_server", "ssr_mode"), False),
+        "show_error": False,  # an error that is not ours may name the server's folders
+    }
 
 
 def _plan(runner: Runner) -> dict[str, Any]:
@@ -111,15 +127,22 @@ def _plan(runner: Runner) -> dict[str, Any]:
     It describes the general settings, every processor and workflow, and the examples.
     """
     form = Form(runner)
-    examples = {name: x.changed(dtype=runner.default.dtype) for name, x in EXAMPLES.items()}
-    first = next(iter(examples.values()))
-    is_demo = runner.default.model == first.model
+
+    def composed(recipe: Recipe) -> dict[str, Any]:
+        composition = Composition.of(recipe.changed(dtype=runner.default.dtype), form)
+        # Recording would hide the time that a sparse method saves.
+        composition.fields[MAPS] = not any(isinstance(x, Sparse) for x in recipe.processors)
+        return composition.model_dump()
+
+    examples = {name: composed(recipe) for name, recipe in EXAMPLES.items()}
+    first, *_ = examples.values()
+    is_for_this_model = first["fields"]["model"] == runner.default.model
     return {
         "drawers": form.describe(),
         "kinds": {name: describe_card(cls) for name, cls in registry.all_classes().items()},
-        "first": Composition.of(first if is_demo else runner.default, form).model_dump(),
-        "examples": {name: Composition.of(x, form).model_dump() for name, x in examples.items()},
-        "greeting": _DEMO_WORDS if is_demo else "Write a prompt to begin.",
+        "groups": verdicts.groups(),
+        "first": first if is_for_this_model else composed(runner.default),
+        "examples": examples,
     }
 
 

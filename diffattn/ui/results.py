@@ -2,19 +2,17 @@
 
 import dataclasses
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from PIL import Image
 
 from diffattn.images.pictures import is_inline, read_rgba
-from diffattn.images.sheet import side_by_side
 from diffattn.jobs.outputs import naming
 from diffattn.jobs.outputs.result import Result
 from diffattn.recipe import formats, large_pictures, stored
 from diffattn.recipe.model import Recipe
 from diffattn.ui import code_export, file_cache
-from diffattn.ui.runner import Comparison, Request
+from diffattn.ui.runner import Comparison, Request, Side
 
 SMALL = 384  # pixels; anything smaller is enlarged without smoothing
 
@@ -23,25 +21,22 @@ def describe(comparison: Comparison, request: Request) -> dict[str, Any]:
     """Save a comparison's outputs, and return a dict of their paths and texts for the page."""
     plain, processed = comparison.plain, comparison.processed
     result, pattern = processed.result, comparison.pattern.picture()
-    files = result.save(_new_path(result))
-    file_cache.expire(*files)
     times = (
-        "Nothing acts on the picture, so both sides are the same."
+        "Both sides are the same until you add a method, or weight a word as (word:2)."
         if plain is processed
         else f"Plain took {plain.seconds:.1f} s and processed {processed.seconds:.1f} s."
     )
     if idle := [each.processor for each in result.report.entries if comparison.did_nothing(each)]:
         times += f" {' and '.join(idle)} did nothing."
-    extras = result.extras and _view(side_by_side([*result.extras.values()]), result)
     return {
         "seed": str(result.recipe.seed),
         "summary": f"Seed {result.recipe.seed}. {times}",
-        "sides": [_view(x.result.strip(), x.result) for x in (plain, processed)],
-        "extras": extras and extras | {"title": ", ".join(result.extras).capitalize()},
+        "sides": [_view(x.result.strip(), x.result, name) for name, x in _sides(comparison)],
+        "extras": {name: _view(x, result, naming.slug(name)) for name, x in result.extras.items()},
         "words": comparison.labels(),
         "pattern": pattern and file_cache.save(pattern, "pattern.png"),
         "report": str(result.report),
-        "files": [*map(str, files)],
+        "files": save(result),
         "latest": file_cache.as_upload(result.frames[-1], "result.png"),
         "exports": exports(result.recipe, request, result.inputs),
     }
@@ -52,8 +47,21 @@ def maps(comparison: Comparison, label: str) -> list[dict[str, Any]]:
 
     Return a dict for each file, with its path and how to display it.
     """
-    sides = (comparison.plain, comparison.processed)
-    return [_view(x.result.strip(*x.maps[label]), x.result) for x in sides]
+    return [
+        _view(x.result.strip(*x.maps[label]), x.result, f"{name}.{naming.slug(label)}")
+        for name, x in _sides(comparison)
+    ]
+
+
+def save(result: Result, *tags: str) -> list[str]:
+    """Save an output and its by-products in the cache, with `tags` in its name, and list them."""
+    name = ".".join([naming.stem_of(result.recipe), *tags]) + result.suffix
+    file_cache.expire(*(files := result.save(file_cache.new_path(name))))
+    return [*map(str, files)]
+
+
+def _sides(comparison: Comparison) -> list[tuple[str, Side]]:
+    return [("plain", comparison.plain), ("processed", comparison.processed)]
 
 
 def exports(recipe: Recipe, request: Request, digests: Mapping[str, str] = {}) -> dict[str, Any]:
@@ -83,20 +91,16 @@ def _pictured(recipe: Recipe) -> list[str | None]:
     return [recipe.image, recipe.control.image if recipe.control else None, *own]
 
 
-def _view(frames: list[Image.Image], result: Result) -> dict[str, Any]:
+def _view(frames: list[Image.Image], result: Result, tag: str) -> dict[str, Any]:
     """Save frames as a picture or a video, and return its path and how to display it."""
-    zoom, path = max(1, SMALL // min(frames[0].size)), _new_path(result)
+    zoom, size_text = max(1, SMALL // min(frames[0].size)), "{}×{}".format(*frames[0].size)
     if result.is_video:  # before encoding, which would blur small frames' colours
         size = (frames[0].width * zoom, frames[0].height * zoom)
         frames = [frame.resize(size, Image.Resampling.NEAREST) for frame in frames]
-    file_cache.expire(*dataclasses.replace(result.showing(frames), sound=result.sound).save(path))
     return {
-        "path": str(path),
+        "path": save(dataclasses.replace(result.showing(frames), sound=result.sound), tag)[0],
+        "size": f"{size_text}, {len(frames)} frames" if result.is_video else size_text,
         "is_video": result.is_video,
         "is_small": zoom > 1,
         "is_strip": bool(result.later),
     }
-
-
-def _new_path(result: Result) -> Path:
-    return file_cache.new_path(naming.stem_of(result.recipe) + result.suffix)

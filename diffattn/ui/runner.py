@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import re
 import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -55,6 +56,7 @@ class Request(NamedTuple):
     recipe: Recipe
     uploads: frozenset[Path] = frozenset()  # the only files that the recipe may name
     wants_maps: bool = True
+    wants_plain: bool = True
 
 
 class Side(NamedTuple):
@@ -69,7 +71,7 @@ class Comparison(NamedTuple):
     """Holds the plain and the processed result of one seed."""
 
     plain: Side
-    processed: Side  # the same, if nothing in the recipe acts
+    processed: Side  # the same, if nothing in the recipe acts or no plain run is wanted
     pattern: PatternRecorder
     note: str
 
@@ -87,7 +89,7 @@ class Comparison(NamedTuple):
         return not (entry.steps or (entry.processor == Emphasis.__name__ and has_markup))
 
 
-class _PromptMaps(Maps):
+class WordMaps(Maps):
     """Records maps like `Maps`, but accepts words that do not reach the model."""
 
     def required_words(self) -> Sequence[Word]:
@@ -142,12 +144,16 @@ class Runner:
         """Rewrite a message for a visitor, so that it shows no path of a file on offer."""
         return input_files.without_folders(text, self._names)
 
-    def _check_access(self, request: Request) -> None:
+    def check_access(self, request: Request) -> None:
         """Refuse whatever would make the server read something that it was not given."""
         for settings in (request.recipe, *request.recipe.methods):
             for _, reason in self.not_offered(settings):
                 raise SettingError(reason)
-        if any(Path(each) not in request.uploads for each in files_of(request.recipe)):
+        # An output would hold the digest of a file that any text of its recipe happens to name.
+        found = input_files.paths_in(request.recipe.model_dump(mode="json"))
+        offered = {*self._names, *itertools.chain(*self.offers.values())}
+        named = [*_files_of(request.recipe), *(each for each in found if each not in offered)]
+        if any(Path(each) not in request.uploads for each in named):
             raise SettingError("This page reads no files that a recipe names. Upload them.")
 
     def not_offered(self, settings: Settings) -> Iterator[tuple[str, str]]:
@@ -179,12 +185,14 @@ class Runner:
 
     def compare(self, request: Request, progress: Progress) -> Comparison:
         """Run a request with its methods and without them, and call `progress` at each step."""
-        self._check_access(request)
-        with self._lock, only_inline():
+        self.check_access(request)
+        with self._lock, only_inline(request.uploads):
             progress(0, f"Loading {request.recipe.model}")
             pipe = self.pipeline(request.recipe)
             try:
-                return _compare(pipe, self.with_paths(request.recipe), request.wants_maps, progress)
+                return _compare(
+                    pipe, request._replace(recipe=self.with_paths(request.recipe)), progress
+                )
             except BaseException:
                 interface_of(pipe).release()
                 raise
@@ -221,7 +229,7 @@ def _sources_in(settings: Settings) -> Iterator[tuple[str, str, str]]:
         yield from ((key, key, name) for key in names for name in names[key] if name is not None)
 
 
-def files_of(recipe: Recipe) -> list[str]:
+def _files_of(recipe: Recipe) -> list[str]:
     """List the files that a recipe names, for pictures or anything else."""
     pictures = [
         recipe.image,
@@ -246,8 +254,8 @@ def _leaves(value: Any) -> list[Any]:
 
 
 def _with_named_upload(result: Result, recipe: Recipe) -> Result:
-    """Return the result with its uploaded starting picture replaced by a name and a digest."""
-    if not recipe.image:
+    """Return the result with its embedded starting picture replaced by a name and a digest."""
+    if not (recipe.image and is_inline(recipe.image)):
         return result
     return dataclasses.replace(
         result,
@@ -268,8 +276,9 @@ def _has_map(result: Result, observer: Observer, label: str) -> bool:
     return any(observer[label][place].any() for place in places)
 
 
-def _compare(pipe: Pipeline, recipe: Recipe, wants_maps: bool, progress: Progress) -> Comparison:
-    titles = ["Processed", "Plain"] if acting_in(recipe) else ["Plain"]
+def _compare(pipe: Pipeline, request: Request, progress: Progress) -> Comparison:
+    recipe, _, wants_maps, wants_plain = request
+    titles = ["Processed", "Plain"][: 1 + wants_plain] if acting_in(recipe) else ["Plain"]
 
     def side(number: int, recipe: Recipe, words: list[str]) -> Side:
         def on_step(step: int, steps: int) -> None:
@@ -281,7 +290,7 @@ def _compare(pipe: Pipeline, recipe: Recipe, wants_maps: bool, progress: Progres
     words, note, pattern = _words_of(recipe) if wants_maps else [], "", PatternRecorder()
     is_sparse = any(each.required_kernel() == "own" for each in recipe.processors)
     # The processed one goes first, so that a mistake shows at once.
-    with pattern if is_sparse else contextlib.nullcontext():
+    with pattern if is_sparse and wants_plain else contextlib.nullcontext():
         try:
             processed = side(0, recipe, words)
         except (ModelError, SettingError) as error:
@@ -299,8 +308,11 @@ def _compare(pipe: Pipeline, recipe: Recipe, wants_maps: bool, progress: Progres
 
 
 def _generate(pipe: Pipeline, recipe: Recipe, words: list[str]) -> Side:
-    own = [_PromptMaps(words=tuple(words))] if words else []
+    own = [WordMaps(words=tuple(words))] if words else []
     result, seconds = timed_run(pipe, recipe, own)
+    # A workflow reports on every processor that it was given.
+    entries = tuple(x for x in result.report.entries if x.processor != WordMaps.__name__)
+    result = dataclasses.replace(result, report=dataclasses.replace(result.report, entries=entries))
     maps = {
         label if each in own else f"{type(each).__name__}: {label}": (each, label)
         for each in (*own, *recipe.processors)

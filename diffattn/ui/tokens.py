@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 import threading
 from collections.abc import Sequence
 from pathlib import Path
@@ -20,6 +21,7 @@ from diffattn.recipe.model import Recipe
 
 SETTINGS = ("model", "base", "parts", "args", "emphasis", "chunks")  # those that it depends on
 _LENGTH = "max_sequence_length"
+FEW_WORDS = 50  # a vocabulary of more is not listed
 _TOKENIZING = threading.Lock()  # a tokenizer sets its own padding and truncation in each call
 
 
@@ -64,6 +66,19 @@ def describe(recipe: Recipe, text: str, branch: str = "positive") -> list[dict[s
             }
             described += [view] * (view not in described)
     return described
+
+
+def few_words(recipe: Recipe) -> list[str]:
+    """List the whole words of a model's tokenizers, or return [] if they have many."""
+    readers = _readers(recipe.model, recipe.base, tuple(recipe.parts.items()))
+    if any(len(each.tokenizer) > 20 * FEW_WORDS for each in readers):
+        return []
+    with _TOKENIZING:
+        entries = " ".join(entry for each in readers for entry in each.tokenizer.get_vocab())
+    found = {*re.findall(r"(?<=▁)[a-z]{2,}|[a-z]{2,}(?=</w>)", entries)}
+    # A byte-pair vocabulary also holds the endings from which it builds its words.
+    words = [word for word in found if not any(x.endswith(word) for x in found - {word})]
+    return sorted(words) if len(words) <= FEW_WORDS else []
 
 
 def _split(reader: _Reader, recipe: Recipe, text: str) -> tuple[list[list[Token]], list[Token]]:

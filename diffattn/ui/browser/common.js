@@ -1,4 +1,6 @@
 // What the other scripts share. Text reaches the page only as text nodes, never as HTML.
+/* exported make, button, once, hint, sleep, isSame, newId, urlOf, fileLink, filePicker, takeDrops,
+   Server, memory, tabId */
 
 // An element. Names with a hyphen are attributes, and the others are properties.
 function make(tag, properties = {}, ...children) {
@@ -13,6 +15,8 @@ function make(tag, properties = {}, ...children) {
 
 const button = (label, onclick, more = {}) =>
   make("button", { type: "button", onclick, ...more }, label);
+// For a button that moves things about: a double click's second half would hit another button.
+const once = action => event => event.detail < 2 && action();
 const hint = text => make("p", { className: "hint" }, text);
 const sleep = milliseconds => new Promise(resolve => setTimeout(resolve, milliseconds));
 const isSame = (one, other) => JSON.stringify(one) === JSON.stringify(other);
@@ -114,3 +118,10 @@ const memory = {
     }
   },
 };
+
+// The server knows a tab by this id. It is stored only while the page is away, so that a reload
+// keeps it and a duplicated tab, which copies the storage, gets its own.
+const tabId = memory.read("tab") ?? newId();
+memory.write("tab", null);
+addEventListener("pagehide", () => memory.write("tab", tabId));
+addEventListener("pageshow", () => memory.write("tab", null));

@@ -1,5 +1,7 @@
 // The form and the cards, which show the composition. A control is built once and then stays, so
 // that what is being typed in it stays too.
+/* global make, button, once, hint, isSame, newId, Control, Drawer, tokenView */
+/* exported Composer */
 class Composer {
   controls = new Map(); // by address
   cards = new Map(); // by id: {element, messages, drawer, up, down}
@@ -7,6 +9,15 @@ class Composer {
   constructor(plan, page) {
     Object.assign(this, { plan, page });
     this.element = make("div", { id: "composer", className: "stack" });
+    this.facts = hint("");
+    this.catalogue = this.methodList();
+  }
+
+  // What decides the shape of the output, for a sketch.
+  get output() {
+    const { size, fit, mask } = this.state.fields;
+    const typed = size.match(/([1-9]\d*)\D+([1-9]\d*)/)?.slice(1);
+    return { size: typed?.map(Number), fit, hasMask: Boolean(mask), model: this.shape };
   }
 
   // With the defaults of whatever a stored composition lacks.
@@ -27,6 +38,7 @@ class Composer {
 
   load(composition) {
     const wereOpen = this.drawers?.map(each => each.element.open) ?? [];
+    const openCards = [...this.cards].filter(([, card]) => card.drawer.element.open);
     this.state = this.completed(structuredClone(composition));
     this.controls.clear();
     this.cards.clear();
@@ -52,27 +64,21 @@ class Composer {
     const reuse = button("Use the latest result", () => this.page.reuse());
     this.controls.get("image").buttons.append(reuse);
     [this.ofWorkflow, this.ofProcessors] = [0, 1].map(() => make("div", { className: "stack" }));
-    this.workflow = this.chooser("Workflow", true, "None: one generation");
-    const adder = this.chooser("Add a processor", false, "Choose one");
-    this.workflow.onchange = () => this.chooseWorkflow(this.workflow.value);
-    adder.onchange = () => {
-      if (adder.value) this.add(adder.value);
-      adder.value = "";
-    };
     this.element.replaceChildren(
       make(
         "div",
         { className: "panel controls" },
         main[1].map(each => each.element),
+        this.facts,
       ),
       ...this.drawers.map(each => each.element),
-      this.workflow.parentNode,
+      make("h2", {}, "Methods"),
       this.ofWorkflow,
-      make("h2", {}, "Processors"),
       this.ofProcessors,
-      adder.parentNode,
+      this.catalogue,
     );
     this.arrange();
+    for (const [id] of openCards) this.cards.get(id)?.drawer.element.setAttribute("open", "");
   }
 
   control(plan, address, values) {
@@ -80,58 +86,76 @@ class Composer {
     return this.controls.get(address);
   }
 
-  chooser(label, isWorkflow, blank) {
-    const kinds = Object.entries(this.plan.kinds).filter(([, x]) => x.is_workflow === isWorkflow);
-    const options = kinds.map(([name, { summary }]) => new Option(`${name}: ${summary}`, name));
-    const list = make("select", { id: newId() }, new Option(blank, ""), options);
-    make("div", { className: "panel control" }, make("label", { htmlFor: list.id }, label), list);
-    return list;
+  // Buttons, since a closed list would add a card for each arrow key. The last group is folded.
+  methodList() {
+    const entry = name => {
+      const { summary, verdict } = this.plan.kinds[name];
+      const pick = once(() => {
+        this.catalogue.open = false;
+        const { element } = this.cards.get(this.add(name).id);
+        element.scrollIntoView({ block: "nearest" });
+        (element.querySelector("input[type=text], textarea") ?? element).focus();
+      });
+      const text = [make("strong", {}, name), ` ${summary}`, make("small", {}, verdict)];
+      return button(text, pick, { className: "method", ariaLabel: `Add ${name}` });
+    };
+    const folded = (title, ...body) =>
+      make("details", { className: "drawer" }, make("summary", {}, title), ...body);
+    const groups = Object.entries(this.plan.groups);
+    const [lastHeading, rest] = groups.pop();
+    const shown = groups.flatMap(([heading, names]) => [
+      make("h3", {}, heading),
+      ...names.map(entry),
+    ]);
+    const list = folded("Add a method", shown, folded(lastHeading, rest.map(entry)));
+    return Object.assign(list, { id: "catalogue" });
   }
 
   isWorkflow(card) {
     return Boolean(this.plan.kinds[card.kind]?.is_workflow);
   }
 
+  // A job has one workflow, so a new one replaces the last.
   add(kind) {
     const fresh = { id: newId(), kind, values: {} };
     const [card] = this.completed({ fields: {}, cards: [fresh] }).cards;
-    this.state.cards[this.isWorkflow(card) ? "unshift" : "push"](card);
-    this.arrange();
-    this.page.changed();
+    const { cards } = this.state;
+    const isWorkflow = this.isWorkflow(card);
+    this.setCards(
+      isWorkflow ? [card, ...cards.filter(each => !this.isWorkflow(each))] : [...cards, card],
+    );
+    for (const name of this.plan.kinds[kind].needs) this.open(name);
     return card;
   }
 
-  remove(card) {
-    this.page.remember();
-    this.state.cards = this.state.cards.filter(each => each !== card);
-    this.arrange();
-    this.page.changed();
+  remove(id) {
+    this.setCards(this.state.cards.filter(each => each.id !== id));
+    this.catalogue.firstChild.focus({ preventScroll: true });
   }
 
   move(card, by) {
     const { cards } = this.state;
     const place = cards.indexOf(card);
-    [cards[place], cards[place + by]] = [cards[place + by], card];
+    this.setCards(cards.with(place, cards[place + by]).with(place + by, card));
+    const { up, down } = this.cards.get(card.id);
+    (by < 0 ? [up, down] : [down, up]).find(each => !each.disabled).focus();
+  }
+
+  setCards(cards) {
+    this.state.cards = cards;
     this.arrange();
     this.page.changed();
   }
 
-  chooseWorkflow(kind) {
-    for (const card of this.state.cards.filter(each => this.isWorkflow(each))) this.remove(card);
-    if (!kind) return;
-    this.add(kind);
-    for (const name of this.plan.kinds[kind].needs) this.open(name);
-  }
-
   // The changes of a message's button.
   apply(changes) {
-    this.page.remember();
     for (const [address, value] of Object.entries(changes)) {
-      if (address === "workflow") this.chooseWorkflow(value);
+      if (address === "workflow") this.add(value);
       else if (address === "grammar") {
         const card = this.state.cards.find(x => x.kind === "Emphasis") ?? this.add("Emphasis");
         this.controls.get(`${card.id}.grammar`).set(value);
-      } else this.controls.get(address)?.set(structuredClone(value));
+      } else if (this.cards.has(address)) this.remove(address);
+      else this.controls.get(address)?.set(structuredClone(value));
     }
   }
 
@@ -155,7 +179,6 @@ class Composer {
         if (list.children[n] !== element) list.insertBefore(element, list.children[n] ?? null);
         [up.disabled, down.disabled] = [n === 0, n === some.length - 1];
       });
-      if (isWorkflow) this.workflow.value = some[0]?.kind ?? "";
     }
   }
 
@@ -165,18 +188,24 @@ class Composer {
     const about = kind.about && hint(kind.about);
     const drawer = new Drawer("More settings", controls.slice(kind.main), about);
     drawer.element.hidden = !drawer.controls.length && !about;
-    const up = button("↑", () => this.move(card, -1), { title: "Move up" });
-    const down = button("↓", () => this.move(card, 1), { title: "Move down" });
+    const mover = (label, by, title) =>
+      button(
+        label,
+        once(() => this.move(card, by)),
+        { title },
+      );
+    const [up, down] = [mover("↑", -1, "Move up"), mover("↓", 1, "Move down")];
+    const remove = once(() => this.remove(card.id));
     const messages = make("div", { className: "messages" });
     const element = make(
       "section",
-      { className: "card stack", "data-at": card.id },
+      { className: "card stack", "data-at": card.id, tabIndex: -1 },
       make(
         "div",
         { className: "card-head row" },
         make("strong", {}, card.kind),
         !kind.is_workflow && [up, down],
-        button("Remove", () => this.remove(card)),
+        button("Remove", remove),
       ),
       hint(`${kind.summary} ${kind.verdict}`),
       messages,
@@ -233,12 +262,17 @@ class Composer {
 
   message({ kind, text, offers = {} }) {
     const buttons = Object.entries(offers).map(([label, offer]) =>
-      button(label, typeof offer === "function" ? offer : () => this.apply(offer)),
+      button(label, once(typeof offer === "function" ? offer : () => this.apply(offer))),
     );
     return make("div", { className: kind }, make("span", {}, text), buttons);
   }
 
-  showTokens(tokens) {
+  showModel({ tokens = {}, shape }) {
+    this.shape = shape;
+    const frames = shape?.frames ? `, with ${shape.frames} frames` : "";
+    this.facts.textContent = shape
+      ? `This model was trained at ${shape.size.join("×")}${frames}.`
+      : "";
     for (const [name, place] of Object.entries(this.tokens)) {
       place.replaceChildren(...(tokens[name] ?? []).map(tokenView));
     }

@@ -1,5 +1,7 @@
 // One control, as composing/controls.py and form.py describe it. It reads and writes the state's
 // own value, and holds no other.
+/* global make, button, once, hint, isSame, urlOf, filePicker, takeDrops */
+/* exported Control, Drawer, tokenView */
 class Control {
   constructor(plan, address, values, page) {
     Object.assign(this, { plan, address, values, page });
@@ -31,9 +33,9 @@ class Control {
     return `${label} ${this.value.length > 30 ? `${this.value.slice(0, 29)}…` : this.value || "empty"}`;
   }
 
-  write(value) {
+  write(value, isTyped = false) {
     this.values[this.plan.name] = value;
-    this.page.changed(this.address);
+    this.page.changed(this.address, isTyped);
   }
 
   set(value) {
@@ -50,7 +52,7 @@ class Control {
     const { placeholder = "" } = this.plan;
     this.input = make(tag, { id: this.id, placeholder, spellcheck: false, ...properties });
     Object.assign(this.input, { autocapitalize: "off", autocomplete: "off" });
-    this.input.oninput = () => this.write(this.input.value);
+    this.input.oninput = () => this.write(this.input.value, true);
     this.show = () => (this.input.value = this.value);
     return this.input;
   }
@@ -68,7 +70,7 @@ class Control {
     const field = this.text();
     const slider = make("input", { type: "range", min: 0, max: 1, step: 0.005, tabIndex: -1 });
     slider.ariaHidden = true;
-    slider.oninput = () => this.write((field.value = slider.value));
+    slider.oninput = () => this.write((field.value = slider.value), true);
     const follow = () => (slider.value = this.value || this.plan.default);
     field.addEventListener("input", follow);
     this.show = () => [(field.value = this.value), follow()];
@@ -82,21 +84,40 @@ class Control {
     return box;
   }
 
-  // A value that is not on offer is listed too, since it is what would run.
   choice() {
     const list = (this.input = make("select", { id: this.id }));
     list.onchange = () => this.write(list.value);
-    this.show = () => {
-      const all = [...new Set([...this.plan.choices, this.value])];
-      list.replaceChildren(...all.map(x => new Option(x || this.plan.placeholder || "", x)));
-      list.value = this.value;
-    };
+    this.show = () => this.offer(this.value, this.plan.placeholder);
     return list;
+  }
+
+  // A value that is not on offer is listed too, since it is what would run.
+  offer(value, blank = "") {
+    const all = [...new Set([...this.plan.choices, value])];
+    this.input.replaceChildren(...all.map(x => new Option(x || blank, x)));
+    this.input.value = value;
+  }
+
+  // A name from a list, and a field for its settings.
+  named() {
+    const { label, placeholder, separator } = this.plan;
+    const list = this.choice();
+    const field = make("input", { type: "text", placeholder, ariaLabel: `Settings of ${label}` });
+    const joined = () => list.value + (field.value.trim() && separator + field.value);
+    list.onchange = () => this.write(joined());
+    field.oninput = () => this.write(joined(), true);
+    this.show = () => {
+      const [name, ...settings] = this.value.split(separator);
+      this.offer(name, "default");
+      field.value = settings.join(separator);
+    };
+    return make("div", { className: "row" }, list, field);
   }
 
   sketch() {
     const sketch = make("diffattn-sketch");
-    sketch.connect(this.plan.shape, text => this.write(text));
+    const write = (text, isTyped) => this.write(text, isTyped);
+    sketch.connect(this.plan.shape, write, () => this.page.composer.output);
     this.show = () => sketch.load(this.value);
     const take = ([file]) => this.page.take(this, file, text => sketch.addMask(text));
     const body = make("div", { className: "stack" }, sketch, filePicker("Upload a mask", take));
@@ -131,10 +152,10 @@ class Control {
   }
 
   uploaded(upload) {
-    const remove = () => {
-      this.page.remember();
+    const remove = once(() => {
       this.set(this.value.filter(each => each !== upload));
-    };
+      this.buttons.querySelector("button").focus();
+    });
     return make(
       "figure",
       { className: "upload" },

@@ -1,10 +1,13 @@
 // The page: it keeps the composition, has it checked as it changes, and follows its run.
+/* global make, button, hint, sleep, isSame, newId, filePicker, takeDrops, Server, memory, tabId,
+   Composer, Results */
 const EVERYWHERE = ["sessionStorage", "localStorage"];
-const MOST_UNDONE = 50;
+const MOST_UNDONE = 200;
 const PAUSE = 200; // milliseconds: after a keystroke, and between questions about a run
 
 class Page {
-  history = []; // compositions, from before each change that took something away
+  past = []; // compositions, for Undo
+  future = []; // and for Redo
   messages = {}; // by where they came from, since each source replaces only its own
   revision = 0; // of the composition
   checking = new Set();
@@ -17,7 +20,8 @@ class Page {
     root.append(this.top(plan), this.bar());
     root.append(make("main", {}, this.composer.element, this.results.element));
     takeDrops(root, files => this.open(files));
-    this.say(plan.greeting);
+    root.addEventListener("focusout", () => (this.typingAt = null));
+    this.say("Write a prompt and press Generate, or pick an example.");
     try {
       this.load(memory.read("composition", EVERYWHERE) ?? plan.first);
     } catch {
@@ -28,11 +32,8 @@ class Page {
 
   top(plan) {
     const examples = Object.entries(plan.examples).map(([name, composition]) =>
-      button(name, () => [this.replace(composition), this.generate()]),
+      button(name, () => [this.load(composition), this.generate()]),
     );
-    this.undo = button("Undo", () => this.load(this.history.pop()), {
-      title: "Bring back what an example, a file or a button replaced or removed",
-    });
     return make(
       "header",
       { id: "top", className: "row" },
@@ -42,8 +43,7 @@ class Page {
         "div",
         { id: "open", className: "row" },
         filePicker("Open a recipe or picture", files => this.open(files), true),
-        button("Start again", () => this.replace(plan.first)),
-        this.undo,
+        button("Start again", () => this.load(plan.first)),
       ),
     );
   }
@@ -59,12 +59,15 @@ class Page {
     );
     const see = () => this.results.element.scrollIntoView();
     this.jump = button("Result", see, { id: "jump", hidden: true });
+    this.undo = button("Undo", () => this.travel(this.past, this.future));
+    this.redo = button("Redo", () => this.travel(this.future, this.past));
+    const history = make("div", { id: "history", className: "row" }, this.undo, this.redo);
     return make(
       "div",
       { id: "bar" },
       button("Generate", () => this.generate(), { className: "primary" }),
       button("Cancel", () => this.cancel()),
-      [this.jump, this.status, this.progress, this.alert, this.offline],
+      [this.jump, this.status, history, this.progress, this.alert, this.offline],
     );
   }
 
@@ -84,33 +87,45 @@ class Page {
     this.changed();
   }
 
-  remember() {
-    if (isSame(this.history.at(-1), this.composer.state)) return;
-    this.history = [...this.history, this.composition].slice(-MOST_UNDONE);
+  // Each action is one step of the history, and so is what is typed in one field without a break.
+  record(typingAt) {
+    const [before, now] = [this.recorded, (this.recorded = this.composition)];
+    if (before && !isSame(before, now)) {
+      const goesOn = this.isActing || (typingAt && typingAt === this.typingAt);
+      if (!goesOn) this.past = [...this.past, before].slice(-MOST_UNDONE);
+      Object.assign(this, { future: [], typingAt, isActing: true });
+      queueMicrotask(() => (this.isActing = false));
+    }
+    [this.undo.disabled, this.redo.disabled] = [!this.past.length, !this.future.length];
   }
 
-  replace(composition) {
-    this.remember();
-    this.load(composition);
+  travel(from, to) {
+    to.push(this.recorded);
+    this.recorded = this.typingAt = null;
+    this.load(from.pop());
+    if (!from.length) (this.undo.disabled ? this.redo : this.undo).focus();
   }
 
   goBack() {
-    this.replace(this.withSeedShown(this.shown.composition));
+    this.load(this.withSeedShown(this.shown.composition));
   }
 
   withSeedShown(composition) {
     return { ...composition, fields: { ...composition.fields, seed: this.results.result.seed } };
   }
 
-  changed(address) {
-    this.undo.disabled = !this.history.length;
+  changed(address, isTyped) {
+    this.record(isTyped && address);
     this.composer.summarise();
     this.compareWithShown();
     if (this.results.source.value === "now") this.results.prepare();
-    // What a run said of a control stays until that changes, or the model does.
-    const concernsAll = !address || address === "model";
-    const concerns = ({ at }) => concernsAll || !at || `${address}.`.startsWith(`${at}.`);
-    this.messages.run = this.messages.run?.filter(each => !concerns(each));
+    // A run's problem may be mended anywhere. A note stays until its control or the model changes.
+    const concerns = at => !address || address === "model" || `${address}.`.startsWith(`${at}.`);
+    for (const source of ["run", "open"]) {
+      this.messages[source] = this.messages[source]?.filter(
+        ({ at, kind }) => kind === "note" && !concerns(at),
+      );
+    }
     delete this.messages[`upload ${address}`];
     const isKept = memory.write("composition", this.composer.state, EVERYWHERE);
     const text =
@@ -131,7 +146,7 @@ class Page {
       answer = await this.server.ask(ask, { composition }, () => this.revision === revision);
     }
     this.checking.delete(ask);
-    if (ask === "tokens") this.composer.showTokens(answer.tokens ?? {});
+    if (ask === "tokens") this.composer.showModel(answer);
     this.tell(ask, answer);
   }
 
@@ -144,7 +159,8 @@ class Page {
   tell(source, { problems = [], notes = [] }) {
     const as = kind => each => ({ ...each, kind });
     this.messages[source] = [...problems.map(as("problem")), ...notes.map(as("note"))];
-    const all = Object.values(this.messages).flat().filter(Boolean);
+    const hasPlace = each => each && (!each.at || this.composer.placeOf(each.at));
+    const all = Object.values(this.messages).flat().filter(hasPlace);
     this.composer.showMessages(all);
     // While one types, a problem shows at its control alone. After a click, in the bar too.
     const open = all.filter(each => each.kind === "problem");
@@ -170,12 +186,13 @@ class Page {
 
   async generate() {
     const turn = (this.placing = {});
+    this.typingAt = null;
     if (!this.run) this.say(this.uploads.size ? "Waiting for the upload" : "Starting", 0);
     const haveArrived = (await Promise.all(this.uploads)).every(Boolean);
     if (this.placing !== turn) return;
     if (!haveArrived) return this.abortStart();
     const run = { id: newId(), composition: this.composition };
-    const question = { job_id: run.id, composition: run.composition };
+    const question = { job_id: run.id, tab: tabId, composition: run.composition };
     const answer = await this.server.ask("generate", question, () => this.placing === turn);
     if (!answer) return this.drop(run);
     this.tell("run", {});
@@ -195,7 +212,11 @@ class Page {
   }
 
   drop(run) {
-    if (run) this.server.ask("drop", { job_id: run.id });
+    if (run) this.server.ask("drop", { job_id: run.id, tab: tabId });
+  }
+
+  poll(run, isWanted) {
+    return this.server.ask("poll", { job_id: run.id, tab: tabId }, isWanted);
   }
 
   cancel() {
@@ -213,9 +234,7 @@ class Page {
   async follow(run) {
     this.setRun(run);
     let answer;
-    while (
-      (answer = await this.server.ask("poll", { job_id: run.id }, () => this.run === run))
-    ) {
+    while ((answer = await this.poll(run, () => this.run === run))) {
       if (!answer.progress) break;
       this.say(answer.progress, answer.share);
       await sleep(PAUSE);
@@ -246,7 +265,8 @@ class Page {
       this.status.append(" ", button("Keep this seed", keep));
     }
     // A card's own note, which came before the run, says more.
-    const isNew = ({ at }) => !this.messages.check?.some(each => each.at === at);
+    const earlier = [this.messages.check, this.messages.tokens].flat();
+    const isNew = ({ at }) => !earlier.some(each => each?.at === at);
     this.tell("run", { notes: answer.notes.filter(isNew) });
   }
 
@@ -254,11 +274,7 @@ class Page {
     this.shown = shown;
     if (run) this.follow(run);
     if (!shown) return;
-    const answer = await this.server.ask(
-      "poll",
-      { job_id: shown.id },
-      () => this.shown === shown,
-    );
+    const answer = await this.poll(shown, () => this.shown === shown);
     if (answer?.result) this.showResult(shown, answer);
   }
 
@@ -315,12 +331,11 @@ class Page {
       const paths = await Promise.all(files.map(file => this.server.upload(file)));
       const answer = await this.server.ask("open", { paths, composition: this.composition });
       if (answer.problems) throw new Error(answer.problems[0].text);
-      this.replace(answer.composition);
+      this.load(answer.composition);
       if (!this.run) this.say(`Loaded ${answer.name}.`);
-      const notes = answer.warnings.map(text => ({ at: "prompt", text }));
-      this.tell("open", { notes });
+      this.tell("open", answer);
       if (answer.left.length) this.refuse({ problems: answer.left }, "check");
-      if (notes.length) this.composer.reveal("prompt");
+      if (answer.notes.length) this.composer.reveal(answer.notes[0].at);
     });
   }
 }

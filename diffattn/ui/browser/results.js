@@ -1,4 +1,6 @@
 // The half of the page that shows a comparison, as results.py describes it.
+/* global make, button, hint, urlOf, fileLink */
+/* exported Results */
 const NO_PATTERN =
   "Add a sparse processor such as Piecewise. If it stays dense, its card says why.";
 const PATTERN =
@@ -25,7 +27,12 @@ function figure(id, title, view) {
   return make(
     "figure",
     { id, className: classes.filter(Boolean).join(" ") },
-    make("figcaption", {}, make("b", {}, title), view && fileLink(view.path, "Save")),
+    make(
+      "figcaption",
+      {},
+      make("b", {}, title),
+      view && [hint(view.size), fileLink(view.path, "Save")],
+    ),
     make("div", { className: "frame" }, media),
   );
 }
@@ -78,6 +85,7 @@ class Results {
       part("div", "stale", "messages"),
       part("div", "warnings", "messages"),
       part("div", "pictures", "sides"),
+      part("div", "extras", "sides"),
       make(
         "div",
         { role: "tablist" },
@@ -91,9 +99,11 @@ class Results {
 
   show(result, jobId) {
     [this.result, this.jobId] = [result, jobId];
-    const { extras, words = [], warnings = [], files = [] } = result ?? {};
-    const before = extras?.path ? [figure("result-extras", extras.title, extras)] : [];
-    this.pictures.replaceChildren(...before, ...pair("result", result?.sides));
+    const { extras = {}, words = [], warnings = [], files = [] } = result ?? {};
+    this.pictures.replaceChildren(...pair("result", result?.sides));
+    this.extras.replaceChildren(
+      ...Object.entries(extras).map(([name, view], n) => figure(`extra-${n}`, name, view)),
+    );
     this.warnings.replaceChildren(...warnings.map(x => make("div", { className: "note" }, x)));
     this.words.replaceChildren(...words.map(word => button(word, () => this.showMaps(word))));
     const pattern = result?.pattern && make("img", { src: urlOf(result.pattern), alt: "" });

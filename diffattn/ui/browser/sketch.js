@@ -1,6 +1,7 @@
 // A canvas for regions and masks. Its value is a setting's JSON, as images/regions.py stores it:
 // a "region" is a list of boxes, masks and moving ones, "regions" a table of those by phrase, and
 // a "mask" one PNG as text.
+/* global once */
 const SKETCH_SIDE = 512; // pixels of the longer side
 const SKETCH_COLOURS = ["#f472b6", "#22d3ee", "#fb923c", "#a3e635", "#c084fc", "#facc15"];
 const SKETCH_HTML = `<style>
@@ -21,6 +22,7 @@ const SKETCH_HTML = `<style>
     justify-self: center; max-width: 100%; max-height: 320px; background: #1e293b;
     border-radius: var(--radius-md); cursor: crosshair; touch-action: none;
   }
+  #misfit { color: var(--error-text-color); }
   summary { cursor: pointer; color: var(--block-info-text-color); font-size: var(--text-sm); }
   textarea { width: 100%; font-family: var(--font-mono); font-size: var(--text-sm); }
 </style>
@@ -35,12 +37,20 @@ const SKETCH_HTML = `<style>
   <button id="undo">Undo</button><button id="clear">Clear</button>
 </div>
 <canvas></canvas>
+<div class="row" id="misfit" role="status" hidden>This mask has another shape than the picture.
+  <button>Use it as shown</button></div>
 <details><summary>As JSON</summary><textarea aria-label="As JSON" rows="3"></textarea></details>`;
 
 const isBox = part => Array.isArray(part) && typeof part[0] === "number";
 const isMask = part => typeof part === "string" && part.startsWith("data:image/png;base64,");
 const partsOf = region =>
   !region ? [] : Array.isArray(region) && !isBox(region) ? region : [region];
+const sizeOf = x => [x.naturalWidth ?? x.width, x.naturalHeight ?? x.height];
+// As in images/pictures.py.
+const hasShape = ([x, y], [width, height]) =>
+  Math.abs(x * height - y * width) <= 0.02 * x * height + Math.max(width, height) / 2;
+const isDistorted = ([x, y], [width, height]) =>
+  Math.abs(Math.log((x * height) / (y * width))) > 0.1;
 const newCanvas = ({ width, height }) =>
   Object.assign(document.createElement("canvas"), { width, height });
 
@@ -48,11 +58,11 @@ customElements.define(
   "diffattn-sketch",
   class extends HTMLElement {
     layers = []; // each {phrase, parts}
-    history = [];
+    history = []; // a function that takes back each change
     masks = new Map(); // by their text, as canvases that are white on nothing
 
-    connect(shape, onChange) {
-      [this.shape, this.onChange] = [shape, onChange];
+    connect(shape, onChange, output) {
+      Object.assign(this, { shape, onChange, output });
       this.attachShadow({ mode: "open" }).innerHTML = SKETCH_HTML;
       const find = (this.find = selector => this.shadowRoot.querySelector(selector));
       this.canvas = find("canvas");
@@ -68,15 +78,19 @@ customElements.define(
       };
       find("#clear").onclick = () => this.change([]);
       find("#undo").onclick = () => {
-        const [layer, parts] = this.history.pop() ?? [this.layer, this.layer.parts];
-        layer.parts = parts;
+        this.history.pop()?.();
         this.commit();
       };
+      find("#misfit button").onclick = () => this.draw(() => {});
       find("textarea").oninput = ({ target }) => {
         this.load(target.value);
-        onChange(target.value);
+        onChange(target.value, true);
       };
-      this.canvas.onpointerdown = event => this.drag(event);
+      this.canvas.onpointerdown = event => {
+        const isMenu = event.button !== 0 || event.ctrlKey;
+        const isLoading = this.layer.parts.some(part => isMask(part) && !this.mask(part).width);
+        if (event.isPrimary && !isMenu && !isLoading) this.drag(event);
+      };
       this.choose(shape === "mask" ? "brush" : "box");
     }
 
@@ -123,12 +137,28 @@ customElements.define(
     }
 
     change(parts) {
-      this.history.push([this.layer, this.layer.parts]);
-      this.layer.parts = parts;
+      const [layer, before] = [this.layer, this.layer.parts];
+      this.history.push(() => (layer.parts = before));
+      layer.parts = parts;
       this.commit();
     }
 
-    commit() {
+    dropPhrase(layer) {
+      const before = this.layers;
+      this.history.push(() => {
+        const added = this.layers.filter(x => !before.includes(x) && (x.phrase || x.parts.length));
+        [this.layers, this.layer] = [[...before, ...added], layer];
+        this.listPhrases();
+      });
+      this.layers = before.filter(each => each !== layer);
+      if (!this.layers.length) this.layers.push({ phrase: "", parts: [] });
+      if (this.layer === layer) this.layer = this.layers[0];
+      this.listPhrases();
+      this.commit();
+      this.find("#undo").focus();
+    }
+
+    commit(isTyped = false) {
       const stored = parts => (parts.length > 1 ? parts : (parts[0] ?? null));
       const table = Object.create(null);
       for (const { phrase, parts } of this.layers.filter(
@@ -138,7 +168,8 @@ customElements.define(
       }
       const value = this.shape === "regions" ? table : table[""];
       this.value = Object.keys(table).length ? JSON.stringify(value) : "";
-      this.onChange((this.find("textarea").value = this.value));
+      this.onChange((this.find("textarea").value = this.value), isTyped);
+      for (const text of this.masks.keys()) if (!this.value.includes(text)) this.masks.delete(text);
       this.paint();
     }
 
@@ -151,42 +182,64 @@ customElements.define(
         const row = Object.assign(document.createElement("div"), { className: "row" });
         row.innerHTML = `<input type="radio" name="layer" aria-label="Draw this one">
         <input type="text" aria-label="Phrase" placeholder="What is there, as: red circle">
-        <button aria-label="Drop the phrase">×</button>`;
+        <button title="Remove the phrase and its drawing">Remove phrase</button>`;
         const [radio, text, drop] = row.children;
         [radio.checked, text.value] = [layer === this.layer, layer.phrase];
         text.style.borderLeftColor = this.colour(layer);
         radio.onchange = text.onfocus = () => ([this.layer, radio.checked] = [layer, true]);
         text.oninput = () => {
           layer.phrase = text.value.trim();
-          this.commit();
+          this.commit(true);
         };
-        drop.onclick = () => {
-          this.layers = this.layers.filter(each => each !== layer);
-          this.commit();
-          this.show(this.value);
-        };
+        drop.onclick = once(() => this.dropPhrase(layer));
         return row;
       });
       this.find("#phrases").replaceChildren(...rows);
     }
 
-    // It lies over the picture that it is for, or else over the latest result.
+    // A mask lies over all of its picture. A region lies over the output, to which that is cropped.
     fit() {
-      const own = this.shape === "mask" && this.closest(".card")?.querySelector(".pictures img");
-      const given = own || document.querySelector('[data-at="image"] img');
-      const result = document.querySelector("#result-processed:not(.strip) img");
-      const backdrop = [given, result].find(each => each?.complete && each.naturalWidth);
-      const typed = document
-        .querySelector('[data-at="size"] input')
-        ?.value.match(/([1-9]\d*)\D+([1-9]\d*)/);
-      const natural = backdrop ? [backdrop.naturalWidth, backdrop.naturalHeight] : [1, 1];
-      const size = typed && !given ? typed.slice(1) : natural;
-      const [width, height] = size.map(side => Math.ceil((SKETCH_SIDE * side) / Math.max(...size)));
-      const state = [backdrop?.currentSrc, width, height].join();
+      const loaded = x => (x?.complete && x.naturalWidth ? x : undefined);
+      const find = selector => loaded(document.querySelector(selector));
+      const isRegion = this.shape !== "mask";
+      const own = !isRegion && loaded(this.closest(".card")?.querySelector(".pictures img"));
+      const given =
+        own || find("[data-at=image] img") || (isRegion && find("[data-at=control] img"));
+      const backdrop = given || find("#result-processed:not(.strip) img");
+      const { size, fit, hasMask, model } = this.output();
+      const natural = backdrop ? sizeOf(backdrop) : [1, 1];
+      // A video keeps its model's shape, and a picture that of the one that it starts from.
+      const output = size ?? (given && !model?.frames ? natural : (model?.size ?? natural));
+      const crops = !own && fit === "crop" && (!hasMask || isDistorted(natural, output));
+      const shape = given && !isRegion ? natural : output;
+      const [width, height] = shape.map(x => Math.ceil((SKETCH_SIDE * x) / Math.max(...shape)));
+      const state = [backdrop?.currentSrc, width, height, crops, output].join();
       if (state === this.state) return;
-      [this.state, this.backdrop] = [state, backdrop];
+      Object.assign(this, { state, backdrop, given, cropsTo: crops && output });
       Object.assign(this.canvas, { width, height });
       this.paint();
+    }
+
+    // The rectangle of this shape that lies inside the canvas (Math.min) or covers it (Math.max).
+    centred([x, y], choose) {
+      const { width, height } = this.canvas;
+      const scale = choose(width / x, height / y);
+      return [(width - scale * x) / 2, (height - scale * y) / 2, scale * x, scale * y];
+    }
+
+    isMisfit(mask) {
+      const isBound = this.shape === "mask" && this.given && mask.width;
+      return Boolean(isBound) && !hasShape(sizeOf(mask), sizeOf(this.given));
+    }
+
+    // Where a mask or the backdrop lies in a run. One that a run would refuse keeps its shape.
+    placeOf(source) {
+      const size = sizeOf(source);
+      if (source !== this.backdrop && this.isMisfit(source)) return this.centred(size, Math.min);
+      const isOfPicture =
+        source === this.backdrop || (this.given && hasShape(size, sizeOf(this.given)));
+      const isCropped = this.cropsTo && isOfPicture && !hasShape(size, sizeOf(this.canvas));
+      return isCropped ? this.centred(size, Math.max) : this.rectangle([0, 0, 1, 1]);
     }
 
     drag(down) {
@@ -196,55 +249,70 @@ customElements.define(
         return point.map(each => +Math.min(1, Math.max(0, each)).toFixed(3));
       };
       const points = [at(down)];
-      const layer = this.layer;
-      const before = layer.parts;
-      const drawn = () => (["box", "move"].includes(this.tool) ? this.boxed : this.brushed);
+      const draws = this.shape === "mask" || !["box", "move"].includes(this.tool);
+      const stroke = pen => this.stroke(pen, points);
       this.canvas.setPointerCapture(down.pointerId);
       this.canvas.onpointermove = event => {
         points.push(at(event));
-        this.paint(drawn().call(this, before, points));
+        this.paint(draws ? this.repainted(stroke, this.canvas) : this.boxed(points));
       };
       this.canvas.onlostpointercapture = () => {
         this.canvas.onpointermove = null;
-        this.change(
-          drawn()
-            .call(this, before, points)
-            .flatMap(part => this.asStored(part)),
-        );
+        if (draws) this.draw(stroke);
+        else this.change(this.boxed(points));
       };
     }
 
-    boxed(parts, points) {
+    // The box between a drag's ends, or undefined for a click.
+    boxOf(points) {
       const [[x0, y0], [x1, y1]] = [points[0], points.at(-1)];
       const box = [Math.min(x0, x1), Math.min(y0, y1), Math.max(x0, x1), Math.max(y0, y1)];
-      if (Math.min(box[2] - box[0], box[3] - box[1]) < 0.01) return parts;
-      if (this.shape === "mask") {
-        return this.repainted(parts, pen => pen.fillRect(...this.rectangle(box)));
-      }
+      return Math.min(box[2] - box[0], box[3] - box[1]) < 0.01 ? undefined : box;
+    }
+
+    boxed(points) {
+      const [{ parts }, box] = [this.layer, this.boxOf(points)];
+      if (!box) return parts;
       const last = parts.findLast(part => !isMask(part));
       if (this.tool === "box" || !last) return [...parts, box];
       const start = isBox(last) ? last : this.keyframes(last)[0];
       return [...parts.filter(part => part !== last), { 0: start, 1: box }];
     }
 
-    brushed(parts, points) {
-      return this.repainted(parts, pen => {
-        pen.globalCompositeOperation = this.tool === "erase" ? "destination-out" : "source-over";
-        pen.lineWidth = this.find("[type=range]").value;
-        pen.lineCap = pen.lineJoin = "round";
-        const { width, height } = this.canvas;
-        for (const [x, y] of points) pen.lineTo(x * width, y * height);
-        pen.lineTo(points.at(-1)[0] * width + 0.1, points.at(-1)[1] * height); // a click is a dot
-        pen.stroke();
-      });
+    stroke(pen, points) {
+      if (this.tool === "box")
+        return pen.fillRect(...this.rectangle(this.boxOf(points) ?? [0, 0, 0, 0]));
+      pen.globalCompositeOperation = this.tool === "erase" ? "destination-out" : "source-over";
+      pen.lineWidth = this.find("[type=range]").value;
+      pen.lineCap = pen.lineJoin = "round";
+      const { width, height } = this.canvas;
+      for (const [x, y] of points) pen.lineTo(x * width, y * height);
+      pen.lineTo(points.at(-1)[0] * width + 0.1, points.at(-1)[1] * height); // a click is a dot
+      pen.stroke();
     }
 
-    // The parts with all their masks as one canvas, on which `draw` has drawn.
-    repainted(parts, draw) {
-      const pen = newCanvas(this.canvas).getContext("2d");
-      for (const part of parts.filter(isMask)) this.stretch(pen, this.mask(part));
+    // Draw on the chosen layer's masks, at the resolution of the finest one.
+    draw(stroke) {
+      const sizes = this.layer.parts.filter(isMask).map(text => {
+        const [mask, { width, height }] = [this.mask(text), this.canvas];
+        const [, , x, y] = this.placeOf(mask);
+        return {
+          width: Math.round((mask.width * width) / x),
+          height: Math.round((mask.height * height) / y),
+        };
+      });
+      const finest = sizes.reduce((a, b) => (b.width > a.width ? b : a), this.canvas);
+      this.change(this.repainted(stroke, finest).flatMap(part => this.asStored(part)));
+    }
+
+    // The chosen layer's parts, with all their masks as one canvas on which `stroke` has drawn.
+    repainted(stroke, size) {
+      const [{ parts }, pen] = [this.layer, newCanvas(size).getContext("2d")];
+      pen.scale(size.width / this.canvas.width, size.height / this.canvas.height);
+      pen.imageSmoothingEnabled = false;
+      for (const part of parts.filter(isMask)) this.lay(pen, this.mask(part));
       pen.fillStyle = pen.strokeStyle = "white";
-      draw(pen);
+      stroke(pen);
       return [...parts.filter(part => !isMask(part)), pen.canvas];
     }
 
@@ -261,9 +329,10 @@ customElements.define(
       return [text];
     }
 
+    // It has no width until it is decoded.
     mask(text) {
       if (this.masks.has(text)) return this.masks.get(text);
-      const [canvas, image] = [newCanvas({ width: 1, height: 1 }), new Image()];
+      const [canvas, image] = [newCanvas({ width: 0, height: 0 }), new Image()];
       image.onload = () => {
         const { width, height } = image;
         const pen = Object.assign(canvas, { width, height }).getContext("2d");
@@ -289,8 +358,8 @@ customElements.define(
       return [x0 * width, y0 * height, (x1 - x0) * width, (y1 - y0) * height];
     }
 
-    stretch(pen, source) {
-      pen.drawImage(source, 0, 0, this.canvas.width, this.canvas.height);
+    lay(pen, source) {
+      if (sizeOf(source)[0]) pen.drawImage(source, ...this.placeOf(source));
     }
 
     // `pending` stands in for the chosen layer's parts during a drag.
@@ -298,7 +367,7 @@ customElements.define(
       const pen = this.canvas.getContext("2d");
       pen.reset();
       pen.imageSmoothingEnabled = this.backdrop?.naturalWidth > SKETCH_SIDE;
-      if (this.backdrop) this.stretch(pen, this.backdrop);
+      if (this.backdrop) this.lay(pen, this.backdrop);
       for (const layer of this.layers) {
         const area = newCanvas(this.canvas).getContext("2d");
         pen.strokeStyle = pen.fillStyle = area.fillStyle = this.colour(layer);
@@ -308,7 +377,7 @@ customElements.define(
           (moves ? this.keyframes(part) : [part]).forEach((shape, n) => {
             if (!isBox(shape)) {
               const source = isMask(shape) ? this.mask(shape) : shape;
-              return source instanceof HTMLCanvasElement && this.stretch(area, source);
+              return source instanceof HTMLCanvasElement && this.lay(area, source);
             }
             const [x, y, width, height] = this.rectangle(shape);
             if (!n) area.fillRect(x, y, width, height);
@@ -323,6 +392,15 @@ customElements.define(
         pen.drawImage(area.canvas, 0, 0);
         pen.globalAlpha = 1;
       }
+      if (this.cropsTo && !hasShape(sizeOf(this.canvas), this.cropsTo)) {
+        // Darken what the crop cuts off.
+        pen.rect(...this.rectangle([0, 0, 1, 1]));
+        pen.rect(...this.centred(this.cropsTo, Math.min));
+        pen.fillStyle = "#000b";
+        pen.fill("evenodd");
+      }
+      const masks = this.layer.parts.filter(isMask).map(text => this.mask(text));
+      this.find("#misfit").hidden = !masks.some(each => this.isMisfit(each));
     }
   },
 );

@@ -1,15 +1,18 @@
 """What a visitor has entered in the page (the composition), and its parsing into a request."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from pydantic import BaseModel
 
-from diffattn.errors import DiffAttnError
-from diffattn.extend import Settings, Workflow
+from diffattn.errors import DiffAttnError, suggest
+from diffattn.extend import Processor, Settings, Workflow
 from diffattn.images.pictures import only_inline
 from diffattn.images.reading import ReadOptions, using_options
+from diffattn.prompts.words import Marked, occurrences
 from diffattn.recipe import registry
+from diffattn.recipe.emphasis import texts_of, without_markup
 from diffattn.recipe.model import Recipe
 from diffattn.ui.composing.controls import controls_of, default_of
 from diffattn.ui.composing.form import GUIDES, MAPS, Form
@@ -66,7 +69,7 @@ class ParsedForm:
             self.settings = self._settings()  # those of the form that are valid
             built = ((card.id, self._method(card)) for card in given.cards)
             self.methods = {id: method for id, method in built if method}
-        self.problems += self._unused_or_lacking()
+        self.problems += [*self._unused_or_lacking(), *self._absent_words()]
 
     def request(self) -> Request:
         """Build the request from a form without problems. Validating the recipe may still raise."""
@@ -81,6 +84,11 @@ class ParsedForm:
             if isinstance(each, File)
         )
         return Request(recipe, uploads - {None}, self.composition.fields[MAPS])
+
+    def recipe_of(self, *names: str) -> Recipe:
+        """Build a recipe of the valid processors, and of those of these settings that are valid."""
+        valid = {name: x for name, x in self.settings.items() if name in names}
+        return Recipe.from_settings(valid | {"processors": self.processors})
 
     @property
     def processors(self) -> list[Settings]:
@@ -174,6 +182,30 @@ class ParsedForm:
         refused = [Message(address(name), why) for name, why in self._runner.not_offered(built)]
         self.problems += refused
         return None if refused else built
+
+    def _absent_words(self) -> Iterator[Message]:
+        """Yield a message for each card with a word that no prompt has. A run checks phrases."""
+        if self.workflow or not self.settings.get("prompt"):  # a workflow may add words
+            return
+        try:
+            recipe = self.recipe_of("prompt", "negative", "args", "emphasis")
+            texts = [x for each in texts_of(recipe) for x in (each, without_markup(recipe, each))]
+        except DiffAttnError:
+            return
+        prompts = Marked(" ".join(texts))
+        for id, method in self.methods.items():
+            if (
+                not isinstance(method, Processor)
+                or getattr(method, "branch", "positive") != "positive"
+            ):
+                continue
+            for phrase in (each for each in method.required_words() if isinstance(each, str)):
+                if absent := [word for word in phrase.split() if not occurrences(word, prompts)]:
+                    held = (k for k, x in method if isinstance(x, dict | tuple) and phrase in x)
+                    advice = suggest(absent[0], re.findall(r"\w+", (recipe.prompt or "").lower()))
+                    text = f"{phrase!r} is not in the prompt. {advice}"
+                    yield Message(".".join([id, *held][:2]), text, {"Remove the card": {id: None}})
+                    break
 
     def _unused_or_lacking(self) -> Iterator[Message]:
         fields, workflows = self.composition.fields, registry.workflow_classes()

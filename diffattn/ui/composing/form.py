@@ -1,17 +1,18 @@
 """The page's form, which has a control for each of a recipe's options."""
 
+import functools
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, get_args
 
-from diffattn.images.pictures import inline, is_inline, read_mask
-from diffattn.recipe import registry
+from diffattn.errors import SettingError
+from diffattn.recipe import diffusers_features, registry
 from diffattn.recipe.diffusers_features import DtypeName
 from diffattn.recipe.documents import parse_json
 from diffattn.recipe.model import OPTIONS, Recipe
 from diffattn.recipe.options import Group, Option
-from diffattn.ui.composing.media import Control, Pictures, Sketch
+from diffattn.ui.composing.media import Control, Pictures, Sketch, inline_mask, is_at_hand
 from diffattn.ui.runner import Runner
 
 GUIDES = ("control", "reference")  # settings of two controls: a picture and its scale
@@ -26,6 +27,7 @@ class Plain(Control):
 
     placeholder: str = "default"
     choices: Sequence[str] = ()
+    separator: str = ":"  # of the kind "named": between the chosen name and its typed settings
     is_short: bool = False
     is_offered: bool = True  # if not, it is hidden while it is empty
 
@@ -79,12 +81,32 @@ class Form:
     def to_browser(self, recipe: Recipe) -> dict[str, Any]:
         """Return what each control shows for a recipe, by name."""
         values: dict[str, Any] = dict(recipe) | {MAPS: True}
-        if recipe.mask_part and is_inline(recipe.mask):
-            values["mask"] = inline(read_mask(recipe.mask, part=recipe.mask_part))
+        if recipe.mask_part and is_at_hand(recipe.mask):
+            values["mask"] = inline_mask(recipe.mask, recipe.mask_part)
         for name in GUIDES:
             guide = values[name]
             values |= {name: guide and guide.image, f"{name}_scale": guide and guide.scale}
         return {name: each.to_browser(values[name]) for name, each in self.controls.items()}
+
+
+@functools.cache
+def _names() -> dict[str, list[str]]:
+    """Return the choices of each setting that names a feature of diffusers."""
+    from diffusers import AttentionBackendName
+
+    def exists(name: str) -> bool:
+        try:
+            return name.endswith("Scheduler") or bool(diffusers_features.scheduler(name))
+        except SettingError:  # such as a spacing that this sampler lacks
+            return False
+
+    return {
+        "scheduler": ["", *filter(exists, diffusers_features.schedulers())],
+        "guider": ["", *diffusers_features.guider_names()],
+        "cache": ["", *diffusers_features.CACHES],
+        "quantize": ["", *diffusers_features.QUANTISATIONS],
+        "attention": ["", *(x.value for x in AttentionBackendName if not x.endswith("_hub"))],
+    }
 
 
 def _controls(option: Option, offered: Sequence[str] | None) -> Iterator[Control]:
@@ -96,6 +118,13 @@ def _controls(option: Option, offered: Sequence[str] | None) -> Iterator[Control
         yield Plain(name, label, "", "choice", choices=offered or (), is_short=True)
     elif name == "dtype":
         yield Plain(name, label, "", "choice", "automatic", ["", *get_args(DtypeName)])
+    elif name == "attention":
+        yield Plain(name, label, "", "choice", choices=_names()[name])
+    elif name in _names():
+        example, separator = (
+            ("text_encoder+unet", "@") if name == "quantize" else ("key=value", ":")
+        )
+        yield Plain(name, label, "", "named", example, _names()[name], separator)
     elif name == "mask":
         yield Sketch(name, label, help, shape="mask")
     elif name in ("image", *GUIDES):

@@ -46,7 +46,7 @@ class Sketch(Control):
 
     def to_browser(self, value: Any) -> str:
         if self.shape == "mask":
-            value = inline_mask(value, is_drawn=True) if is_inline(value) else None
+            value = inline_mask(value, is_drawn=is_inline(value)) if is_at_hand(value) else None
         return json.dumps(value, ensure_ascii=False) if value else ""
 
     def from_browser(self, shown: Any) -> Any:
@@ -74,8 +74,7 @@ class Pictures(Control):
 
     def to_browser(self, value: Any) -> list[Upload]:
         return [
-            file_cache.as_upload(read_rgba(each)) if is_inline(each) else {"name": Path(each).name}
-            for each in (value if self.are_several else value and [value]) or ()
+            *map(file_cache.upload_of, (value if self.are_several else [value]) if value else ())
         ]
 
     def from_browser(self, shown: Any) -> Any:
@@ -90,10 +89,15 @@ class File(Control):
     kind: str = "file"
 
     def to_browser(self, value: Any) -> list[Upload]:
-        return [{"name": Path(value).name}] if value else []
+        return [file_cache.upload_of(str(value), is_picture=False)] if value else []
 
     def from_browser(self, shown: Any) -> Path | None:
         return _found(shown[0]) if shown else None
+
+
+def is_at_hand(picture: str | None) -> bool:
+    """Return whether a recipe's picture is embedded or uploaded, and not only named."""
+    return bool(picture and (is_inline(picture) or file_cache.holds(picture)))
 
 
 def _found(upload: Upload) -> Path:

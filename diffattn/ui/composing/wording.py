@@ -42,7 +42,8 @@ class Message:
 
     at: str  # "steps", a card's id, "ID.strength", or "" for the bar at the top
     text: str
-    # Buttons, by label. Each gives new values by address, or a "workflow", or a "grammar".
+    # Buttons, by label. Each gives values by address (None removes a card), a "workflow" or a
+    # "grammar".
     offers: Mapping[str, Mapping[str, Any]] = dataclasses.field(default_factory=dict)
 
     def to_browser(self, labels: Mapping[str, str]) -> dict[str, Any]:
