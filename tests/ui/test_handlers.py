@@ -10,8 +10,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from diffattn import (
+    Cast,
     DeLeak,
     DiffAttnError,
     Maps,
@@ -27,6 +29,7 @@ from diffattn.loading import pipelines
 from diffattn.loading.sources import DEMOS
 from diffattn.recipe import large_pictures, registry
 from diffattn.recipe.model import Recipe
+from diffattn.workflows import sizes
 from tests import replicas
 from tests.reference import opened, stored_methods
 from tests.replicas import hub_fixture  # noqa: F401
@@ -36,11 +39,12 @@ pytest.importorskip("gradio", reason="the page needs the ui extra")
 
 from diffattn.ui import file_cache, job_queue, tokens
 from diffattn.ui.capture_warnings import capture_warnings
-from diffattn.ui.composing import advice
 from diffattn.ui.composing.composition import Composition, ParsedForm
 from diffattn.ui.composing.form import Form
 from diffattn.ui.composing.wording import reword
+from diffattn.ui.examples import EXAMPLES
 from diffattn.ui.handlers import Handlers
+from diffattn.ui.model_shape import shape_of
 from diffattn.ui.page import describe_card
 from diffattn.ui.runner import Runner
 
@@ -222,7 +226,54 @@ def test_a_file_that_a_recipe_names_is_asked_for_and_not_dropped(client):
 def test_a_mask_that_an_opened_recipe_only_names_is_asked_for(client):
     QUICK.changed(mask="a/part.png").save(path := file_cache.new_path("a.yaml"))
     answer = client.ask("open", paths=[str(path)], composition=client.compose())
-    assert answer["warnings"] == ["It only names its “Mask”. Upload 'part.png'."]
+    (note,) = answer["notes"]
+    assert (note["at"], note["text"]) == ("mask", "It only names its “Mask”. Upload 'part.png'.")
+
+
+def test_an_output_opens_with_the_files_that_it_names_and_no_others(client, tmp_path):
+    names = ("föto.png", "part.png", "out.png", "stray.png")
+    photo, mask, output, stray = map(file_cache.new_path, names)
+    noise = np.random.default_rng(0).integers(0, 256, (48, 48, 3), np.uint8)
+    for path, pixels in ((photo, noise), (stray, noise), (mask, np.tri(48, k=-24, dtype=bool))):
+        Image.fromarray(pixels).save(path)
+    recipe = QUICK.changed(steps=1, workflow="inpaint", image=str(photo), mask=str(mask))
+    (made := recipe.run(pipe=client.runner.pipeline(recipe))).save(output)
+    paths = [*map(str, (photo, output, mask))]
+    answer = client.ask("open", paths=paths, composition=client.compose())
+    assert (answer["left"], answer["notes"]) == ([], [])
+    again = client.generate(answer["composition"])["result"]["files"][0]
+    assert np.array_equal(Image.open(again), made.frames[0])
+    refused = client.ask("open", paths=[*paths, str(stray)], composition=client.compose())
+    assert "the files that it names" in refused["problems"][0]["text"]
+
+
+def test_portraits_keep_their_transparency_and_no_two_pictures_share_a_name(client, tmp_path):
+    recipe = QUICK.changed(steps=2, workflow=Cast(["red circle"]))
+    result = client.generate(client.compose(recipe))["result"]
+    job_id, job = [*client.handlers.queue.jobs.items()][-1]
+    maps = [
+        x for word in ("red", "blue") for x in client.ask("maps", job_id=job_id, word=word)["sides"]
+    ]
+    views = [*result["sides"], *maps, portrait := result["extras"]["red circle"]]
+    assert len({Path(view["path"]).name for view in views}) == 7
+    job.comparison.processed.result.save(tmp_path / "a.jpg")
+    for path in (portrait["path"], tmp_path / "a.red-circle.png"):
+        assert Image.open(path).getchannel("A").getextrema() == (0, 255)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "absent"),
+    [
+        ("a blue square", True),
+        ("a bored circle", True),
+        ("a (RED:2) circle", False),
+        ("a [blue:red:0.5] circle", False),
+    ],
+)
+def test_a_word_that_the_prompt_lacks_shows_before_a_run(client, prompt, absent):
+    cards = {"Reweight": {"weights": "red circle=2"}, "Emphasis": {"grammar": "a1111"}}
+    answer = client.ask("check", composition=client.compose(cards=cards, prompt=prompt))
+    assert [each["at"] for each in answer["problems"]] == ["Reweight.weights"] * absent
 
 
 def test_a_recipe_that_is_too_large_is_offered_and_opened_with_its_picture(client, monkeypatch):
@@ -259,14 +310,26 @@ def test_visitors_see_and_name_the_files_on_offer_without_their_folders(tmp_path
     assert not any(b"alice" in Path(file).read_bytes() for file in made["result"]["files"])
 
 
-@pytest.mark.parametrize("model", Runner().offers["model"])
-def test_a_sparse_card_counts_the_tokens_that_the_run_does(client, model):
-    cards = {"Piecewise": {"min_tokens": "99999"}}
-    composition = client.compose(QUICK.changed(model=model, steps=1), cards, maps=False)
-    count = advice.tokens_of(Recipe(model=model))
-    assert f"has {count} tokens" in client.ask("check", composition=composition)["notes"][0]["text"]
-    if model != advice.LARGE:  # which is slow
-        assert f"of {count} tokens" in client.generate(composition)["notes"][0]["text"]
+@pytest.mark.parametrize(
+    "settings", [{"model": "demo:dit", "size": "64x32"}, {"model": "demo:video"}], ids=str
+)
+def test_a_sparse_card_counts_the_tokens_that_the_run_does(client, settings):
+    composition = client.compose(QUICK.changed(steps=1, **settings), {"Piecewise": {}}, maps=False)
+    (note,) = client.ask("tokens", composition=composition)["notes"]
+    count = re.search(r"more than (\d+) tokens", note["text"])[1]
+    assert f"of {count} tokens" in client.generate(composition)["notes"][0]["text"]
+
+
+def test_the_video_example_is_large_enough_for_sparse_attention(client):
+    answer = client.ask("tokens", composition=client.compose(EXAMPLES["Faster video"]))
+    assert (answer["shape"]["size"], answer["shape"]["frames"]) == ([128, 128], 8)
+    assert not answer["notes"]
+
+
+@pytest.mark.parametrize("model", [replicas.SDXL, replicas.FLUX, replicas.QWEN, replicas.Z_IMAGE])
+def test_a_models_size_is_read_without_its_weights(hub, model):
+    shape, pipe = shape_of(Recipe(model=model)), pipelines.load(model, "cpu")
+    assert (shape.size, shape.token[1]) == (sizes.trained_size(pipe), sizes.token_side(pipe))
 
 
 def test_tokens_are_the_tokenizers_own_and_need_no_weights(client, monkeypatch):

@@ -1,6 +1,8 @@
 """The page, in a real browser."""
 
 import contextlib
+import json
+import re
 import shlex
 import shutil
 from pathlib import Path
@@ -11,11 +13,11 @@ import torch
 from PIL import Image, PngImagePlugin
 from safetensors.torch import save_file
 
-from diffattn import Piecewise, Reweight
+from diffattn import Piecewise, Regions, Reweight
 from diffattn.call_defaults import set_call_defaults
 from diffattn.jobs import generate
 from diffattn.loading import pipelines
-from diffattn.recipe import plugins
+from diffattn.recipe import plugins, verdicts
 from diffattn.recipe.model import Recipe
 from tests import tiny
 from tests.command import command  # noqa: F401
@@ -25,13 +27,22 @@ playwright = pytest.importorskip("playwright.sync_api", reason="it drives the br
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="there is no chromium on PATH")
 
+from diffattn.ui.composing.composition import Composition  # noqa: E402
+from diffattn.ui.composing.form import Form  # noqa: E402
 from diffattn.ui.page import serving  # noqa: E402
 from diffattn.ui.runner import Runner  # noqa: E402
+from tests.ui.hosting import hosting  # noqa: E402
 from tests.ui.visitor import Visitor  # noqa: E402
 
 expect = playwright.expect
 PATIENCE = 120_000  # milliseconds, for a busy machine
 LAPTOP, PHONE = {"width": 1366, "height": 650}, {"width": 375, "height": 667}
+STACK = Recipe(
+    prompt="a red circle and a blue square",
+    seed=2,
+    processors=[Reweight({"red": 2}), Piecewise(0.25, min_tokens=0)],
+)
+QUICK = STACK.changed(steps=2, processors=())
 PLUGIN = '''
 from diffattn.extend import Processor, Scale
 
@@ -91,7 +102,7 @@ def context(browser):
 
 
 @pytest.fixture
-def visit(context, server):
+def visit(context, server, runner):
     """Opens the page as a new visitor, who must meet no script error and no other host."""
     mishaps = []
 
@@ -99,16 +110,22 @@ def visit(context, server):
         if request.url.startswith("http") and not request.url.startswith(server.local_url):
             mishaps.append(request.url)
 
-    def visit(screen=LAPTOP):
+    def visit(screen=LAPTOP, start=STACK, storage=None):
         page = pages.enter_context(context.new_page())
         page.set_viewport_size(screen)
         forgotten = {"origin": server.local_url.rstrip("/"), "storageTypes": "local_storage"}
         context.new_cdp_session(page).send("Storage.clearDataForOrigin", forgotten)
         page.on("pageerror", mishaps.append)
         page.on("request", check)
+        if start and not storage:
+            storage = {
+                "diffattn composition": Composition.of(start, Form(runner)).model_dump_json()
+            }
+        given = json.dumps(storage or {})
+        page.add_init_script(f"sessionStorage.length || Object.assign(sessionStorage, {given})")
         page.goto(server.local_url)
         visitor = Visitor(page)
-        visitor.has_cards("Reweight", "Piecewise")
+        visitor.field("Prompt").wait_for()
         return visitor
 
     with contextlib.ExitStack() as pages:
@@ -150,7 +167,7 @@ def test_compose_generate_inspect_save_and_load(visit, runner, tmp_path):
         me.load(tmp_path / name)
         expect(me.field("weights")).to_have_value("blue=3.0")
         expect(me.field("Seed")).to_have_value("7")
-    me.page.locator("#open").get_by_text("Undo").click()
+    me.history("Undo")
     expect(me.field("weights")).to_have_value("red=9")
 
 
@@ -270,9 +287,8 @@ def test_whatever_acts_is_visible_and_whatever_would_not_says_so(visit, tmp_path
     expect(me.drawer()).not_to_contain_text("Frames")
 
     me.add("Piecewise")
-    expect(me.card("Piecewise")).to_contain_text("demo:dit has 64 tokens")
-    me.click("Use demo:video-large")
-    expect(me.field("Model")).to_have_value("demo:video-large")
+    expect(me.card("Piecewise")).to_contain_text("more than 64 tokens")
+    me.click("Set min tokens to 0")
     expect(me.card("Piecewise").locator(".note")).to_have_count(0)
 
     me.drawer("Picture and mask").click()
@@ -345,7 +361,7 @@ def test_a_video_with_the_processor_of_a_plugin(visit, runner):
     me = visit()
     me.field("Model").select_option(runner.offers["model"][1])
     me.field("Prompt").fill("a cow")
-    me.click("Remove", me.card("Reweight"))
+    me.click("Remove the card")
     me.add("Soften")
     expect(me.card("Soften")).to_contain_text("The factor on every logit.")
     me.steps(2)
@@ -377,7 +393,7 @@ def test_drawing_regions_and_a_mask_on_an_uploaded_picture(visit, tmp_path):
     me.drag(regions, "Brush", (0.8, 0.1), (0.8, 0.9))
     me.drag(regions, "Eraser", (0.6, 0.5), (0.99, 0.5))
 
-    me.field("Workflow").select_option("Inpaint")
+    me.add("Inpaint")
     me.has_cards("Inpaint", "Regions")
     photo = np.random.default_rng(0).integers(0, 256, (30, 60, 3), dtype=np.uint8)
     exif = Image.Exif()
@@ -403,7 +419,7 @@ def test_drawing_regions_and_a_mask_on_an_uploaded_picture(visit, tmp_path):
     me.click("Remove", me.card("Regions"))
     me.has_cards("Inpaint")
     me.load(tmp_path / "output.png")
-    expect(me.control("Prompt")).to_contain_text("the one here is kept")
+    expect(me.control("Starting picture")).to_contain_text("the one here is kept")
     me.has_cards("Inpaint", "Regions")
     me.generate(4)
     assert me.stored(tmp_path).changed(seed=3) == stored
@@ -452,6 +468,180 @@ def test_files_that_cannot_be_used_say_so_and_leave_the_page_usable(visit, serve
     me.upload("Mask", tmp_path / "sheet.png")
     me.click("Take its erased part")
     expect(me.page.locator("#stale")).to_contain_text("have changed")
+
+
+def test_a_newcomers_own_prompt_runs_and_a_word_that_the_model_lacks_is_named(visit):
+    me = visit(start=None)
+    expect(me.page.locator("#composer")).to_contain_text("trained at 48×48.")
+    me.field("Prompt").fill("a green cat")
+    expect(me.control("Prompt")).to_contain_text("does not know 'cat'")
+    me.field("Prompt").fill("a blue square")
+    me.steps(2)
+    me.field("Size").fill("64x32")
+    me.generate(5)
+    expect(me.page.locator("#result-processed")).to_contain_text("64×32")
+    expect(me.page.locator(".problem, .note")).to_have_count(0)
+    me.field("Model").select_option("demo:video")
+    expect(me.page.locator("#composer")).to_contain_text("trained at 32×32, with 8 frames.")
+
+
+def test_undo_takes_back_one_action_at_a_time_and_redo_loses_nothing(visit):
+    me = visit()
+    start = me.entered()
+    me.card("Reweight").get_by_role("button", name="Remove").dblclick()
+    me.has_cards("Piecewise")
+    me.field("Prompt").press_sequentially("one ")
+    me.field("Seed").fill("77")
+    typed = me.entered()
+    me.history("Undo")
+    assert me.entered()["fields"] == typed["fields"] | {"seed": "2"}
+    me.history("Undo")
+    me.has_cards("Piecewise")
+    me.history("Undo")
+    assert me.entered() == start
+    for _ in range(3):
+        me.history("Redo")
+    assert me.entered() == typed
+    expect(me.page.get_by_role("button", name="Redo")).to_be_disabled()
+
+
+def test_a_removed_phrase_comes_back_with_its_drawing_and_a_right_click_draws_nothing(visit):
+    regions = Regions({"red circle": (0, 0, 0.5, 1), "blue square": (0.5, 0, 1, 1)})
+    me = visit(start=QUICK.changed(processors=[regions]))
+    sketch = me.card("Regions")
+
+    def drawn():
+        return json.loads(me.entered()["cards"][0]["values"]["regions"])
+
+    before = drawn()
+    for tool in ("Brush", "Box"):
+        me.drag(sketch, tool, (0.1, 0.1), (0.6, 0.6), button="right")
+    sketch.get_by_role("button", name="Remove phrase").first.dblclick()
+    assert [*drawn()] == ["blue square"]
+    me.click("Undo", sketch)
+    assert drawn() == before
+
+
+def test_a_stroke_keeps_a_masks_resolution_and_another_shape_shows_at_once(visit, tmp_path):
+    me = visit(start=QUICK.changed(workflow="inpaint", image=Image.new("RGB", (96, 48), "navy")))
+    lines = np.zeros((750, 1500), bool)
+    lines[:, :600:3] = True
+    Image.fromarray(lines).save(tmp_path / "fine.png")
+    Image.fromarray(lines[:, :750]).save(tmp_path / "square.png")
+    mask = me.control("Mask")
+    expect(mask.locator("canvas")).to_have_attribute("height", "256")
+
+    me.upload("Mask", tmp_path / "square.png")
+    me.click("Use it as shown")
+    expect(mask.locator("#misfit")).to_be_hidden()
+    assert np.array_equal(np.asarray(me.drawn_mask()) > 0, np.roll(lines, 375, 1))
+
+    Image.fromarray(lines[:10, :10]).save(tmp_path / "small.png")
+    me.upload("Mask", tmp_path / "small.png")
+    expect(mask.locator("#misfit")).to_be_visible()
+    me.upload("Mask", tmp_path / "fine.png")
+    expect(mask.locator("#misfit")).to_be_hidden()
+    me.page.wait_for_function(
+        "x => x.masks.get(x.layer.parts[0])?.width",
+        arg=mask.locator("diffattn-sketch").element_handle(),
+    )
+    me.drag(mask, "Brush", (0.7, 0.5), (0.9, 0.5))
+    painted = np.asarray(me.drawn_mask()) > 0
+    assert np.array_equal(painted[:, :750], lines[:, :750])
+    assert painted[375, 1050:1350].all()
+
+
+def test_boxes_are_drawn_over_the_picture_as_the_run_crops_it(visit):
+    photo = Image.new("RGB", (144, 48), "red")
+    photo.paste("blue", (48, 0, 96, 48))
+    regions = Regions({"red circle": (0, 0, 0.5, 0.2)})
+    me = visit(start=QUICK.changed(image=photo, size="48x48", processors=[regions]))
+
+    def shows_at_its_left(sketch, colour):
+        pixel = "x.getContext('2d').getImageData(20, x.height - 20, 1, 1).data.slice(0, 3).join()"
+        canvas = sketch.locator("canvas").element_handle()
+        me.page.wait_for_function(f"x => {pixel} === '{colour}'", arg=canvas)
+
+    shows_at_its_left(me.card("Regions"), "0,0,255")
+    shows_at_its_left(me.control("Mask"), "68,0,0")  # darkened, since it is cut off
+    me.field("Fit").select_option("stretch")
+    for sketch in (me.card("Regions"), me.control("Mask")):
+        shows_at_its_left(sketch, "255,0,0")
+
+
+def test_a_duplicated_tab_leaves_the_first_tabs_result(visit):
+    first = visit(start=QUICK)
+    first.generate(1)
+    second = visit(storage=first.page.evaluate("({...sessionStorage})"))
+    expect(second.status).to_contain_text("Seed 1.")
+    with second.page.expect_response(lambda x: '"drop"' in (x.request.post_data or "")):
+        second.generate(2)
+    first.page.reload()
+    expect(first.status).to_contain_text("Seed 1.")
+
+
+def test_a_message_goes_when_its_cause_is_mended_anywhere(visit):
+    me = visit(start=QUICK.changed(negative="green", guidance=1, processors=["reweight:red=2"]))
+    me.field("Prompt").fill("a blue square")
+    expect(me.control("weights")).to_contain_text("'red' is not in the prompt")
+    me.field("Prompt").fill("a red square")
+    expect(me.page.locator(".problem")).to_have_count(0)
+    me.is_refused(me.control("Negative prompt"), "no effect")
+    me.field("Guidance").fill("3")
+    expect(me.page.locator(".problem")).to_have_count(0)
+
+
+def test_a_saved_recipe_opens_with_its_starting_picture(visit, tmp_path):
+    photo = np.random.default_rng(0).integers(0, 256, (48, 48, 3), np.uint8)
+    me = visit(start=QUICK.changed(image=photo, strength=0.5))
+    me.generate(1)
+    shown = me.picture("#result-processed")
+    me.saved(recipe := tmp_path / "recipe.yaml")
+    with me.page.expect_download() as download:
+        me.page.locator("#needs").get_by_text("start.png").click()
+    download.value.save_as(tmp_path / "start.png")
+    me.click("Start again")
+    me.load(recipe, tmp_path / "start.png")
+    me.generate(1)
+    assert np.array_equal(me.picture("#result-processed"), shown)
+
+
+def test_methods_come_in_two_tiers_and_the_keyboard_keeps_its_place(visit):
+    me, (*recommended, research) = visit(), verdicts.groups().values()
+    keys = me.page.keyboard
+    me.drawer("Add a method").press("Enter")
+    names = me.page.locator(".method strong")
+    expect(names.locator("visible=true")).to_have_text([x for some in recommended for x in some])
+    expect(names.locator("visible=false")).to_have_text(research)
+    for key in ("Tab", "ArrowDown", "ArrowDown", "Enter"):
+        keys.press(key)
+    me.has_cards("Reweight", "Piecewise", recommended[0][0])
+    expect(me.page.locator(".card").last.locator("input").first).to_be_focused()
+    expect(me.card("Piecewise")).not_to_contain_text(re.compile(r"\[[-+]\d"))
+
+    me.card("Piecewise").get_by_title("Move down").press("Enter")
+    for _ in range(2):  # the focus has gone to "up", since it cannot move further down
+        keys.press("Enter")
+    me.has_cards("Piecewise", "Reweight", recommended[0][0])
+
+    me.drawer().click()
+    me.field("Scheduler").select_option("UniPC")
+    me.field("Settings of Scheduler").fill("shift=2")
+    me.page.reload()
+    expect(me.drawer()).to_contain_text("Scheduler UniPC:shift=2")
+
+
+def test_the_page_works_under_a_path_of_a_fastapi_app(context, runner, server):
+    from fastapi import FastAPI
+
+    from diffattn.ui.page import mount
+
+    with hosting(mount(FastAPI(), "/a/page", runner)) as address, context.new_page() as page:
+        page.goto(f"{address}/a/page")
+        me = Visitor(page)
+        me.click("Inpaint")
+        expect(me.status).to_contain_text("Plain took")
+        assert me.picture("#result-processed").shape == (48, 48, 3)
 
 
 def test_it_is_private_unless_asked(server):

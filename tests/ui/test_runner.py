@@ -29,6 +29,8 @@ from diffattn.ui.sparse_pattern import PatternRecorder
 from tests import replicas
 from tests.command import command, largest_difference  # noqa: F401
 from tests.replicas import hub_fixture  # noqa: F401
+from training import judge
+from training.scenes import PICTURES
 
 QUICK = Recipe(prompt="a red circle and a blue square", seed=1, steps=3)
 
@@ -91,10 +93,38 @@ def test_an_uploaded_picture_is_started_from_and_not_carried_by_the_output(runne
     assert results[0].recipe.image == "start.png"
 
 
-@pytest.mark.parametrize("name", EXAMPLES)
-def test_each_example_changes_its_picture(runner, name):
-    comparison = compare(runner, EXAMPLES[name].changed(steps=3), wants_maps=False)
-    assert difference(comparison.plain.result, comparison.processed.result) > 1
+CORNERS = {"red circle": "bottom right", "blue square": "top left"}
+# What each example asks for, and where, if that matters. The video's gain is its speed.
+WANTED = {
+    "Remove a word": {"green circle": ""},
+    "Keep apart": {"red square": "", "yellow circle": "", "blue cross": ""},
+    "Twice the size": {"red circle": "", "blue square": ""},
+    "Regions": CORNERS,
+    "Stack two": CORNERS,
+    "Inpaint": {"red circle": "top left", "blue square": "bottom right"},
+    "Edit": {"green circle": "top right", "blue square": "bottom right"},  # as in the original
+}
+
+
+def shows(result, wanted):
+    (frame,) = result.frames
+    pixels = np.array(frame.resize((PICTURES.size,) * 2, Image.Resampling.BOX))
+    found = judge.find_objects(PICTURES, torch.tensor(pixels).movedim(-1, 0)[None] / 255)
+    places = {}
+    for each in found:
+        is_right, is_low = (int(x >= PICTURES.size / 2) for x in each.centres[0])
+        place = f"{('top', 'bottom')[is_low]} {('left', 'right')[is_right]}"
+        places[f"{each.colour} {each.shape}"] = place
+    return len(found) == len(wanted) and all(
+        k in places and x in places[k] for k, x in wanted.items()
+    )
+
+
+@pytest.mark.parametrize("name", [x for x in EXAMPLES if x != "Faster video"])
+def test_each_example_is_right_where_its_plain_picture_is_wrong(runner, name):
+    plain, processed, *_ = compare(runner, EXAMPLES[name], wants_maps=False)
+    assert shows(processed.result, WANTED[name])
+    assert not shows(plain.result, WANTED[name])
 
 
 def test_the_pattern_shows_the_blocks_that_pisa_picks():
@@ -117,6 +147,7 @@ def test_a_workflow_is_set_against_its_baseline_and_its_words_and_observers_have
     plain, processed = comparison.plain, comparison.processed
     assert plain.result.recipe.workflow == recipe.workflow.baseline()
     assert len(processed.result.outputs) == 2
+    assert "Maps" not in str(processed.result.report)
     *words, entropy = comparison.labels()
     assert words == ["a", "circle", "and", "red", "square", "cross"]
     (first, label), (second, _) = plain.maps[entropy], processed.maps[entropy]
@@ -177,6 +208,7 @@ def test_two_visitors_at_once_get_what_they_would_alone(runner):
         {"workflow": "inpaint", "image": DOT, "mask": "private.png"},
         {"workflow": "inpaint:upscaler=someone/else", "image": DOT, "mask": DOT},
         {"processors": ["views:private.png,other.png"]},
+        {"args": {"prompt_2": __file__}},
         {"processors": ["sla:checkpoint=a.safetensors"]},
         {"processors": [_Later(boxes={}, source="private.json")]},
     ],

@@ -1,12 +1,14 @@
 """Someone at the page, in a real browser."""
 
 import io
+import json
 import re
 
 import numpy as np
 from PIL import Image
 from playwright.sync_api import expect
 
+from diffattn.images.pictures import read_mask
 from diffattn.recipe.model import Recipe
 
 
@@ -29,17 +31,21 @@ class Visitor:
         return self.page.locator(".card").filter(has=self.page.get_by_text(name, exact=True))
 
     def add(self, name):
-        self.field("Add a processor").select_option(name)
+        entry = self.page.get_by_label(f"Add {name}", exact=True)
+        for title in ("Add a method", "Research methods"):
+            if not entry.is_visible():
+                self.drawer(title).click()
+        entry.click()
 
-    def drag(self, sketch, tool, *points):
+    def drag(self, sketch, tool, *points, button="left"):
         self.click(tool, sketch)
         (canvas := sketch.locator("canvas")).evaluate("x => x.scrollIntoView({block: 'center'})")
         box, mouse = canvas.bounding_box(), self.page.mouse
         for n, (x, y) in enumerate(points):
             mouse.move(box["x"] + x * box["width"], box["y"] + y * box["height"])
             if not n:
-                mouse.down()
-        mouse.up()
+                mouse.down(button=button)
+        mouse.up(button=button)
 
     def stored(self, folder):
         """The recipe in the processed picture."""
@@ -81,12 +87,22 @@ class Visitor:
     def upload(self, label, path):
         self.control(label).locator("input[type=file]").set_input_files(path)
 
-    def open(self, path):
-        self.page.locator("#open input[type=file]").set_input_files(path)
+    def open(self, *paths):
+        self.page.locator("#open input[type=file]").set_input_files(paths)
 
-    def load(self, path):
-        self.open(path)
+    def load(self, path, *inputs):
+        self.open(*inputs, path)
         expect(self.status).to_have_text(f"Loaded {path.name}.")
+
+    def history(self, name):
+        self.click(name, self.page.locator("#history"))
+
+    def entered(self):
+        """Return all that the page would send for a run."""
+        return self.page.evaluate("JSON.parse(sessionStorage['diffattn composition'])")
+
+    def drawn_mask(self):
+        return read_mask(json.loads(self.entered()["fields"]["mask"]), is_drawn=True)
 
     def copied(self, form):
         self.tab("Recipe")
