@@ -98,6 +98,6 @@ class JobQueue:
                     self.jobs.pop(job_id).is_cancelled = True
 
     def close(self) -> None:
+        """Cancel every job, so that the process can exit."""
         for job in list(self.jobs.values()):
             job.is_cancelled = True
-        self._worker.shutdown(wait=False, cancel_futures=True)

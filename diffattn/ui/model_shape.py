@@ -31,8 +31,7 @@ class ModelShape(NamedTuple):
 
 def shape_of(recipe: Recipe) -> ModelShape | None:
     """Return the shape of the recipe's model, or None if its configuration does not tell."""
-    # A run reports a model that cannot be read, and some pipelines cannot be built in part.
-    with contextlib.suppress(DiffAttnError, OSError, AttributeError, TypeError, ValueError):
+    with contextlib.suppress(DiffAttnError):  # a run reports a model that cannot be read
         return _shape(recipe.model, recipe.base, tuple(recipe.parts.items()))
     return None
 
@@ -40,16 +39,17 @@ def shape_of(recipe: Recipe) -> ModelShape | None:
 @functools.lru_cache(maxsize=16)
 def _shape(model: str, base: str | None, parts: tuple[tuple[str, str], ...]) -> ModelShape | None:
     spec = read_spec(model, base, dict(parts))
-    if not spec.denoisers:
-        return None
     # Pipelines work out their VAE's stride when they are built, each in its own way.
-    with BUILD_LOCK, torch.device("meta"):
-        names = {spec.denoisers[0], "vae", "vqvae"} & spec.components.keys()
-        empty = {name: spec.from_config(name) for name in names}
-    if isinstance(pipe := spec.empty_pipeline(), type):
-        pipe = spec.cls(**dict.fromkeys(inspect.signature(spec.cls).parameters) | empty)
-    else:
-        pipe.update_components(**empty)
+    try:
+        with BUILD_LOCK, torch.device("meta"):
+            names = {spec.denoisers[0], "vae", "vqvae"} & spec.components.keys()
+            empty = {name: spec.from_config(name) for name in names}
+        if isinstance(pipe := spec.empty_pipeline(), type):
+            pipe = spec.cls(**dict.fromkeys(inspect.signature(spec.cls).parameters) | empty)
+        else:
+            pipe.update_components(**empty)
+    except Exception:  # some cannot be built in part, and the page does without their size
+        return None
     family, config = spec.family, empty[spec.denoisers[0]].config
     length, height, width = family.trained_latent_size(config) or (None, None, None)
     if not (height and width):

@@ -44,7 +44,7 @@ def mount(
     `options` go to `gradio.mount_gradio_app`. The model is loaded now, so that mistakes show early.
     """
     runner.pipeline(runner.default)
-    blocks, shared = _build(runner, password)
+    blocks, shared = _build(runner, Handlers(runner), password)
     return gr.mount_gradio_app(app, blocks, path, **shared | options)
 
 
@@ -62,7 +62,8 @@ def serving(
         if "GRADIO_TEMP_DIR" not in os.environ:
             os.environ["GRADIO_TEMP_DIR"] = undo.enter_context(tempfile.TemporaryDirectory())
             undo.callback(os.environ.pop, "GRADIO_TEMP_DIR")
-        blocks, shared = _build(runner, password)
+        blocks, shared = _build(runner, handlers := Handlers(runner), password)
+        undo.callback(handlers.queue.close)  # even if open connections hold up the server's end
         try:
             address: dict[str, Any] = {"server_name": host, "server_port": port, "share": share}
             blocks.launch(**address, **shared, prevent_thread_lock=True, quiet=True)
@@ -80,11 +81,12 @@ def _theme() -> gr.Theme:
     return theme.set(body_text_color_subdued="*neutral_500", block_info_text_color="*neutral_500")
 
 
-def _build(runner: Runner, password: str | None) -> tuple[gr.Blocks, dict[str, Any]]:
+def _build(
+    runner: Runner, handlers: Handlers, password: str | None
+) -> tuple[gr.Blocks, dict[str, Any]]:
     """Return the Gradio app, and the options with which it is launched or mounted."""
     if password == "":
         raise SettingError("The password is empty. Give one, or leave it out.")
-    handlers = Handlers(runner)
 
     def answer(request: dict[str, Any]) -> dict[str, Any]:
         return handlers.answer(request)

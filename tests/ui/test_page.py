@@ -114,7 +114,8 @@ def visit(context, server, runner):
         page = pages.enter_context(context.new_page())
         page.set_viewport_size(screen)
         forgotten = {"origin": server.local_url.rstrip("/"), "storageTypes": "local_storage"}
-        context.new_cdp_session(page).send("Storage.clearDataForOrigin", forgotten)
+        if not storage:  # this also clears what the open tabs have stored
+            context.new_cdp_session(page).send("Storage.clearDataForOrigin", forgotten)
         page.on("pageerror", mishaps.append)
         page.on("request", check)
         if start and not storage:
@@ -480,7 +481,7 @@ def test_a_newcomers_own_prompt_runs_and_a_word_that_the_model_lacks_is_named(vi
     me.field("Size").fill("64x32")
     me.generate(5)
     expect(me.page.locator("#result-processed")).to_contain_text("64×32")
-    expect(me.page.locator(".problem, .note")).to_have_count(0)
+    expect(me.page.locator(".problem:visible, .note:visible")).to_have_count(0)
     me.field("Model").select_option("demo:video")
     expect(me.page.locator("#composer")).to_contain_text("trained at 32×32, with 8 frames.")
 

@@ -84,8 +84,8 @@ class Results {
       { id: "results", className: "stack" },
       part("div", "stale", "messages"),
       part("div", "warnings", "messages"),
-      part("div", "pictures", "sides"),
       part("div", "extras", "sides"),
+      part("div", "pictures", "sides"),
       make(
         "div",
         { role: "tablist" },
@@ -113,7 +113,7 @@ class Results {
     this.source.options[0].disabled = !result;
     this.source.value = result ? "shown" : "now";
     this.prepare();
-    const usual = words.find(each => each.length > 2) ?? words[0];
+    const usual = words.find(each => !/^(..?|and|the|with)$/.test(each)) ?? words[0];
     this.showMaps(words.includes(this.word) ? this.word : usual);
   }
 
