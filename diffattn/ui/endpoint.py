@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import gradio as gr
-from gradio_client import utils
+from gradio_client import utils  # type: ignore[import-untyped]
 
 from diffattn.errors import DiffAttnError, SettingError
 from diffattn.images.pictures import only_inline
