@@ -29,7 +29,7 @@ STACKS = {
     "grouped": lambda: [
         conformance.sparse("grouped", regroup_every=2, precision="int8"),
         diffattn.Delta(),
-        diffattn.DeLeak(["cow", "horse"]),
+        diffattn.DeLeak(["cow", "horse"], preset="compact"),
         diffattn.Maps(["cow"]),
     ],
 }

@@ -50,12 +50,12 @@ WORKFLOWS = {
         diffattn.DPL(TARGET, subjects=["cow", "horse"], iterations=1, null_text=1),
         {"image": SHEET},
     ),
-    "Inpaint": (diffattn.Inpaint(), HOLE),
-    "Insert": (diffattn.Insert(SHEET), HOLE),
+    "Inpaint": (diffattn.Inpaint(strength=0.1), HOLE),
+    "Insert": (diffattn.Insert(SHEET, any_model=True), HOLE),
     "Multiview": (diffattn.Multiview([SHEET, SHEET]), {}),
     "PromptToPrompt": (diffattn.PromptToPrompt(TARGET, words="cow"), {}),
     "SecondPass": (diffattn.SecondPass(scale=1.5), {}),
-    "Story": (diffattn.Story(["and apples", "and a cat"]), {}),
+    "Story": (diffattn.Story(["and apples", "and a cat"], any_model=True), {}),
 }
 
 
