@@ -141,7 +141,7 @@ def build(
 
 
 def _advised_dtype(spec: PipelineSpec, device: torch.device) -> torch.dtype:
-    if device.type == "cpu" or spec.name.startswith("demo:"):
+    if device.type == "cpu":
         return torch.float32
     config = spec.config_of(spec.denoisers[0]) if spec.denoisers else {}
     return devices.native_dtype(spec.family.gpu_dtype(config), device)
