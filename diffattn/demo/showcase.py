@@ -28,7 +28,7 @@ def stack(colour: str, subjects: list[str]) -> tuple[Processor, ...]:
     return (
         Reweight({colour: 1.5}),
         DeLeak(subjects),
-        HighResolution(),
+        HighResolution(method="interleave", until=1, entropy=True),  # it has no detail to add
         Piecewise(density=0.25, min_tokens=0),
     )
 

@@ -31,12 +31,13 @@ class Geometry:
         return (1, 1, self.flat) if self.flat else self._tokens(self.latent_size)
 
     def trained_grid(
-        self, size: tuple[int, int] | None = None, frames: int | None = None
+        self, size: tuple[int, int] | None = None, frames: int | None = None, closest: bool = False
     ) -> Grid | None:
         """Return the grid at the model's training size, or None if that is unknown.
 
         `size` (width, height) and `frames` override the training size. Where only the size is
-        known, the length is taken to be that of this generation.
+        known, the length is taken to be that of this generation. With `closest`, the size is turned
+        like this generation's, and is the closest one where the model was trained at a range.
         """
         known = self.family.trained_latent_size(self.config)
         if self.flat or self.probed or not (known or size):
@@ -48,6 +49,11 @@ class Geometry:
         in_time, in_space = self.vae_stride
         if size:
             height, width = max(1, size[1] // in_space), max(1, size[0] // in_space)
+        (_, high, wide), most = self.latent_size, self.family.largest_side
+        if closest and most and not size:
+            height, width = (high, wide) if high * wide <= most**2 else (most, most)
+        elif closest and (height - width) * (high - wide) < 0:
+            height, width = width, height
         if frames and self.family.is_video:
             length = (frames - 1) // in_time + 1
         return self._tokens((length, height, width))

@@ -1,8 +1,10 @@
 """Where a scheduler stands, and how much noise its latents hold."""
 
+import functools
 import math
 from typing import Any, NamedTuple
 
+import numpy as np
 from torch import Tensor
 
 from diffattn import compat
@@ -52,6 +54,15 @@ class Schedule:
             return Level(1 - share, share)
         return Level(1.0, float(sigma))
 
+    def progress(self, index: int) -> float:
+        """Return the share of the training timesteps that lies before this index's timestep.
+
+        For a scheduler without such a table, return the share of its own steps.
+        """
+        if (table := getattr(self.scheduler, "alphas_cumprod", None)) is None:
+            return index / len(self)
+        return 1 - self._timesteps[index] / (len(table) - 1)
+
     def input_scale(self, index: int) -> float:
         """Return what the pipeline multiplies the latents by, before the denoiser sees them."""
         scheduler = self.scheduler
@@ -91,6 +102,19 @@ class Schedule:
         later = sigmas[self.index + 1 : len(self)]
         later.copy_(factor * later / (1 + (factor - 1) * later))
         timesteps[self.index + 1 :] = later * self.scheduler.config.num_train_timesteps
+
+    def set_mu(self, mu: float, sigmas: Any = None) -> None:
+        """Recompute the later steps with the dynamic shift exp(mu), from `sigmas` or even ones."""
+        # Undoing the present shift would not do, since a large one rounds every level to 1.
+        own, steps, later = self.scheduler, len(self), slice(self.index + 1, None)
+        sigmas = np.linspace(1, 1 / steps, steps) if sigmas is None else sigmas
+        fresh = own.from_config(own.config)
+        fresh.set_timesteps(steps, mu=mu, **({"sigmas": sigmas} if self._is_flow else {}))
+        own.sigmas[later], own.timesteps[later] = fresh.sigmas[later], fresh.timesteps[later]
+
+    @functools.cached_property
+    def _timesteps(self) -> list[float]:
+        return self.scheduler.timesteps.tolist()  # once, since it makes a GPU's host wait
 
     @property
     def _is_flow(self) -> bool:

@@ -55,6 +55,8 @@ class Family:
     fps: ClassVar[int | None] = None  # of its videos; None for pictures
     is_audio: ClassVar[bool] = False
     halves_grid: ClassVar[bool] = False  # whether deeper layers work on coarser grids
+    # In latent cells, where it was trained at every size up to the area of this square.
+    largest_side: ClassVar[int | None] = None
     usual_stride: ClassVar[tuple[int, int]] = (4, 8)  # of its VAE, in time and in space
     float32_components: ClassVar[tuple[str, ...]] = ()
     guides_above: ClassVar[float] = 1  # the guidance scale that leaves out the negative branch
@@ -141,8 +143,15 @@ class Family:
     def rotary(self, config: Any) -> Rotary | None:
         return None
 
-    def resamplers(self, model: Denoiser) -> tuple[Any, Any] | None:
-        """Return the first downsampler and the last upsampler, or None if there are none."""
+    def inner_ends(self, model: Denoiser, after_skip: bool) -> tuple[Any, ...]:
+        """Return the two modules whose outputs enter and leave a UNet's coarser levels, or ().
+
+        With `after_skip`, the skip connection from the first downsampler stays outside them.
+        """
+        return ()
+
+    def held_mu(self, scheduler_config: Any, tokens: int, steps: int) -> float | None:
+        """Return the pipeline's `mu` at this many tokens, if DyPE is to hold it there, or None."""
         return None
 
     def time_shift(self, scheduler_config: Any, tokens: int) -> float:
@@ -304,10 +313,11 @@ class UNet(Family):
     def patch(self, config: Any) -> Grid:
         return (1, 1, 1)
 
-    def resamplers(self, model: Denoiser) -> tuple[Any, Any] | None:
-        down = getattr(model.down_blocks[0], "downsamplers", None)
-        up = down and getattr(model.up_blocks[-2], "upsamplers", None)
-        return (down[0], up[0]) if down and up else None
+    def inner_ends(self, model: Denoiser, after_skip: bool) -> tuple[Any, ...]:
+        if not getattr(down := model.down_blocks[0], "downsamplers", None):
+            return ()
+        layers = getattr(up := model.up_blocks[-2], "attentions", up.resnets)
+        return (down, layers[-2]) if after_skip else (down.downsamplers[0], layers[-1])
 
     def gpu_dtype(self, config: Any) -> torch.dtype:
         return torch.float16

@@ -2,6 +2,7 @@
 
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -32,8 +33,9 @@ class Flux(Packed, TwoCallGuidance):
         return (1, 2, 2)  # the pipeline packs the latents itself
 
     def latent_size(self, inputs: Arguments) -> Grid:
-        last_row, last_column = _places(inputs)[:, 1:3].amax(0).tolist()
-        return (1, 2 * (int(last_row) + 1), 2 * (int(last_column) + 1))
+        # They are counted along the first row and column, as bfloat16 rounds places above 256.
+        columns, rows = (_places(inputs)[:, 1:3] == 0).sum(0).tolist()
+        return (1, 2 * rows, 2 * columns)
 
     def extras(self, inputs: Arguments) -> Extras:
         return Extras(references=inputs["latents"].shape[1] - len(_places(inputs)))
@@ -48,6 +50,14 @@ class Flux(Packed, TwoCallGuidance):
 
     def rotary(self, config: Any) -> Rotary:
         return Rotary(config.axes_dims_rope, config.get("rope_theta", 10_000))
+
+    def held_mu(self, scheduler_config: Any, tokens: int, steps: int) -> float | None:
+        is_dynamic = scheduler_config.get("use_dynamic_shifting")
+        return self._mu(scheduler_config, tokens, steps) if is_dynamic else None
+
+    def _mu(self, config: Any, tokens: int, steps: int) -> float:
+        lengths = (config.base_image_seq_len, config.max_image_seq_len)
+        return float(np.interp(tokens, lengths, (config.base_shift, config.max_shift)))
 
     def latent_channels(self, config: Any) -> int:
         return super().latent_channels(config) // 4
@@ -79,6 +89,7 @@ class Flux2(Flux):
     text = ((_Flux2Stream(),),)
     encoded = ("encoder_hidden_states", "txt_ids")
     shared_inputs = ()
+    largest_side = 256  # 4 megapixels
 
     def tokens(self, inputs: Arguments, config: Any, request: Request | None) -> Tokens:
         found, cache = super().tokens(inputs, config, request), inputs.get("kv_cache")
@@ -97,6 +108,11 @@ class Flux2(Flux):
     def time_shift(self, scheduler_config: Any, tokens: int) -> float:
         return tokens**0.5  # its own rule was fitted up to 4 megapixels, so count it as right
 
+    def _mu(self, config: Any, tokens: int, steps: int) -> float:
+        from diffusers.pipelines.flux2.pipeline_flux2 import compute_empirical_mu
+
+        return compute_empirical_mu(tokens, steps)
+
     def normalised(self, vae: Any, grid: Tensor) -> Tensor:
         spread = (vae.bn.running_var + vae.config.batch_norm_eps).sqrt()  # of each cell of a token
         tokens = torch.pixel_unshuffle(grid[:, :, 0], 2)[:, :, None]
@@ -112,6 +128,7 @@ class Flux3(Flux):
     encoded = ("encoder_hidden_states",)
     shared_inputs = ("img_ids", "txt_ids", "image_cond_ids")
     normalised = Flux2.normalised
+    held_mu = Packed.held_mu
 
     def kind(self, name: str, model: Denoiser) -> Kind | None:
         if name.startswith("mode_blocks.image."):

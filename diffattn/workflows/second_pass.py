@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import numpy as np
 from PIL import Image
-from pydantic import Field
+from pydantic import Field, WrapSerializer
 
 from diffattn.core.attach import attach
 from diffattn.errors import ModelError, SettingError
@@ -25,6 +25,8 @@ from diffattn.workflows.sizes import read_and_crop, token_side
 # What a refiner takes from the call. Embeddings and the like belong to the first model.
 SHARED = ("prompt", "negative_prompt", "generator", "num_inference_steps", "guidance_scale")
 PER_PICTURE = ("prompt", "negative_prompt", "prompt_2", "negative_prompt_2")
+# TOML has no null, and HighResolution's are its defaults.
+_WithoutNulls = WrapSerializer(lambda x, dump: {k: v for k, v in dump(x).items() if v is not None})
 
 
 class SecondPass(Workflow):
@@ -46,6 +48,8 @@ class SecondPass(Workflow):
     """The share of the schedule that is run again. 0 leaves the enlargement as it is."""
     refiner: str | None = None
     """Another model for the second pass, such as stabilityai/stable-diffusion-xl-refiner-1.0."""
+    resolution: Annotated[HighResolution, _WithoutNulls] | None = None
+    """The settings of HighResolution in the second pass, as in {method: interleave, until: 1}."""
 
     def baseline(self) -> Workflow:
         return self.model_copy(update={"strength": 0.0})
@@ -72,8 +76,12 @@ class SecondPass(Workflow):
         if self.strength:
             _keep_time_shift(second, small[0].size)
             kept = {k: v for k, v in arguments.items() if refiner is None or k in SHARED}
-            has_own = any(isinstance(each, HighResolution) for each in processors)
-            with attach(second, *processors, *([] if has_own else [HighResolution()])) as run:
+            stack = [
+                x for x in processors if not (self.resolution and isinstance(x, HighResolution))
+            ]
+            if not any(isinstance(each, HighResolution) for each in stack):
+                stack.append(self.resolution or HighResolution())
+            with attach(second, *stack) as run:
                 pictures = second(**self._arguments(second, pictures, kept)).images
             report = Report(report.entries + run.report().entries, run.report().speed)
         return WorkflowOutput(pictures, report, extras={"original": small[0]})

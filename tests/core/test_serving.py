@@ -57,7 +57,7 @@ KINDS = {
     "stochastic": lambda: ([Reweight({"cow": 2})], {}),
     "side passes": lambda: ([NAG("brown")], {}),
     "gradients": lambda: ([JEDI(["cow", "horse"])], {}),
-    "positions": lambda: ([HighResolution()], {"height": 32, "width": 32}),
+    "positions": lambda: ([HighResolution(until=1)], {"height": 32, "width": 32}),
     "lora": lambda: ([RegionalPrompts({"a cat <lora:style:3>": LEFT})], {}),
     "missing word": lambda: ([Reweight({"zebra": 2})], {}),
     "failing": lambda: ([_Failing({"cow": 2})], {}),

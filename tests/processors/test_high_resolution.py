@@ -1,6 +1,5 @@
 """Each method of HighResolution, against the stock model changed by hand."""
 
-import copy
 import itertools
 import math
 
@@ -9,10 +8,11 @@ import torch
 import torch.nn.functional as F
 
 import diffattn
-from diffattn import JEDI, DiffAttnError, HighResolution, Maps, Piecewise
+from diffattn import JEDI, RASG, DiffAttnError, HighResolution, Maps, PAIntA, Piecewise
 from diffattn.extend import Processor
 from tests import tiny
 from tests.checks import distance, snapshot
+from tests.tiny import large
 from tests.trials import QUICK
 
 
@@ -59,13 +59,10 @@ def test_ntk_is_a_larger_base(name, side):
     assert distance(actual, expected) < distance(plain, expected) / 20
 
 
-def test_interpolation_divides_the_positions_and_is_for_tiny_models():
+def test_interpolation_divides_the_positions():
     pipe, size = tiny.CASES["flux"].pipe(), {"width": 32, "height": 32, "num_inference_steps": 4}
-    chosen = HighResolution(shift=False, entropy=False, trained_size=16)
-    actual, report = drawn("flux", pipe, chosen, **size)
-    assert "method=interpolate" in str(report)
-    large = {"width": 2048, "height": 48, "num_inference_steps": 1}
-    assert "method=dype" in str(drawn("flux", pipe, HighResolution(trained_size=256), **large)[1])
+    chosen = HighResolution(method="interpolate", shift=False, trained_size=16)
+    actual, _ = drawn("flux", pipe, chosen, **size)
 
     def divide(model, args, kwargs):
         return args, kwargs | {"img_ids": kwargs["img_ids"] / 2 ** float(kwargs["timestep"]) ** 2}
@@ -76,12 +73,12 @@ def test_interpolation_divides_the_positions_and_is_for_tiny_models():
     assert distance(actual, expected) < distance(plain, expected) / 20
 
 
-def test_dype_relaxes_with_the_noise_and_the_shift_is_twice_that_of_training():
+def test_dype_ntk_relaxes_with_the_noise_and_the_shift_asked_for_is_twice_that_of_training():
     pipe, size = tiny.CASES["flux"].pipe(), {"width": 32, "height": 32, "num_inference_steps": 4}
     stock = type(pipe.scheduler)
     pipe.scheduler = stock(use_dynamic_shifting=True, base_image_seq_len=1, max_image_seq_len=16)
     actual, report = drawn(
-        "flux", pipe, HighResolution(method="dype", entropy=False, trained_size=16), **size
+        "flux", pipe, HighResolution(method="dype-ntk", shift=True, trained_size=16), **size
     )
     assert "method=dype" in str(report)
 
@@ -100,7 +97,7 @@ def test_dype_relaxes_with_the_noise_and_the_shift_is_twice_that_of_training():
 def test_shrinking_resizes_the_inner_features_for_a_while(name, mode):
     pipe, size = tiny.CASES[name].pipe(), {"width": 48, "height": 32}
     before, maps = snapshot(pipe), Maps("cow")
-    method = HighResolution(trained_size=(24, 16), until=0.5, resize=mode, entropy=False)
+    method = HighResolution(method="shrink-skip", trained_size=(24, 16), until=0.5, resize=mode)
     actual, _ = drawn(name, pipe, method, maps, **size)
     assert snapshot(pipe) == before
     assert maps["cow"].shape == (1, 16, 24)
@@ -116,21 +113,22 @@ def test_shrinking_resizes_the_inner_features_for_a_while(name, mode):
 
 @pytest.mark.parametrize("name", ["sd3", "pixart"])
 def test_interleaved_pictures_are_the_small_ones(name):
-    pipe, method = tiny.CASES[name].pipe(), HighResolution(trained_size=(24, 16))
+    pipe = tiny.CASES[name].pipe()
+    method = HighResolution(method="interleave", until=1, trained_size=(24, 16))
     noise = torch.randn(1, 4, 16, 24, generator=torch.Generator().manual_seed(0))
 
     def small(i, j):
         return drawn(name, pipe, latents=noise[..., i::2, j::2], width=24, height=16)[0]
 
-    def large(latents):
+    def whole(latents):
         return drawn(name, pipe, method, latents=latents, width=48, height=32)[0]
 
-    alike = large(F.interpolate(noise[..., ::2, ::2], scale_factor=2))
+    alike = whole(F.interpolate(noise[..., ::2, ::2], scale_factor=2))
     assert distance(alike, F.interpolate(small(0, 0), scale_factor=2)) < 5e-5
     for path, weight in pipe.transformer.named_parameters():
         if "to_out" in path:
             weight.zero_()  # now no token hears of another
-    apart = large(noise)
+    apart = whole(noise)
     for i, j in itertools.product(range(2), repeat=2):
         assert distance(apart[..., i::2, j::2], small(i, j)) < 5e-5
 
@@ -138,7 +136,7 @@ def test_interleaved_pictures_are_the_small_ones(name):
 @pytest.mark.parametrize("name", ["sd", "sd3", "flux"])
 def test_it_stacks_with_sparsity_and_joins_side_passes(name):
     pipe, size = tiny.shared_pipe(name), {"width": 32, "height": 32}
-    method = HighResolution(trained_size=16)
+    method = HighResolution(prefer=("shrink", "dype", "interleave"), until=1, trained_size=16)
     (dense, _), (plain, _) = drawn(name, pipe, method, **size), drawn(name, pipe, **size)
     sparse = Piecewise(0.75, min_tokens=0, warmup_steps=0, warmup_layers=0, block_size=4)
     stacked, report = drawn(name, pipe, method, sparse, **size)
@@ -157,10 +155,11 @@ def test_it_stacks_with_sparsity_and_joins_side_passes(name):
     assert drawn(name, pipe, JEDI(["cow", "horse"]), method, **size)[0].isfinite().all()
 
 
-def test_a_model_of_real_size_is_shrunk_for_the_first_third_only():
-    pipe = copy.deepcopy(tiny.shared_pipe("sd"))
-    pipe.vae_scale_factor = 32
-    assert "until=0.35" in str(drawn("sd", pipe, HighResolution(), width=512, height=512)[1])
+@pytest.mark.parametrize("other", [Maps("cow"), RASG((0, 0, 0.5, 1)), PAIntA((0, 0, 0.5, 1))])
+def test_it_stacks_on_a_level_that_has_two_sizes_while_shrunk(other):
+    with diffattn.attach(pipe := large.sd(attends=(0, 1, 0)), HighResolution(), other) as run:
+        assert large.drawn(pipe, 256, 256, 3).isfinite().all()
+    assert 0 in run.report().entries[1].steps
 
 
 def test_at_the_training_size_it_says_so_and_changes_nothing():
@@ -173,10 +172,10 @@ def test_at_the_training_size_it_says_so_and_changes_nothing():
 @pytest.mark.parametrize(
     ("name", "settings", "message"),
     [
-        ("sd", {"method": "ntk"}, "Set `method` to shrink or none"),
+        ("sd", {"method": "ntk"}, "Set `method` to shrink or shrink-skip or none"),
         ("sd", {"shift": True}, "a flow's timesteps only"),
-        ("sd controlnet", {}, "a ControlNet or adapter"),
-        ("sd3", {}, "multiples of 8 pixels"),
+        ("sd controlnet", {"until": 1}, "a ControlNet or adapter"),
+        ("sd3", {"method": "interleave"}, "multiples of 8 pixels"),
         ("flux kontext", {"trained_size": 16}, "reference pictures"),
         ("ltx video", {}, "Give HighResolution trained_size"),
     ],

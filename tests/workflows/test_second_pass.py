@@ -37,6 +37,18 @@ def test_it_is_the_two_passes_written_by_hand(name, has_refiner):
     assert outcome.extras == {"original": small}
 
 
+def test_its_own_resolution_settings_act_in_the_second_pass_alone():
+    def made(workflow, *processors):
+        return workflow.run(
+            tiny.shared_pipe("sd"), *processors, generator=seeded(), **CALL, **SMALL
+        )
+
+    own = SecondPass(resolution=(chosen := HighResolution(until=1)))
+    assert made(own).pictures == made(SecondPass(), chosen).pictures != made(SecondPass()).pictures
+    assert made(own, HighResolution(method="none")).pictures == made(own).pictures
+    assert len(made(own).report.entries) == 1
+
+
 def test_several_outputs_each_start_from_their_own_picture():
     def made(*seeds):
         generators = [torch.Generator().manual_seed(seed) for seed in seeds]

@@ -27,6 +27,8 @@ class EntropyScale(SelectiveProcessor):
     """Length of the training videos. By default the model's own."""
     trained_tokens: PositiveInt | None = None
     """The picture's tokens in training, for audio and for models whose grid is unknown."""
+    closest_size: bool = True
+    """Take the closest training size where a model has a range of them, and not its usual one."""
     form: Form = "sqrt"
     """sqrt scales by √(ln N / ln T); ssmax by ln N / ln T."""
     branch: Branches = "both"
@@ -45,7 +47,7 @@ class EntropyScale(SelectiveProcessor):
     def _trained_tokens(self, geometry: Geometry) -> int:
         if self.trained_tokens:
             return math.ceil(self.trained_tokens / 4**geometry.level)
-        if grid := geometry.trained_grid(self.trained_size, self.trained_frames):
+        if grid := geometry.trained_grid(self.trained_size, self.trained_frames, self.closest_size):
             return math.prod(grid)
         remedy = "trained_size=(width, height), and for video trained_frames"
         raise SettingError(
