@@ -99,13 +99,17 @@ class Options:
         """Load the recipe's pipeline, after checking that its output could be saved as `out`."""
         from diffattn.jobs import preparing
         from diffattn.jobs.outputs import saving
+        from diffattn.workflows.sizes import size_hint
 
         announce_demo(recipe.model)
         job: Recipe | preparing.CheckedJob = recipe
         if out:
             job = preparing.check(recipe)
             saving.check_destination(out, job.interface.makes_video)
-        return preparing.load_for(job, self.device, self.offload, self.compile)
+        pipe = preparing.load_for(job, self.device, self.offload, self.compile)
+        if recipe.size and (hint := size_hint(pipe, recipe.size, recipe.processors)):
+            typer.echo(hint, err=True)
+        return pipe
 
 
 def with_options(command: Callable[..., None]) -> Callable[..., None]:

@@ -2,19 +2,22 @@
 
 import inspect
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from PIL import Image
 
 from diffattn.errors import ModelError, error_field
 from diffattn.extend import Workflow
-from diffattn.families import denoiser_in, family_in
+from diffattn.families import DENOISER_NAMES, denoiser_in, family_in
 from diffattn.images.pictures import cropped, is_distorted, read_mask, read_picture
 from diffattn.images.reading import size_text, warn_once
+from diffattn.processors.scaling.entropy_scale import EntropyScale
+from diffattn.processors.scaling.high_resolution import HighResolution
 from diffattn.protocols import Pipeline
 
 USUAL_AREA = 1024 * 1024  # for a model that does not tell its own
+LARGE_AREA = 2  # times that of training, from which on objects tend to repeat
 
 
 def working_size(
@@ -40,6 +43,22 @@ def trained_size(pipe: Pipeline) -> tuple[int, int] | None:
     _, height, width = family.trained_latent_size(denoiser_in(pipe).config) or (1, None, None)
     stride = family.vae_stride(pipe)[1]
     return (width * stride, height * stride) if height and width else None
+
+
+def size_hint(pipe: Pipeline, size: tuple[int, int], methods: Iterable[object]) -> str | None:
+    """Return advice if `size` is far above the training size, and none of `methods` sees to it."""
+    is_seen_to = any(isinstance(each, HighResolution | EntropyScale) for each in methods)
+    if is_seen_to or not any(getattr(pipe, name, None) for name in DENOISER_NAMES):
+        return None
+    family, own = family_in(pipe), trained_size(pipe)
+    if family.largest_side:
+        own = (side := family.largest_side * family.vae_stride(pipe)[1], side)
+    if family.limits or not own or math.prod(size) < LARGE_AREA * math.prod(own):
+        return None
+    return (
+        f"{size_text(size)} is well above this model's {size_text(own)}, so objects may repeat. "
+        "Try --use highresolution."
+    )
 
 
 def token_side(pipe: Pipeline) -> int:
