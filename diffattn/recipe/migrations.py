@@ -33,13 +33,21 @@ _OF_A_METHOD = {
     | {"density", "variant", "regroup_every"},
     "DeLeak": {"during", "branch", "subjects", "strength", "image_text", "image_image"}
     | {"mask_threshold", "link_threshold", "exclusive", "gather", "delay"},
+    "EntropyScale": {"during", "branch", "form"},
 }
+# What HighResolution did unasked, and what it did so on models of pictures under 256 pixels.
+_RESOLUTION: Document = {"prefer": ["shrink-skip", "dype-ntk", "interleave"], "resize": "nearest"}
+_RESOLUTION |= {"shift": "rotary", "entropy": True, "closest_size": False}
+_OF_SMALL = _RESOLUTION | {"prefer": ["shrink-skip", "interpolate", "interleave"], "until": 1}
+_RENAMED = {"shrink": "shrink-skip", "dype": "dype-ntk"}
 # The settings that came later, with the values that do what was done without them.
 _SWITCHES = ("advised", "chunks", "tidy_pictures")
 _ADDED: dict[str, Document] = {
     "Piecewise": {"refine": False, "adaptive": False},
     "DeLeak": {"preset": "paper"},
     "RegionalPrompts": {"truncate": True},
+    "EntropyScale": {"closest_size": False},
+    "HighResolution": _RESOLUTION,
 }
 # The defaults of version 1 that have changed since. A job's name left defaults out.
 _DEFAULTS: dict[str, Document] = {
@@ -49,6 +57,7 @@ _DEFAULTS: dict[str, Document] = {
     },
     **{name: {"min_tokens": 4096, "check_rows": 0} for name in ("SLA", "TokenPrune", "TopTheta")},
     "Piecewise": {"min_tokens": 4096, "check_rows": 0, "regroup_every": 4, "adaptive": False},
+    "HighResolution": {"resize": "nearest", "entropy": True},
 }
 _NOT_NAMED = {
     "version",
@@ -106,6 +115,7 @@ def recipe(settings: Document, is_of_a_run: bool = False) -> Document:
         if name in _OF_A_METHOD and each.keys() >= _OF_A_METHOD[name]:
             settings["processors"] = methods
             methods[index] = _ADDED[name] | each
+    settings |= _with_old_resolution(settings)
     is_stored = all(isinstance(each, dict) and "during" in each for each in methods)
     if is_of_a_run or (is_stored and settings.keys() >= _OF_A_RUN and settings["dtype"]):
         settings = copy.deepcopy(settings)
@@ -115,6 +125,28 @@ def recipe(settings: Document, is_of_a_run: bool = False) -> Document:
             # Pictures were stretched, and white was the largest value that their type could hold.
             settings = {"fit": "stretch", "levels": "fixed"} | settings
     return settings | {"version": VERSION}
+
+
+def _with_old_resolution(recipe: Document) -> Document:
+    """Return the changes that keep what a stored HighResolution, or a SecondPass's own, did."""
+    workflow = recipe["workflow"] if isinstance(recipe.get("workflow"), dict) else {}
+    listed = recipe["processors"] if isinstance(recipe.get("processors"), list) else []
+
+    def then(own: Document, model: Any) -> Document:
+        sides = [int(x) for x in re.findall(r"\d{1,9}", str(own.get("trained_size")))]
+        is_small = max(sides) < 256 if sides else str(model or "demo:").startswith("demo:")
+        stated = {key: value for key, value in own.items() if value is not None}
+        if (method := str(own.get("method"))) in _RENAMED:
+            stated["method"] = _RENAMED[method]
+        return own | (_OF_SMALL if is_small else _RESOLUTION) | stated
+
+    keys, model = {"during", "method", "resize", "entropy"}, recipe.get("model")
+    old = [x for x in listed if isinstance(x, dict) and x.get("name") == "HighResolution"]
+    if old := [each for each in old if each.keys() >= keys]:
+        return {"processors": [then(x, model) if x in old else x for x in listed]}
+    if workflow.get("name") == "SecondPass" and "scale" in workflow and "chunks" in recipe:
+        return {"workflow": {"resolution": then({}, workflow.get("refiner") or model)} | workflow}
+    return {}
 
 
 def _keep_meaning_of_prompts(recipe: Document, nag_read_markup: bool) -> None:
@@ -324,10 +356,19 @@ def _spellings(method: BaseModel) -> set[str]:
     named, defaults = method.model_dump(mode="json", exclude_defaults=True), _DEFAULTS.get(name, {})
     for key in defaults.keys() & method.model_fields_set:
         named[key] = every[key]
+    filled = []
+    if name in ("HighResolution", "SecondPass"):  # as `_with_old_resolution` may have left them
+        filled = [[*x.items(), ("resolution", x)] for x in (_RESOLUTION, _OF_SMALL)]
+        if "method" in named:
+            named["method"] = {b: a for a, b in _RENAMED.items()}.get(x := named["method"], x)
     return {
         name
         + to_json({k: named[k] for k in every if k in named and (k, named[k]) not in left}).decode()
-        for left in ([*defaults.items()], [*defaults.items(), *_ADDED.get(name, {}).items()])
+        for left in (
+            [*defaults.items()],
+            [*defaults.items(), *_ADDED.get(name, {}).items()],
+            *filled,
+        )
     }
 
 
@@ -352,7 +393,13 @@ def _has_settings(line: Document, wanted: Any) -> bool:
     methods = [*then["processors"], then.get("workflow") or {"name": None}]
     for method in wanted.methods:
         name = type(method).__name__
-        keys = {*_ADDED.get(name, ()), "scenes", "target", "negative"} & method.model_fields_set
+        keys = {
+            *_ADDED.get(name, ()),
+            "scenes",
+            "target",
+            "negative",
+            "until",
+        } & method.model_fields_set
         given = method.model_dump(mode="json", include=keys)
         if not any(x["name"] == name and x.items() >= given.items() for x in methods):
             return False
