@@ -110,7 +110,7 @@ class HighResolution(Processor):
 
     def edits(self, call: Call) -> Iterator[Edit]:
         state: _State = call.state
-        if state.method in STRETCHES:
+        if state.method and state.method in STRETCHES:
             if state.rotations is None or len(state.rotations) != call.attention.q.shape[2]:
                 state.rotations = extra_rotations(call, state.method, state.trained, state.sigma)
             yield rotate(state.rotations)
@@ -133,7 +133,7 @@ class HighResolution(Processor):
         if not needs[self.method]:
             raise ModelError(
                 f"HighResolution cannot use {self.method} on this model. Set `method` to "
-                f"{' or '.join(filter(needs.get, needs))}, or leave it out.",
+                f"{' or '.join(x for x in needs if needs[x])}, or leave it out.",
                 field="HighResolution.method",
             )
         return self.method
