@@ -138,7 +138,7 @@ def build(
 
 def dtypes_for(spec: PipelineSpec, device: torch.device, dtype: str | None = None) -> Dtypes:
     """Return the components' dtypes: the one named, or else the one that suits the device."""
-    if dtype or device.type == "cpu" or spec.name.startswith("demo:"):
+    if dtype or device.type == "cpu":
         default = getattr(torch, dtype or "float32")
     else:
         config = spec.config_of(spec.denoisers[0]) if spec.denoisers else {}
