@@ -7,6 +7,7 @@ imported late, since the kernels need only torch.
 import contextlib
 import copy
 import functools
+import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -173,6 +174,12 @@ def model_hooks(model: Denoiser) -> list[ModelHook]:
     ]
 
 
+def is_cached(model: Denoiser, hooks: Sequence[ModelHook] = ()) -> bool:
+    """Return whether a step cache is on: cache-dit's, TeaCache, or one among these `hooks`."""
+    is_marked = any(getattr(model, name, False) for name in ("_is_cached", "enable_teacache"))
+    return is_marked or any(hook.is_stateful for hook in hooks)
+
+
 def register_like(stock: type, wrapped: type) -> None:
     """Register a wrapped processor class like the stock one, for guiders that skip layers."""
     from diffusers.hooks._helpers import AttentionProcessorRegistry as registry
@@ -216,6 +223,25 @@ def single_file_kind(checkpoint: Mapping[str, Tensor]) -> tuple[str, str]:
     return kind, paths["pretrained_model_name_or_path"]
 
 
+def single_file_converter(cls: type) -> Any:
+    """Return the function that renames a single file's weights for this class, or None."""
+    from diffusers.loaders.single_file_model import SINGLE_FILE_LOADABLE_CLASSES as known
+
+    return known.get(cls.__name__, {}).get("checkpoint_mapping_fn")
+
+
+def clip_from_single_file(cls: type, checkpoint: Mapping[str, Tensor], **options: Any) -> Any:
+    """Build a CLIP text encoder from its weights in a file that holds a whole pipeline."""
+    from diffusers.loaders import single_file_utils
+
+    return single_file_utils.create_diffusers_clip_model_from_ldm(cls, checkpoint, **options)
+
+
+def ignored_weights(model: Any) -> list[re.Pattern[str]]:
+    """Return patterns for the weights that a model's published files have and it does not need."""
+    return [*map(re.compile, model._keys_to_ignore_on_load_unexpected or ())]
+
+
 def single_file_error() -> type[Exception]:
     from diffusers.loaders import single_file_utils
 
@@ -223,6 +249,8 @@ def single_file_error() -> type[Exception]:
 
 
 # diffusers: pipelines and schedulers
+
+ORIGIN = "_name_or_path"  # in a pipeline's configuration
 
 # UniPC and SA-Solver rebuild the sample from the one before, which would undo every change to it.
 CORRECTORS = ("multistep_uni_c_bh_update", "stochastic_adams_moulton_update")

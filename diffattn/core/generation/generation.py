@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from diffattn.compat import skips_scores, uncompiled
+from diffattn.compat import is_cached, skips_scores, uncompiled
 from diffattn.core.executor.checks import checked
 from diffattn.core.executor.execute import execute
 from diffattn.core.executor.inputs import from_token_order, to_token_order, with_key_mask
@@ -193,7 +193,7 @@ class Generation(Receiver):
             own = set(model.modules())
             ours = [each for each in self.stack.edited_layers() if each not in self._skipped]
             self._not_yet_run = [layer for layer in ours if layer.module in own]
-        if getattr(model, "is_cache_enabled", False):
+        if getattr(model, "is_cache_enabled", False) or is_cached(model):
             self.note("a cache is on, and what it skips is neither edited nor recorded")
         request = self.prompts.request if self.prompts else None
         config, rows = getattr(model, "config", {}), None

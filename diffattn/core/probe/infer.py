@@ -96,7 +96,7 @@ def _reason_not_to_probe(model: Denoiser, layers: Sequence[Layer], inputs: Argum
     latents = inputs["latents"]
     if not (len(latents) and isinstance(latents[0], Tensor) and latents[0].is_floating_point()):
         return "its first input is not a batch of latents"
-    if any(hook.is_stateful for hook in compat.model_hooks(model)):
+    if compat.is_cached(model, compat.model_hooks(model)):
         return "its cache would keep the probe's passes"
     if any(
         "cache" in name and x and not isinstance(x, bool | str)

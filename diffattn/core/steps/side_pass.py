@@ -49,10 +49,10 @@ class PipelineEvaluation(Evaluation):
         return any("group_offloading" in hook.name for hook in self._hooks)
 
     def run(self, inputs: Pass, edits: Editor | None = None, joined_by: Kinds = ()) -> Tensor:
-        if any(hook.is_stateful for hook in self._hooks):
+        if compat.is_cached(self._model, self._hooks):
             self._refuse(
                 "a block cache would answer them with what it kept of other passes",
-                "Call disable_cache() on the denoiser",
+                "Call disable_cache() on the denoiser, or that of the cache's own library",
             )
         if getattr(self.pipe, "do_perturbed_attention_guidance", False):
             self._refuse(
