@@ -2,6 +2,7 @@
 
 import contextlib
 import difflib
+import warnings
 from collections.abc import Iterable, Iterator
 
 _RAISED_IN = "This was raised in the method"
@@ -44,6 +45,13 @@ def error_field(field: str | None) -> Iterator[None]:
         if field and field[0].isupper() and not is_named:
             error.add_note(f"{_RAISED_IN} {field.partition('.')[0]}.")
         raise
+
+
+def refuse_if(is_strict: bool, error: DiffAttnError) -> None:
+    """Raise an error that a recipe's `strict` governs, or else give it as a warning."""
+    if is_strict:
+        raise type(error)(f"{error} To go on anyway, turn `strict` off.", error.field)
+    warnings.warn(str(error), stacklevel=3)
 
 
 def suggest(wanted: str, known: Iterable[str], most: int = 8) -> str:

@@ -246,6 +246,8 @@ class Recipe(Settings):
     """Read (word:1.5) as a weight. Otherwise it is text."""
     chunks: bool = option(True, label="Read in chunks")
     """Give CLIP a long prompt in chunks. Otherwise the prompt is cut off."""
+    strict: bool = option(True, Group.COMPONENTS, label="Refuse partial inputs")
+    """Refuse a LoRA, embedding, prompt or scheduler that works only in part. Otherwise warn."""
     processors: Annotated[tuple[_Processor, ...], OneOrMore] = option(
         (), Group.MAIN, flag="use", metavar=_NAMED
     )
