@@ -60,6 +60,7 @@ _NOT_NAMED = {
     "tuned",
     "fit",
     "levels",
+    "strict",
     *_SWITCHES,
 }
 _PICTURE = re.compile(
@@ -110,7 +111,7 @@ def recipe(settings: Document, is_of_a_run: bool = False) -> Document:
     if is_of_a_run or (is_stored and settings.keys() >= _OF_A_RUN and settings["dtype"]):
         settings = copy.deepcopy(settings)
         _keep_meaning_of_prompts(settings, nag_read_markup="chunks" in settings)
-        settings = dict.fromkeys(_SWITCHES, False) | settings
+        settings = dict.fromkeys((*_SWITCHES, "strict"), False) | settings
         if _has_picture({key: settings.get(key) for key in _WITH_PICTURES}):
             # Pictures were stretched, and white was the largest value that their type could hold.
             settings = {"fit": "stretch", "levels": "fixed"} | settings
@@ -305,6 +306,8 @@ def _names(wanted: Any, texts: str, repeats: int) -> Iterator[str]:
     `texts` is the old entry's negative prompt and prompt. The hash also counted repeats of a row,
     so counts up to a little over `repeats` are tried.
     """
+    args = {key: x for key, x in wanted.args.items() if key != "a1111_cfg"}  # from a `cfg` column
+    wanted = wanted.model_copy(update={"args": args})
     chosen = wanted.model_dump_json(exclude=_NOT_NAMED, exclude_defaults=True)
     methods = filter(None, (*wanted.processors, wanted.workflow))
     for stack in itertools.product(*map(_spellings, methods)):
