@@ -29,7 +29,7 @@ from diffattn.loading.pipeline_interface import PipelineInterface, interface_of
 from diffattn.loading.sources import DEMOS
 from diffattn.prompts import chunking
 from diffattn.protocols import Pipeline
-from diffattn.recipe import input_files, stored
+from diffattn.recipe import a1111, input_files, stored
 from diffattn.recipe.emphasis import stack_of, texts_of, without_markup
 from diffattn.recipe.model import Recipe
 
@@ -80,7 +80,8 @@ def runs_alone(interface: PipelineInterface, recipe: Recipe) -> bool:
     That is so if batching it with other recipes could change its output.
     """
     # Pipelines differ in how they pair pictures with prompts and generators.
-    if recipe.image or recipe.workflow or recipe.control or recipe.reference or recipe.args:
+    has_args = recipe.args.keys() - {a1111.CFG}
+    if recipe.image or recipe.workflow or recipe.control or recipe.reference or has_args:
         return True
     if recipe.cache or recipe.guider:  # these may decide for all rows at once
         return True

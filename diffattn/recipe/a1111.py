@@ -15,6 +15,7 @@ from diffattn.recipe.model import Recipe
 EMPHASIS = "emphasis:grammar=a1111,weighting=a1111"
 # Among a recipe's `args`. What it is in diffusers depends on the model, which is known only later.
 CLIP_SKIP = "a1111_clip_skip"
+CFG = "a1111_cfg"  # likewise; it says that the recipe's guidance is a CFG scale of that tool
 SETTINGS_LINE = re.compile(r"^ *Steps: \d+, (?=[A-Z][\w ]{0,40}: ).*", re.MULTILINE)
 _NEGATIVE = re.compile(r"^ *Negative prompt:", re.MULTILINE)
 # A value with commas is in quotes or, from some sites, in brackets.
@@ -96,8 +97,10 @@ def parse_parameters(text: str) -> Imported:
             del pairs[key]
     if settings.get("true_cfg", settings.get("guidance", 2)) <= 1 and settings.pop("negative", ""):
         left_out.append("the negative prompt, which has no effect at that CFG scale")
+    args: dict[str, Any] = {CFG: True} if names["CFG scale"] in settings else {}
     if re.fullmatch(r"[2-9]|1[0-2]", pairs.get("Clip skip", "")):
-        settings["args"] = {CLIP_SKIP: int(pairs.pop("Clip skip"))}
+        args[CLIP_SKIP] = int(pairs.pop("Clip skip"))
+    settings |= {"args": args} if args else {}
     settings |= _sampler(pairs)
     unused = (f"{key}: {value}" for key, value in pairs.items())
     left_out += [each for each in unused if not _WITHOUT_EFFECT.fullmatch(each)]

@@ -166,6 +166,8 @@ def read_cells(cells: Mapping[Any, Any]) -> tuple[Choices, dict[str, Any]]:
         else:
             listed = isinstance(value, list) and setting in NUMBERS
             choices[setting] = _each(setting, value) if listed else _values(setting, value)
+            if _plain(str(name)) in ("cfg", "cfgscale"):
+                choices[f"args.{a1111.CFG}"] = [True]
     for name, schedule in schedules.items():
         if str(schedule).lower() in _SPACINGS and "scheduler" in choices:
             choices["scheduler"] = [f"{choices['scheduler'][0]} {schedule}"]
