@@ -14,7 +14,15 @@ from diffattn.families import denoisers_of, family_in, family_of
 from diffattn.images import reading
 from diffattn.jobs import arguments
 from diffattn.jobs.pictures import pictures_of
-from diffattn.loading import adapters, components, devices, guiders, overrides, pipelines
+from diffattn.loading import (
+    adapters,
+    components,
+    devices,
+    guiders,
+    overrides,
+    pipelines,
+    schedulers,
+)
 from diffattn.loading.modular import ModularSpec
 from diffattn.loading.pipeline_interface import PipelineInterface, interface_of
 from diffattn.loading.pipeline_spec import PipelineSpec
@@ -71,10 +79,8 @@ def check(recipe: Recipe) -> CheckedJob:
     for key, name in recipe.workflow.models().items() if recipe.workflow else ():
         _check_workflow_model(name, f"{type(recipe.workflow).__name__}.{key}")
     if recipe.scheduler:
-        with error_field("scheduler"), load_errors(recipe.model):
-            own = getattr(interface.pipe, "scheduler", None)  # some blocks make their own
-            own = spec.from_config("scheduler") if "scheduler" in spec.own else own
-            overrides.scheduler_for(recipe.scheduler, own)
+        own = schedulers.own_scheduler(spec, interface)
+        schedulers.scheduler_for(recipe, own, interface.code_for(recipe))
     quantised = _check_quantisation(recipe.quantize, spec) if recipe.quantize else {}
     switched = (recipe.cache, recipe.attention, recipe.guider)
     if stack or any(switched) or recipe.negative or recipe.strength:
@@ -163,12 +169,12 @@ def adapted(pipe: Pipeline, recipe: Recipe) -> Iterator[Any]:
         )
     present = [name for name, each in pipe.components.items() if each is not None]
     interface = interface_of(pipe).for_recipe(recipe, family_in(pipe), pipe.config, present)
-    adapters.check_loras(recipe.loras, interface.cls, [*denoisers_of(pipe)])
+    adapters.check_loras(recipe, interface.cls, [*denoisers_of(pipe)])
     _check_denoisers(recipe, denoisers_of(pipe), interface, pipe.config, guiders.of(pipe))
     if not isinstance(own := pipe, interface.cls):
         pipe = from_pipe(own, interface.cls)
         pipe.progress_bar = own.progress_bar
-    with adapters.temporary_loras(pipe, recipe.loras):
+    with adapters.temporary_loras(pipe, recipe):
         yield pipe
 
 
