@@ -1,7 +1,7 @@
 # Bring two pictures: edges.png, white lines on black, and style.png.
 model: stabilityai/stable-diffusion-xl-base-1.0
 parts: {controlnet: diffusers/controlnet-canny-sdxl-1.0}
-control: edges.png:0.6
+control: edges.png:0.5
 ip_adapter: h94/IP-Adapter/sdxl_models/ip-adapter_sdxl.safetensors
 reference: style.png:0.4
 prompt: a spotted cow and a brown horse

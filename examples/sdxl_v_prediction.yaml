@@ -2,8 +2,8 @@
 model: Laxhar/noobai-XL-Vpred-1.0/NoobAI-XL-Vpred-v1.0.safetensors
 parts: {vae: madebyollin/sdxl-vae-fp16-fix}
 loras: [nerijs/pixel-art-xl/pixel-art-xl.safetensors:0.8]
-scheduler: DPM++ 2M Karras
-args: {guidance_rescale: 0.7}
+scheduler: Euler  # its makers advise against other samplers, and against Karras spacing
+args: {guidance_rescale: 0.2}
 prompt: a spotted cow beside green apples
 negative: blurry
 steps: 28

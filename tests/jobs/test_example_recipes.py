@@ -1,5 +1,6 @@
 """Each recipe in examples/, on a replica, against the same job written with diffusers."""
 
+import functools
 from pathlib import Path
 
 import diffusers as d
@@ -36,16 +37,15 @@ def load_lora(pipe, file, name, **options):
 def sdxl_v_prediction():
     vae = d.AutoencoderKL.from_pretrained(r.VAE)
     pipe = d.StableDiffusionXLPipeline.from_single_file(r.V_PREDICTION, config=r.SDXL, vae=vae)
-    pipe.scheduler = d.DPMSolverMultistepScheduler.from_config(
+    pipe.scheduler = d.EulerDiscreteScheduler.from_config(
         pipe.scheduler.config,
-        use_karras_sigmas=True,
         prediction_type="v_prediction",
         rescale_betas_zero_snr=True,
         timestep_spacing="trailing",
     )
     load_lora(pipe, r.LORA, "pixels")
     pipe.set_adapters("pixels", 0.8)
-    guidance = {"negative_prompt": "blurry", "guidance_scale": 4.5, "guidance_rescale": 0.7}
+    guidance = {"negative_prompt": "blurry", "guidance_scale": 4.5, "guidance_rescale": 0.2}
     return pipe("a spotted cow beside green apples", **guidance, **small()).images
 
 
@@ -56,7 +56,7 @@ def sdxl_controlnet():
     pipe.set_ip_adapter_scale(0.4)
     pictures = {"image": Image.open("edges.png"), "ip_adapter_image": Image.open("style.png")}
     with attach(pipe, Regions({"spotted cow": (0, 0, 0.5, 1), "brown horse": (0.5, 0, 1, 1)})):
-        return pipe(PROMPT, controlnet_conditioning_scale=0.6, **pictures, **small()).images
+        return pipe(PROMPT, controlnet_conditioning_scale=0.5, **pictures, **small()).images
 
 
 def flux_gguf():
@@ -96,7 +96,9 @@ def clip():
 
 def wan_four_steps():
     pipe = d.WanPipeline.from_pretrained(r.WAN_A14B)
-    pipe.scheduler = d.FlowMatchEulerDiscreteScheduler(shift=5)
+    scheduler = pipe.scheduler = d.FlowMatchEulerDiscreteScheduler()
+    makers = functools.partial(scheduler.set_timesteps, sigmas=[1, 0.9375, 0.83333, 0.625])
+    scheduler.set_timesteps = makers
     load_lora(pipe, r.HIGH_NOISE, "high")
     load_lora(pipe, r.LOW_NOISE, "low", load_into_transformer_2=True)
     steps = {"num_inference_steps": 4, "guidance_scale": 1, "guidance_scale_2": 1}
