@@ -3,21 +3,23 @@
 import json
 import re
 import secrets
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
-from diffattn.errors import SettingError, error_field, suggest
+from diffattn.errors import PromptError, SettingError, error_field, refuse_if, suggest
 from diffattn.families import DENOISER_NAMES, denoiser_in, family_of, published
 from diffattn.families.base import Family
 from diffattn.images.pictures import read_picture
 from diffattn.loading import guiders
 from diffattn.loading.pipeline_interface import NEEDS_CONTROLNET, REQUIRED, PipelineInterface
 from diffattn.processors.analysis.observer import Observer
-from diffattn.recipe.a1111 import CLIP_SKIP
+from diffattn.prompts import chunking
+from diffattn.recipe.a1111 import CFG, CLIP_SKIP
 from diffattn.recipe.diffusers_features import dtype_name
-from diffattn.recipe.emphasis import stack_of
+from diffattn.recipe.emphasis import prompts_of, stack_of, texts_of, without_markup
 from diffattn.recipe.model import Recipe
 
 USUAL_FPS = 16
@@ -43,6 +45,8 @@ _RECIPE_KEYS = {name: key for key, name in _ARGUMENTS.items()} | {
 _NOT_DATA = re.compile(
     r"kwargs|output_type|return_dict|callback.*|.*latents|.*_embeds.*|num_.*_per_prompt"
 )
+# The end of a source that says nothing of which weights it holds.
+_UNNAMED = re.compile(r"([/\\](unet|transformer|pytorch_lora_weights)?|\.safetensors|\.gguf)*$")
 # These default to no picture and then fail, where FLUX.2 and Kontext do without one.
 _NEEDS_PICTURE = re.compile("Img2Img|ImageTo|Image2VideoModular|Inpaint|Fill|Edit")
 
@@ -54,10 +58,11 @@ def with_advice(
 
     Nothing is filled in if `recipe.advised` is off.
     """
+    recipe = _with_own_guidance(interface, recipe, denoiser)
     replaced = (source for name, source in recipe.parts.items() if name in DENOISER_NAMES)
-    sources = (*(each.name for each in recipe.loras), *replaced, recipe.model, recipe.base or "")
-    names = [re.split(r"[/\\]", each.rstrip("/\\"))[-1] for each in sources]
-    checkpoint = published.Checkpoint(type(denoiser).__name__, denoiser.config, config, names)
+    sources = next(replaced, recipe.model), *(each.name for each in recipe.loras if each.scale)
+    name, *loras = (re.split(r"[/\\]", _UNNAMED.sub("", each, count=1))[-1] for each in sources)
+    checkpoint = published.Checkpoint(type(denoiser).__name__, denoiser.config, config, name, loras)
     advice = published.advice(checkpoint) if recipe.advised else {}
     ignored = set(interface.ignored_advice)
     if (recipe.image or (recipe.workflow and recipe.workflow.needs)) and not interface.makes_video:
@@ -65,7 +70,49 @@ def with_advice(
     if recipe.true_cfg == 1:
         ignored.add("negative")
     unset = {k: x for k, x in advice.items() if getattr(recipe, k) is None and k not in ignored}
+    hints = filter(published.MAYBE_DISTILLED.search, (name, *loras, recipe.base or ""))
+    if "steps" in advice and unset.keys() & {"steps", "guidance"}:
+        assumed = ", ".join(f"{key} {value}" for key, value in unset.items())
+        warnings.warn(f"The model is taken to be distilled, so it gets {assumed}.", stacklevel=2)
+    elif recipe.advised and recipe.steps is None and (hint := next(hints, None)):
+        warnings.warn(
+            f"The model is not known to be distilled, despite the name {hint}, so it gets the "
+            "pipeline's defaults. If it is distilled, give its `steps` and `guidance`.",
+            stacklevel=2,
+        )
     return recipe.changed(**unset, args=advice.get("args", {}) | recipe.args, advised=False)
+
+
+def _with_own_guidance(interface: PipelineInterface, recipe: Recipe, denoiser: Any) -> Recipe:
+    """Return the recipe with another tool's CFG scale turned into this pipeline's settings.
+
+    That scale is w in negative + w · (positive − negative). It is in `guidance`, or in `true_cfg`
+    if `guidance` holds the input of a guidance-distilled model.
+    """
+    args, scale, distilled = dict(recipe.args), recipe.true_cfg, recipe.guidance
+    if scale is None:
+        scale, distilled = distilled, None
+    if not args.pop(CFG, False) or scale is None:
+        return recipe.changed(args=args) if CFG in recipe.args else recipe
+    takes_input = any(map(denoiser.config.get, ("guidance_embeds", "time_cond_proj_dim")))
+    if takes_input and distilled is None and scale > 1 and not recipe.negative:
+        scale, distilled = (
+            1,
+            scale,
+        )  # a tool that states one number for such a model means its input
+    changes: dict[str, Any] = {"guidance": distilled if takes_input else None, "true_cfg": None}
+    if "true_cfg_scale" in interface.parameters:  # which guides only with a negative prompt
+        changes |= {
+            "true_cfg": max(scale, 1),
+            "negative": recipe.negative or (" " if scale > 1 else None),
+        }
+    elif takes_input and not interface.guider_names:
+        changes["true_cfg"] = scale if scale > 1 else None  # which is refused
+    else:
+        from_zero = type(denoiser).__name__ in published.GUIDED_FROM_ZERO
+        guider = guiders.of(interface.pipe).get("guider")
+        changes["guidance"] = max(0, scale - getattr(guider, "use_original_formulation", from_zero))
+    return recipe.changed(**changes, args=args)
 
 
 def with_defaults(interface: PipelineInterface, recipe: Recipe) -> Recipe:
@@ -91,7 +138,40 @@ def with_defaults(interface: PipelineInterface, recipe: Recipe) -> Recipe:
     stack = [x.for_recording() if isinstance(x, Observer) else x for x in stack_of(recipe)]
     recipe = recipe.changed(**unset, processors=stack)
     check_effects(interface, recipe, family)
+    if not (recipe.strict or chunking.has_clip(pipe)) and any(
+        map(chunking.BREAK.search, texts_of(recipe))
+    ):
+        warnings.warn("This model has no CLIP, so it reads BREAK as a word.", stacklevel=2)
+        recipe = recipe.changed(chunks=False)
+    limit = recipe.args.get("max_sequence_length", stated.get("max_sequence_length"))
+    if (
+        limit
+        and isinstance(limit, int)
+        and recipe.chunks
+        and not chunking.clip_streams(pipe, family)
+    ):
+        _check_lengths(pipe, recipe, family, limit)
     return recipe
+
+
+def _check_lengths(pipe: Any, recipe: Recipe, family: Family, limit: int) -> None:
+    """Refuse a prompt whose end no text encoder would read, as they stop at `limit` tokens."""
+    streams = [x for segment in family.text for x in segment if getattr(pipe, x.tokenizer, None)]
+    for key, texts in (("prompt", prompts_of(recipe)), ("negative", [recipe.negative or ""])):
+        for text in texts:
+            counts = []
+            for stream in streams:
+                own = recipe.args.get(_ARGUMENTS.get(key, key).replace("prompt", stream.argument))
+                tokenizer = getattr(pipe, stream.tokenizer)
+                tokenizer = getattr(tokenizer, "tokenizer", tokenizer)  # a processor holds one
+                read = without_markup(recipe, own if own and isinstance(own, str) else text)
+                counts.append(len(tokenizer(read, verbose=False).input_ids))
+            if (count := min(counts, default=0)) > limit:
+                cause = f"The prompt has {count} tokens, and the text encoder reads only {limit}."
+                remedy = (
+                    "Shorten it or, if the model allows, raise the argument max_sequence_length."
+                )
+                refuse_if(recipe.strict, PromptError(f"{cause} {remedy}", key))
 
 
 def _compute_dtype(model: Any) -> str:
@@ -134,6 +214,8 @@ def arguments_of(
         )
     arguments = {name: getattr(recipe, key) for key, name in _ARGUMENTS.items()}
     arguments["strength"] = recipe.strength
+    if CFG in recipe.args:  # what these become is known only with the denoiser
+        arguments["guidance_scale"] = arguments["true_cfg_scale"] = None
     if interface.rate_argument:
         arguments[interface.rate_argument] = recipe.fps
     if interface.guider_names:
@@ -164,7 +246,7 @@ def arguments_of(
     for name in arguments.keys() - parameters.keys():
         key = _RECIPE_KEYS.get(name, name)
         raise SettingError(f"{interface.name} takes no {key}. Leave that out.", field=key)
-    scales = [guiders.SCALES.get(name) for name in interface.guider_names]
+    scales = [CFG, *(guiders.SCALES.get(name) for name in interface.guider_names)]
     args = _with_clip_skip(interface, recipe.args)
     extra = {k: _extra_argument(interface, k, x) for k, x in args.items() if k not in scales}
     interface.check_arguments(recipe, [*arguments, *extra])

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import diffusers
 import torch
 import transformers
-from safetensors.torch import load_file
 
+from diffattn import compat
 from diffattn.errors import SettingError
-from diffattn.families.published import PREFIX
-from diffattn.loading.sources import Source
+from diffattn.loading import weights
+from diffattn.loading.sources import Source, read_header
 
 # diffusers logs these for every new guider, and for every block that an error passes through.
 _NOISY_MESSAGES = ("Guiders are currently an experimental", "Error in block")
@@ -24,7 +24,7 @@ class Component(NamedTuple):
 
     cls: Any
     source: Source
-    config_source: Source | None = None  # for a single file; with None, diffusers infers it
+    config_source: Source | None = None  # for a single file
     revision: str | None = None  # only a modular index states a revision or a variant
     variant: str | None = None
 
@@ -95,7 +95,7 @@ def load(component: Component, dtype: torch.dtype, quantisation: str | None = No
     if source.file is None:
         where["variant"] = component.variant or source.variant()
         options |= {"trust_remote_code": False} if library is transformers else {}
-        model = cls.from_pretrained(source.repo, use_safetensors=True, **where, **options)
+        model = _pretrained(cls, source.repo, use_safetensors=True, **where, **options)
     else:
         from_file = _diffusers_file if library is diffusers else _transformers_file
         model = from_file(cls, source, component.config_source, options)
@@ -106,29 +106,47 @@ def load(component: Component, dtype: torch.dtype, quantisation: str | None = No
     return model
 
 
-def _diffusers_file(cls: Any, source: Any, config: Any, options: dict[str, Any]) -> Any:
-    weights: Any = str(source.file)
-    if source.is_gguf:
-        options["quantization_config"] = diffusers.GGUFQuantizationConfig(options["dtype"])
-    elif "Transformer" in cls.__name__:  # not all of their converters remove the prefix
-        weights = {key.removeprefix(PREFIX): x for key, x in load_file(weights).items()}
-    if config:
-        options |= {"config": config.repo, "subfolder": config.subfolder or None}
+def _pretrained(cls: Any, folder: Any, **options: Any) -> Any:
+    """Call `from_pretrained`, and raise where it would only log that the weights do not fit."""
     try:
-        return cls.from_single_file(weights, **options)
+        model, found = cls.from_pretrained(folder, output_loading_info=True, **options)
+    except NotImplementedError as error:  # torch's, for moving weights that were not loaded
+        raise ValueError(f"it lacks some weights of {cls.__name__}") from error
+    weights.require_fit(model, found["missing_keys"], found["unexpected_keys"])
+    return model
+
+
+def _diffusers_file(cls: Any, source: Any, config: Any, options: dict[str, Any]) -> Any:
+    if not compat.single_file_converter(cls):
+        raise ValueError(f"diffusers reads no single file of a {cls.__name__}. Give its folder")
+    subfolder = config.subfolder or None
+    with torch.device("meta"):
+        empty = cls.from_config(cls.load_config(config.repo, subfolder=subfolder))
+    if source.is_gguf:
+        header = read_header(source.file)
+        given: Any = str(source.file)
+        weights.for_diffusers(empty, {key: header[key] for key in weights.own_keys(header, cls)})
+        options["quantization_config"] = diffusers.GGUFQuantizationConfig(options["dtype"])
+    else:
+        given = weights.for_diffusers(empty, weights.read(source.file, cls, options["dtype"]))
+    try:
+        return cls.from_single_file(given, config=config.repo, subfolder=subfolder, **options)
     except (NotImplementedError, KeyError) as error:  # the first is torch's for weights not loaded
         raise ValueError(f"it lacks some weights of {cls.__name__}") from error
 
 
 def _transformers_file(cls: Any, source: Any, config: Any, options: dict[str, Any]) -> Any:
+    file, dtype = source.file, options["dtype"]
+    tensors = {} if source.is_gguf else weights.read(file, cls, dtype)
+    if "CLIPText" in cls.__name__ and weights.prefixed(tensors, cls):  # perhaps as OpenCLIP's
+        where = {"config": config.repo, "subfolder": config.subfolder}
+        clip = compat.clip_from_single_file(cls, tensors, torch_dtype=dtype, **where)
+        tensors = {key: x for key, x in clip.state_dict().items() if not x.is_meta}
     options["config"] = cls.config_class.from_pretrained(config.repo, subfolder=config.subfolder)
-    file = source.file
-    options |= {"gguf_file": file.name} if source.is_gguf else {"state_dict": load_file(file)}
-    folder = file.parent if source.is_gguf else None
-    model, found = cls.from_pretrained(folder, output_loading_info=True, **options)
-    if found["missing_keys"]:
-        raise ValueError(f"it lacks some weights of {cls.__name__}")
-    return model
+    if source.is_gguf:
+        return _pretrained(cls, file.parent, gguf_file=file.name, **options)
+    named = {name: tensors[key] for key, name in weights.own_keys(tensors, cls).items()}
+    return _pretrained(cls, None, state_dict=named, **options)
 
 
 def keep_odd_layers_unpacked(model: torch.nn.Module) -> None:

@@ -84,9 +84,6 @@ class ModularSpec(PipelineSpec):
         pipe.update_components(**self._load_separately(used, dtypes, quantised))
         return pipe
 
-    def use_whole_file(self, file: Path) -> None:
-        raise ValueError("a modular base takes a file that holds a denoiser alone")
-
     def check_optional(self, name: str) -> None:
         self.check_replaceable(name)
 

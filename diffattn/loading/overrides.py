@@ -4,91 +4,16 @@ import contextlib
 import copy
 import inspect
 from collections.abc import Iterator, Mapping
-from typing import Any, cast
-
-import diffusers
-import torch
+from typing import Any
 
 from diffattn import compat
 from diffattn.errors import ModelError, SettingError, error_field
 from diffattn.families import denoisers_of
-from diffattn.loading import guiders
-from diffattn.protocols import Denoiser, Pipeline, Scheduler
+from diffattn.loading import guiders, schedulers
+from diffattn.loading.pipeline_interface import interface_of
+from diffattn.protocols import Denoiser, Pipeline
 from diffattn.recipe import diffusers_features
 from diffattn.recipe.model import Recipe
-
-_FLOW_VERSIONS = {
-    diffusers.EulerDiscreteScheduler: diffusers.FlowMatchEulerDiscreteScheduler,
-    diffusers.HeunDiscreteScheduler: diffusers.FlowMatchHeunDiscreteScheduler,
-    diffusers.LCMScheduler: diffusers.FlowMatchLCMScheduler,
-}
-
-
-def _require_prediction(scheduler: Any, kind: str) -> None:
-    """Raise unless the scheduler takes this `prediction_type`, which only a trial step shows."""
-    takes_it = scheduler.config.get("prediction_type", "epsilon") == kind
-    if takes_it and kind != "epsilon":
-        trial, x = scheduler.from_config(scheduler.config), torch.ones(1, 1, 2, 2)
-        trial.set_timesteps(2)
-        try:
-            with torch.random.fork_rng(devices=[]):
-                if hasattr(trial, "scale_model_input"):
-                    trial.scale_model_input(x, trial.timesteps[0])
-                trial.step(x, trial.timesteps[0], x)
-        except (TypeError, ValueError, NotImplementedError) as error:
-            takes_it = "prediction_type" not in str(error)
-    if not takes_it:
-        raise SettingError(
-            f"{type(scheduler).__name__} does not fit this model, whose prediction is {kind!r}. "
-            'Choose Euler, DDIM or "DPM++ 2M".'
-        )
-
-
-@error_field("scheduler")
-def scheduler_for(text: str, own: Scheduler | None) -> Any:
-    """Build the scheduler that `text` names, starting from the configuration of the model's own."""
-    if own is None:
-        raise ModelError("This pipeline has no scheduler to replace. Leave it out.")
-    cls, settings = diffusers_features.scheduler(text)
-    cls, config = cls or cast(Any, type(own)), compat.stated_settings(own.config)
-    if is_flow := _is_flow(type(own), config):
-        cls = _FLOW_VERSIONS.get(cls, cls)
-    known = inspect.signature(cls.__init__).parameters
-    if "shift" in settings and "flow_shift" in known:
-        settings["flow_shift"] = settings.pop("shift")
-    diffusers_features.check_settings(cls, settings)
-    if is_flow and "use_flow_sigmas" in known and not config.get("use_flow_sigmas"):
-        shift = config.get("shift", 1.0)
-        config |= {
-            "use_flow_sigmas": True,
-            "prediction_type": "flow_prediction",
-            "flow_shift": shift,
-        }
-    elif is_flow and "shift" in known and "shift" not in config:
-        config["shift"] = config.get("flow_shift", 1.0)
-    if is_flow != _is_flow(cls, {key: x for key, x in config.items() if key in known}):
-        raise SettingError(
-            f"{cls.__name__} does not fit this model, which predicts {'a' if is_flow else 'no'} "
-            f'flow. Choose Euler, UniPC or "DPM++ 2M".'
-        )
-    try:
-        new = cls(**{k: x for k, x in config.items() if k in known} | settings)
-        if not new.config.get("use_dynamic_shifting"):
-            new.from_config(new.config).set_timesteps(2)  # some values are read only here
-    except (TypeError, ValueError, NotImplementedError, ImportError) as error:
-        raise SettingError(f"Cannot make the scheduler {text!r}: {error}") from None
-    if not is_flow:
-        _require_prediction(new, (config | settings).get("prediction_type", "epsilon"))
-    if settings.keys() & {"shift", "flow_shift"} and new.config.get("use_dynamic_shifting"):
-        raise SettingError(
-            "This model shifts its timesteps by the picture's size, so `shift` would do nothing. "
-            "Add use_dynamic_shifting=false."
-        )
-    return new
-
-
-def _is_flow(cls: type, config: Mapping[str, Any]) -> bool:
-    return hasattr(cls, "scale_noise") or bool(config.get("use_flow_sigmas"))
 
 
 @contextlib.contextmanager
@@ -97,7 +22,8 @@ def switched(pipe: Pipeline, recipe: Recipe) -> Iterator[None]:
     with contextlib.ExitStack() as undo:
         undo.enter_context(guiders.switched(pipe, recipe))
         if recipe.scheduler:
-            scheduler = scheduler_for(recipe.scheduler, getattr(pipe, "scheduler", None))
+            own, code = getattr(pipe, "scheduler", None), interface_of(pipe).code_for(recipe)
+            scheduler = schedulers.scheduler_for(recipe, own, code)
             undo.callback(setattr, pipe, "scheduler", pipe.scheduler)
             pipe.scheduler = scheduler
         if recipe.attention:

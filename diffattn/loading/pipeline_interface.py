@@ -1,7 +1,9 @@
 """One interface to classic and modular pipelines: their arguments, their call and offloading."""
 
+import contextlib
 import inspect
-from collections.abc import Collection, Mapping
+import re
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import diffusers
@@ -29,6 +31,15 @@ def interface_of(pipe: Any) -> "PipelineInterface":
     `pipe` may also be a classic pipeline's class.
     """
     return (ModularInterface if compat.is_modular(pipe) else PipelineInterface)(pipe)
+
+
+def _code_of(functions: Iterable[Any]) -> str:
+    """Return the source code of these functions, without docstrings and comments."""
+    code = ""
+    for each in functions:
+        with contextlib.suppress(OSError, TypeError):
+            code += inspect.getsource(each)
+    return re.sub(r'(?s:""".*?""")|#.*', "", code)
 
 
 class PipelineInterface:
@@ -60,6 +71,10 @@ class PipelineInterface:
         """
         parameters = inspect.signature(self.pipe.__call__).parameters
         return {name: each for name, each in parameters.items() if name != "self"}
+
+    def code_for(self, recipe: Recipe) -> str:
+        """Return the source code that runs the recipe, or "" where it cannot be read."""
+        return _code_of([self.cls.__call__, getattr(self.cls, "prepare_latents", None)])
 
     def origin(self) -> str | None:
         """Return the folder or repository that the pipeline was loaded from."""
@@ -166,6 +181,12 @@ class ModularInterface(PipelineInterface):
         }
         triggers = {name: x for name, x in given.items() if x} | recipe.args
         return self._blocks.get_execution_blocks(**triggers)
+
+    def code_for(self, recipe: Recipe) -> str:
+        blocks = [self._blocks_for(recipe)]
+        for block in blocks:
+            blocks += block.sub_blocks.values()
+        return _code_of(type(block).__call__ for block in blocks)
 
     def origin(self) -> str | None:
         return compat.modular_origin(self.pipe)

@@ -4,11 +4,13 @@ import functools
 import inspect
 import json
 import threading
-from collections.abc import Iterable, Mapping
+import warnings
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
+import diffusers
 import torch
 import transformers
 
@@ -17,7 +19,7 @@ from diffattn.call_defaults import CALL_DEFAULTS, set_call_defaults
 from diffattn.errors import ModelError, SettingError, error_field, suggest
 from diffattn.families import DENOISER_NAMES, family_of, published
 from diffattn.families.base import Family
-from diffattn.loading import components
+from diffattn.loading import components, weights
 from diffattn.loading.components import Component, stock_class
 from diffattn.loading.sources import Source, load_errors, read_header
 from diffattn.workflows.pipelines import class_with_controlnet, from_pipe
@@ -25,6 +27,7 @@ from diffattn.workflows.pipelines import class_with_controlnet, from_pipe
 NO_PART = "none"  # as a source, it leaves a component of a modular pipeline out
 # While it builds a model without weights, accelerate patches torch for every thread.
 BUILD_LOCK = threading.RLock()
+_MODELS = (diffusers.ModelMixin, transformers.PreTrainedModel)
 
 Dtypes = Mapping[str, torch.dtype]  # by component, with the key "default" for the others
 
@@ -39,7 +42,6 @@ class PipelineSpec:
     own: dict[str, Component]  # the components that the repository lists
     replaced: dict[str, Component] = field(default_factory=dict)  # or added, by the user
     header: Mapping[str, torch.Tensor] = field(default_factory=dict)  # if `name` is a single file
-    whole_file: Path | None = None  # a single file that holds the text encoders too
 
     @property
     def components(self) -> dict[str, Component]:
@@ -112,14 +114,20 @@ class PipelineSpec:
         given = {name: None for name, x in self.config.items() if x == [None, None]}
         given |= self._load_separately((), dtypes, quantised)
         added = {} if cls is self.cls else {"controlnet": given.pop("controlnet")}
-        if self.whole_file:
-            file = str(self.whole_file)
-            pipe = self.cls.from_single_file(file, config=repo, dtype=dtypes["default"], **given)
-        else:
-            own = [name for name in (*self.denoisers, "vae") if name not in given]
-            variant = self.base_repo.child(own[0]).variant() if own else None
-            safe = {"use_safetensors": True, "trust_remote_code": False}
-            pipe = self.cls.from_pretrained(repo, dtype=dtypes, variant=variant, **safe, **given)
+        own = [name for name in (*self.denoisers, "vae") if name not in given]
+        variant = self.base_repo.child(own[0]).variant() if own else None
+        safe = {"use_safetensors": True, "trust_remote_code": False}
+        is_local = Path(repo).is_dir()
+        folder = repo if is_local else self.cls.download(repo, variant=variant, **safe, **given)
+        # The pipeline's own loader only logs that weights are missing or left over.
+        for name, (kind, *_) in self.own.items():
+            if name not in given and issubclass(kind, _MODELS):
+                subfolder = name if Path(folder, name).is_dir() else ""  # the oldest have none
+                with load_errors(repo, name):
+                    component = Component(kind, Source(str(folder), subfolder))
+                    given[name] = components.load(component, dtypes.get(name, dtypes["default"]))
+        pipe = self.cls.from_pretrained(folder, dtype=dtypes, **safe, **given)
+        pipe.register_to_config(**{compat.ORIGIN: repo})
         if changes := published.scheduler_changes(self.header):
             pipe.scheduler = pipe.scheduler.from_config(pipe.scheduler.config, **changes)
         if (defaults := Path(repo, CALL_DEFAULTS)).is_file():
@@ -135,12 +143,27 @@ class PipelineSpec:
             for name in dict.fromkeys([*names, *self.replaced, *quantised])
         }
 
-    def use_whole_file(self, file: Path) -> None:
-        """Take the weights from a single file that holds the text encoders too."""
-        self.whole_file = file
-        for name in self.denoisers:
-            self.own[name] = Component(
-                self.own[name].cls, Source("", file=file), self.own[name].source
+    def use_file(self, source: Source, file: Path, given: Collection[str]) -> None:
+        """Take the denoiser from a single file, and the VAE and text encoders if it has them.
+
+        The components named in `given` come from elsewhere.
+        """
+        denoiser = self.denoiser_in(file, given)
+        self.replace(denoiser, source)
+        taken = {*weights.own_keys(self.header, self.components[denoiser].cls)}
+        for name, (cls, *_) in [*self.own.items()]:
+            is_readable = name == "vae" and compat.single_file_converter(cls)
+            if is_readable or name.startswith("text_encoder"):
+                taken.update(keys := weights.prefixed(self.header, cls))
+                if keys and name not in given:
+                    self.replace(name, source)
+        if "text_encoder" in self.replaced and self.own.pop("safety_checker", None):
+            self.config["safety_checker"] = [None, None]  # as diffusers loads a whole file
+        if rest := {x.partition(".")[0] for x in self.header.keys() - taken if weights.matters(x)}:
+            warnings.warn(
+                f"{file.name} also holds {', '.join(sorted(rest)[:5])}, which is not read. The "
+                f"other components are those of {self.base_repo.repo}.",
+                stacklevel=2,
             )
 
     def denoiser_in(self, file: Path, given: Iterable[str]) -> str:
@@ -220,5 +243,6 @@ class PipelineSpec:
         if stated:
             return Component(stock_class("diffusers", stated), source, source._replace(file=None))
         if name == "controlnet" and self.family.controlnet:
-            return Component(stock_class("diffusers", self.family.controlnet), source)
+            config = Source(compat.single_file_kind(read_header(cast(Path, source.file)))[1])
+            return Component(stock_class("diffusers", self.family.controlnet), source, config)
         raise ValueError("no config.json lies beside it. Give its folder or its repository")

@@ -24,8 +24,6 @@ from diffattn.loading.sources import Source, load_errors, locate, read_header
 from diffattn.protocols import Pipeline
 from diffattn.recipe.diffusers_features import dtype_name
 
-_TEXT_ENCODER_PREFIXES = ("cond_stage_model.", "conditioner.", "text_encoders.")
-
 
 def load(
     name: str | Path,
@@ -68,10 +66,8 @@ def read_spec(name: str, base: str | None = None, parts: Mapping[str, str] = {})
         base_repo = locate(base or _guess_base_repo(source.file, header)) if source.file else source
         spec = _read_index(name, base_repo, left_out)
         spec.header = header
-        if source.file and any(key.startswith(_TEXT_ENCODER_PREFIXES) for key in header):
-            spec.use_whole_file(source.file)
-        elif source.file:
-            spec.replace(spec.denoiser_in(source.file, parts), source)
+        if source.file:
+            spec.use_file(source, source.file, parts)
     for component, each in parts.items():
         with error_field("parts"), load_errors(each, component):
             if each == NO_PART:

@@ -8,7 +8,6 @@ import contextlib
 import contextvars
 import functools
 import re
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -56,6 +55,11 @@ def clip_streams(pipe: Pipeline, family: Family) -> list[Stream]:
     return list(dict.fromkeys(x for x in streams if _is_clip(getattr(pipe, x.encoder, None))))
 
 
+def has_clip(pipe: Pipeline) -> bool:
+    """Return whether one of the pipeline's text encoders is CLIP."""
+    return any(map(_is_clip, vars(pipe).values()))
+
+
 def _is_clip(component: Any) -> bool:
     return any(
         cls.__name__.startswith("CLIPTextModel") for cls in type(uncompiled(component)).__mro__
@@ -77,13 +81,12 @@ class Chunking:
             return prompt
         if self.streams:
             return with_breaks(prompt)
-        if any(map(_is_clip, vars(self._pipe).values())):  # it gives only a pooled vector
-            return prompt.changed(text=BREAK.sub(" " * len("BREAK"), prompt.text))
-        warnings.warn(
-            "BREAK starts a new chunk for CLIP, and this model has none, so it reads it as a word.",
-            stacklevel=2,
-        )
-        return prompt
+        if not has_clip(self._pipe):
+            raise PromptError(
+                "BREAK starts a new chunk for CLIP, and this model has none. Remove it. If it is a "
+                "word of the prompt, turn `chunks` off."
+            )
+        return prompt.changed(text=BREAK.sub(" " * len("BREAK"), prompt.text))  # CLIP only pools
 
     def install(self, undo: contextlib.ExitStack, least: Callable[[], int]) -> None:
         """Patch the CLIP tokenizers and encoders to read prompts in chunks, until `undo` closes.

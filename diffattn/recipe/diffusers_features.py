@@ -10,13 +10,13 @@ from diffattn.errors import SettingError, error_field, suggest
 from diffattn.recipe import registry
 
 _DPM, _SDE = "DPMSolverMultistepScheduler", {"algorithm_type": "sde-dpmsolver++"}
-_SAMPLERS: dict[str, tuple[str, dict[str, Any]]] = {
+PLAIN_SAMPLERS: dict[str, tuple[str, dict[str, Any]]] = {
     "Euler": ("EulerDiscreteScheduler", {}),
     "Euler a": ("EulerAncestralDiscreteScheduler", {}),
     "DPM++ 2M": (_DPM, {"algorithm_type": "dpmsolver++"}),
     "DPM++ 2M SDE": (_DPM, _SDE),
     "DPM++ 3M SDE": (_DPM, _SDE | {"solver_order": 3}),
-    "DPM++ SDE": ("DPMSolverSinglestepScheduler", {}),
+    "DPM++ SDE": ("DPMSolverSinglestepScheduler", {"lower_order_final": True}),
     "DPM2": ("KDPM2DiscreteScheduler", {}),
     "DPM2 a": ("KDPM2AncestralDiscreteScheduler", {}),
     "Heun": ("HeunDiscreteScheduler", {}),
@@ -25,7 +25,14 @@ _SAMPLERS: dict[str, tuple[str, dict[str, Any]]] = {
     "UniPC": ("UniPCMultistepScheduler", {}),
     **{name: (f"{name}Scheduler", {}) for name in ("DDIM", "DDPM", "PNDM", "LCM", "TCD")},
 }
-_SPACINGS = ("Karras", "Exponential", "Beta")
+SAMPLERS = {
+    f"{name} {spacing}".strip(): (
+        cls,
+        own | ({f"use_{spacing.lower()}_sigmas": True} if spacing else {}),
+    )
+    for name, (cls, own) in PLAIN_SAMPLERS.items()
+    for spacing in ("", "Karras", "Exponential", "Beta")
+}
 CACHES = {
     "first-block": "FirstBlockCacheConfig",
     "taylorseer": "TaylorSeerCacheConfig",
@@ -89,12 +96,7 @@ def scheduler(text: str) -> Configured:
     name, settings = _name_and_settings(text)
     if not name:
         return None, settings
-    known = dict(_SAMPLERS)
-    for sampler, (cls, own) in _SAMPLERS.items():
-        known |= {
-            f"{sampler} {x}": (cls, own | {f"use_{x.lower()}_sigmas": True}) for x in _SPACINGS
-        }
-    known |= {each: (each, {}) for each in dir(diffusers) if each.endswith("Scheduler")}
+    known = SAMPLERS | {each: (each, {}) for each in dir(diffusers) if each.endswith("Scheduler")}
     # As k-diffusion and ComfyUI spell them.
     usual = name.removeprefix("k_").replace("dpmpp", "dpm++").replace("_ancestral", " a")
     found, own = known[_find_name(usual, known, "scheduler")]

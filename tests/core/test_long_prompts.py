@@ -107,10 +107,30 @@ def test_a_modular_pipeline_reads_chunks_too():
     torch.testing.assert_close(result, expected)
 
 
-def test_break_without_chunks_is_taken_out_or_named():
+def test_break_without_chunks_is_taken_out_or_refused():
     assert torch.equal(attached("flux", "a cow BREAK a cat"), attached("flux", "a cow a cat"))
-    with pytest.warns(UserWarning, match="reads it as a word"):
+    with pytest.raises(DiffAttnError, match="this model has none"):
         attached("wan", "a cow BREAK", **QUICK)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"prompt": "a cow BREAK a cat"}, "BREAK"),
+        ({"prompt": "a cow " * 6}, "13 tokens.*only 12"),
+        ({"negative": "dark " * 12}, "13 tokens.*only 12"),
+    ],
+)
+def test_what_t5_would_misread_is_refused_unless_it_was_stored(settings, message):
+    pipe, small = tiny.shared_pipe("wan"), {"size": (32, 32), "frames": 1, "steps": 1, "seed": 0}
+    fitting = Recipe(prompt="a (cow:2) " * 5 + "cat", args={"max_sequence_length": 12}, **small)
+    stored = fitting.run(pipe=pipe).recipe.model_dump(mode="json") | settings
+    with pytest.raises(DiffAttnError, match=message):
+        fitting.changed(**settings).run(pipe=pipe)
+    del stored["strict"]
+    old = Recipe.from_settings(stored | {"version": 1})
+    with pytest.warns(UserWarning, match=message):
+        assert old.run(pipe=pipe).frames == old.changed(chunks=False).run(pipe=pipe).frames
 
 
 @pytest.mark.parametrize("prompt", ["a cow " * 1000, "cow" * 10**6, "a BREAK " * 100])

@@ -9,10 +9,10 @@ import pytest
 from PIL import ExifTags, Image, PngImagePlugin
 
 from diffattn import DiffAttnError, Emphasis, Recipe
-from diffattn.jobs.arguments import arguments_of
+from diffattn.jobs.arguments import arguments_of, with_defaults
 from diffattn.loading.pipeline_interface import interface_of
 from diffattn.recipe import a1111
-from tests import tiny
+from tests import replicas, tiny
 from tests.command import command  # noqa: F401
 
 PARAMETERS = (
@@ -29,7 +29,7 @@ EXPECTED = Recipe(
     scheduler="DPM++ 2M Karras",
     guidance=6.5,
     seed=4,
-    args={"a1111_clip_skip": 2},
+    args={"a1111_cfg": True, "a1111_clip_skip": 2},
     size=(64, 48),
     loras=["ink wash.safetensors:0.8", "grain.safetensors"],
     processors=[Emphasis(grammar="a1111", weighting="a1111")],
@@ -150,6 +150,30 @@ def test_a_clip_skip_without_a_sure_meaning_is_refused(name, there):
         )
 
 
+@pytest.mark.parametrize(
+    ("build", "there", "guidance", "true_cfg", "negative"),
+    [
+        (replicas.sdxl, "\nSteps: 2, CFG scale: 6", 6, None, None),
+        (replicas.z_image, "\nSteps: 2, CFG scale: 1", 0, None, None),
+        (replicas.z_image, "\nNegative prompt: b\nSteps: 2, CFG scale: 4", 3, None, "b"),
+        (replicas.qwen_image, "\nSteps: 2, CFG scale: 2.5", None, 2.5, " "),
+        (replicas.qwen_image, "\nSteps: 2, CFG scale: 1", None, 1, None),
+        (replicas.flux, "\nSteps: 2, CFG scale: 1", 3.5, 1, None),
+        (replicas.flux, "\nSteps: 2, CFG scale: 3", 3, 1, None),
+        (replicas.flux, "\nNegative prompt: b\nSteps: 2, CFG scale: 2", 3.5, 2, "b"),
+        (replicas.flux, "\nSteps: 2, CFG scale: 2, Distilled CFG Scale: 3", 3, 2, " "),
+        (tiny.pipelines.flux2, "\nSteps: 2, CFG scale: 1, Distilled CFG Scale: 3", 3, None, None),
+        (tiny.pipelines.wan, "\nSteps: 2, CFG scale: 6, Distilled CFG Scale: 3", 6, None, None),
+    ],
+)
+def test_cfg_scale_is_as_strong_as_there(build, there, guidance, true_cfg, negative):
+    interface, imported = interface_of(build()), Recipe(**a1111.parse_parameters(f"a{there}")[0])
+    arguments_of(interface, [imported], {})  # the check before loading
+    recipe = with_defaults(interface, imported)
+    assert (recipe.guidance, recipe.true_cfg, recipe.negative) == (guidance, true_cfg, negative)
+    assert with_defaults(interface, recipe) == recipe  # so it replays
+
+
 def test_a_graph_of_comfyui_is_refused_by_name(tmp_path):
     with pytest.raises(DiffAttnError, match="ComfyUI"):
         Recipe.read(saved(tmp_path / "a.png", '{"3": {}}', key="prompt"))
@@ -197,6 +221,7 @@ def test_a_job_line_is_one_job_with_its_settings(diffattn):
     assert (plain["prompt"], said) == ("a cat -- at night", [])
     expected = {"prompt": r"a (cat) \(pet\)", "negative": "a dog", "guidance": 5, "size": [64, 48]}
     assert (expected | {"scheduler": "DPM++ 2M Karras"}).items() <= last.items()
+    assert (last["args"], first["args"]) == ({a1111.CFG: True}, {})
     assert last["loras"] == [{"name": "ink.safetensors", "scale": 0.5}]
     assert {"grammar": "a1111", "weighting": "a1111"}.items() <= last["processors"][0].items()
 

@@ -13,7 +13,7 @@ from PIL import Image
 import diffattn
 from diffattn import DiffAttnError, Maps, Recipe
 from diffattn.jobs import generate, preparing
-from diffattn.loading import components, devices, overrides, pipelines
+from diffattn.loading import components, devices, pipelines, schedulers
 from diffattn.ui import code_export
 from tests import replicas as r
 from tests import tiny
@@ -57,7 +57,7 @@ def difference(a, b):
     ],
 )
 def test_a_scheduler_starts_from_the_models_own(own, text, cls, settings):
-    made = overrides.scheduler_for(text, own().scheduler)
+    made = schedulers.scheduler_for(Recipe(scheduler=text), own().scheduler)
     assert type(made) is cls
     assert settings.items() <= made.config.items()
 
@@ -71,6 +71,10 @@ def test_a_scheduler_starts_from_the_models_own(own, text, cls, settings):
         ({"scheduler": "FlowMatchEulerDiscreteScheduler"}, "no flow"),
         ({"model": r.FLUX, "scheduler": "DDIM"}, "a flow"),
         ({"model": "demo:unet", "scheduler": "Euler a"}, "prediction is 'sample'"),
+        ({"model": r.FLUX, "scheduler": "DPM++ 2M Karras"}, 'not fit.*Choose from "Euler"'),
+        ({"model": r.QWEN, "scheduler": "DPM++ 2M"}, "schedule that it cannot follow"),
+        ({"model": r.FLUX, "scheduler": "UniPC", "image": "photo.png"}, "start from a picture"),
+        ({"scheduler": "DDIMInverseScheduler"}, "does not remove the noise"),
         ({"model": r.FLUX, "scheduler": ":shift=5"}, "use_dynamic_shifting=false"),
         ({"args": "clipskip=2"}, "clip_skip"),
         ({"args": "clip_skip=two"}, "cannot take 'two'"),
@@ -255,3 +259,10 @@ def test_a_users_own_lora_stays_active(hub):
     assert difference(twice, QUICK.changed(model=r.SDXL, loras=f"{r.LORA}:2").run("cpu")) <= 1
     assert QUICK.run(pipe=pipe).frames == before.frames
     assert pipe.get_list_adapters() == {"unet": ["own"]}
+
+
+def test_another_librarys_cache_is_refused_as_diffusers_own_are():
+    case, pipe = tiny.CASES["flux"], tiny.CASES["flux"].pipe()
+    pipe.transformer._is_cached = True  # the mark that cache_dit.enable_cache leaves
+    with diffattn.attach(pipe, diffattn.NAG("dark")), pytest.raises(DiffAttnError, match="cache"):
+        case.run(pipe)

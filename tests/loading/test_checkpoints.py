@@ -65,6 +65,14 @@ def distilled_klein():
         (distilled_klein, {}, 4, 1, None),
         (pipelines.flux2_klein, {}, 50, 4, None),
         (r.z_image, {"model": r.Z_IMAGE}, 8, 0, None),
+        (r.z_image, {"model": "z_image_turbo_fp8_e4m3fn.safetensors"}, 8, 0, None),
+        (r.z_image, {"model": "a/b/z-image-turbo-Q4_K_M.gguf"}, 8, 0, None),
+        (r.z_image, {"model": "ostris/Z-Image-De-Turbo"}, 50, 5, None),
+        (r.z_image, {"model": "z_image_de_turbo.safetensors", "base": r.Z_IMAGE}, 50, 5, None),
+        (r.z_image, {"model": r.Z_IMAGE, "parts": "transformer=de_turbo"}, 50, 5, None),
+        (r.z_image, {"model": "Tongyi-MAI/Z-Image", "loras": "ink_z_image_turbo"}, 50, 5, None),
+        (r.sdxl, {"loras": "sdxl_turbo_car.safetensors"}, 50, 5, None),
+        (r.sdxl, {"loras": "latent-consistency/lcm-lora-sdxl:0"}, 50, 5, None),
         (pipelines.sd3, {"model": "stabilityai/stable-diffusion-3.5-large-turbo"}, 4, 0, None),
     ],
 )
@@ -72,6 +80,15 @@ def test_distilled_models(build, settings, steps, guidance, scheduler):
     recipe = defaults(build(), **settings)
     assert (recipe.steps, recipe.guidance) == (steps, guidance)
     assert scheduler in recipe.scheduler if scheduler else recipe.scheduler is None
+
+
+def test_the_run_says_what_it_assumed_of_distillation():
+    with pytest.warns(UserWarning, match="taken to be distilled, so it gets steps 8, guidance 0"):
+        defaults(pipe := r.z_image(), model=r.Z_IMAGE)
+    with pytest.warns(UserWarning, match="not known to be distilled.*Z-Image-De-Turbo"):
+        defaults(pipe, model="Z-Image-De-Turbo")
+    with warnings.catch_warnings(action="error"):
+        defaults(pipe, model=r.Z_IMAGE, steps=6, guidance=0)
 
 
 def test_other_advice():

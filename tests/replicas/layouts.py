@@ -173,6 +173,19 @@ def ip_adapter(model, embedding_size):
     return weights
 
 
+def scaled_fp8(weights, scale_name, prefix=""):
+    """As ComfyUI stores the blocks' matrices. Returns the file's tensors, and what they mean."""
+    stored, meant = {f"{prefix}scaled_fp8": torch.zeros(2).to(torch.float8_e4m3fn)}, {}
+    for key, weight in weights.items():
+        stored[key] = meant[key] = weight.clone()
+        if weight.ndim == 2 and "block" in key and key.endswith(".weight"):
+            layer, scale = key.removesuffix("weight"), weight.abs().max() / 448
+            stored[key] = (weight / scale).to(torch.float8_e4m3fn)
+            stored |= {layer + scale_name: scale, f"{layer}scale_input": torch.tensor(1.0)}
+            meant[key] = stored[key].float() * scale
+    return stored, meant
+
+
 def save_gguf(weights, path):
     """Q8_0, wherever a matrix has whole blocks."""
     writer, kind = gguf.GGUFWriter(path, "flux"), gguf.GGMLQuantizationType.Q8_0
