@@ -127,8 +127,6 @@ def _checked(text: str, own: Any, code: str, steps: int | None = None) -> Any:
     is_restated = any(re.match("beta_|trained_betas|rescale_betas", key) for key in settings)
     kind = "flow" if is_flow else (config | settings).get("prediction_type", "epsilon")
     _require_samples(new, new if is_restated else own, kind, code, steps)
-    if "shift" in known and any(map(settings.get, ("use_karras_sigmas", "use_exponential_sigmas"))):
-        raise _Misfit("a flow model, as it skips the noise levels that settle the layout", new)
     return new
 
 

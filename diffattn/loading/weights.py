@@ -78,24 +78,28 @@ def read(file: Path, cls: type, dtype: torch.dtype) -> Tensors:
 
 def for_diffusers(model: Any, tensors: Mapping[str, Tensor]) -> Tensors:
     """Return a file's tensors by the names that a diffusers model has. Raise unless they fit."""
-    expected = model.state_dict().keys()
-    # Some of diffusers' converters need the prefix, and others do not remove it.
-    namings = {_stripped(key): x for key, x in tensors.items()}, dict(tensors)
-    best, missing, left_over = min((_converted(model, x) for x in namings), key=lambda x: len(x[1]))
-    require_fit(model, missing, [*left_over, *(best.keys() - expected)])
+    expected, plain = model.state_dict().keys(), {_stripped(k): x for k, x in tensors.items()}
+    # It may have diffusers' names already. Some converters need the prefix, and others keep it.
+    readings, lacking = [(plain, list[str]())], None
+    for given in () if expected <= plain.keys() else (dict(plain), dict(tensors)):
+        try:
+            readings.append(_converted(model, given))
+        except (LookupError, RuntimeError, ValueError) as error:
+            lacking = lacking or [f"{error}".strip("'")]
+    best, passed_over = max(readings, key=lambda reading: len(expected & reading[0].keys()))
+    missing = expected - best.keys()
+    # Where no reading gets far, the converter's error tells best what is absent.
+    missing = {*lacking} if lacking and len(missing) > len(expected) / 2 else missing
+    require_fit(model, missing, [*passed_over, *(best.keys() - expected)])
     return {key: best[key] for key in expected}
 
 
-def _converted(model: Any, tensors: Tensors) -> tuple[Tensors, set[str], list[str]]:
-    """Return the converted tensors, the model's keys that they lack, and the keys passed over."""
-    expected, convert = {*model.state_dict()}, compat.single_file_converter(type(model))
-    if expected & tensors.keys() and len(expected - tensors.keys()) < len(expected) / 100:
-        return tensors, expected - tensors.keys(), []  # they have diffusers' names already
-    try:
-        converted = convert(checkpoint=tensors, config=model.config)
-    except (LookupError, RuntimeError, ValueError) as error:
-        return {}, expected if not isinstance(error, KeyError) else {*expected, *error.args}, []
+def _converted(model: Any, tensors: Tensors) -> tuple[Tensors, list[str]]:
+    """Rename tensors with diffusers' converter. Return them, and the keys that it passed over."""
+    converted = compat.single_file_converter(type(model))(checkpoint=tensors, config=model.config)
+    converted = {key: x for key, x in converted.items() if x is not None}
     # A converter takes a tensor out of its input, or passes it on, perhaps as a view.
-    used = {x.data_ptr() or id(x) for x in converted.values() if x is not None}
-    passed_over = [_stripped(k) for k, x in tensors.items() if (x.data_ptr() or id(x)) not in used]
-    return converted, expected - {k for k, x in converted.items() if x is not None}, passed_over
+    used = {x.data_ptr() or id(x) for x in converted.values()}
+    return converted, [
+        _stripped(k) for k, x in tensors.items() if (x.data_ptr() or id(x)) not in used
+    ]

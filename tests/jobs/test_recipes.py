@@ -90,7 +90,7 @@ def test_every_method_has_a_frozen_sample():
 
 
 def test_every_setting_has_a_frozen_sample_that_opens_whole():
-    for name in ("1-parts", "1-guider", "1-pictures", "1-tuned", "2"):
+    for name in ("1-parts", "1-guider", "1-pictures", "1-tuned", "2", "2-strict"):
         sample = FROZEN / f"recipe-{name}.json"
         stored = json.loads(sample.read_text()) | {"version": 2}
         assert Recipe.read(sample).model_dump(mode="json").items() >= stored.items()

@@ -10,7 +10,7 @@ from diffattn.jobs.outputs import naming
 from diffattn.recipe.model import Recipe
 
 _NOT_PRINTED = {"prompt", "negative", "seed", "version", "tuned"}
-_NOT_CHOSEN = {*_NOT_PRINTED, "processors", "workflow"}
+_NOT_CHOSEN = {*_NOT_PRINTED, "processors", "workflow", "strict"}
 _json = json.JSONEncoder(default=str, separators=(",", ":")).encode
 
 
