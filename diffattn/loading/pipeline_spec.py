@@ -157,7 +157,8 @@ class PipelineSpec:
                 taken.update(keys := weights.prefixed(self.header, cls))
                 if keys and name not in given:
                     self.replace(name, source)
-        if "text_encoder" in self.replaced and self.own.pop("safety_checker", None):
+        if "text_encoder" in self.replaced and "safety_checker" in self.own:
+            del self.own["safety_checker"]
             self.config["safety_checker"] = [None, None]  # as diffusers loads a whole file
         if rest := {x.partition(".")[0] for x in self.header.keys() - taken if weights.matters(x)}:
             warnings.warn(

@@ -25,7 +25,7 @@ PLAIN_SAMPLERS: dict[str, tuple[str, dict[str, Any]]] = {
     "UniPC": ("UniPCMultistepScheduler", {}),
     **{name: (f"{name}Scheduler", {}) for name in ("DDIM", "DDPM", "PNDM", "LCM", "TCD")},
 }
-SAMPLERS = {
+SAMPLERS: dict[str, tuple[str, dict[str, Any]]] = {
     f"{name} {spacing}".strip(): (
         cls,
         own | ({f"use_{spacing.lower()}_sigmas": True} if spacing else {}),
@@ -96,7 +96,9 @@ def scheduler(text: str) -> Configured:
     name, settings = _name_and_settings(text)
     if not name:
         return None, settings
-    known = SAMPLERS | {each: (each, {}) for each in dir(diffusers) if each.endswith("Scheduler")}
+    known: dict[str, Any] = SAMPLERS | {
+        each: (each, {}) for each in dir(diffusers) if each.endswith("Scheduler")
+    }
     # As k-diffusion and ComfyUI spell them.
     usual = name.removeprefix("k_").replace("dpmpp", "dpm++").replace("_ancestral", " a")
     found, own = known[_find_name(usual, known, "scheduler")]
