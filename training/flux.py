@@ -22,7 +22,7 @@ GUIDANCE = 3.0
 
 
 def mixing_encoder(tokenizer: T5Tokenizer) -> T5EncoderModel:
-    """Build a random, frozen T5 that adds to each word the one before, and faintly those near it."""
+    """Build a random, frozen T5 that adds to each word the one before, and a little of others."""
     sizes = {"d_model": TEXT_WIDTH, "d_kv": 16, "d_ff": 4, "num_layers": 1, "num_heads": 2}
     config = T5Config(vocab_size=len(tokenizer), **sizes, dropout_rate=0.0)
     encoder = parts.zeroed(T5EncoderModel(config))

@@ -22,6 +22,7 @@ from diffattn.loading import (
     offloading,
     overrides,
     pipelines,
+    schedulers,
 )
 from diffattn.loading.modular import ModularSpec
 from diffattn.loading.pipeline_interface import PipelineInterface, interface_of
@@ -80,10 +81,8 @@ def check(recipe: Recipe) -> CheckedJob:
     for key, name in recipe.workflow.models().items() if recipe.workflow else ():
         _check_workflow_model(name, f"{type(recipe.workflow).__name__}.{key}")
     if recipe.scheduler:
-        with error_field("scheduler"), load_errors(recipe.model):
-            own = getattr(interface.pipe, "scheduler", None)  # some blocks make their own
-            own = spec.from_config("scheduler") if "scheduler" in spec.own else own
-            overrides.scheduler_for(recipe.scheduler, own)
+        own = schedulers.own_scheduler(spec, interface)
+        schedulers.scheduler_for(recipe, own, interface.code_for(recipe))
     quantised = _check_quantisation(recipe.quantize, spec) if recipe.quantize else {}
     switched = (recipe.cache, recipe.attention, recipe.guider)
     if stack or any(switched) or recipe.negative or recipe.strength:
@@ -177,12 +176,12 @@ def adapted(pipe: Pipeline, recipe: Recipe) -> Iterator[Any]:
         )
     present = [name for name, each in pipe.components.items() if each is not None]
     interface = interface_of(pipe).for_recipe(recipe, family_in(pipe), pipe.config, present)
-    adapters.check_loras(recipe.loras, interface.cls, [*denoisers_of(pipe)])
+    adapters.check_loras(recipe, interface.cls, [*denoisers_of(pipe)])
     _check_denoisers(recipe, denoisers_of(pipe), interface, pipe.config, guiders.of(pipe))
     if not isinstance(own := pipe, interface.cls):
         pipe = from_pipe(own, interface.cls)
         pipe.progress_bar = own.progress_bar
-    with adapters.temporary_loras(pipe, recipe.loras):
+    with adapters.temporary_loras(pipe, recipe):
         yield pipe
 
 
