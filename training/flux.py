@@ -1,4 +1,4 @@
-"""`demo:flux`: a FLUX pipeline on textured pictures, whose frozen encoder mixes words."""
+"""`demo:flux`: a FLUX pipeline on textured pictures, whose frozen encoders mix words."""
 
 import math
 import random
@@ -8,25 +8,25 @@ import torch
 import torch.nn.functional as F
 from diffusers import FlowMatchEulerDiscreteScheduler, FluxPipeline, FluxTransformer2DModel
 from torch import Tensor
-from transformers import CLIPTextModel, T5Config, T5EncoderModel, T5Tokenizer
+from transformers import CLIPTextModel, CLIPTokenizer, T5Config, T5EncoderModel, T5Tokenizer
 
 from diffattn.protocols import Denoiser
 from training import parts, stills
 from training.course import Batch, Course, dimmed
 from training.scenes import STILLS
 
-HEADS, HEAD_SIZE, ROTARY = 4, 24, (4, 10, 10)
-TEXT_WIDTH, POOLED_WIDTH = 32, 4
+HEADS, HEAD_SIZE, ROTARY = 4, 32, (4, 14, 14)
+TEXT_WIDTH, POOLED_WIDTH = 32, 12
 SIDE, PIXELS = STILLS.size // 2, 12  # tokens along a side, and numbers in a token
-GUIDANCE = 3.0
+GUIDANCE = 2.0
 
 
 def mixing_encoder(tokenizer: T5Tokenizer) -> T5EncoderModel:
-    """Build a random, frozen T5 that adds to each word the one before, and a little of others."""
-    sizes = {"d_model": TEXT_WIDTH, "d_kv": 16, "d_ff": 4, "num_layers": 1, "num_heads": 2}
+    """Build a random, frozen T5 that adds to each word its neighbours and the whole prompt."""
+    sizes = {"d_model": TEXT_WIDTH, "d_kv": 8, "d_ff": 4, "num_layers": 1, "num_heads": 4}
     config = T5Config(vocab_size=len(tokenizer), **sizes, dropout_rate=0.0)
     encoder = parts.zeroed(T5EncoderModel(config))
-    encoder.shared.weight.normal_()
+    encoder.shared.weight.normal_()[tokenizer.pad_token_id] = 0
     layer = encoder.encoder.block[0].layer[0]
     layer.layer_norm.weight[:] = encoder.encoder.final_layer_norm.weight[:] = 1
     attention = layer.SelfAttention
@@ -34,7 +34,23 @@ def mixing_encoder(tokenizer: T5Tokenizer) -> T5EncoderModel:
     torch.nn.init.orthogonal_(attention.o.weight)
     # By bucket of distance: n is the word n before, and 16 + n the word n after.
     bias = attention.relative_attention_bias.weight
-    bias[1, 0] = bias[[1, 2, 3, 4, 17, 18, 19, 20], 1] = 6
+    bias[1, 0] = bias[17, 1] = 6
+    bias[[1, 2, 3, 4, 17, 18, 19, 20], 2] = 3
+    attention.o.weight[:, 16:] *= 3  # a mean of many words is short
+    return encoder
+
+
+def pooling_encoder(tokenizer: CLIPTokenizer) -> CLIPTextModel:
+    """Build a CLIP whose pooled vector says which words the prompt has, but not their order."""
+    encoder = parts.zeroed(CLIPTextModel(parts.clip_config(tokenizer, POOLED_WIDTH)))
+    weights, known = encoder.state_dict(), tokenizer(" ".join(STILLS.words)).input_ids
+    for name, weight in weights.items():
+        if "token_embedding" in name:
+            weight[known] = torch.eye(len(known), POOLED_WIDTH)
+        elif name.endswith(("v_proj.weight", "out_proj.weight")):
+            weight[:] = 3 * torch.eye(POOLED_WIDTH)
+        elif "norm" in name and name.endswith("weight"):
+            weight[:] = 1
     return encoder
 
 
@@ -44,7 +60,7 @@ def transformer() -> FluxTransformer2DModel:
     model = FluxTransformer2DModel(
         in_channels=PIXELS,
         num_layers=2,
-        num_single_layers=4,
+        num_single_layers=3,
         attention_head_dim=HEAD_SIZE,
         num_attention_heads=HEADS,
         joint_attention_dim=TEXT_WIDTH,
@@ -64,15 +80,13 @@ def transformer() -> FluxTransformer2DModel:
         norm = block.norm1 if hasattr(block, "norm1") else block.norm
         norm.linear.bias[2 * width : 3 * width] = 0.5  # the attention's gate
         _start_local(block.attn, number)
-    for block in model.transformer_blocks:  # the last head starts out reading the text
-        block.attn.to_q.bias[-HEAD_SIZE] = block.attn.add_k_proj.bias[-HEAD_SIZE] = 2.5
     return model
 
 
 def _start_local(attn: Any, block: int) -> None:
     """Initialise three heads to look near a token: widely, and to two sides that vary by block."""
     rates = 10_000 ** -(torch.arange(2) * 2 / ROTARY[1])
-    looks = [((0.0, 0.0), (0.9, 2.5))]
+    looks = [((0.0, 0.0), (0.7, 2.5))]
     for turn in (block * math.pi / 2, block * math.pi / 2 + math.pi):
         looks.append(((math.sin(turn), math.cos(turn)), (1.3, 2.3)))
     for head, (offsets, sizes) in enumerate(looks):
@@ -91,8 +105,7 @@ def untrained_pipeline() -> FluxPipeline:
     return FluxPipeline(
         scheduler=FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True, **lengths),
         vae=parts.picture_vae(),
-        # Its pooled vector is zero, so the prompt reaches the picture through attention alone.
-        text_encoder=parts.zeroed(CLIPTextModel(parts.clip_config(clip, POOLED_WIDTH))),
+        text_encoder=pooling_encoder(clip),
         tokenizer=clip,
         text_encoder_2=mixing_encoder(t5),
         tokenizer_2=t5,
@@ -108,7 +121,7 @@ def draw_batch(pipe: FluxPipeline, rng: random.Random, size: int, is_guided: boo
     drawn, prompts = zip(*(stills.random_example(rng) for _ in range(size)), strict=True)
     text, pooled, _ = pipe.encode_prompt([*prompts, ""], max_sequence_length=parts.TEXT_LENGTH)
     quantiles = (torch.arange(size) + torch.rand(size)).clamp(0.01, size - 0.01) / size
-    sigma = torch.sigmoid(1 + torch.special.ndtri(quantiles)).view(-1, 1, 1)
+    sigma = torch.sigmoid(0.9 + 1.1 * torch.special.ndtri(quantiles)).view(-1, 1, 1)
     noises = (sigma / (1 - sigma)).flatten().tolist()
     examples = [stills.noisy_example(*pair) for pair in zip(drawn, noises, strict=True)]
     seen, clean = (_tokens(torch.cat(each)) for each in zip(*examples, strict=True))
@@ -146,8 +159,8 @@ def predict(model: Denoiser, unconditional: Tensor | None = None, **inputs: Tens
 COURSE = Course(
     untrained_pipeline,
     draw_batch,
-    steps=9000,
-    batch_size=12,
+    steps=5500,
+    batch_size=16,
     call_defaults={
         "num_inference_steps": 20,
         "width": STILLS.size,
@@ -155,5 +168,5 @@ COURSE = Course(
         "max_sequence_length": parts.TEXT_LENGTH,
     },
     predict=predict,
-    curriculum=lambda progress: {"is_guided": progress > 0.8},
+    curriculum=lambda progress: {"is_guided": progress > 0.75},
 )

@@ -52,7 +52,6 @@ class World:
     wavelength: int = 0  # in pixels, of a textured ground, which `textured` draws
     drift: int = 0  # pixels per frame of that ground
     largest: int | None = None  # radius, where objects have several sizes from `radius` up
-    shapes: tuple[str, ...] = SHAPES
 
     @property
     def radii(self) -> tuple[int, int]:
@@ -64,8 +63,7 @@ class World:
 
     @property
     def words(self) -> tuple[str, ...]:
-        motion = ("moving", *DIRECTIONS) if self.speed else ()
-        return ("a", "and", *COLOURS, *self.shapes, *motion)
+        return ("a", "and", *COLOURS, *SHAPES, *(("moving", *DIRECTIONS) if self.speed else ()))
 
 
 PICTURES = World(size=48, radius=7, arm=2, odds=(2, 5, 3))
@@ -73,16 +71,7 @@ VIDEOS = World(size=32, radius=5, arm=1.5, odds=(2, 3), frames=8, speed=2)
 LARGE_VIDEOS = World(
     size=128, radius=15, arm=4, odds=(4, 1), frames=8, speed=4, lattice=32, wavelength=24, drift=4
 )
-STILLS = World(
-    size=32,
-    radius=3,
-    largest=9,
-    arm=1,
-    odds=(2, 6, 2),
-    lattice=2,
-    wavelength=4,
-    shapes=(*SHAPES, "bar"),
-)
+STILLS = World(size=32, radius=4, largest=7, arm=1.25, odds=(2, 5, 3), lattice=2, wavelength=8)
 
 
 @functools.cache
@@ -107,7 +96,7 @@ def random_items(world: World, rng: random.Random) -> list[Item]:
     """Draw a scene's objects at random, mostly in different colours."""
     count = rng.choices(range(1, len(world.odds) + 1), weights=world.odds)[0]
     draw = rng.sample if rng.random() < 0.85 else rng.choices
-    colours, shapes = draw(list(COLOURS), k=count), rng.choices(world.shapes, k=count)
+    colours, shapes = draw(list(COLOURS), k=count), rng.choices(SHAPES, k=count)
     directions = rng.choices(list(DIRECTIONS), k=count) if world.speed else [None] * count
     return list(map(Item, colours, shapes, directions))
 
@@ -140,12 +129,10 @@ def coverage(
     """Return how much of a pixel the shape covers, at these offsets from its centre."""
     radius = world.radius if radius is None else radius
     far, near = torch.maximum(dx.abs(), dy.abs()), torch.minimum(dx.abs(), dy.abs())
-    arm = world.arm * radius / world.radius
     signed_distance = {
         "circle": torch.hypot(dx, dy) - radius,
         "square": far - radius,
-        "cross": torch.maximum(far - radius, near - arm),
-        "bar": torch.maximum(dy.abs() - radius, dx.abs() - arm),
+        "cross": torch.maximum(far - radius, near - world.arm * radius / world.radius),
     }[shape]
     return (0.5 - signed_distance).clamp(0, 1)
 

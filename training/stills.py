@@ -10,7 +10,7 @@ from torch import Tensor
 from training import scenes, textured
 from training.scenes import STILLS, Item, Scene
 
-TWINS = 0.1  # of the scenes with several objects
+TWINS = 0.15  # of the scenes with several objects
 
 
 @functools.cache
@@ -18,7 +18,7 @@ def places() -> Tensor:
     """Return every x, y and radius that keeps an object inside the picture: (places, 3)."""
     smallest, largest = STILLS.radii
     every = itertools.product(
-        *[range(1, STILLS.size, STILLS.lattice)] * 2, range(smallest, largest + 1, 2)
+        *[range(0, STILLS.size, STILLS.lattice)] * 2, range(smallest, largest + 1)
     )
     fitting = [
         (x, y, radius) for x, y, radius in every if radius < min(x, y, STILLS.size - max(x, y))
@@ -41,13 +41,9 @@ def _covers(shape: str) -> Tensor:
 
 
 def arranged(items: list[Item], rng: random.Random) -> Scene:
-    """Place the objects at random, so that none touch.
-
-    A place's odds are its radius, since a large object fits in fewer places.
-    """
-    odds = places()[:, 2].tolist()
+    """Place the objects at random, with all arrangements in which none touch equally likely."""
     while True:
-        chosen = rng.choices(range(len(odds)), odds, k=len(items))
+        chosen = [rng.randrange(len(places())) for _ in items]
         if all(_apart()[pair] for pair in itertools.combinations(chosen, 2)):
             return list(zip(items, chosen, strict=True))
 
@@ -78,7 +74,7 @@ def noisy_example(scene: Scene, noise: float) -> tuple[Tensor, Tensor]:
         covers, contrast = _covers(item.shape).flatten(1), textured.paint(item) - ground
         fit = (contrast * (seen - ground)).sum(1).flatten()
         energy = contrast.square().sum(1).flatten()
-        logits = (covers @ fit - covers.square() @ energy / 2) / noise**2 + places()[:, 2].log()
+        logits = (covers @ fit - covers.square() @ energy / 2) / noise**2
         for _, place in scene[:n] + scene[n + 1 :]:
             logits[~_apart()[place]] = -torch.inf
         target += textured.paint(item) * (logits.softmax(0) @ covers).view_as(ground[0, 0])

@@ -134,8 +134,8 @@ def test_a_batch_sweeps_a_workflow_and_resumes(mine):
 def test_compare_sets_a_workflow_against_its_baseline(mine):
     printed = mine("compare", *TAKES, "--sweep", "takes:scale=1,3", "--out", "a.png")[1]
     rows = {line.split("  ")[0]: line for line in printed.splitlines()}
-    assert "identical" in rows["Takes scale=1"]
-    assert " dB" in rows["Takes scale=3"]
+    assert "identical" in rows["takes.scale=1"]
+    assert " dB" in rows["takes.scale=3"]
 
 
 @pytest.mark.parametrize("suffix", [".yaml", ".toml", ".json"])
