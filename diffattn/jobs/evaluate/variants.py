@@ -22,7 +22,7 @@ from diffattn.recipe import input_files, registry
 from diffattn.recipe.model import Recipe
 
 _DEFAULTS = Recipe().model_dump(mode="json")
-_LEFT_OUT = {"version", "prompt", "seed", "emphasis", "advised", "tuned"}
+_LEFT_OUT = {"version", "prompt", "seed", "emphasis", "advised", "strict", "tuned"}
 _CHANGED_IN_PLAIN = {"prompt", "negative", "emphasis", "args", "loras"}
 _PICTURES = ("image", "mask", "control.image", "reference.image")
 _LONGEST_LABEL = 100
