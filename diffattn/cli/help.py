@@ -8,7 +8,8 @@ from typer.core import TyperCommand
 # By command. Tests parse each of them.
 EXAMPLES = {
     "generate": (
-        'generate "a (red:1.5) circle and a blue square" --use deleak:circle,square',
+        'generate "a (red:1.5) circle and a blue square" --model demo:unet',
+        'generate "a cow and a horse" --model M --use deleak:cow,horse',
         'generate "a cat surfing" --model Wan-AI/Wan2.1-T2V-1.3B-Diffusers --use piecewise',
         "generate --recipe earlier.png --seed 2",
     ),
@@ -16,16 +17,15 @@ EXAMPLES = {
         'edit "a red circle" "a green circle"',
         'edit "a cat" "a dog" --image cat.jpg --model M --set self_attention=0.6',
     ),
-    "story": ('story "a red circle" "and a blue square" "and a green cross"',),
+    "story": ('story "a red circle" "and a blue square" "and a green cross" --model demo:unet',),
     "inpaint": ('inpaint "a cat" --image room.jpg --mask sofa.png --model M',),
     "batch": (
         "batch prompts.txt --out runs --sweep seed=1-4",
-        "batch prompts.txt --out runs --use deleak:circle,square --sweep deleak.strength=1,2 "
-        "--baseline",
+        "batch prompts.txt --out runs --sweep reweight.circle=0.5,2 --baseline",
     ),
     "evaluate": ("evaluate runs", "evaluate runs --score my_metric.py"),
     "compare": (
-        'compare "a red circle and a blue square" --use deleak:circle,square --seeds 0-3',
+        'compare "a circle and a square" --use nag:red --seeds 0-3',
         'compare "a red circle" --sweep reweight.red=0,0.5,2 --use maps:red',
     ),
     "ui": ("ui --browser", "ui --model stabilityai/stable-diffusion-xl-base-1.0"),

@@ -11,7 +11,7 @@ from diffattn.extend import Workflow
 from diffattn.recipe import registry, verdicts
 
 _FOOTER = """\
-Add a method with --use, as in --use deleak:circle,square, or one marked * with --workflow.
+Add a method with --use, as in --use reweight:red=1.5, or one marked * with --workflow.
 `diffattn list NAME` shows its settings and its evidence. The demo models are tiny."""
 
 

@@ -1,64 +1,79 @@
-"""The demonstration's sheet of pictures, and its recipe for a faster clip."""
+"""The demonstration's sheet, on which four methods each do their own job."""
 
-import numpy as np
-import torch
+from collections.abc import Sequence
+from typing import NamedTuple
+
 from PIL import Image
 
-from diffattn.core.attach import attach
-from diffattn.extend import Processor, Report
-from diffattn.images.sheet import sheet
-from diffattn.processors.analysis.maps import Maps
-from diffattn.processors.scaling.high_resolution import HighResolution
-from diffattn.processors.sparse.piecewise import Piecewise
-from diffattn.processors.words.deleak import DeLeak
-from diffattn.processors.words.reweight import Reweight
+from diffattn.images.sheet import Cell, sheet, side_by_side
+from diffattn.jobs.compare import Column
+from diffattn.jobs.generate import generate
+from diffattn.jobs.plain import plain_of
 from diffattn.protocols import Pipeline
 from diffattn.recipe.model import Recipe
 
+SEEDS = range(4)
 PROMPT = "a red circle and a blue square"
-WORDS = ("red", "circle", "blue", "square")
-SIZE = {"width": 96, "height": 96}  # twice the side of training
+SIDE = 96  # pixels of each picture on the sheet
 
 
-def stack(colour: str, subjects: list[str]) -> tuple[Processor, ...]:
-    """Return the showcase's processors: Reweight, DeLeak, HighResolution and Piecewise.
+class Example(NamedTuple):
+    """Holds a job for one processor, whose settings are written as `--use` takes them."""
 
-    Reweight strengthens the word `colour`, and DeLeak keeps the `subjects` apart.
-    """
-    return (
-        Reweight({colour: 1.5}),
-        DeLeak(subjects, preset="compact"),
-        HighResolution(method="interleave", until=1, entropy=True),  # it has no detail to add
-        Piecewise(density=0.25, min_tokens=0),
-    )
+    title: str
+    use: str
+    prompt: str = PROMPT
+    model: str = "demo:dit"
+    size: int | None = None
+
+    @property
+    def recipe(self) -> Recipe:
+        settings = {"prompt": self.prompt, "model": self.model, "size": self.size}
+        return Recipe.from_settings({**settings, "processors": [self.use]})
+
+    @property
+    def heading(self) -> str:
+        return f'{self.title}: "{self.prompt}" on {self.model}'
 
 
-PROCESSORS = stack("red", ["red circle", "blue square"])
-FAST_CLIP = Recipe(
-    model="demo:video-large", prompt="a red circle moving left", processors=(Piecewise(),)
+PICTURES = (
+    Example("Reweight a word", "reweight:red circle=0"),
+    Example(
+        "Keep subjects apart",
+        "deleak:red square,yellow circle,blue cross,preset=compact",
+        prompt="red square yellow circle blue cross",
+    ),
+    Example(
+        "Draw at twice the training size",
+        "highresolution:method=interleave,until=1,entropy=true",
+        size=96,
+    ),
 )
+CLIP = Example("Run faster", "piecewise", "a red circle moving left", "demo:video-large")
 
 
-def picture(pipe: Pipeline, seed: int, *processors: Processor) -> tuple[Image.Image, Report]:
-    with attach(pipe, *processors) as run:
-        image = pipe(PROMPT, **SIZE, generator=torch.Generator().manual_seed(seed)).images[0]
-    return image, run.report()
+def pictures(pipe: Pipeline, recipe: Recipe) -> list[Image.Image]:
+    """Return the recipe's picture for each of the seeds."""
+    return [generate(pipe, recipe.changed(seed=seed)).frames[0] for seed in SEEDS]
 
 
-def showcase(pipe: Pipeline, seed: int) -> tuple[Image.Image, Report]:
-    """Return a sheet of plain and processed pictures, and the report of the stacked run."""
-    maps = Maps(WORDS)
-    stacked, report = picture(pipe, seed, *PROCESSORS, maps)
-    plain, _ = picture(pipe, seed)
-    overlays = {f'map of "{word}"': maps.overlay(word, stacked, opacity=0.75) for word in WORDS}
-    alone = {}
-    for processor in PROCESSORS:
-        image, _ = picture(pipe, seed, processor)
-        alone[f"{type(processor).__name__} alone, ±{largest_change(image, plain)}"] = image
-    rows = [{"plain": plain, "all four stacked": stacked, **overlays}, alone]
-    return sheet([list(row.items()) for row in rows]), report
+def showcase(pipe: Pipeline, plain_clip: Column, fast_clip: Column) -> Image.Image:
+    """Return a sheet with a row for each example, plain on the left and processed on the right."""
+    rows = [
+        [
+            _cell(f"plain, seeds 0 to {SEEDS[-1]}", pictures(pipe, plain_of(each.recipe))),
+            _cell(f"--use {each.use}", pictures(pipe, each.recipe)),
+        ]
+        for each in PICTURES
+    ]
+    plain, fast = (each.result.frames[::2] for each in (plain_clip, fast_clip))
+    label = f"--use {CLIP.use}: {fast_clip.seconds:.1f} s, {fast_clip.psnr:.0f} dB against plain"
+    rows.append(
+        [_cell(f"plain, four frames: {plain_clip.seconds:.1f} s", plain), _cell(label, fast)]
+    )
+    return sheet(rows, titles=[each.heading for each in (*PICTURES, CLIP)])
 
 
-def largest_change(image: Image.Image, plain: Image.Image) -> int:
-    """Return the largest difference in any pixel and channel, out of 255."""
-    return int(np.abs(np.asarray(image, int) - np.asarray(plain)).max())
+def _cell(label: str, shown: Sequence[Image.Image]) -> Cell:
+    resized = [[each.resize((SIDE, SIDE), Image.Resampling.BOX)] for each in shown]
+    return label, side_by_side(resized)[0]

@@ -5,11 +5,13 @@ import itertools
 import random
 
 import diffusers
+import numpy as np
 import pytest
 import torch
 
 import diffattn
 from diffattn.demo import showcase
+from diffattn.jobs.plain import plain_of
 from diffattn.kernels import backends
 from diffattn.loading.sources import DEMOS
 from training import dit, judge, sampled, scenes, textured, train, unet, video, video_large
@@ -61,9 +63,10 @@ def test_it_is_a_small_stock_pipeline_that_draws_what_it_is_told(name):
 def test_the_large_model_is_small_and_draws_what_it_is_told_on_8192_tokens():
     pipe, item = demo("video-large"), Item("red", "circle", "left")
     assert sum(file.stat().st_size for file in (DEMOS / "video-large").rglob("*")) < 8e6
-    with diffattn.attach(pipe, *showcase.FAST_CLIP.processors) as run:
-        (clip,) = draw(pipe, showcase.FAST_CLIP.prompt)
+    with diffattn.attach(pipe, *showcase.CLIP.recipe.processors) as run:
+        (clip,) = draw(pipe, showcase.CLIP.prompt)
     assert clip[:, 0].numel() // video.PATCH**2 == 8192
+    assert list(run.report().entries[0].backends) == [backends.for_device(None, clip.device)]
     assert run.report().entries[0].density == pytest.approx(0.125, abs=1e-4)
     assert [each.item for each in judge.find_objects(LARGE_VIDEOS, clip)] == [item]
 
@@ -92,12 +95,18 @@ def test_predicting_at_a_sample_of_all_tokens_is_the_stock_model():
     torch.testing.assert_close(actual, expected, atol=1e-3, rtol=0)
 
 
-def test_each_of_the_four_changes_the_picture_alone(pipe):
-    plain = showcase.picture(pipe, 0)[0]
-    for processor in showcase.PROCESSORS:
-        image, report = showcase.picture(pipe, 0, processor)
-        assert showcase.largest_change(image, plain) > 2
-    assert list(report.entries[0].backends) == [backends.for_device(None, torch.device("cpu"))]
+@pytest.mark.parametrize("example", showcase.PICTURES, ids=lambda each: each.title)
+def test_each_example_of_the_demonstration_does_its_job(pipe, example):
+    words = [each for each in example.prompt.split() if each not in ("a", "and")]
+    items = map(Item, words[::2], words[1::2])
+    wanted = [item for item in items if f"{item.name}=0" not in example.use]
+    world = PICTURES.enlarged(2) if example.size else PICTURES
+
+    def right(recipe):
+        drawn = torch.tensor(np.array(showcase.pictures(pipe, recipe))).movedim(-1, 1) / 255
+        return sum(judge.judge(wanted, judge.find_objects(world, x[None])).correct for x in drawn)
+
+    assert right(example.recipe) > right(plain_of(example.recipe))
 
 
 def test_a_map_finds_its_colour_and_weight_zero_removes_one(pipe):

@@ -55,7 +55,7 @@ class Estimate(NamedTuple):
         """Return the mean and its margin in this number format, as in "21.4 ± 1.2 dB"."""
         if not self.groups:
             return "identical" if self.infinite else "-"
-        margin = f" ± {self.margin:{form.lstrip('+')}}" if self.groups > 1 else ""
+        margin = f" ± {self.margin:{form.lstrip('+')}}" if self.margin >= 0 else ""
         identical = f" ({self.infinite:,} identical)" if self.infinite else ""
         return f"{self.mean:{form}}{margin}{unit}{identical}"
 

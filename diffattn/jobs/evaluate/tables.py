@@ -92,9 +92,12 @@ class Tables:
     def _estimate(self, outputs: list[Output], name: str) -> tuple[Estimate, str]:
         """Return a metric's mean over prompts, or over seeds for one prompt, and say which."""
         values = [*self._values(outputs, name)]
-        if (found := estimate(((each.text, each.given), x) for each, x in values)).groups > 1:
-            return found, "prompt"
-        return estimate((each.seed, x) for each, x in values), "seed"
+        found, unit = estimate(((each.text, each.given), x) for each, x in values), "prompt"
+        if found.groups <= 1:
+            found, unit = estimate((each.seed, x) for each, x in values), "seed"
+        if name in ("seconds", "speedup") and len({x for _, x in values}) == 1:
+            found = found._replace(margin=math.nan)  # one call made them all, so it is one timing
+        return found, unit
 
 
 def _write(path: Path, rows: Callable[[], Iterable[dict[str, Any]]]) -> None:
