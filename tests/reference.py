@@ -15,7 +15,7 @@ from tests.public_names import built_in_methods
 from tests.tiny.newer import NEWER
 
 SETTINGS = ROOT / "docs" / "methods" / "reference.md"
-MODELS = ROOT / "docs" / "guide" / "models.md"
+MODELS = ROOT / "docs" / "reference" / "models.md"
 SURVEY = ROOT / "benchmarks" / "survey" / "results.csv"
 EFFECTS = ROOT / "docs" / "results" / "effects.md"
 CHOOSING = ROOT / "docs" / "guide" / "choosing.md"
