@@ -1,5 +1,6 @@
 """The manual's examples run, on the bundled model where they name a large one."""
 
+import itertools
 import pkgutil
 import re
 import shlex
@@ -18,30 +19,59 @@ from tests.command import forks, in_a_fork
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
+def blocks(page, language):
+    found = re.findall(f"```{language}\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
+    return ["\n".join(found)] if found and page.stem == "tutorial" else found  # it is one script
+
+
 def examples(language):
     return [
         pytest.param(code, id=f"{page.name}-{number}")
         for page in PAGES
-        for number, code in enumerate(
-            re.findall(f"```{language}\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
-        )
+        for number, code in enumerate(blocks(page, language))
     ]
+
+
+def stand_in(model):
+    if model.startswith("demo:") and model != "demo:video-large":
+        return model
+    return (
+        "demo:video"
+        if re.search("Wan|video", model)
+        else "demo:unet"
+        if "-xl-" in model
+        else "demo:dit"
+    )
+
+
+# Words that the bundled models know, and sizes that take little time.
+SMALLER = {
+    "spotted": "red",
+    "brown": "blue",
+    "cow": "circle",
+    "horse": "square",
+    "cat surfing": "red circle",
+    "city at night": "blue square",
+    "dog skiing": "green cross",
+    "height=2048, width=2048": "height=96, width=96, num_inference_steps=2",
+    r"num_inference_steps=(8|15)\b": "num_inference_steps=2",
+    r"Piecewise\(\)": "Piecewise(min_tokens=0)",
+}
+
+
+def smaller(text):
+    for real, small in SMALLER.items():
+        text = re.sub(real, small, text)
+    return text
 
 
 @pytest.mark.parametrize("code", examples("python"))
 def test_python_example(code, monkeypatch, tmp_path):
     load = diffattn.load
     monkeypatch.chdir(tmp_path)
-
-    def load_bundled(name, **options):
-        stand_in = "demo:video" if "Wan" in name else "demo:unet" if "-xl-" in name else "demo:dit"
-        return load(name if name.startswith("demo:") else stand_in, **options)
-
-    monkeypatch.setattr(diffattn, "load", load_bundled)
-    for real, demo in {"spotted": "red", "cow": "circle", "horse": "square"}.items():
-        code = code.replace(real, demo)
+    monkeypatch.setattr(diffattn, "load", lambda name, **options: load(stand_in(name), **options))
     names = {"__name__": "__main__"}
-    exec(code, names)
+    exec(smaller(code), names)
     assert names.keys() & {"image", "video", "x", "out", "outcome"}
 
 
@@ -60,26 +90,58 @@ COMMANDS = [
     )
     if line.startswith("diffattn ")
 ]
-# These name a real checkpoint or a file that one would make, serve for ever, or take minutes.
-ONLY_PARSED = re.compile(r"^ui|--model (?!demo:)|--recipe|video-large")
+# These serve for ever, or need files or features that no bundled model has.
+ONLY_PARSED = re.compile(
+    r"^ui|--(lora|embedding|controlnet|part|guider) |--recipe (examples/|\S+\.png)"
+)
+# The options with which a command takes little time. Any other command gets two steps.
+QUICKLY = {
+    "tune": ["--steps", 2, "--checks", 1],
+    "distil": ["--steps", 2, "--updates", 2],
+    **{name: [] for name in ("evaluate", "list", "doctor")},
+}
+
+
+def sequences():
+    """Group the commands so that one that reads an earlier one's --out runs after that one."""
+    groups, by_output = [], {}
+    for words in COMMANDS:
+        out = words[words.index("--out") + 1] if "--out" in words else None
+        inputs = (word.rpartition("=")[2] for word in words if word != out)
+        group = next((by_output[x] for x in inputs if x in by_output), [])
+        if not group:
+            groups.append(group)
+        group.append(words)
+        by_output[out] = group
+    return groups
+
+
+def on_a_stand_in(words):
+    """Yield the command's words, with a bundled model on whose few tokens sparse methods act."""
+    for option, word in itertools.pairwise(["", *words]):
+        if option == "--model":
+            word = stand_in(word)
+        elif option == "--use" and re.match("(piecewise|sla|block-threshold)(:|$)", word):
+            word += f"{',' if ':' in word else ':'}min_tokens=0"
+        yield smaller(word)
+    yield from QUICKLY.get(words[0], ["--steps", 2])
 
 
 @forks  # so that a plugin's methods stay out of other tests
-@pytest.mark.parametrize("words", COMMANDS, ids=" ".join)
-def test_command_example(words, monkeypatch, tmp_path):
+@pytest.mark.parametrize("commands", sequences(), ids=lambda commands: " ".join(commands[0]))
+def test_command_example(commands, monkeypatch, tmp_path):
     monkeypatch.setattr("secrets.randbelow", lambda _: 0)  # the seed of a job that names none
     monkeypatch.chdir(tmp_path)
     for folder in ("assets/examples", "examples"):
         shutil.copytree(ROOT / folder, folder)
-    if ONLY_PARSED.search(" ".join(words)):
-        command = typer.main.get_command(cli.app).commands[words[0]]
-        given = command.make_context(words[0], words[1:]).params
-        Recipe(processors=given.get("use") or (), scheduler=given.get("scheduler"))
-    elif words[0] == "evaluate":
-        batch = next(each for each in COMMANDS if each[0] == "batch" and words[1] in each)
-        assert in_a_fork(lambda: None, *batch, "--steps", 2) == in_a_fork(lambda: None, *words) == 0
-    else:
-        assert in_a_fork(lambda: None, *words, "--steps", 2) == 0
+    shutil.copy("assets/examples/prompts.txt", ".")
+    for words in commands:
+        if ONLY_PARSED.search(" ".join(words)):
+            command = typer.main.get_command(cli.app).commands[words[0]]
+            given = command.make_context(words[0], words[1:]).params
+            Recipe(processors=given.get("use") or (), scheduler=given.get("scheduler"))
+        else:
+            assert in_a_fork(lambda: None, *on_a_stand_in(words)) == 0, words
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
