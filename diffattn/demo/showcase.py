@@ -40,8 +40,8 @@ PICTURES = (
     Example("Reweight a word", "reweight:red circle=0"),
     Example(
         "Keep subjects apart",
-        "deleak:red square,yellow circle,blue cross,preset=compact",
-        prompt="red square yellow circle blue cross",
+        "deleak:red cross,yellow circle,blue square,preset=compact",
+        prompt="red cross yellow circle blue square",  # it leaked most of 14, on other seeds
     ),
     Example(
         "Draw at twice the training size",
