@@ -26,6 +26,7 @@ from .edits import Scale as Scale
 from .edits import Unedited as Unedited
 from .edits import Weight as Weight
 from .evaluation import Evaluation as Evaluation
+from .evaluation import Remainder as Remainder
 from .evaluation import Stepped as Stepped
 from .evaluation import around as around
 from .forward_passes import EncodedText as EncodedText

@@ -165,3 +165,17 @@ class Evaluation:
         is_finite = torch.stack([each.isfinite().all() for each in gradients]).all()
         self.log.tally("a gradient overflowed", ~is_finite, among=torch.ones_like(is_finite))
         return [each.nan_to_num(0, 0, 0) / gain for each in gradients]
+
+
+class Remainder:
+    """Keeps what 16-bit latents round away of a small update, and adds it to the next one."""
+
+    unapplied: Tensor | float = 0.0
+
+    def rounded(self, now: Evaluation, before: Tensor, after: Tensor) -> Tensor:
+        """Return the latents `after` an update, moved by only what the denoiser's dtype holds."""
+        dtype = now.inputs.arguments["latents"][0].dtype
+        start, wanted = before.to(dtype).float(), after - before + self.unapplied
+        applied = (start + wanted).to(dtype).float() - start
+        self.unapplied = wanted - applied
+        return before + applied

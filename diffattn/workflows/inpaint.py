@@ -52,6 +52,8 @@ class Inpaint(Workflow):
 
     strength: Fraction | None = None
     """The strength of RASG's gradients. By default 0.1 on a UNet, as published, and otherwise 0."""
+    accumulate: bool = True
+    """Carry what 16-bit latents round away of RASG's update over to the next step, in float32."""
     painta: bool = True
     """Keep the hole from copying surroundings that do not match the words."""
     words: Annotated[tuple[Word, ...], Field(min_length=1), OneOrMore] | None = None
@@ -66,6 +68,10 @@ class Inpaint(Workflow):
 
     def kept_bytes(self, keys: float) -> float:
         return GRADIENT_MEMORY * keys if self.strength else 0
+
+    def _strength(self, is_unet: bool) -> float:
+        usual = RASG.model_fields["strength"].default if is_unet else 0
+        return usual if self.strength is None else self.strength
 
     def run(self, pipe: Pipeline, *processors: Processor, **arguments: Any) -> WorkflowOutput:
         """Repaint the `mask` of `image`. Pass any `upscaler` as a loaded pipeline."""
@@ -103,10 +109,8 @@ class Inpaint(Workflow):
         # Whole latent cells, since a pipeline would drop what lies between their centres.
         cells = resized_mask(mask, (size[0] // stride, size[1] // stride))
         own: list[Processor] = [PAIntA(cells, words=self.words)] if self.painta else []
-        if self.strength is None and hasattr(pipe, "unet"):
-            own.append(RASG(cells, words=self.words))
-        elif self.strength:
-            own.append(RASG(cells, words=self.words, strength=self.strength))
+        if strength := self._strength(hasattr(pipe, "unet")):
+            own.append(RASG(cells, words=self.words, strength=strength, accumulate=self.accumulate))
         if "mask_image" in (parameters := inspect.signature(pipe.__call__).parameters):
             arguments |= {
                 "image": small,

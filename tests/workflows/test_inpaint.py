@@ -158,6 +158,28 @@ def test_rasg_by_default_is_as_released_on_the_prompt_and_its_end_token():
     inpainting.check_rasg("sd", keys_of=keys_of, words=None, variance=None)
 
 
+def test_rasgs_updates_add_up_in_bfloat16_as_in_float32():
+    """The gradient is fixed and the denoiser predicts 0, so only RASG moves the latents."""
+
+    class Fixed(RASG):
+        def _score(self, now, latents):
+            return (latents.flatten() * (-1) ** torch.arange(latents.numel())).sum()
+
+    case, latents = tiny.CASES["flux"], torch.randn(1, 35, 16, generator=torch.manual_seed(0))
+    pipe, latents = case.pipe(), latents.bfloat16()
+    pipe.transformer.proj_out.weight.zero_(), pipe.transformer.proj_out.bias.zero_()
+
+    def moved(dtype, **settings):
+        with diffattn.attach(pipe.to(dtype), Fixed(HOLE, strength=0.01, **settings)):
+            return (
+                case.run(pipe, latents=latents.to(dtype), num_inference_steps=20) - latents
+            ).float()
+
+    expected = moved(torch.float32)
+    assert (moved(torch.bfloat16) - expected).abs().max() <= 2**-7  # half its step, below 4
+    assert (moved(torch.bfloat16, accumulate=False) == 0).float().mean() > 0.25
+
+
 def test_painta_keeps_to_the_coarser_layers_and_stacks():
     case, pipe = tiny.CASES["sd"], tiny.shared_pipe("sd")
     others, *_ = conformance.stack_of(case, conformance.ALL_FIVE)

@@ -1,6 +1,5 @@
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from typing import Annotated, ClassVar, NamedTuple
 
 import torch
@@ -16,6 +15,7 @@ from diffattn.extend import (
     OneOrMore,
     Pass,
     Processor,
+    Remainder,
     Window,
     Word,
     index_of,
@@ -38,10 +38,9 @@ class _Terms(NamedTuple):
     counts: Tensor  # bool: whether the row has two subjects
 
 
-@dataclass
-class _State:
+class _State(NamedTuple):
     scores: dict[int, list[Tensor]]  # by output
-    unapplied: Tensor | float = 0.0  # the part of the updates so far that rounding has dropped
+    remainder: Remainder
 
 
 class JEDI(Processor):
@@ -91,7 +90,7 @@ class JEDI(Processor):
 
     def start(self) -> _State:
         self._scores = {}
-        return _State(self._scores)
+        return _State(self._scores, Remainder())
 
     def before_step(self, now: Evaluation) -> Tensor | None:
         if not (now.find(self.subjects).members.amax(1).sum(1) > 1).any():
@@ -104,13 +103,8 @@ class JEDI(Processor):
                 free = latents.detach().requires_grad_()
                 (gradient,) = now.gradient(self._loss(now, inputs.with_latents(free)), free)
             latents = latents - self.rate * gradient.sign()
-        if not self.accumulate:
-            return latents
-        dtype, move = inputs.arguments["latents"][0].dtype, latents - now.latents
-        start, wanted = now.latents.to(dtype).float(), move + now.state.unapplied
-        applied = (start + wanted).to(dtype).float() - start
-        now.state.unapplied = wanted - applied
-        return now.latents + applied
+        remainder = now.state.remainder
+        return remainder.rounded(now, now.latents, latents) if self.accumulate else latents
 
     def _loss(self, now: Evaluation, inputs: Pass) -> Tensor:
         seen: list[_Terms] = []

@@ -1,6 +1,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Literal
 
 import torch
@@ -8,11 +9,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from diffattn.errors import ModelError
-from diffattn.extend import Call, Evaluation, Fraction, Schedule, Stepped, index_of
+from diffattn.extend import Call, Evaluation, Fraction, Remainder, Schedule, Stepped, index_of
 from diffattn.families.base import Kind
 from diffattn.processors.inpainting.painta import PromptInHole
 
 USUAL_LEVEL = 2  # of a UNet: a quarter of the latent's side
+
+
+@dataclass
+class _State:
+    remainder: Remainder
+    gradient: Tensor | None = None  # until its step ends
 
 
 class RASG(PromptInHole):
@@ -27,15 +34,16 @@ class RASG(PromptInHole):
     """DDIM's η: r as a share of the noise that a fully random step would add."""
     variance: Literal["paper", "released"] | None = None
     """Whose noise `strength` scales. The released code's is far less, and default if betas rise."""
+    accumulate: bool = True
+    """Carry what 16-bit latents round away of an update over to the next step, in float32."""
 
     takes_gradients = True
 
     def layer_kinds(self) -> Sequence[Kind]:
         return ("cross", "joint")
 
-    def start(self) -> list[Tensor]:
-        """Return a generation's state: an empty list, to hold the gradient until the step ends."""
-        return []
+    def start(self) -> _State:
+        return _State(Remainder())
 
     def before_evaluation(self, now: Evaluation) -> None:
         if "positive" not in now.batch.parts or not self._noise_scale(now.schedule):
@@ -46,17 +54,20 @@ class RASG(PromptInHole):
         g = g / g.flatten(1).std(1).view(-1, 1, 1, 1, 1)
         if not g.isfinite().all():
             raise ModelError("RASG's gradient vanished or overflowed. Use bfloat16 or float32.")
-        now.state[:] = [g]
+        now.state.gradient = g
 
     def after_step(self, now: Evaluation, stepped: Stepped) -> Tensor | None:
-        if not now.state:
+        g, now.state.gradient = now.state.gradient, None
+        if g is None:
             return None
         schedule, r = now.schedule, self._noise_scale(now.schedule)
         alpha, sigma = schedule.level(schedule.index)
         clean = schedule.clean(stepped.before, stepped.prediction, schedule.index)
         noise, left = (stepped.before - alpha * clean) / sigma, schedule.level(schedule.index + 1)
         shrinking = math.sqrt(max(left.sigma**2 - r**2, 0)) - left.sigma
-        return stepped.latents + shrinking * noise + r * now.state.pop()
+        moved = stepped.latents + shrinking * noise + r * g
+        remainder = now.state.remainder
+        return remainder.rounded(now, stepped.latents, moved) if self.accumulate else moved
 
     def _score(self, now: Evaluation, latents: Tensor) -> Tensor:
         """Return the guidance objective, summed and not averaged so float16 keeps its gradient."""
