@@ -52,6 +52,7 @@ class Family:
     # Segments follow one another in the text; the streams of one segment share their positions.
     text: ClassVar[tuple[tuple[Stream, ...], ...]] = ((Stream(),),)
     text_first: ClassVar[bool] = True  # in joint attention
+    has_start_token: ClassVar[bool] = False  # whether the text of cross-attention begins with one
     fps: ClassVar[int | None] = None  # of its videos; None for pictures
     is_audio: ClassVar[bool] = False
     halves_grid: ClassVar[bool] = False  # whether deeper layers work on coarser grids
@@ -380,6 +381,7 @@ class Unknown(Family):
 
     text = ((TracedStream(),),)
     halves_grid = True
+    has_start_token = True  # as with CLIP
     is_guess = True
     limits = "diffattn has no description of this model. Give one with diffattn.families.register."
 

@@ -53,6 +53,7 @@ class StableDiffusion(UNet):
     denoiser = "UNet2DConditionModel"
     text = ((Stream(), _SecondClip("tokenizer_2", "text_encoder_2", "prompt_2")),)
     encoded = ("encoder_hidden_states", None, "text_embeds")
+    has_start_token = True
     controlnet = "ControlNetModel"
 
     def is_guided(self, request: Request) -> bool:
@@ -134,6 +135,7 @@ class _SanaStream(_PixArtStream, CroppedStream):
 class Sana(Family):
     denoiser = "SanaTransformer2DModel"
     text = ((_SanaStream(),),)
+    has_start_token = True
     usual_stride = (1, 32)
     encoded = ("encoder_hidden_states", "encoder_attention_mask")
     encoded_negative = (None, None, *encoded)

@@ -248,6 +248,7 @@ class LTX2(LTXVideo):
 
     denoiser = "LTX2VideoTransformer3DModel"
     text = ((_LTX2Stream(),),)
+    has_start_token = True
     fps = 24
     has_sound = True
     encoded = ("encoder_hidden_states", "encoder_attention_mask", "audio_encoder_hidden_states")

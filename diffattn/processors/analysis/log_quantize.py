@@ -19,8 +19,8 @@ class LogQuantize(SelectiveProcessor):
 
     bits: Annotated[int, Field(ge=1, le=8)] = 8
     """The width of the exponent n. DGQ uses 8 or 6."""
-    start_token: bool = True
-    """Keep cross-attention's first key exact and out of δ. In CLIP it is the start token."""
+    start_token: bool | None = None
+    """Keep cross-attention's first key exact and out of δ. By default if it is a start token."""
     branch: Branches = "both"
     """The guidance branch: positive, negative or both."""
 
@@ -29,7 +29,9 @@ class LogQuantize(SelectiveProcessor):
 
     def edits(self, call: Call) -> Iterator[Edit]:
         call.log.note("a simulation, which is slower than exact attention")
-        first = int(self.start_token and call.layer.kind == "cross")
+        usual = call.geometry.family.has_start_token
+        is_kept = usual if self.start_token is None else self.start_token
+        first = int(is_kept and call.layer.kind == "cross")
         if call.attention.k.shape[2] <= first:
             return
 
