@@ -31,6 +31,8 @@ _OF_A_RUN = {"prompt", "model", "dtype", "loras", "embeddings", "seed", "emphasi
 _OF_A_METHOD = {
     "Emphasis": {"during", "branch", "renormalize", "grammar"},
     "JEDI": {"during", "subjects", "rate", "iterations"},
+    "RASG": {"during", "mask", "strength"},
+    "Inpaint": {"strength", "painta"},
     "Insert": {"strength", "text_strength", "head_strength", "subject"},
     "Story": {"express", "suppress", "strength", "decorrelate", "scenes", "scenes_at_once"},
     "Piecewise": {"during", "warmup_steps", "warmup_layers", "min_tokens", "check_rows"}
@@ -50,7 +52,7 @@ _ADDED: dict[str, Document] = {
     "Piecewise": {"refine": False, "adaptive": False},
     "DeLeak": {"preset": "paper"},
     "Emphasis": {"weighting": "attention"},
-    "JEDI": {"accumulate": False},
+    **{name: {"accumulate": False} for name in ("JEDI", "RASG", "Inpaint")},
     "Insert": {"any_model": True},
     "Story": {"any_model": True},
     "RegionalPrompts": {"truncate": True},
@@ -61,6 +63,7 @@ _ADDED: dict[str, Document] = {
 _DEFAULTS: dict[str, Document] = {
     "DeLeak": {"preset": "auto", "smoothing": None, "exclusive": True},
     "Inpaint": {"strength": 0.1},
+    "LogQuantize": {"start_token": True},
     **{
         name: {"min_tokens": 4096, "check_rows": 0}
         for name in ("BlockSparse", "BlockThreshold", "Rectified", "ReHyAt", "Rettention")

@@ -84,6 +84,13 @@ def test_a_stored_jedi_rounds_as_it_did():
     assert not Recipe.read(path).processors[0].accumulate
 
 
+def test_a_stored_rasg_rounds_as_it_did_and_a_stored_log_quantize_keeps_its_first_key():
+    stored = {type(x).__name__: x for x in Recipe.read(FROZEN / "recipe-1.json").methods}
+    assert not stored["RASG"].accumulate
+    assert stored["LogQuantize"].start_token
+    assert not Recipe.read(FROZEN / "recipe-1-pictures.json").workflow.accumulate
+
+
 @pytest.mark.parametrize("output", OUTPUTS, ids=str)
 def test_an_output_of_a_release_replays(diffattn, output):
     unpack(output.parts[0])
