@@ -9,7 +9,7 @@ from torch import Tensor
 from diffattn.core.attach import attach
 from diffattn.errors import ModelError
 from diffattn.extend import Evaluation, Fraction, Processor, Stepped, Workflow, WorkflowOutput
-from diffattn.processors.layout.views import Views, ViewSettings, places_of, read_map
+from diffattn.processors.layout.views import Views, ViewSettings, places_of
 from diffattn.protocols import Pipeline
 from diffattn.workflows.pipelines import checked_pictures
 
@@ -56,9 +56,8 @@ class MergeViews(Processor):
         schedule = now.schedule
         seen = schedule.clean(stepped.before, stepped.prediction, schedule.index)
         if not now.state:
-            maps = [read_map(each, view) for view, each in enumerate(self.positions)]
-            size = seen.shape[-2:]
-            now.state.extend(_matches(places_of(maps, size).to(seen.device), 1 / min(size)))
+            places = places_of(self.positions, now.geometry, size := seen.shape[-2:])
+            now.state.extend(_matches(places.to(seen.device), 1 / min(size)))
         nearest, is_match = now.state
         cells = seen.flatten(2)  # (views, channels, cells)
         theirs = torch.stack([each[:, index] for each, index in zip(cells, nearest, strict=True)])

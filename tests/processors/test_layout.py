@@ -214,6 +214,16 @@ def test_multiview_without_its_merge_is_views(name):
     assert merged.run(pipe, **given, **seeded()).pictures != expected
 
 
+def test_position_maps_of_another_shape_are_cropped_and_not_stretched():
+    case, pipe = tiny.CASES["flux"], tiny.shared_pipe("flux")
+    given = {"prompt": tiny.PROMPT, **case.arguments, **QUICK}
+    maps = layout.position_maps(case)
+    wide = np.pad(maps, ((0, 0), (0, 0), (7, 7), (0, 0)), constant_values=9)
+    expected = Multiview(list(maps)).run(pipe, **given, **seeded()).pictures
+    with pytest.warns(UserWarning, match="position map is cropped from 28.10 to its middle 14.10"):
+        assert Multiview(list(wide)).run(pipe, **given, **seeded()).pictures == expected
+
+
 def test_merged_views_agree_where_they_meet_and_nowhere_else(diffattn):
     front = (255 * plane(48, 48)).round().astype(np.uint8)
     back = front[:, ::-1].copy()

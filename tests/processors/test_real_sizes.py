@@ -32,7 +32,8 @@ PLACES = dict(zip(SUBJECTS, (LEFT, RIGHT), strict=True))
 
 
 def views(size):
-    return {"positions": list(np.random.default_rng(0).integers(1, 255, (2, 8, 8, 3), np.uint8))}
+    shape = (2, size[1] // 64, size[0] // 64, 3)
+    return {"positions": list(np.random.default_rng(0).integers(1, 255, shape, np.uint8))}
 
 
 # For each processor, the settings that it requires, and the models that it runs on.

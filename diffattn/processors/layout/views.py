@@ -1,6 +1,5 @@
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 from typing import Annotated
 
 import numpy as np
@@ -10,17 +9,20 @@ from pydantic import Field
 from torch import Tensor
 
 from diffattn.errors import SettingError
-from diffattn.extend import Branches, Call, Channels, Edit, ExtraKeys, SelectiveProcessor, Settings
+from diffattn.extend import (
+    Branches,
+    Call,
+    Channels,
+    Edit,
+    ExtraKeys,
+    Geometry,
+    SelectiveProcessor,
+    Settings,
+)
 from diffattn.families.base import Family, Kind
-from diffattn.images.pictures import Picture, read_picture
+from diffattn.images.pictures import Picture, cropped, read_picture
 
 UNSEEN = -1e4  # finite, for a channel, and within float16
-
-
-@dataclass
-class _State:
-    maps: list[Tensor]  # for each view (4, height, width): x, y, z and 1 on the object, else 0
-    pooled: dict[object, Tensor] = field(default_factory=dict)
 
 
 class ViewSettings(Settings):
@@ -50,11 +52,9 @@ class Views(ViewSettings, SelectiveProcessor):
             return "needs to know the model's grid and guidance branches"
         return "needs a model of still pictures" if family.is_video else None
 
-    def start(self) -> _State:
-        return _State([read_map(each, view) for view, each in enumerate(self.positions)])
-
     def edits(self, call: Call) -> Iterator[Edit]:
         a, own, views = call.attention, call.picture, len(self.positions)
+        places = call.once(self._places).repeat(len(call.batch.parts), 1, 1)[:, None]
         if len(call.batch.rows) != views * len(call.batch.parts):
             raise SettingError(
                 f"Views has {views} position maps, and this call makes {call.batch.outputs} "
@@ -63,7 +63,6 @@ class Views(ViewSettings, SelectiveProcessor):
         if not self.strength:
             call.log.note("its strength is 0")
             return
-        places = self._places(call).repeat(len(call.batch.parts), 1, 1)[:, None]
         x, on_object = places[..., :3] / self.radius, places[..., 3:] > 0
         # −‖x_i − x_j‖²/2 = x_i·x_j − ‖x_j‖²/2 − ‖x_i‖²/2: two terms in channels, one per query.
         square = -x.square().sum(-1, keepdim=True) / 2
@@ -80,22 +79,26 @@ class Views(ViewSettings, SelectiveProcessor):
             yield ExtraKeys(k, v, bias, channels=Channels(of_queries, channels))
 
     def _places(self, call: Call) -> Tensor:
-        state, (_, *size), device = call.state, call.geometry.grid, call.attention.q.device
-        if (key := (*size, device)) not in state.pooled:
-            state.pooled[key] = places_of(state.maps, size).to(device)
-        return state.pooled[key]
+        places = places_of(self.positions, call.geometry, call.geometry.grid[1:])
+        return places.to(call.attention.q.device)
 
 
-def places_of(maps: Sequence[Tensor], size: Sequence[int]) -> Tensor:
-    """Pool position maps to (views, cells, 4): mean x, y, z, and the share on the object."""
+def places_of(sources: Sequence[str], geometry: Geometry, size: Sequence[int]) -> Tensor:
+    """Read position maps, crop them to the output's shape, and pool them to a grid of `size`.
+
+    The result is (views, cells, 4): the mean x, y and z, and the share on the object.
+    """
+    height, width = (side * geometry.vae_stride[1] for side in geometry.latent_size[1:])
+    maps = [_read_map(each, view, (width, height)) for view, each in enumerate(sources)]
     sums = torch.stack([F.adaptive_avg_pool2d(each, (size[0], size[1])) for each in maps])
     totals, share = sums.flatten(2).mT.split(3, -1)
     centred = totals / share.clamp(min=1e-12) - 0.5  # small numbers round less
     return torch.cat([centred, share], -1)
 
 
-def read_map(source: str, view: int) -> Tensor:
-    rgb = torch.from_numpy(np.array(read_picture(source, is_data=True))).permute(2, 0, 1) / 255
+def _read_map(source: str, view: int, shape: tuple[int, int]) -> Tensor:
+    picture = cropped(read_picture(source, is_data=True), shape, "position map")
+    rgb = torch.from_numpy(np.array(picture)).permute(2, 0, 1) / 255
     on_object = (rgb > 0).any(0) & (rgb < 1).any(0)
     if not on_object.any():
         raise SettingError(
