@@ -48,7 +48,7 @@ class Workflow(Settings):
         """Return the workflow that does the same job without the method, for comparisons."""
         return self
 
-    def kept_bytes(self, keys: float) -> float:
+    def kept_bytes(self, keys: float, is_unet: bool) -> float:
         """Estimate the memory that its own processors keep, as `Processor.kept_bytes` does."""
         return 0
 

@@ -63,7 +63,8 @@ def needs_of(models: Models, interface: PipelineInterface, recipe: Recipe) -> Ne
     weights = {name: sum(x.nbytes for x in model.parameters()) for name, model in models.items()}
     denoising = decoding = VIDEO_HEADROOM if interface.makes_video else PICTURE_HEADROOM
     if keys := _key_bytes(models, interface, recipe):
-        kept = sum(x.kept_bytes(sum(keys)) for x in (recipe.workflow, *recipe.processors) if x)
+        kept = sum(x.kept_bytes(sum(keys)) for x in recipe.processors)
+        kept += recipe.workflow.kept_bytes(sum(keys), "unet" in models) if recipe.workflow else 0
         denoising = int(SPARE + ACTIVATIONS * max(keys) + kept)
     return Needs(weights, denoising, decoding, _usable_modes(models, interface))
 

@@ -87,7 +87,7 @@ class Cast(SubjectSettings, Workflow):
         """Return a Cast whose scenes share only their seed, for comparisons."""
         return self.model_copy(update={"strength": 0.0, "isolate": False})
 
-    def kept_bytes(self, keys: float) -> float:
+    def kept_bytes(self, keys: float, is_unet: bool) -> float:
         return 2 * len(self.subjects) * keys  # each portrait's keys and values
 
     def run(self, pipe: Pipeline, *processors: Processor, **arguments: Any) -> WorkflowOutput:

@@ -66,8 +66,8 @@ class Inpaint(Workflow):
     def baseline(self) -> Workflow:
         return self.model_copy(update={"strength": 0.0, "painta": False})
 
-    def kept_bytes(self, keys: float) -> float:
-        return GRADIENT_MEMORY * keys if self.strength else 0
+    def kept_bytes(self, keys: float, is_unet: bool) -> float:
+        return GRADIENT_MEMORY * keys if self._strength(is_unet) else 0
 
     def _strength(self, is_unet: bool) -> float:
         usual = RASG.model_fields["strength"].default if is_unet else 0

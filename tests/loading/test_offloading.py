@@ -74,6 +74,15 @@ def test_offloading_is_the_fastest_that_fits(name, settings, free, expected):
     assert needs.fastest(free * GIB) == expected
 
 
+@pytest.mark.parametrize(("name", "strength"), [("sdxl", 0.1), ("flux", 0)])
+def test_inpaint_at_its_default_is_left_room_for_gradients_where_it_takes_them(name, strength):
+    usual, stated, other = (
+        offloading.needs_of(*published(name), Recipe(workflow=diffattn.Inpaint(strength=x)))
+        for x in (None, strength, 0.1 - strength)
+    )
+    assert usual == stated != other
+
+
 def test_the_estimate_is_of_the_real_number_of_tokens():
     plain, more = (
         offloading.needs_of(*published("flux"), Recipe(processors=x)) for x in ([], [REFERENCES])

@@ -52,7 +52,7 @@ class DPL(PromptToPrompt):
         """Return the same edit with inversion alone, for comparisons."""
         return self.model_copy(update={"iterations": 0})
 
-    def kept_bytes(self, keys: float) -> float:
+    def kept_bytes(self, keys: float, is_unet: bool) -> float:
         return GRADIENT_MEMORY * keys if self.iterations or self.null_text else 0
 
     def _inversion(self, image: Image.Image, prompt: str) -> Processor:

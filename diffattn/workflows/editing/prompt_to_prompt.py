@@ -83,7 +83,7 @@ class PromptToPrompt(Workflow):
         """Return a workflow that draws the target from the same noise, sharing no attention."""
         return PromptToPrompt(self.target, cross_attention=0, self_attention=0)
 
-    def kept_bytes(self, keys: float) -> float:
+    def kept_bytes(self, keys: float, is_unet: bool) -> float:
         return GRADIENT_MEMORY * keys if self.null_text else 0
 
     def run(self, pipe: Pipeline, *processors: Processor, **arguments: Any) -> WorkflowOutput:
