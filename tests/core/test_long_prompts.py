@@ -195,9 +195,12 @@ def test_weights_act_on_embeddings_where_attention_reads_clip(name, settings, we
     assert not torch.equal(drawn(), attached(name, "a cow", **QUICK))
 
 
-# FLUX.2 is left out: only its residual stream keeps the scale, which tiny weights barely read.
-@pytest.mark.parametrize("name", [x for x in tiny.FIRST_OF_EACH_FAMILY[:-1] if x != "flux2"])
-def test_automatic1111s_weights_act_or_are_refused(name):
+@pytest.mark.parametrize("name", tiny.FIRST_OF_EACH_FAMILY[:-1])
+def test_automatic1111s_weights_act_or_are_refused(name, monkeypatch):
+    if name == "flux2":  # a weight counts against the blocks' updates, which here are far smaller
+        weight = tiny.shared_pipe(name).transformer.context_embedder.weight
+        monkeypatch.setattr(weight, "data", weight / 20)
+
     def drawn(prompt):
         return attached(name, prompt, Emphasis(weighting="a1111"), num_inference_steps=2)
 
