@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -167,7 +167,8 @@ def _missing_from_probe(
 def _geometry_with(geometry: Geometry, tokens: int) -> Geometry | None:
     """Return the geometry of the UNet level whose grid has this many tokens, or None."""
     levels = range(DEEPEST_LEVEL + 1 if geometry.family.halves_grid else 1)
-    grids = [replace(geometry, level=level) for level in levels]
+    changes: list[dict[str, Any]] = [{"level": level} for level in levels]
     if geometry.inner:  # the last layer of a shrunk level may have its full size again
-        grids.append(replace(geometry, level=1, inner=None))
+        changes.append({"level": 1, "inner": None})
+    grids = (replace(geometry, **each) for each in changes)
     return next((each for each in grids if math.prod(each.grid) == tokens), None)

@@ -69,7 +69,7 @@ def choose(
         return "torch", None if q.is_cpu else f"the heads are wider than {MAX_HEAD_SIZE}"
     reason = selfcheck.failure(backend, q, v, block_size, feature, precision)
     if reason and asked:
-        raise SettingError(f"backend={asked!r} cannot be used: {reason}. Or leave it unset.")
+        raise SettingError(f"backend={asked!r} cannot be used: {reason}. Try backend='torch'.")
     return "torch" if reason else backend, reason
 
 
