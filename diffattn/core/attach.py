@@ -237,7 +237,9 @@ class PipelineAttachment(Attachment):
         pipe, stack = self._pipe, self._stack
         has_embeddings = any(x is not None for k, x in arguments.items() if "prompt_embeds" in k)
         chunking = Chunking(pipe, stack.family, self._chunks and not has_embeddings)
-        prompts = Prompts(pipe, stack.family, arguments, lambda x: chunking.read(stack.rewrite(x)))
+        prompts = Prompts(
+            pipe, stack.family, arguments, lambda x: stack.rewrite(x).mapped(chunking.read)
+        )
         chunking.install(undo, functools.partial(prompts.chunk_count, chunking.streams))
         return prompts
 

@@ -18,7 +18,7 @@ from diffattn.families.streams import (
     TracedStream,
     encode_with_blocks,
 )
-from diffattn.families.token_layout import Extras, Grid, Order, Tokens
+from diffattn.families.token_layout import Extras, Grid, Tokens
 from diffattn.protocols import Denoiser, Pipeline
 
 __all__ = ["Branch", "Extras", "Family", "Grid", "Kind", "Part", "Rotary", "TrainedSize"]
@@ -128,7 +128,7 @@ class Family:
         if type(self).tokens is Family.tokens:
             return None
         found, device = self.tokens(inputs, config, request), inputs["latents"][0].device
-        return found._replace(order=found.order and Order(*(x.to(device) for x in found.order)))
+        return found._replace(order=found.order and found.order.to(device))
 
     def trained_latent_size(self, config: Any) -> TrainedSize | None:
         size = config.get("sample_size")

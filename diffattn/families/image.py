@@ -319,10 +319,7 @@ class Lumina2(TwoCallGuidance):
     shifts_by_size = False  # its pipeline counts the channels instead
     normalises_text = True
     model_time = ZImage.model_time
-
-    def kind(self, name: str, model: Denoiser) -> Kind | None:
-        kinds: dict[str, Kind] = {"noise_refiner": "self", "layers": "joint"}
-        return kinds.get(name.partition(".")[0])  # the other refiner sees no picture
+    kind = ZImage.kind
 
     def text_length(self, inputs: Arguments) -> int:
         return int(inputs["encoder_attention_mask"].sum(1).max())

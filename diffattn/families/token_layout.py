@@ -49,6 +49,9 @@ class Order(NamedTuple):
         other_keys = torch.tensor(sorted(set(range(count)).difference(keys)), dtype=torch.long)
         return Order(torch.tensor(keys)[None], queries[None], other_keys)
 
+    def to(self, device: torch.device) -> "Order":
+        return Order(*(places.to(device) for places in self))
+
     @property
     def key_count(self) -> int:
         return self.keys.shape[1] + len(self.other_keys)

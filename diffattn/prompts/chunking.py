@@ -75,8 +75,6 @@ class Chunking:
 
     def read(self, prompt: Marked) -> Marked:
         """Return the prompt with BREAK as a chunk boundary or spaces, if the model has CLIP."""
-        if at := prompt.at:
-            prompt = prompt.changed(at=lambda step, steps: self.read(at(step, steps)))
         if not (self._is_on and BREAK.search(prompt.text)):
             return prompt
         if self.streams:

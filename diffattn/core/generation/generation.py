@@ -15,13 +15,7 @@ from diffattn.core.executor.checks import checked
 from diffattn.core.executor.execute import execute
 from diffattn.core.executor.inputs import from_token_order, to_token_order, with_key_mask
 from diffattn.core.executor.ulysses import Ulysses
-from diffattn.core.generation.layouts import (
-    Layout,
-    checked_probe,
-    described_layout,
-    on_device,
-    probed_layout,
-)
+from diffattn.core.generation.layouts import Layout, checked_probe, described_layout, probed_layout
 from diffattn.core.generation.scope import scoped
 from diffattn.core.generation.stack import Placement, Stack, kernel_clash
 from diffattn.core.intercept.hook import Receiver
@@ -209,7 +203,7 @@ class Generation(Receiver):
             tokens = tokens._replace(text_length=self._probed.text_length)
             self.note(str(self._probed))
         elif tokens.order:
-            tokens = tokens._replace(order=on_device(tokens.order, inputs["latents"].device))
+            tokens = tokens._replace(order=tokens.order.to(inputs["latents"].device))
         self.tokens = tokens._replace(is_tile=is_tile or tokens.is_tile)
         stride = family.vae_stride(request and request.pipe)
         self.geometry = Geometry(family, config, tokens.latent_size, stride)

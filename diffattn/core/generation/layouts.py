@@ -52,11 +52,6 @@ def checked_probe(
     return probed
 
 
-def on_device(order: Order, device: torch.device) -> Order:
-    """Return the token order with its tensors on the device."""
-    return Order(*(places.to(device) for places in order))
-
-
 def described_layout(
     layer: Layer, a: AttentionInputs, geometry: Geometry, tokens: Tokens
 ) -> Layout | None:
@@ -130,7 +125,7 @@ def probed_layout(
 @functools.lru_cache(maxsize=16)
 @torch.inference_mode(False)
 def _picture_queries_order(picture: range, keys: int, device: torch.device) -> Order:
-    return on_device(Order.of_keys(range(keys), keys, picture), device)
+    return Order.of_keys(range(keys), keys, picture).to(device)
 
 
 def _probed_geometry(seen: ProbedCall, geometry: Geometry) -> Geometry:

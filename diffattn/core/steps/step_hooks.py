@@ -69,7 +69,8 @@ class StepHooks:
         self._inputs = self._given
         if "positive" in batch.parts:
             self._passes, self._guidance = [], []
-        self._apply_shift()
+        if self._shift is not None:  # of this step's `before_step` hooks, in an earlier pass
+            self._inputs = self._inputs.with_latents(self._denoiser_latents() + self._shift)
         for each in self._due("change_inputs"):
             self._inputs = self._call(each, "change_inputs")
         generation.geometry = self._inputs.geometry
@@ -181,11 +182,6 @@ class StepHooks:
                 like = arguments[0] if hook in ON_PREDICTIONS else now.latents
                 result = checked_tensor(result, what, like.shape, like, 4 + (hook != "before_step"))
             return result
-
-    def _apply_shift(self) -> None:
-        """Add to this pass's latents the change that `before_step` hooks made in this step."""
-        if self._shift is not None:
-            self._inputs = self._inputs.with_latents(self._denoiser_latents() + self._shift)
 
     def _denoiser_latents(self) -> Tensor:
         return self._given.latents[: self._given.batch.outputs]

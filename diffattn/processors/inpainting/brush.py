@@ -41,9 +41,6 @@ class InContextBrush(BrushStrengths, SelectiveProcessor):
     def unmet_requirement(self, family: Family) -> str | None:
         return "needs a model of still pictures" if family.is_video else None
 
-    def start(self) -> dict[object, Tensor]:
-        return {}
-
     def edits(self, call: Call) -> Iterator[Edit]:
         shifts = bool(self.strength or self.text_strength)
         # Blocks of two streams project the text with weights of its own.
@@ -53,7 +50,7 @@ class InContextBrush(BrushStrengths, SelectiveProcessor):
         if not (shifts or self.head_strength):
             call.log.note("nothing to do on some layers, where the strengths that apply are 0")
             return
-        text, subject, scene = self._groups(call)
+        text, subject, scene = call.once(self._groups)
 
         def change(out: Tensor, again: Recompute) -> Tensor:
             # One more attention gives both: the shift, and in a last channel the text's share.
@@ -69,17 +66,13 @@ class InContextBrush(BrushStrengths, SelectiveProcessor):
 
     def _groups(self, call: Call) -> Tensor:
         """Return 0/1 masks of the text's, the subject's and the scene's tokens: (3, tokens, 1)."""
-        q, grid = call.attention.q, call.geometry.grid
-        key = (grid, call.picture.start, call.text.start, call.text.stop, q.shape[2], q.device)
-        if key not in call.state:
-            inside = self.subject.tokens(grid).flatten()
-            if inside.all():
-                raise SettingError("InContextBrush's subject leaves no scene. Make it smaller.")
-            groups = torch.zeros(3, q.shape[2], 1)
-            groups[0, call.text] = 1
-            groups[1:, call.picture, 0] = torch.stack([inside, ~inside]).float()
-            call.state[key] = groups.to(q.device)
-        return call.state[key]
+        q, inside = call.attention.q, self.subject.tokens(call.geometry.grid).flatten()
+        if inside.all():
+            raise SettingError("InContextBrush's subject leaves no scene. Make it smaller.")
+        groups = torch.zeros(3, q.shape[2], 1)
+        groups[0, call.text] = 1
+        groups[1:, call.picture, 0] = torch.stack([inside, ~inside]).float()
+        return groups.to(q.device)
 
     def _head_weights(self, call: Call, shares: Tensor) -> Tensor:
         """Return a factor for each head's output: (batch, heads, 1, 1).

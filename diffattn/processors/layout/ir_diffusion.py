@@ -1,6 +1,6 @@
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Annotated, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
@@ -34,18 +34,10 @@ Pictures = Annotated[
 ]
 
 
-class _Tokens(NamedTuple):
-    """Marks each subject's tokens in the output and in its reference picture, at one resolution."""
-
-    inside: Tensor  # (tokens, subjects): 1 for the subject that a token belongs to, if any
-    shown: list[Tensor]  # for each reference, the positions of the subject's tokens
-
-
 @dataclass
 class _State:
     references: "References | None" = None
     masks: Sequence[Tensor] = ()  # of the subjects in the references, once those have been moved
-    tokens: dict[object, _Tokens] = field(default_factory=dict)
 
 
 class SubjectSettings(Settings):
@@ -122,7 +114,7 @@ class IRDiffusion(SubjectSettings, SelectiveProcessor):
 
     def edits(self, call: Call) -> Iterator[Edit]:
         warn_if_stretched(self.regions.values(), call.geometry.latent_size, call.log.warn)
-        inside, shown = self._tokens(call)
+        inside, shown = call.once(self._tokens)
         q, references = call.attention.q, call.state.references
         inside = F.pad(inside, (0, 0, call.picture.start, q.shape[2] - call.picture.stop))
         if self._isolates:
@@ -132,18 +124,21 @@ class IRDiffusion(SubjectSettings, SelectiveProcessor):
             k, v = (x[:, :, tokens] for x in references.at(call, n))
             yield ExtraKeys(k, v, query_bias=(self.strength * inside[:, n, None]).log())
 
-    def _tokens(self, call: Call) -> _Tokens:
-        state, grid, device = call.state, call.geometry.grid, call.attention.q.device
-        if (grid, device) not in state.tokens:
-            claims = torch.stack([each.tokens(grid).flatten() for each in self.regions.values()], 1)
-            inside = claims & (claims.cumsum(1) == 1)
-            for subject, has_tokens in zip(self.regions, inside.any(0), strict=True):
-                if not has_tokens:
-                    call.log.note(f"in some layers, earlier regions leave no token to {subject!r}")
-            shares = [F.adaptive_avg_pool2d(mask[None], grid[1:]).flatten() for mask in state.masks]
-            shown = [(x >= x.max().clamp(max=0.5)).nonzero()[:, 0].to(device) for x in shares]
-            state.tokens[grid, device] = _Tokens(inside.float().to(device), shown)
-        return state.tokens[grid, device]
+    def _tokens(self, call: Call) -> tuple[Tensor, list[Tensor]]:
+        """Return each subject's tokens in the output, and in its reference picture.
+
+        The first is (tokens, subjects), and 1 for the subject that a token belongs to, if any. The
+        second holds the positions of the subject's tokens, for each reference.
+        """
+        masks, grid, device = call.state.masks, call.geometry.grid, call.attention.q.device
+        claims = torch.stack([each.tokens(grid).flatten() for each in self.regions.values()], 1)
+        inside = claims & (claims.cumsum(1) == 1)
+        for subject, has_tokens in zip(self.regions, inside.any(0), strict=True):
+            if not has_tokens:
+                call.log.note(f"in some layers, earlier regions leave no token to {subject!r}")
+        shares = [F.adaptive_avg_pool2d(mask[None], grid[1:]).flatten() for mask in masks]
+        shown = [(x >= x.max().clamp(max=0.5)).nonzero()[:, 0].to(device) for x in shares]
+        return inside.float().to(device), shown
 
     def _reference(self, n: int, height: int, width: int) -> tuple[Image.Image, Tensor]:
         """Return reference picture `n` and its subject's mask, resized to `height` and `width`.

@@ -108,7 +108,7 @@ class RegionalPrompts(Processor):
         warn_if_stretched(self.regions.values(), now.geometry.latent_size, now.log.warn)
         for prompt in (x for x in self.regions if without_tags(x) and x not in state.texts):
             with state.loras.on(tags_in(prompt)):  # all now, so an offloaded denoiser leaves once
-                _encoded(now, prompt, self.truncate)
+                state.texts[prompt] = _encoded(now, prompt, self.truncate)
         covers = self._covers(state, prediction)
         shares = self.strength * covers / covers.sum(0).clamp(min=1)
         # Of the whole schedule, since image-to-image begins where things have their places.
@@ -139,7 +139,7 @@ class RegionalPrompts(Processor):
     def _draw(self, now: Evaluation, inputs: Pass, part: Part, prompt: str) -> Tensor:
         inputs, edits = inputs.only(part), None
         if part != "negative" and without_tags(prompt):
-            inputs = inputs.with_text(_encoded(now, prompt, self.truncate))
+            inputs = inputs.with_text(now.state.texts[prompt])
             edits = functools.partial(self._confine, self.regions[prompt])
         # The same one in every step, since processors keep things by it.
         batch = now.state.batches.setdefault((now.batch, part, prompt), inputs.batch)
@@ -157,21 +157,17 @@ def _only_inside(call: Call, region: Region) -> Bias:
 
 
 def _encoded(now: Evaluation, prompt: str, truncate: bool) -> EncodedText:
-    """Return a region's encoded prompt, which is cached for the rest of the generation.
-
-    Call it with the region's LoRAs on, since they may change the text encoders too.
-    """
-    if prompt not in now.state.texts:
-        text = now.state.texts[prompt] = now.encode(without_tags(prompt))
-        for mark in text.prompts.marks(["positive"]):
-            text.prompts.require(mark, ["positive"])
-        limits = [x.limit for x in text.prompts.tokenized("positive", 0) if x.is_cut]
-        if limits and not truncate:
-            raise PromptError(
-                f"A text encoder reads only {min(limits)} tokens, so the region's prompt "
-                f"{prompt[:60]!r} would lose its end. Shorten it, or give truncate=true."
-            )
-    return now.state.texts[prompt]
+    """Return a region's encoded prompt. Its LoRAs must be on, since they may change encoders."""
+    text = now.encode(without_tags(prompt))
+    for mark in text.prompts.marks(["positive"]):
+        text.prompts.require(mark, ["positive"])
+    limits = [x.limit for x in text.prompts.tokenized("positive", 0) if x.is_cut]
+    if limits and not truncate:
+        raise PromptError(
+            f"A text encoder reads only {min(limits)} tokens, so the region's prompt "
+            f"{prompt[:60]!r} would lose its end. Shorten it, or give truncate=true."
+        )
+    return text
 
 
 def _fine_noise(shape: torch.Size) -> Tensor:
