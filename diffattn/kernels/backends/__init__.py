@@ -20,6 +20,7 @@ TRITON_DEVICES = {"cuda", "cpu"}  # a CPU can interpret it
 _HAS_TRITON = importlib.util.find_spec("triton") is not None
 
 
+@torch.compiler.assume_constant_result
 def why_unavailable(backend: str, device: torch.device) -> str | None:
     """Return why a backend cannot serve tensors on this device, or None if it can."""
     if backend == "cpu":
@@ -64,7 +65,7 @@ def choose(
     """
     backend = for_device(asked, q.device)
     if backend == "torch":
-        return backend, None if asked or q.is_cpu else _why_no_triton(q.device)
+        return backend, None if asked or q.is_cpu else why_unavailable("cuda", q.device)
     if max(q.shape[3], v.shape[3]) > MAX_HEAD_SIZE:  # which the native kernels have no room for
         return "torch", None if q.is_cpu else f"the heads are wider than {MAX_HEAD_SIZE}"
     reason = selfcheck.failure(backend, q, v, block_size, feature, precision)
@@ -91,11 +92,6 @@ def for_device(backend: str | None, device: torch.device) -> str:
     if reason := why_unavailable(backend, device):
         raise SettingError(f"backend={backend!r} cannot run because {reason}. Or leave it unset.")
     return backend
-
-
-@torch.compiler.assume_constant_result
-def _why_no_triton(device: torch.device) -> str | None:
-    return why_unavailable("cuda", device)
 
 
 @torch.compiler.assume_constant_result
