@@ -45,7 +45,8 @@ def published(name):
     cls, denoiser, config, encoder_gib = PUBLISHED[name]
     with torch.device("meta"):
         encoder = torch.nn.Linear(int(encoder_gib * GIB / 4), 1)
-        models = {"transformer": denoiser(**config).half(), "text_encoder": encoder}
+        role = "unet" if name == "sdxl" else "transformer"
+        models = {role: denoiser(**config).half(), "text_encoder": encoder}
     return models, interface_of(cls)
 
 

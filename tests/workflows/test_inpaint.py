@@ -159,7 +159,10 @@ def test_rasg_by_default_is_as_released_on_the_prompt_and_its_end_token():
 
 
 def test_rasgs_updates_add_up_in_bfloat16_as_in_float32():
-    """The gradient is fixed and the denoiser predicts 0, so only RASG moves the latents."""
+    """The gradient is fixed and the denoiser predicts 0, so only RASG moves the latents.
+
+    Its updates are about 0.001, as at the default strength on Stable Diffusion.
+    """
 
     class Fixed(RASG):
         def _score(self, now, latents):
@@ -170,7 +173,7 @@ def test_rasgs_updates_add_up_in_bfloat16_as_in_float32():
     pipe.transformer.proj_out.weight.zero_(), pipe.transformer.proj_out.bias.zero_()
 
     def moved(dtype, **settings):
-        with diffattn.attach(pipe.to(dtype), Fixed(HOLE, strength=0.01, **settings)):
+        with diffattn.attach(pipe.to(dtype), Fixed(HOLE, strength=0.003, **settings)):
             return (
                 case.run(pipe, latents=latents.to(dtype), num_inference_steps=20) - latents
             ).float()

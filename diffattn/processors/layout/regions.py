@@ -29,7 +29,7 @@ class WeightsByPlace(SelectiveProcessor):
     def layer_kinds(self) -> Sequence[Kind]:
         return ("cross", "joint")
 
-    def edits(self, call: Call) -> Iterator[Edit]:
+    def bias(self, call: Call) -> Iterator[Edit]:
         if (bias := call.once(self._bias)).amount.numel():
             yield bias
 
@@ -77,7 +77,7 @@ class Regions(WeightsByPlace):
         if self.strength == self.outside == 1:
             call.log.note("both multipliers are 1")
             return iter(())
-        return super().edits(call)
+        return self.bias(call)
 
     def weights(self, call: Call) -> tuple[Keys, Tensor]:
         warn_if_stretched(self.regions.values(), call.geometry.latent_size, call.log.warn)

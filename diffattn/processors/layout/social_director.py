@@ -74,7 +74,7 @@ class SocialDirector(WeightsByPlace):
     def edits(self, call: Call) -> Iterator[Edit]:
         if not self.events:
             call.log.note("without events, it directs only the actions that descriptions hold")
-        return super().edits(call)
+        return self.bias(call)
 
     def weights(self, call: Call) -> tuple[Keys, Tensor]:
         grid, spans = call.geometry.grid, self.required_words()
