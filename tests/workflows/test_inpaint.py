@@ -179,7 +179,8 @@ def test_rasgs_updates_add_up_in_bfloat16_as_in_float32():
             ).float()
 
     expected = moved(torch.float32)
-    assert (moved(torch.bfloat16) - expected).abs().max() <= 2**-7  # half its step, below 4
+    one_rounding = 2**-8 * (latents.float() + expected).abs() + 1e-5
+    assert ((moved(torch.bfloat16) - expected).abs() <= one_rounding).all()
     assert (moved(torch.bfloat16, accumulate=False) == 0).float().mean() > 0.25
 
 
