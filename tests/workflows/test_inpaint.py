@@ -174,9 +174,8 @@ def test_rasgs_updates_add_up_in_bfloat16_as_in_float32():
 
     def moved(dtype, **settings):
         with diffattn.attach(pipe.to(dtype), Fixed(HOLE, strength=0.003, **settings)):
-            return (
-                case.run(pipe, latents=latents.to(dtype), num_inference_steps=20) - latents
-            ).float()
+            drawn = case.run(pipe, latents=latents.to(dtype), num_inference_steps=20)
+        return drawn.float() - latents.float()
 
     expected = moved(torch.float32)
     one_rounding = 2**-8 * (latents.float() + expected).abs() + 1e-5
