@@ -18,7 +18,7 @@ from diffattn.families.streams import (
     TracedStream,
     encode_with_blocks,
 )
-from diffattn.families.token_layout import Extras, Grid, Order, Tokens
+from diffattn.families.token_layout import Extras, Grid, Tokens
 from diffattn.protocols import Denoiser, Pipeline
 
 __all__ = ["Branch", "Extras", "Family", "Grid", "Kind", "Part", "Rotary", "TrainedSize"]
@@ -52,6 +52,7 @@ class Family:
     # Segments follow one another in the text; the streams of one segment share their positions.
     text: ClassVar[tuple[tuple[Stream, ...], ...]] = ((Stream(),),)
     text_first: ClassVar[bool] = True  # in joint attention
+    has_start_token: ClassVar[bool] = False  # whether the text of cross-attention begins with one
     fps: ClassVar[int | None] = None  # of its videos; None for pictures
     is_audio: ClassVar[bool] = False
     halves_grid: ClassVar[bool] = False  # whether deeper layers work on coarser grids
@@ -127,7 +128,7 @@ class Family:
         if type(self).tokens is Family.tokens:
             return None
         found, device = self.tokens(inputs, config, request), inputs["latents"][0].device
-        return found._replace(order=found.order and Order(*(x.to(device) for x in found.order)))
+        return found._replace(order=found.order and found.order.to(device))
 
     def trained_latent_size(self, config: Any) -> TrainedSize | None:
         size = config.get("sample_size")
@@ -380,6 +381,7 @@ class Unknown(Family):
 
     text = ((TracedStream(),),)
     halves_grid = True
+    has_start_token = True  # as with CLIP
     is_guess = True
     limits = "diffattn has no description of this model. Give one with diffattn.families.register."
 

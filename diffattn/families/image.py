@@ -53,6 +53,7 @@ class StableDiffusion(UNet):
     denoiser = "UNet2DConditionModel"
     text = ((Stream(), _SecondClip("tokenizer_2", "text_encoder_2", "prompt_2")),)
     encoded = ("encoder_hidden_states", None, "text_embeds")
+    has_start_token = True
     controlnet = "ControlNetModel"
 
     def is_guided(self, request: Request) -> bool:
@@ -134,6 +135,7 @@ class _SanaStream(_PixArtStream, CroppedStream):
 class Sana(Family):
     denoiser = "SanaTransformer2DModel"
     text = ((_SanaStream(),),)
+    has_start_token = True
     usual_stride = (1, 32)
     encoded = ("encoder_hidden_states", "encoder_attention_mask")
     encoded_negative = (None, None, *encoded)
@@ -317,10 +319,7 @@ class Lumina2(TwoCallGuidance):
     shifts_by_size = False  # its pipeline counts the channels instead
     normalises_text = True
     model_time = ZImage.model_time
-
-    def kind(self, name: str, model: Denoiser) -> Kind | None:
-        kinds: dict[str, Kind] = {"noise_refiner": "self", "layers": "joint"}
-        return kinds.get(name.partition(".")[0])  # the other refiner sees no picture
+    kind = ZImage.kind
 
     def text_length(self, inputs: Arguments) -> int:
         return int(inputs["encoder_attention_mask"].sum(1).max())

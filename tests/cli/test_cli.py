@@ -60,9 +60,10 @@ def test_an_output_makes_itself_again(diffattn):
 
 
 def test_emphasis_is_on_unless_turned_off(diffattn):
-    diffattn("generate", "a red circle", *FAST, "--use", "reweight:red=3", "--out", "weighted.png")
-    diffattn("generate", "a (red:3) circle", *FAST, "--out", "on.png")
-    diffattn("generate", "a (red:3) circle", *FAST, "--no-emphasis", "--out", "off.png")
+    fast = (*FAST, "--model", "demo:flux")  # on which a weight acts as Reweight does
+    diffattn("generate", "a red circle", *fast, "--use", "reweight:red=3", "--out", "weighted.png")
+    diffattn("generate", "a (red:3) circle", *fast, "--out", "on.png")
+    diffattn("generate", "a (red:3) circle", *fast, "--no-emphasis", "--out", "off.png")
     assert np.array_equal(pixels("on.png"), pixels("weighted.png"))
     assert not np.array_equal(pixels("on.png"), pixels("off.png"))
 

@@ -45,7 +45,8 @@ def published(name):
     cls, denoiser, config, encoder_gib = PUBLISHED[name]
     with torch.device("meta"):
         encoder = torch.nn.Linear(int(encoder_gib * GIB / 4), 1)
-        models = {"transformer": denoiser(**config).half(), "text_encoder": encoder}
+        role = "unet" if name == "sdxl" else "transformer"
+        models = {role: denoiser(**config).half(), "text_encoder": encoder}
     return models, interface_of(cls)
 
 
@@ -72,6 +73,15 @@ def published(name):
 def test_offloading_is_the_fastest_that_fits(name, settings, free, expected):
     needs = offloading.needs_of(*published(name), Recipe(**settings))
     assert needs.fastest(free * GIB) == expected
+
+
+@pytest.mark.parametrize(("name", "strength"), [("sdxl", 0.1), ("flux", 0)])
+def test_inpaint_at_its_default_is_left_room_for_gradients_where_it_takes_them(name, strength):
+    usual, stated, other = (
+        offloading.needs_of(*published(name), Recipe(workflow=diffattn.Inpaint(strength=x)))
+        for x in (None, strength, 0.1 - strength)
+    )
+    assert usual == stated != other
 
 
 def test_the_estimate_is_of_the_real_number_of_tokens():

@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -50,11 +50,6 @@ def checked_probe(
         if chosen and (lack := _missing_from_probe(each, probed, chosen, parts is not None)):
             raise ModelError(f"{lack}. {stack.family.limits}", field=each.name)
     return probed
-
-
-def on_device(order: Order, device: torch.device) -> Order:
-    """Return the token order with its tensors on the device."""
-    return Order(*(places.to(device) for places in order))
 
 
 def described_layout(
@@ -130,7 +125,7 @@ def probed_layout(
 @functools.lru_cache(maxsize=16)
 @torch.inference_mode(False)
 def _picture_queries_order(picture: range, keys: int, device: torch.device) -> Order:
-    return on_device(Order.of_keys(range(keys), keys, picture), device)
+    return Order.of_keys(range(keys), keys, picture).to(device)
 
 
 def _probed_geometry(seen: ProbedCall, geometry: Geometry) -> Geometry:
@@ -167,7 +162,8 @@ def _missing_from_probe(
 def _geometry_with(geometry: Geometry, tokens: int) -> Geometry | None:
     """Return the geometry of the UNet level whose grid has this many tokens, or None."""
     levels = range(DEEPEST_LEVEL + 1 if geometry.family.halves_grid else 1)
-    grids = [replace(geometry, level=level) for level in levels]
+    changes: list[dict[str, Any]] = [{"level": level} for level in levels]
     if geometry.inner:  # the last layer of a shrunk level may have its full size again
-        grids.append(replace(geometry, level=1, inner=None))
+        changes.append({"level": 1, "inner": None})
+    grids = (replace(geometry, **each) for each in changes)
     return next((each for each in grids if math.prod(each.grid) == tokens), None)
