@@ -317,3 +317,12 @@ def test_two_processes_finish_what_one_began_and_one_what_two_left(diffattn):
     assert_finished(prompts)
     for prompt, file in files_by_prompt(by_two).items():
         assert largest_difference(file, files_by_prompt()[prompt]) <= 1
+
+
+def test_a_size_well_above_the_models_own_gets_one_hint(diffattn):
+    write_prompts(["a red circle", "a blue square"])
+    status, printed = diffattn(*BATCH, "--steps", 1, "--sweep", "size=48,96")
+    assert (status, printed.count("well above"), printed.count("96x96 is well above")) == (0, 1, 1)
+    with_it = ("--size", 96, "--use", "highresolution:method=none", "--baseline")
+    status, printed = diffattn(*BATCH[:3], "other", "--steps", 1, *with_it)
+    assert (status, printed.count("well above")) == (0, 0)

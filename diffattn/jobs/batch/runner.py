@@ -27,6 +27,7 @@ from diffattn.jobs.outputs.result import Result
 from diffattn.loading import devices
 from diffattn.loading.pipeline_interface import PipelineInterface, interface_of
 from diffattn.recipe.model import Recipe
+from diffattn.workflows.sizes import size_hint
 
 PICTURES_AT_ONCE, VIDEOS_AT_ONCE = 4, 1
 _MOST_REPEATS = 3  # of one reason for failing on the screen; the file of failures has them all
@@ -136,6 +137,11 @@ class _Worker:
         usual = VIDEOS_AT_ONCE if interface.makes_video else PICTURES_AT_ONCE
         self._size = self.batch_size or usual
         self._warm: set[Hashable] = set()
+        for alike in _grouped(jobs, lambda job: job.setup.recipe.size):
+            # All their processors count, or the baselines of HighResolution would be told of it.
+            used = (each for job in alike for each in job.setup.recipe.processors)
+            if (size := alike[0].setup.recipe.size) and (hint := size_hint(self._pipe, size, used)):
+                self._print(hint)
         groups = _grouped(jobs, functools.partial(_call_key, interface))
         self.bar.unpause()  # loading says nothing about the time left
         for group in groups:
