@@ -51,6 +51,12 @@ class Needs(NamedTuple):
         peaks["model"] = max(in_turn)  # decoding falls back on tiles
         return next((mode for mode in self.modes if peaks.get(mode, 0) <= free), self.modes[-1])
 
+    def most_rows(self, free: float, wanted: int) -> int:
+        """Return how many of `wanted` outputs one call can make with the offloading of one."""
+        each = self.denoising - SPARE
+        calls = (self._replace(denoising=SPARE + rows * each) for rows in range(1, wanted + 1))
+        return sum(call.fastest(free) == self.fastest(free) for call in calls)
+
     def __str__(self) -> str:
         weights, more = sum(self.weights.values()), max(self.denoising, self.decoding)
         return (
@@ -170,6 +176,13 @@ def make_room(pipe: Pipeline, device: torch.device, recipe: Recipe) -> bool:
     )
     _offload(pipe, device, mode, needs)
     return True
+
+
+def most_rows(pipe: Pipeline, recipe: Recipe, wanted: int) -> int:
+    """Return how many of `wanted` outputs like the recipe's fit into one call of the pipeline."""
+    if (free := free_bytes(compat.execution_device(pipe), models := _models(pipe))) is None:
+        return wanted
+    return needs_of(models, interface_of(pipe), recipe).most_rows(free, wanted)
 
 
 def _leanest_in(models: Models) -> int:

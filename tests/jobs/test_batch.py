@@ -15,6 +15,7 @@ import torch
 
 from diffattn.jobs import preparing
 from diffattn.jobs.batch.output_folder import Folder
+from diffattn.loading import offloading
 from diffattn.recipe.model import Recipe
 from tests import FROZEN, tiny
 from tests.command import command, forks, in_a_fork, largest_difference, pixels  # noqa: F401
@@ -326,3 +327,11 @@ def test_a_size_well_above_the_models_own_gets_one_hint(diffattn):
     with_it = ("--size", 96, "--use", "highresolution:method=none", "--baseline")
     status, printed = diffattn(*BATCH[:3], "other", "--steps", 1, *with_it)
     assert (status, printed.count("well above")) == (0, 0)
+
+
+@pytest.mark.parametrize(("options", "expected"), [((), [2, 2, 1]), (("--batch-size", 4), [4, 1])])
+def test_rows_share_a_call_as_far_as_memory_allows(diffattn, fake, monkeypatch, options, expected):
+    monkeypatch.setattr(offloading, "most_rows", lambda *_: 2)
+    write_prompts([*"abcde"])
+    assert diffattn(*BATCH, *options)[0] == 0
+    assert [*map(len, fake.calls)] == expected

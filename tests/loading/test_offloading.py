@@ -81,6 +81,14 @@ def test_the_estimate_is_of_the_real_number_of_tokens():
     assert more.denoising - plain.denoising == 2 * 2 * 57 * 4096 * 3072 * 2
 
 
+@pytest.mark.parametrize(
+    ("size", "free", "expected"), [(1024, 39, 4), (4096, 79, 4), (4096, 48, 2), (4096, 40, 1)]
+)
+def test_a_call_takes_no_more_rows_than_fit_with_the_offloading_of_one(size, free, expected):
+    needs = offloading.needs_of(*published("flux"), Recipe(size=(size, size)))
+    assert needs.most_rows(free * GIB, 4) == expected
+
+
 def test_every_family_has_an_estimate():
     for name in tiny.CASES:
         pipe = tiny.shared_pipe(name)

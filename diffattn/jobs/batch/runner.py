@@ -24,7 +24,7 @@ from diffattn.jobs.batch.resuming import State
 from diffattn.jobs.batch.workers import Workers
 from diffattn.jobs.outputs import manifest
 from diffattn.jobs.outputs.result import Result
-from diffattn.loading import devices
+from diffattn.loading import devices, offloading
 from diffattn.loading.pipeline_interface import PipelineInterface, interface_of
 from diffattn.recipe.model import Recipe
 from diffattn.workflows.sizes import size_hint
@@ -172,7 +172,9 @@ class _Worker:
         return list(jobs)
 
     def _run_compatible(self, jobs: list[Job]) -> None:
-        start, size = 0, self._size
+        start, size = 0, min(self._size, len(jobs))
+        if size > 1 and not self.batch_size:
+            size = offloading.most_rows(self._pipe, jobs[0].setup.recipe, size)
         while batch := jobs[start : start + size]:
             error = self._attempt(batch)
             if error is generate.OutOfMemory:
