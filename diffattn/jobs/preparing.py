@@ -142,7 +142,7 @@ def load_for(
     """Load a job's pipeline with its adapters. A bare recipe is checked first."""
     target = devices.choose_device(device, offload)
     recipe, spec, interface, quantised = check(job) if isinstance(job, Recipe) else job
-    interface.check_offload(offload)
+    offloading.check_mode(offload, interface)
     pipe = pipelines.build(spec, target, recipe.dtype, quantised)
     pipe = pipe if isinstance(pipe, interface.cls) else from_pipe(pipe, interface.cls)
     adapters.load(pipe, recipe)

@@ -106,7 +106,7 @@ def _key_bytes(models: Models, interface: PipelineInterface, recipe: Recipe) -> 
 
 
 def _usable_modes(models: Models, interface: PipelineInterface) -> list[str]:
-    """List the modes that work, without sequential where groups save as much and are faster."""
+    """List the modes that work. Group offloading, if it works, replaces the slower sequential."""
     modes = [mode for mode in MODES if not _obstacle(mode, models, interface)]
     return modes[: modes.index("group") + 1] if "group" in modes else modes
 
@@ -128,7 +128,8 @@ def _obstacle(mode: str, models: Models, interface: PipelineInterface) -> str | 
 def _stays(name: str) -> bool:
     """Return whether group offloading leaves this component on the device.
 
-    Decoders are small, and groups would undo their upcasting and mislearn their tiles' order.
+    Decoders stay, since they are small. Groups would also undo a decoder's change to float32, and
+    would prefetch its layers in the wrong order when it decodes in tiles.
     """
     return name.endswith(("vae", "movq", "vocoder"))
 
@@ -146,14 +147,19 @@ def free_bytes(device: torch.device, models: Models) -> int | None:
     return torch.cuda.mem_get_info(device)[0] + cached + held
 
 
+def check_mode(mode: str | None, interface: PipelineInterface, models: Models = {}) -> None:
+    """Raise if a pipeline cannot take this offloading. Before loading, `models` is left out."""
+    if mode and (reason := _obstacle(mode, models, interface)):
+        others = " or ".join(reversed(_usable_modes(models, interface)))
+        raise SettingError(
+            f"This model cannot take {mode} offloading, since {reason}. Use {others}."
+        )
+
+
 def place(pipe: Pipeline, device: torch.device, offload: str | None, recipe: Recipe) -> None:
     """Move a pipeline to a device, by default with the fastest offloading that fits the recipe."""
     models, interface = _models(pipe), interface_of(pipe)
-    if offload and (reason := _obstacle(offload, models, interface)):
-        raise SettingError(
-            f"This model cannot take {offload} offloading, since {reason}. Use "
-            f"{' or '.join(_usable_modes(models, interface))}."
-        )
+    check_mode(offload, interface, models)
     try:
         if offload not in (None, "none"):
             _offload(pipe, device, offload, needs_of(models, interface, recipe))

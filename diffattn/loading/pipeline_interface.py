@@ -117,10 +117,6 @@ class PipelineInterface:
         """Call the pipeline, and return its outputs, such as `images` or `frames`, by name."""
         return vars(self.pipe(**arguments))
 
-    def check_offload(self, mode: str | None) -> None:
-        if mode == "sequential" and compat.is_modular(self.pipe):
-            raise SettingError("A modular pipeline has no sequential offloading. Use group.")
-
     def offload(self, device: torch.device, mode: str, reserve: int) -> None:
         """Turn on model or sequential offloading, which is to leave `reserve` bytes free."""
         getattr(self.pipe, f"enable_{mode}_cpu_offload")(device=device)
