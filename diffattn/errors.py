@@ -50,7 +50,7 @@ def error_field(field: str | None) -> Iterator[None]:
 def refuse_if(is_strict: bool, error: DiffAttnError) -> None:
     """Raise an error that a recipe's `strict` governs, or else give it as a warning."""
     if is_strict:
-        raise type(error)(f"{error} To go on anyway, turn `strict` off.", error.field)
+        raise type(error)(f"{error} To go on anyway, turn `strict` off (--no-strict).", error.field)
     warnings.warn(str(error), stacklevel=3)
 
 

@@ -31,10 +31,8 @@ _UNSUPPORTED = {
     r"\.lora_mid\.": "a LyCORIS LoCon with a Tucker decomposition",
     r"\.(oft_\w+|[ab][12]\.weight|on_input)$": "a LyCORIS OFT, GLoRA or IA3",
 }
-_DOWN, _UP = (
-    re.compile(r"(lora_A(\.\w+)?|[._]down)\.weight$"),
-    re.compile(r"(lora_B(\.\w+)?|[._]up)\.weight$"),
-)
+_DOWN = re.compile(r"(lora_A(\.\w+)?|[._]down)\.weight$")
+_UP = re.compile(r"(lora_B(\.\w+)?|[._]up)\.weight$")
 _KRONECKER = re.compile(r"\.lokr_w1(_a)?$")
 # What a LoRA may hold beside its factors. diffusers passes over differences of whole weights.
 _EXTRAS = re.compile(
@@ -161,13 +159,13 @@ def _load_loras(pipe: Pipeline, recipe: Recipe) -> None:
             if any(map(_KRONECKER.search, tensors)):
                 reason = "it is a LyCORIS LoKr, which diffusers does not apply to this model."
             raise ModelError(f"Cannot load the LoRA {lora.name!r}: {reason}")
-        if sum(1 for key in tensors if _DOWN.search(key)) != sum(
-            1 for key in tensors if _UP.search(key)
-        ):
+        if len([*filter(_DOWN.search, tensors)]) != len([*filter(_UP.search, tensors)]):
             raise ModelError(f"The LoRA {lora.name!r} lacks some factors. Download it again.")
         if left := _left_over(pipe, name, tensors):
-            cause = f"diffusers loads only a part of the LoRA {lora.name!r}, and leaves out {left}."
-            refuse_if(recipe.strict, ModelError(f"{cause} Use one that was made for this model."))
+            cause = f"diffusers loads only a part of the LoRA {lora.name!r}. It leaves out {left}"
+            effect = "so the output would not be what its makers meant"
+            remedy = "Use a plain LoRA for this model, or a checkpoint that has it merged in."
+            refuse_if(recipe.strict, ModelError(f"{cause}, {effect}. {remedy}"))
     sources_in(pipe).update(sources)
     for layer in lora_layers(pipe):
         layer.set_adapter([*before.get(layer, ()), *sources])
@@ -184,10 +182,9 @@ def _left_over(pipe: Pipeline, adapter: str, tensors: Mapping[str, Any]) -> str 
     acting = {key: x for key, x in tensors.items() if x.float().any() and not _DOWN.search(key)}
     factors = {key for key in acting if _UP.search(key) or _KRONECKER.search(key)}
     has_biases = any(key.endswith(".bias") for key, _ in own)
-    for key in sorted(acting.keys() - factors):
-        is_bias = has_biases and key.endswith(".diff_b") and "norm" not in key
-        if not (is_bias or _EXTRAS.search(key)):
-            return f"weights such as {key}"
+    biases = {key for key in acting if has_biases and key.endswith(".diff_b") and "norm" not in key}
+    if lost := sorted(x for x in acting.keys() - factors - biases if not _EXTRAS.search(x)):
+        return f"its changes to whole weights ({len(lost)} in all, such as {lost[0]})"
     # diffusers renames, splits and rescales the factors, which keeps the number of their rows.
     held = sum(len(acting[key]) for key in factors)
     loaded = sum(len(x) for key, x in own if re.match(r"lora_B.*weight|lokr_w1(_a)?\.", key))

@@ -170,7 +170,12 @@ def factors(layer, down="lora_down", up="lora_up"):
         (r.SDXL, r.LORA, lambda x: x | lycoris(x, "dora_scale"), "a DoRA"),
         (r.SDXL, r.LORA, lambda x: lycoris(x, "lokr_w1", "lokr_w2"), "LyCORIS LoKr"),
         (r.SDXL, r.LORA, lambda x: lycoris(x, "hada_w1_a", "hada_w1_b"), "LyCORIS LoHa"),
-        (r.WAN_5B, r.LOW_NOISE, extra("diffusion_model.blocks.0.norm3.diff"), "norm3.diff.*strict"),
+        (
+            r.WAN_5B,
+            r.LOW_NOISE,
+            extra("diffusion_model.blocks.0.norm3.diff"),
+            "whole weights .1 in all.*norm3.diff.*--no-strict",
+        ),
         (
             r.WAN_5B,
             r.LOW_NOISE,

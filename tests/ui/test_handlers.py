@@ -191,6 +191,7 @@ def test_an_error_is_placed_by_its_field_and_not_by_its_wording(client, field, a
 def test_what_a_message_quotes_is_not_reworded():
     text = "'min_tokens' and a/min_tokens.png, `diffattn x --min-tokens`, but min_tokens"
     assert reword(text, {"min_tokens": "least"}) == f"{text[:-10]}“least”"
+    assert reword("turn `strict` off (--no-strict).", {"strict": "Refuse"}) == "turn “Refuse” off."
 
 
 def test_a_visitor_can_point_at_no_file_outside_the_cache(cache, tmp_path, monkeypatch):

@@ -23,7 +23,7 @@ _GRAMMAR = re.compile(
 )
 # Advice that a visitor cannot follow.
 _ELSEWHERE = re.compile(
-    r" It looks for .* in the working folder.*|, or in Python with \S+\(.*?\)| \(--no-emphasis\)"
+    r" It looks for .* in the working folder.*|, or in Python with \S+\(.*?\)| \(--no-\w+\)"
 )
 # What pipelines and flags call some settings.
 _OTHER_NAMES = {
