@@ -14,13 +14,12 @@ import torch
 from diffattn import compat
 from diffattn.errors import ModelError, SettingError, error_field, refuse_if
 from diffattn.families import published
-from diffattn.loading import pipelines
-from diffattn.loading.pipeline_interface import PipelineInterface, interface_of
+from diffattn.loading.pipeline_interface import PipelineInterface
 from diffattn.loading.pipeline_spec import PipelineSpec
 from diffattn.loading.sources import load_errors
 from diffattn.protocols import Scheduler
 from diffattn.recipe import diffusers_features
-from diffattn.recipe.diffusers_features import PLAIN_SAMPLERS, SAMPLERS
+from diffattn.recipe.diffusers_features import PLAIN_SAMPLERS
 from diffattn.recipe.model import Recipe
 
 _FLOW_VERSIONS = {
@@ -33,21 +32,10 @@ _MEAN, _DEVIATION, _TRIAL_STEPS = 0.4, 0.25, 20
 _LAST_SIGMA = 0.01  # a flow that ends above this leaves visible noise
 
 
-def names_for(recipe: Recipe) -> list[str]:
-    """Return the usual sampler names, such as "Euler", that fit a recipe's model and picture.
-
-    No weights are loaded. The recipe's own `scheduler` plays no part.
-    """
-    spec = pipelines.read_spec(recipe.model, recipe.base, recipe.parts)
-    interface = interface_of(spec.empty_pipeline())
-    interface = interface.for_recipe(recipe, spec.family, spec.config, spec.components)
-    return fitting_names(own_scheduler(spec, interface), interface.code_for(recipe))
-
-
-def fitting_names(own: Scheduler | None, code: str, among: Iterable[str] = SAMPLERS) -> list[str]:
-    """Return the sampler names that `scheduler_for` accepts with these arguments."""
+def fitting_names(own: Scheduler, code: str, among: Iterable[str]) -> list[str]:
+    """Return the scheduler names in `among` that `scheduler_for` would accept."""
     names = []
-    for name in among if own is not None else ():
+    for name in among:
         with contextlib.suppress(SettingError):
             _checked(name, own, code)
             names.append(name)
@@ -86,7 +74,10 @@ def scheduler_for(recipe: Recipe, own: Scheduler | None, code: str = "") -> Any:
 
 
 class _Misfit(SettingError):
-    """Says what a scheduler does not fit, and why. It holds one that would run, if poorly."""
+    """Says what a scheduler does not fit, and why.
+
+    It holds the scheduler if that would run and only draw poorly, for a recipe that is not strict.
+    """
 
     def __init__(self, cause: str, scheduler: Any = None) -> None:
         super().__init__(cause)
@@ -94,6 +85,7 @@ class _Misfit(SettingError):
 
 
 def _checked(text: str, own: Any, code: str, steps: int | None = None) -> Any:
+    """Build the scheduler that `text` names from the settings of `own`, and try it out."""
     cls, settings = diffusers_features.scheduler(text)
     cls, config = cls or cast(Any, type(own)), compat.stated_settings(own.config)
     if is_flow := _is_flow(type(own), config):
@@ -181,10 +173,8 @@ def _trial(scheduler: Any, own: Any, kind: str, schedule: Mapping[str, Any]) -> 
     with np.errstate(all="ignore"):
         scheduler.set_timesteps(**schedule)
         x, first = torch.randn(1, 1, 32, 32, generator=generator), scheduler.timesteps[0]
-        left = (
-            _levels(own, kind, first)[0] * _MEAN / scale(torch.ones_like(x), first)
-        )  # of the mean
-        x = (x - x.mean()) * getattr(scheduler, "init_noise_sigma", 1) + left
+        mean = _levels(own, kind, first)[0] * _MEAN / scale(torch.ones_like(x), first)
+        x = (x - x.mean()) * getattr(scheduler, "init_noise_sigma", 1) + mean
         for t in scheduler.timesteps:
             alpha, sigma = _levels(own, kind, t)
             offset = (scale(x, t) - alpha * _MEAN) / ((alpha * _DEVIATION) ** 2 + sigma**2)

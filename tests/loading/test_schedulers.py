@@ -26,7 +26,8 @@ from tests import replicas as r
 )
 def test_each_name_draws_the_prompt_or_is_refused(model, offered, refused):
     recipe = Recipe(model=model, prompt="a red circle", seed=4)
-    pipe, names = diffattn.load(model, "cpu"), schedulers.names_for(recipe)
+    pipe = diffattn.load(model, "cpu")
+    names = schedulers.fitting_names(pipe.scheduler, interface_of(pipe).code_for(recipe), SAMPLERS)
     assert offered <= {*names} <= SAMPLERS.keys() - refused
     failed = {}
     for name in (x for x in names if x in PLAIN_SAMPLERS or model == "demo:dit" or "2M K" in x):
