@@ -111,9 +111,11 @@ def generate(pipe: Pipeline, recipe: Recipe, observers: Sequence[Processor] = ()
 
 
 def warm_up(pipe: Pipeline, recipes: Sequence[Recipe]) -> Result:
-    """Run recipes for two steps, so that a later run's time holds no set-up. Return one result."""
+    """Run recipes briefly, so that a later run's time holds no set-up. Return the first result."""
     with warnings.catch_warnings(action="ignore"):  # so few steps can miss a processor's window
-        return generate_together(pipe, [each.changed(steps=2) for each in recipes])[0]
+        with contextlib.suppress(SettingError):  # a low strength leaves none of two steps
+            return generate_together(pipe, [each.changed(steps=2) for each in recipes])[0]
+        return generate_together(pipe, recipes)[0]
 
 
 @thread_locks.alone()  # it seeds the global generators, and switches features of a shared denoiser
@@ -148,8 +150,8 @@ def _run(
     arguments |= preparing.workflow_pipelines(pipe, first)
     with (
         _explaining_errors(interface, first),
+        overrides.switched(pipe, first),  # before seeding, since a scheduler's trial may draw noise
         _seeded_global_noise(recipes, compat.execution_device(pipe)),
-        overrides.switched(pipe, first),
         devices.guarded_decoding(pipe),
         chunking.cutting(not first.chunks),
     ):

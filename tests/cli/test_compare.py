@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 import diffattn
 from diffattn.cli.compare import compare as command
 from diffattn.images.sheet import sheet
-from diffattn.jobs import compare
+from diffattn.jobs import compare, preparing
 from diffattn.jobs.generate import generate
 from diffattn.recipe.model import Recipe
 
@@ -181,3 +181,9 @@ def test_a_sheet_too_large_to_open_is_scaled_down(pipe, monkeypatch):
         page.crop((216, page.height - 204, 408, page.height - 12)).reduce(8),
         columns[1].result.frames[0].reduce(2),
     )
+
+
+def test_a_strength_that_would_leave_no_step_of_the_warm_up_is_compared():
+    recipe = Recipe(prompt=PROMPT, steps=5, strength=0.4, image=Image.new("RGB", (48, 48)))
+    pipe = preparing.load_for(recipe := recipe.changed(model="demo:unet"), "cpu")
+    assert len(compare.compare(pipe, compare.variants(recipe, "guidance=2"))) == 2

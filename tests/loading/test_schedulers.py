@@ -3,6 +3,7 @@
 import diffusers as d
 import numpy as np
 import pytest
+import torch
 
 import diffattn
 from diffattn import DiffAttnError, Recipe
@@ -77,3 +78,12 @@ def test_the_four_step_example_has_its_makers_timesteps():
     scheduler = schedulers.scheduler_for(recipe, r.wan_a14b().scheduler)
     scheduler.set_timesteps(recipe.steps)
     assert scheduler.timesteps.tolist() == pytest.approx([1000, 937.5, 833.33, 625], abs=0.01)
+
+
+def test_the_trial_takes_nothing_from_the_noise_of_a_run(monkeypatch):
+    # FLUX hands its scheduler no generator, so this one draws from torch's own.
+    pipe, trial = tiny.CASES["flux"].pipe(), schedulers._trial
+    recipe = Recipe(prompt="a", seed=1, steps=2, size=32, scheduler=":stochastic_sampling=true")
+    expected = recipe.run(pipe=pipe).frames
+    monkeypatch.setattr(schedulers, "_trial", lambda *x: trial(*x) + 0 * torch.rand(1))
+    assert recipe.run(pipe=pipe).frames == expected
