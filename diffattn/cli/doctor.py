@@ -18,9 +18,6 @@ def doctor(
     """Show the device, dtype and backend that you will get, and check and time the kernel.
 
     It reads no weights. Paste its output into a bug report.
-
-    \b
-    Example: diffattn doctor Wan-AI/Wan2.1-T2V-1.3B-Diffusers
     """
     from diffattn.jobs import doctor as job
     from diffattn.loading import devices

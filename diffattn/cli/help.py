@@ -33,7 +33,7 @@ EXAMPLES = {
     "calibrate": ('calibrate "a cat" --model M --use block-threshold --out theta.safetensors',),
     "distil": ('distil "a cat" "a city at night" --model M --use sla --out sla.safetensors',),
     "profile": ('profile "a red circle" --use reweight:red=4 --count 4 --out heads.yaml',),
-    "doctor": ("doctor", "doctor demo:unet"),
+    "doctor": ("doctor", "doctor Wan-AI/Wan2.1-T2V-1.3B-Diffusers"),
     "list": ("list", "list deleak"),
 }
 

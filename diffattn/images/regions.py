@@ -14,7 +14,7 @@ from pydantic_core import core_schema
 from torch import Tensor
 
 from diffattn.errors import SettingError
-from diffattn.families.base import Grid
+from diffattn.families.token_layout import Grid
 from diffattn.images.masks import DoubtfulMask, MaskPart
 from diffattn.images.pictures import cropped, has_shape, inline, is_distorted, is_inline, read_mask
 from diffattn.images.reading import current_options, size_text

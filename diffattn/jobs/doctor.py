@@ -4,7 +4,7 @@ import functools
 import importlib.metadata
 import math
 import platform
-import time
+import timeit
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -12,9 +12,10 @@ from typing import NamedTuple
 import torch
 
 from diffattn.core.generation.stack import Stack, unmet_requirement
-from diffattn.errors import DiffAttnError
+from diffattn.errors import DiffAttnError, ModelError
 from diffattn.kernels import backends, block_sparse_attention, piecewise_attention
 from diffattn.kernels.backends import reference, selfcheck
+from diffattn.kernels.backends.comparing import TOLERANCE
 from diffattn.kernels.backends.cpu import native
 from diffattn.loading import devices, offloading, pipelines
 from diffattn.loading.pipeline_interface import interface_of
@@ -51,7 +52,7 @@ def machine(device: torch.device) -> Iterator[Finding]:
     if device.type in KERNELS:
         reason = backends.why_unavailable(device.type, device) or ""
     backend = "torch" if reason else device.type
-    faults = {each: _fault(backend, device, each) for each in selfcheck.TOLERANCE}
+    faults = {each: _fault(backend, device, each) for each in TOLERANCE}
     if not (reason or faults[dtype]):
         yield Finding("backend", f"{backend}, since {KERNELS[backend]} is available")
     elif is_cpu:
@@ -90,12 +91,10 @@ def _description(device: torch.device) -> str:
         )
     if device.type != "cpu":
         return platform.machine()
-    return (
-        f"threads: {torch.get_num_threads()}, {torch.backends.cpu.get_cpu_capability()}, "
-        f"{native.bfloat16_instructions() or 'no bfloat16 instructions'}"
-        + "; torch sees no GPU"
-        * (not torch.accelerator.is_available())
-    )
+    kinds = torch.backends.cpu.get_cpu_capability()
+    bfloat16 = native.bfloat16_instructions() or "no bfloat16 instructions"
+    note = "" if torch.accelerator.is_available() else "; torch sees no GPU"
+    return f"threads: {torch.get_num_threads()}, {kinds}, {bfloat16}{note}"
 
 
 def _fault(backend: str, device: torch.device, dtype: torch.dtype) -> str | None:
@@ -110,7 +109,7 @@ def _fault(backend: str, device: torch.device, dtype: torch.dtype) -> str | None
     except (DiffAttnError, RuntimeError, TypeError) as error:  # the last for a dtype that MPS lacks
         return str(error)
     deviation = (actual - expected).norm() / expected.norm()
-    if not deviation < selfcheck.TOLERANCE[dtype]:
+    if not deviation < TOLERANCE[dtype]:
         return f"{dtype} is off the reference by {deviation:.2g}"
     return selfcheck.failure(backend, q, v, (128, 64), "tolerance")
 
@@ -135,18 +134,15 @@ def _speed(device: torch.device, dtype: torch.dtype) -> Finding:
 
 
 def _seconds(call: Callable[[], torch.Tensor]) -> float:
-    """Return the shortest of three calls, of which the first may compile."""
-    times = []
-    for _ in range(3):
-        start = time.perf_counter()
-        call()[0, 0, 0, 0].item()  # which waits for the device
-        times.append(time.perf_counter() - start)
-    return min(times)
+    """Return the shortest of three calls, of which the first may compile. `item` waits for each."""
+    return min(timeit.repeat(lambda: call()[0, 0, 0, 0].item(), number=1, repeat=3))
 
 
 def fit(name: str, device: torch.device) -> Iterator[Finding]:
     """Report a model's dtype, its offloading and which processors fit, without its weights."""
-    spec, model = pipelines.read_spec(name), pipelines.empty_denoiser(name)
+    if not (spec := pipelines.read_spec(name)).denoisers:
+        raise ModelError(f"{name} has neither a unet nor a transformer. Name another model.")
+    model = spec.empty_denoisers()[spec.denoisers[0]]
     stack = Stack({"model": model}, ())
     family, kinds = stack.family, Counter(layer.kind for layer in stack.layers)
     yield Finding("denoiser", type(model).__name__)

@@ -157,14 +157,6 @@ def _fix_llama_tokenizers(pipe: Pipeline, spec: PipelineSpec) -> None:
                     setattr(owner, key, plain)
 
 
-def empty_denoiser(name: str) -> Any:
-    """Build a model's first denoiser from its configuration, without weights."""
-    with load_errors(name):
-        if not (models := read_spec(name).empty_denoisers()):
-            raise ValueError("it has neither a unet nor a transformer")
-    return next(iter(models.values()))
-
-
 def hide_loading_bars() -> None:
     """Turn off the progress bars of diffusers and transformers for the whole process."""
     diffusers.logging.disable_progress_bar()

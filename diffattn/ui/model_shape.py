@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from diffattn.errors import DiffAttnError
-from diffattn.families.base import Grid
+from diffattn.families.token_layout import Grid
 from diffattn.loading.pipeline_spec import BUILD_LOCK
 from diffattn.loading.pipelines import read_spec
 from diffattn.recipe.model import Recipe
