@@ -1,1 +1,1 @@
-"""Loading models, recipes, running a generation and saving it."""
+"""Running recipes, alone or in batches, and saving, comparing and evaluating their outputs."""

@@ -96,10 +96,8 @@ def _with_own_guidance(interface: PipelineInterface, recipe: Recipe, denoiser: A
         return recipe.changed(args=args) if CFG in recipe.args else recipe
     takes_input = any(map(denoiser.config.get, ("guidance_embeds", "time_cond_proj_dim")))
     if takes_input and distilled is None and scale > 1 and not recipe.negative:
-        scale, distilled = (
-            1,
-            scale,
-        )  # a tool that states one number for such a model means its input
+        # For such a model, a tool that states one number means its input.
+        scale, distilled = 1, scale
     changes: dict[str, Any] = {"guidance": distilled if takes_input else None, "true_cfg": None}
     if "true_cfg_scale" in interface.parameters:  # which guides only with a negative prompt
         changes |= {

@@ -57,10 +57,8 @@ def quiet_diffusers() -> Iterator[None]:
 
 def check_quantisable(name: str, component: Component, method: str) -> None:
     """Raise unless this machine can quantise the component by that method."""
-    is_gguf, is_diffusers = (
-        component.source.is_gguf,
-        issubclass(component.cls, diffusers.ModelMixin),
-    )
+    is_gguf = component.source.is_gguf
+    is_diffusers = issubclass(component.cls, diffusers.ModelMixin)
     if is_gguf or not issubclass(component.cls, torch.nn.Module):
         cause = "is a GGUF file, which is quantised already" if is_gguf else "has no weights"
         raise SettingError(f"Cannot quantise {name} to {method}: it {cause}. Name others after @.")

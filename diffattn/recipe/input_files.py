@@ -7,7 +7,7 @@ import json
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 from diffattn import files
@@ -46,6 +46,15 @@ def replaced(value: Any, change: Callable[[str, bool], str], is_source: bool = F
         isinstance(value, str) and len(value) < 4096 and (is_source or _PATH_SIGN.search(value))
     )
     return change(value, is_source) if is_path else value
+
+
+def leaves(value: Any) -> list[Any]:
+    """List all that nested dictionaries and collections hold, with any keys that are paths."""
+    if isinstance(value, dict):
+        value = [*value.values(), *(key for key in value if isinstance(key, PurePath))]
+    if isinstance(value, list | tuple | set | frozenset):
+        return [leaf for each in value for leaf in leaves(each)]
+    return [value]
 
 
 def paths_in(settings: Mapping[str, Any]) -> list[str]:

@@ -58,15 +58,13 @@ _ADDED: dict[str, Document] = {
     "HighResolution": _RESOLUTION,
 }
 # The defaults of version 1 that have changed since. A job's name left defaults out.
+_OF_SPARSE: Document = {"min_tokens": 4096, "check_rows": 0}
 _DEFAULTS: dict[str, Document] = {
     "DeLeak": {"preset": "auto", "smoothing": None, "exclusive": True},
     "Inpaint": {"strength": 0.1},
-    **{
-        name: {"min_tokens": 4096, "check_rows": 0}
-        for name in ("BlockSparse", "BlockThreshold", "Rectified", "ReHyAt", "Rettention")
-    },
-    **{name: {"min_tokens": 4096, "check_rows": 0} for name in ("SLA", "TokenPrune", "TopTheta")},
-    "Piecewise": {"min_tokens": 4096, "check_rows": 0, "regroup_every": 4, "adaptive": False},
+    **dict.fromkeys(("BlockSparse", "BlockThreshold", "Rectified", "ReHyAt"), _OF_SPARSE),
+    **dict.fromkeys(("Rettention", "SLA", "TokenPrune", "TopTheta"), _OF_SPARSE),
+    "Piecewise": _OF_SPARSE | {"regroup_every": 4, "adaptive": False},
     "HighResolution": {"resize": "nearest", "entropy": True},
 }
 # With any other value of these, DeLeak's preset "auto" meant "paper" on every model.

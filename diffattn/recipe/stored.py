@@ -36,19 +36,11 @@ def paths_of(recipe: Recipe) -> list[str]:
 
 def files_read(recipe: Recipe) -> list[Path]:
     """List every local file that the recipe was made from or that running it reads."""
-    masks = _mask_files([dict(each) for each in recipe.methods])
-    return [file for path in (*paths_of(recipe), *masks) for file in input_files.files_at(path)]
-
-
-def _mask_files(value: Any) -> Iterator[str]:
-    """Yield the files from which the regions among these settings took their masks."""
     from diffattn.images.regions import Region  # which imports torch
 
-    if isinstance(value, Region):
-        yield from value.files
-    elif isinstance(value, dict | list | tuple):
-        for each in value.values() if isinstance(value, dict) else value:
-            yield from _mask_files(each)
+    settings = input_files.leaves([dict(each) for each in recipe.methods])
+    masks = [file for each in settings if isinstance(each, Region) for file in each.files]
+    return [file for path in (*paths_of(recipe), *masks) for file in input_files.files_at(path)]
 
 
 def shareable(settings: dict[str, Any], digests: Mapping[str, str]) -> dict[str, Any]:

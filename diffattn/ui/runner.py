@@ -232,26 +232,14 @@ def _sources_in(settings: Settings) -> Iterator[tuple[str, str, str]]:
 
 def _files_of(recipe: Recipe) -> list[str]:
     """List the files that a recipe names, for pictures or anything else."""
-    pictures = [
-        recipe.image,
-        recipe.mask,
-        *(x.image for x in (recipe.control, recipe.reference) if x),
-    ]
-    for method in recipe.methods:
-        pictures += _leaves([getattr(method, name) for name in registry.picture_settings(method)])
-    others = _leaves([method.model_dump() for method in recipe.methods])
+    pictures: list[Any] = [recipe.image, recipe.mask]
+    pictures += [each.image for each in (recipe.control, recipe.reference) if each]
+    pictures += [getattr(x, name) for x in recipe.methods for name in registry.picture_settings(x)]
+    others = input_files.leaves([method.model_dump() for method in recipe.methods])
     return [
-        *(each for each in pictures if each and not is_inline(each)),
+        *(each for each in input_files.leaves(pictures) if each and not is_inline(each)),
         *(str(each) for each in others if isinstance(each, PurePath)),
     ]
-
-
-def _leaves(value: Any) -> list[Any]:
-    if isinstance(value, dict):
-        value = [*value.values(), *(key for key in value if isinstance(key, PurePath))]
-    if isinstance(value, list | tuple | set | frozenset):
-        return [leaf for each in value for leaf in _leaves(each)]
-    return [value]
 
 
 def _with_named_upload(result: Result, recipe: Recipe) -> Result:
