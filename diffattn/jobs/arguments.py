@@ -26,7 +26,7 @@ USUAL_FPS = 16
 USUAL_TRUE_CFG = 4.0
 _SD2_TEXT_WIDTH = 1024  # by which its encoder is told from that of SD 1, in the same pipeline
 # The pipeline's argument for each plain setting of a recipe.
-_ARGUMENTS = {
+ARGUMENTS = {
     "negative": "negative_prompt",
     "steps": "num_inference_steps",
     "frames": "num_frames",
@@ -34,7 +34,7 @@ _ARGUMENTS = {
     "true_cfg": "true_cfg_scale",
 }
 # The recipe key for each argument that has one. `args` may not give these.
-_RECIPE_KEYS = {name: key for key, name in _ARGUMENTS.items()} | {
+_RECIPE_KEYS = {name: key for key, name in ARGUMENTS.items()} | {
     **{name: name for name in ("prompt", "image", "strength")},
     **dict.fromkeys(("width", "height"), "size"),
     **dict.fromkeys(("control_image", "controlnet_conditioning_scale"), "control"),
@@ -124,7 +124,7 @@ def with_defaults(interface: PipelineInterface, recipe: Recipe) -> Recipe:
     recipe = guiders.with_defaults(recipe, guiders.of(pipe))
     parameters = interface.parameters_for(recipe).values()
     stated = {each.name: each.default for each in parameters if each.default is not REQUIRED}
-    defaults = {key: stated[name] for key, name in _ARGUMENTS.items() if name in stated}
+    defaults = {key: stated[name] for key, name in ARGUMENTS.items() if name in stated}
     if "true_cfg" in defaults and recipe.negative:
         defaults["true_cfg"] = USUAL_TRUE_CFG
     if "strength" in stated and not recipe.workflow:
@@ -159,7 +159,7 @@ def _check_lengths(pipe: Any, recipe: Recipe, family: Family, limit: int) -> Non
         for text in texts:
             counts = []
             for stream in streams:
-                own = recipe.args.get(_ARGUMENTS.get(key, key).replace("prompt", stream.argument))
+                own = recipe.args.get(ARGUMENTS.get(key, key).replace("prompt", stream.argument))
                 tokenizer = getattr(pipe, stream.tokenizer)
                 tokenizer = getattr(tokenizer, "tokenizer", tokenizer)  # a processor holds one
                 read = without_markup(recipe, own if own and isinstance(own, str) else text)
@@ -210,7 +210,7 @@ def arguments_of(
             "the workflow's own.",
             field="strength",
         )
-    arguments = {name: getattr(recipe, key) for key, name in _ARGUMENTS.items()}
+    arguments = {name: getattr(recipe, key) for key, name in ARGUMENTS.items()}
     arguments["strength"] = recipe.strength
     if CFG in recipe.args:  # what these become is known only with the denoiser
         arguments["guidance_scale"] = arguments["true_cfg_scale"] = None

@@ -142,7 +142,8 @@ def fit(name: str, device: torch.device) -> Iterator[Finding]:
     """Report a model's dtype, its offloading and which processors fit, without its weights."""
     if not (spec := pipelines.read_spec(name)).denoisers:
         raise ModelError(f"{name} has neither a unet nor a transformer. Name another model.")
-    model = spec.empty_denoisers()[spec.denoisers[0]]
+    models = spec.empty_models(spec.components)
+    model = models[spec.denoisers[0]]
     stack = Stack({"model": model}, ())
     family, kinds = stack.family, Counter(layer.kind for layer in stack.layers)
     yield Finding("denoiser", type(model).__name__)
@@ -152,8 +153,8 @@ def fit(name: str, device: torch.device) -> Iterator[Finding]:
         yield Finding("training size", "unknown: give it to EntropyScale")
     dtypes = pipelines.dtypes_for(spec, device)
     yield Finding("model's dtype", dtype_name(dtypes["default"]))
-    interface = interface_of(spec.empty_pipeline())
-    needs = offloading.needs_of(spec.empty_models(dtypes), interface, Recipe())
+    models = {key: x.type(dtypes.get(key, dtypes["default"])) for key, x in models.items()}
+    needs = offloading.needs_of(models, interface_of(spec.empty_pipeline()), Recipe())
     for key, part in spec.components.items():
         if part.source.file and part.source.is_gguf:
             needs.weights[key] = part.source.file.stat().st_size

@@ -86,7 +86,8 @@ def check(recipe: Recipe) -> CheckedJob:
     quantised = _check_quantisation(recipe.quantize, spec) if recipe.quantize else {}
     switched = (recipe.cache, recipe.attention, recipe.guider)
     if stack or any(switched) or recipe.negative or recipe.strength:
-        _check_denoisers(recipe, spec.empty_denoisers(), interface, spec.config, own_guiders)
+        models = spec.empty_models(spec.denoisers)
+        _check_denoisers(recipe, models, interface, spec.config, own_guiders)
     return CheckedJob(recipe, spec, interface, quantised)
 
 
@@ -142,7 +143,7 @@ def load_for(
     """Load a job's pipeline with its adapters. A bare recipe is checked first."""
     target = devices.choose_device(device, offload)
     recipe, spec, interface, quantised = check(job) if isinstance(job, Recipe) else job
-    offloading.check_mode(offload, interface)
+    offloading.check_mode(offload, interface, {})
     pipe = pipelines.build(spec, target, recipe.dtype, quantised)
     pipe = pipe if isinstance(pipe, interface.cls) else from_pipe(pipe, interface.cls)
     adapters.load(pipe, recipe)

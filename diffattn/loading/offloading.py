@@ -147,8 +147,8 @@ def free_bytes(device: torch.device, models: Models) -> int | None:
     return torch.cuda.mem_get_info(device)[0] + cached + held
 
 
-def check_mode(mode: str | None, interface: PipelineInterface, models: Models = {}) -> None:
-    """Raise if a pipeline cannot take this offloading. Before loading, `models` is left out."""
+def check_mode(mode: str | None, interface: PipelineInterface, models: Models) -> None:
+    """Raise if a pipeline cannot take this offloading. Before loading, `models` is empty."""
     if mode and (reason := _obstacle(mode, models, interface)):
         others = " or ".join(reversed(_usable_modes(models, interface)))
         raise SettingError(

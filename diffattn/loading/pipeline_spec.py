@@ -77,22 +77,18 @@ class PipelineSpec:
                 return class_with_controlnet(self.cls, self.replaced["controlnet"].cls)
         return self.cls
 
-    def empty_denoisers(self) -> dict[str, Any]:
-        """Build the denoisers from their configurations, without weights."""
-        with error_field("model"), load_errors(self.name), BUILD_LOCK, torch.device("meta"):
-            return {name: self.from_config(name) for name in self.denoisers}
-
-    def empty_models(self, dtypes: Dtypes) -> dict[str, Any]:
-        """Build every component that has weights from its configuration, on the meta device."""
+    def empty_models(self, names: Iterable[str]) -> dict[str, Any]:
+        """Build those of the named components that have weights, on the meta device."""
         models = {}
         with error_field("model"), load_errors(self.name), BUILD_LOCK, torch.device("meta"):
-            for name, (cls, source, config_source, *_) in self.components.items():
+            for name in names:
+                cls, source, config_source, *_ = self.components[name]
                 if issubclass(cls, transformers.PreTrainedModel):
                     repo, subfolder, _ = config_source or source
                     models[name] = cls(cls.config_class.from_pretrained(repo, subfolder=subfolder))
                 elif issubclass(cls, torch.nn.Module):
                     models[name] = self.from_config(name)
-        return {name: x.type(dtypes.get(name, dtypes["default"])) for name, x in models.items()}
+        return models
 
     def component(self, name: str) -> Component:
         """Return the component of that name, or raise an error that lists the others."""

@@ -42,7 +42,7 @@ def load(
     target = devices.choose_device(device, offload)
     wanted = dtype_name(dtype) if dtype else None
     spec = read_spec(str(name), base)
-    offloading.check_mode(offload, interface_of(spec.empty_pipeline()))
+    offloading.check_mode(offload, interface_of(spec.empty_pipeline()), {})
     pipe = build(spec, target, wanted)
     offloading.place(pipe, target, offload, Recipe())
     return pipe

@@ -40,6 +40,8 @@ def _define_built_in(package: str) -> None:
 
 def _defined(base: type[S], package: str | tuple[()] = ()) -> dict[str, type[S]]:
     """Return the user's subclasses of `base` that have public names, and any in `package`."""
+    if package:
+        _define_built_in(package)
     found = {
         cls.__name__: cls
         for cls in _descendants(base)
@@ -50,22 +52,17 @@ def _defined(base: type[S], package: str | tuple[()] = ()) -> dict[str, type[S]]
     return dict(sorted(found.items()))
 
 
-def _classes(base: type[S], package: str) -> dict[str, type[S]]:
-    _define_built_in(package)
-    return _defined(base, package)
-
-
 def user_classes() -> dict[str, type[Settings]]:
     """Return the processors and workflows that the user has defined, without importing torch."""
     return {**_defined(Processor), **_defined(Workflow)}
 
 
 def processor_classes() -> dict[str, type[Processor]]:
-    return _classes(Processor, "diffattn.processors")
+    return _defined(Processor, "diffattn.processors")
 
 
 def workflow_classes() -> dict[str, type[Workflow]]:
-    return _classes(Workflow, "diffattn.workflows")
+    return _defined(Workflow, "diffattn.workflows")
 
 
 def all_classes() -> dict[str, type[Settings]]:

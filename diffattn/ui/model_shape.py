@@ -6,11 +6,8 @@ import inspect
 import math
 from typing import NamedTuple
 
-import torch
-
 from diffattn.errors import DiffAttnError
 from diffattn.families.token_layout import Grid
-from diffattn.loading.pipeline_spec import BUILD_LOCK
 from diffattn.loading.pipelines import read_spec
 from diffattn.recipe.model import Recipe
 
@@ -41,9 +38,7 @@ def _shape(model: str, base: str | None, parts: tuple[tuple[str, str], ...]) -> 
     spec = read_spec(model, base, dict(parts))
     # Pipelines work out their VAE's stride when they are built, each in its own way.
     try:
-        with BUILD_LOCK, torch.device("meta"):
-            names = {spec.denoisers[0], "vae", "vqvae"} & spec.components.keys()
-            empty = {name: spec.from_config(name) for name in names}
+        empty = spec.empty_models({spec.denoisers[0], "vae", "vqvae"} & spec.components.keys())
         if isinstance(pipe := spec.empty_pipeline(), type):
             pipe = spec.cls(**dict.fromkeys(inspect.signature(spec.cls).parameters) | empty)
         else:

@@ -268,7 +268,7 @@ def test_group_offloading(job):
     assert compat.model_hooks(pipe.transformer)
     assert same(plain.frames, generate.generate(pipe, recipe).frames)
     with pytest.raises(DiffAttnError, match="Use group"):
-        offloading.check_mode("sequential", interface_of(pipe))
+        offloading.check_mode("sequential", interface_of(pipe), {})
 
 
 @pytest.mark.parametrize(

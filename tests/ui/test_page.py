@@ -68,7 +68,7 @@ def browser():
 @pytest.fixture(scope="module")
 def lora(tmp_path_factory):
     layer, rng = "transformer.transformer_blocks.0.ff.net.2", torch.Generator().manual_seed(0)
-    model = pipelines.read_spec("demo:dit").empty_denoisers()["transformer"]
+    model = pipelines.read_spec("demo:dit").empty_models(["transformer"])["transformer"]
     outputs, inputs = model.transformer_blocks[0].ff.net[2].weight.shape
     shapes = {"A": (2, inputs), "B": (outputs, 2)}
     weights = {f"{layer}.lora_{k}.weight": torch.randn(x, generator=rng) for k, x in shapes.items()}

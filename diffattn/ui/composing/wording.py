@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from diffattn.errors import DiffAttnError, SettingError
+from diffattn.jobs.arguments import ARGUMENTS
 from diffattn.recipe.model import OPTIONS
 
 # Messages quote what the user wrote, or a command to run, and those stay as they are.
@@ -27,11 +28,7 @@ _ELSEWHERE = re.compile(
 )
 # What pipelines and flags call some settings.
 _OTHER_NAMES = {
-    "num_inference_steps": "steps",
-    "num_frames": "frames",
-    "guidance_scale": "guidance",
-    "true_cfg_scale": "true_cfg",
-    "negative_prompt": "negative",
+    **{argument: name for name, argument in ARGUMENTS.items()},
     **{each.flag.replace("-", "_"): name for name, each in OPTIONS.items()},
 }
 
