@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from diffattn.kernels.backends import comparing, torch_backend
-from diffattn.kernels.backends.comparing import TOLERANCE as TOLERANCE
 from diffattn.kernels.backends.comparing import Results
 from diffattn.kernels.planning import int8, token_grouping
 from diffattn.kernels.planning.blocks import into_blocks, without_masked
