@@ -73,7 +73,7 @@ def variants(recipe: Recipe, sweep: str | None = None) -> dict[str, Recipe]:
 
 def _swept(recipe: Recipe, sweep: str) -> dict[str, Recipe]:
     """Return a recipe for each value of a sweep, which is written as for a batch, by label."""
-    ((key, values),) = read_sweep([sweep]).items()
+    (key, values), *implied = read_sweep([sweep]).items()
     if key == "seed":
         raise SettingError("Seeds make the sheet's rows. Give them as --seeds 0-3.")
     if "." not in key and key not in SWEEPABLE:
@@ -81,8 +81,10 @@ def _swept(recipe: Recipe, sweep: str) -> dict[str, Recipe]:
             f"Cannot sweep {key!r}. {suggest(key, SWEEPABLE)} For a processor's setting, put its "
             "name first, as in piecewise.density=0.5,0.25."
         )
+    fixed = {name: value for name, (value,) in implied}
     return {
-        f"{key}={as_text(x)}": applied(recipe, {key: None if x == "none" else x}) for x in values
+        f"{key}={as_text(x)}": applied(recipe, {key: None if x == "none" else x, **fixed})
+        for x in values
     }
 
 

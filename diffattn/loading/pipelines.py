@@ -42,7 +42,7 @@ def load(
     target = devices.choose_device(device, offload)
     wanted = dtype_name(dtype) if dtype else None
     spec = read_spec(str(name), base)
-    interface_of(spec.empty_pipeline()).check_offload(offload)
+    offloading.check_mode(offload, interface_of(spec.empty_pipeline()), {})
     pipe = build(spec, target, wanted)
     offloading.place(pipe, target, offload, Recipe())
     return pipe
@@ -155,14 +155,6 @@ def _fix_llama_tokenizers(pipe: Pipeline, spec: PipelineSpec) -> None:
                     is_wrapped = hasattr(loaded, "tokenizer")
                     owner, key = (loaded, "tokenizer") if is_wrapped else (pipe, name)
                     setattr(owner, key, plain)
-
-
-def empty_denoiser(name: str) -> Any:
-    """Build a model's first denoiser from its configuration, without weights."""
-    with load_errors(name):
-        if not (models := read_spec(name).empty_denoisers()):
-            raise ValueError("it has neither a unet nor a transformer")
-    return next(iter(models.values()))
 
 
 def hide_loading_bars() -> None:

@@ -3,6 +3,7 @@
 import diffusers as d
 import numpy as np
 import pytest
+import torch
 
 import diffattn
 from diffattn import DiffAttnError, Recipe
@@ -26,7 +27,8 @@ from tests import replicas as r
 )
 def test_each_name_draws_the_prompt_or_is_refused(model, offered, refused):
     recipe = Recipe(model=model, prompt="a red circle", seed=4)
-    pipe, names = diffattn.load(model, "cpu"), schedulers.names_for(recipe)
+    pipe = diffattn.load(model, "cpu")
+    names = schedulers.fitting_names(pipe.scheduler, interface_of(pipe).code_for(recipe), SAMPLERS)
     assert offered <= {*names} <= SAMPLERS.keys() - refused
     failed = {}
     for name in (x for x in names if x in PLAIN_SAMPLERS or model == "demo:dit" or "2M K" in x):
@@ -76,3 +78,12 @@ def test_the_four_step_example_has_its_makers_timesteps():
     scheduler = schedulers.scheduler_for(recipe, r.wan_a14b().scheduler)
     scheduler.set_timesteps(recipe.steps)
     assert scheduler.timesteps.tolist() == pytest.approx([1000, 937.5, 833.33, 625], abs=0.01)
+
+
+def test_the_trial_takes_nothing_from_the_noise_of_a_run(monkeypatch):
+    # FLUX hands its scheduler no generator, so this one draws from torch's own.
+    pipe, trial = tiny.CASES["flux"].pipe(), schedulers._trial
+    recipe = Recipe(prompt="a", seed=1, steps=2, size=32, scheduler=":stochastic_sampling=true")
+    expected = recipe.run(pipe=pipe).frames
+    monkeypatch.setattr(schedulers, "_trial", lambda *x: trial(*x) + 0 * torch.rand(1))
+    assert recipe.run(pipe=pipe).frames == expected

@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from diffattn.errors import DiffAttnError, SettingError
+from diffattn.jobs.arguments import ARGUMENTS
 from diffattn.recipe.model import OPTIONS
 
 # Messages quote what the user wrote, or a command to run, and those stay as they are.
@@ -23,15 +24,11 @@ _GRAMMAR = re.compile(
 )
 # Advice that a visitor cannot follow.
 _ELSEWHERE = re.compile(
-    r" It looks for .* in the working folder.*|, or in Python with \S+\(.*?\)| \(--no-emphasis\)"
+    r" It looks for .* in the working folder.*|, or in Python with \S+\(.*?\)| \(--no-\w+\)"
 )
 # What pipelines and flags call some settings.
 _OTHER_NAMES = {
-    "num_inference_steps": "steps",
-    "num_frames": "frames",
-    "guidance_scale": "guidance",
-    "true_cfg_scale": "true_cfg",
-    "negative_prompt": "negative",
+    **{argument: name for name, argument in ARGUMENTS.items()},
     **{each.flag.replace("-", "_"): name for name, each in OPTIONS.items()},
 }
 

@@ -166,8 +166,7 @@ def read_cells(cells: Mapping[Any, Any]) -> tuple[Choices, dict[str, Any]]:
         else:
             listed = isinstance(value, list) and setting in NUMBERS
             choices[setting] = _each(setting, value) if listed else _values(setting, value)
-            if _plain(str(name)) in ("cfg", "cfgscale"):
-                choices[f"args.{a1111.CFG}"] = [True]
+            choices |= _cfg_mark(name)
     for name, schedule in schedules.items():
         if str(schedule).lower() in _SPACINGS and "scheduler" in choices:
             choices["scheduler"] = [f"{choices['scheduler'][0]} {schedule}"]
@@ -203,7 +202,13 @@ def read_sweep(sweep: Any) -> Choices:
         elif values is None:
             values = []
         choices[setting] = _each(setting, values if isinstance(values, list) else [values])
+        choices |= _cfg_mark(name)
     return _with_size(choices)
+
+
+def _cfg_mark(name: Any) -> Choices:
+    """Return the choice that makes a guidance named `cfg` count as in AUTOMATIC1111, or none."""
+    return {f"args.{a1111.CFG}": [True]} if _plain(str(name)) in ("cfg", "cfgscale") else {}
 
 
 def _swept_values(setting: str, text: str) -> list[str]:
