@@ -18,11 +18,12 @@ from training.scenes import STILLS
 HEADS, HEAD_SIZE, ROTARY = 4, 24, (4, 10, 10)
 TEXT_WIDTH, POOLED_WIDTH = 32, 4
 SIDE, PIXELS = STILLS.size // 2, 12  # tokens along a side, and numbers in a token
-GUIDANCE = 3.0
+GUIDANCE = 2.0
+PLACES = torch.cartesian_prod(torch.arange(SIDE), torch.arange(SIDE)).float()
 
 
 def mixing_encoder(tokenizer: T5Tokenizer) -> T5EncoderModel:
-    """Build a random, frozen T5 that adds to each word the one before, and faintly those near it."""
+    """Build a random, frozen T5 that adds to each word the one before, and a little of others."""
     sizes = {"d_model": TEXT_WIDTH, "d_kv": 16, "d_ff": 4, "num_layers": 1, "num_heads": 2}
     config = T5Config(vocab_size=len(tokenizer), **sizes, dropout_rate=0.0)
     encoder = parts.zeroed(T5EncoderModel(config))
@@ -108,11 +109,11 @@ def draw_batch(pipe: FluxPipeline, rng: random.Random, size: int, is_guided: boo
     drawn, prompts = zip(*(stills.random_example(rng) for _ in range(size)), strict=True)
     text, pooled, _ = pipe.encode_prompt([*prompts, ""], max_sequence_length=parts.TEXT_LENGTH)
     quantiles = (torch.arange(size) + torch.rand(size)).clamp(0.01, size - 0.01) / size
-    sigma = torch.sigmoid(1 + torch.special.ndtri(quantiles)).view(-1, 1, 1)
+    sigma = torch.sigmoid(0.7 + 1.1 * torch.special.ndtri(quantiles)).view(-1, 1, 1)
     noises = (sigma / (1 - sigma)).flatten().tolist()
-    examples = [stills.noisy_example(*pair) for pair in zip(drawn, noises, strict=True)]
-    seen, clean = (_tokens(torch.cat(each)) for each in zip(*examples, strict=True))
-    noisy = (1 - sigma) * seen
+    examples = [stills.noisy_example(*pair, 0.5, rng) for pair in zip(drawn, noises, strict=True)]
+    seen, clean, layout = map(torch.cat, zip(*examples, strict=True))
+    noisy = (1 - sigma) * _tokens(seen)
     inputs = {
         "hidden_states": noisy,
         "encoder_hidden_states": text[:-1],
@@ -122,31 +123,60 @@ def draw_batch(pipe: FluxPipeline, rng: random.Random, size: int, is_guided: boo
     if is_guided:
         empty = {"encoder_hidden_states": text, "pooled_projections": pooled}
         rows = {name: each[-1:].expand_as(each[:-1]) for name, each in empty.items()}
-        inputs["unconditional"] = _velocity(pipe.transformer, **inputs | rows)
-    return Batch(inputs, dimmed((noisy - clean) / sigma))
+        inputs["unconditional"] = _forward(pipe.transformer, **inputs | rows)[0]
+    hints = torch.cat([(PLACES / SIDE - 0.5).expand(size, -1, -1) * 2, layout / 2], -1)
+    velocity = (noisy - _tokens(clean)) / sigma
+    return Batch(inputs | {"hints": hints}, torch.cat([dimmed(velocity).flatten(2), hints], -1))
 
 
-def _velocity(model: Denoiser, **inputs: Tensor) -> Tensor:
-    places = F.pad(torch.cartesian_prod(torch.arange(SIDE), torch.arange(SIDE)), (1, 0))
-    ids = {"img_ids": places.float(), "txt_ids": torch.zeros(parts.TEXT_LENGTH, 3)}
-    return model(**inputs, **ids, return_dict=False)[0]
+def _forward(
+    model: Denoiser,
+    hidden_states: Tensor,
+    encoder_hidden_states: Tensor,
+    pooled_projections: Tensor,
+    timestep: Tensor,
+) -> tuple[Tensor, list[Tensor]]:
+    """Return the stock model's velocity, and the picture's features after each block."""
+    time = model.time_text_embed(1000 * timestep, pooled_projections)
+    rotary = model.pos_embed(F.pad(PLACES, (1, 0, parts.TEXT_LENGTH, 0)))
+    x, text = model.x_embedder(hidden_states), model.context_embedder(encoder_hidden_states)
+    features = []
+    for block in (*model.transformer_blocks, *model.single_transformer_blocks):
+        text, x = block(x, text, time, rotary)
+        features.append(x)
+    return model.proj_out(model.norm_out(x, time)), features
 
 
-def predict(model: Denoiser, unconditional: Tensor | None = None, **inputs: Tensor) -> Tensor:
-    """Return the prediction to train. With `unconditional`, one pass learns the guided velocity.
+def _linear_probe(features: Tensor, target: Tensor) -> Tensor:
+    """Return the best linear prediction of the target from the features, over this batch."""
+    x = F.pad(F.layer_norm(features, features.shape[-1:]), (0, 1), value=1).flatten(0, 1)
+    with torch.no_grad():
+        gram = x.T @ x + 0.003 * len(x) * torch.eye(x.shape[1])
+        weights = torch.linalg.solve(gram, x.T @ target.flatten(0, 1))
+    return (x @ weights).view_as(target)
 
-    That is model guidance (Tang et al., 2025), and makes it a distilled model like FLUX.1-dev.
+
+def predict(
+    model: Denoiser, hints: Tensor, unconditional: Tensor | None = None, **inputs: Tensor
+) -> Tensor:
+    """Return the velocity to train, and what linear probes read of `hints` from its blocks.
+
+    The hints are each token's place, and its place within an object. As in REPA (Yu et al., 2025),
+    asking inner blocks for what they need speeds up training. With `unconditional`, one pass learns
+    the guided velocity (Tang et al., 2025), which makes it a distilled model like FLUX.1-dev.
     """
-    velocity = _velocity(model, **inputs)
+    velocity, features = _forward(model, **inputs)
     if unconditional is not None:
         velocity = velocity - (1 - 1 / GUIDANCE) * (velocity.detach() - unconditional)
-    return dimmed(velocity)
+    place = _linear_probe(features[0], hints[..., :2])
+    layout = _linear_probe(features[3], hints[..., 2:])
+    return torch.cat([dimmed(velocity).flatten(2), place, layout], -1)
 
 
 COURSE = Course(
     untrained_pipeline,
     draw_batch,
-    steps=9000,
+    steps=8500,
     batch_size=12,
     call_defaults={
         "num_inference_steps": 20,
@@ -155,5 +185,5 @@ COURSE = Course(
         "max_sequence_length": parts.TEXT_LENGTH,
     },
     predict=predict,
-    curriculum=lambda progress: {"is_guided": progress > 0.8},
+    curriculum=lambda progress: {"is_guided": progress > 0.85},
 )

@@ -5,6 +5,7 @@ import itertools
 import random
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from training import scenes, textured
@@ -67,13 +68,46 @@ def render(scene: Scene, ground: Tensor) -> Tensor:
     return ground
 
 
-def noisy_example(scene: Scene, noise: float) -> tuple[Tensor, Tensor]:
-    """Return the picture plus this much noise, and the target to denoise it to."""
-    ground = textured.random_ground(STILLS)
+@functools.cache
+def _layouts() -> Tensor:
+    """Return what each place means for each 2 × 2 patch: (places, patches, 4).
+
+    That is 1, the offsets from the object's centre and its radius, or zeros far from the object.
+    """
+    x, y, radius = places().T[..., None]
+    rows, columns = torch.cartesian_prod(*[torch.arange(1.0, STILLS.size, 2)] * 2).T
+    dx, dy = columns - x, rows - y
+    is_near = torch.maximum(dx.abs(), dy.abs()) <= radius + 1
+    parts = torch.broadcast_tensors(torch.ones(()), dx / 3, dy / 3, (radius - 6) / 3)
+    return torch.stack(parts, -1) * is_near[..., None]
+
+
+def _flawed_cover(shape: str, place: int, rng: random.Random) -> Tensor:
+    """Return the shape's cover as a sampler gets it wrong: partly another, or with a stray piece."""
+    cover, other = _covers(shape)[place], _covers(rng.choice(STILLS.shapes))
+    if rng.random() < 0.25:
+        return torch.maximum(cover, rng.random() * other[rng.randrange(len(other))])
+    near = ((places() - places()[place]).abs().amax(1) <= 2).nonzero().flatten().tolist()
+    share = F.interpolate(torch.randn(1, 1, 5, 5), STILLS.size, mode="bicubic")[0, 0]
+    return cover.lerp(other[rng.choice(near)], (0.4 + 0.6 * share).clamp(0, 1))
+
+
+def noisy_example(
+    scene: Scene, noise: float, flawed: float, rng: random.Random
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the picture plus this much noise, the target to denoise it to, and its layout.
+
+    A share `flawed` of the objects is drawn wrongly. The target is the posterior mean whatever is
+    seen, so this teaches the same denoiser, on the inputs that it meets while it samples.
+    """
+    seen = ground = textured.random_ground(STILLS)
+    for item, place in scene:
+        is_flawed = rng.random() < flawed
+        cover = _flawed_cover(item.shape, place, rng) if is_flawed else _covers(item.shape)[place]
+        seen = seen.lerp(textured.paint(item), cover)
     added = noise * torch.randn_like(ground)
-    seen = render(scene, ground) + added
-    uncovered = 1 - sum(_covers(item.shape)[place] for item, place in scene)
-    target = uncovered * textured.likely_ground(STILLS, ground + added, noise)
+    seen, target = seen + added, textured.likely_ground(STILLS, ground + added, noise)
+    layout = torch.zeros_like(_layouts()[:1])
     for n, (item, _) in enumerate(scene):
         covers, contrast = _covers(item.shape).flatten(1), textured.paint(item) - ground
         fit = (contrast * (seen - ground)).sum(1).flatten()
@@ -81,5 +115,7 @@ def noisy_example(scene: Scene, noise: float) -> tuple[Tensor, Tensor]:
         logits = (covers @ fit - covers.square() @ energy / 2) / noise**2 + places()[:, 2].log()
         for _, place in scene[:n] + scene[n + 1 :]:
             logits[~_apart()[place]] = -torch.inf
-        target += textured.paint(item) * (logits.softmax(0) @ covers).view_as(ground[0, 0])
-    return seen, target
+        odds = logits.softmax(0)
+        target = target.lerp(textured.paint(item), (odds @ covers).view_as(ground[0, 0]))
+        layout += torch.tensordot(odds, _layouts(), 1)
+    return seen, target, layout
