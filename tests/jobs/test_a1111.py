@@ -9,6 +9,7 @@ import pytest
 from PIL import ExifTags, Image, PngImagePlugin
 
 from diffattn import DiffAttnError, Emphasis, Recipe
+from diffattn.jobs import compare
 from diffattn.jobs.arguments import arguments_of, with_defaults
 from diffattn.loading.pipeline_interface import interface_of
 from diffattn.recipe import a1111
@@ -172,6 +173,12 @@ def test_cfg_scale_is_as_strong_as_there(build, there, guidance, true_cfg, negat
     recipe = with_defaults(interface, imported)
     assert (recipe.guidance, recipe.true_cfg, recipe.negative) == (guidance, true_cfg, negative)
     assert with_defaults(interface, recipe) == recipe  # so it replays
+
+
+def test_a_swept_cfg_counts_as_there_and_a_swept_guidance_does_not():
+    for name, args in {"cfg": {a1111.CFG: True}, "guidance": {}}.items():
+        _, *swept = compare.variants(Recipe(prompt="a"), f"{name}=2,4").values()
+        assert [(each.guidance, each.args) for each in swept] == [(2, args), (4, args)]
 
 
 def test_a_graph_of_comfyui_is_refused_by_name(tmp_path):

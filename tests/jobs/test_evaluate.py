@@ -4,6 +4,7 @@ import csv
 import json
 import math
 import shutil
+import sys
 import warnings
 from pathlib import Path
 
@@ -30,8 +31,9 @@ MEAN = "import numpy\ndef score(frames, prompt): return numpy.mean(frames)"
 
 
 @pytest.fixture
-def evaluate(diffattn):
+def evaluate(diffattn, monkeypatch):
     """Evaluates the folder `out`, and returns all that it printed or warned of."""
+    monkeypatch.setattr("sys.path", [*sys.path])  # which gets the score's folder
 
     def run(*options, score=None, status=0):
         if score:
