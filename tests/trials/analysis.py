@@ -105,8 +105,8 @@ def quantised(p, bits, exact):
 
 class Quantised(naive.Hooks):
     def output(self, at, out, p, v):
-        has_start_token = at.case.streams[0][1] == 1
-        return quantised(p, 2, exact=int(at.kind == "cross" and has_start_token)) @ v
+        has_start_token = at.kind == "cross" and at.case.streams[0][1] == 1
+        return quantised(p, 2, exact=int(has_start_token)) @ v
 
 
 def quantising_holds(name):
