@@ -157,19 +157,26 @@ def _check_lengths(pipe: Any, recipe: Recipe, family: Family, limit: int) -> Non
     streams = [x for segment in family.text for x in segment if getattr(pipe, x.tokenizer, None)]
     for key, texts in (("prompt", prompts_of(recipe)), ("negative", [recipe.negative or ""])):
         for text in texts:
-            counts = []
+            readings = []
             for stream in streams:
                 own = recipe.args.get(ARGUMENTS.get(key, key).replace("prompt", stream.argument))
                 tokenizer = getattr(pipe, stream.tokenizer)
                 tokenizer = getattr(tokenizer, "tokenizer", tokenizer)  # a processor holds one
                 read = without_markup(recipe, own if own and isinstance(own, str) else text)
-                counts.append(len(tokenizer(read, verbose=False).input_ids))
-            if (count := min(counts, default=0)) > limit:
-                cause = f"The prompt has {count} tokens, and the text encoder reads only {limit}."
-                remedy = (
-                    "Shorten it or, if the model allows, raise the argument max_sequence_length."
-                )
-                refuse_if(recipe.strict, PromptError(f"{cause} {remedy}", key))
+                readings.append((len(tokenizer(read, verbose=False).input_ids), tokenizer, read))
+            if readings and (shortest := min(readings, key=lambda x: x[0]))[0] > limit:
+                refuse_if(recipe.strict, PromptError(_too_long(*shortest, limit), key))
+
+
+def _too_long(count: int, tokenizer: Any, text: str, limit: int) -> str:
+    """Say that a text has too many tokens, and blame unknown words if they make the excess."""
+    cause = f"The prompt has {count} tokens, and the text encoder reads only {limit}."
+    sizes = [(x, len(tokenizer.tokenize(x))) for x in re.findall(r"\b[A-Za-z]{3,}\b", text)]
+    spelled = [(word, size) for word, size in sizes if size >= len(word)]
+    if count - sum(size - 1 for _, size in spelled) <= limit:
+        words = ", ".join(dict.fromkeys(repr(word) for word, _ in spelled))
+        return f"{cause} It does not know {words}, so each letter takes a token. Use other words."
+    return f"{cause} Shorten it or, if the model allows, raise the argument max_sequence_length."
 
 
 def _compute_dtype(model: Any) -> str:

@@ -261,6 +261,18 @@ def test_weights_in_nags_text_act_under_sparse_attention():
     assert distance(nearly, plain) < 0.02 * distance(weighted, plain)
 
 
+@pytest.mark.parametrize(
+    ("prompt", "message"),
+    [
+        ("a cat surfing", "14 tokens.*does not know 'cat', 'surfing', so .* Use other words"),
+        ("a red circle " * 4 + "cat", r"only 12\. Shorten it"),  # too long with any last word
+    ],
+)
+def test_unknown_words_are_blamed_only_if_they_make_a_prompt_too_long(prompt, message):
+    with pytest.raises(DiffAttnError, match=message):
+        Recipe(prompt=prompt, model="demo:video", steps=1).run()
+
+
 def test_a_regions_prompt_is_read_to_its_end_or_refused():
     def drawn(name, text, settings, **arguments):
         regions = RegionalPrompts({text: (0, 0, 0.5, 1)}, **settings)
