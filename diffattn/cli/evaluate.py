@@ -16,7 +16,8 @@ def evaluate(
         flag(
             "FILE.py",
             "Run this file, and rate each output by its score(frames, prompt). That gets a list of "
-            "PIL images, and returns a number or a dictionary of numbers. Higher is better.",
+            "PIL images, and returns a number or a dictionary of numbers. Higher is better: a "
+            "method helps if the interval of the score's _change column lies above zero.",
         ),
     ] = None,
     out: Annotated[Path | None, flag("DIR", "Write the three files here instead.")] = None,
@@ -35,5 +36,5 @@ def evaluate(
     if failed:
         raise SettingError(
             f"The score failed on {failed:,} outputs, which the column `error` marks. Mend "
-            f"{score}, and evaluate again."
+            f"{score}, whose score(frames, prompt) gets a list of PIL images, and evaluate again."
         )

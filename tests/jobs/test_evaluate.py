@@ -192,6 +192,7 @@ def test_a_score_may_fail_or_be_nan_for_some_outputs_and_may_be_a_dictionary(bat
     score = "def score(frames, prompt):\n    return {'a': float(prompt), 'b': len(frames)}"
     said = evaluate(score=score, status=1)
     assert all(x in said for x in ('mine.py", line 2', "failed on 1 ", "finite score or change"))
+    assert "score(frames, prompt) gets a list" in said
     assert [(x["score.a"], x["score.b"], x["error"]) for x in table()] == [
         ("1.0", "1.0", ""),
         ("2.0", "1.0", ""),
