@@ -18,6 +18,8 @@ RECOMMENDED = {
     "Run faster": ["Piecewise"],
     "See where a word went": ["Maps"],
 }
+# Why a method is recommended, where the bundled models do not show it.
+OTHER_EVIDENCE = {"DeLeak": "It equals its authors' code, which they showed to help on FLUX, but"}
 
 
 class Target(NamedTuple):
@@ -123,7 +125,8 @@ def summary(method: str, results: Iterable[Result]) -> str:
     for model, own in by_model(method, results).items():
         shown = next((each for each in own if each.direction < 0), own[0])
         ending = {1: "", 0: ", which may be chance", -1: ", so it harms"}[shown.direction]
-        return f"On {MODELS[model]}, {_own(shown)}, against {_floor(shown)}{ending}."
+        start = f"{OTHER_EVIDENCE[method]} on" if method in OTHER_EVIDENCE else "On"
+        return f"{start} {MODELS[model]}, {_own(shown)}, against {_floor(shown)}{ending}."
     return "Its effect has not been measured."
 
 

@@ -96,6 +96,13 @@ ROWS = [
 ]
 
 
+def smooth_latents(model, size):
+    """Random weights make specks of white noise, which DeLeak removes from its masks."""
+    channels, grid = pipe_of(model).transformer.config.in_channels, (size[1] // 16, size[0] // 16)
+    coarse = torch.randn(1, channels, 5, 5, generator=torch.manual_seed(0))
+    return torch.nn.functional.interpolate(coarse, grid, mode="bicubic").flatten(2).mT.bfloat16()
+
+
 def summed_in_float32(convolve, *tensors):
     return convolve(*(each.float() for each in tensors)).bfloat16()
 
@@ -182,11 +189,12 @@ def test_it_acts_at_its_defaults(name, model, is_portrait, steps, tmp_path):
     required = required(size) if callable(required) else required
     method = getattr(diffattn, name)(**required, **with_file(name, model, tmp_path / "file"))
     beside, call = [diffattn.BlockSparse()] * (name == "Delta"), CALLS.get(name, {})
+    start = {"latents": smooth_latents(model, size)} if name == "DeLeak" and model != "sd" else {}
     # JEDI's edits only watch, and HighResolution may only shrink.
     edits = method.defines("edits") and name not in ("JEDI", "HighResolution")
     is_observer = isinstance(method, Observer)
     with layer_changes(model) if edits and not is_observer else contextlib.nullcontext() as changes:
-        actual, report = drawn(model, size, steps, *beside, method, **call)
+        actual, report = drawn(model, size, steps, *beside, method, **call, **start)
     assert actual.isfinite().all()
     assert report.entries[-1].steps
     if is_observer:
@@ -199,6 +207,9 @@ def test_it_acts_at_its_defaults(name, model, is_portrait, steps, tmp_path):
     if isinstance(method, Sparse):
         assert report.entries[-1].density < 0.6
     count = call.get("num_images_per_prompt", 1)
-    without = drawn(model, size, steps, *beside)[0] if beside else plain(model, size, steps, count)
+    if beside or start:
+        without = drawn(model, size, steps, *beside, **start)[0]
+    else:
+        without = plain(model, size, steps, count)
     # Where attention runs as without the method, any change at all is the method's own.
     assert distance(actual, without) > (0.01 if name in ("Delta", "HighResolution") else 0)
