@@ -13,13 +13,13 @@ from diffattn.recipe.verdicts import RESEARCH
 RECOMMENDED = {
     "Strengthen or suppress words": ["Reweight", "Emphasis", "NAG"],
     "Place subjects and keep them apart": ["DeLeak", "Regions", "RegionalPrompts"],
-    "Draw at other sizes": ["HighResolution", "EntropyScale"],
+    "Draw at other sizes": ["HighResolution"],
     "Edit a picture": ["PromptToPrompt", "Inpaint"],
     "Run faster": ["Piecewise"],
     "See where a word went": ["Maps"],
 }
-# Why a method is recommended, where the bundled models do not show it.
-OTHER_EVIDENCE = {"DeLeak": "It equals its authors' code, which they showed to help on FLUX, but"}
+# Why a method is recommended although one of its results is a harm.
+OTHER_EVIDENCE = {"DeLeak": "It cuts leaks where prompts do leak, but"}
 
 
 class Target(NamedTuple):

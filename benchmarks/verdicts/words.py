@@ -70,9 +70,15 @@ def leaky(bed: Bed) -> list[Trial]:
     """Return the prompts of two or three objects that leak most, on seeds that are not scored."""
     mixed = [*itertools.chain(*zip(bed.prompts(2), bed.prompts(3), strict=False))]
     selecting = Bed(bed.model, CANDIDATES * bed.pairs, "select")
-    candidates = selecting.trials(mixed[: selecting.pairs // bed.seeds])
+    candidates = _worded(selecting, mixed[: selecting.pairs // bed.seeds])
     rates = trials.plain(bed.model, candidates).leaked().mean(1)
-    return bed.trials([candidates[n].prompt for n in np.argsort(-rates, kind="stable")])
+    return _worded(bed, [candidates[n].prompt for n in np.argsort(-rates, kind="stable")])
+
+
+def _worded(bed: Bed, prompts: list[Prompt]) -> list[Trial]:
+    """In its usual wording demo:dit hardly ever leaks. Without "a" and "and" it does."""
+    usual = bed.trials(prompts)
+    return trials.reworded(usual, lambda p: " ".join(_names(p))) if bed.model == "dit" else usual
 
 
 def kept_apart(method: Method, bed: Bed) -> Iterator[Scores]:
