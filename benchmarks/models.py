@@ -57,6 +57,7 @@ def flux_attention() -> None:
         "Maps": [Maps(subjects)],
         "Regions": [Regions({(3, 4, 5, 6): (0, 0, 0.5, 1), (9, 10, 11, 12): (0.5, 0, 1, 1)})],
     }
+    rig.run(rig.random_sample((1, 4, 4), 1, 16, text=16), stacks["Reweight"])  # the late imports
     seconds = race(
         {name: functools.partial(rig.run, sample, each) for name, each in stacks.items()}, 7
     )
