@@ -93,6 +93,8 @@ def test_every_setting_has_a_frozen_sample_that_opens_whole():
     for name in ("1-parts", "1-guider", "1-pictures", "1-tuned", "2", "2-strict"):
         sample = FROZEN / f"recipe-{name}.json"
         stored = json.loads(sample.read_text()) | {"version": 2}
+        if name == "1-pictures":  # the migration keeps its Inpaint's earlier rounding
+            stored["workflow"]["accumulate"] = False
         assert Recipe.read(sample).model_dump(mode="json").items() >= stored.items()
     assert stored.keys() == Recipe.model_fields.keys()
 
