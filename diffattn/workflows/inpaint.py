@@ -64,7 +64,8 @@ class Inpaint(Workflow):
     """A model such as stabilityai/stable-diffusion-x4-upscaler, for large pictures."""
 
     def baseline(self) -> Workflow:
-        return self.model_copy(update={"strength": 0.0, "painta": False})
+        # Without RASG `accumulate` does nothing, so both of its values share one baseline.
+        return self.model_copy(update={"strength": 0.0, "painta": False, "accumulate": True})
 
     def kept_bytes(self, keys: float, is_unet: bool) -> float:
         return GRADIENT_MEMORY * keys if self._strength(is_unet) else 0
