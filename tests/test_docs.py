@@ -12,6 +12,7 @@ import typer
 import diffattn
 from diffattn import cli
 from diffattn.jobs.batch.plan import plan
+from diffattn.recipe import registry
 from diffattn.recipe.model import Recipe
 from tests import ROOT
 from tests.command import forks, in_a_fork
@@ -127,6 +128,13 @@ def on_a_stand_in(words):
     yield from QUICKLY.get(words[0], ["--steps", 2])
 
 
+def hide_methods_of_other_tests():
+    """They stay subclasses until they are collected, and would clash with a plugin's."""
+    while found := registry.user_classes():
+        for name, cls in found.items():
+            cls.__name__ = f"_{name}"
+
+
 @forks  # so that a plugin's methods stay out of other tests
 @pytest.mark.parametrize("commands", sequences(), ids=lambda commands: " ".join(commands[0]))
 def test_command_example(commands, monkeypatch, tmp_path):
@@ -141,7 +149,7 @@ def test_command_example(commands, monkeypatch, tmp_path):
             given = command.make_context(words[0], words[1:]).params
             Recipe(processors=given.get("use") or (), scheduler=given.get("scheduler"))
         else:
-            assert in_a_fork(lambda: None, *on_a_stand_in(words)) == 0, words
+            assert in_a_fork(hide_methods_of_other_tests, *on_a_stand_in(words)) == 0, words
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
