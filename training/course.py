@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from diffattn.protocols import Denoiser, Scheduler
@@ -14,7 +15,7 @@ from training import scenes, textured
 
 class Batch(NamedTuple):
     inputs: dict[str, Tensor]  # of the denoiser
-    target: Tensor
+    target: Any  # of the course's loss
 
 
 def stock_prediction(model: Denoiser, **inputs: Tensor) -> Tensor:
@@ -28,7 +29,8 @@ class Course:
     steps: int
     batch_size: int
     call_defaults: dict[str, Any]
-    predict: Callable[..., Tensor] = stock_prediction
+    predict: Callable[..., Any] = stock_prediction
+    loss: Callable[[Any, Any], Tensor] = F.mse_loss  # of a prediction and a target
     # From the share of the steps that is done to further arguments of `draw_batch`.
     curriculum: Callable[[float], dict[str, Any]] = lambda _: {}
 
@@ -73,5 +75,5 @@ def examples(
         example = textured.noisy_example if world.drift else scenes.noisy_example
         pairs = [example(world, *pair) for pair in zip(drawn, noises, strict=True)]
     seen, clean = map(torch.stack, zip(*pairs, strict=True))
-    prompts = [scenes.training_prompt(scene, rng) for scene in drawn]
+    prompts = [scenes.training_prompt([item for item, _ in scene], rng) for scene in drawn]
     return prompts, timesteps, alphas.sqrt().view(-1, 1, 1, 1, 1) * seen, clean

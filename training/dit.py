@@ -110,7 +110,7 @@ def untrained_pipeline() -> StableDiffusion3Pipeline:
 
 def draw_batch(pipe: StableDiffusion3Pipeline, rng: random.Random, size: int) -> Batch:
     drawn = [scenes.random_scene(PICTURES, rng) for _ in range(size)]
-    prompts = [scenes.training_prompt(scene, rng) for scene in drawn]
+    prompts = [scenes.training_prompt([item for item, _ in scene], rng) for scene in drawn]
     # Without T5 the stock pipeline appends zero tokens, 256 by default: learn to ignore them.
     filler = rng.choices((0, 256), weights=(97, 3))[0]
     text, _, pooled, _ = pipe.encode_prompt(

@@ -1,172 +1,142 @@
-"""`demo:flux`: a FLUX pipeline on textured pictures, whose frozen encoders mix words."""
+"""`demo:flux`: a FLUX pipeline on textured pictures, trained on the states of its own sampling.
 
-import math
+The best denoiser of these pictures can be computed for any input. So the model is corrected where
+its own mistakes lead it, as in DAgger (Ross et al., 2011), and not only on noised true pictures.
+"""
+
+import functools
 import random
-from typing import Any
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
-from diffusers import FlowMatchEulerDiscreteScheduler, FluxPipeline, FluxTransformer2DModel
+from diffusers import FluxPipeline
 from torch import Tensor
-from transformers import CLIPTextModel, CLIPTokenizer, T5Config, T5EncoderModel, T5Tokenizer
 
-from diffattn.protocols import Denoiser
-from training import parts, stills
+from training import flux_model, parts, scenes, stills, textured
 from training.course import Batch, Course, dimmed
-from training.scenes import STILLS
+from training.scenes import STILLS, Item
 
-HEADS, HEAD_SIZE, ROTARY = 4, 32, (4, 14, 14)
-TEXT_WIDTH, POOLED_WIDTH = 32, 12
-SIDE, PIXELS = STILLS.size // 2, 12  # tokens along a side, and numbers in a token
-GUIDANCE = 2.0
-
-
-def mixing_encoder(tokenizer: T5Tokenizer) -> T5EncoderModel:
-    """Build a random, frozen T5 that adds to each word its neighbours and the whole prompt."""
-    sizes = {"d_model": TEXT_WIDTH, "d_kv": 8, "d_ff": 4, "num_layers": 1, "num_heads": 4}
-    config = T5Config(vocab_size=len(tokenizer), **sizes, dropout_rate=0.0)
-    encoder = parts.zeroed(T5EncoderModel(config))
-    encoder.shared.weight.normal_()[tokenizer.pad_token_id] = 0
-    layer = encoder.encoder.block[0].layer[0]
-    layer.layer_norm.weight[:] = encoder.encoder.final_layer_norm.weight[:] = 1
-    attention = layer.SelfAttention
-    torch.nn.init.orthogonal_(attention.v.weight)
-    torch.nn.init.orthogonal_(attention.o.weight)
-    # By bucket of distance: n is the word n before, and 16 + n the word n after.
-    bias = attention.relative_attention_bias.weight
-    bias[1, 0] = bias[17, 1] = 6
-    bias[[1, 2, 3, 4, 17, 18, 19, 20], 2] = 3
-    attention.o.weight[:, 16:] *= 3  # a mean of many words is short
-    return encoder
+SAMPLINGS = 48  # that are under way at a time
+SHIFT = 1.8
+TRUST = 3  # noisy views that the model's own guess counts as, late in sampling
+GAIN = 1.4  # on that guess, since a faint one would resemble the smallest objects most
 
 
-def pooling_encoder(tokenizer: CLIPTokenizer) -> CLIPTextModel:
-    """Build a CLIP whose pooled vector says which words the prompt has, but not their order."""
-    encoder = parts.zeroed(CLIPTextModel(parts.clip_config(tokenizer, POOLED_WIDTH)))
-    weights, known = encoder.state_dict(), tokenizer(" ".join(STILLS.words)).input_ids
-    for name, weight in weights.items():
-        if "token_embedding" in name:
-            weight[known] = torch.eye(len(known), POOLED_WIDTH)
-        elif name.endswith(("v_proj.weight", "out_proj.weight")):
-            weight[:] = 3 * torch.eye(POOLED_WIDTH)
-        elif "norm" in name and name.endswith("weight"):
-            weight[:] = 1
-    return encoder
+@dataclass
+class State:
+    """Holds a picture on its way from noise, at time 1, to these objects, at time 0."""
+
+    items: list[Item]
+    prompt: str
+    picture: Tensor
+    time: float
+    stride: float = 0  # of time, in each step of sampling
+
+    @property
+    def sigma(self) -> float:
+        return SHIFT * self.time / (1 + (SHIFT - 1) * self.time)
+
+    def advance(self, velocity: Tensor) -> None:
+        before = self.sigma
+        self.time -= self.stride
+        self.picture = self.picture + (self.sigma - before) * velocity
 
 
-@torch.no_grad()
-def transformer() -> FluxTransformer2DModel:
-    """Build the denoiser, initialised to attend locally and pass its input through."""
-    model = FluxTransformer2DModel(
-        in_channels=PIXELS,
-        num_layers=2,
-        num_single_layers=3,
-        attention_head_dim=HEAD_SIZE,
-        num_attention_heads=HEADS,
-        joint_attention_dim=TEXT_WIDTH,
-        pooled_projection_dim=POOLED_WIDTH,
-        axes_dims_rope=ROTARY,
-    )
-    model.register_to_config(_sample_size=STILLS.size)
-    width = HEADS * HEAD_SIZE
-    model.x_embedder.weight.mul_(0.3)[:PIXELS] = torch.eye(PIXELS)
-    # A constant part keeps the norms from erasing a token's brightness.
-    model.x_embedder.bias.normal_(0, 0.7)[:PIXELS] = 0
-    model.proj_out.weight.copy_(0.75 * torch.eye(PIXELS, width))
-    for name, parameter in model.named_parameters():
-        if "norm" in name and ".linear." in name:
-            parameter.zero_()
-    for number, block in enumerate([*model.transformer_blocks, *model.single_transformer_blocks]):
-        norm = block.norm1 if hasattr(block, "norm1") else block.norm
-        norm.linear.bias[2 * width : 3 * width] = 0.5  # the attention's gate
-        _start_local(block.attn, number)
-    return model
+def _noise() -> Tensor:
+    return torch.randn(1, 3, STILLS.size, STILLS.size)
 
 
-def _start_local(attn: Any, block: int) -> None:
-    """Initialise three heads to look near a token: widely, and to two sides that vary by block."""
-    rates = 10_000 ** -(torch.arange(2) * 2 / ROTARY[1])
-    looks = [((0.0, 0.0), (0.7, 2.5))]
-    for turn in (block * math.pi / 2, block * math.pi / 2 + math.pi):
-        looks.append(((math.sin(turn), math.cos(turn)), (1.3, 2.3)))
-    for head, (offsets, sizes) in enumerate(looks):
-        for start, offset in zip((ROTARY[0], sum(ROTARY[:2])), offsets, strict=True):
-            pairs = head * HEAD_SIZE + start + 2 * torch.arange(2)
-            attn.to_k.bias[pairs] = torch.tensor(sizes)
-            attn.to_q.bias[pairs] = torch.tensor(sizes) * (rates * offset).cos()
-            attn.to_q.bias[pairs + 1] = torch.tensor(sizes) * (rates * offset).sin()
-    attn.norm_q.weight[:] = attn.norm_k.weight[:] = 1.8
+def _started(rng: random.Random) -> State:
+    items = scenes.random_items(STILLS, rng)
+    prompt = stills.with_unknown_thing(scenes.describe(items), rng)
+    return State(items, prompt, _noise(), 0.999, rng.uniform(0.05, 0.12))
 
 
-def untrained_pipeline() -> FluxPipeline:
-    clip, t5 = parts.clip_tokenizer(STILLS.words), parts.t5_tokenizer(STILLS.words)
-    # FLUX.1-dev's shifts, over the same range of sizes relative to that of training.
-    lengths = {"base_image_seq_len": SIDE**2 // 16, "max_image_seq_len": SIDE**2}
-    return FluxPipeline(
-        scheduler=FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True, **lengths),
-        vae=parts.picture_vae(),
-        text_encoder=pooling_encoder(clip),
-        tokenizer=clip,
-        text_encoder_2=mixing_encoder(t5),
-        tokenizer_2=t5,
-        transformer=transformer(),
-    )
+def _noised(rng: random.Random) -> State:
+    items, prompt, scene = stills.random_example(rng)
+    prompt = stills.with_unknown_thing(prompt, rng)
+    clean = stills.render(scene, textured.random_ground(STILLS))
+    state = State(items, prompt, clean, rng.uniform(0.03, 0.999))
+    state.picture = clean.lerp(_noise(), state.sigma)
+    return state
 
 
 def _tokens(pictures: Tensor) -> Tensor:
-    return F.pixel_unshuffle(pictures, 2).flatten(2).mT
+    return F.pixel_unshuffle(pictures, 2).flatten(2).mT.contiguous()
 
 
-def draw_batch(pipe: FluxPipeline, rng: random.Random, size: int, is_guided: bool) -> Batch:
-    drawn, prompts = zip(*(stills.random_example(rng) for _ in range(size)), strict=True)
-    text, pooled, _ = pipe.encode_prompt([*prompts, ""], max_sequence_length=parts.TEXT_LENGTH)
-    quantiles = (torch.arange(size) + torch.rand(size)).clamp(0.01, size - 0.01) / size
-    sigma = torch.sigmoid(0.9 + 1.1 * torch.special.ndtri(quantiles)).view(-1, 1, 1)
-    noises = (sigma / (1 - sigma)).flatten().tolist()
-    examples = [stills.noisy_example(*pair) for pair in zip(drawn, noises, strict=True)]
-    seen, clean = (_tokens(torch.cat(each)) for each in zip(*examples, strict=True))
-    noisy = (1 - sigma) * seen
+def draw_batch(
+    samplings: list[State], pipe: FluxPipeline, rng: random.Random, size: int, sampled: float
+) -> Batch:
+    """Take a share `sampled` of the states from the samplings, and restart those that ended."""
+    samplings[:] = [state for state in samplings if state.time > 0.04]
+    samplings += [_started(rng) for _ in range(SAMPLINGS - len(samplings))]
+    states = rng.sample(samplings, round(sampled * size))
+    states += [_noised(rng) for _ in range(size - len(states))]
+    prompts = [state.prompt for state in states]
+    text, pooled, _ = pipe.encode_prompt(prompts, max_sequence_length=parts.TEXT_LENGTH)
     inputs = {
-        "hidden_states": noisy,
-        "encoder_hidden_states": text[:-1],
-        "pooled_projections": pooled[:-1],
-        "timestep": sigma.flatten(),
+        "hidden_states": _tokens(torch.cat([state.picture for state in states])),
+        "encoder_hidden_states": text,
+        "pooled_projections": pooled,
+        "timestep": torch.tensor([state.sigma for state in states]),
     }
-    if is_guided:
-        empty = {"encoder_hidden_states": text, "pooled_projections": pooled}
-        rows = {name: each[-1:].expand_as(each[:-1]) for name, each in empty.items()}
-        inputs["unconditional"] = _velocity(pipe.transformer, **inputs | rows)
-    return Batch(inputs, dimmed((noisy - clean) / sigma))
+    return Batch(inputs, states)
 
 
-def _velocity(model: Denoiser, **inputs: Tensor) -> Tensor:
-    places = F.pad(torch.cartesian_prod(torch.arange(SIDE), torch.arange(SIDE)), (1, 0))
-    ids = {"img_ids": places.float(), "txt_ids": torch.zeros(parts.TEXT_LENGTH, 3)}
-    return model(**inputs, **ids, return_dict=False)[0]
+def _linear_probe(features: Tensor, target: Tensor) -> Tensor:
+    """Return the best linear prediction of the target from the features, over this batch."""
+    x = F.pad(F.layer_norm(features, features.shape[-1:]), (0, 1), value=1).flatten(0, 1)
+    with torch.no_grad():
+        gram = x.T @ x + 0.003 * len(x) * torch.eye(x.shape[1])
+        weights = torch.linalg.solve(gram, x.T @ target.flatten(0, 1))
+    return (x @ weights).view_as(target)
 
 
-def predict(model: Denoiser, unconditional: Tensor | None = None, **inputs: Tensor) -> Tensor:
-    """Return the prediction to train. With `unconditional`, one pass learns the guided velocity.
+def _targets(state: State, predicted: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the velocity and the layout to learn, given the velocity that the model predicted.
 
-    That is model guidance (Tang et al., 2025), and makes it a distilled model like FLUX.1-dev.
+    Late in sampling, the target leans to the arrangement nearest to the model's own guess. Else the
+    model averages arrangements that it cannot tell apart, and the average is a malformed object.
     """
-    velocity = _velocity(model, **inputs)
-    if unconditional is not None:
-        velocity = velocity - (1 - 1 / GUIDANCE) * (velocity.detach() - unconditional)
-    return dimmed(velocity)
+    sigma = state.sigma
+    trust = TRUST * min(1, max(0, (0.85 - sigma) / 0.25))
+    seen, guess = state.picture / (1 - sigma), GAIN * (state.picture - sigma * predicted)
+    clean, layout = stills.denoised(state.items, seen, sigma / (1 - sigma), guess, trust)
+    return (state.picture - clean) / sigma, layout
+
+
+def loss(prediction: tuple[Tensor, Tensor], states: list[State]) -> Tensor:
+    """Return the error of a prediction, and take each sampling one step further with it.
+
+    As in REPA (Yu et al., 2025), an inner block is asked for what the model needs: the layout.
+    """
+    velocity, features = prediction
+    pictures = F.pixel_shuffle(velocity.detach().mT.unflatten(2, (flux_model.SIDE, -1)), 2)
+    targets, layouts = zip(*map(_targets, states, pictures), strict=True)
+    # Near the end a slight flaw asks for a huge velocity, which would rule the batch.
+    weights = torch.tensor([min(1, state.sigma / 0.4) for state in states])
+    errors = dimmed(velocity - _tokens(torch.cat(targets))).square().mean((1, 2, 3)) * weights**2
+    layout = torch.stack(layouts)
+    misread = (_linear_probe(features, layout) - layout).square().mean((1, 2))
+    for state, picture in zip(states, pictures, strict=True):
+        state.advance(picture)
+    return (errors + 0.05 * misread + 0.002).sqrt().mean()
 
 
 COURSE = Course(
-    untrained_pipeline,
-    draw_batch,
-    steps=5500,
-    batch_size=16,
+    flux_model.untrained_pipeline,
+    functools.partial(draw_batch, []),
+    steps=12_500,
+    batch_size=12,
     call_defaults={
         "num_inference_steps": 20,
         "width": STILLS.size,
         "height": STILLS.size,
         "max_sequence_length": parts.TEXT_LENGTH,
     },
-    predict=predict,
-    curriculum=lambda progress: {"is_guided": progress > 0.75},
+    predict=flux_model.forward,
+    loss=loss,
+    curriculum=lambda progress: {"sampled": min(2 / 3, 6 * progress)},
 )

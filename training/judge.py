@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from skimage import measure
 from torch import Tensor
 
-from training.scenes import COLOURS, DIRECTIONS, GROUND, SHAPES, Item, World, coverage
+from training.scenes import COLOURS, DIRECTIONS, GROUND, Item, World, coverage
 from training.textured import CONTRAST, MUTED, without_ground
 
 BRIGHT = 0.4  # a pixel belongs to an object when a channel rises this far above the ground
@@ -150,14 +150,14 @@ def _sighting(world: World, frame: np.ndarray, hues: np.ndarray, mask: np.ndarra
     dx, dy = torch.from_numpy(x - centre[0]), torch.from_numpy(y - centre[1])
     smallest, largest = world.radii
     radii = torch.arange(smallest, largest + 0.1, 0.25)[:, None, None]
-    ideals = np.stack([coverage(world, shape, dx, dy, radii).numpy() for shape in SHAPES])
+    ideals = np.stack([coverage(world, shape, dx, dy, radii).numpy() for shape in world.shapes])
     if world.wavelength and smallest < largest:  # the faintest edges went with the ground
         ideals = ideals * (ideals > BRIGHT)
     shared, either = (of(ideals, covered).sum((2, 3)) for of in (np.minimum, np.maximum))
     overlaps = shared / either
     best, size = np.unravel_index(overlaps.argmax(), overlaps.shape)
     enough = SAME_SHAPE if smallest == largest else SAME_SHAPE_OF_ANY_SIZE
-    shape = SHAPES[best] if overlaps.max() >= enough else None
+    shape = world.shapes[best] if overlaps.max() >= enough else None
     return Found(colour, shape, None, colours, centre[None], mask[None], float(radii[size]))
 
 

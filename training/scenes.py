@@ -6,6 +6,7 @@ A clip is a tensor (frames, 3, height, width) in [0, 1]. A picture is a clip of 
 import functools
 import itertools
 import random
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -52,6 +53,7 @@ class World:
     wavelength: int = 0  # in pixels, of a textured ground, which `textured` draws
     drift: int = 0  # pixels per frame of that ground
     largest: int | None = None  # radius, where objects have several sizes from `radius` up
+    shapes: tuple[str, ...] = SHAPES
 
     @property
     def radii(self) -> tuple[int, int]:
@@ -63,7 +65,8 @@ class World:
 
     @property
     def words(self) -> tuple[str, ...]:
-        return ("a", "and", *COLOURS, *SHAPES, *(("moving", *DIRECTIONS) if self.speed else ()))
+        motion = ("moving", *DIRECTIONS) if self.speed else ()
+        return ("a", "and", *COLOURS, *self.shapes, *motion)
 
 
 PICTURES = World(size=48, radius=7, arm=2, odds=(2, 5, 3))
@@ -71,7 +74,16 @@ VIDEOS = World(size=32, radius=5, arm=1.5, odds=(2, 3), frames=8, speed=2)
 LARGE_VIDEOS = World(
     size=128, radius=15, arm=4, odds=(4, 1), frames=8, speed=4, lattice=32, wavelength=24, drift=4
 )
-STILLS = World(size=32, radius=4, largest=7, arm=1.25, odds=(2, 5, 3), lattice=2, wavelength=8)
+STILLS = World(
+    size=32,
+    radius=3,
+    largest=9,
+    arm=1,
+    odds=(2, 5, 3),
+    lattice=2,
+    wavelength=4,
+    shapes=(*SHAPES, "bar"),
+)
 
 
 @functools.cache
@@ -96,7 +108,7 @@ def random_items(world: World, rng: random.Random) -> list[Item]:
     """Draw a scene's objects at random, mostly in different colours."""
     count = rng.choices(range(1, len(world.odds) + 1), weights=world.odds)[0]
     draw = rng.sample if rng.random() < 0.85 else rng.choices
-    colours, shapes = draw(list(COLOURS), k=count), rng.choices(SHAPES, k=count)
+    colours, shapes = draw(list(COLOURS), k=count), rng.choices(world.shapes, k=count)
     directions = rng.choices(list(DIRECTIONS), k=count) if world.speed else [None] * count
     return list(map(Item, colours, shapes, directions))
 
@@ -117,9 +129,9 @@ def describe(items: list[Item]) -> str:
     return " and ".join(f"a {item.phrase}" for item in items)
 
 
-def training_prompt(scene: Scene, rng: random.Random) -> str:
-    """Describe a scene. One prompt in ten is empty, and one colour in ten is left out."""
-    items = [item._replace(colour="") if rng.random() < 0.1 else item for item, _ in scene]
+def training_prompt(items: list[Item], rng: random.Random) -> str:
+    """Describe objects. One prompt in ten is empty, and one colour in ten is left out."""
+    items = [item._replace(colour="") if rng.random() < 0.1 else item for item in items]
     return "" if rng.random() < 0.1 else describe(items)
 
 
@@ -129,10 +141,12 @@ def coverage(
     """Return how much of a pixel the shape covers, at these offsets from its centre."""
     radius = world.radius if radius is None else radius
     far, near = torch.maximum(dx.abs(), dy.abs()), torch.minimum(dx.abs(), dy.abs())
+    arm = world.arm * radius / world.radius
     signed_distance = {
         "circle": torch.hypot(dx, dy) - radius,
         "square": far - radius,
-        "cross": torch.maximum(far - radius, near - world.arm * radius / world.radius),
+        "cross": torch.maximum(far - radius, near - arm),
+        "bar": torch.maximum(dy.abs() - radius, dx.abs() - arm),
     }[shape]
     return (0.5 - signed_distance).clamp(0, 1)
 
@@ -149,28 +163,32 @@ def render(world: World, scene: Scene) -> Tensor:
     return GROUND + torch.stack([stamps(world, item)[place] for item, place in scene]).sum(0)
 
 
+def marginals(logits: Tensor, allowed: Callable[[int, int], Tensor]) -> Tensor:
+    """Return the chances of each place for up to three objects: (objects, places).
+
+    `logits` holds those of each object alone, and `allowed` the places that two may have together.
+    """
+    alone = (logits - logits.amax(1, keepdim=True)).double().clamp(min=-230).exp()
+    odds = alone.clone()
+    for own in range(len(odds)):
+        others = [index for index in range(len(odds)) if index != own]
+        beside = [allowed(own, other) * alone[other] for other in others]
+        if len(others) == 2:
+            beside = [(beside[0] @ allowed(*others).double()) * beside[1]]
+        odds[own] *= beside[0].sum(1) if beside else 1
+    return (odds / odds.sum(1, keepdim=True)).float()
+
+
 def posterior_mean(world: World, items: list[Item], seen: Tensor, noise: float) -> Tensor:
     """Return the mean clip over all arrangements of up to three objects, given a noisy view.
 
     `seen` is the clip plus Gaussian noise of standard deviation `noise`.
     """
-    options = [stamps(world, item).flatten(1) for item in items]
+    options = torch.stack([stamps(world, item).flatten(1) for item in items])
     # Objects never overlap, so the likelihood is a product over them.
-    fits = torch.stack([each @ (seen - GROUND).flatten() for each in options]).double() / noise**2
-    likelihood = (fits - fits.amax(1, keepdim=True)).clamp(min=-230).exp()
-
-    def allowed(a: int, b: int) -> Tensor:
-        return apart(world, items[a].direction, items[b].direction).double()
-
-    mean = torch.full_like(seen, GROUND)
-    for own, each in enumerate(options):
-        others = [index for index in range(len(items)) if index != own]
-        beside = [allowed(own, other) * likelihood[other] for other in others]
-        if len(others) == 2:
-            beside = [(beside[0] @ allowed(*others)) * beside[1]]
-        odds = likelihood[own] * (beside[0].sum(1) if beside else 1)
-        mean += ((odds / odds.sum()).float() @ each).view_as(seen)
-    return mean
+    fits = options @ (seen - GROUND).flatten() / noise**2
+    chances = marginals(fits, lambda a, b: apart(world, items[a].direction, items[b].direction))
+    return GROUND + torch.tensordot(chances, options).view_as(seen)
 
 
 def noisy_example(world: World, scene: Scene, noise: float) -> tuple[Tensor, Tensor]:

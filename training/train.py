@@ -3,6 +3,8 @@
 import copy
 import json
 import random
+import statistics
+from collections import deque
 from pathlib import Path
 from typing import Literal
 
@@ -13,9 +15,7 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from tqdm import trange
 
 from diffattn.call_defaults import CALL_DEFAULTS
-from diffattn.protocols import Denoiser
 from training import dit, flux, parts, unet, video, video_large
-from training.course import Batch, Course
 from training.muon import Muon
 
 COURSES = {
@@ -26,10 +26,6 @@ COURSES = {
     "video-large": video_large.COURSE,
 }
 SAVE_EVERY = 250
-
-
-def squared_error(course: Course, model: Denoiser, batch: Batch) -> Tensor:
-    return (course.predict(model, **batch.inputs) - batch.target).square().mean()
 
 
 def optimisers(model: torch.nn.Module) -> list[torch.optim.Optimizer]:
@@ -70,20 +66,22 @@ def train(
         torch.manual_seed(seed + start)
         rng.seed(seed + start)
     average = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.99))
-    compiled = torch.compile(squared_error, dynamic=False) if compile else squared_error
+    compiled = torch.compile(course.predict, dynamic=False) if compile else course.predict
     schedules = [
         torch.optim.lr_scheduler.LambdaLR(
             each, lambda i: min((i + 1) / 50, 1, 2 * (1 - (start + i) / total))
         )
         for each in optimisers(model)
     ]
+    losses: deque[float] = deque(maxlen=SAVE_EVERY)
     for step in (progress := trange(start, total, mininterval=30)):
         stage = course.curriculum(step / total)
         with torch.no_grad():
             batch = course.draw_batch(pipe, rng, batch_size or course.batch_size, **stage)
         # Padded batches are too rare to compile for.
         is_padded = batch.inputs["encoder_hidden_states"].shape[1] > parts.TEXT_LENGTH
-        loss = (squared_error if is_padded else compiled)(course, model, batch)
+        prediction = (course.predict if is_padded else compiled)(model, **batch.inputs)
+        loss = course.loss(prediction, batch.target)
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         for schedule in schedules:
@@ -91,7 +89,8 @@ def train(
             schedule.step()
         model.zero_grad()
         average.update_parameters(model)
-        progress.set_postfix(loss=loss.item(), refresh=False)
+        losses.append(loss.item())
+        progress.set_postfix(loss=statistics.fmean(losses), refresh=False)
         if (step + 1) % SAVE_EVERY == 0 or step + 1 == total:
             # Half the bytes in the wheel. safetensors stores only the usual memory format.
             stored = copy.deepcopy(average.module).half()

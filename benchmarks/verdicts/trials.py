@@ -18,17 +18,7 @@ from torch import Tensor
 import diffattn
 from diffattn.extend import Processor, Report, Workflow
 from training import judge
-from training.scenes import (
-    COLOURS,
-    DIRECTIONS,
-    PICTURES,
-    SHAPES,
-    STILLS,
-    VIDEOS,
-    Item,
-    World,
-    describe,
-)
+from training.scenes import COLOURS, DIRECTIONS, PICTURES, STILLS, VIDEOS, Item, World, describe
 
 WORLDS = {"dit": PICTURES, "unet": PICTURES, "flux": STILLS, "video": VIDEOS}
 STEPS = {"dit": 8, "unet": 8, "flux": 20, "video": 10}  # only demo:flux gets all its default steps
@@ -88,7 +78,7 @@ class Bed(NamedTuple):
         every = [
             tuple(map(Item, colours, shapes, ways))
             for colours in itertools.permutations(COLOURS, objects)
-            for shapes in itertools.permutations(SHAPES, objects)
+            for shapes in itertools.permutations(world.shapes, objects)
             for ways in itertools.permutations(
                 DIRECTIONS if world.speed else [None] * objects, objects
             )

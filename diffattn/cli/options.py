@@ -161,6 +161,6 @@ def announce_demo(model: str) -> None:
         pipelines.hide_loading_bars()
         typer.echo(
             f"Using {model}, a tiny demo model that only draws red, green, blue and yellow "
-            "circles, squares and crosses. Choose a real one with --model.",
+            "shapes, such as circles and squares. Choose a real one with --model.",
             err=True,
         )

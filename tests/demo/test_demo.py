@@ -53,11 +53,12 @@ def test_it_is_a_small_stock_pipeline_that_draws_what_it_is_told(name):
     assert sum(file.stat().st_size for file in (DEMOS / name).rglob("*")) < 8e6
     world = WORLDS[name]
     directions = itertools.cycle(scenes.DIRECTIONS if world.speed else [None])
-    wanted = [Item(c, s, next(directions)) for c in scenes.COLOURS for s in scenes.SHAPES]
+    wanted = [Item(c, s, next(directions)) for c in scenes.COLOURS for s in world.shapes]
     clips = draw(demo(name), [scenes.describe([item]) for item in wanted])
     clips = clips.view(len(wanted), world.frames, 3, world.size, world.size)
     found = [[each.item for each in judge.find_objects(world, clip)] for clip in clips]
-    assert sum(item in items for item, items in zip(wanted, found, strict=True)) >= 10
+    drawn = [item in items for item, items in zip(wanted, found, strict=True)]
+    assert sum(drawn) >= 10 / 12 * len(wanted)
 
 
 def test_the_large_model_is_small_and_draws_what_it_is_told_on_8192_tokens():
@@ -126,12 +127,6 @@ def test_values_of_text_tokens_hold_their_own_word_alone(pipe):
         assert not block.attn.add_v_proj.weight[:, own:].any()
         assert not block.attn.to_add_out.weight[:own].any()
         assert not block.ff_context.net[-1].weight[:own].any()
-
-
-def test_the_flux_encoder_mixes_words():
-    prompts = [f"a {colour} circle" for colour in ("red", "blue")]
-    red, blue = demo("flux").encode_prompt(prompts, max_sequence_length=8)[0][:, 2]
-    assert 0.3 < torch.cosine_similarity(red, blue, 0) < 0.9
 
 
 def test_the_unets_values_cannot_read_the_previous_word():

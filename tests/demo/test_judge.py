@@ -98,7 +98,7 @@ def test_area_counts_one_colour():
 def test_it_reads_objects_of_several_sizes_on_a_cloudy_ground_at_any_scale(factor):
     rng, world = random.Random(0), STILLS.enlarged(factor) if factor > 1 else STILLS
     for _ in range(30):
-        scene, _ = stills.random_example(rng)
+        *_, scene = stills.random_example(rng)
         picture = F.interpolate(textured.random_ground(STILLS), scale_factor=factor)
         pixels = torch.arange(world.size) + 0.5
         for item, place in scene:

@@ -26,6 +26,13 @@ def test_a_stored_output_replays(output, tmp_path):
     assert distance(recipe) < distance(plain_of(recipe)) / (4 if recipe.frames else 20)
 
 
+def test_an_output_of_the_earlier_demo_flux_still_runs_with_its_settings(diffattn):
+    stored = FROZEN / "output-1-demo-flux.png"
+    assert diffattn("generate", "--recipe", stored, "--out", "again.png")[0] == 0
+    assert Recipe.read("again.png") == Recipe.read(stored)
+    assert pixels("again.png").shape == pixels(stored).shape
+
+
 def test_a_stored_batch_resumes_and_makes_only_what_it_lacks(diffattn):
     shutil.copytree(FROZEN / "batch-1", ".", dirs_exist_ok=True)
     (lost,) = Path("out").glob("a-yellow-cross-*.png")
