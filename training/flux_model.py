@@ -78,7 +78,7 @@ def transformer() -> FluxTransformer2DModel:
             _start_local(block.attn)
             # The last head starts out reading the text.
             block.attn.to_q.bias[-HEAD_SIZE] = block.attn.add_k_proj.bias[-HEAD_SIZE] = 2.5
-        # Text tokens learn nothing by attention, or the padding would take over the words' meaning.
+        # Text tokens learn nothing by attention, so the padding cannot stand in for the words.
         parts.zeroed(block.attn.add_q_proj)
         parts.zeroed(block.attn.to_add_out)
     for block in model.single_transformer_blocks:

@@ -115,13 +115,13 @@ def standing(method: str, results: Iterable[Result]) -> str:
 
 
 def summary(method: str, results: Iterable[Result]) -> str:
-    """Return one plain sentence on the evidence for a method. It tells a harm before a gain."""
+    """Return one plain sentence on the evidence for a method. A harm comes before a gain."""
     if method in NOT_TESTABLE:
         return f"It is not testable on the bundled models, because {NOT_TESTABLE[method]}."
     if method in NO_VERDICT:
         return f"It gets no verdict, because it is {NO_VERDICT[method]}."
     for model, own in by_model(method, results).items():
-        shown = min(own, key=lambda each: (each.direction == 0, each.direction))
+        shown = next((each for each in own if each.direction < 0), own[0])
         ending = {1: "", 0: ", which may be chance", -1: ", so it harms"}[shown.direction]
         return f"On {MODELS[model]}, {_own(shown)}, against {_floor(shown)}{ending}."
     return "Its effect has not been measured."
