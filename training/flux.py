@@ -15,6 +15,7 @@ from torch import Tensor
 
 from training import flux_model, parts, scenes, stills, textured
 from training.course import Batch, Course, dimmed
+from training.sampled import patches
 from training.scenes import STILLS, Item
 
 SAMPLINGS = 48  # that are under way at a time
@@ -62,10 +63,6 @@ def _noised(rng: random.Random) -> State:
     return state
 
 
-def _tokens(pictures: Tensor) -> Tensor:
-    return F.pixel_unshuffle(pictures, 2).flatten(2).mT.contiguous()
-
-
 def draw_batch(
     samplings: list[State], pipe: FluxPipeline, rng: random.Random, size: int, sampled: float
 ) -> Batch:
@@ -77,7 +74,7 @@ def draw_batch(
     prompts = [state.prompt for state in states]
     text, pooled, _ = pipe.encode_prompt(prompts, max_sequence_length=parts.TEXT_LENGTH)
     inputs = {
-        "hidden_states": _tokens(torch.cat([state.picture for state in states])),
+        "hidden_states": patches(torch.stack([state.picture for state in states]), 2),
         "encoder_hidden_states": text,
         "pooled_projections": pooled,
         "timestep": torch.tensor([state.sigma for state in states]),
@@ -117,7 +114,8 @@ def loss(prediction: tuple[Tensor, Tensor], states: list[State]) -> Tensor:
     targets, layouts = zip(*map(_targets, states, pictures), strict=True)
     # Near the end a slight flaw asks for a huge velocity, which would rule the batch.
     weights = torch.tensor([min(1, state.sigma / 0.4) for state in states])
-    errors = dimmed(velocity - _tokens(torch.cat(targets))).square().mean((1, 2, 3)) * weights**2
+    difference = dimmed(velocity - patches(torch.stack(targets), 2))
+    errors = difference.square().mean((1, 2, 3)) * weights**2
     layout = torch.stack(layouts)
     misread = (_linear_probe(features, layout) - layout).square().mean((1, 2))
     for state, picture in zip(states, pictures, strict=True):
